@@ -1,0 +1,1 @@
+"""One file per backend; `registry` lists them. Importing this package needs no torch."""

@@ -1,0 +1,79 @@
+"""Memory layouts and mask forms that several backends need."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+INT32_SPAN = 2**31
+
+
+def strided_span(tensor: Tensor) -> int:
+    """Elements from first to last. A view of fused QKV spans three times its size."""
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in pairs)
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy where 16-byte loads with 32-bit offsets could not read it."""
+    batch, heads, tokens, width = tensor.shape
+    by_batch, by_head, by_token, by_channel = tensor.stride()
+    span = (batch - 1) * by_batch + (heads - 1) * by_head + (tokens - 1) * by_token + width
+    if (
+        by_channel == 1
+        and not (by_batch | by_head | by_token) % 8
+        and not tensor.data_ptr() % 16
+        and span < INT32_SPAN
+    ):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def is_tokens_first(tensor: Tensor) -> bool:
+    return tensor.stride(2) > tensor.stride(1)
+
+
+def empty_output(q: Tensor) -> Tensor:
+    """An output in the query's order, so that the caller's reshape copies nothing."""
+    if not is_tokens_first(q):
+        return q.new_empty(q.shape)
+    _, heads, tokens, width = q.shape
+    return q.new_empty_strided(q.shape, (tokens * heads * width, width, heads * width, 1))
+
+
+def expand_kv(k: Tensor, v: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+    if k.shape[-3] == heads and v.shape[-3] == heads:
+        return k, v
+    return (
+        k.repeat_interleave(heads // k.shape[-3], dim=-3),
+        v.repeat_interleave(heads // v.shape[-3], dim=-3),
+    )
+
+
+def unbroadcast(mask: Tensor) -> Tensor:
+    """The mask as 4-D, with expanded axes back at size 1 so that no copy repeats them."""
+    mask = mask[(None,) * (4 - mask.ndim)] if mask.ndim < 4 else mask
+    if 0 not in mask.stride():
+        return mask
+    return mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
+
+
+def additive_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    if mask.dtype == dtype:
+        return mask
+    if mask.dtype == torch.bool:
+        return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, float("-inf"))
+    # A finite minimum must stay finite: a row of them averages, a row of -inf gives zeros.
+    limits = torch.finfo(dtype)
+    return torch.where(mask.isinf(), mask, mask.clamp(limits.min, limits.max)).to(dtype)
+
+
+def aligned_bias(mask: Tensor, q: Tensor, kv_len: int) -> Tensor:
+    """An additive mask in the query's dtype whose rows start on 16-byte boundaries."""
+    bias = additive_mask(unbroadcast(mask), q.dtype)
+    *by_row, by_key = bias.stride()
+    if bias.shape[3] == kv_len and by_key == 1 and not any(s % 8 for s in by_row):
+        if not bias.data_ptr() % 16:
+            return bias
+    padded = bias.new_empty((*bias.shape[:3], kv_len + -kv_len % 8))
+    return padded[..., :kv_len].copy_(bias)

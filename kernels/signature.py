@@ -1,0 +1,77 @@
+"""What a kernel needs to know about a call, with no tensor in it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str  # "nvidia", "rocm", or torch's device type: "cpu", "mps", "xpu"...
+    index: int = 0
+    name: str = ""
+    arch: int = 0  # compute capability without the dot: 86, 120
+    has_flash: bool = False  # whether torch's own flash kernel runs on it
+
+    @property
+    def is_nvidia(self) -> bool:
+        return self.kind == "nvidia"
+
+
+@dataclass(frozen=True)
+class Signature:
+    device: Device
+    batch: int
+    heads: int
+    kv_heads: int
+    q_len: int
+    kv_len: int
+    head_dim: int
+    dtype: str
+    grouped: bool = False  # several query heads validly share each key head
+    mask: str | None = None  # "bool" or "additive"
+    mask_needs_cast: bool = False  # an fp32 mask on half-precision inputs
+    mask_per_query: bool = False
+    mask_per_head: bool = False
+    causal: bool = False
+    scale: float | None = None
+    dropout: float = 0.0
+    side_stream: bool = False
+    capturing: bool = False
+    # Whatever leaves the call to torch alone: odd ranks, gradients, the caller's own mistakes.
+    irregular: tuple[str, ...] = ()
+
+    @property
+    def mask_label(self) -> str | None:
+        return self.mask or ("causal" if self.causal else None)
+
+    @property
+    def family(self) -> tuple[object, ...]:
+        """Everything but the lengths and the batch: what stays the same within one model."""
+        return (
+            self.device.index,
+            self.heads,
+            self.kv_heads,
+            self.head_dim,
+            self.dtype,
+            self.mask_label,
+        )
+
+    @property
+    def shape_class(self) -> tuple[object, ...]:
+        """Calls whose sizes lie in the same half octave are tuned and demoted together."""
+        sizes = (self.batch, self.q_len, self.kv_len)
+        return (*self.family, *(round(2 * math.log2(max(size, 1))) for size in sizes))
+
+    @property
+    def flops(self) -> int:
+        return 4 * self.batch * self.heads * self.q_len * self.kv_len * self.head_dim
+
+    def __str__(self) -> str:
+        heads = self.heads if self.heads == self.kv_heads else f"{self.heads}/{self.kv_heads}"
+        mask = f", {self.mask_label} mask" if self.mask_label else ""
+        return (
+            f"{self.batch} x {heads} heads of {self.head_dim}, "
+            f"{self.q_len} x {self.kv_len} tokens, {self.dtype}{mask}"
+        )

@@ -1,0 +1,224 @@
+"""The flash-style kernel: online softmax in fp32 over blocks of keys."""
+
+import triton
+import triton.language as tl
+
+from .launch import jit
+from .mask_survey import CLEAR, MIXED, hiding_level, next_run
+from .primitives import (
+    LOG2_E,
+    as_bias,
+    finite_or_zero,
+    has_non_finite,
+    load_tile,
+    normalised,
+    product,
+)
+
+
+@triton.jit
+def _attend_keys(
+    acc: tl.tensor,
+    total: tl.tensor,
+    peak: tl.tensor,
+    queries: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    mask: tl.tensor,
+    k_token: tl.tensor,
+    v_token: tl.tensor,
+    positions: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    scale: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    KEYS: tl.constexpr,
+    MASK: tl.constexpr,
+    EDGE: tl.constexpr,
+    CAUSAL: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Folds keys first to last into the running softmax. Only EDGE blocks check their bounds."""
+    ROWS: tl.constexpr = acc.shape[0]
+    WIDTH: tl.constexpr = acc.shape[1]
+    lanes = tl.arange(0, KEYS)
+    channels = tl.arange(0, WIDTH)
+    in_head = channels < HEAD_DIM
+    k_offsets = lanes[:, None] * k_token + channels[None, :]
+    v_offsets = lanes[:, None] * v_token + channels[None, :]
+    for block in range(first // KEYS, tl.cdiv(last, KEYS)):
+        start = block * KEYS
+        keys = start + lanes
+        in_range = keys < last
+        far = tl.cast(start, tl.int64)
+        k_tile = load_tile(k + far * k_token + k_offsets, in_range, in_head, EDGE, WIDTH != HEAD_DIM)
+        scores = product(queries, tl.trans(k_tile), tl.zeros([ROWS, KEYS], tl.float32))
+        if MASK != 0 or EDGE:
+            scores *= scale
+            if MASK == 1:
+                scores += as_bias(load_tile(mask + keys[None, :], in_range, in_range, False, EDGE))
+            if MASK == 2:
+                rows = mask[:, None] + keys[None, :]
+                scores += as_bias(load_tile(rows, in_range, in_range, False, EDGE))
+            if EDGE:
+                scores = tl.where(in_range[None, :], scores, float("-inf"))
+                if CAUSAL:
+                    scores = tl.where(keys[None, :] <= positions[:, None], scores, float("-inf"))
+            new_peak = tl.maximum(peak, tl.max(scores, 1))
+            shift = finite_or_zero(new_peak)
+            # Subtracting first keeps a bias at the dtype's minimum from overflowing.
+            weights = tl.exp2((scores - shift[:, None]) * LOG2_E)
+        else:
+            new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+            shift = new_peak
+            weights = tl.exp2(scores * (scale * LOG2_E) - (shift * LOG2_E)[:, None])
+        decay = tl.exp2((peak - shift) * LOG2_E)
+        total = total * decay + tl.sum(weights, 1)
+        v_tile = load_tile(v + far * v_token + v_offsets, in_range, in_head, EDGE, WIDTH != HEAD_DIM)
+        acc = product(weights.to(v_tile.dtype), v_tile, acc * decay[:, None])
+        peak = new_peak
+    return acc, total, peak
+
+
+@jit
+def flash_kernel(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    out: tl.tensor,
+    mask: tl.tensor,
+    side: tl.tensor,  # the mask's survey, the partial results or the fault flags, by mode
+    q_batch: tl.int64,
+    q_head: tl.int64,
+    q_token: tl.int32,
+    k_batch: tl.int64,
+    k_head: tl.int64,
+    k_token: tl.int32,
+    v_batch: tl.int64,
+    v_head: tl.int64,
+    v_token: tl.int32,
+    out_batch: tl.int64,
+    out_head: tl.int64,
+    out_token: tl.int32,
+    mask_batch: tl.int64,
+    mask_head: tl.int64,
+    mask_token: tl.int32,
+    survey_batch: tl.int64,
+    survey_head: tl.int64,
+    survey_row: tl.int64,
+    group: tl.int32,
+    q_len: tl.int32,
+    kv_len: tl.int32,
+    keys_per_split: tl.int32,
+    scale: tl.float32,
+    UNIT: tl.constexpr,
+    MASK_UNIT: tl.constexpr,
+    MASK: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    PACK: tl.constexpr,  # query heads that share one tile, and so one read of their keys
+    MODE: tl.constexpr,
+) -> None:
+    row_blocks = tl.cdiv(q_len * PACK, ROWS)
+    split = tl.program_id(0) // row_blocks
+    row_block = tl.program_id(0) % row_blocks
+    if CAUSAL:
+        row_block = row_blocks - 1 - row_block  # the longest rows start first
+    batch = tl.program_id(2)
+    kv_head = tl.program_id(1) * PACK // group
+    rows = row_block * ROWS + tl.arange(0, ROWS)
+    heads = tl.program_id(1) * PACK + rows % PACK
+    positions = tl.minimum(rows // PACK, q_len - 1).to(tl.int64)
+    channels = tl.arange(0, WIDTH)
+    inside = (rows < q_len * PACK)[:, None] & (channels < HEAD_DIM)[None, :]
+    out_rows = out + (batch * out_batch + heads * out_head + positions * out_token) * UNIT
+
+    needed = True
+    if MODE == "repair":
+        needed = has_non_finite(tl.load(out_rows[:, None] + channels[None, :], inside, other=0.0))
+    if needed:
+        q_rows = q + (batch * q_batch + heads * q_head + positions * q_token) * UNIT
+        queries = tl.load(q_rows[:, None] + channels[None, :], inside, other=0.0)
+        k_start = k + (batch * k_batch + kv_head * k_head) * UNIT
+        v_start = v + (batch * v_batch + kv_head * v_head) * UNIT
+        if MASK == 2:
+            bias = mask + (batch * mask_batch + heads * mask_head + positions * mask_token) * MASK_UNIT
+        else:
+            bias = mask + (batch * mask_batch + tl.program_id(1) * mask_head) * MASK_UNIT
+        acc = tl.zeros([ROWS, WIDTH], tl.float32)
+        total = tl.zeros([ROWS], tl.float32)
+        peak = tl.full([ROWS], float("-inf"), tl.float32)
+
+        first = split * keys_per_split
+        last = tl.minimum(first + keys_per_split, kv_len)
+        whole = last // KEYS * KEYS
+        if CAUSAL:
+            last = tl.minimum(last, (row_block * ROWS + ROWS - 1) // PACK + 1)
+            whole = tl.minimum(whole, row_block * ROWS // PACK // KEYS * KEYS)
+
+        # fmt: off
+        if MODE == "skip":
+            survey = side + batch * survey_batch + tl.program_id(1) * survey_head
+            survey += row_block * survey_row
+            level = hiding_level(survey, whole // KEYS)
+            while first < whole:
+                kind, end = next_run(survey, first // KEYS, whole // KEYS, level)
+                acc, total, peak = _attend_keys(
+                    acc, total, peak, queries, k_start, v_start, bias, k_token * UNIT,
+                    v_token * UNIT, positions, first, tl.where(kind == CLEAR, end * KEYS, first),
+                    scale, HEAD_DIM, KEYS, 0, False, False)
+                acc, total, peak = _attend_keys(
+                    acc, total, peak, queries, k_start, v_start, bias, k_token * UNIT,
+                    v_token * UNIT, positions, first, tl.where(kind == MIXED, end * KEYS, first),
+                    scale, HEAD_DIM, KEYS, MASK, False, False)
+                first = end * KEYS
+        else:
+            acc, total, peak = _attend_keys(
+                acc, total, peak, queries, k_start, v_start, bias, k_token * UNIT, v_token * UNIT,
+                positions, first, whole, scale, HEAD_DIM, KEYS, MASK, False, False)
+        acc, total, peak = _attend_keys(
+            acc, total, peak, queries, k_start, v_start, bias, k_token * UNIT, v_token * UNIT,
+            positions, whole, last, scale, HEAD_DIM, KEYS, MASK, True, CAUSAL)
+        # fmt: on
+
+        if MODE == "split":
+            splits = tl.num_programs(0) // row_blocks
+            row_index = (batch * tl.num_programs(1) * PACK + heads) * q_len + positions
+            partial = side + (row_index * splits + split) * (WIDTH + 4)
+            tl.store(partial[:, None] + channels[None, :], acc, inside)
+            tl.store(partial + WIDTH, total, rows < q_len * PACK)
+            tl.store(partial + WIDTH + 1, peak, rows < q_len * PACK)
+        else:
+            result = normalised(acc, total).to(out.dtype.element_ty)
+            tl.store(out_rows[:, None] + channels[None, :], result, inside)
+            if MODE == "repair":
+                # Flag 0: the lossy kernel failed. Flag 1: so does exact attention on these inputs.
+                tl.store(side + has_non_finite(result).to(tl.int32), 1)
+
+
+@jit
+def merge_kernel(
+    partials: tl.tensor,
+    out: tl.tensor,
+    out_batch: tl.int64,
+    out_head: tl.int64,
+    out_token: tl.int64,
+    splits: tl.int32,
+    HEAD_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    MOST_SPLITS: tl.constexpr,
+) -> None:
+    position, head, batch = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    row_index = (batch * tl.num_programs(1) + head) * tl.num_programs(0) + position
+    index = tl.arange(0, MOST_SPLITS)
+    channels = tl.arange(0, WIDTH)
+    partial = partials + (row_index * splits + index) * (WIDTH + 4)
+    peaks = tl.load(partial + WIDTH + 1, index < splits, other=float("-inf"))
+    shares = tl.exp2((peaks - finite_or_zero(tl.max(peaks, 0))) * LOG2_E)
+    total = tl.sum(tl.load(partial + WIDTH, index < splits, other=0.0) * shares, 0)
+    parts = load_tile(partial[:, None] + channels[None, :], index < splits, channels < HEAD_DIM, True, True)
+    result = tl.sum(parts * shares[:, None], 0) / tl.where(total == 0.0, 1.0, total)
+    out += batch * out_batch + head * out_head + position * out_token
+    tl.store(out + channels, result.to(out.dtype.element_ty), channels < HEAD_DIM)

@@ -1,0 +1,97 @@
+"""Summarises a mask block by block, so that attention can skip hidden blocks and unmasked loads."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .launch import Tiles, ceil_div, jit, launch
+from .operands import DENSE_MASK, Operands
+from .primitives import as_bias
+
+HIDDEN = tl.constexpr(0)
+CLEAR = tl.constexpr(1)
+MIXED = tl.constexpr(2)
+WINDOW = tl.constexpr(128)  # blocks examined at a time
+# A bias this far below one that every row can see has weight 0 in fp32.
+HIDING_GAP = tl.constexpr(1e4)
+
+
+@jit
+def survey_kernel(
+    mask: tl.tensor,
+    survey: tl.tensor,
+    by_batch: tl.int64,
+    by_head: tl.int64,
+    by_row: tl.int64,
+    heads: tl.int32,
+    rows: tl.int32,
+    row_blocks: tl.int32,
+    key_blocks: tl.int32,
+    UNIT: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    entry = tl.program_id(0)
+    row_block = entry // key_blocks % row_blocks
+    plane = entry // key_blocks // row_blocks
+    positions = tl.minimum(row_block * ROWS + tl.arange(0, ROWS), rows - 1)
+    starts = (plane // heads * by_batch + plane % heads * by_head + positions * by_row) * UNIT
+    keys = entry % key_blocks * KEYS + tl.arange(0, KEYS)
+    bias = as_bias(tl.load(mask + starts[:, None] + keys[None, :]))
+    best_of_row = tl.max(bias, 1)
+    survey += entry.to(tl.int64) * 3
+    tl.store(survey, tl.max(best_of_row, 0))
+    tl.store(survey + 1, tl.min(best_of_row, 0))
+    tl.store(survey + 2, tl.max(tl.where(bias == 0.0, 0.0, 1.0)))
+
+
+@triton.jit
+def hiding_level(survey: tl.tensor, blocks: tl.tensor) -> tl.tensor:
+    """Blocks with no bias above this level carry no weight for any row of the tile."""
+    seen_by_all = tl.full([WINDOW], float("-inf"), tl.float32)
+    for start in range(0, blocks, WINDOW):
+        index = start + tl.arange(0, WINDOW)
+        worst_row = tl.load(survey + index * 3 + 1, mask=index < blocks, other=float("-inf"))
+        seen_by_all = tl.maximum(seen_by_all, worst_row)
+    level = tl.max(seen_by_all, 0)
+    # Near the dtype's minimum the gap would round away, so it also grows with the level.
+    return level - tl.maximum(HIDING_GAP, tl.abs(level))
+
+
+@triton.jit
+def next_run(
+    survey: tl.tensor, first: tl.tensor, blocks: tl.tensor, level: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The kind of block `first`, and where the run of blocks of that kind ends."""
+    index = first + tl.arange(0, WINDOW)
+    best = tl.load(survey + index * 3, mask=index < blocks, other=0.0)
+    biased = tl.load(survey + index * 3 + 2, mask=index < blocks, other=0.0)
+    kinds = tl.where(best <= level, HIDDEN, tl.where(biased == 0.0, CLEAR, MIXED))
+    kind = tl.sum(tl.where(index == first, kinds, 0), 0)
+    end = tl.min(tl.where(kinds == kind, first + WINDOW, index), 0)
+    return kind, tl.minimum(end, blocks)
+
+
+def survey_mask(operands: Operands, tiles: Tiles) -> tuple[Tensor, tuple[int, int, int]]:
+    """Three figures for each whole block of keys, and their strides by batch, head and row block."""
+    mask = operands.tensors[4]
+    batch, heads, rows, keys = mask.shape
+    row_blocks, key_blocks = ceil_div(rows, tiles.rows), keys // tiles.keys
+    entries = batch * heads * row_blocks * key_blocks
+    survey = mask.new_empty(entries * 3, dtype=torch.float32)
+    launch(
+        survey_kernel,
+        (entries, 1, 1),
+        Tiles(0, 0, warps=4, stages=1),
+        (mask, survey),
+        (*operands.strides[12:], heads, rows, row_blocks, key_blocks),
+        (operands.mask_unit, tiles.rows if operands.mask_kind == DENSE_MASK else 1, tiles.keys),
+    )
+    by_row = key_blocks * 3
+    by_head = by_row * row_blocks
+    return survey, (
+        by_head * heads if batch > 1 else 0,
+        by_head if heads > 1 else 0,
+        by_row if row_blocks > 1 else 0,
+    )

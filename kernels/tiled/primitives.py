@@ -1,0 +1,64 @@
+"""Device functions that the kernels share."""
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def product(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    """acc + a @ b. Three bf16 products give fp32 operands 16 bits of mantissa at tensor-core speed."""
+    if a.dtype == tl.float32:
+        a_high = a.to(tl.bfloat16)
+        b_high = b.to(tl.bfloat16)
+        acc = tl.dot((a - a_high.to(tl.float32)).to(tl.bfloat16), b_high, acc)
+        acc = tl.dot(a_high, (b - b_high.to(tl.float32)).to(tl.bfloat16), acc)
+        acc = tl.dot(a_high, b_high, acc)
+    else:
+        acc = tl.dot(a, b, acc)
+    return acc
+
+
+@triton.jit
+def as_bias(mask: tl.tensor) -> tl.tensor:
+    if mask.dtype == tl.uint8:
+        bias = tl.where(mask != 0, 0.0, float("-inf"))
+    else:
+        bias = mask.to(tl.float32)
+    return bias
+
+
+@triton.jit
+def finite_or_zero(peak: tl.tensor) -> tl.tensor:
+    """A row with no visible key yet has peak -inf, and subtracting that would give NaN."""
+    return tl.where(peak == float("-inf"), 0.0, peak)
+
+
+@triton.jit
+def normalised(acc: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """Fully masked rows give zeros, as in SDPA."""
+    return acc * (1.0 / tl.where(total == 0.0, 1.0, total))[:, None]
+
+
+@triton.jit
+def has_non_finite(tile: tl.tensor) -> tl.tensor:
+    return tl.max(tl.where(tl.abs(tile.to(tl.float32)) < float("inf"), 0, 1)) > 0
+
+
+@triton.jit
+def load_tile(
+    pointers: tl.tensor,
+    row_ok: tl.tensor,
+    column_ok: tl.tensor,
+    CHECK_ROWS: tl.constexpr,
+    CHECK_COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """Bounds cost speed, so each is checked only where it can be exceeded."""
+    if CHECK_ROWS:
+        tile = tl.load(pointers, mask=row_ok[:, None] & column_ok[None, :], other=0.0)
+    elif CHECK_COLUMNS:
+        tile = tl.load(pointers, mask=column_ok[None, :], other=0.0)
+    else:
+        tile = tl.load(pointers)
+    return tile

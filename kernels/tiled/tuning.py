@@ -1,0 +1,71 @@
+"""Tile sizes by chip and class of shape. Those for sm90 are measured; the others are sized to fit."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import NamedTuple, TypeVar
+
+import torch
+from triton.runtime.errors import OutOfResources
+
+from .launch import Tiles
+
+Choice = TypeVar("Choice")
+SMALLEST = Tiles(16, 16, warps=2, stages=1)
+
+
+class Chip(NamedTuple):
+    arch: int
+    processors: int
+
+
+@cache
+def chip_of(device: torch.device) -> Chip:
+    if device.type != "cuda":  # Triton's interpreter
+        return Chip(86, 28)
+    properties = torch.cuda.get_device_properties(device)
+    return Chip(properties.major * 10 + properties.minor, properties.multi_processor_count)
+
+
+@cache
+def flash_tiles(chip: Chip, purpose: str, width: int, size: int, mask_bytes: int) -> list[Tiles]:
+    """Best first. `size` is bytes per element, and `mask_bytes` the same for a dense mask."""
+    row_bytes = width * size
+    if purpose == "decode":
+        best = Tiles(16, 64 if row_bytes <= 256 else 32 if row_bytes <= 512 else 16, 4, 2)
+    elif purpose == "repair":
+        # Nearly every program only reads its tile and leaves, so many must fit on a processor.
+        best = Tiles(64 if row_bytes <= 512 else 32, 32 if row_bytes <= 256 else 16, 4, 1)
+    elif chip.arch == 90:
+        if size == 4:
+            best = Tiles(128, 64, 8, 2) if width <= 64 else Tiles(64, 32, 4, 2 if width <= 128 else 1)
+        elif width <= 128:
+            best = Tiles(128, 64, 8, 3)
+        else:
+            best = Tiles(128, 32, 8, 2)
+    elif row_bytes <= 256 and size == 2:
+        best = Tiles(128, 32 if mask_bytes else 64, 4 if width <= 64 else 8, 2)
+    else:
+        best = Tiles(64, 32, 4, 2) if row_bytes <= 256 or size == 2 and not mask_bytes else Tiles(32, 16, 4, 2)
+    return [best, Tiles(32, 32, 4, 1), SMALLEST]
+
+
+@cache
+def wide_tiles(chip: Chip, size: int, head_dim: int) -> list[tuple[Tiles, Tiles]]:
+    """Pairs of tiles for the weights kernel and the values kernel, best first."""
+    modest = Tiles(64, 64, 4, 2, depth=32), Tiles(64, 32, 4, 2, depth=128)
+    if size == 4:
+        return [modest]
+    if chip.arch == 90:
+        depth = 128 if 256 < head_dim <= 384 else 256
+        return [(Tiles(128, 128, 8, 3, depth=64), Tiles(128, 64, 8, 4, depth=depth)), modest]
+    return [(Tiles(128, 128, 8, 3, depth=32), Tiles(128, 32, 4, 3, depth=128)), modest]
+
+
+def with_tiles_that_fit(run: Callable[[Choice], None], choices: Sequence[Choice]) -> None:
+    """Triton releases differ in the shared memory that they allocate for the same tiles."""
+    for choice in choices[:-1]:
+        try:
+            return run(choice)
+        except OutOfResources:
+            continue
+    return run(choices[-1])

@@ -1,0 +1,42 @@
+"""The pack's own exact kernel. Triton is imported only when it is first used."""
+
+from __future__ import annotations
+
+import importlib
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+
+from . import installed
+from .base import HALF, Kernel, Support
+
+
+@cache
+def tiled() -> Any:
+    return importlib.import_module(".tiled", __package__)
+
+
+class Triton(Kernel):
+    name = "triton"
+    packages = ("triton",)
+    support = Support(
+        dtypes=(*HALF, "float32"),
+        head_dims=range(1, 513),
+        masks=True,
+        causal=True,
+        causal_unequal=True,
+        gqa=True,
+        custom_scale=True,
+    )
+    run_on = "H100"
+
+    def load(self) -> str:
+        tiled()
+        return f"Triton {installed.version('triton')}"
+
+    def run(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+    ) -> Tensor:
+        out: Tensor = tiled().attend(q, k, v, mask, causal, scale)
+        return out

@@ -1,0 +1,1 @@
+"""Routing, guarding and reporting. Importing this package needs no torch."""

@@ -1,0 +1,30 @@
+"""Tells the kinds of exception apart."""
+
+from __future__ import annotations
+
+import torch
+
+_STICKY = (
+    "illegal memory access",
+    "illegal instruction",
+    "misaligned address",
+    "unspecified launch failure",
+    "device-side assert",
+    "launch timed out",
+    "invalid program counter",
+    "hardware stack error",
+)
+
+
+class RestartNeeded(RuntimeError):
+    """CUDA cannot recover in this process."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    typed = isinstance(error, torch.cuda.OutOfMemoryError | MemoryError)
+    return typed or "out of memory" in str(error).lower()
+
+
+def is_sticky(error: BaseException) -> bool:
+    """After such an error every CUDA call in the process fails."""
+    return any(text in str(error) for text in _STICKY)

@@ -1,0 +1,88 @@
+"""Compiles the pack's Triton kernels for a GPU that is not there. Prints each one's shared memory.
+
+Usage: python -m support.compile_kernels ARCH
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from . import pack
+
+pack.load()
+
+from attention_router.kernels import tiled  # noqa: E402
+from attention_router.kernels.tiled import flash, mask_survey, tuning, wide  # noqa: E402
+
+HALF, BRAIN, FULL = torch.float16, torch.bfloat16, torch.float32
+# name: heads, kv_heads, q_len, kv_len, head_dim, dtype, mask shape, mask dtype, causal
+CALLS = {
+    "ragged head": (2, 2, 600, 600, 40, HALF, None, None, False),
+    "causal": (2, 2, 600, 600, 128, BRAIN, None, None, True),
+    "key padding": (2, 2, 600, 600, 128, BRAIN, (1, 1, 1, 600), BRAIN, False),
+    "dense mask": (4, 2, 640, 640, 128, HALF, (640, 640), HALF, False),
+    "dense fp32 mask": (4, 2, 640, 640, 128, HALF, (640, 640), FULL, False),
+    "bool mask": (2, 2, 77, 77, 64, HALF, (77, 77), torch.bool, False),
+    "256 channels": (2, 2, 640, 640, 256, BRAIN, (640, 640), BRAIN, False),
+    "decode": (8, 2, 1, 4096, 128, BRAIN, (1, 1, 1, 4096), BRAIN, False),
+    "fp32": (2, 2, 600, 600, 64, FULL, None, None, False),
+    "fp32 128 channels": (2, 2, 640, 640, 128, FULL, (640, 640), FULL, False),
+    "fp32 256 channels": (2, 2, 100, 100, 256, FULL, None, None, False),
+    "wide": (1, 1, 600, 600, 512, BRAIN, None, None, False),
+    "wide fp32 masked": (1, 1, 600, 600, 384, FULL, (600, 600), torch.bool, False),
+    "repair": (2, 2, 600, 600, 128, HALF, None, None, False),
+}
+
+
+class AbsentGpu:
+    def __init__(self, arch):
+        self.arch = arch
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.arch, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def compile_only(arch, on_compiled):
+    def launch(kernel, grid, tiles, tensors, numbers, constants):
+        options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
+        on_compiled(kernel.warmup(*tensors, *numbers, *constants, grid=grid, **options))
+
+    triton.runtime.driver.set_active(AbsentGpu(arch))
+    flash.launch = wide.launch = mask_survey.launch = launch
+    tiled.chip_of = lambda device: tuning.Chip(arch, 100)
+
+
+def call(name, heads, kv_heads, q_len, kv_len, head_dim, dtype, mask_shape, mask_dtype, causal):
+    q = torch.empty(1, heads, q_len, head_dim, dtype=dtype)
+    k = torch.empty(1, kv_heads, kv_len, head_dim, dtype=dtype)
+    mask = torch.empty(mask_shape, dtype=mask_dtype) if mask_shape else None
+    if name == "repair":
+        tiled.repair(q, q, k, k, mask, causal, None, torch.zeros(4, dtype=torch.int32))
+    else:
+        tiled.attend(q, k, k, mask, causal, None)
+
+
+def main(arch):
+    compiled, shared = [], {}
+    compile_only(arch, compiled.append)
+    for name, spec in CALLS.items():
+        compiled.clear()
+        call(name, *spec)
+        shared[name] = max(kernel.metadata.shared for kernel in compiled)
+    compiled.clear()
+    for length in (513, 527, 528, 1024, 1025, 4097):
+        call("lengths", 2, 2, length, length + 3, 40, HALF, None, None, False)
+    print(json.dumps({"shared": shared, "variants": len({kernel.hash for kernel in compiled})}))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
