@@ -70,7 +70,13 @@ class Kernel:
         raise NotImplementedError
 
     def run(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        causal: bool,
+        scale: float | None,
     ) -> Tensor:
         """Attention on (batch, heads, tokens, head_dim) tensors, which it must leave unchanged."""
         raise NotImplementedError

@@ -39,7 +39,13 @@ class Cudnn(Kernel):
         return super()._shape_refusals(call) + (["kv_len 1 is under 2"] if call.kv_len == 1 else [])
 
     def run(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        causal: bool,
+        scale: float | None,
     ) -> Tensor:
         if not NATIVE_GQA:
             k, v = expand_kv(k, v, q.shape[1])

@@ -48,7 +48,13 @@ class Flash(Kernel):
         return installed.version(_entry(False)[0])
 
     def run(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        causal: bool,
+        scale: float | None,
     ) -> Tensor:
         q, k, v = (aligned(tensor).transpose(1, 2) for tensor in (q, k, v))
         result = _function(q.device)(q, k, v, softmax_scale=scale, causal=causal)

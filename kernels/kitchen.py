@@ -50,7 +50,13 @@ class Kitchen(Kernel):
         return []
 
     def run(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        causal: bool,
+        scale: float | None,
     ) -> Tensor:
         mask = None if mask is None else unbroadcast(mask)
         q, k, v = aligned(q), aligned(k), aligned(v)

@@ -8,16 +8,11 @@ from torch import Tensor
 INT32_SPAN = 2**31
 
 
-def strided_span(tensor: Tensor) -> int:
-    """Elements from first to last. A view of fused QKV spans three times its size."""
-    pairs = zip(tensor.shape, tensor.stride(), strict=True)
-    return 1 + sum((size - 1) * stride for size, stride in pairs)
-
-
 def aligned(tensor: Tensor) -> Tensor:
     """The tensor, or a copy where 16-byte loads with 32-bit offsets could not read it."""
     batch, heads, tokens, width = tensor.shape
     by_batch, by_head, by_token, by_channel = tensor.stride()
+    # From first element to last: a view of fused QKV spans three times its size.
     span = (batch - 1) * by_batch + (heads - 1) * by_head + (tokens - 1) * by_token + width
     if (
         by_channel == 1
@@ -63,6 +58,8 @@ def additive_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
         return mask
     if mask.dtype == torch.bool:
         return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, float("-inf"))
+    if dtype.itemsize > mask.element_size():
+        return mask.to(dtype)
     # A finite minimum must stay finite: a row of them averages, a row of -inf gives zeros.
     limits = torch.finfo(dtype)
     return torch.where(mask.isinf(), mask, mask.clamp(limits.min, limits.max)).to(dtype)

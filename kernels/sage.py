@@ -50,7 +50,12 @@ def installed_build() -> Build:
 
 
 def _call(
-    function: Callable[..., Tensor], causal: bool, scale: float | None, q: Tensor, k: Tensor, v: Tensor
+    function: Callable[..., Tensor],
+    causal: bool,
+    scale: float | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
 ) -> Tensor:
     q, k, v = aligned(q), aligned(k), aligned(v)
     if not is_tokens_first(q):
@@ -97,7 +102,13 @@ class Sage(Kernel):
         return sageattn
 
     def run(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        causal: bool,
+        scale: float | None,
     ) -> Tensor:
         function = self.function(_arch(q.device))
         return in_head_slices(partial(_call, function, causal, scale), q, k, v)

@@ -39,6 +39,12 @@ class Sage3(Kernel):
         return installed.version("sageattn3")
 
     def run(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        causal: bool,
+        scale: float | None,
     ) -> Tensor:
         return in_head_slices(partial(_call, causal), q, k, v)

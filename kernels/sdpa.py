@@ -19,7 +19,9 @@ HAS_GQA = torch.__version__ >= (2, 5)
 BATCH_LIMIT = 2**15
 
 # (q, k, v, mask, dropout_p, is_causal, scale, enable_gqa)
-Attention = Callable[[Tensor, Tensor, Tensor, Tensor | None, float, bool, float | None, bool], Tensor]
+Attention = Callable[
+    [Tensor, Tensor, Tensor, Tensor | None, float, bool, float | None, bool], Tensor
+]
 
 _cudnn_enabled = torch._C._get_cudnn_sdp_enabled
 

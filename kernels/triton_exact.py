@@ -36,7 +36,13 @@ class Triton(Kernel):
         return f"Triton {installed.version('triton')}"
 
     def run(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        causal: bool,
+        scale: float | None,
     ) -> Tensor:
         out: Tensor = tiled().attend(q, k, v, mask, causal, scale)
         return out

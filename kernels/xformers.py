@@ -41,7 +41,13 @@ class Xformers(Kernel):
         return installed.version("xformers")
 
     def run(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        causal: bool,
+        scale: float | None,
     ) -> Tensor:
         k, v = expand_kv(k, v, q.shape[1])
         bias = _ops().LowerTriangularMask() if causal else None

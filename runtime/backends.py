@@ -56,7 +56,9 @@ def load_problem(kernel: Kernel) -> str | None:
 def _stored(key: str) -> Verdict | None:
     entry = VERDICTS.entries().get(key)
     try:
-        return entry and Verdict(str(entry["state"]), str(entry["detail"]), Traits(**entry["traits"])) or None
+        return (
+            entry and Verdict(str(entry["state"]), str(entry["detail"]), Traits(**entry["traits"]))
+        ) or None
     except (KeyError, TypeError):
         return None
 
@@ -65,7 +67,9 @@ def _run_child(kernel: Kernel, device: Device) -> tuple[Verdict, bool]:
     """The verdict, and whether it holds for later starts."""
     job = {
         # ComfyUI names the pack after its path, so the child finds our own modules relatively.
-        "module": type(kernel).__module__.replace(Kernel.__module__.removesuffix("base"), "..kernels."),
+        "module": type(kernel).__module__.replace(
+            Kernel.__module__.removesuffix("base"), "..kernels."
+        ),
         "class": type(kernel).__name__,
         "device": f"cuda:{device.index}" if torch.cuda.is_available() else "cpu",
     }
@@ -75,7 +79,9 @@ def _run_child(kernel: Kernel, device: Device) -> tuple[Verdict, bool]:
     if "verdict" not in answer:
         # A child that died before it reached the kernel says nothing about the kernel.
         reached = bool(answer)
-        return Verdict("broken" if reached else "unverified", f"its process {outcome.ending}"), reached
+        return Verdict(
+            "broken" if reached else "unverified", f"its process {outcome.ending}"
+        ), reached
     found = answer["verdict"]
     return Verdict(found["state"], found["detail"], Traits(**found["traits"])), answer["lasting"]
 
@@ -96,7 +102,9 @@ def _start(kernel: Kernel, device: Device) -> tuple[str, threading.Thread | None
         if _stored(key):
             return key, None
         if key not in _running or not _running[key].is_alive():
-            _running[key] = threading.Thread(target=_self_test, args=(kernel, device, key), daemon=True)
+            _running[key] = threading.Thread(
+                target=_self_test, args=(kernel, device, key), daemon=True
+            )
             _running[key].start()
         return key, _running[key]
 
@@ -152,7 +160,12 @@ def _state(kernel: Kernel, device: Device) -> tuple[str, str]:
 
 
 def states(device: Device) -> list[dict[str, Any]]:
-    native = {"name": "sdpa", "state": "working", "detail": f"torch {torch.__version__}", "usable": True}
+    native = {
+        "name": "sdpa",
+        "state": "working",
+        "detail": f"torch {torch.__version__}",
+        "usable": True,
+    }
     rows = [native]
     for kernel in list(KERNELS.values()):
         state, detail = _state(kernel, device)

@@ -43,8 +43,12 @@ def _worst_head(kernel: Kernel, call: Arguments, exact: Tensor) -> Arguments:
     heads = slice(kv.start * group, kv.stop * group)
     mask = None if call.mask is None else unbroadcast(call.mask)
     if mask is not None:
-        mask = mask[items if mask.shape[0] > 1 else slice(1), heads if mask.shape[1] > 1 else slice(1)]
-    return call._replace(q=call.q[items, heads], k=call.k[items, kv], v=call.v[items, kv], mask=mask)
+        mask = mask[
+            items if mask.shape[0] > 1 else slice(1), heads if mask.shape[1] > 1 else slice(1)
+        ]
+    return call._replace(
+        q=call.q[items, heads], k=call.k[items, kv], v=call.v[items, kv], mask=mask
+    )
 
 
 def _write(kernel: Kernel, call: Arguments, reason: str, exact: Tensor) -> Path:
@@ -99,8 +103,12 @@ def load(path: Path, device: torch.device) -> tuple[Arguments, dict[str, str]]:
             q, k, v = (file.get_tensor(name).to(device) for name in "qkv")
             mask = file.get_tensor("mask").to(device) if "mask" in names else None
         options = json.loads(metadata["options"])
-        call = Arguments(q, k, v, mask, 0.0, options["causal"], options["scale"], q.shape[1] != k.shape[1])
-        if problems := describe(call).irregular or (() if q.is_floating_point() else ("q holds integers",)):
+        call = Arguments(
+            q, k, v, mask, 0.0, options["causal"], options["scale"], q.shape[1] != k.shape[1]
+        )
+        if problems := describe(call).irregular or (
+            () if q.is_floating_point() else ("q holds integers",)
+        ):
             raise ValueError("; ".join(problems))
     except (OSError, ValueError, LookupError, TypeError, SafetensorError) as error:
         raise ValueError(f"{path} cannot be replayed: {error}") from error

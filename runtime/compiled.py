@@ -39,12 +39,14 @@ def register(dispatch: Callable[..., Tensor | None]) -> None:
         out: Any = dispatch(q, k, v, mask, 0.0, causal, scale, gqa, _ORIGINS[origin])
         # The graph was compiled for one layout, whichever backend runs now.
         if out.transpose(1, 2).is_contiguous() and not out.data_ptr() % 16:
-            batch, heads, tokens, width = out.shape
+            _, heads, tokens, width = out.shape
             strides = (tokens * heads * width, width, heads * width, 1)
             return out.as_strided(out.shape, strides).detach()  # type: ignore[no-any-return]
         return _tokens_first_like(q, k, v).copy_(out)
 
-    operator = torch.library.custom_op("attention_router::attention", run, mutates_args=(), schema=_SCHEMA)
+    operator = torch.library.custom_op(
+        "attention_router::attention", run, mutates_args=(), schema=_SCHEMA
+    )
     operator.register_fake(_tokens_first_like)
 
 

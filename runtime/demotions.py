@@ -32,7 +32,9 @@ def _crash_key(kernel: Kernel, call: Signature) -> str:
 def _crash(entry: object) -> Demotion | None:
     if not isinstance(entry, dict):
         return None
-    return Demotion(*(str(entry.get(field)) for field in ("backend", "call", "reason")), by_data=False)
+    return Demotion(
+        *(str(entry.get(field)) for field in ("backend", "call", "reason")), by_data=False
+    )
 
 
 def find(kernel: Kernel, call: Signature) -> Demotion | None:
@@ -55,7 +57,9 @@ def demote(kernel: Kernel, call: Signature, reason: str, by_data: bool) -> None:
 def remember_crash(kernel: Kernel, call: Signature, error: BaseException) -> str:
     """Keeps the pairing out of later starts, and returns what to tell the user."""
     reason = f"it ran last before CUDA crashed ({brief(error)})"
-    CRASHES.put(_crash_key(kernel, call), {"backend": kernel.name, "call": str(call), "reason": reason})
+    CRASHES.put(
+        _crash_key(kernel, call), {"backend": kernel.name, "call": str(call), "reason": reason}
+    )
     plans.forget()
     summary = f"CUDA crashed after {kernel.name} ran {call}, and cannot recover in this process."
     fix = f"Restart ComfyUI. From then on {kernel.name} does not get calls of this shape."

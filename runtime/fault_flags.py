@@ -1,4 +1,4 @@
-"""Flags that the repair kernel raises. They lie in pinned memory, so the GPU is never waited for."""
+"""Flags that the repair kernel raises, in pinned memory so that no call waits for the GPU."""
 
 from __future__ import annotations
 
@@ -39,7 +39,9 @@ def slot_for(kernel: Kernel, call: Signature) -> Tensor | None:
             with torch.inference_mode(False):
                 if _table is None:
                     pinned = torch.cuda.is_available()
-                    _table = torch.zeros(SLOTS, 4, dtype=torch.int32, device="cpu", pin_memory=pinned)
+                    _table = torch.zeros(
+                        SLOTS, 4, dtype=torch.int32, device="cpu", pin_memory=pinned
+                    )
                 _slots[key] = _Slot(kernel, call, _table[len(_slots)])
         return _slots[key].flags
 
@@ -55,7 +57,9 @@ def blame_upstream(call: Signature) -> None:
 
 def collect(device_index: int | None = None) -> None:
     """Act on raised flags. Waiting for the GPU first makes the moment of demotion repeatable."""
-    slots = [slot for slot in list(_slots.values()) if device_index in (None, slot.call.device.index)]
+    slots = [
+        slot for slot in list(_slots.values()) if device_index in (None, slot.call.device.index)
+    ]
     if slots and torch.cuda.is_initialized():
         if torch.cuda.is_current_stream_capturing():
             return

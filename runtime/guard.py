@@ -75,7 +75,13 @@ class Guard:
         self.watch: Watch = scope.watches.setdefault((kernel.name, call.shape_class), Watch())
 
     def compute(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        causal: bool,
+        scale: float | None,
     ) -> Tensor:
         """The kernel, and the part of the guard that every call pays for."""
         if self.traits.keeps_inputs:
@@ -115,7 +121,9 @@ class Guard:
             if is_cancellation(error):
                 raise
             if is_sticky(error):
-                raise RestartNeeded(demotions.remember_crash(self.kernel, self.call, error)) from error
+                raise RestartNeeded(
+                    demotions.remember_crash(self.kernel, self.call, error)
+                ) from error
             by_data, starved = isinstance(error, Suspect), is_out_of_memory(error)
             reason = str(error) if by_data else f"it raised {brief(error)}"
         # Out here the traceback no longer holds the kernel's scratch memory.

@@ -18,6 +18,7 @@ class Host:
     launch_flag: str | None = None
     launch_backend: str | None = None
     raise_if_cancelled: Callable[[], None] = _nothing
+    prompt_id: Callable[[], str | None] = _nothing
     show_progress: Callable[[str], None] = _nothing
 
 
@@ -30,4 +31,6 @@ def reset() -> None:
 
 def is_cancellation(error: BaseException) -> bool:
     # ComfyUI's cancel is an ordinary Exception in older releases.
-    return type(error).__name__ == "InterruptProcessingException" or not isinstance(error, Exception)
+    return type(error).__name__ == "InterruptProcessingException" or not isinstance(
+        error, Exception
+    )

@@ -48,6 +48,10 @@ def machine(device: Device) -> str:
 
 @cache
 def of(kernel: Kernel, device: Device) -> str:
-    libraries = [_files(installed.location(name)) for name in kernel.packages if name not in ("torch", "triton")]
+    libraries = [
+        _files(installed.location(name))
+        for name in kernel.packages
+        if name not in ("torch", "triton")
+    ]
     own_code = _files(PACK / "kernels"), _files(PACK / "runtime" / "probes.py")
     return digest(machine(device), kernel.name, kernel.load(), *own_code, *libraries)

@@ -28,7 +28,10 @@ class Row:
     count: int = 0
 
     def covers(self, sizes: tuple[int, int, int]) -> bool:
-        return all(low <= size <= high for low, size, high in zip(self.least, sizes, self.most, strict=True))
+        return all(
+            low <= size <= high
+            for low, size, high in zip(self.least, sizes, self.most, strict=True)
+        )
 
     def continues_to(self, sizes: tuple[int, int, int]) -> bool:
         batch, q_step, kv_step = (size - high for size, high in zip(sizes, self.most, strict=True))
@@ -62,7 +65,9 @@ class Row:
             "device": call.device.kind,
             "ranges": {
                 name: [low, high]
-                for name, low, high in zip(("batch", "q_len", "kv_len"), self.least, self.most, strict=True)
+                for name, low, high in zip(
+                    ("batch", "q_len", "kv_len"), self.least, self.most, strict=True
+                )
                 if low != high
             },
         }
@@ -116,7 +121,15 @@ def _make_room() -> None:
 def row_for(scope: Scope, call: Signature, route: Route) -> Row:
     sizes = (call.batch, call.q_len, call.kv_len)
     why = tuple(_NUMBER.sub("", reason) for reason in route.reasons)
-    key = (scope.node_id, call.device, call.family, route.backend, route.requested, route.decided_by, why)
+    key = (
+        scope.node_id,
+        call.device,
+        call.family,
+        route.backend,
+        route.requested,
+        route.decided_by,
+        why,
+    )
     with _lock:
         if key not in _run.groups and len(_run.groups) >= MOST_GROUPS:
             _make_room()

@@ -39,12 +39,18 @@ def visible_keys(mask: Tensor, kv_len: int) -> list[Keys] | None:
     for row in shown:
         index = row.nonzero()[:, 0]
         first, last = int(index[0]), int(index[-1])
-        kept.append(slice(first, last + 1) if last - first + 1 == len(index) else index.to(mask.device))
+        kept.append(
+            slice(first, last + 1) if last - first + 1 == len(index) else index.to(mask.device)
+        )
     return kept
 
 
 def attend_visible(
-    attend: Callable[[Tensor, Tensor, Tensor], Tensor], q: Tensor, k: Tensor, v: Tensor, kept: list[Keys]
+    attend: Callable[[Tensor, Tensor, Tensor], Tensor],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    kept: list[Keys],
 ) -> Tensor:
     if len(kept) == 1:
         return attend(q, k[:, :, kept[0]], v[:, :, kept[0]])

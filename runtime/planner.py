@@ -47,6 +47,7 @@ class Planner:
     found: tuple[str, ...] = ()  # the circumstances of the call
     recorded: bool = True
     unmask: bool = True
+    on_fault: Callable[[str], None] | None = None
     call: Signature = field(init=False)
 
     def __post_init__(self) -> None:
@@ -82,7 +83,7 @@ class Planner:
 
         if kernel.plans_per_shape and len(self._planned()) < MOST_REMEMBERED:
             self._planned().add(self._lengths())
-        return Plan(route, self.guard(kernel, self.call, fell_back), row)
+        return Plan(route, self.guard(kernel, self.call, self.on_fault or fell_back), row)
 
     def row(self, route: Route) -> Any:
         return ledger.row_for(self.scope, self.call, route) if self.recorded else Tally()

@@ -10,7 +10,7 @@ from ..kernels.registry import KERNELS
 from ..kernels.signature import Signature
 from . import backends, demotions, settings
 from .host import HOST
-from .scope import Choice, Origin
+from .scope import DIRECT, WRAPPED, Choice, Origin
 
 AUTO_HEAD_DIMS = (64, 96, 128)
 
@@ -25,6 +25,7 @@ class Route:
     reasons: tuple[str, ...]
     requested: str
     decided_by: str
+    exact: bool = False  # lossy kernels were ruled out
 
 
 @dataclass(frozen=True)
@@ -37,11 +38,13 @@ class Request:
     explicit: bool = False  # from a selector or use()
 
     def route(self, backend: str, *reasons: str) -> Route:
-        return Route(backend, reasons, self.backend, self.decided_by)
+        return Route(backend, reasons, self.backend, self.decided_by, bool(self.exact))
 
 
 def request_for(choice: Choice | None, origin: Origin) -> Request:
     """The model decides first, then a selector or use(), then a launch flag, then the setting."""
+    if choice is WRAPPED and origin.wrapper:
+        origin = DIRECT
     if choice:
         request = Request(choice.backend, choice.source, origin, choice.strict, choice.exact, True)
     elif HOST.launch_backend:
@@ -88,7 +91,7 @@ def verified_refusals(kernel: Kernel, call: Signature, request: Request) -> list
     return kernel.refusals(call, verdict.traits)
 
 
-def _wanted(request: Request) -> list[Kernel]:
+def wanted(request: Request) -> list[Kernel]:
     if request.backend == "fastest":
         return [kernel for kernel in KERNELS.values() if kernel.bits >= 8]
     name = "sage" if request.backend == "auto" else request.backend
@@ -103,24 +106,26 @@ def _settled(call: Signature, request: Request) -> Route | None:
     if origin.wrapper and not (request.explicit and request.backend in (*KERNELS, "fastest")):
         return request.route("comfy", f"{origin.wrapper} wraps SDPA, and its wrapper runs the call")
     own = "comfy" if origin.hosted else "sdpa"
+    if not call.device.is_nvidia and (
+        request.backend in ("auto", "fastest") or not request.explicit
+    ):
+        reason = f"device {call.device.kind} is not an NVIDIA GPU"
+        return request.route(own, *(call.irregular if call.device.kind == "unknown" else [reason]))
     if request.backend in ("sdpa", "comfy"):
         backend = own if request.backend == "comfy" else "sdpa"
         return request.route(backend, f"{request.backend} was chosen")
-    if not call.device.is_nvidia and request.backend in ("auto", "fastest"):
-        reason = f"device {call.device.kind} is not an NVIDIA GPU"
-        return request.route(own, *(call.irregular if call.device.kind == "unknown" else [reason]))
     return None
 
 
 def may_use_kernel(call: Signature, request: Request) -> bool:
     if _settled(call, request):
         return False
-    return any(not _refusals(kernel, call, request) for kernel in _wanted(request))
+    return any(not _refusals(kernel, call, request) for kernel in wanted(request))
 
 
 def contenders(call: Signature, request: Request) -> list[Kernel]:
     """The kernels that `fastest` may time on this call."""
-    hopeful = [kernel for kernel in _wanted(request) if not _refusals(kernel, call, request)]
+    hopeful = [kernel for kernel in wanted(request) if not _refusals(kernel, call, request)]
     if not call.capturing:
         backends.start_self_tests(hopeful, call.device)
     return [kernel for kernel in hopeful if not verified_refusals(kernel, call, request)]
@@ -144,7 +149,7 @@ def decide(
         if kernels := contenders(call, request):
             return fastest(kernels)
         return request.route("sdpa", *(call.irregular or ["no other backend takes this call"]))
-    (kernel,) = _wanted(request)
+    (kernel,) = wanted(request)
     reasons = verified_refusals(kernel, call, request)
     if not reasons and (demotion := demotions.find(kernel, call)):
         reasons = [f"demoted: {demotion.reason}"]

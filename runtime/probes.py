@@ -54,14 +54,18 @@ def _errors(kernel: Kernel, device: torch.device) -> Iterator[float]:
         if not kernel.refusals(describe(call)):
             error = _error(kernel, call)
             if not error <= kernel.tolerance:
-                raise WrongResult(f"its error is {error:.2g} on {shape.name}, over {kernel.tolerance}")
+                raise WrongResult(
+                    f"its error is {error:.2g} on {shape.name}, over {kernel.tolerance}"
+                )
             yield error
 
 
 def _keeps_inputs(kernel: Kernel, call: Arguments) -> bool:
     given = _copy(call)
     _run(kernel, given)
-    return all(torch.equal(after, before) for after, before in zip(given[:3], call[:3], strict=True))
+    return all(
+        torch.equal(after, before) for after, before in zip(given[:3], call[:3], strict=True)
+    )
 
 
 def _follows_stream(kernel: Kernel, call: Arguments) -> bool:
@@ -131,4 +135,9 @@ def main(job: dict[str, Any]) -> None:
         # The cause may be the toolchain or a full GPU, which no fingerprint sees: ask again later.
         detail, lasting = f"it raised {brief(error)}", False
         state = "unverified" if is_out_of_memory(error) else "broken"
-    answer({"verdict": {"state": state, "detail": detail, "traits": asdict(traits)}, "lasting": lasting})
+    answer(
+        {
+            "verdict": {"state": state, "detail": detail, "traits": asdict(traits)},
+            "lasting": lasting,
+        }
+    )

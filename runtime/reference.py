@@ -57,7 +57,7 @@ def relative_error(out: Tensor, exact: Tensor) -> float:
 
 
 def worst_error(out: Tensor, exact: Tensor) -> float:
-    """Like relative_error, but a single wrong row, such as a wrong tail, cannot hide in the rest."""
+    """Like relative_error, but one wrong row, such as a wrong tail, cannot hide in the rest."""
     exact = exact.double()
     missed = (out.double() - exact).square().sum((0, 1, 3))
     size = exact.square().sum((0, 1, 3)).clamp_min(1e-60)

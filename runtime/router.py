@@ -14,7 +14,7 @@ from . import compiled, plans, policy, scope
 from .planner import Plan, Planner
 from .plans import PLANS
 from .policy import Route
-from .scope import CHOSEN, DIRECT, NESTED, Origin
+from .scope import CHOSEN, DIRECT, Choice, Origin
 from .signature import (
     Arguments,
     autocast_inputs,
@@ -27,11 +27,19 @@ from .signature import (
 _autocasting = torch._C._is_any_autocast_enabled
 
 
-def _planner(given: Arguments, origin: Origin, foreign: bool, found: tuple[str, ...] = ()) -> Planner:
+def _planner(
+    given: Arguments, origin: Origin, foreign: bool, found: tuple[str, ...] = ()
+) -> Planner:
     where = scope.locate()
     choice = CHOSEN.get() or where.choice
     shape = describe_foreign(*given[:4]) if foreign else describe(given)
-    return Planner(where, policy.request_for(choice, origin), shape, found, recorded=choice is not NESTED)
+    return Planner(
+        where,
+        policy.request_for(choice, origin),
+        shape,
+        found,
+        recorded=not choice or choice.recorded,
+    )
 
 
 def _is_foreign(given: Arguments) -> bool:
@@ -39,7 +47,9 @@ def _is_foreign(given: Arguments) -> bool:
     return any(type(x) is not Tensor or x.is_nested or x.layout != torch.strided for x in inputs)
 
 
-def _first_plan(key: tuple[Any, ...] | None, given: Arguments, origin: Origin) -> Plan | dict[Any, Plan]:
+def _first_plan(
+    key: tuple[Any, ...] | None, given: Arguments, origin: Origin
+) -> Plan | dict[Any, Plan]:
     """A plan, or an empty table of plans by circumstances where those could change the route."""
     foreign = key is None or _is_foreign(given)
     planner = _planner(given, origin, foreign)
@@ -52,7 +62,7 @@ def _first_plan(key: tuple[Any, ...] | None, given: Arguments, origin: Origin) -
     return entry
 
 
-def dispatch(
+def lookup(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -62,14 +72,9 @@ def dispatch(
     scale: float | None,
     gqa: bool,
     origin: Origin,
-) -> Tensor | None:
-    """The result, or None where the caller is to run the host's own function."""
-    if is_dynamo_compiling():
-        return compiled.trace(q, k, v, mask, dropout_p, causal, scale, gqa, origin)
+) -> Plan:
     key = entry = None
     if type(q) is type(k) is type(v) is Tensor and (mask is None or type(mask) is Tensor):
-        if _autocasting():
-            q, k, v, mask = autocast_inputs(q, k, v, mask)
         where = scope.locate()
         try:
             key = (
@@ -94,24 +99,43 @@ def dispatch(
             key = None
     if entry is None:
         entry = _first_plan(key, Arguments(q, k, v, mask, dropout_p, causal, scale, gqa), origin)
-    if type(entry) is dict:
-        found = circumstances(q, k, v, mask, causal, not origin.hosted)
-        plan = entry.get(found)
-        if plan is None:
-            given = Arguments(q, k, v, mask, dropout_p, causal, scale, gqa)
-            plan = entry[found] = _planner(given, origin, False, found).plan(given)
-    else:
-        plan = entry
+    if isinstance(entry, Plan):
+        return entry
+    found = circumstances(q, k, v, mask, causal, not origin.hosted)
+    plan = entry.get(found)
+    if plan is None:
+        given = Arguments(q, k, v, mask, dropout_p, causal, scale, gqa)
+        plan = entry[found] = _planner(given, origin, False, found).plan(given)
+    return plan
+
+
+def dispatch(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    causal: bool,
+    scale: float | None,
+    gqa: bool,
+    origin: Origin,
+) -> Tensor | None:
+    """The result, or None where the caller is to run the host's own function."""
+    if is_dynamo_compiling():
+        return compiled.trace(q, k, v, mask, dropout_p, causal, scale, gqa, origin)
+    if _autocasting() and not _is_foreign(Arguments(q, k, v, mask)):
+        q, k, v, mask = autocast_inputs(q, k, v, mask)
+    plan = lookup(q, k, v, mask, dropout_p, causal, scale, gqa, origin)
     plan.row.count += 1
     run = plan.run
     return run and run(q, k, v, mask, dropout_p, causal, scale, gqa)
 
 
-def nested(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+def nested(marker: Choice, function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
     """Run someone else's attention function. Hooks below it neither reroute nor record the call."""
     if is_dynamo_compiling():
         return function(*args, **kwargs)
-    token = CHOSEN.set(NESTED)
+    token = CHOSEN.set(marker)
     try:
         return function(*args, **kwargs)
     finally:
@@ -150,7 +174,7 @@ def explain(
     """The route that attention() would take. Nothing is computed, timed or recorded."""
     given = Arguments(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     if _is_foreign(given):
-        return _planner(given, DIRECT, True).route(None)
+        return _planner(given, DIRECT, True).explain()
     inputs = autocast_inputs(query, key, value, attn_mask)
     found = circumstances(*inputs, is_causal, True)
     return _planner(Arguments(*inputs, *given[4:]), DIRECT, False, found).explain()

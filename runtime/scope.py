@@ -24,6 +24,7 @@ class Choice:
     strict: bool = False
     window: tuple[float, float] = (0.0, 1.0)  # the share of sampling steps that may be lossy
     exact: str = ""  # why lossy kernels are ruled out, if they are
+    recorded: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,8 +55,11 @@ class Scope:
 DIRECT = Origin()
 PROCESS = Scope()
 # In force while a hook runs someone else's function: calls from inside it are already recorded.
-NESTED = Choice("sdpa", "the outer call")
+NESTED = Choice("comfy", "the outer call", recorded=False)
+# The same inside another pack's wrapper of SDPA, which must not be entered again.
+WRAPPED = Choice("sdpa", "the outer call", recorded=False)
 CHOSEN: ContextVar[Choice | None] = ContextVar("attention_router_choice", default=None)
+inside_node: ContextVar[Scope | None] = ContextVar("attention_router_node", default=None)
 
 
 def whole_process() -> Scope:

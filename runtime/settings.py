@@ -98,7 +98,9 @@ def _read() -> tuple[Settings, list[Finding]]:
             values[name] = parse(name, value)
         except ValueError as error:
             summary = f"In {source}, {error}. That entry is ignored."
-            problems.append(Finding(f"settings:{name:.60}", "warning", summary, "Correct the entry."))
+            problems.append(
+                Finding(f"settings:{name:.60}", "warning", summary, "Correct the entry.")
+            )
     return replace(Settings(), **values), problems
 
 
@@ -126,7 +128,9 @@ def save(changes: dict[str, object]) -> Settings:
     with _lock:
         try:
             stored = read_object(path(), MOST_BYTES)
-            kept = {key: value for key, value in stored.items() if key.strip().lower() not in parsed}
+            kept = {
+                key: value for key, value in stored.items() if key.strip().lower() not in parsed
+            }
             write_object(path(), {**kept, **parsed})
         except UnreadableFile as error:
             raise ValueError(f"{path()} was left as it is, because {error}") from error

@@ -50,7 +50,9 @@ def read_object(path: Path, most_bytes: int) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UnreadableFile("it does not hold a JSON object in braces")
     if str(content.get("format", FORMAT)).strip() not in (str(FORMAT), f"{FORMAT}.0"):
-        raise NewerFormat(f"its format is {content['format']!r:.40}, and this release reads {FORMAT}")
+        raise NewerFormat(
+            f"its format is {content['format']!r:.40}, and this release reads {FORMAT}"
+        )
     return content
 
 

@@ -49,7 +49,9 @@ def stored(key: str) -> Timings | None:
     if not isinstance(timings, dict) or not isinstance(timings.get("sdpa"), float):
         return None
     known = ("sdpa", UNMASKED, *KERNELS)
-    return {name: ms if isinstance(ms, float) else None for name, ms in timings.items() if name in known}
+    return {
+        name: ms if isinstance(ms, float) else None for name, ms in timings.items() if name in known
+    }
 
 
 def quickest(timings: Mapping[str, float | None]) -> str:
@@ -106,7 +108,9 @@ def _race(runs: dict[str, Callable[[], object]], device: torch.device) -> dict[s
     return {name: statistics.median(times[1:] or times) * 1e3 for name, times in seen.items()}
 
 
-def tune(key: str, call: Signature, sample: Arguments, runners: dict[str, Runner], complete: bool) -> Timings:
+def tune(
+    key: str, call: Signature, sample: Arguments, runners: dict[str, Runner], complete: bool
+) -> Timings:
     """`complete` is false where a backend is left out for a passing reason; that is not stored."""
     with _lock:
         if known := stored(key):
@@ -122,7 +126,9 @@ def tune(key: str, call: Signature, sample: Arguments, runners: dict[str, Runner
                 if name == "sdpa" or is_cancellation(error):
                     raise
                 if is_sticky(error) and name in KERNELS:
-                    raise RestartNeeded(demotions.remember_crash(KERNELS[name], call, error)) from error
+                    raise RestartNeeded(
+                        demotions.remember_crash(KERNELS[name], call, error)
+                    ) from error
                 complete = complete and not is_out_of_memory(error)
                 log.debug("Attention Router: %s failed on %s: %s", name, call, brief(error))
         timings: Timings = {**dict.fromkeys(runners), **_race(passed, sample.q.device)}

@@ -38,7 +38,9 @@ def flash_attention(
         elif decoding and not causal:
             wanted = min(MOST_SPLITS, 2 * chip.processors // (row_blocks * heads // pack * batch))
             if wanted > 1 and kv_len > FEWEST_KEYS_PER_SPLIT:
-                keys_per_split = ceil_div(kv_len, wanted * FEWEST_KEYS_PER_SPLIT) * FEWEST_KEYS_PER_SPLIT
+                keys_per_split = (
+                    ceil_div(kv_len, wanted * FEWEST_KEYS_PER_SPLIT) * FEWEST_KEYS_PER_SPLIT
+                )
                 splits = ceil_div(kv_len, keys_per_split)
                 size = batch * heads * q_len * splits * (width + 4)
                 mode, side = "split", q.new_empty(size, dtype=torch.float32)

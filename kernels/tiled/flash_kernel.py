@@ -50,7 +50,9 @@ def _attend_keys(
         keys = start + lanes
         in_range = keys < last
         far = tl.cast(start, tl.int64)
-        k_tile = load_tile(k + far * k_token + k_offsets, in_range, in_head, EDGE, WIDTH != HEAD_DIM)
+        k_tile = load_tile(
+            k + far * k_token + k_offsets, in_range, in_head, EDGE, WIDTH != HEAD_DIM
+        )
         scores = product(queries, tl.trans(k_tile), tl.zeros([ROWS, KEYS], tl.float32))
         if MASK != 0 or EDGE:
             scores *= scale
@@ -73,7 +75,9 @@ def _attend_keys(
             weights = tl.exp2(scores * (scale * LOG2_E) - (shift * LOG2_E)[:, None])
         decay = tl.exp2((peak - shift) * LOG2_E)
         total = total * decay + tl.sum(weights, 1)
-        v_tile = load_tile(v + far * v_token + v_offsets, in_range, in_head, EDGE, WIDTH != HEAD_DIM)
+        v_tile = load_tile(
+            v + far * v_token + v_offsets, in_range, in_head, EDGE, WIDTH != HEAD_DIM
+        )
         acc = product(weights.to(v_tile.dtype), v_tile, acc * decay[:, None])
         peak = new_peak
     return acc, total, peak
@@ -144,7 +148,9 @@ def flash_kernel(
         k_start = k + (batch * k_batch + kv_head * k_head) * UNIT
         v_start = v + (batch * v_batch + kv_head * v_head) * UNIT
         if MASK == 2:
-            bias = mask + (batch * mask_batch + heads * mask_head + positions * mask_token) * MASK_UNIT
+            bias = (
+                mask + (batch * mask_batch + heads * mask_head + positions * mask_token) * MASK_UNIT
+            )
         else:
             bias = mask + (batch * mask_batch + tl.program_id(1) * mask_head) * MASK_UNIT
         acc = tl.zeros([ROWS, WIDTH], tl.float32)
@@ -218,7 +224,9 @@ def merge_kernel(
     peaks = tl.load(partial + WIDTH + 1, index < splits, other=float("-inf"))
     shares = tl.exp2((peaks - finite_or_zero(tl.max(peaks, 0))) * LOG2_E)
     total = tl.sum(tl.load(partial + WIDTH, index < splits, other=0.0) * shares, 0)
-    parts = load_tile(partial[:, None] + channels[None, :], index < splits, channels < HEAD_DIM, True, True)
+    parts = load_tile(
+        partial[:, None] + channels[None, :], index < splits, channels < HEAD_DIM, True, True
+    )
     result = tl.sum(parts * shares[:, None], 0) / tl.where(total == 0.0, 1.0, total)
     out += batch * out_batch + head * out_head + position * out_token
     tl.store(out + channels, result.to(out.dtype.element_ty), channels < HEAD_DIM)

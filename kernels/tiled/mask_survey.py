@@ -74,7 +74,7 @@ def next_run(
 
 
 def survey_mask(operands: Operands, tiles: Tiles) -> tuple[Tensor, tuple[int, int, int]]:
-    """Three figures for each whole block of keys, and their strides by batch, head and row block."""
+    """Three figures for each whole block of keys, and their batch, head and row strides."""
     mask = operands.tensors[4]
     batch, heads, rows, keys = mask.shape
     row_blocks, key_blocks = ceil_div(rows, tiles.rows), keys // tiles.keys

@@ -36,7 +36,9 @@ def _in_units(strides: list[int]) -> tuple[list[int], int]:
 
 def prepare(q: Tensor, k: Tensor, v: Tensor, out: Tensor, mask: Tensor | None) -> Operands:
     q, k, v = _readable(q), _readable(k), _readable(v)
-    strides, unit = _in_units([*q.stride()[:3], *k.stride()[:3], *v.stride()[:3], *out.stride()[:3]])
+    strides, unit = _in_units(
+        [*q.stride()[:3], *k.stride()[:3], *v.stride()[:3], *out.stride()[:3]]
+    )
     if mask is None:
         return Operands((q, k, v, out, q), [*strides, 0, 0, 0], unit, 1, NO_MASK)
     mask = unbroadcast(mask)

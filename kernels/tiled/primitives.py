@@ -8,7 +8,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 @triton.jit
 def product(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
-    """acc + a @ b. Three bf16 products give fp32 operands 16 bits of mantissa at tensor-core speed."""
+    """acc + a @ b. Three bf16 products keep 16 bits of an fp32 mantissa, on tensor cores."""
     if a.dtype == tl.float32:
         a_high = a.to(tl.bfloat16)
         b_high = b.to(tl.bfloat16)

@@ -1,4 +1,4 @@
-"""Tile sizes by chip and class of shape. Those for sm90 are measured; the others are sized to fit."""
+"""Tile sizes by chip and class of shape: measured for sm90, and sized to fit for the others."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -37,7 +37,9 @@ def flash_tiles(chip: Chip, purpose: str, width: int, size: int, mask_bytes: int
         best = Tiles(64 if row_bytes <= 512 else 32, 32 if row_bytes <= 256 else 16, 4, 1)
     elif chip.arch == 90:
         if size == 4:
-            best = Tiles(128, 64, 8, 2) if width <= 64 else Tiles(64, 32, 4, 2 if width <= 128 else 1)
+            best = (
+                Tiles(128, 64, 8, 2) if width <= 64 else Tiles(64, 32, 4, 2 if width <= 128 else 1)
+            )
         elif width <= 128:
             best = Tiles(128, 64, 8, 3)
         else:
@@ -45,7 +47,11 @@ def flash_tiles(chip: Chip, purpose: str, width: int, size: int, mask_bytes: int
     elif row_bytes <= 256 and size == 2:
         best = Tiles(128, 32 if mask_bytes else 64, 4 if width <= 64 else 8, 2)
     else:
-        best = Tiles(64, 32, 4, 2) if row_bytes <= 256 or size == 2 and not mask_bytes else Tiles(32, 16, 4, 2)
+        best = (
+            Tiles(64, 32, 4, 2)
+            if row_bytes <= 256 or (size == 2 and not mask_bytes)
+            else Tiles(32, 16, 4, 2)
+        )
     return [best, Tiles(32, 32, 4, 1), SMALLEST]
 
 

@@ -24,7 +24,10 @@ def wide_attention(operands: Operands, causal: bool, scale: float, chip: Chip) -
         span_blocks = ceil_div(min(kv_len, SPAN_BYTES // size), scoring.keys)
         span = span_blocks * scoring.keys
         # A chunk is a whole number of waves of the second kernel, or processors would idle.
-        at_once, wave = min(65535, WEIGHT_BYTES // (rows * span * size)), max(1, chip.processors // columns)
+        at_once, wave = (
+            min(65535, WEIGHT_BYTES // (rows * span * size)),
+            max(1, chip.processors // columns),
+        )
         at_once = min(tile_count, at_once // wave * wave or at_once)
         weights = q.new_empty(at_once * rows * span)
         summaries = q.new_empty(at_once * span_blocks * 2 * rows, dtype=torch.float32)

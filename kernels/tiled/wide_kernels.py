@@ -64,9 +64,15 @@ def weights_kernel(
 
     scores *= scale * LOG2_E
     if MASK != 0:
-        mask_rows = mask + (batch * mask_batch + head * mask_head + positions * mask_token) * MASK_UNIT
+        mask_rows = (
+            mask + (batch * mask_batch + head * mask_head + positions * mask_token) * MASK_UNIT
+        )
         bias = as_bias(tl.load(mask_rows[:, None] + real_keys[None, :]))
-        scores = tl.where(bias == float("-inf"), bias, tl.maximum(scores + bias * LOG2_E, LOWEST_SCORE, tl.PropagateNan.ALL))
+        scores = tl.where(
+            bias == float("-inf"),
+            bias,
+            tl.maximum(scores + bias * LOG2_E, LOWEST_SCORE, tl.PropagateNan.ALL),
+        )
     if CAUSAL:
         scores = tl.where(keys[None, :] <= positions[:, None], scores, float("-inf"))
     scores = tl.where((keys < kv_len)[None, :], scores, float("-inf"))
@@ -143,7 +149,9 @@ def values_kernel(
     for step in range(0, blocks * STEPS):
         start = first_key + step * KEYS
         share = tl.exp2(tl.load(summaries + step // STEPS * (2 * ROWS) + rows) - shift)
-        block = tl.load(weights + (step // STEPS * (ROWS * STORED_KEYS) + step % STEPS * KEYS) + weight_offsets)
+        block = tl.load(
+            weights + (step // STEPS * (ROWS * STORED_KEYS) + step % STEPS * KEYS) + weight_offsets
+        )
         v_rows = v + start.to(tl.int64) * v_token * UNIT + v_offsets
         v_tile = load_tile(v_rows, start + lanes < kv_len, channels < HEAD_DIM, True, True)
         acc = product(block * share.to(block.dtype)[:, None], v_tile, acc)

@@ -1,0 +1,18 @@
+"""The ComfyUI nodes and HTTP routes. Their logic lives in `runtime`."""
+
+from ..runtime import startup
+from . import routes
+from .benchmark import AttentionBenchmark
+from .diagnostics import AttentionDiagnostics
+from .selector import AttentionBackendSelect
+
+CLASSES = {
+    node.__name__: node
+    for node in (AttentionBackendSelect, AttentionDiagnostics, AttentionBenchmark)
+}
+TITLES = {name: node.define_schema().display_name for name, node in CLASSES.items()}
+
+
+def start() -> None:
+    startup.start()
+    routes.register()

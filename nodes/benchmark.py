@@ -1,0 +1,44 @@
+"""Attention Benchmark."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import comfy.model_management
+import comfy.utils
+from comfy_api.latest import io
+
+from ..runtime import bench, last_run, rendering
+from .reporting import ReportingNode
+
+LAST_WORKFLOW, BUILT_IN = "last workflow", "built-in"
+
+
+class AttentionBenchmark(ReportingNode):
+    @classmethod
+    def define_schema(cls) -> Any:
+        shapes = io.Combo.Input(
+            "shapes",
+            options=[LAST_WORKFLOW, BUILT_IN],
+            default=LAST_WORKFLOW,
+            optional=True,
+            tooltip="The shapes that really ran, or those of popular models (takes minutes).",
+        )
+        description = "Measures the time, error and memory of every attention backend on your GPU."
+        return cls.schema("AttentionBenchmark", "Attention Benchmark", description, shapes)
+
+    @classmethod
+    def fingerprint_inputs(cls, **_: Any) -> float:
+        return float("nan")  # the last workflow is not among its inputs
+
+    @classmethod
+    def execute(cls, after: Any = None, shapes: str = LAST_WORKFLOW) -> Any:
+        device = comfy.model_management.get_torch_device()
+        chosen = (last_run.shapes() if shapes == LAST_WORKFLOW else []) or bench.built_in(device)
+        # The inputs, their copies and a backend's scratch, in two-byte elements.
+        needed = (
+            max(s.batch * s.heads * max(s.q_len, s.kv_len) * s.head_dim for s in chosen) * 2 * 8
+        )
+        comfy.model_management.free_memory(needed, device)
+        content = bench.run(chosen, device, comfy.utils.ProgressBar(1).update_absolute)
+        return cls.output(rendering.benchmark(content, rendering.Markdown()), content)

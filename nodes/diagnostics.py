@@ -1,0 +1,27 @@
+"""Attention Diagnostics."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..runtime import rendering, report
+from .reporting import ReportingNode
+
+
+class AttentionDiagnostics(ReportingNode):
+    @classmethod
+    def define_schema(cls) -> Any:
+        description = (
+            "Shows what is wrong with this install and its fix, and which attention ran and why."
+        )
+        return cls.schema("AttentionDiagnostics", "Attention Diagnostics", description)
+
+    @classmethod
+    def fingerprint_inputs(cls, **_: Any) -> float:
+        return float("nan")  # never cached
+
+    @classmethod
+    def execute(cls, after: Any = None) -> Any:
+        content = report.report()
+        markdown = rendering.report(content, rendering.Markdown())
+        return cls.output(markdown, content, bug_report=rendering.bug_report(content))

@@ -1,0 +1,77 @@
+"""Attention Backend Select. It only passes its value on: the queued graph is what gets read."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..runtime import lifecycle, scope, selection
+from ..runtime.names import BACKENDS, ON_UNSUPPORTED, SELECTOR_ID
+
+VALUE_TIP = "Anything: a model, CLIP, VAE or image. It comes out unchanged."
+
+
+def _any_type_sockets() -> tuple[Any, Any]:
+    try:
+        template = io.MatchType.Template("value")
+        sockets = (
+            io.MatchType.Input("value", template=template, tooltip=VALUE_TIP),
+            io.MatchType.Output(template=template, display_name="value", tooltip=VALUE_TIP),
+        )
+        sockets[0].as_dict()
+    except (AttributeError, TypeError):  # older releases have an unfinished MatchType
+        return io.AnyType.Input("value", tooltip=VALUE_TIP), io.AnyType.Output(display_name="value")
+    return sockets
+
+
+def _percent(name: str, default: float, tooltip: str) -> Any:
+    return io.Float.Input(
+        name, default=default, min=0.0, max=1.0, step=0.01, optional=True, tooltip=tooltip
+    )
+
+
+class AttentionBackendSelect(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> Any:
+        value_in, value_out = _any_type_sockets()
+        return io.Schema(
+            node_id=SELECTOR_ID,
+            display_name="Attention Backend Select",
+            category="attention router",
+            description="Chooses the attention backend for the nodes that it feeds.",
+            inputs=[
+                value_in,
+                io.Combo.Input(
+                    "backend",
+                    options=list(BACKENDS),
+                    default="auto",
+                    tooltip="auto: Sage where it is safe and quick. fastest: measured on your GPU. "
+                    "sdpa: PyTorch's exact attention. comfy: ComfyUI's own choice.",
+                ),
+                io.Combo.Input(
+                    "on_unsupported",
+                    options=list(ON_UNSUPPORTED),
+                    default="fallback",
+                    tooltip="Where the backend cannot run a call: fall back to exact "
+                    "attention, or stop and say why.",
+                ),
+                _percent(
+                    "start_percent", 0.0, "Sampling steps before this share of the run are exact."
+                ),
+                _percent(
+                    "end_percent", 1.0, "Sampling steps from this share of the run on are exact."
+                ),
+            ],
+            outputs=[value_out],
+        )
+
+    @classmethod
+    def execute(cls, value: Any, **widgets: Any) -> Any:
+        selection.parse_choice(
+            widgets, ""
+        )  # a bad value fails here, not in the node that it governs
+        graph, node_id = lifecycle.NODES.graph, scope.locate().node_id
+        if graph is not None and node_id is not None:
+            graph.remember(node_id, widgets)
+        return io.NodeOutput(value)

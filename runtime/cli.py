@@ -1,0 +1,181 @@
+"""The command line. torch is imported only by the commands that compute."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from . import rendering
+from .doctor import machine, process
+from .findings import brief
+from .names import VERSION
+from .rendering import Plain
+from .storage import Cache
+
+
+class UsageError(Exception):
+    pass
+
+
+def _installed_router() -> Any:
+    """Returns the device to compute on."""
+    try:
+        from . import lifecycle, signature
+    except Exception as error:
+        raise UsageError(
+            f"This needs a working torch 2.4 or later ({brief(error)}). Run doctor."
+        ) from error
+    lifecycle.install()
+    return signature.main_device()
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    from . import report
+
+    Cache.read_only = True
+    content = report.from_outside()
+    if arguments.json:
+        print(json.dumps(content, indent=2))
+    else:
+        print(
+            rendering.report(content, Plain())
+            if arguments.full
+            else rendering.short_report(content),
+            end="",
+        )
+    return int(content["verdict"]["severity"] == "error")
+
+
+def _check(_arguments: argparse.Namespace) -> int:
+    device = _installed_router()
+    from . import known_cases
+
+    outcomes = list(known_cases.run_all(device))
+    rows = [
+        (o.case, f"WRONG: {o.fault}" if o.fault else "right", f"{o.error:.1e}", o.route)
+        for o in outcomes
+    ]
+    print(Plain().table(("Case", "Result", "Error", "Route"), rows))
+    wrong = sum(bool(outcome.fault) for outcome in outcomes)
+    print(f"\n{len(outcomes) - wrong} of {len(outcomes)} cases are right on {device}.")
+    return int(wrong > 0)
+
+
+def _show_progress(done: int, total: int) -> None:
+    if sys.stderr.isatty():
+        bar = ("=" * (30 * done // total)).ljust(30)
+        print(
+            f"\r[{bar}] {done}/{total}",
+            end="\n" if done == total else "",
+            file=sys.stderr,
+            flush=True,
+        )
+
+
+def _bench(arguments: argparse.Namespace) -> int:
+    device = _installed_router()
+    from . import bench, last_run
+
+    built_in = {shape.name: shape for shape in bench.built_in(device)}
+    if unknown := [name for name in arguments.shapes if name not in built_in]:
+        raise UsageError(
+            f"{unknown[0]!r} is not a built-in shape. They are: {', '.join(built_in)}."
+        )
+    shapes = [built_in[name] for name in arguments.shapes] or (
+        [] if arguments.built_in else last_run.shapes()
+    )
+    content = bench.run(shapes or list(built_in.values()), device, _show_progress)
+    print(
+        json.dumps(content, indent=2) if arguments.json else rendering.benchmark(content, Plain())
+    )
+    return 0
+
+
+def _wheel(arguments: argparse.Namespace) -> int:
+    from .doctor import wheel_names
+
+    here = machine.in_full()
+    try:
+        package, judgements = wheel_names.judge(here, " ".join(arguments.filename))
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+    fits = all(judgement.fits for judgement in judgements)
+    print(f"This wheel {'fits' if fits else 'does not fit'} this machine.\n")
+    rows = [(j.tag, "yes" if j.fits else "NO", j.reason) for j in judgements]
+    print(Plain().table(("Tag", "Fits", "Why"), rows))
+    if not fits and (package, here.windows) in wheel_names.PUBLISHERS:
+        print(f"\n{wheel_names.what_to_look_for(here, package)}")
+    return int(not fits)
+
+
+def _replay(arguments: argparse.Namespace) -> int:
+    device = _installed_router()
+    from . import capture, replay
+
+    try:
+        call, metadata = capture.load(arguments.file, device)
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+    style = Plain()
+    for key in ("call", "backend", "reason", "gpu"):
+        print(style.text(f"Captured {key}: {metadata.get(key)}"))
+    print(f"\n{style.table(('Backend', 'Error', 'Result'), replay.on_every_backend(call))}")
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="attention-router", description="Routes attention to a kernel that is right for it."
+    )
+    parser.add_argument("--version", action="version", version=VERSION)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Any, text: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=text, description=text)
+        added.set_defaults(run=run)
+        return added
+
+    doctor = command("doctor", _doctor, "explain what is wrong with this install, and the fix")
+    doctor.add_argument("--json", action="store_true", help="print the whole report as JSON")
+    doctor.add_argument("--full", action="store_true", help="print the whole report as text")
+    command("check", _check, "run the known crash cases against a reference")
+    bench = command("bench", _bench, "time every backend, by default on the last workflow's shapes")
+    bench.add_argument(
+        "shapes", nargs="*", metavar="SHAPE", help="a built-in shape, such as flux-1024px"
+    )
+    bench.add_argument("--built-in", action="store_true", help="use all the built-in shapes")
+    bench.add_argument("--json", action="store_true", help="print the results as JSON")
+    wheel = command("wheel", _wheel, "say whether a wheel fits this machine")
+    wheel.add_argument("filename", nargs="+", metavar="FILENAME", help="its name, path or link")
+    replay = command("replay", _replay, "run a captured call on every backend")
+    replay.add_argument("file", type=Path, metavar="FILE")
+    return parser
+
+
+def main(words: list[str] | None = None) -> int:
+    words = sys.argv[1:] if words is None else words
+    if words[:1] == [process.JOB_FLAG]:
+        process.serve_job(words[1])
+        return 0
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(
+            errors="backslashreplace"
+        )  # a path may not fit the console's code page
+    arguments = _parser().parse_args(words)
+    try:
+        return int(arguments.run(arguments))
+    except UsageError as error:
+        print(error, file=sys.stderr)
+        return 2
+    except ModuleNotFoundError as error:
+        if error.name not in ("packaging", "safetensors"):
+            raise
+        print(
+            f"{error.name} is missing: {machine.at_a_glance().pip('install', error.name)}",
+            file=sys.stderr,
+        )
+        return 2

@@ -1,0 +1,1 @@
+"""Toolchain checks. They need only the standard library and `packaging`, not a working torch."""

@@ -1,0 +1,77 @@
+"""Judges a function that another pack put where a hook belongs, and names that pack."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...kernels.sdpa import NATIVE
+from ..folders import PACK
+from ..host import is_cancellation
+from ..router import nested
+from ..scope import NESTED
+from .base import namespaces
+
+MOST_SOURCE_BYTES = 2**20
+
+
+class Behaviour(NamedTuple):
+    right: bool
+    reaches_router: bool
+
+
+def try_out(
+    call: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor], entered: Callable[[], int]
+) -> Behaviour:
+    """One tiny masked fp32 call on the CPU, which a raw SageAttention gets wrong or rejects."""
+    q, k, v = torch.linspace(-3, 3, 96, device="cpu", dtype=torch.float32).sin().view(3, 1, 1, 4, 8)
+    mask = q.new_zeros(1, 1, 4, 4)
+    mask[..., 0] = float("-inf")
+    before = entered()
+    try:
+        out = nested(NESTED, call, q.clone(), k.clone(), v.clone(), mask)
+        right = torch.allclose(
+            out.reshape(q.shape).float(), NATIVE(q, k, v, mask).float(), atol=0.02
+        )
+    except Exception as error:
+        if is_cancellation(error):
+            raise
+        right = False
+    return Behaviour(right, entered() != before)
+
+
+def _pack_holding(file: object) -> str | None:
+    parts = Path(file).parts if isinstance(file, str) else ()
+    if "custom_nodes" not in parts[:-1] or Path(str(file)).is_relative_to(PACK):
+        return None
+    return parts[len(parts) - parts[::-1].index("custom_nodes")]
+
+
+def _assigns(file: str, name: str) -> bool:
+    try:
+        with open(file, "rb") as source:
+            text = source.read(MOST_SOURCE_BYTES)
+    except OSError:
+        return False
+    pattern = rf"""^[^#\n]*(\.{name}\s*=[^=]|setattr\([^)\n]*["']{name}["'])"""
+    return name.encode() in text and bool(re.search(pattern.encode(), text, re.M))
+
+
+def culprit(function: Any, name: str) -> str:
+    """A library's function does not say who assigned it, so the loaded packs' source is read."""
+    inner = getattr(function, "func", function)
+    for candidate in (inner, inspect.unwrap(inner)):
+        if pack := _pack_holding(
+            getattr(getattr(candidate, "__code__", None), "co_filename", None)
+        ):
+            return pack
+    files = {file for space in namespaces() if _pack_holding(file := space.get("__file__"))}
+    packs = sorted({str(_pack_holding(file)) for file in files if _assigns(str(file), name)})
+    label = f"{getattr(inner, '__module__', '')}.{getattr(inner, '__name__', type(inner).__name__)}"
+    return f"{' or '.join(packs) or 'Other code'} ({label})"

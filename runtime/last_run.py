@@ -1,0 +1,41 @@
+"""Keeps the shapes of the last workflow, for the benchmark node and the bench command."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+
+from . import ledger
+from .samples import Shape
+from .storage import Cache
+
+MOST_SHAPES = 12
+STORED = Cache("last-run.json")
+
+
+def _from_ledger() -> list[Shape]:
+    """Those that cost the most come first."""
+    shapes: dict[Shape, None] = {}
+    for row in sorted(ledger.latest().rows(), key=lambda row: -row.count * row.call.flops):
+        call = row.call
+        if call.flops and (call.heads == call.kv_heads or call.grouped):
+            mask = (
+                ("causal_additive" if call.mask_per_query else "key_padding")
+                if call.mask
+                else call.mask_label
+            )
+            sizes = (call.batch, call.heads, call.kv_heads, call.q_len, call.kv_len, call.head_dim)
+            shapes[Shape(row.node[1] or "call", *sizes, call.dtype, mask)] = None
+    return list(shapes)[:MOST_SHAPES]
+
+
+def save() -> None:
+    listed = [asdict(shape) for shape in _from_ledger()]
+    if listed and listed != STORED.entries().get("shapes"):
+        STORED.put("shapes", listed)
+
+
+def shapes() -> list[Shape]:
+    try:
+        return _from_ledger() or [Shape(**entry) for entry in STORED.entries().get("shapes", ())]
+    except TypeError:
+        return []

@@ -1,0 +1,119 @@
+"""Installs, re-checks and removes the hooks."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+from typing import Any
+
+from . import folders, plans, settings
+from .findings import Finding, brief, note, withdraw
+from .hooks.base import Hook
+from .hooks.causal_bias import CausalBias
+from .hooks.comfy_ops import ComfyOps
+from .hooks.comfy_services import ComfyServices
+from .hooks.cudnn import Cudnn
+from .hooks.node_context import NodeContext
+from .hooks.optimized_attention import OptimizedAttention
+from .hooks.ptxas_variables import PtxasVariables
+from .hooks.sampling_steps import SamplingSteps
+from .hooks.torch_sdpa import TorchSdpa
+from .host import is_cancellation
+
+_lock = threading.RLock()
+_skipped: dict[str, str] = {}
+
+
+def is_switched_off() -> bool:
+    return folders.unquoted(os.environ.get("ATTENTION_ROUTER", "")).lower() in (
+        "off",
+        "0",
+        "false",
+        "no",
+    )
+
+
+def _note_misfit(hook: Hook, error: Exception) -> None:
+    summary = f"The hook on {hook.name} does not fit this ComfyUI or torch, so it was skipped."
+    fix = "Everything else works. Update Attention Router."
+    note(Finding(f"hook-skipped:{hook.name}", "warning", summary, fix, detail=brief(error)))
+
+
+def recheck(thorough: bool) -> None:
+    with _lock:
+        for hook in HOOKS:
+            try:
+                if hook.active:
+                    hook.recheck(thorough)
+            except Exception as error:
+                if is_cancellation(error):
+                    raise
+                _note_misfit(hook, error)
+
+
+PTXAS, NODES = PtxasVariables(), NodeContext(recheck)
+HOOKS: tuple[Hook, ...] = (
+    ComfyServices(),
+    PTXAS,
+    Cudnn(),
+    CausalBias(),
+    TorchSdpa(),
+    ComfyOps(),
+    OptimizedAttention(),
+    NODES,
+    SamplingSteps(recheck),
+)
+
+
+def install() -> None:
+    """Route this process's attention calls. Calling it again re-checks the hooks."""
+    if is_switched_off():
+        summary = "ATTENTION_ROUTER is set to off, so nothing is patched and selectors do nothing."
+        note(Finding("switched-off", "info", summary, "Remove that variable and restart."))
+        return
+    with _lock:
+        recheck(True)
+        for hook in HOOKS:
+            if hook.active or (hook.needs and "comfy.ops" not in sys.modules):
+                continue
+            try:
+                if hook.needs:
+                    __import__(hook.needs)
+                hook.install()
+                hook.active = True
+            except Exception as error:
+                with contextlib.suppress(Exception):  # it may have got part of the way
+                    hook.undo()
+                _skipped[hook.name] = brief(error)
+                _note_misfit(hook, error)
+        settings.refresh()
+        plans.forget()
+
+
+def uninstall() -> None:
+    """Put back everything that install() changed."""
+    with _lock:
+        for hook in reversed(HOOKS):
+            if hook.active:
+                hook.active = False
+                hook.undo()
+        _skipped.clear()
+        withdraw("hook-")
+        plans.forget()
+
+
+def hook_states() -> list[dict[str, Any]]:
+    return [
+        {
+            "name": hook.name,
+            "state": "active"
+            if hook.active
+            else "skipped"
+            if hook.name in _skipped
+            else "not installed",
+            "detail": hook.detail if hook.active else _skipped.get(hook.name, ""),
+        }
+        for hook in HOOKS
+    ]

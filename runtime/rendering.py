@@ -1,0 +1,224 @@
+"""Renders reports as Markdown and as plain text."""
+
+from __future__ import annotations
+
+import contextlib
+import getpass
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+BAR_WIDTH = 20
+_MARKUP = re.compile(r"[\\`*\[\]<>|~&$#!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|@")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_HOME_FOLDER = re.compile(r"(?i)(?:\b[a-z]:[\\/]+users|/home|/users)[\\/]+[^\\/\n\"']+")
+
+
+def _line(value: object) -> str:
+    return " ".join(_CONTROL.sub(" ", "" if value is None else str(value)).split())
+
+
+class Markdown:
+    def text(self, value: object) -> str:
+        """Whatever it holds stays text."""
+        return _MARKUP.sub(lambda found: "\\" + found[0], _line(value))
+
+    def heading(self, title: str) -> str:
+        return f"### {self.text(title)}"
+
+    def block(self, content: str) -> str:
+        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", content))])
+        return f"{fence}\n{content}\n{fence}"
+
+    def table(self, header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+        lines = [
+            header,
+            ["---"] * len(header),
+            *([self.text(cell) for cell in row] for row in rows),
+        ]
+        return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+class Plain(Markdown):
+    def text(self, value: object) -> str:
+        return _line(value)
+
+    def heading(self, title: str) -> str:
+        return _line(title)
+
+    def block(self, content: str) -> str:
+        return "\n".join(f"    {_CONTROL.sub(' ', line)}" for line in content.splitlines())
+
+    def table(self, header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+        lines = [list(header), *([_line(cell) for cell in row] for row in rows)]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def _finding(style: Markdown, finding: dict[str, Any]) -> list[str]:
+    label = {"error": "Problem", "warning": "Warning", "info": "Note"}[finding["severity"]]
+    parts = [style.text(f"{label}: {finding['summary']} {finding['fix']}")]
+    return parts + [style.block(finding[key]) for key in ("command", "detail") if finding[key]]
+
+
+def shape_text(call: dict[str, Any]) -> str:
+    def size(name: str) -> str:
+        return "-".join(map(str, call["ranges"].get(name, [call[name]])))
+
+    heads = (
+        call["heads"]
+        if call["heads"] == call["kv_heads"]
+        else f"{call['heads']}/{call['kv_heads']}"
+    )
+    mask = f", {call['mask']} mask" if call["mask"] else ""
+    tokens = f"{size('q_len')} x {size('kv_len')} tokens"
+    return f"{size('batch')} x {heads} heads of {call['head_dim']}, {tokens}, {call['dtype']}{mask}"
+
+
+def _calls(style: Markdown, report: dict[str, Any]) -> list[str]:
+    if not report["calls"]:
+        return []
+    shares = ", ".join(f"{share['backend']} {share['share']:.0%}" for share in report["shares"])
+    rows = [
+        (
+            f"{call['node_type']} {call['node_id']}" if call["node_id"] else "outside any node",
+            shape_text(call),
+            call["backend"],
+            f"{'; '.join(call['reasons'])} ({call['requested']}, by {call['decided_by']})",
+            call["count"],
+        )
+        for call in report["calls"]
+    ]
+    table = style.table(("Node", "Shape", "Backend", "Why", "Calls"), rows)
+    return [style.heading("What ran"), style.text(f"Share of the work: {shares}"), table]
+
+
+def flat(value: object) -> str:
+    if isinstance(value, dict):
+        return " ".join(flat(inner) for inner in value.values() if inner)
+    if isinstance(value, list):
+        return ", ".join(map(flat, value)) or "none"
+    return "none" if value is None else str(value)
+
+
+def _toolchain_rows(report: dict[str, Any]) -> list[tuple[str, str]]:
+    stages, cudnn = report["environment"]["triton_stages"], report["cudnn"]
+    staged = f"passed: {flat(stages['passed'])}; failed: {flat(stages['failed'])}"
+    rows = [
+        (name, staged if value is stages else flat(value))
+        for name, value in report["environment"].items()
+    ]
+    rows.append(
+        (
+            "cuDNN attention",
+            f"enabled: {cudnn['enabled']}; ComfyUI's list: {flat(cudnn['priority_list'])}",
+        )
+    )
+    for slot in report["ptxas"]:
+        rows.append(
+            (
+                slot["program"],
+                f"{slot['path']} (CUDA {slot['version']}, {slot['source']})"
+                if slot["path"]
+                else "none works",
+            )
+        )
+        rows += [("rejected", f"{r['path']}: {r['reason']}") for r in slot["rejected"]]
+    return rows + [(f"setting {name}", str(value)) for name, value in report["settings"].items()]
+
+
+def report(content: dict[str, Any], style: Markdown) -> str:
+    parts = [style.heading(f"Attention Router: {content['verdict']['summary']}")]
+    parts += [part for finding in content["findings"] for part in _finding(style, finding)]
+    parts += _calls(style, content)
+    for title, key in (("Backends", "backends"), ("Hooks", "hooks")):
+        rows = [(row["name"], row["state"], row["detail"]) for row in content[key]]
+        parts += [style.heading(title), style.table(("Name", "State", "Detail"), rows)]
+    parts += [
+        style.heading("Environment"),
+        style.table(("Name", "Value"), _toolchain_rows(content)),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def short_report(content: dict[str, Any]) -> str:
+    """For the terminal: the verdict, the machine in a line, and the findings."""
+    facts, style = content["environment"], Plain()
+    names = {
+        "python": "Python",
+        "torch": "torch",
+        "triton": "Triton",
+        "comfyui": "ComfyUI",
+        "driver": "driver",
+    }
+    versions = [f"{label} {facts[key]}" for key, label in names.items() if facts[key]]
+    working = [row["name"] for row in content["backends"] if row["state"] == "working"]
+    head = [
+        f"Attention Router: {content['verdict']['summary']}",
+        ", ".join([*map(flat, facts["gpus"]), *versions]),
+        f"Working backends: {flat(working)}",
+    ]
+    return (
+        "\n\n".join(
+            ["\n".join(head), *("\n".join(_finding(style, f)) for f in content["findings"])]
+        )
+        + "\n"
+    )
+
+
+def _anonymous(value: Any, private: list[tuple[re.Pattern[str], str]]) -> Any:
+    if isinstance(value, dict):
+        return {key: _anonymous(inner, private) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_anonymous(inner, private) for inner in value]
+    for pattern, stand_in in private if isinstance(value, str) else ():
+        value = pattern.sub(stand_in, value)
+    return value
+
+
+def bug_report(content: dict[str, Any]) -> str:
+    """Markdown with user names and home folders removed."""
+    private = []
+    with contextlib.suppress(RuntimeError):
+        if len((home := Path.home()).parts) > 1:
+            private.append(
+                (
+                    re.compile(
+                        r"[\\/]+".join(map(re.escape, re.split(r"[\\/]", str(home)))) + r"(?!\w)",
+                        re.I,
+                    ),
+                    "~",
+                )
+            )
+    private.append((_HOME_FOLDER, "~"))
+    with contextlib.suppress(OSError, KeyError, ImportError):
+        # Only beside a path separator, since a name such as "user" or "sage" is also a word.
+        name = re.escape(getpass.getuser())
+        private.append(
+            (re.compile(rf"(?<=[\\/]){name}(?![^\W_])|(?<![^\W_]){name}(?=[\\/])", re.I), "(user)")
+        )
+    return report(_anonymous(content, private), Markdown())
+
+
+def bench_table(results: list[dict[str, Any]], style: Markdown) -> str:
+    slowest = max((result["ms"] or 0 for result in results), default=0)
+    rows = []
+    for result in sorted(results, key=lambda result: (result["ms"] is None, result["ms"])):
+        figures = ["", "", "", ""]
+        if result["ms"] is not None:
+            scratch = "" if result["scratch_mib"] is None else f"{result['scratch_mib']:.0f}"
+            bar = "=" * max(1, round(BAR_WIDTH * result["ms"] / slowest))
+            figures = [f"{result['ms']:.4g}", bar, f"{result['error']:.1e}", scratch]
+        rows.append((result["backend"], *figures, result["note"]))
+    return style.table(("Backend", "ms", "Time", "Error", "MiB", "Note"), rows)
+
+
+def benchmark(content: dict[str, Any], style: Markdown) -> str:
+    parts = [style.heading(f"Attention benchmark on {content['device']}")]
+    for shape in content["shapes"]:
+        parts += [
+            style.text(f"{shape['name']}: {shape['call']}"),
+            bench_table(shape["results"], style),
+        ]
+    return "\n\n".join(parts) + "\n"

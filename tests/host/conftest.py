@@ -1,0 +1,26 @@
+import pytest
+
+from support import server as servers
+
+NO_HOST = "no ComfyUI checkout in COMFYUI_PATH or under ~/.cache/attention-router/hosts/"
+
+
+def _params(paths):
+    found = [pytest.param(path, id=path.name) for path in paths]
+    return found or [pytest.param(None, marks=pytest.mark.skip(reason=NO_HOST))]
+
+
+@pytest.fixture(scope="package", params=_params(servers.checkouts()))
+def checkout(request):
+    return request.param
+
+
+@pytest.fixture(scope="package", params=_params(servers.with_text_generate()[-1:]))
+def newest(request):
+    return request.param
+
+
+@pytest.fixture(scope="package")
+def comfy(checkout, tmp_path_factory):
+    with servers.Server(checkout, tmp_path_factory.mktemp("comfy")) as running:
+        yield running

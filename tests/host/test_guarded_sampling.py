@@ -1,0 +1,109 @@
+"""A faulty backend inside a real KSampler: field cases 10, 13 and 14, steps, and cancel."""
+
+import time
+
+import pytest
+import torch
+
+from support import graphs
+from support.graphs import link, sampler, script, select
+from support.server import Server
+
+ENLIST = """
+from support import faulty, pack
+signature, registry = pack.module("runtime.signature"), pack.module("kernels.registry")
+signature.describe_device = lambda _: signature.Device("nvidia", 0, "Described GPU", 86, True)
+registry.KERNELS["sage"] = faulty.{}()
+pack.module("runtime.demotions").clear()
+"""
+
+
+@pytest.fixture(scope="module")
+def described(newest, tmp_path_factory):
+    with Server(newest, tmp_path_factory.mktemp("described")) as comfy:
+        yield comfy
+
+
+def enlist(comfy, kernel):
+    comfy.run({"code": script(ENLIST.format(kernel)), "out": graphs.inspect("code")})
+
+
+def sample(comfy, backend, seed, steps=2, model=None, **options):
+    nodes = {
+        "pick": select(link("model"), backend, **options),
+        "sampler": sampler("pick", seed, steps),
+    }
+    return comfy.run(graphs.wan(model=model, **nodes))["out"]["seen"][0]
+
+
+def counts(comfy):
+    totals = {}
+    for call in comfy.report()["calls"]:
+        totals[call["backend"]] = totals.get(call["backend"], 0) + call["count"]
+    return totals
+
+
+def test_a_nan_from_a_channel_of_zeros_never_reaches_the_latent(described):
+    enlist(described, "DividesByChannelPeak")
+    exact = sample(described, "sdpa", 1, model={"dead_channel": True})
+    guarded = sample(described, "sage", 1, model={"dead_channel": True})
+    (demotion,) = described.report()["demotions"]
+    assert guarded["finite"] and "NaN" in demotion["reason"]
+    torch.testing.assert_close(guarded["sample"], exact["sample"], atol=0.1, rtol=0.05)
+    assert (
+        described.request("/attention_router/clear_demotions", {})[1]["content"]["demotions"] == []
+    )
+
+
+def test_a_build_that_aborts_never_runs_and_comfyui_lives(described):
+    enlist(described, "Aborts")
+    assert sample(described, "sage", 2)["finite"] and counts(described) == {"sdpa": 8}
+    assert "failed its self-test" in described.report()["calls"][0]["reasons"][0]
+
+
+def test_pixels_are_the_same_whether_or_not_the_verdict_was_cached(described):
+    enlist(described, "Lossy")
+    first = sample(described, "sage", 3)
+    assert counts(described) == {"sage": 8}
+    again = sample(described, "sage", 3, on_unsupported="error")
+    assert first["digest"] == again["digest"] != sample(described, "sdpa", 3)["digest"]
+
+
+def test_steps_outside_the_window_are_exact(described):
+    enlist(described, "Lossy")
+    sample(
+        described, "sage", 4, steps=10, start_percent=0.2, end_percent=0.9, on_unsupported="error"
+    )
+    assert counts(described) == {"sdpa": 3 * 4, "sage": 7 * 4}
+
+
+def test_calls_that_the_model_or_the_host_wants_exact_stay_exact(described):
+    enlist(described, "Lossy")
+    code = """
+import comfy.ldm.wan.model as wan
+x = torch.randn(1, 1024, 128, dtype=torch.bfloat16)
+exact = torch._C._nn.scaled_dot_product_attention(x[None], x[None], x[None])[0]
+outputs = [
+    wan.optimized_attention(x, x, x, 1),
+    wan.optimized_attention(x, x, x, 1, low_precision_attention=False),
+    wan.optimized_attention(x, x, x, 1, attn_precision=torch.float32),
+    comfy.ops.scaled_dot_product_attention(x[None], x[None], x[None])[0],
+]
+result = [torch.equal(out, exact) for out in outputs]
+"""
+    seen = described.run({"code": script(code), "out": graphs.inspect("code")})["out"]["seen"][0]
+    assert seen["value"] == [False, True, True, True]
+
+
+def test_cancel_stops_the_wait_for_a_self_test(described):
+    enlist(described, "Hangs")
+    limit = 'from support import pack; pack.module("runtime.backends").TIME_LIMIT = 20'
+    described.run({"code": script(limit), "out": graphs.inspect("code")})
+    prompt = described.queue(
+        graphs.wan(pick=select(link("model"), "sage"), sampler=sampler("pick"))
+    )
+    time.sleep(3)
+    described.request("/interrupt", {})
+    described.wait(prompt)
+    assert described.events["execution_interrupted"]["node_id"] == "sampler"
+    assert described.report()["demotions"] == []

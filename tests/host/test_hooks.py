@@ -1,0 +1,276 @@
+"""The hooks inside a real ComfyUI, alone and beside other packs."""
+
+import json
+
+import pytest
+
+from support import graphs, pack
+from support.graphs import link, sampler, script, select
+from support.server import Server
+
+IMPORTS = """
+import attention_router as router, comfy.ops, comfy.samplers, sys
+import comfy.ldm.modules.attention as attention, comfy.ldm.wan.model as wan
+"""
+
+
+def evaluate(comfy, code):
+    outputs = comfy.run({"code": script(IMPORTS + code), "out": graphs.inspect("code")})
+    return outputs["out"]["seen"][0]["value"]
+
+
+def total(comfy):
+    return sum(call["count"] for call in comfy.report()["calls"])
+
+
+def summaries(comfy, prefix):
+    return " ".join(f["summary"] for f in comfy.report()["findings"] if f["id"].startswith(prefix))
+
+
+@pytest.fixture
+def restored(comfy):
+    evaluate(comfy, "router.saved = F.scaled_dot_product_attention, wan.optimized_attention")
+    yield comfy
+    evaluate(
+        comfy,
+        "F.scaled_dot_product_attention = router.saved[0]\n"
+        "attention.optimized_attention = wan.optimized_attention = router.saved[1]",
+    )
+
+
+def test_it_starts_in_one_line_with_every_hook_active(comfy):
+    (line,) = [line for line in comfy.log().splitlines() if "Attention Router 1" in line]
+    assert "no Sage, as there is no NVIDIA GPU" in line
+    report = comfy.report()
+    assert {hook["state"] for hook in report["hooks"]} == {"active"}
+    assert report["cudnn"]["enabled"] is False and report["environment"]["comfyui"]
+
+
+def test_route_node_and_command_give_the_same_report(comfy):
+    ui = comfy.run(graphs.wan(out=graphs.diagnostics("sampler")))["out"]
+    routed, shown = comfy.report(), ui["attention_router"][0]["content"]
+    printed = json.loads(pack.command("doctor", "--json").stdout)
+    assert shown == routed and "| KSampler sampler |" in ui["text"][0]
+    assert printed.keys() == routed.keys() and printed["backends"] == routed["backends"]
+    assert printed["environment"] == {**routed["environment"], "comfyui": None}
+
+
+@pytest.mark.parametrize(
+    "flags", [("--cpu",), ("--cpu", "--use-pytorch-cross-attention")], ids=" ".join
+)
+def test_cpu_output_is_bit_identical_with_and_without_the_pack(checkout, tmp_path, flags):
+    decode = ("VAEDecode", {"samples": link("sampler"), "vae": link("vae")})
+    nodes = {"sampler": sampler(seed=1), "vae": ("TestVae", {}), "decode": decode}
+    graph = graphs.wan(32, 32, 1, **nodes, out=graphs.inspect("decode"))
+    digests = []
+    for router in (False, True):
+        with Server(checkout, tmp_path / str(router), flags, router) as comfy:
+            (seen,) = comfy.run(graph)["out"]["seen"]
+            digests.append(seen["digest"])
+            if router:
+                deciders = {call["decided_by"] for call in comfy.report()["calls"]}
+    assert seen["finite"] and digests[0] == digests[1]
+    assert deciders == {"setting" if len(flags) == 1 else f"launch flag {flags[1]}"}
+
+
+def test_the_whole_contract_of_optimized_attention_is_kept(comfy):
+    code = """
+import itertools
+q, k, v = torch.randn(3, 2, 6, 32)
+masks = [None, torch.randn(6, 6), torch.randn(2, 6, 6), torch.rand(2, 1, 6, 6) > 0.2]
+result = []
+for mask, skip, skip_out in itertools.product(masks, (False, True), (False, True)):
+    inputs = [x.view(2, 6, 4, 8).transpose(1, 2) if skip else x for x in (q, k, v)]
+    options = dict(mask=mask, skip_reshape=skip, skip_output_reshape=skip_out)
+    with router.use("sdpa"):
+        ours = wan.optimized_attention(*inputs, 4, **options)
+    result.append(torch.equal(ours, attention.attention_pytorch(*inputs, 4, **options)))
+if hasattr(attention, "AttentionTensorContainer"):
+    options = dict(scale=0.2, enable_gqa=True)
+    held = [attention.AttentionTensorContainer(x) for x in (q, k[..., :16], v[..., :16])]
+    with router.use("sdpa"):
+        ours = wan.optimized_attention(*held, 4, **options)
+    theirs = attention.attention_pytorch(q, k[..., :16], v[..., :16], 4, **options)
+    result.append(torch.equal(ours, theirs) and held[0].tensor is None)
+"""
+    results = evaluate(comfy, code)
+    assert len(results) >= 16 and all(results)
+
+
+def test_an_unknown_keyword_leaves_the_call_to_the_host(comfy):
+    evaluate(
+        comfy,
+        "x = torch.ones(1, 4, 8)\nwith router.use('sdpa'): wan.optimized_attention(x, x, x, 1, window=3)",
+    )
+    (call,) = comfy.report()["calls"]
+    assert (call["backend"], call["decided_by"]) == ("comfy", "model")
+
+
+def test_it_compiles_to_one_graph_through_the_hosts_wrapper(comfy):
+    code = """
+graphs = []
+def backend(graph, inputs):
+    graphs.append(graph)
+    return graph.forward
+def model(x):
+    y = wan.optimized_attention(x, x, x, 2, transformer_options={})[None]
+    return F.scaled_dot_product_attention(y, y, comfy.ops.scaled_dot_product_attention(y, y, y))
+def small(x):
+    return F.scaled_dot_product_attention(x[None], x[None], comfy.ops.scaled_dot_product_attention(x[None], x[None], x[None]))
+x = torch.randn(1, 8, 16)
+compiled = torch.compile(small, backend=backend, fullgraph=True)
+result = [torch.allclose(compiled(x), small(x)) for _ in range(3)] + [len(graphs)]
+result.append(torch.allclose(torch.compile(model, backend="eager")(x), model(x), atol=1e-5))
+"""
+    assert evaluate(comfy, code) == [True, True, True, 1, True]
+
+
+def test_uninstall_restores_every_holder_and_install_twice_is_harmless(comfy):
+    code = """
+def holders():
+    names = ("optimized_attention", "optimized_attention_masked", "optimized_attention_for_device",
+             "scaled_dot_product_attention", "calc_cond_batch")
+    found = [vars(m).get(n) for m in list(sys.modules.values()) for n in names if type(m) is type(sys)]
+    return sum("attention-router" in f.__code__.co_filename for f in found if hasattr(f, "__code__"))
+result = [holders()]
+router.uninstall()
+result += [holders(), torch.backends.cuda.cudnn_sdp_enabled()]
+router.install(); router.install()
+result.append(holders())
+"""
+    before, undone, cudnn, again = evaluate(comfy, code)
+    assert before == again > 25 and undone == 0 and cudnn
+    comfy.run(graphs.wan())
+    assert total(comfy) == 8
+
+
+def test_cudnn_leaves_the_priority_list_and_the_flag_at_each_prompt(comfy):
+    code = """
+from torch.nn.attention import SDPBackend as B
+comfy.ops.SDPA_BACKEND_PRIORITY = [B.FLASH_ATTENTION, B.CUDNN_ATTENTION, B.MATH]
+torch.backends.cuda.enable_cudnn_sdp(True)
+"""
+    evaluate(comfy, code)
+    assert comfy.report()["cudnn"] == {
+        "enabled": False,
+        "priority_list": ["FLASH_ATTENTION", "MATH"],
+    }
+    assert "turned cuDNN attention back on" in summaries(comfy, "cudnn")
+
+
+@pytest.mark.parametrize(
+    "assignment",
+    [
+        "F.scaled_dot_product_attention = sageattn",
+        "attention.optimized_attention = wan.optimized_attention = sageattn",
+        "attention.optimized_attention = wan.optimized_attention = attention.attention_sage",
+    ],
+)
+def test_a_raw_sage_assigned_in_the_middle_of_a_run_is_taken_back(restored, assignment):
+    patch = script(
+        f"{IMPORTS}from sageattention import sageattn\n{assignment}\nresult = value",
+        value=link("model"),
+    )
+    use = script(
+        "x = torch.ones(1, 1, 16, 512); F.scaled_dot_product_attention(x, x, x)",
+        value=link("sampler"),
+    )
+    restored.run(
+        graphs.wan(patch=patch, sampler=sampler("patch"), use=use, out=graphs.inspect("use"))
+    )
+    assert total(restored) == 9
+    assert "sage" in summaries(restored, "hook-taken-back")
+
+
+def test_a_wrapper_of_our_hook_is_left_alone(restored):
+    code = """
+ours, router.wrapped_calls = wan.optimized_attention, []
+def counting(*args, **kwargs):
+    router.wrapped_calls.append(args[0].shape[1])
+    return ours(*args, **kwargs)
+attention.optimized_attention = wan.optimized_attention = counting
+"""
+    evaluate(restored, code)
+    restored.run(graphs.wan())
+    assert total(restored) == 8
+    assert "comfy_nodes wraps optimized_attention" in summaries(restored, "hook-wrapped")
+    assert evaluate(restored, "result = router.wrapped_calls.count(32)") == 8
+
+
+@pytest.mark.parametrize(
+    ("runs", "expected"),
+    [("attention.attention_pytorch", ("comfy", "model")), ("ours", ("sdpa", "selector pick"))],
+)
+def test_a_models_override_decides_unless_it_hands_the_call_back(comfy, runs, expected):
+    code = f"""
+result = value.clone()
+options = result.model_options["transformer_options"]
+options["optimized_attention_override"] = lambda ours, *args, **kwargs: {runs}(*args, **kwargs)
+"""
+    patch = script(IMPORTS + code, value=link("model"))
+    comfy.run(graphs.wan(patch=patch, pick=select(link("patch"), "sdpa"), sampler=sampler("pick")))
+    assert {(call["backend"], call["decided_by"]) for call in comfy.report()["calls"]} == {expected}
+    assert total(comfy) == 8
+
+
+def test_it_works_beside_cores_model_attention_backend_node(comfy):
+    if not comfy.get("/object_info/ModelAttentionBackend"):
+        pytest.skip(f"ComfyUI {comfy.checkout.name} has no Model Attention Backend node")
+    core = ("ModelAttentionBackend", {"model": link("model"), "attention": "pytorch attention"})
+    comfy.run(graphs.wan(core=core, sampler=sampler("core")))
+    assert {call["decided_by"] for call in comfy.report()["calls"]} == {"model"} and total(
+        comfy
+    ) == 8
+
+
+def test_packs_that_patch_at_load_are_named_whichever_loads_first(newest, tmp_path):
+    source = "import torch.nn.functional as F\nfrom sageattention import sageattn\n"
+    source += "F.scaled_dot_product_attention = sageattn\nNODE_CLASS_MAPPINGS = {}\n"
+    (tmp_path / "speedy").mkdir()
+    (tmp_path / "speedy" / "__init__.py").write_text(source)
+    with Server(newest, tmp_path / "base", packs=[tmp_path / "speedy"]) as comfy:
+        call = "x = torch.ones(1, 1, 16, 512); result = F.scaled_dot_product_attention(x, x, x).sum().item()"
+        assert evaluate(comfy, call) == 16 * 512
+        assert summaries(comfy, "hook-taken-back").startswith(
+            "speedy (sageattention.core.sageattn)"
+        )
+        loaded_first = "from sageattention import sageattn\nrouter.uninstall()\n"
+        loaded_first += (
+            "setattr(F, 'scaled_dot_' + 'product_attention', sageattn)\nrouter.install()\n"
+        )
+        assert evaluate(comfy, loaded_first + call) == 16 * 512
+        assert "speedy" in summaries(comfy, "hook-taken-back")
+
+
+def test_a_hook_that_does_not_fit_is_skipped_with_a_finding(comfy):
+    code = """
+router.uninstall()
+router.wrap_attn = attention.wrap_attn
+del attention.wrap_attn
+router.install()
+attention.wrap_attn = router.wrap_attn
+"""
+    evaluate(comfy, code)
+    states = {hook["name"]: hook["state"] for hook in comfy.report()["hooks"]}
+    finding = summaries(comfy, "hook-skipped")
+    comfy.run(graphs.wan())
+    evaluate(comfy, "router.uninstall(); router.install()")
+    assert states.pop("optimized_attention") == "skipped" and set(states.values()) == {"active"}
+    assert "optimized_attention does not fit" in finding
+
+
+def test_switched_off_it_patches_nothing_and_workflows_still_run(newest, tmp_path):
+    with Server(newest, tmp_path, env={"ATTENTION_ROUTER": "off"}) as comfy:
+        comfy.run(graphs.wan(pick=select(link("model"), "sage", "error"), sampler=sampler("pick")))
+        report = comfy.report()
+    assert report["calls"] == [] and {hook["state"] for hook in report["hooks"]} == {
+        "not installed"
+    }
+
+
+def test_a_second_copy_stands_aside(newest, tmp_path):
+    with Server(
+        newest, tmp_path / "base", packs=[pack.copy_to(tmp_path / "attention-router-main")]
+    ) as comfy:
+        comfy.run(graphs.wan())
+        assert total(comfy) == 8 and "installed twice" in comfy.log()

@@ -1,0 +1,48 @@
+import json
+
+import pytest
+
+from support import graphs, pack
+
+SETTINGS = "/attention_router/settings"
+
+
+def test_a_setting_applies_without_a_restart(comfy):
+    assert comfy.request(SETTINGS, {"backend": "SDPA"})[1]["backend"] == "sdpa"
+    comfy.run(graphs.wan())
+    requested = {call["requested"] for call in comfy.report()["calls"]}
+    stored = json.loads((comfy.home / "settings.json").read_text())
+    comfy.request(SETTINGS, {"backend": "auto"})
+    assert requested == {"sdpa"} and stored == {"format": 1, "backend": "sdpa"}
+
+
+@pytest.mark.parametrize(
+    ("body", "content_type", "status", "cause"),
+    [
+        ({"backend": "quick"}, "application/json", 400, "backend is 'quick'"),
+        ({"path": "settings.json"}, "application/json", 400, "is not a setting"),
+        ([], "application/json", 400, "JSON object"),
+        (b"{", "application/json", 400, "Expecting"),
+        ({"backend": "x" * 5000}, "application/json", 413, "4096 bytes"),
+        ({"backend": "sdpa"}, "text/plain", 415, "application/json"),
+    ],
+)
+def test_bad_bodies_are_refused_with_the_cause(comfy, body, content_type, status, cause):
+    answer = comfy.request(SETTINGS, body, content_type)
+    assert answer[0] == status and cause in answer[1]["error"]
+    assert comfy.get(SETTINGS)["backend"] == "auto"
+
+
+@pytest.mark.parametrize("name", ["self_test", "clear_demotions"])
+def test_routes_that_change_state_do_not_answer_get(comfy, name):
+    assert comfy.request(f"/attention_router/{name}")[0] in (404, 405)
+
+
+def test_node_and_command_benchmark_the_shapes_that_ran(comfy):
+    ui = comfy.run(graphs.wan(out=("AttentionBenchmark", {"after": graphs.link("sampler")})))["out"]
+    shapes = ui["attention_router"][0]["content"]["shapes"]
+    expected = [f"1 x 2 heads of 128, 32 x {keys} tokens, bfloat16" for keys in (32, 16)]
+    assert [shape["call"] for shape in shapes] == expected
+    assert all(0 < shape["results"][0]["error"] < 0.01 for shape in shapes)
+    printed = pack.command("bench", "--json", env={"ATTENTION_ROUTER_HOME": str(comfy.home)})
+    assert [shape["call"] for shape in json.loads(printed.stdout)["shapes"]] == expected

@@ -1,0 +1,193 @@
+"""Test-only nodes: ComfyUI's own model classes with random weights, and ways to look inside."""
+
+import hashlib
+import textwrap
+import time
+from types import SimpleNamespace
+
+import comfy.ldm.flux.model
+import comfy.ldm.wan.model
+import comfy.ldm.wan.vae
+import comfy.model_management
+import comfy.ops
+import comfy.sd
+import torch
+from comfy_execution.graph_utils import GraphBuilder
+
+NODE_CLASS_MAPPINGS = {}
+STEP_TIMES = []
+
+
+class AnyType(str):
+    def __ne__(self, other):
+        return False
+
+
+ANY = AnyType("*")
+
+
+def node(returns, output=False, **inputs):
+    def register(function):
+        attributes = {
+            "INPUT_TYPES": classmethod(
+                lambda cls: {
+                    "required": {},
+                    "optional": {name: (kind, {}) for name, kind in inputs.items()},
+                }
+            ),
+            "RETURN_TYPES": returns,
+            "OUTPUT_NODE": output,
+            "FUNCTION": "run",
+            "CATEGORY": "tests",
+            "run": lambda self, **given: function(**given),
+        }
+        NODE_CLASS_MAPPINGS[function.__name__] = type(function.__name__, (), attributes)
+
+    return register
+
+
+def random_weights(model, dtype):
+    device = comfy.model_management.get_torch_device()
+    generator, weights = torch.Generator(device).manual_seed(0), {}
+    for name, like in model.state_dict().items():
+        noise = torch.randn(like.shape, generator=generator, device=device, dtype=dtype)
+        if name.endswith(("gamma", "scale")) or (like.ndim == 1 and name.endswith("weight")):
+            weights[name] = torch.ones_like(noise)
+        else:
+            weights[name] = noise * (like[0].numel() ** -0.5 if like.ndim > 1 else 0.02)
+    return weights
+
+
+def timed_model(weights, dtype):
+    """Notes when each step ends, for TestInspect."""
+    model = comfy.sd.load_diffusion_model_state_dict(weights, {"dtype": dtype})
+    model.set_model_compute_dtype(dtype)
+
+    def step_done(arguments):
+        if arguments["denoised"].is_cuda:
+            torch.cuda.synchronize()
+        STEP_TIMES.append(time.perf_counter())
+        return arguments["denoised"]
+
+    model.set_model_sampler_post_cfg_function(step_done)
+    return model
+
+
+@node(("MODEL",), dim="INT", ffn="INT", layers="INT", dtype="STRING", dead_channel="BOOLEAN")
+def TestWan(dim=256, ffn=256, layers=2, dtype="bfloat16", dead_channel=False):
+    sizes = {"dim": dim, "ffn_dim": ffn, "num_heads": dim // 128, "num_layers": layers}
+    shell = comfy.ldm.wan.model.WanModel(
+        **sizes, device="meta", operations=comfy.ops.disable_weight_init
+    )
+    weights = random_weights(shell, getattr(torch, dtype))
+    if dead_channel:
+        for part in ("weight", "bias"):
+            weights[f"blocks.{layers - 1}.self_attn.v.{part}"][3] = 0
+    return (timed_model(weights, getattr(torch, dtype)),)
+
+
+@node(("MODEL",), hidden="INT", double="INT", single="INT")
+def TestFlux(hidden=3072, double=19, single=38):
+    shell = comfy.ldm.flux.model.Flux(
+        device="meta",
+        operations=comfy.ops.disable_weight_init,
+        **{"in_channels": 16, "out_channels": 16, "vec_in_dim": 768, "context_in_dim": 4096},
+        **{"hidden_size": hidden, "mlp_ratio": 4.0, "num_heads": hidden // 128, "depth": double},
+        **{"depth_single_blocks": single, "axes_dim": [16, 56, 56], "theta": 10000},
+        **{"patch_size": 2, "qkv_bias": True, "guidance_embed": False, "txt_ids_dims": []},
+    )
+    return (timed_model(random_weights(shell, torch.bfloat16), torch.bfloat16),)
+
+
+@node(("CONDITIONING",), tokens="INT")
+def TestConditioning(tokens=16):
+    text = torch.randn(1, tokens, 4096, generator=torch.Generator().manual_seed(1))
+    return ([[text, {"pooled_output": text[:, 0, :768]}]],)
+
+
+@node(("VAE",))
+def TestVae():
+    shell = comfy.ldm.wan.vae.WanVAE(dim=96, z_dim=16, temperal_downsample=[False, True, True])
+    return (comfy.sd.VAE(sd=random_weights(shell, torch.float32)),)
+
+
+class ByteTokenizer:
+    """The checkouts may lack Qwen's vocabulary."""
+
+    def __init__(self, **_):
+        pass
+
+    def tokenize_with_weights(self, text, *_, image=None, **__):
+        picture = (
+            [] if image is None else [{"type": "image", "data": image, "original_type": "image"}]
+        )
+        return {"qwen3vl_4b": [[(token, 1.0) for token in (*picture, *text.encode())]]}
+
+    def decode(self, tokens, **_):
+        return " ".join(map(str, tokens))
+
+
+@node(("CLIP",))
+def TestQwen():
+    from comfy.text_encoders import qwen3vl
+
+    small = {
+        "vocab_size": 512,
+        "hidden_size": 256,
+        "intermediate_size": 256,
+        "num_hidden_layers": 2,
+    }
+    qwen3vl.QWEN3VL_CONFIGS["qwen3vl_4b"] = lambda: qwen3vl.Qwen3VL_4BConfig(**small)
+    qwen3vl.QWEN3VL_VISION["qwen3vl_4b"].update(
+        intermediate_size=256, depth=2, deepstack_visual_indexes=[0]
+    )
+    target = SimpleNamespace(
+        params={}, clip=qwen3vl.te(model_type="qwen3vl_4b"), tokenizer=ByteTokenizer
+    )
+    clip = comfy.sd.CLIP(target)
+    clip.cond_stage_model.load_state_dict(random_weights(clip.cond_stage_model, torch.float32))
+    return (clip,)
+
+
+@node((), output=True, value=ANY)
+def TestInspect(value):
+    seen = {"step_seconds": [b - a for a, b in zip(STEP_TIMES, STEP_TIMES[1:], strict=False)]}
+    STEP_TIMES.clear()
+    value = value.get("samples", value) if isinstance(value, dict) else value
+    if isinstance(value, torch.Tensor):
+        values = value.float().cpu().contiguous()
+        seen["digest"] = hashlib.sha256(values.numpy().tobytes()).hexdigest()
+        seen["finite"] = bool(values.isfinite().all())
+        seen["sample"] = values.flatten()[:512].nan_to_num().tolist()
+    else:
+        seen["value"] = value
+    return {"ui": {"seen": [seen]}}
+
+
+@node((ANY,), code="STRING", value=ANY)
+def TestScript(code, value=None):
+    names = {
+        "torch": torch,
+        "F": torch.nn.functional,
+        "comfy": comfy,
+        "value": value,
+        "result": None,
+    }
+    exec(compile(textwrap.dedent(code), __file__, "exec"), names)
+    return (names["result"],)
+
+
+@node(("SEEDVR2_DIT",))
+def TestDitSettings():
+    return ({"model": "a plain dict, as the SeedVR2 pack passes"},)
+
+
+@node((ANY,), text="STRING")
+def TestText(text):
+    return (text,)
+
+
+@node((ANY,), code="STRING", value=ANY)
+def TestExpand(code, value=None):
+    graph = GraphBuilder()
+    return {"result": (graph.node("TestScript", code=code).out(0),), "expand": graph.finalize()}

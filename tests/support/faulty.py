@@ -1,0 +1,100 @@
+"""Backends that really raise, abort, hang or return garbage. They take Sage's place."""
+
+import os
+import time
+
+import torch
+
+from . import pack
+
+base = pack.module("kernels.base")
+sdpa = pack.module("kernels.sdpa")
+
+
+class Lossy(base.Kernel):
+    """Right to within 1%, and never bit for bit."""
+
+    name = "sage"
+    packages = ("torch",)
+    support = base.Support(causal=True, gqa=True, custom_scale=True)
+    bits = 8
+    tolerance = base.EIGHT_BIT_TOLERANCE
+    calls = 0
+
+    def load(self):
+        return type(self).__name__
+
+    def device_refusals(self, device):
+        return []
+
+    def run(self, q, k, v, mask, causal, scale):
+        self.calls += 1
+        grouped = q.shape[1] != k.shape[1]
+        return self.spoil(sdpa.plain(q, k, v, mask, 0.0, causal, scale, grouped) * 1.01, q, k, v)
+
+    def spoil(self, out, q, k, v):
+        return out
+
+
+class Unwritten(Lossy):
+    def spoil(self, out, q, k, v):
+        return torch.full_like(out, 0.37)
+
+
+class Aborts(Lossy):
+    def spoil(self, out, q, k, v):
+        os.abort()
+
+
+class Hangs(Lossy):
+    def spoil(self, out, q, k, v):
+        time.sleep(3600)
+
+
+class Raises(Lossy):
+    def __init__(self, error=None):
+        self.error = error or RuntimeError("no kernel image is available")
+
+    def spoil(self, out, q, k, v):
+        raise self.error
+
+
+class CentresKInPlace(Lossy):
+    def spoil(self, out, q, k, v):
+        k -= k.mean(2, keepdim=True)
+        return out
+
+
+class WrongTail(Lossy):
+    """Past the self-test's lengths, as a 32-bit offset would be."""
+
+    def spoil(self, out, q, k, v):
+        if q.shape[2] > 256:
+            out[:, :, -1] = 1
+        return out
+
+
+class DividesByChannelPeak(Lossy):
+    """As fp8 kernels do: a V channel of zeros gives NaN."""
+
+    def spoil(self, out, q, k, v):
+        peak = v.abs().amax(2, keepdim=True)
+        return out * (peak / peak)
+
+
+class SumsInHalf(Lossy):
+    def spoil(self, out, q, k, v):
+        return out + (v.half() * 0).to(out.dtype).sum(2, keepdim=True)
+
+
+class Timed(Lossy):
+    """Of a chosen precision, and answering after a chosen delay."""
+
+    def __init__(self, name="sage", seconds=0.0, bits=8, **attributes):
+        self.name, self.seconds, self.bits = name, seconds, bits
+        vars(self).update(attributes)
+
+    def run(self, q, k, v, mask, causal, scale):
+        self.calls += 1
+        time.sleep(self.seconds)
+        return sdpa.NATIVE(q, k, v, mask, 0.0, causal, scale=scale)

@@ -1,0 +1,60 @@
+"""Runs Triton kernels on the CPU, in Triton's own interpreter."""
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+from . import pack
+
+sage = pack.module("kernels.sage")
+
+
+def _to_float(handle):
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    values = (handle.data.astype(np.uint32) << 16).view(np.float32)
+    return interpreter.TensorHandle(values, tl.float32)
+
+
+def _to_bfloat(values):
+    rounded = torch.from_numpy(np.array(values, dtype=np.float32)).bfloat16()
+    return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+
+def teach_bfloat16(monkeypatch):
+    """The interpreter stores bf16 as integers, and would compute on those."""
+    builder = interpreter.InterpreterBuilder
+    cast, dot, binary = builder.cast_impl, builder.create_dot, builder.binary_op
+
+    def cast_impl(self, source, kind):
+        source = _to_float(source)
+        return _to_bfloat(source.data) if kind.scalar == tl.bfloat16 else cast(self, source, kind)
+
+    def binary_op(self, left, right, *rest):
+        out = binary(self, _to_float(left), _to_float(right), *rest)
+        is_bfloat = left.dtype.scalar == tl.bfloat16 and out.data.dtype == np.float32
+        return _to_bfloat(out.data) if is_bfloat else out
+
+    monkeypatch.setattr(builder, "cast_impl", cast_impl)
+    monkeypatch.setattr(builder, "binary_op", binary_op)
+    monkeypatch.setattr(
+        builder,
+        "create_dot",
+        lambda self, a, b, *rest: dot(self, _to_float(a), _to_float(b), *rest),
+    )
+
+
+class _OnGpu(torch.Tensor):
+    is_cuda = True
+
+
+class InterpretedSage(sage.Sage):
+    """The real SageAttention 1.0.6, which only needs telling that its tensors are on a GPU."""
+
+    def device_refusals(self, device):
+        return []
+
+    def run(self, q, k, v, mask, causal, scale):
+        inputs = (tensor.as_subclass(_OnGpu) for tensor in (q, k, v))
+        return sage._call(self.function(86), causal, scale, *inputs).as_subclass(torch.Tensor)
