@@ -84,12 +84,7 @@ class Sage(Kernel):
         return installed_build().version
 
     def support_on(self, device: Device) -> Support:
-        build = installed_build()
-        if build.generation == 1:
-            return replace(self.support, head_dims=(64, 96, 128))
-        widest = 256 if build.wide_heads and device.arch != 90 else 128
-        archs = FORK_ARCHS if build.fork else UPSTREAM_ARCHS
-        return replace(self.support, head_dims=range(1, widest + 1), archs=archs)
+        return _support_of(installed_build(), device.arch)
 
     def function(self, arch: int) -> Callable[..., Tensor]:
         build = installed_build()
@@ -112,6 +107,15 @@ class Sage(Kernel):
     ) -> Tensor:
         function = self.function(_arch(q.device))
         return in_head_slices(partial(_call, function, causal, scale), q, k, v)
+
+
+@cache
+def _support_of(build: Build, arch: int) -> Support:
+    if build.generation == 1:
+        return replace(Sage.support, head_dims=(64, 96, 128))
+    widest = 256 if build.wide_heads and arch != 90 else 128
+    archs = FORK_ARCHS if build.fork else UPSTREAM_ARCHS
+    return replace(Sage.support, head_dims=range(1, widest + 1), archs=archs)
 
 
 @cache

@@ -131,7 +131,7 @@ def holders():
     names = ("optimized_attention", "optimized_attention_masked", "optimized_attention_for_device",
              "scaled_dot_product_attention", "calc_cond_batch")
     found = [vars(m).get(n) for m in list(sys.modules.values()) for n in names if type(m) is type(sys)]
-    return sum("attention-router" in f.__code__.co_filename for f in found if hasattr(f, "__code__"))
+    return sum("custom_nodes" in f.__code__.co_filename for f in found if hasattr(f, "__code__"))
 result = [holders()]
 router.uninstall()
 result += [holders(), torch.backends.cuda.cudnn_sdp_enabled()]

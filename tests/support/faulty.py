@@ -78,17 +78,17 @@ class DividesByChannelPeak(Lossy):
     """As fp8 kernels do: a V channel of zeros gives NaN."""
 
     def spoil(self, out, q, k, v):
-        peak = v.abs().amax(2, keepdim=True)
+        peak = v.abs().amax(2, keepdim=True).repeat_interleave(q.shape[1] // v.shape[1], 1)
         return out * (peak / peak)
 
 
 class SumsInHalf(Lossy):
     def spoil(self, out, q, k, v):
-        return out + (v.half() * 0).to(out.dtype).sum(2, keepdim=True)
+        return out + (v.half() * 0).to(out.dtype).sum((1, 2), keepdim=True)
 
 
 class Timed(Lossy):
-    """Of a chosen precision, and answering after a chosen delay."""
+    """Exact, but declared with a chosen precision and with a time for tests to inject."""
 
     def __init__(self, name="sage", seconds=0.0, bits=8, **attributes):
         self.name, self.seconds, self.bits = name, seconds, bits
@@ -96,5 +96,4 @@ class Timed(Lossy):
 
     def run(self, q, k, v, mask, causal, scale):
         self.calls += 1
-        time.sleep(self.seconds)
         return sdpa.NATIVE(q, k, v, mask, 0.0, causal, scale=scale)

@@ -1,0 +1,127 @@
+"""The pack's own kernel: on the GPU where there is one, else in Triton's interpreter."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from support import calls, pack
+
+pytest.importorskip("triton", minversion="3.2")
+tiled, wide = pack.module("kernels.tiled"), pack.module("kernels.tiled.wide")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+LIMITS = {"float16": 6e-4, "bfloat16": 5e-3, "float32": 1e-5}
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
+
+
+@pytest.fixture(autouse=True)
+def interpreter_knows_bfloat16(monkeypatch):
+    if DEVICE == "cpu":
+        from support.interpreter import teach_bfloat16
+
+        teach_bfloat16(monkeypatch)
+
+
+def make(*sizes, **more):
+    return calls.make(*sizes, device=DEVICE, **more)
+
+
+def attend(call):
+    return tiled.attend(call.q, call.k, call.v, call.mask, call.causal, call.scale)
+
+
+def assert_exact(call):
+    assert calls.error(attend(call), call, 4096) <= LIMITS[str(call.q.dtype).removeprefix("torch.")]
+
+
+@pytest.mark.parametrize("dtype", LIMITS)
+@pytest.mark.parametrize("head_dim", [3, 40, 64, 128, 160, 256, 320, 512])
+def test_every_dtype_and_width_on_ragged_lengths(dtype, head_dim):
+    assert_exact(make(70, 131, head_dim, dtype, heads=1))
+
+
+@pytest.mark.parametrize("head_dim", [64, 320])
+@pytest.mark.parametrize("lengths", [(200, 200), (70, 200), (200, 70), (3, 40)])
+def test_causal_from_the_top_left_with_grouped_heads(lengths, head_dim):
+    assert_exact(make(*lengths, head_dim, heads=4, kv_heads=2, mask="causal")._replace(scale=0.07))
+
+
+@pytest.mark.parametrize("head_dim", [32, 320])
+@pytest.mark.parametrize("kind", ["bool", "additive"])
+@pytest.mark.parametrize("shape", [(70, 90), (2, 1, 1, 90), (1, 2, 70, 90), (2, 1, 70, 1)], ids=str)
+def test_masks_broadcast_and_fully_masked_rows_give_zeros(shape, kind, head_dim):
+    generator = torch.Generator().manual_seed(0)
+    mask = torch.rand(shape, generator=generator) > 0.3
+    mask.view(-1, shape[-1])[0] = False
+    if kind == "additive":
+        mask = torch.randn(shape, generator=generator).masked_fill(~mask, float("-inf")).half()
+    call = make(70, 90, head_dim, batch=2)._replace(mask=mask.to(DEVICE))
+    assert_exact(call)
+    assert not attend(call)[0, 0, 0].any()
+
+
+@pytest.mark.parametrize("head_dim", [32, 320])
+def test_a_row_at_the_dtypes_minimum_averages_as_in_sdpa(head_dim):
+    call = make(40, 64, head_dim, "bfloat16")
+    mask = call.q.new_zeros(40, 64)
+    mask[0] = torch.finfo(torch.bfloat16).min
+    out = attend(call._replace(mask=mask))
+    torch.testing.assert_close(out[:, :, 0], call.v.mean(2), atol=0.01, rtol=0.02)
+
+
+@pytest.mark.parametrize("mask", ["key_padding", "causal_additive"])
+def test_hidden_blocks_are_skipped(mask):
+    call = make(512, 768, 32, heads=1, mask=mask)
+    call.mask[..., 512:] = float("-inf")
+    expected = attend(call)
+    assert_exact(call)
+    call.v[:, :, 512:] = float("nan")  # any read of these would show
+    assert torch.equal(attend(call), expected)
+
+
+@pytest.mark.parametrize("mask", [None, "key_padding"])
+@pytest.mark.parametrize("q_len", [1, 3])
+def test_decoding_splits_the_keys(q_len, mask):
+    assert_exact(make(q_len, 1100, 64, "bfloat16", batch=2, heads=8, kv_heads=2, mask=mask))
+
+
+def test_strided_and_expanded_inputs():
+    fused = torch.randn(1, 50, 3, 2, 41, device=DEVICE).half()
+    q, k, v = (part.transpose(1, 2)[..., 1:] for part in fused.unbind(2))
+    assert_exact(make()._replace(q=q, k=k[:, :1].expand_as(k), v=v.mT.contiguous().mT))
+
+
+def test_wide_heads_in_several_chunks_and_spans(monkeypatch):
+    monkeypatch.setattr(wide, "SPAN_BYTES", 256)
+    monkeypatch.setattr(wide, "WEIGHT_BYTES", 2 * 128 * 256)
+    assert_exact(make(200, 300, 384, batch=2, heads=1))
+
+
+def test_repair_recomputes_only_tiles_that_are_not_finite():
+    call = make(256, 100)
+    out = torch.ones_like(call.q)
+    out[0, 1, 200, 5] = float("inf")
+    flags = torch.zeros(4, dtype=torch.int32, device=DEVICE)
+    out = tiled.repair(out, *call[:3], None, False, None, flags)
+    torch.testing.assert_close(out[0, 1, 200], attend(call)[0, 1, 200], atol=1e-3, rtol=1e-2)
+    assert (out[0, 0] == 1).all() and (out[0, 1, :128] == 1).all() and flags[:2].tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("arch", SHARED_KIB)
+def test_it_compiles_for_each_gpu_within_its_shared_memory_and_once_for_all_lengths(arch):
+    done = subprocess.run(
+        [sys.executable, "-m", "support.compile_kernels", str(arch)],
+        cwd=pack.ROOT / "tests",
+        env={**os.environ, "TRITON_INTERPRET": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    found = json.loads(done.stdout.splitlines()[-1])
+    assert {
+        name: size for name, size in found["shared"].items() if size > SHARED_KIB[arch] * 1024
+    } == {}
+    assert found["variants"] == 1
