@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.machinery
 import importlib.metadata
 import importlib.util
+from functools import cache
 from pathlib import Path
 
 DISTRIBUTIONS = {
@@ -27,6 +28,7 @@ def location(package: str) -> Path | None:
     return origin.parent if origin.stem == "__init__" else origin
 
 
+@cache
 def version(package: str) -> str:
     for distribution in DISTRIBUTIONS.get(package, (package,)):
         try:

@@ -68,6 +68,22 @@ def _without_cudnn(
         torch.backends.cuda.enable_cudnn_sdp(True)
 
 
+def _usual(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    causal: bool,
+    scale: float | None,
+    gqa: bool,
+) -> Tensor:
+    """plain() without cuDNN, with the commonest call spared two Python frames."""
+    if gqa is False and scale is None and not _cudnn_enabled():
+        return NATIVE(q, k, v, mask, dropout_p, causal)
+    return _without_cudnn(plain, q, k, v, mask, dropout_p, causal, scale, gqa)
+
+
 def _ungrouped(
     fold: bool,
     q: Tensor,
@@ -128,4 +144,4 @@ def native_for(call: Signature) -> Attention:
         attend = partial(_with_mask_cast, attend)
     if call.batch > BATCH_LIMIT and not call.irregular:
         attend = partial(_in_batches, attend)
-    return partial(_without_cudnn, attend)
+    return _usual if attend is plain else partial(_without_cudnn, attend)

@@ -44,16 +44,20 @@ class Row:
         if call.flops >= self.call.flops:
             self.call, self.route = call, route
 
+    def grow(self, kv_len: int) -> None:
+        if kv_len > self.most[2]:
+            self.most = (*self.most[:2], kv_len)
+
     def as_dict(self) -> dict[str, Any]:
         call, route = self.call, self.route
         return {
             "node_id": self.node[0],
             "node_type": self.node[1],
-            "batch": call.batch,
+            "batch": self.most[0],
             "heads": call.heads,
             "kv_heads": call.kv_heads,
-            "q_len": call.q_len,
-            "kv_len": call.kv_len,
+            "q_len": self.most[1],
+            "kv_len": self.most[2],
             "head_dim": call.head_dim,
             "dtype": call.dtype,
             "mask": call.mask_label,

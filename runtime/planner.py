@@ -29,7 +29,7 @@ MOST_REMEMBERED = 256
 class Plan:
     route: Route
     run: Attention | None  # None: the host's own function
-    row: Any  # counts the calls
+    row: ledger.Row | Tally
 
 
 @dataclass(slots=True)
@@ -37,6 +37,9 @@ class Tally:
     """Stands in for the ledger's row where a call is recorded elsewhere."""
 
     count: int = 0
+
+    def grow(self, kv_len: int) -> None:
+        pass
 
 
 @dataclass

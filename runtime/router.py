@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from ..kernels.registry import KERNELS
 from ..kernels.sdpa import plain
 from . import compiled, plans, policy, scope
 from .planner import Plan, Planner
@@ -24,6 +25,7 @@ from .signature import (
     has_plain_options,
 )
 
+REPLAN_EVERY = 256  # decoded tokens
 _autocasting = torch._C._is_any_autocast_enabled
 
 
@@ -45,6 +47,26 @@ def _planner(
 def _is_foreign(given: Arguments) -> bool:
     inputs = given[:3] if given.mask is None else given[:4]
     return any(type(x) is not Tensor or x.is_nested or x.layout != torch.strided for x in inputs)
+
+
+def _next_token(key: tuple[Any, ...]) -> Plan | dict[Any, Plan] | None:
+    """In decoding each call has one key more than the last, and its exact route still holds."""
+    q, k, v, mask = key[:4]
+    if not len(q) == len(k) == 4 or q[2] != 1 or k != v or not k[2] % REPLAN_EVERY:
+        return None
+    shorter = (k[0], k[1], k[2] - 1, k[3])
+    if mask:
+        if mask[0][-1:] != k[2:3]:
+            return None
+        mask = ((*mask[0][:-1], shorter[2]), mask[1])
+    entry: Plan | dict[Any, Plan] | None = PLANS.pop((q, shorter, shorter, mask, *key[4:]), None)
+    for plan in entry.values() if isinstance(entry, dict) else filter(None, [entry]):
+        if plan.route.backend in KERNELS and KERNELS[plan.route.backend].lossy:
+            return None
+        plan.row.grow(k[2])
+    if entry is not None:
+        PLANS[key] = entry
+    return entry
 
 
 def _first_plan(
@@ -78,23 +100,23 @@ def lookup(
         where = scope.locate()
         try:
             key = (
-                where,
-                CHOSEN.get() or where.choice,
-                origin,
                 q.shape,
                 k.shape,
                 v.shape,
+                mask is not None and (mask.shape, mask.dtype),
+                where,
+                CHOSEN.get() or where.choice,
+                origin,
                 q.dtype,
                 k.dtype,
                 v.dtype,
                 q.device,
-                mask is not None and (mask.shape, mask.dtype),
                 dropout_p,
                 causal,
                 scale,
                 gqa,
             )
-            entry = PLANS.get(key)
+            entry = PLANS.get(key) or _next_token(key)
         except (RuntimeError, TypeError):  # nested tensors have no shape; an option is unhashable
             key = None
     if entry is None:

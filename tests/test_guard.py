@@ -155,6 +155,17 @@ def test_with_guards_off_nothing_is_checked(enlist):
     assert calls.run(calls.make()).unique().tolist() == [pytest.approx(0.37, abs=1e-3)]
 
 
+@pytest.mark.parametrize("mask", [None, "key_padding"])
+def test_decoding_shares_one_row_and_one_plan(router, describe_cpu_as, mask):
+    describe_cpu_as()
+    for keys in range(200, 300):
+        call = calls.make(1, keys, heads=4, kv_heads=2, mask=mask)
+        assert calls.error(calls.run(call), call) < 1e-3
+    (row,) = calls.rows()
+    assert (row["count"], row["kv_len"], row["ranges"]) == (100, 299, {"kv_len": [200, 299]})
+    assert len(plans.PLANS) == 2
+
+
 def test_no_tensor_is_kept(enlist):
     enlist(faulty.Unwritten())
     call = calls.make(mask="causal")

@@ -60,7 +60,9 @@ def _draw(rng, device):
     if rng.random() < 0.2:
         options["is_causal"] = True
     if rng.random() < 0.3:
-        options["scale"] = rng.choice([0.05, 0.2] if "is_causal" in options else [0.05, 0.2, -0.1, 0])
+        options["scale"] = rng.choice(
+            [0.05, 0.2] if "is_causal" in options else [0.05, 0.2, -0.1, 0]
+        )
     if HAS_GQA and rng.random() < (0.85 if heads != kv_heads else 0.1):
         options["enable_gqa"] = True
     if rng.random() < 0.3:

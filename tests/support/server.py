@@ -40,7 +40,7 @@ class Server:
         self.checkout, self.base = checkout, Path(base)
         self.home = self.base / "user" / "attention-router"
         nodes = self.base / "custom_nodes"
-        if not nodes.exists():
+        if not (nodes / "comfy_nodes").exists():
             for folder in (nodes, self.base / "no-frontend", self.base / "user"):
                 folder.mkdir(parents=True, exist_ok=True)
             if router:

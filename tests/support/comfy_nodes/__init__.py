@@ -47,14 +47,18 @@ def node(returns, output=False, **inputs):
 
 
 def random_weights(model, dtype):
-    device = comfy.model_management.get_torch_device()
-    generator, weights = torch.Generator(device).manual_seed(0), {}
-    for name, like in model.state_dict().items():
-        noise = torch.randn(like.shape, generator=generator, device=device, dtype=dtype)
+    """Windows onto shared noise, so that a large model is not held twice while it loads."""
+    device, shapes = comfy.model_management.get_torch_device(), model.state_dict()
+    generator, noise, weights = torch.Generator(device).manual_seed(0), {}, {}
+    for index, (name, like) in enumerate(shapes.items()):
         if name.endswith(("gamma", "scale")) or (like.ndim == 1 and name.endswith("weight")):
-            weights[name] = torch.ones_like(noise)
-        else:
-            weights[name] = noise * (like[0].numel() ** -0.5 if like.ndim > 1 else 0.02)
+            weights[name] = torch.ones(like.shape, device=device, dtype=dtype)
+            continue
+        if like.shape not in noise:
+            size = like.numel() + 8 * len(shapes)
+            values = torch.randn(size, generator=generator, device=device, dtype=dtype)
+            noise[like.shape] = values * (like[0].numel() ** -0.5 if like.ndim > 1 else 0.02)
+        weights[name] = noise[like.shape][8 * index :][: like.numel()].view(like.shape)
     return weights
 
 
@@ -82,7 +86,9 @@ def TestWan(dim=256, ffn=256, layers=2, dtype="bfloat16", dead_channel=False):
     weights = random_weights(shell, getattr(torch, dtype))
     if dead_channel:
         for part in ("weight", "bias"):
-            weights[f"blocks.{layers - 1}.self_attn.v.{part}"][3] = 0
+            name = f"blocks.{layers - 1}.self_attn.v.{part}"
+            weights[name] = weights[name].clone()
+            weights[name][3] = 0
     return (timed_model(weights, getattr(torch, dtype)),)
 
 

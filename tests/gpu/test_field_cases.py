@@ -1,0 +1,237 @@
+"""The field cases on a real GPU, with whichever SageAttention is installed."""
+
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from attention_router.kernels import sage as sage_module
+from attention_router.kernels import sdpa
+from attention_router.runtime import (
+    demotions,
+    fault_flags,
+    known_cases,
+    lifecycle,
+    settings,
+    timing,
+)
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from support import calls, pack, random_calls
+from support.calls import NATIVE
+
+MIB = 2**20
+COMFY_ORDER = [
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]
+
+
+def make(*sizes, **more):
+    return calls.make(*sizes, device="cuda", **more)
+
+
+def scratch(call):
+    calls.run(call)
+    return timing.scratch_mib(lambda: calls.run(call), call.q.device)
+
+
+def needs_memory(gib):
+    if torch.cuda.mem_get_info()[0] < gib * 2**30:
+        pytest.skip(f"it needs {gib} GiB of free GPU memory")
+
+
+@pytest.mark.parametrize("case", known_cases.CASES, ids=lambda case: case.name)
+def test_known_cases_are_right(sage, case):
+    assert known_cases.run_case(case, "cuda").fault == ""
+
+
+def test_auto_really_runs_sage_and_a_short_call_only_where_the_build_is_right(sage, router):
+    call = make(2048, head_dim=128)
+    assert 0.005 < calls.error(calls.run(call), call) < 0.06
+    assert calls.counts() == {"sage": 1}
+    with router.use("sage"):
+        short = calls.run(make(16, head_dim=128, heads=1), router.explain)
+    assert short.backend == ("sage" if sage_module.installed_build().generation == 2 else "sdpa")
+
+
+def test_a_raw_sageattn_is_taken_back(sage):
+    F.scaled_dot_product_attention = sage_module.core().sageattn
+    lifecycle.recheck(True)
+    try:
+        for call in (make(16, head_dim=512), make(16, dtype="float32")):
+            assert torch.equal(calls.run(call), calls.run(call, NATIVE))
+    finally:
+        lifecycle.uninstall()
+        F.scaled_dot_product_attention = NATIVE
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_masked_gqa_never_enters_cudnn_inside_comfyuis_list(router, monkeypatch, dtype):
+    def native_whose_cudnn_fails(*args, **kwargs):
+        if torch.backends.cuda.cudnn_sdp_enabled():
+            raise RuntimeError("cuDNN Frontend error: No valid execution plans built.")
+        return NATIVE(*args, **kwargs)
+
+    monkeypatch.setattr(sdpa, "NATIVE", native_whose_cudnn_fails)
+    call = make(512, head_dim=128, dtype=dtype, heads=16, kv_heads=4, mask="causal_additive")
+    with sdpa_kernel(COMFY_ORDER, set_priority=True):
+        assert calls.error(calls.run(call), call) < 0.005
+
+
+def test_masked_gqa_takes_memory_linear_in_length(router):
+    call = make(16000, head_dim=128, heads=28, kv_heads=4, mask="causal_additive")
+    assert scratch(call) <= 3.1 * call.q.numel() * 2 / MIB
+    assert calls.error(calls.run(call), call) < 0.001
+
+
+def test_dropout_is_not_ignored(sage):
+    call, outputs = make(1024)._replace(dropout_p=0.5), []
+    for function in (None, NATIVE):
+        torch.manual_seed(0)
+        outputs.append(calls.run(call, function))
+    assert torch.equal(*outputs)
+
+
+@pytest.mark.parametrize("fault", ["zero channel", "growing values"])
+def test_a_fault_that_appears_between_checks_is_repaired_in_that_call(sage, fault):
+    call = make(2048, head_dim=128, dtype="bfloat16")
+    for _ in range(5):
+        calls.run(call)
+    unguarded_was_finite = True
+    for size in (1e2, 1e3, 1e4, 1e5):
+        given = call._replace(v=call.v * size)
+        if fault == "zero channel":
+            given = call._replace(v=call.v * (torch.arange(128, device="cuda") != 5))
+        unguarded_was_finite &= bool(sage.run(*given[:4], False, None).isfinite().all())
+        assert calls.error(calls.run(given), given, 2048) < sage.tolerance
+    fault_flags.collect()
+    assert bool(demotions.listed()) != unguarded_was_finite
+
+
+def test_a_large_offset_on_every_key(sage):
+    call = make(8771, head_dim=128, heads=48)
+    call.k.add_(torch.randn(128, device="cuda").half() * 40)
+    assert calls.error(calls.run(call), call) < sage.tolerance
+
+
+@pytest.mark.parametrize("backend", ["sage", "triton"])
+def test_views_into_fused_qkv_past_32_bit_offsets(working, router, backend):
+    kernel = working(backend)
+    needs_memory(10)
+    fused = torch.randn(1, 100_000, 3, 56, 128, device="cuda", dtype=torch.bfloat16)
+    q, k, v = (part.transpose(1, 2) for part in fused.unbind(2))
+    call = make()._replace(q=q, k=k, v=v)
+    with router.use(backend, "error"):
+        out = calls.run(call)
+    assert calls.counts() == {backend: 1} and calls.error(out, call, 8) < kernel.tolerance
+
+
+@pytest.mark.parametrize("backend", ["auto", "fastest"])
+def test_a_side_stream(sage, router, backend):
+    call = make(2048, head_dim=128)
+    late = call._replace(q=call.q * 0, k=call.k * 0, v=call.v * 0)
+    torch.cuda.synchronize()
+    with router.use(backend), torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(4):
+            calls.run(call)
+        torch.cuda._sleep(10**8)
+        for target, source in zip(late[:3], call[:3], strict=True):
+            target.copy_(source)
+        out = calls.run(late)
+    torch.cuda.synchronize()
+    assert calls.error(out, call) < sage.tolerance and demotions.listed() == []
+
+
+@pytest.mark.parametrize("backend", ["auto", "triton", "fastest"])
+@pytest.mark.parametrize("warm", [False, True])
+def test_a_cuda_graph_replays_with_new_values(sage, router, backend, warm):
+    call, graph = make(2048, head_dim=128, dtype="bfloat16"), torch.cuda.CUDAGraph()
+    with router.use(backend):
+        if warm:
+            calls.run(call)
+        with torch.cuda.graph(graph):
+            out = calls.run(call)
+    for size in (1, 1e5):
+        call.q.normal_()
+        call.v.normal_().mul_(size)
+        graph.replay()
+        assert calls.error(out, call) < sage.tolerance
+
+
+def test_gradients_equal_natives(sage):
+    call = make(1024)
+    calls.run(call)
+    call.v.requires_grad_()
+    ours, theirs = (
+        torch.autograd.grad(calls.run(call, f).sum(), call.v)[0] for f in (None, NATIVE)
+    )
+    assert torch.equal(ours, theirs)
+
+
+def test_compile_makes_one_graph_once_that_reaches_sage(sage):
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    call, counter = make(2048, head_dim=128), CompileCounterWithBackend("inductor")
+    compiled = torch.compile(
+        lambda *qkv: F.scaled_dot_product_attention(*qkv) * 2, backend=counter, fullgraph=True
+    )
+    for _ in range(3):
+        out = compiled(*call[:3])
+    assert counter.frame_count == 1 and calls.counts() == {"sage": 3}
+    assert calls.error(out / 2, call) < sage.tolerance
+
+
+def test_tensors_on_another_gpu(sage):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("it needs two GPUs")
+    call = calls.make(2048, device="cuda:1")
+    assert calls.error(calls.run(call), call) < sage.tolerance
+    assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.parametrize(
+    ("backend", "seeds"), [("auto", 600), ("sage", 150), ("cudnn", 200), ("kitchen", 400)]
+)
+def test_random_calls_give_natives_result_or_natives_error(working, router, backend, seeds):
+    working("sage" if backend == "auto" else backend)
+    with router.use(backend):
+        seen = [random_calls.compare(random.Random(seed), "cuda", 0.1) for seed in range(seeds)]
+    assert "error" in seen and (backend == "auto" or calls.counts()[backend] > 0)
+
+
+def test_sage_on_video_takes_at_most_one_and_a_half_times_sdpas_memory(sage):
+    needs_memory(4)
+    call = make(32760, head_dim=128, heads=40)
+    routed = scratch(call)
+    assert calls.counts() == {"sage": 2} and calls.error(calls.run(call), call, 16) < sage.tolerance
+    settings.save({"backend": "sdpa"})
+    assert routed <= 1.5 * scratch(call)
+
+
+STICKY = """
+import torch
+from support import calls, faulty, pack
+class Crashes(faulty.Lossy):
+    def spoil(self, out, q, k, v):
+        return out[torch.tensor([7], device="cuda")]
+kernel, backends = Crashes(), pack.module("runtime.backends")
+pack.module("kernels.registry").KERNELS["sage"] = kernel
+backends.verdict = lambda *_, **__: backends.Verdict("working", "")
+calls.run(calls.make(1024, device="cuda"), pack.load().attention)
+print("survived", kernel.calls)
+"""
+
+
+def test_a_real_sticky_error_asks_for_a_restart_and_is_avoided_after_it():
+    first, second = (
+        subprocess.run(
+            [sys.executable, "-c", STICKY], cwd=pack.ROOT / "tests", capture_output=True, text=True
+        )
+        for _ in range(2)
+    )
+    assert "Restart ComfyUI" in first.stderr and "survived 0" in second.stdout

@@ -1,0 +1,51 @@
+"""A real ComfyUI with no launch flag, on the GPU."""
+
+import pytest
+import torch
+
+from support import graphs, server
+from support.graphs import link, sampler, select
+
+
+@pytest.fixture(scope="module")
+def comfy(gpu, tmp_path_factory):
+    checkouts = server.with_text_generate()
+    if not checkouts:
+        pytest.skip("there is no recent ComfyUI checkout")
+    with server.Server(
+        checkouts[-1], tmp_path_factory.mktemp("comfy"), ["--disable-dynamic-vram"]
+    ) as running:
+        yield running
+
+
+def sample(comfy, backend=None, **model):
+    nodes = {"sampler": sampler("pick" if backend else "model", seed=1)}
+    if backend:
+        nodes["pick"] = select(link("model"), backend)
+    return comfy.run(graphs.wan(512, 512, 5, model, **nodes))["out"]["seen"][0]
+
+
+def test_wan_runs_on_sage_with_cudnn_out_of_the_list(sage, comfy):
+    assert sample(comfy)["finite"]
+    report = comfy.report()
+    assert [(call["kv_len"], call["backend"]) for call in report["calls"]] == [
+        (2048, "sage"),
+        (16, "sdpa"),
+    ]
+    assert report["cudnn"] == {
+        "enabled": False,
+        "priority_list": ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH"],
+    }
+
+
+def test_a_channel_of_zeros_gives_no_black_image(sage, comfy):
+    exact, guarded = (sample(comfy, backend, dead_channel=True) for backend in ("sdpa", "sage"))
+    assert guarded["finite"] and guarded["digest"] != exact["digest"]
+    torch.testing.assert_close(guarded["sample"], exact["sample"], atol=0.15, rtol=0.05)
+
+
+def test_text_generate_stays_exact_under_auto_and_follows_its_selector(comfy):
+    comfy.run(graphs.text_generate())
+    assert {call["backend"] for call in comfy.report()["calls"]} == {"sdpa"}
+    comfy.run(graphs.text_generate("pick", pick=select(link("clip"), "triton", "error")))
+    assert {call["backend"] for call in comfy.report()["calls"]} == {"triton"}
