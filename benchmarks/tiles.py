@@ -68,7 +68,10 @@ CANDIDATES = {
 
 
 def _runner(call: Any, tiles: Any) -> Callable[[], Any]:
+    plans: dict[Any, Any] = {}
+
     def run() -> Any:
+        tiled._plans = plans
         flash.flash_tiles = wide.wide_tiles = lambda *_: [tiles]
         return tiled.attend(call.q, call.k, call.v, call.mask, call.causal, None)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from .base import Kernel
 from .cudnn import Cudnn
+from .cudnn_fp16 import CudnnFp16
 from .flash import Flash
 from .kitchen import Kitchen
 from .sage import Sage, SageFp8, SageFp16Cuda, SageFp16Triton
@@ -20,6 +21,7 @@ KERNELS: dict[str, Kernel] = {
         Flash(),
         Xformers(),
         Cudnn(),
+        CudnnFp16(),
         Sage3(),
         SageFp16Cuda(),
         SageFp16Triton(),

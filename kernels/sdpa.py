@@ -137,6 +137,8 @@ def native_for(call: Signature) -> Attention:
     attend: Attention = plain
     if call.device.kind not in ("nvidia", "rocm"):
         return attend
+    if call.mask and call.causal:  # only torch's math kernel rejects this, so the form must stay
+        return _usual
     if call.grouped and (call.irregular or not _flash_takes(call)):
         fold = not (call.irregular or call.causal or call.mask_per_query or call.mask_per_head)
         attend = partial(_ungrouped, fold)

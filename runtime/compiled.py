@@ -12,7 +12,6 @@ from ..kernels.sdpa import plain
 from .scope import Origin
 from .signature import autocast_inputs
 
-_is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", lambda: False)
 # A graph cannot call back into the host's function, so only the wish for exactness travels.
 _ORIGINS = (Origin(), Origin(host_exact=True), Origin(model_exact="in a compiled graph"))
 _SCHEMA = (
@@ -57,7 +56,9 @@ def _suits_operator(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropou
             return False
         if torch.is_grad_enabled() and tensor.requires_grad:
             return False
-    if dropout_p != 0 or _is_exporting() or not q.ndim == k.ndim == v.ndim == 4:
+    # Up to torch 2.11, is_exporting() is true under any compile.
+    exporting = getattr(torch.compiler, "_is_exporting_flag", False)
+    if dropout_p != 0 or exporting or not q.ndim == k.ndim == v.ndim == 4:
         return False
     return q.shape[0] == k.shape[0] == v.shape[0] and q.shape[1] >= k.shape[1]
 

@@ -11,6 +11,7 @@ BACKENDS = (
     "flash",
     "xformers",
     "cudnn",
+    "cudnn_fp16",
     "sage3",
     "sage_fp16_cuda",
     "sage_fp16_triton",

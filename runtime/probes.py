@@ -19,7 +19,7 @@ from .reference import error_against_float64
 from .samples import Shape, random_call
 from .signature import Arguments, describe, describe_device
 
-BASIC = Shape("fp16 with head_dim 128", 1, 2, 2, 256, 256, 128)
+BASIC = Shape("head_dim 128", 1, 2, 2, 256, 256, 128)
 OTHERS = (
     Shape("bf16 with head_dim 64", 2, 2, 2, 200, 384, 64, "bfloat16"),
     Shape("causal grouped heads", 1, 4, 2, 256, 256, 128, mask="causal"),
@@ -48,9 +48,15 @@ def _error(kernel: Kernel, call: Arguments) -> float:
     return error_against_float64(out, call)
 
 
+def _sample(kernel: Kernel, shape: Shape, device: torch.device, seed: int) -> Arguments:
+    if shape.dtype not in kernel.support.dtypes:
+        shape = replace(shape, dtype=kernel.support.dtypes[0])
+    return random_call(shape, device, seed)
+
+
 def _errors(kernel: Kernel, device: torch.device) -> Iterator[float]:
     for seed, shape in enumerate((BASIC, *OTHERS)):
-        call = random_call(shape, device, seed)
+        call = _sample(kernel, shape, device, seed)
         if not kernel.refusals(describe(call)):
             error = _error(kernel, call)
             if not error <= kernel.tolerance:
@@ -101,9 +107,9 @@ def examine(kernel: Kernel, device: torch.device) -> tuple[str, Traits]:
     errors = list(_errors(kernel, device))
     if not errors:
         raise RuntimeError(f"it takes none of the test calls on {describe_device(device).name}")
-    call = random_call(BASIC, device, seed=10)
+    call = _sample(kernel, BASIC, device, seed=10)
     traits = Traits(
-        masks_key_tail=_error(kernel, random_call(RAGGED, device, seed=11)) <= kernel.tolerance,
+        masks_key_tail=_error(kernel, _sample(kernel, RAGGED, device, seed=11)) <= kernel.tolerance,
         keeps_inputs=_keeps_inputs(kernel, call),
         follows_stream=_follows_stream(kernel, call),
         repairable=kernel.lossy and _repairable(call),

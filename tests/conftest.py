@@ -3,7 +3,6 @@ from dataclasses import asdict
 
 import pytest
 import torch
-
 from support import pack
 
 if not torch.cuda.is_available():

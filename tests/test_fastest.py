@@ -16,7 +16,6 @@ from attention_router.runtime import (
 )
 from attention_router.runtime.host import HOST
 from attention_router.runtime.samples import Shape
-
 from support import calls
 from support.faulty import Timed, Unwritten
 

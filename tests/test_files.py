@@ -7,7 +7,6 @@ import pytest
 import torch
 from attention_router.runtime import capture, replay, settings, storage
 from attention_router.runtime.settings import Settings
-
 from support import calls, faulty, pack
 
 CLEAN = (

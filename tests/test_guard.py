@@ -8,7 +8,6 @@ import weakref
 import pytest
 import torch
 from attention_router.runtime import demotions, fault_flags, faults, ledger, plans, settings
-
 from support import calls, faulty, pack
 
 

@@ -10,7 +10,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from attention_router.runtime import lifecycle
-
 from support import calls, pack
 from support.calls import NATIVE
 

@@ -10,7 +10,6 @@ from attention_router.kernels.registry import KERNELS
 from attention_router.kernels.signature import Device, Signature
 from attention_router.runtime import backends, names, settings
 from attention_router.runtime.host import HOST
-
 from support import calls
 
 FIRST = sage.Build("1.0.6", 1)

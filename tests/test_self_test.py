@@ -3,7 +3,6 @@
 import pytest
 import torch
 from attention_router.runtime import backends, identity, signature
-
 from support import calls, faulty
 
 

@@ -9,10 +9,9 @@ import torch
 import torch.nn.functional as F
 from attention_router.kernels import sdpa
 from attention_router.runtime import settings
-from torch.nn.attention import SDPBackend, sdpa_kernel
-
 from support import calls, faulty, random_calls
 from support.calls import NATIVE
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 @pytest.fixture(params=["cpu", "described GPU"])

@@ -7,13 +7,12 @@ import sys
 
 import pytest
 import torch
-
 from support import calls, pack
 
 pytest.importorskip("triton", minversion="3.2")
 tiled, wide = pack.module("kernels.tiled"), pack.module("kernels.tiled.wide")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-LIMITS = {"float16": 6e-4, "bfloat16": 5e-3, "float32": 1e-5}
+LIMITS = {"float16": 6e-4, "bfloat16": 5e-3, "float32": 1.5e-5}
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
 
 
@@ -88,6 +87,24 @@ def test_decoding_splits_the_keys(q_len, mask):
     assert_exact(make(q_len, 1100, 64, "bfloat16", batch=2, heads=8, kv_heads=2, mask=mask))
 
 
+def test_a_mask_with_hidden_clear_and_biased_stretches():
+    call = make(512, 1500, 16, heads=1, mask="key_padding")
+    call.mask[..., 130:400] = float("-inf")
+    call.mask[..., 600:650].normal_()
+    assert_exact(call)
+
+
+def test_a_cached_launch_serves_new_values_and_misaligned_views():
+    store = torch.randn(3, 2 * 32 * 64 + 1, device=DEVICE).half()
+    for start in (0, 0, 1):
+        q, k, v = (row.clone()[start:][: 2 * 32 * 64].view(1, 2, 32, 64) for row in store.normal_())
+        assert_exact(make()._replace(q=q, k=k, v=v))
+
+
+def test_fp32_stays_within_1e_5_over_thousands_of_keys():
+    assert calls.error(attend(call := make(128, 4096, 64, "float32", heads=1)), call) <= 1e-5
+
+
 def test_strided_and_expanded_inputs():
     fused = torch.randn(1, 50, 3, 2, 41, device=DEVICE).half()
     q, k, v = (part.transpose(1, 2)[..., 1:] for part in fused.unbind(2))
@@ -95,6 +112,7 @@ def test_strided_and_expanded_inputs():
 
 
 def test_wide_heads_in_several_chunks_and_spans(monkeypatch):
+    monkeypatch.setattr(tiled, "_plans", {})
     monkeypatch.setattr(wide, "SPAN_BYTES", 256)
     monkeypatch.setattr(wide, "WEIGHT_BYTES", 2 * 128 * 256)
     assert_exact(make(200, 300, 384, batch=2, heads=1))

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .launch import jit
-from .mask_survey import CLEAR, MIXED, hiding_level, next_run
+from .mask_survey import HIDDEN, hiding_level, longest_clear_run, next_run
 from .primitives import (
     LOG2_E,
     as_bias,
@@ -169,15 +169,18 @@ def flash_kernel(
             survey = side + batch * survey_batch + tl.program_id(1) * survey_head
             survey += row_block * survey_row
             level = hiding_level(survey, whole // KEYS)
+            # Two attention loops inside one while would make ptxas serialise the matrix units.
+            clear_from, clear_to = longest_clear_run(survey, whole // KEYS, level)
+            acc, total, peak = _attend_keys(
+                acc, total, peak, queries, k_start, v_start, bias, k_token * UNIT, v_token * UNIT,
+                positions, clear_from * KEYS, clear_to * KEYS, scale, HEAD_DIM, KEYS, 0, False,
+                False)
             while first < whole:
                 kind, end = next_run(survey, first // KEYS, whole // KEYS, level)
+                done = (kind == HIDDEN) | (first >= clear_from * KEYS) & (first < clear_to * KEYS)
                 acc, total, peak = _attend_keys(
                     acc, total, peak, queries, k_start, v_start, bias, k_token * UNIT,
-                    v_token * UNIT, positions, first, tl.where(kind == CLEAR, end * KEYS, first),
-                    scale, HEAD_DIM, KEYS, 0, False, False)
-                acc, total, peak = _attend_keys(
-                    acc, total, peak, queries, k_start, v_start, bias, k_token * UNIT,
-                    v_token * UNIT, positions, first, tl.where(kind == MIXED, end * KEYS, first),
+                    v_token * UNIT, positions, first, tl.where(done, first, end * KEYS),
                     scale, HEAD_DIM, KEYS, MASK, False, False)
                 first = end * KEYS
         else:
@@ -206,8 +209,8 @@ def flash_kernel(
 
 @jit
 def merge_kernel(
-    partials: tl.tensor,
     out: tl.tensor,
+    partials: tl.tensor,
     out_batch: tl.int64,
     out_head: tl.int64,
     out_token: tl.int64,

@@ -4,9 +4,12 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+Launch = Callable[..., None]  # takes the kernel's tensors
 
 
 class Tiles(NamedTuple):
@@ -28,25 +31,39 @@ def ceil_div(size: int, block: int) -> int:
     return -(-size // block)
 
 
-_compiled: dict[tuple[object, ...], tuple[Any, bool]] = {}
+_compiled: dict[tuple[object, ...], Any] = {}
 
 
-def launch(
+def bind(
     kernel: Any,
     grid: tuple[int, int, int],
     tiles: Tiles,
-    tensors: tuple[Tensor, ...],
+    like: tuple[Tensor | torch.dtype, ...],
     numbers: tuple[float, ...],
     constants: tuple[object, ...],
-) -> None:
-    """Arguments are in the kernel's order, and every tensor is aligned to 16 bytes."""
-    key = (id(kernel), tensors[0].get_device(), tiles, constants, *[t.dtype for t in tensors])
-    known = _compiled.get(key)
-    if known is not None:
-        compiled, takes_constants = known
-        compiled[grid](*tensors, *numbers, *(constants if takes_constants else ()))
-        return
-    arguments = (*tensors, *numbers, *constants)
-    compiled = kernel[grid](*arguments, num_warps=tiles.warps, num_stages=tiles.stages)
-    if compiled is not None:  # the interpreter compiles nothing
-        _compiled[key] = compiled, len(compiled.src.signature) == len(arguments)
+) -> Launch:
+    """Fixes all but the tensors, which must be aligned to 16 bytes. `like` starts with a tensor."""
+    if not isinstance(kernel, triton.JITFunction):  # the interpreter
+        return lambda *tensors: kernel[grid](*tensors, *numbers, *constants)
+    dtypes = [item.dtype if isinstance(item, Tensor) else item for item in like]
+    device = like[0].get_device() if isinstance(like[0], Tensor) else -1
+    key = (id(kernel), device, tiles, constants, *dtypes)
+    if key not in _compiled:
+        options = {"grid": grid, "num_warps": tiles.warps, "num_stages": tiles.stages}
+        _compiled[key] = kernel.warmup(*dtypes, *numbers, *constants, **options)
+    return _launcher(_compiled[key], grid, device, len(like), numbers, constants)
+
+
+def _launcher(
+    compiled: Any,
+    grid: tuple[int, int, int],
+    device: int,
+    tensor_count: int,
+    numbers: tuple[float, ...],
+    constants: tuple[object, ...],
+) -> Launch:
+    takes_constants = len(compiled.src.signature) > tensor_count + len(numbers)  # from Triton 3.3
+    rest = numbers + constants if takes_constants else numbers
+    run, stream_of, address = compiled[grid], torch._C._cuda_getCurrentRawStream, Tensor.data_ptr
+    # Given a tensor in place of its address, Triton asks the driver about it on every launch.
+    return lambda *tensors: run(*map(address, tensors), *rest, stream=stream_of(device))

@@ -3,9 +3,8 @@
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from .launch import Tiles, ceil_div, jit, launch
+from .launch import Launch, Tiles, bind, ceil_div, jit
 from .operands import DENSE_MASK, Operands
 from .primitives import as_bias
 
@@ -73,25 +72,42 @@ def next_run(
     return kind, tl.minimum(end, blocks)
 
 
-def survey_mask(operands: Operands, tiles: Tiles) -> tuple[Tensor, tuple[int, int, int]]:
-    """Three figures for each whole block of keys, and their batch, head and row strides."""
+@triton.jit
+def longest_clear_run(
+    survey: tl.tensor, blocks: tl.tensor, level: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    first, start, best_from, best_to = blocks * 0, blocks * 0, blocks * 0, blocks * 0
+    while first < blocks:
+        kind, end = next_run(survey, first, blocks, level)
+        start = tl.where(kind == CLEAR, start, end)
+        longer = end - start > best_to - best_from
+        best_from, best_to = tl.where(longer, start, best_from), tl.where(longer, end, best_to)
+        first = end
+    return best_from, best_to
+
+
+def plan_survey(operands: Operands, tiles: Tiles) -> tuple[Launch, int, tuple[int, int, int]]:
+    """It writes three figures for each whole block of keys. Also their count and strides."""
     mask = operands.tensors[4]
     batch, heads, rows, keys = mask.shape
     row_blocks, key_blocks = ceil_div(rows, tiles.rows), keys // tiles.keys
     entries = batch * heads * row_blocks * key_blocks
-    survey = mask.new_empty(entries * 3, dtype=torch.float32)
-    launch(
+    launch = bind(
         survey_kernel,
         (entries, 1, 1),
         Tiles(0, 0, warps=4, stages=1),
-        (mask, survey),
+        (mask, torch.float32),
         (*operands.strides[12:], heads, rows, row_blocks, key_blocks),
         (operands.mask_unit, tiles.rows if operands.mask_kind == DENSE_MASK else 1, tiles.keys),
     )
     by_row = key_blocks * 3
     by_head = by_row * row_blocks
-    return survey, (
-        by_head * heads if batch > 1 else 0,
-        by_head if heads > 1 else 0,
-        by_row if row_blocks > 1 else 0,
+    return (
+        launch,
+        entries * 3,
+        (
+            by_head * heads if batch > 1 else 0,
+            by_head if heads > 1 else 0,
+            by_row if row_blocks > 1 else 0,
+        ),
     )

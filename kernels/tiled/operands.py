@@ -45,8 +45,6 @@ def prepare(q: Tensor, k: Tensor, v: Tensor, out: Tensor, mask: Tensor | None) -
     if mask.shape[3] != k.shape[2]:
         mask = mask.expand(*mask.shape[:3], k.shape[2])
     mask = _readable(mask)
-    if mask.dtype == torch.bool:
-        mask = mask.view(torch.uint8)
     by_axis = zip(mask.shape[:3], mask.stride(), strict=False)
     mask_strides, mask_unit = _in_units([stride if size > 1 else 0 for size, stride in by_axis])
     kind = DENSE_MASK if mask.shape[2] > 1 else KEY_MASK

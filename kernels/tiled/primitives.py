@@ -12,9 +12,10 @@ def product(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
     if a.dtype == tl.float32:
         a_high = a.to(tl.bfloat16)
         b_high = b.to(tl.bfloat16)
-        acc = tl.dot((a - a_high.to(tl.float32)).to(tl.bfloat16), b_high, acc)
-        acc = tl.dot(a_high, (b - b_high.to(tl.float32)).to(tl.bfloat16), acc)
-        acc = tl.dot(a_high, b_high, acc)
+        part = tl.dot((a - a_high.to(tl.float32)).to(tl.bfloat16), b_high)
+        part = tl.dot(a_high, (b - b_high.to(tl.float32)).to(tl.bfloat16), part)
+        # Tensor cores truncate as they add, which over thousands of keys would double the error.
+        acc += tl.dot(a_high, b_high, part)
     else:
         acc = tl.dot(a, b, acc)
     return acc

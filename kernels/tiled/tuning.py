@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from triton.runtime.errors import OutOfResources
 
-from .launch import Tiles
+from .launch import Launch, Tiles
 
 Choice = TypeVar("Choice")
 SMALLEST = Tiles(16, 16, warps=2, stages=1)
@@ -35,15 +35,16 @@ def flash_tiles(chip: Chip, purpose: str, width: int, size: int, mask_bytes: int
     elif purpose == "repair":
         # Nearly every program only reads its tile and leaves, so many must fit on a processor.
         best = Tiles(64 if row_bytes <= 512 else 32, 32 if row_bytes <= 256 else 16, 4, 1)
+    elif chip.arch == 90 and size == 4:
+        best = (
+            Tiles(128, 64, 8, 2 if mask_bytes else 3)
+            if width <= 64
+            else Tiles(64, 32, 4, 2 if width <= 128 else 1)
+        )
+    elif chip.arch == 90 and width <= 128:
+        best = Tiles(128, 128 if width == 128 and not mask_bytes else 64, 8, 3)
     elif chip.arch == 90:
-        if size == 4:
-            best = (
-                Tiles(128, 64, 8, 2) if width <= 64 else Tiles(64, 32, 4, 2 if width <= 128 else 1)
-            )
-        elif width <= 128:
-            best = Tiles(128, 64, 8, 3)
-        else:
-            best = Tiles(128, 32, 8, 2)
+        best = Tiles(128, 32, 8, 2)
     elif row_bytes <= 256 and size == 2:
         best = Tiles(128, 32 if mask_bytes else 64, 4 if width <= 64 else 8, 2)
     else:
@@ -52,7 +53,7 @@ def flash_tiles(chip: Chip, purpose: str, width: int, size: int, mask_bytes: int
             if row_bytes <= 256 or (size == 2 and not mask_bytes)
             else Tiles(32, 16, 4, 2)
         )
-    return [best, Tiles(32, 32, 4, 1), SMALLEST]
+    return [best, best._replace(stages=max(1, best.stages - 1)), Tiles(32, 32, 4, 1), SMALLEST]
 
 
 @cache
@@ -67,11 +68,11 @@ def wide_tiles(chip: Chip, size: int, head_dim: int) -> list[tuple[Tiles, Tiles]
     return [(Tiles(128, 128, 8, 3, depth=32), Tiles(128, 32, 4, 3, depth=128)), modest]
 
 
-def with_tiles_that_fit(run: Callable[[Choice], None], choices: Sequence[Choice]) -> None:
+def with_tiles_that_fit(plan: Callable[[Choice], Launch], choices: Sequence[Choice]) -> Launch:
     """Triton releases differ in the shared memory that they allocate for the same tiles."""
     for choice in choices[:-1]:
         try:
-            return run(choice)
+            return plan(choice)
         except OutOfResources:
             continue
-    return run(choices[-1])
+    return plan(choices[-1])

@@ -17,10 +17,9 @@ from attention_router.runtime import (
     settings,
     timing,
 )
-from torch.nn.attention import SDPBackend, sdpa_kernel
-
 from support import calls, pack, random_calls
 from support.calls import NATIVE
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 MIB = 2**20
 COMFY_ORDER = [

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-
 from support import graphs, server
 from support.graphs import link, sampler, select
 

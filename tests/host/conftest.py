@@ -1,5 +1,4 @@
 import pytest
-
 from support import server as servers
 
 NO_HOST = "no ComfyUI checkout in COMFYUI_PATH or under ~/.cache/attention-router/hosts/"

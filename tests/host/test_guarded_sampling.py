@@ -4,7 +4,6 @@ import time
 
 import pytest
 import torch
-
 from support import graphs
 from support.graphs import link, sampler, script, select
 from support.server import Server

@@ -3,7 +3,6 @@
 import json
 
 import pytest
-
 from support import graphs, pack
 from support.graphs import link, sampler, script, select
 from support.server import Server

@@ -1,7 +1,6 @@
 import json
 
 import pytest
-
 from support import graphs, pack
 
 SETTINGS = "/attention_router/settings"

@@ -1,7 +1,6 @@
 """The selector in a real ComfyUI: field case 21, and what each kind of link governs."""
 
 import pytest
-
 from support import graphs
 from support.graphs import link, sampler, script, select
 from support.server import PromptFailed

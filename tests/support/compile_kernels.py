@@ -15,7 +15,7 @@ from . import pack
 pack.load()
 
 from attention_router.kernels import tiled  # noqa: E402
-from attention_router.kernels.tiled import flash, mask_survey, tuning, wide  # noqa: E402
+from attention_router.kernels.tiled import launch, tuning  # noqa: E402
 
 HALF, BRAIN, FULL = torch.float16, torch.bfloat16, torch.float32
 # name: heads, kv_heads, q_len, kv_len, head_dim, dtype, mask shape, mask dtype, causal
@@ -52,16 +52,18 @@ class AbsentGpu:
 
 
 def compile_only(arch, on_compiled):
-    def launch(kernel, grid, tiles, tensors, numbers, constants):
-        options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
-        on_compiled(kernel.warmup(*tensors, *numbers, *constants, grid=grid, **options))
+    def launcher(compiled, *_):
+        on_compiled(compiled)
+        return lambda *tensors: None
 
     triton.runtime.driver.set_active(AbsentGpu(arch))
-    flash.launch = wide.launch = mask_survey.launch = launch
+    launch._launcher = launcher
     tiled.chip_of = lambda device: tuning.Chip(arch, 100)
 
 
 def call(name, heads, kv_heads, q_len, kv_len, head_dim, dtype, mask_shape, mask_dtype, causal):
+    tiled._plans.clear()
+    launch._compiled.clear()  # so that Triton itself decides what is a new variant
     q = torch.empty(1, heads, q_len, head_dim, dtype=dtype)
     k = torch.empty(1, kv_heads, kv_len, head_dim, dtype=dtype)
     mask = torch.empty(mask_shape, dtype=mask_dtype) if mask_shape else None
