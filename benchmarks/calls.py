@@ -118,7 +118,7 @@ def _measure(shape: Any, libraries: dict[str, Any]) -> dict[str, Any]:
     for name in ROUTED:  # past the dense checks of a shape's first calls
         for _ in range(3 if shape.q_len > 20000 else 20):
             runs[name]()
-    times = race(runs)
+    times = race(runs, 0.1 if shape.q_len == shape.kv_len > 20000 else 0.03)
     for row in ledger.current().rows():
         ran[row.route.requested] = row.route.backend
     scratch = {name: timing.scratch_mib(run, DEVICE) for name, run in runs.items()}
@@ -135,7 +135,7 @@ def _rival(row: dict[str, Any]) -> str:
 
 
 def _speed_ups(rows: list[dict[str, Any]]) -> dict[str, float]:
-    """Geometric means over ComfyUI's order. A peer that refuses a row counts as that order there."""
+    """Geometric means over ComfyUI's order, which stands in where a peer refuses a row."""
     base = [row["ms"] for row in rows if row["ms"]["ComfyUI order"] >= 0.1] or [rows[0]["ms"]]
     names = dict.fromkeys(name for ms in base for name in ms)
     gains = {

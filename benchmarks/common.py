@@ -22,7 +22,7 @@ table = pack.module("runtime.rendering").Plain().table
 
 
 def race(runs: Mapping[str, Callable[[], object]], batch_seconds: float = 0.03) -> dict[str, float]:
-    """Median milliseconds of five batches each, taken in turns so that heat and clocks hit all alike."""
+    """Median milliseconds of five batches, taken in turns so that heat hits all alike."""
     repeats = {
         name: timing.repeats_for(timing.seconds_per_call(run, DEVICE, 1), batch_seconds)
         for name, run in runs.items()

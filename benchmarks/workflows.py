@@ -96,7 +96,7 @@ def _generate(stock: Any, routed: Any) -> Figures:
     _token_seconds(stock, 2)
     seen["stock"].append(_token_seconds(stock, 64))
     stock.run({"edit": graphs.script(REMOVE_CUDNN), "out": graphs.inspect("edit")})
-    for round_ in range(6):
+    for round_ in range(13):
         for name, comfy in (
             ("cuDNN removed by hand", stock),
             ("auto", routed),

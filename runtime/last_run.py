@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from dataclasses import asdict
 
 from . import ledger
@@ -10,6 +11,7 @@ from .storage import Cache
 
 MOST_SHAPES = 12
 STORED = Cache("last-run.json")
+_timer: threading.Timer | None = None
 
 
 def _from_ledger() -> list[Shape]:
@@ -28,10 +30,18 @@ def _from_ledger() -> list[Shape]:
     return list(shapes)[:MOST_SHAPES]
 
 
-def save() -> None:
+def _save() -> None:
     listed = [asdict(shape) for shape in _from_ledger()]
     if listed and listed != STORED.entries().get("shapes"):
         STORED.put("shapes", listed)
+
+
+def save_soon() -> None:
+    """Off the prompt's own thread, and at most once a second."""
+    global _timer
+    if _timer is None or not _timer.is_alive():
+        _timer = threading.Timer(1.0, _save)
+        _timer.start()
 
 
 def shapes() -> list[Shape]:

@@ -41,12 +41,12 @@ def _note_misfit(hook: Hook, error: Exception) -> None:
     note(Finding(f"hook-skipped:{hook.name}", "warning", summary, fix, detail=brief(error)))
 
 
-def recheck(thorough: bool) -> None:
+def recheck() -> None:
     with _lock:
         for hook in HOOKS:
             try:
                 if hook.active:
-                    hook.recheck(thorough)
+                    hook.recheck()
             except Exception as error:
                 if is_cancellation(error):
                     raise
@@ -74,7 +74,7 @@ def install() -> None:
         note(Finding("switched-off", "info", summary, "Remove that variable and restart."))
         return
     with _lock:
-        recheck(True)
+        recheck()
         for hook in HOOKS:
             if hook.active or (hook.needs and "comfy.ops" not in sys.modules):
                 continue

@@ -24,6 +24,7 @@ OTHERS = (
     Shape("bf16 with head_dim 64", 2, 2, 2, 200, 384, 64, "bfloat16"),
     Shape("causal grouped heads", 1, 4, 2, 256, 256, 128, mask="causal"),
     Shape("a key mask", 1, 2, 2, 256, 256, 128, mask="key_padding"),
+    Shape("a dense mask", 1, 2, 2, 512, 512, 128, mask="causal_additive"),
 )
 RAGGED = replace(BASIC, kv_len=77)
 STREAM_DELAY_CYCLES = 100_000_000

@@ -31,6 +31,7 @@ ROUNDS = 5
 BATCH_SECONDS = 0.005
 HOPELESS = 1.5
 TIE = 1.02
+GUARD_MS = 0.005  # what the guard adds to a call beyond the part that is timed
 
 Timings = dict[str, float | None]  # milliseconds; None for a backend that failed or was too lossy
 Runner = Callable[[Arguments], Tensor]
@@ -56,7 +57,9 @@ def stored(key: str) -> Timings | None:
 
 def quickest(timings: Mapping[str, float | None]) -> str:
     """Ties go to the more exact backend, and then to torch's own."""
-    times = {name: ms for name, ms in timings.items() if ms is not None}
+    times = {
+        name: ms + GUARD_MS * (name != "sdpa") for name, ms in timings.items() if ms is not None
+    }
 
     def preference(name: str) -> tuple[int, bool, float]:
         bits = KERNELS[name].bits if name in KERNELS else 16 if name == "sdpa" else 0

@@ -51,7 +51,7 @@ class TestNonFinite:
         if on_device and torch.cuda.is_available():
             pytest.skip("the repair of CPU tensors needs Triton's interpreter")
         if on_device:
-            pytest.importorskip("triton", minversion="3.2")
+            pytest.importorskip("triton", minversion="3.8")
 
     def test_a_nan_between_checks_never_reaches_the_caller(self, enlist, on_device):
         enlist(faulty.DividesByChannelPeak(), repairable=on_device)

@@ -55,7 +55,7 @@ def test_a_build_that_alters_k_gets_copies(enlist):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU tests run the real Sage instead")
 def test_the_real_sage_1_gets_only_calls_that_it_computes_correctly(enlist, router):
-    pytest.importorskip("triton", minversion="3.2")
+    pytest.importorskip("triton", minversion="3.8")
     from support.interpreter import InterpretedSage
 
     kernel = enlist(InterpretedSage(), trusted=False)

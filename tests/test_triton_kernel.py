@@ -9,7 +9,7 @@ import pytest
 import torch
 from support import calls, pack
 
-pytest.importorskip("triton", minversion="3.2")
+pytest.importorskip("triton")
 tiled, wide = pack.module("kernels.tiled"), pack.module("kernels.tiled.wide")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LIMITS = {"float16": 6e-4, "bfloat16": 5e-3, "float32": 1.5e-5}
@@ -17,8 +17,9 @@ SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
 
 
 @pytest.fixture(autouse=True)
-def interpreter_knows_bfloat16(monkeypatch):
-    if DEVICE == "cpu":
+def interpreter_knows_bfloat16(monkeypatch, request):
+    if DEVICE == "cpu" and "arch" not in request.fixturenames:
+        pytest.importorskip("triton", minversion="3.8")
         from support.interpreter import teach_bfloat16
 
         teach_bfloat16(monkeypatch)
@@ -130,6 +131,8 @@ def test_repair_recomputes_only_tiles_that_are_not_finite():
 
 @pytest.mark.parametrize("arch", SHARED_KIB)
 def test_it_compiles_for_each_gpu_within_its_shared_memory_and_once_for_all_lengths(arch):
+    if arch >= 100:
+        pytest.importorskip("triton", minversion="3.3")
     done = subprocess.run(
         [sys.executable, "-m", "support.compile_kernels", str(arch)],
         cwd=pack.ROOT / "tests",

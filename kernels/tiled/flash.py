@@ -1,6 +1,7 @@
 """Sizes and launches the flash-style kernel, for heads of up to 256 channels."""
 
 import torch
+import triton
 from torch import Tensor
 
 from .flash_kernel import flash_kernel, merge_kernel
@@ -13,6 +14,8 @@ DECODE_ROWS = 64  # up to this many rows for each key head are packed into share
 MOST_SPLITS = 32
 FEWEST_KEYS_PER_SPLIT = 256
 SURVEY_FROM = 512  # with fewer queries or keys, the survey's launch costs more than it saves
+# Before 3.2, compiling the loop that skips blocks can abort the process.
+CAN_SKIP = not triton.__version__.startswith(("2.", "3.0.", "3.1."))
 SMALL = Tiles(0, 0, warps=4, stages=1)
 
 
@@ -64,7 +67,7 @@ def plan_flash(
             merge = bind(
                 merge_kernel, (q_len, heads, batch), SMALL, (out, torch.float32), numbers, constants
             )
-        elif mask_kind and not repairing and min(q_len, kv_len) >= SURVEY_FROM:
+        elif mask_kind and CAN_SKIP and not repairing and min(q_len, kv_len) >= SURVEY_FROM:
             mode = "skip"
             survey, side_size, survey_strides = plan_survey(operands, tiles)
         side_type = torch.float32 if side_size else torch.int32 if repairing else q.dtype
@@ -79,7 +82,7 @@ def plan_flash(
         )
         return _launches(kernel, side_size, survey, merge)
 
-    purpose = "repair" if repairing else "decode" if decoding else "bulk"
+    purpose = "repair" if repairing else "decode" if decoding else "masked" if mask_kind else "bulk"
     mask_bytes = mask.element_size() if mask_kind > KEY_MASK else 0
     return with_tiles_that_fit(
         plan, flash_tiles(chip, purpose, width, q.element_size(), mask_bytes)

@@ -41,8 +41,14 @@ def flash_tiles(chip: Chip, purpose: str, width: int, size: int, mask_bytes: int
             if width <= 64
             else Tiles(64, 32, 4, 2 if width <= 128 else 1)
         )
-    elif chip.arch == 90 and width <= 128:
-        best = Tiles(128, 128 if width == 128 and not mask_bytes else 64, 8, 3)
+    elif chip.arch == 90 and width < 128:
+        best = Tiles(128, 64, 8, 3)
+    elif chip.arch == 90 and width == 128:
+        best = (
+            Tiles(64, 64, 4, 2 if mask_bytes else 3)
+            if purpose == "masked"
+            else Tiles(128, 128, 8, 3)
+        )
     elif chip.arch == 90:
         best = Tiles(128, 32, 8, 2)
     elif row_bytes <= 256 and size == 2:

@@ -23,8 +23,8 @@ class Hook:
     def undo(self) -> None:
         raise NotImplementedError
 
-    def recheck(self, thorough: bool) -> None:
-        """Called before each node and each step; `thorough` once for each prompt."""
+    def recheck(self) -> None:
+        """Called before each node and each step."""
 
     def report_takeover(self, pack: str) -> None:
         summary = f"{pack} replaced {self.name} with a function that fails on some calls."

@@ -48,7 +48,7 @@ class ComfyOps(Hook):
         self.ours = self.accepted = scaled_dot_product_attention
         setattr(self.module, NAME, self.ours)
 
-    def recheck(self, thorough: bool) -> None:
+    def recheck(self) -> None:
         found = getattr(self.module, NAME)
         if found is self.accepted or found is self.ours:
             return

@@ -45,7 +45,7 @@ class Cudnn(Hook):
         listed[:] = [backend for backend in listed if backend != CUDNN]
         return True
 
-    def recheck(self, thorough: bool) -> None:
+    def recheck(self) -> None:
         if self._turn_off():
             summary = "Other code turned cuDNN attention back on. The router turned it off again."
             note(Finding("cudnn-re-enabled", "info", summary))

@@ -35,7 +35,7 @@ class NodeContext(Hook):
     name = "ComfyUI's running node"
     needs = "comfy_execution.utils"
 
-    def __init__(self, recheck_hooks: Callable[[bool], None]) -> None:
+    def __init__(self, recheck_hooks: Callable[[], None]) -> None:
         self.recheck_hooks = recheck_hooks
         self.graph: Graph | None = None
         self.scopes: dict[str, Scope] = {}
@@ -54,10 +54,9 @@ class NodeContext(Hook):
 
     def _enter(self, manager: Any) -> None:
         prompt, node_id = self.progress().dynprompt, str(manager.context.node_id)
-        is_new = self.graph is None or self.graph.prompt is not prompt
-        if is_new or self.graph is None:
+        if self.graph is None or self.graph.prompt is not prompt:
             self.graph = self._begin_prompt(manager.context.prompt_id, prompt)
-        self.recheck_hooks(is_new)
+        self.recheck_hooks()
         if node_id not in self.scopes:
             if len(self.scopes) >= MOST_SCOPES:
                 self.scopes.clear()
@@ -72,7 +71,7 @@ class NodeContext(Hook):
             inside_node.reset(manager.attention_router_token)
             self.running = inside_node.get() or PROCESS
             guard.after_node(left, error)
-            last_run.save()
+            last_run.save_soon()
 
     def install(self) -> None:
         self.progress = importlib.import_module("comfy_execution.progress").get_progress_state

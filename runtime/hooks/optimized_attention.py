@@ -26,19 +26,19 @@ class OptimizedAttention(Hook):
 
     def _hosts_default(self) -> Any:
         """By majority, since a pack that loaded earlier may have replaced it in some modules."""
-        held = [space.get(name) for space in namespaces() for name in NAMES]
+        held = [space.get(name) for space in self._holders() for name in NAMES]
         return Counter(filter(self._is_the_hosts, held)).most_common(1)[0][0]
 
     def install(self) -> None:
         module: Any = sys.modules[self.needs]
-        self.module = module
+        self.module, self.module_count = module, 0
         self.default = self._hosts_default()
         self.ours = routed(module, self.default, self, host_exact=False)
-        self.displaced: list[tuple[dict[str, Any], str, Any]] = []
+        self.displaced: dict[tuple[int, str], tuple[dict[str, Any], Any]] = {}
         self.verdicts: dict[int, tuple[Any, bool]] = {}
         self.chooser, self.our_chooser = getattr(module, CHOOSER), self._routed_chooser(module)
         rebind(CHOOSER, self.chooser, self.our_chooser)
-        self.recheck(True)
+        self.recheck()
 
     def _routed_chooser(self, module: Any) -> Any:
         original = getattr(module, CHOOSER)
@@ -86,31 +86,25 @@ class OptimizedAttention(Hook):
             self.verdicts[id(found)] = found, self._judge(found)
         return self.verdicts[id(found)][1]
 
-    def recheck(self, thorough: bool) -> None:
-        at_source = getattr(self.module, NAMES[0])
-        if not thorough and at_source is self.last_at_source:
-            return
-        holders = set()
-        for namespace in namespaces():
+    def _holders(self) -> list[dict[str, Any]]:
+        if self.module_count != len(sys.modules):  # going through them all takes milliseconds
+            self.module_count = len(sys.modules)
+            self.holders = [
+                space for space in namespaces() if NAMES[0] in space or NAMES[1] in space
+            ]
+        return self.holders
+
+    def recheck(self) -> None:
+        for namespace in self._holders():
             for name in NAMES:
-                found = namespace.get(name)
-                if (
-                    found is not None
-                    and found is not self.ours
-                    and self._is_ours_to_take(found, namespace)
-                ):
-                    self.displaced = [
-                        d for d in self.displaced if d[0] is not namespace or d[1] != name
-                    ]
-                    self.displaced.append((namespace, name, found))
+                found = namespace.get(name, self.ours)
+                if found is not self.ours and self._is_ours_to_take(found, namespace):
+                    self.displaced[id(namespace), name] = namespace, found
                     namespace[name] = self.ours
-                if namespace.get(name) is self.ours:
-                    holders.add(id(namespace))
-        self.last_at_source: Any = getattr(self.module, NAMES[0])
-        self.detail = f"in {len(holders)} modules, over {self.default.__name__}"
+        self.detail = f"over {self.default.__name__}, held by {len(self.holders)} modules"
 
     def undo(self) -> None:
-        for namespace, name, found in self.displaced:
+        for (_, name), (namespace, found) in self.displaced.items():
             if namespace.get(name) is self.ours:
                 namespace[name] = found
         for name in NAMES:  # modules imported since

@@ -44,7 +44,7 @@ class SamplingSteps(Hook):
     name = "ComfyUI's sampling steps"
     needs = "comfy.samplers"
 
-    def __init__(self, recheck_hooks: Callable[[bool], None]) -> None:
+    def __init__(self, recheck_hooks: Callable[[], None]) -> None:
         self.recheck_hooks = recheck_hooks
 
     def install(self) -> None:
@@ -66,7 +66,7 @@ class SamplingSteps(Hook):
             *args: Any,
             **kwargs: Any,
         ) -> Any:
-            self.recheck_hooks(False)  # some packs patch attention as sampling starts
+            self.recheck_hooks()  # some packs patch attention as sampling starts
             where = scope.locate()
             before, where.choice = where.choice, _for_step(where.selected, timestep, model_options)
             try:

@@ -70,7 +70,7 @@ class TorchSdpa(Hook):
 
     def install(self) -> None:
         self.accepted = None
-        self.recheck(True)
+        self.recheck()
 
     def _judge(self, found: Any) -> other_packs.Behaviour:
         self.on_trial = True
@@ -81,7 +81,7 @@ class TorchSdpa(Hook):
         finally:
             self.on_trial = False
 
-    def recheck(self, thorough: bool) -> None:
+    def recheck(self) -> None:
         found = getattr(functional, NAME)
         if found is self.accepted:
             return

@@ -60,7 +60,7 @@ def test_auto_really_runs_sage_and_a_short_call_only_where_the_build_is_right(sa
 
 def test_a_raw_sageattn_is_taken_back(sage):
     F.scaled_dot_product_attention = sage_module.core().sageattn
-    lifecycle.recheck(True)
+    lifecycle.recheck()
     try:
         for call in (make(16, head_dim=512), make(16, dtype="float32")):
             assert torch.equal(calls.run(call), calls.run(call, NATIVE))

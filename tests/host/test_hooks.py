@@ -99,7 +99,8 @@ if hasattr(attention, "AttentionTensorContainer"):
 def test_an_unknown_keyword_leaves_the_call_to_the_host(comfy):
     evaluate(
         comfy,
-        "x = torch.ones(1, 4, 8)\nwith router.use('sdpa'): wan.optimized_attention(x, x, x, 1, window=3)",
+        "x = torch.ones(1, 4, 8)\n"
+        "with router.use('sdpa'): wan.optimized_attention(x, x, x, 1, window=3)",
     )
     (call,) = comfy.report()["calls"]
     assert (call["backend"], call["decided_by"]) == ("comfy", "model")
@@ -115,7 +116,8 @@ def model(x):
     y = wan.optimized_attention(x, x, x, 2, transformer_options={})[None]
     return F.scaled_dot_product_attention(y, y, comfy.ops.scaled_dot_product_attention(y, y, y))
 def small(x):
-    return F.scaled_dot_product_attention(x[None], x[None], comfy.ops.scaled_dot_product_attention(x[None], x[None], x[None]))
+    y = x[None]
+    return F.scaled_dot_product_attention(y, y, comfy.ops.scaled_dot_product_attention(y, y, y))
 x = torch.randn(1, 8, 16)
 compiled = torch.compile(small, backend=backend, fullgraph=True)
 result = [torch.allclose(compiled(x), small(x)) for _ in range(3)] + [len(graphs)]
@@ -129,7 +131,8 @@ def test_uninstall_restores_every_holder_and_install_twice_is_harmless(comfy):
 def holders():
     names = ("optimized_attention", "optimized_attention_masked", "optimized_attention_for_device",
              "scaled_dot_product_attention", "calc_cond_batch")
-    found = [vars(m).get(n) for m in list(sys.modules.values()) for n in names if type(m) is type(sys)]
+    modules = [m for m in list(sys.modules.values()) if type(m) is type(sys)]
+    found = [vars(m).get(n) for m in modules for n in names]
     return sum("custom_nodes" in f.__code__.co_filename for f in found if hasattr(f, "__code__"))
 result = [holders()]
 router.uninstall()
@@ -228,7 +231,8 @@ def test_packs_that_patch_at_load_are_named_whichever_loads_first(newest, tmp_pa
     (tmp_path / "speedy").mkdir()
     (tmp_path / "speedy" / "__init__.py").write_text(source)
     with Server(newest, tmp_path / "base", packs=[tmp_path / "speedy"]) as comfy:
-        call = "x = torch.ones(1, 1, 16, 512); result = F.scaled_dot_product_attention(x, x, x).sum().item()"
+        call = "x = torch.ones(1, 1, 16, 512)\n"
+        call += "result = F.scaled_dot_product_attention(x, x, x).sum().item()"
         assert evaluate(comfy, call) == 16 * 512
         assert summaries(comfy, "hook-taken-back").startswith(
             "speedy (sageattention.core.sageattn)"

@@ -84,7 +84,8 @@ def test_a_node_that_calls_torch_itself_is_governed(comfy, caller):
 
 
 def test_threads_that_a_node_starts_are_governed(comfy):
-    code = f"import threading\ndef work(): {CALL_SDPA}\nt = threading.Thread(target=work); t.start(); t.join()"
+    code = f"import threading\ndef work(): {CALL_SDPA}\n"
+    code += "t = threading.Thread(target=work); t.start(); t.join()"
     graph = {"dit": ("TestDitSettings", {}), "pick": select(link("dit"), "sdpa")}
     comfy.run(graph | {"node": script(code, value=link("pick")), "out": graphs.inspect("node")})
     assert requested(comfy) == {"node": {"sdpa"}}

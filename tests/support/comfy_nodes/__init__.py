@@ -1,6 +1,7 @@
 """Test-only nodes: ComfyUI's own model classes with random weights, and ways to look inside."""
 
 import hashlib
+import itertools
 import textwrap
 import time
 from types import SimpleNamespace
@@ -157,7 +158,7 @@ def TestQwen():
 
 @node((), output=True, value=ANY)
 def TestInspect(value):
-    seen = {"step_seconds": [b - a for a, b in zip(STEP_TIMES, STEP_TIMES[1:], strict=False)]}
+    seen = {"step_seconds": [b - a for a, b in itertools.pairwise(STEP_TIMES)]}
     STEP_TIMES.clear()
     value = value.get("samples", value) if isinstance(value, dict) else value
     if isinstance(value, torch.Tensor):

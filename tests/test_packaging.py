@@ -1,0 +1,81 @@
+"""The pack as pip installs it, and the documents that are generated from its code."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from attention_router.runtime import names
+
+from support import pack
+
+USE = """
+import attention_router, torch, sys
+assert torch.nn.functional.scaled_dot_product_attention is torch._C._nn.scaled_dot_product_attention
+attention_router.install()
+x = torch.ones(1, 2, 8, 16)
+torch.nn.functional.scaled_dot_product_attention(x, x, x)
+print(attention_router.__file__, attention_router.report()["calls"][0]["count"])
+"""
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_it_installs_and_works_outside_a_checkout(tmp_path, way):
+    source, site = pack.copy_to(tmp_path / "source"), tmp_path / "site"
+    pip = [sys.executable, "-m", "pip", "-q"]
+    if way == "wheel":
+        run(*pip, "wheel", "--no-deps", "-w", tmp_path, source)
+        (target,) = tmp_path.glob("attention_router-*.whl")
+    else:
+        identity = ["-c", "user.name=Test", "-c", "user.email=test@example.org"]
+        for words in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "All"]):
+            run("git", *words, cwd=source)
+        target = f"git+{source.as_uri()}"
+    run(*pip, "install", "--no-deps", "--target", site, target)
+    options = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}}
+    assert (
+        run(sys.executable, "-c", USE, **options).strip()
+        == f"{site / 'attention_router' / '__init__.py'} 1"
+    )
+    assert (
+        run(sys.executable, "-m", "attention_router", "--version", **options).strip()
+        == names.VERSION
+    )
+    command = shutil.which("attention-router", path=str(site / "bin"))
+    assert json.loads(run(command, "doctor", "--json", **options))["format"] == 1
+    assert f"attention_router-{names.VERSION}.dist-info" in os.listdir(site)
+    for folder in ("kernels", "runtime", "nodes", "web"):
+        ours, theirs = (
+            {p.relative_to(root) for p in (root / folder).rglob("*.*") if p.suffix != ".pyc"}
+            for root in (source, site / "attention_router")
+        )
+        assert ours == theirs
+
+
+def test_requirements_are_bare_names_that_cannot_pull_in_torch():
+    assert (pack.ROOT / "requirements.txt").read_text().split() == ["packaging", "safetensors"]
+
+
+def test_the_support_table_matches_the_declarations():
+    assert run(sys.executable, pack.ROOT / "scripts" / "support_table.py") in (
+        pack.ROOT / "docs" / "routing.md"
+    ).read_text("utf-8")
+
+
+def test_links_in_the_documents_lead_somewhere():
+    pages = [*pack.ROOT.glob("*.md"), *pack.ROOT.glob("docs/*.md")]
+    links = [
+        (page, link)
+        for page in pages
+        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
+    ]
+    assert links and [link for page, link in links if not (page.parent / link).exists()] == []

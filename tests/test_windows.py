@@ -1,0 +1,180 @@
+"""Windows Python, triton-windows and ptxas.exe under Wine: field cases 23 and 25."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support import pack
+
+BINARIES = Path.home() / ".cache" / "attention-router" / "windows"
+BUNDLED = "Lib/site-packages/triton/backends/nvidia/bin/ptxas.exe"
+pytestmark = pytest.mark.skipif(
+    not (shutil.which("wine") and (BINARIES / "complete").exists()),
+    reason="it needs Wine, and the programs that .ci/windows-binaries downloads",
+)
+COMPILE = """
+import importlib.util, sys
+spec = importlib.util.spec_from_file_location("attention_router", sys.argv[1] + "/__init__.py")
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules[spec.name])
+import triton.compiler
+if sys.argv[2] == "with the pack":
+    from attention_router.runtime.hooks.ptxas_variables import PtxasVariables
+    PtxasVariables().install()
+from attention_router.runtime.doctor import triton_stages
+triton_stages._ptxas(86)
+print("compiled")
+"""
+
+
+def windows_path(path):
+    return "Z:" + str(path).replace("/", "\\")
+
+
+class Portable:
+    """A python_embeded folder of links, so that a test can break it."""
+
+    def __init__(self, folder, triton, prefix):
+        self.folder, self.home, self.prefix = folder, folder / "python_embeded", prefix
+        packages = self.home / "Lib" / "site-packages"
+        shutil.copytree(BINARIES / "python", self.home, copy_function=os.symlink)
+        shutil.copytree(BINARIES / triton, packages, copy_function=os.symlink, dirs_exist_ok=True)
+        # Wine 8 crashes in _wmi, and sets ProgramFiles itself.
+        (packages / "sitecustomize.py").write_text(
+            "import os, sys\nsys.modules['_wmi'] = None\n"
+            f"os.environ['PROGRAMFILES'] = {windows_path(folder)!r}\n"
+        )
+        self.variables = {"TRITON_CACHE_DIR": "C:\\" + folder.name[-12:], "PROMPT": "$P$G"}
+
+    def wine(self, program, *words):
+        basics = {"HOME": str(self.folder), "PATH": os.environ["PATH"], "LANG": "C.UTF-8"}
+        environment = {
+            **basics,
+            "WINEPREFIX": str(self.prefix),
+            "WINEDEBUG": "-all",
+            **self.variables,
+        }
+        # Files, not pipes: Wine's services would hold a pipe open.
+        with open(self.folder / "out", "w+") as out, open(self.folder / "err", "w+") as err:
+            command = ["wine", str(program), *words]
+            code = subprocess.call(
+                command,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+                cwd=self.folder,
+            )
+        texts = ((self.folder / name).read_text(errors="replace") for name in ("out", "err"))
+        return subprocess.CompletedProcess(command, code, *texts)
+
+    def python(self, *words):
+        return self.wine(self.home / "python.exe", "-B", *words)
+
+    def doctor(self):
+        printed = self.python(windows_path(pack.ROOT), "doctor", "--json")
+        assert printed.stdout.startswith("{"), printed.stderr
+        report = json.loads(printed.stdout)
+        return report, {finding["id"]: finding for finding in report["findings"]}
+
+    def break_bundled_ptxas(self):
+        (self.folder / "dies.c").write_text("int main(void) { return (int)0xC0000142; }")
+        self.wine(
+            self.home / "Lib/site-packages/triton/runtime/tcc/tcc.exe", "dies.c", "-o", "dies.exe"
+        )
+        (self.home / BUNDLED).unlink()
+        shutil.copy(self.folder / "dies.exe", self.home / BUNDLED)
+
+    def install_toolkits(self):
+        """Each pair of folders holds one real ptxas: CUDA 12.8's, or 13.1's."""
+        twelve = BINARIES / "triton-3.6" / BUNDLED.removeprefix("Lib/site-packages/")
+        thirteen = next((BINARIES / "cuda-13").rglob("ptxas.exe"))
+        for version, program in {
+            "12.8": twelve,
+            "12.9": twelve,
+            "13.0": thirteen,
+            "13.1": thirteen,
+        }.items():
+            tools = self.folder / "NVIDIA GPU Computing Toolkit" / "CUDA" / f"v{version}" / "bin"
+            tools.mkdir(parents=True)
+            (tools / "ptxas.exe").symlink_to(program)
+        self.variables |= {"WINEPATH": windows_path(tools), "CUDA_PATH": windows_path(tools.parent)}
+
+
+@pytest.fixture(scope="module")
+def prefix(tmp_path_factory):
+    return tmp_path_factory.mktemp("wine")
+
+
+@pytest.fixture(params=["triton-3.2", "triton-3.6"])
+def portable(request, tmp_path, prefix):
+    return Portable(tmp_path, request.param, prefix)
+
+
+def test_with_a_broken_ptxas_triton_fails_alone_and_compiles_with_the_pack(portable):
+    portable.break_bundled_ptxas()
+    portable.install_toolkits()
+    (portable.folder / "compile.py").write_text(COMPILE)
+    alone, helped = (
+        portable.python("compile.py", windows_path(pack.ROOT), how)
+        for how in ("alone", "with the pack")
+    )
+    assert alone.returncode != 0 and "ptxas" in alone.stderr
+    assert "compiled" in helped.stdout, helped.stderr
+
+    report, findings = portable.doctor()
+    (slot,) = report["ptxas"]
+    assert slot["version"] == (
+        "12.8" if report["environment"]["triton"].startswith("3.2") else "13.1"
+    )
+    assert (
+        "3221225794 (0xC0000142: a DLL failed to initialise)"
+        in findings["ptxas-replaced:ptxas"]["summary"]
+    )
+    assert report["environment"]["triton_stages"] == {
+        "passed": ["import", "C helper", "ptxas"],
+        "failed": None,
+    }
+    assert len(report["environment"]["toolkits"]) == 4 and "toolkit-no-cudart:v12.8" in findings
+
+
+def test_a_portable_python_without_headers_and_libs(portable):
+    shutil.rmtree(portable.home / "include")
+    shutil.rmtree(portable.home / "libs")
+    _, findings = portable.doctor()
+    cause = findings["python-headers"]
+    assert all(name in cause["summary"] for name in ("Python.h", "pyconfig.h", "python312.lib"))
+    assert "python_embeded" in cause["fix"] and "Python.h" in cause["detail"]
+
+
+def test_cc_naming_a_folder_and_a_long_cache_path_with_no_torch(portable):
+    portable.variables |= {"CC": "C:\\windows", "TRITON_CACHE_DIR": "C:\\" + "long\\" * 45}
+    report, findings = portable.doctor()
+    assert "which is a folder" in findings["bad-cc"]["summary"] and "long-cache-path" in findings
+    assert "python_embeded\\python.exe -m pip install" in findings["torch-broken"]["command"]
+    assert report["verdict"]["severity"] == "error"
+
+
+def test_a_command_runs_in_cmd_from_an_awkward_folder(tmp_path, prefix):
+    from attention_router.runtime.doctor import shell
+
+    (folder := tmp_path / "My AI & (x86)").mkdir()
+    portable = Portable(folder, "triton-3.2", prefix)
+    words = [
+        windows_path(portable.home / "python.exe"),
+        "-c",
+        "import sys; print(sys.argv[1])",
+        "a>=3.2,<3.3",
+    ]
+    (folder / "fix.bat").write_text("@" + shell.command(words, True, {"PROMPT": "$P$G"}))
+    assert portable.wine("cmd", "/c", "fix.bat").stdout.strip() == "a>=3.2,<3.3"
+
+
+def test_the_version_of_a_real_runtime_dll_is_read():
+    from attention_router.runtime.doctor.triton_causes import dll_version
+
+    assert (14, 20) < dll_version(BINARIES / "python" / "vcruntime140.dll") < (15, 0)
