@@ -21,7 +21,6 @@ def _load_from_folder() -> None:
 
 
 if __name__ == "__main__":
-    sys.dont_write_bytecode = "doctor" in sys.argv  # the doctor changes nothing
     if not __package__:
         _load_from_folder()
     sys.exit(importlib.import_module("attention_router.runtime.cli").main())

@@ -71,11 +71,10 @@ def _sample(servers: dict[str, Any], build: Any, steps: int, routes: dict[str, A
     seen: Figures = defaultdict(list)
     for name, comfy in servers.items():
         _configure(comfy, name)
-        comfy.run(build(2))
-        if name in ROUTER_SETTINGS:
-            routes[f"{build.__name__[1:]}, {name}"] = [
-                (call["kv_len"], call["backend"], call["count"]) for call in comfy.report()["calls"]
-            ]
+        watched = {"report": graphs.diagnostics("sampler")} if name in ROUTER_SETTINGS else {}
+        outputs = comfy.run(build(2) | watched)
+        if watched:
+            routes[f"{build.__name__[1:]}, {name}"] = outputs["report"]["attention_router"][0]
     for _ in range(3):
         for name, comfy in servers.items():
             _configure(comfy, name)
@@ -155,7 +154,9 @@ def main() -> None:
             for name, times in results.get(work, {}).items()
         ]
         print(table(("Work", "Set-up", "Median ms", "Least", "Most"), rows))
-        print({key: results.get(key) for key in ("hardware", "start_seconds", "routes")})
+        for name, shown in results["routes"].items():
+            print(f"Diagnostics on {name}:", shown["content"]["shares"])
+        print(results["hardware"], "- seconds to load the pack:", results.get("start_seconds"))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from .base import Kernel, Support
 from .layout import aligned, aligned_bias, expand_kv
 from .signature import Device, Signature
 
-NATIVE_GQA = torch.__version__ >= (2, 8)
+NATIVE_GQA = torch.__version__ >= "2.8"
 
 
 class Cudnn(Kernel):
@@ -31,7 +31,7 @@ class Cudnn(Kernel):
 
     def device_refusals(self, device: Device) -> list[str]:
         reasons = super().device_refusals(device)
-        if torch.__version__ < (2, 5):
+        if torch.__version__ < "2.5":
             reasons.append(f"torch {torch.__version__} is older than 2.5")
         return reasons
 

@@ -15,7 +15,7 @@ from .signature import Signature
 
 # The C binding, which no assignment to torch.nn.functional can replace: calling it cannot recurse.
 NATIVE: Callable[..., Tensor] = torch._C._nn.scaled_dot_product_attention
-HAS_GQA = torch.__version__ >= (2, 5)
+HAS_GQA = torch.__version__ >= "2.5"
 BATCH_LIMIT = 2**15
 
 # (q, k, v, mask, dropout_p, is_causal, scale, enable_gqa)

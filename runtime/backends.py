@@ -151,7 +151,7 @@ def _state(kernel: Kernel, device: Device) -> tuple[str, str]:
     if problem := load_problem(kernel):
         return "broken" if is_installed(kernel) else "absent", problem
     if not device.is_nvidia:
-        return "unverified", f"{kernel.load()}; there is no NVIDIA GPU to run it on"
+        return "unverified", "installed, but there is no NVIDIA GPU"
     if reasons := kernel.device_refusals(device):
         return "absent", "; ".join(reasons)
     if known := verdict(kernel, device, wait=False):

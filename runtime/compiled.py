@@ -40,7 +40,7 @@ def register(dispatch: Callable[..., Tensor | None]) -> None:
         if out.transpose(1, 2).is_contiguous() and not out.data_ptr() % 16:
             _, heads, tokens, width = out.shape
             strides = (tokens * heads * width, width, heads * width, 1)
-            return out.as_strided(out.shape, strides).detach()  # type: ignore[no-any-return]
+            return out.as_strided(out.shape, strides).detach()
         return _tokens_first_like(q, k, v).copy_(out)
 
     operator = torch.library.custom_op(

@@ -32,9 +32,7 @@ def _crash_key(kernel: Kernel, call: Signature) -> str:
 def _crash(entry: object) -> Demotion | None:
     if not isinstance(entry, dict):
         return None
-    return Demotion(
-        *(str(entry.get(field)) for field in ("backend", "call", "reason")), by_data=False
-    )
+    return Demotion(str(entry.get("backend")), str(entry.get("call")), str(entry.get("reason")))
 
 
 def find(kernel: Kernel, call: Signature) -> Demotion | None:

@@ -10,7 +10,7 @@ from typing import Any
 from ..kernels.registry import KERNELS
 from . import backends, bench, demotions, fault_flags, findings, ledger, lifecycle, settings
 from .findings import Finding
-from .hooks import cudnn
+from .hooks import cudnn, other_packs
 from .host import HOST
 from .signature import describe_device, main_device
 
@@ -60,7 +60,12 @@ def collect(wait_for_gpu: bool) -> dict[str, Any]:
     rows, states = run.rows(), backends.states(describe_device(main_device()))
     prompt_id = HOST.prompt_id()
     is_earlier = prompt_id is not None and (run.prompt_id != prompt_id or not rows)
-    found = [*_findings(states, is_earlier), *bench.advice(rows), *findings.noted()]
+    found = [
+        *_findings(states, is_earlier),
+        *bench.advice(rows),
+        *other_packs.planted_stubs(),
+        *findings.noted(),
+    ]
     return {
         "findings": [asdict(finding) for finding in found],
         "backends": states,

@@ -40,7 +40,7 @@ def on_every_backend(call: Arguments) -> list[tuple[str, str, str]]:
         if reasons := policy.verified_refusals(kernel, signature, request):
             rows.append((name, "", f"not run: {'; '.join(reasons)}"))
             continue
-        copies = (tensor.clone() for tensor in call[:3])
-        run = partial(kernel.run, *copies, call.mask, call.causal, call.scale)
+        q, k, v = (tensor.clone() for tensor in call[:3])
+        run = partial(kernel.run, q, k, v, call.mask, call.causal, call.scale)
         rows.append((name, *_outcome(run, call, kernel.tolerance)))
     return rows

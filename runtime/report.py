@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from . import findings, settings
-from .doctor import machine, process, ptxas, wheels
+from .doctor import machine, process, ptxas
 from .doctor.examination import Examination, examine
 from .doctor.machine import numbers
 from .findings import SEVERITIES, Finding
@@ -32,7 +32,7 @@ def _verdict(listed: list[dict[str, Any]]) -> dict[str, str]:
 
 
 def _assemble(examination: Examination, live: dict[str, Any]) -> dict[str, Any]:
-    listed = [*map(asdict, [*examination.findings, *wheels.planted_stubs()]), *live["findings"]]
+    listed = [*map(asdict, examination.findings), *live["findings"]]
     listed.sort(key=lambda finding: SEVERITIES.index(finding["severity"]))
     return {
         "format": FORMAT,

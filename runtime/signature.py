@@ -104,7 +104,8 @@ def describe(call: Arguments) -> Signature:
     q, k, _, mask = call[:4]
     plain = has_plain_options(call)
     irregular = tuple(_irregularities(call)) if plain else ("an option is not a plain number",)
-    *outer, heads, q_len, head_dim = (1, 1, 1, 1, *q.shape)
+    sizes: list[int] = [1, 1, 1, 1, *q.shape]
+    *outer, heads, q_len, head_dim = sizes
     *_, kv_heads, kv_len, _ = (1, 1, 1, *k.shape)
     signature = Signature(
         describe_device(q.device),

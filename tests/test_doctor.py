@@ -19,7 +19,6 @@ from attention_router.runtime.doctor import (
     wheels,
 )
 from attention_router.runtime.doctor.triton_stages import Progress
-
 from support import pack, server
 from support.machines import PYTHON, linux, windows
 

@@ -131,8 +131,19 @@ def test_a_sound_wrapper_keeps_seeing_calls_also_after_uninstall(other_pack, we_
     assert F.scaled_dot_product_attention is module.patched and sum(calls.counts().values()) == 2
 
 
+def test_cudnn_is_turned_off_again_but_not_inside_a_callers_own_choice(other_pack):
+    lifecycle.install()
+    other_pack("import torch\ntorch.backends.cuda.enable_cudnn_sdp(True)")
+    lifecycle.recheck()
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+    assert calls.notes("cudnn")[0].summary.startswith("speedy turned")
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
+        lifecycle.recheck()
+        assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
 def test_a_planted_flash_attn_is_never_routed_to(router, describe_cpu_as, monkeypatch):
-    from attention_router.runtime.doctor import wheels
+    from attention_router.runtime.hooks import other_packs
 
     stub = types.ModuleType("flash_attn")
     stub.flash_attn_func = None
@@ -142,4 +153,4 @@ def test_a_planted_flash_attn_is_never_routed_to(router, describe_cpu_as, monkey
         assert calls.run(calls.make(), router.explain).reasons == (
             "flash: flash_attn is not installed",
         )
-    assert [finding.id for finding in wheels.planted_stubs()] == ["wheel-planted:flash_attn"]
+    assert [finding.id for finding in other_packs.planted_stubs()] == ["stub-planted:flash_attn"]

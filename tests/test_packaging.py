@@ -9,7 +9,6 @@ import sys
 
 import pytest
 from attention_router.runtime import names
-
 from support import pack
 
 USE = """

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 from attention_router.runtime import findings, known_cases, rendering, scope
 from attention_router.runtime.findings import Finding
-
 from support import calls, faulty, pack
 
 MARKUP = "<b>x</b> | ![i](https://example.org) `c` **s** _e_ @name\n# heading"

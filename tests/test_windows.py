@@ -7,7 +7,6 @@ import subprocess
 from pathlib import Path
 
 import pytest
-
 from support import pack
 
 BINARIES = Path.home() / ".cache" / "attention-router" / "windows"
@@ -58,19 +57,8 @@ class Portable:
             "WINEDEBUG": "-all",
             **self.variables,
         }
-        # Files, not pipes: Wine's services would hold a pipe open.
-        with open(self.folder / "out", "w+") as out, open(self.folder / "err", "w+") as err:
-            command = ["wine", str(program), *words]
-            code = subprocess.call(
-                command,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=out,
-                stderr=err,
-                cwd=self.folder,
-            )
-        texts = ((self.folder / name).read_text(errors="replace") for name in ("out", "err"))
-        return subprocess.CompletedProcess(command, code, *texts)
+        options = {"input": "", "capture_output": True, "errors": "replace", "cwd": self.folder}
+        return subprocess.run(["wine", str(program), *words], env=environment, **options)
 
     def python(self, *words):
         return self.wine(self.home / "python.exe", "-B", *words)
@@ -107,7 +95,14 @@ class Portable:
 
 @pytest.fixture(scope="module")
 def prefix(tmp_path_factory):
-    return tmp_path_factory.mktemp("wine")
+    """Wine's services are started here, or they would hold a test's pipes open."""
+    folder = tmp_path_factory.mktemp("wine")
+    environment = {**os.environ, "WINEPREFIX": str(folder), "WINEDEBUG": "-all", "LANG": "C.UTF-8"}
+    silent = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    for command in (["wineserver", "--persistent"], ["wine", "wineboot"]):
+        subprocess.run(command, env=environment, check=True, **silent)
+    yield folder
+    subprocess.run(["wineserver", "--kill"], env=environment, **silent)
 
 
 @pytest.fixture(params=["triton-3.2", "triton-3.6"])

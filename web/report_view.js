@@ -54,6 +54,11 @@ function callsView({ calls, shares }) {
   return [table(null, rows), ...calls.map(callView)];
 }
 
+function stateView({ name, state, detail }) {
+  const head = element("div", "ar-spread", element("b", "", name), element("span", "", state));
+  return element("div", "ar-call", head, element("div", "ar-quiet", detail));
+}
+
 function flat(value) {
   if (Array.isArray(value)) return value.map(flat).join(", ") || "none";
   if (value && typeof value === "object")
@@ -81,19 +86,14 @@ function environmentRows({ environment, cudnn, ptxas }) {
 }
 
 export function reportView({ content, bug_report }, ...buttons) {
-  const states = (rows) =>
-    table(
-      null,
-      rows.map(({ name, state, detail }) => [name, state, detail]),
-    );
   return [
     element("div", `ar-verdict ar-${content.verdict.severity}`, t(content.verdict.summary)),
     element("div", "ar-buttons", copyButton("Copy for a bug report", bug_report), buttons),
     ...content.findings.map(findingView),
     element("h4", "", t("What ran")),
     element("div", "", callsView(content)),
-    folded("Backends", states(content.backends)),
-    folded("Hooks", states(content.hooks)),
+    folded("Backends", ...content.backends.map(stateView)),
+    folded("Hooks", ...content.hooks.map(stateView)),
     folded("Environment", table(null, environmentRows(content))),
   ];
 }

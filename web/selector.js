@@ -53,9 +53,13 @@ export function decorateSelector(node, panel) {
     );
   };
   const { callback } = widget;
-  const { onRemoved } = node;
+  const { onConfigure, onRemoved } = node;
   widget.callback = function (...args) {
     callback?.apply(this, args);
+    redraw();
+  };
+  node.onConfigure = function (...args) {
+    onConfigure?.apply(this, args);
     redraw();
   };
   node.onRemoved = function (...args) {

@@ -78,7 +78,9 @@ def gather() -> Torch:
     if "torch" in sys.modules:
         return _by_import()
     outcome = process.run_job("torch", {}, TIME_LIMIT)
-    found = outcome.answers[0] if outcome.answers else {"error": f"Python {outcome.ending}"}
+    found: dict[str, Any] = (
+        outcome.answers[0] if outcome.answers else {"error": f"Python {outcome.ending}"}
+    )
     if found["error"]:
         return replace(on_disk(), error=found["error"])
     gpus = tuple(Gpu(**gpu) for gpu in found["gpus"])

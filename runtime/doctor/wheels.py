@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.metadata
 import json
-import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -90,16 +89,3 @@ def findings(machine: Machine, states: Mapping[str, tuple[str, str]]) -> Iterato
             f"{wheel_names.what_to_look_for(machine, 'sageattention')} Or use the fastest backend."
         )
         yield Finding("sage-2-absent", "info", summary, fix)
-
-
-def planted_stubs() -> Iterator[Finding]:
-    """Packs put empty modules in sys.modules to get past another library's import."""
-    for package in ("sageattention", "flash_attn", "xformers"):
-        module = sys.modules.get(package)
-        if module is not None and not isinstance(
-            getattr(module, "__dict__", {}).get("__file__"), str
-        ):
-            summary = (
-                f"Another pack planted a stub {package} in this process. It is never routed to."
-            )
-            yield Finding(f"wheel-planted:{package}", "info", summary)

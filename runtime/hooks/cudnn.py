@@ -9,6 +9,7 @@ import torch
 from torch.nn.attention import SDPBackend
 
 from ..findings import Finding, note
+from . import other_packs
 from .base import Hook
 
 CUDNN = SDPBackend.CUDNN_ATTENTION
@@ -33,11 +34,15 @@ class Cudnn(Hook):
     def install(self) -> None:
         self.was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
         self.place: int | None = None
+        self.reported = False
         self._turn_off()
 
     def _turn_off(self) -> bool:
-        listed, was_on = _priority_list(), torch.backends.cuda.cudnn_sdp_enabled()
-        torch.backends.cuda.enable_cudnn_sdp(False)
+        listed, flags = _priority_list(), torch.backends.cuda
+        # With the math kernel off, we are inside someone's own choice and cuDNN may be all it has.
+        was_on = flags.cudnn_sdp_enabled() and flags.math_sdp_enabled()
+        if was_on:
+            flags.enable_cudnn_sdp(False)
         if not isinstance(listed, list) or CUDNN not in listed:
             return was_on
         if self.place is None:
@@ -46,8 +51,10 @@ class Cudnn(Hook):
         return True
 
     def recheck(self) -> None:
-        if self._turn_off():
-            summary = "Other code turned cuDNN attention back on. The router turned it off again."
+        if self._turn_off() and not self.reported:
+            self.reported = True
+            pack = other_packs.suspects("cudnn_sdp", r"enable_cudnn_sdp\(\s*(enabled=)?True")
+            summary = f"{pack} turned cuDNN attention back on. The router turned it off again."
             note(Finding("cudnn-re-enabled", "info", summary))
 
     def undo(self) -> None:

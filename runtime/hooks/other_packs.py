@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.sdpa import NATIVE
+from ..findings import Finding
 from ..folders import PACK
 from ..host import is_cancellation
 from ..router import nested
@@ -53,25 +56,42 @@ def _pack_holding(file: object) -> str | None:
     return parts[len(parts) - parts[::-1].index("custom_nodes")]
 
 
-def _assigns(file: str, name: str) -> bool:
+@lru_cache(maxsize=4096)
+def _holds(file: str, name: str, pattern: str) -> bool:
     try:
         with open(file, "rb") as source:
             text = source.read(MOST_SOURCE_BYTES)
     except OSError:
         return False
-    pattern = rf"""^[^#\n]*(\.{name}\s*=[^=]|setattr\([^)\n]*["']{name}["'])"""
-    return name.encode() in text and bool(re.search(pattern.encode(), text, re.M))
+    return name.encode() in text and bool(re.search(rf"^[^#\n]*(?:{pattern})".encode(), text, re.M))
+
+
+def suspects(name: str, pattern: str) -> str:
+    """The loaded packs whose source has the pattern. Nothing else records who changed a global."""
+    files = [str(file) for space in namespaces() if _pack_holding(file := space.get("__file__"))]
+    packs = {str(_pack_holding(file)) for file in files if _holds(file, name, pattern)}
+    return " or ".join(sorted(packs)) or "Other code"
+
+
+def planted_stubs() -> Iterator[Finding]:
+    """Packs put empty modules in sys.modules to get past another library's import."""
+    for package in ("sageattention", "flash_attn", "xformers"):
+        module = sys.modules.get(package)
+        if module is not None and not isinstance(
+            getattr(module, "__dict__", {}).get("__file__"), str
+        ):
+            pack = suspects(package, rf"sys\.modules\[.{package}.\]\s*=")
+            summary = f"{pack} planted a stub {package} in this process. It is never routed to."
+            yield Finding(f"stub-planted:{package}", "info", summary)
 
 
 def culprit(function: Any, name: str) -> str:
-    """A library's function does not say who assigned it, so the loaded packs' source is read."""
     inner = getattr(function, "func", function)
     for candidate in (inner, inspect.unwrap(inner)):
         if pack := _pack_holding(
             getattr(getattr(candidate, "__code__", None), "co_filename", None)
         ):
             return pack
-    files = {file for space in namespaces() if _pack_holding(file := space.get("__file__"))}
-    packs = sorted({str(_pack_holding(file)) for file in files if _assigns(str(file), name)})
-    label = f"{getattr(inner, '__module__', '')}.{getattr(inner, '__name__', type(inner).__name__)}"
-    return f"{' or '.join(packs) or 'Other code'} ({label})"
+    pack = suspects(name, rf"\.{name}\s*=[^=]|setattr\([^)\n]*\b{name}\b")
+    label = getattr(inner, "__name__", type(inner).__name__)
+    return f"{pack} ({getattr(inner, '__module__', '')}.{label})"

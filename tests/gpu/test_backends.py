@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from attention_router.kernels.registry import KERNELS
-from attention_router.runtime import demotions, signature
+from attention_router.runtime import demotions, settings, signature
 from support import calls, pack
 from support.calls import NATIVE
 
@@ -89,3 +89,25 @@ def test_the_doctor_sees_the_gpu_and_triton_launching(gpu):
 def test_check_passes():
     printed = pack.command("check")
     assert printed.returncode == 0 and "right on cuda" in printed.stdout, printed.stdout
+
+
+def test_bench_measures_every_working_backend(sage):
+    (shape,) = json.loads(pack.command("bench", "sdxl-self-4096", "--json").stdout)["shapes"]
+    results = {result["backend"]: result for result in shape["results"]}
+    assert all(
+        results[name]["ms"] > 0 < results[name]["scratch_mib"]
+        for name in ("sdpa", "sage", "triton", "fastest")
+    )
+    assert results["triton"]["error"] < 0.001 < results["sage"]["error"]
+
+
+def test_a_real_failure_is_captured_and_replays(sage, home):
+    settings.save({"capture_failures": True})
+    call = calls.make(1024, head_dim=128, dtype="bfloat16", device="cuda")
+    call.v.mul_(1e5)[..., 0] = 0  # defeats both the fp16 and the fp8 kernels
+    assert calls.run(call).isfinite().all()
+    (file,) = (home / "captures").iterdir()
+    lines = {
+        line.split()[0]: line for line in pack.command("replay", file).stdout.splitlines() if line
+    }
+    assert "WRONG" in lines["sage"] and lines["triton"].endswith("right")

@@ -48,3 +48,25 @@ def test_text_generate_stays_exact_under_auto_and_follows_its_selector(comfy):
     assert {call["backend"] for call in comfy.report()["calls"]} == {"sdpa"}
     comfy.run(graphs.text_generate("pick", pick=select(link("clip"), "triton", "error")))
     assert {call["backend"] for call in comfy.report()["calls"]} == {"triton"}
+
+
+def test_optimized_attention_compiles_whole_and_still_reaches_sage(sage, comfy):
+    code = """
+    import comfy.ldm.wan.model as wan
+    x = torch.randn(1, 2048, 256, device="cuda", dtype=torch.float16)
+    attend = lambda x: wan.optimized_attention(x, x, x, 2, transformer_options={})
+    result = torch.equal(torch.compile(attend, backend="aot_eager", fullgraph=True)(x), attend(x))
+    """
+    outputs = comfy.run({"code": graphs.script(code), "out": graphs.inspect("code")})
+    assert outputs["out"]["seen"][0]["value"] is True
+    assert [(call["backend"], call["count"]) for call in comfy.report()["calls"]] == [("sage", 2)]
+
+
+def test_the_benchmark_node_times_the_shapes_that_ran(sage, comfy):
+    outputs = comfy.run(
+        graphs.wan(512, 512, 5, out=("AttentionBenchmark", {"after": link("sampler")}))
+    )
+    shapes = outputs["out"]["attention_router"][0]["content"]["shapes"]
+    assert {"sdpa", "sage", "triton", "fastest"} <= {
+        r["backend"] for r in shapes[0]["results"] if r["ms"]
+    }

@@ -6,14 +6,13 @@ import os
 from pathlib import Path
 
 import pytest
-
 from support import browser, graphs, pack
 from support.server import Server
 
 expect = pytest.importorskip("playwright.sync_api").expect
 pytest.importorskip("comfyui_frontend_package")
 pytestmark = pytest.mark.skipif(not browser.chromium(), reason="Chromium is not on PATH")
-expect.set_options(timeout=90_000)
+expect.set_options(timeout=30_000)
 
 NODES = {
     "model": ["TestWan", [0, 0], {"dim": 256, "ffn": 256, "layers": 2, "dtype": "bfloat16"}],
@@ -82,7 +81,7 @@ def test_queue_read_switch_tabs_save_and_reload(page):
     queue(page)
     expect(result.locator(".ar-verdict")).to_have_text("All clear.")
     expect(result).to_contain_text("1 x 2 heads of 128, 32 x 32 tokens, bfloat16")
-    expect(status).to_contain_text("Last ran: sdpa x 8")
+    expect(status).to_contain_text("Last ran: comfy x 8")
     result.get_by_text("Copy for a bug report").click()
     copied = page.evaluate("navigator.clipboard.readText()")
     assert "| KSampler 5 |" in copied and f"/{getpass.getuser()}/" not in copied
@@ -101,7 +100,7 @@ def test_queue_read_switch_tabs_save_and_reload(page):
     }
     page.evaluate("app.extensionManager.command.execute('Workspace.PreviousOpenedWorkflow')")
     expect(result).to_contain_text("KSampler #5")
-    expect(status).to_contain_text("Last ran: sdpa x 8")
+    expect(status).to_contain_text("Last ran: comfy x 8")
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Beside the real KJNodes and SeedVR2 packs, where they are checked out and their needs installed."""
 
 import pytest
-
 from support import graphs, server
 from support.graphs import link, sampler, script, select
 
@@ -9,8 +8,8 @@ KJ, SEEDVR2 = "ComfyUI-KJNodes", "ComfyUI-SeedVR2_VideoUpscaler"
 WINDOWS_OF_THE_DIT = """
 import sys
 (module,) = [m for name, m in sys.modules.items() if name.endswith("models.dit_3b.attention")]
-x, bounds = torch.randn(30, 20, 128), torch.tensor([0, 10, 30])
-module.FlashAttentionVarlen(value["attention_mode"])(x, x, x, bounds, bounds, 20, 20)
+x, bounds = torch.randn(60, 20, 128), torch.tensor([0, 10, 60])
+module.FlashAttentionVarlen(value["attention_mode"])(x, x, x, bounds, bounds, 50, 50)
 """
 
 
@@ -36,9 +35,10 @@ def test_seedvr2s_own_attention_follows_a_selector_on_its_dit(beside):
     report = beside.report()
     assert [(call["q_len"], call["requested"]) for call in report["calls"]] == [
         (10, "sage"),
-        (20, "sage"),
+        (50, "sage"),
     ]
-    assert "wheel-planted:flash_attn" in [finding["id"] for finding in report["findings"]]
+    (stub,) = [f for f in report["findings"] if f["id"] == "stub-planted:flash_attn"]
+    assert stub["summary"].startswith("seedvr2 planted")
 
 
 def test_kjnodes_sage_patch_decides_and_is_recorded_once(beside):

@@ -18,7 +18,9 @@ BUILD = """([nodes, links]) => {
         node.pos = pos;
         app.graph.add(node);
         for (const [widget, value] of Object.entries(values)) {
-            node.widgets.find((w) => w.name === widget).value = value;
+            const found = node.widgets.find((w) => w.name === widget);
+            found.value = value;
+            if (widget === "backend") found.callback(value);
         }
         if (size) node.setSize(size);
     }
@@ -68,7 +70,7 @@ def opened(comfy, **settings):
         browser = playwright.chromium.launch(executable_path=chromium(), args=QUIET)
         permissions = ["clipboard-read", "clipboard-write"]
         page = browser.new_page(viewport={"width": 1500, "height": 900}, permissions=permissions)
-        page.set_default_timeout(90_000)
+        page.set_default_timeout(45_000)
         page.errors = []
         page.on("pageerror", lambda error: page.errors.append(error.stack or str(error)))
         page.goto(comfy.url)

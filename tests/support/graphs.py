@@ -1,6 +1,7 @@
 """Workflows for the host tests and the benchmarks."""
 
 import itertools
+import textwrap
 
 _seeds = itertools.count(1000)
 
@@ -69,4 +70,4 @@ def text_generate(clip="clip", tokens=6, **nodes):
 
 def script(code, **inputs):
     """Runs Python inside a node. It sees `value`, and may set `result`."""
-    return "TestScript", {"code": f"{code}\n# {next(_seeds)}", **inputs}
+    return "TestScript", {"code": f"{textwrap.dedent(code)}\n# {next(_seeds)}", **inputs}

@@ -180,7 +180,7 @@ def TestScript(code, value=None):
         "value": value,
         "result": None,
     }
-    exec(compile(textwrap.dedent(code), __file__, "exec"), names)
+    exec(compile(code, __file__, "exec"), names)
     return (names["result"],)
 
 

@@ -1,0 +1,108 @@
+"""Sets up a virtual environment in this folder and runs a job in it. It needs only Python."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import shutil
+import subprocess
+import sys
+import tempfile
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+WINDOWS = sys.platform == "win32"
+# On Windows, PyPI's torch has no CUDA.
+CUDA_TORCH = (
+    "torch==2.14.1",
+    "torchvision==0.29.1",
+    "--index-url",
+    "https://download.pytorch.org/whl/cu130",
+)
+OLDEST_TESTS = ("stand_in", "install", "policy", "files", "fastest", "triton_kernel")
+SOURCE = ("kernels", "nodes", "runtime")
+
+
+def run(*command: object, cwd: Path = ROOT) -> None:
+    if status := subprocess.call([str(word) for word in command], cwd=cwd):
+        sys.exit(status)
+
+
+def environment(name: str) -> Path:
+    python = ROOT / name / ("Scripts/python.exe" if WINDOWS else "bin/python")
+    if not python.exists():
+        print(f"Creating {ROOT / name}. Downloading torch takes a few minutes.", flush=True)
+        venv.create(ROOT / name, with_pip=True, symlinks=not WINDOWS)
+    return python
+
+
+def install(python: Path, *what: object) -> None:
+    run(python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *what)
+
+
+def newest(*what: object) -> Path:
+    python = environment(".venv")
+    if WINDOWS and shutil.which("nvidia-smi"):
+        install(python, *CUDA_TORCH)
+    install(python, *what)
+    return python
+
+
+def check(words: list[str]) -> None:
+    triton = ["triton-windows>=3.8,<3.9"] if WINDOWS else []
+    sage = ["sageattention", *triton] if shutil.which("nvidia-smi") else []
+    run(newest("-r", "requirements.txt", CUDA_TORCH[0], "numpy", *sage), ROOT, "check", *words)
+
+
+def pytest(python: Path, words: list[str]) -> None:
+    # Not `python -m pytest`, which would put this folder on sys.path.
+    run(python.with_name("pytest.exe" if WINDOWS else "pytest"), *words)
+
+
+def test(words: list[str]) -> None:
+    sys.path.insert(0, str(ROOT / "tests"))
+    has_host = importlib.import_module("support.server").checkouts()
+    host = ["-r", "tests/requirements-host.txt"] if has_host else []
+    pytest(newest("-r", "tests/requirements.txt", *host), words)
+
+
+def test_oldest(words: list[str]) -> None:
+    python = environment(".venv-oldest")
+    install(python, "-r", "tests/requirements-oldest.txt")
+    pytest(python, [*(f"tests/test_{name}.py" for name in OLDEST_TESTS), *words])
+
+
+def lint(_words: list[str]) -> None:
+    python = newest("-r", "tests/requirements.txt")
+    run(python, "-m", "ruff", "check", ".")
+    run(python, "-m", "ruff", "format", "--check", ".")
+    mypy = (
+        python,
+        "-m",
+        "mypy",
+        "--config-file",
+        ROOT / "pyproject.toml",
+        "--cache-dir",
+        ROOT / ".mypy_cache",
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        # mypy needs the package under its import name.
+        for name in SOURCE:
+            shutil.copytree(ROOT / name, Path(folder, "attention_router", name))
+        for file in ROOT.glob("__*__.py"):
+            shutil.copy(file, Path(folder, "attention_router"))
+        run(*mypy, "attention_router", ROOT / "scripts", ROOT / "benchmarks", cwd=Path(folder))
+    npm = shutil.which("npm") or sys.exit("Linting the JavaScript needs Node.js, and npm on PATH.")
+    run(npm, "install", "--silent", "--no-package-lock")
+    run(npm, "run", "--silent", "lint")
+
+
+JOBS = {"check": check, "test": test, "test-oldest": test_oldest, "lint": lint}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("job", choices=JOBS)
+    parser.add_argument("words", nargs=argparse.REMAINDER, help="passed on to the job")
+    arguments = parser.parse_args()
+    JOBS[arguments.job](arguments.words)
