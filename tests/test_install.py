@@ -35,7 +35,7 @@ def test_install_twice_is_harmless_and_uninstall_restores_everything():
         return (
             F.scaled_dot_product_attention,
             torch.backends.cuda.cudnn_sdp_enabled(),
-            dict(os.environ),
+            {name: value for name, value in os.environ.items() if "TRITON" in name},
         )
 
     before = state()

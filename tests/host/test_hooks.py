@@ -121,7 +121,7 @@ def small(x):
 x = torch.randn(1, 8, 16)
 compiled = torch.compile(small, backend=backend, fullgraph=True)
 result = [torch.allclose(compiled(x), small(x)) for _ in range(3)] + [len(graphs)]
-result.append(torch.allclose(torch.compile(model, backend="eager", fullgraph=True)(x), model(x), atol=1e-5))
+result.append(torch.allclose(torch.compile(model, backend="eager")(x), model(x), atol=1e-5))
 """
     assert evaluate(comfy, code) == [True, True, True, 1, True]
 

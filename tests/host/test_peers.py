@@ -1,4 +1,4 @@
-"""Beside the real KJNodes and SeedVR2 packs, where they are checked out and their needs installed."""
+"""Beside the real KJNodes and SeedVR2 packs, where they and their needs are installed."""
 
 import pytest
 from support import graphs, server

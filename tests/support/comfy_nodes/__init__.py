@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import textwrap
 import time
 from types import SimpleNamespace
 
