@@ -35,6 +35,14 @@ listed = getattr(comfy.ops, "SDPA_BACKEND_PRIORITY", [])
 listed[:] = [backend for backend in listed if "CUDNN" not in backend.name]
 torch.backends.cuda.enable_cudnn_sdp(False)
 """
+DROP_MODEL = """
+for loaded in comfy.model_management.loaded_models():
+    for weight in loaded.model.parameters():
+        weight.data = weight.new_empty(0)
+comfy.model_management.current_loaded_models.clear()
+torch.cuda.empty_cache()
+"""
+WORKS = ("wan", "flux", "token")
 Figures = dict[str, list[float]]
 
 
@@ -113,44 +121,46 @@ def _start_router(checkout: Path, folder: Path) -> Any:
     return Server(checkout, folder, FLAGS, router=False)
 
 
-def _measure(checkout: Path, folder: Path, results: dict[str, Any]) -> None:
+def _measure(checkout: Path, folder: Path, works: list[str], results: dict[str, Any]) -> None:
     with ExitStack() as stack:
-        peers = list(PEERS)[: None if ON_GPU else 1]
-        starting = {
+        names = list(PEERS)[: None if ON_GPU else 1]
+        peers = {
             name: Server(checkout, folder / str(len(name)), FLAGS + PEERS[name], False)
-            for name in peers
+            for name in names
         }
-        servers = {name: stack.enter_context(server) for name, server in starting.items()}
-        routed = stack.enter_context(_start_router(checkout, folder / "router"))
+        routed = _start_router(checkout, folder / "router")
+        for server in (*peers.values(), routed):
+            stack.enter_context(server)
         results["start_seconds"] = re.findall(r"([\d.]+) seconds: .*attention-router", routed.log())
-        servers |= dict.fromkeys(ROUTER_SETTINGS, routed)
-        results["Wan step"] = _sample(servers, _wan, 4, results["routes"])
-        results["token"] = _generate(servers["stock"], routed)
-    # Only two models of Flux's size fit at once, so each peer meets the router in turn.
-    with _start_router(checkout, folder / "router for flux") as routed:
-        results["Flux step"] = defaultdict(list)
-        for name in peers:
-            with Server(checkout, folder / str(len(name)), FLAGS + PEERS[name], False) as peer:
-                pair = {**dict.fromkeys(ROUTER_SETTINGS, routed), name: peer}
-                for key, times in _sample(pair, _flux, 6, results["routes"]).items():
-                    results["Flux step"][key] += times
+        ours = dict.fromkeys(ROUTER_SETTINGS, routed)
+        if "wan" in works:
+            results["wan"] = _sample(peers | ours, _wan, 4, results["routes"])
+        if "flux" in works:
+            results["flux"] = defaultdict(list)
+            for name, peer in peers.items():  # only two models of this size fit at once
+                for key, times in _sample(ours | {name: peer}, _flux, 6, results["routes"]).items():
+                    results["flux"][key] += times
+                peer.run({"drop": graphs.script(DROP_MODEL), "out": graphs.inspect("drop")})
+        if "token" in works:
+            results["token"] = _generate(peers["stock"], routed)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("comfyui", type=Path, help="a ComfyUI checkout, 0.33 or later")
     parser.add_argument("--json", type=Path, help="where to write every figure")
+    parser.add_argument("--only", nargs="+", choices=WORKS, default=WORKS)
     arguments = parser.parse_args()
     results: dict[str, Any] = {"hardware": hardware(), "routes": {}}
     try:
         with tempfile.TemporaryDirectory() as folder:
-            _measure(arguments.comfyui.resolve(), Path(folder), results)
+            _measure(arguments.comfyui.resolve(), Path(folder), arguments.only, results)
     finally:
         if arguments.json:
             arguments.json.write_text(json.dumps(results, indent=1))
         rows = [
             (work, name, *(f"{f(times) * 1e3:.4g}" for f in (statistics.median, min, max)))
-            for work in ("Wan step", "Flux step", "token")
+            for work in WORKS
             for name, times in results.get(work, {}).items()
         ]
         print(table(("Work", "Set-up", "Median ms", "Least", "Most"), rows))

@@ -78,10 +78,12 @@ def _usual(
     scale: float | None,
     gqa: bool,
 ) -> Tensor:
-    """plain() without cuDNN, with the commonest call spared two Python frames."""
-    if gqa is False and scale is None and not _cudnn_enabled():
+    """plain() without cuDNN, spared two Python frames where cuDNN is already off."""
+    if _cudnn_enabled() or not HAS_GQA:
+        return _without_cudnn(plain, q, k, v, mask, dropout_p, causal, scale, gqa)
+    if gqa is False and scale is None:
         return NATIVE(q, k, v, mask, dropout_p, causal)
-    return _without_cudnn(plain, q, k, v, mask, dropout_p, causal, scale, gqa)
+    return NATIVE(q, k, v, mask, dropout_p, causal, scale=scale, enable_gqa=gqa)
 
 
 def _ungrouped(

@@ -60,12 +60,13 @@ def _next_token(key: tuple[Any, ...]) -> Plan | dict[Any, Plan] | None:
             return None
         mask = ((*mask[0][:-1], shorter[2]), mask[1])
     entry: Plan | dict[Any, Plan] | None = PLANS.pop((q, shorter, shorter, mask, *key[4:]), None)
-    for plan in entry.values() if isinstance(entry, dict) else filter(None, [entry]):
+    if entry is None:
+        return None
+    for plan in entry.values() if isinstance(entry, dict) else (entry,):
         if plan.route.backend in KERNELS and KERNELS[plan.route.backend].lossy:
             return None
         plan.row.grow(k[2])
-    if entry is not None:
-        PLANS[key] = entry
+    PLANS[key] = entry
     return entry
 
 

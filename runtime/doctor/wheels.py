@@ -18,7 +18,9 @@ def _mismatches(machine: Machine, package: str) -> list[str]:
     if package == "xformers" and (folder := installed.location(package)):
         try:
             built = json.loads((folder / "cpp_lib.json").read_bytes())["version"]["torch"]
-            version = f"+{str(built).partition('+')[2]}torch{built}"
+            torch, _, cuda = str(built).partition("+")
+            stable_abi = numbers(version, 3) >= (0, 0, 35)
+            version = f"+{cuda}torch{torch}{'andhigher' if stable_abi else ''}"
         except (OSError, ValueError, LookupError, TypeError):
             return []
     return [tag.reason for tag in wheel_names.build_tags(machine, version) if not tag.fits]

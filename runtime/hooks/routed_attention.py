@@ -146,7 +146,8 @@ def routed(module: Any, host_function: HostAttention, hook: Any, host_exact: boo
             return nested(NESTED, host_function, *given, **kwargs)
         if skip_output_reshape:
             return out
-        return out.transpose(1, 2).reshape(out.shape[0], -1, heads * out.shape[-1])
+        batch, *_, tokens, width = out.shape
+        return (out if tokens == 1 else out.transpose(1, 2)).reshape(batch, -1, heads * width)
 
     wrapped: HostAttention = module.wrap_attn(attend)
 
