@@ -20,7 +20,7 @@ from common import DEVICE, hardware, pack, race, reference, router, samples, tab
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-NATIVE = torch._C._nn.scaled_dot_product_attention
+NATIVE: Callable[..., Tensor] = torch._C._nn.scaled_dot_product_attention
 FLASH, CUDNN = SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION
 EFFICIENT, MATH = SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH
 ROUTED = ("auto", "fastest", "triton")

@@ -92,7 +92,9 @@ def lint(_words: list[str]) -> None:
             shutil.copytree(ROOT / name, Path(folder, "attention_router", name))
         for file in ROOT.glob("__*__.py"):
             shutil.copy(file, Path(folder, "attention_router"))
-        run(*mypy, "attention_router", ROOT / "scripts", ROOT / "benchmarks", cwd=Path(folder))
+        for name in ("scripts", "benchmarks"):
+            shutil.copytree(ROOT / name, Path(folder, name))
+        run(*mypy, "attention_router", "scripts", "benchmarks", cwd=Path(folder))
     npm = shutil.which("npm") or sys.exit("Linting the JavaScript needs Node.js, and npm on PATH.")
     run(npm, "install", "--silent", "--no-package-lock")
     run(npm, "run", "--silent", "lint")

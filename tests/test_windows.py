@@ -42,6 +42,8 @@ class Portable:
         packages = self.home / "Lib" / "site-packages"
         shutil.copytree(BINARIES / "python", self.home, copy_function=os.symlink)
         shutil.copytree(BINARIES / triton, packages, copy_function=os.symlink, dirs_exist_ok=True)
+        # As in the portable build, this file puts Python in isolated mode.
+        (self.home / "python312._pth").write_text("Lib\nDLLs\n.\nimport site\n")
         # Wine 8 crashes in _wmi, and sets ProgramFiles itself.
         (packages / "sitecustomize.py").write_text(
             "import os, sys\nsys.modules['_wmi'] = None\n"
