@@ -36,6 +36,16 @@ def empty_output(q: Tensor) -> Tensor:
     return q.new_empty_strided(q.shape, (tokens * heads * width, width, heads * width, 1))
 
 
+def laid_out(out: Tensor, tokens_first: bool) -> Tensor:
+    """Dense in that order, copied only where it is not."""
+    if not tokens_first:
+        return out.contiguous()
+    _, heads, tokens, width = out.shape
+    if out.stride() == (tokens * heads * width, width, heads * width, 1):
+        return out
+    return out.transpose(1, 2).contiguous().transpose(1, 2)
+
+
 def expand_kv(k: Tensor, v: Tensor, heads: int) -> tuple[Tensor, Tensor]:
     if k.shape[-3] == heads and v.shape[-3] == heads:
         return k, v

@@ -123,7 +123,7 @@ def _in_batches(
     return torch.cat(parts)
 
 
-def _flash_takes(call: Signature) -> bool:
+def flash_takes(call: Signature) -> bool:
     return (
         HAS_GQA
         and call.device.has_flash
@@ -141,7 +141,7 @@ def native_for(call: Signature) -> Attention:
         return attend
     if call.mask and call.causal:  # only torch's math kernel rejects this, so the form must stay
         return _usual
-    if call.grouped and (call.irregular or not _flash_takes(call)):
+    if call.grouped and (call.irregular or not flash_takes(call)):
         fold = not (call.irregular or call.causal or call.mask_per_query or call.mask_per_head)
         attend = partial(_ungrouped, fold)
     if call.mask_needs_cast:

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ..kernels.base import Kernel, Traits
-from ..kernels.sdpa import native_for
+from ..kernels.layout import is_tokens_first, laid_out
+from ..kernels.sdpa import flash_takes, native_for
 from ..kernels.signature import Signature
 from ..kernels.triton_exact import tiled
 from . import capture, demotions, fault_flags, reference, settings
@@ -65,6 +66,7 @@ class Guard:
         chosen = settings.current()
         self.kernel, self.traits, self.call, self.scope = kernel, traits, call, scope
         self.on_fallback = on_fallback
+        self.always_tokens_first = not flash_takes(call)  # as the memory-efficient kernel's is
         self.checks = chosen.guards and not call.capturing
         self.scans = chosen.guards and kernel.lossy
         # To save a failing call, the fault must be seen while its inputs still exist.
@@ -88,6 +90,8 @@ class Guard:
             out = self.kernel.run(q, k, v, mask, causal, scale)
         else:
             out = self.kernel.run(q.clone(), k.clone(), v.clone(), mask, causal, scale)
+        # Callers may .view() the result, so it gets the layout that torch would have given it.
+        out = laid_out(out, self.always_tokens_first or is_tokens_first(q))
         if self.flags is not None:
             out = tiled().repair(out, q, k, v, mask, causal, scale, self.flags)
         elif self.scans and not _all_finite(out):

@@ -117,7 +117,7 @@ def lookup(
                 scale,
                 gqa,
             )
-            entry = PLANS.get(key) or _next_token(key)
+            entry = PLANS.get(key) or (None if causal else _next_token(key))
         except (RuntimeError, TypeError):  # nested tensors have no shape; an option is unhashable
             key = None
     if entry is None:

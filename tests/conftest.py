@@ -89,8 +89,8 @@ def describe_cpu_as(monkeypatch):
 def enlist(monkeypatch, describe_cpu_as, router):
     """Makes these the only backends. With `trusted`, they count as having passed the self-test."""
 
-    def enlist(*kernels, trusted=True, **traits):
-        device = describe_cpu_as()
+    def enlist(*kernels, trusted=True, has_flash=True, **traits):
+        device = describe_cpu_as(has_flash=has_flash)
         for name in list(KERNELS):
             monkeypatch.delitem(KERNELS, name)
         for kernel in kernels:

@@ -49,6 +49,30 @@ def test_a_callers_mistake_raises_type_error_even_after_a_right_call(hooked, arg
             function(*args, **kwargs)
 
 
+@pytest.mark.parametrize(
+    ("tokens_first", "has_flash", "expected"),
+    [(True, True, True), (False, False, True), (False, True, False)],
+)
+def test_a_kernels_padded_output_can_be_viewed_as_torchs_can(
+    enlist, tokens_first, has_flash, expected
+):
+    kernel = enlist(faulty.Lossy(), has_flash=has_flash)
+    kernel.spoil = lambda out, *_: F.pad(out, (0, 32))[..., :96]
+    q = calls.make(head_dim=96).q
+    out = F.scaled_dot_product_attention(*[q if tokens_first else q.contiguous()] * 3)
+    tokens_first_out = expected or not sdpa.HAS_GQA
+    assert calls.counts() == {"sage": 1}
+    assert (out.transpose(1, 2) if tokens_first_out else out).is_contiguous()
+
+
+def test_a_causal_route_is_not_carried_over_to_the_next_token(enlist, router):
+    enlist(faulty.Timed("flash", bits=16))
+    with router.use("flash"):
+        for keys in (1, 2):
+            calls.run(calls.make(1, keys, mask="causal"))
+    assert calls.counts() == {"flash": 1, "sdpa": 1}
+
+
 def test_nested_tensors_and_subclasses(hooked):
     class Tagged(torch.Tensor):
         pass
