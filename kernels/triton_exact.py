@@ -10,6 +10,7 @@ from torch import Tensor
 
 from . import installed
 from .base import HALF, Kernel, Support
+from .signature import Device
 
 
 @cache
@@ -34,6 +35,13 @@ class Triton(Kernel):
     def load(self) -> str:
         tiled()
         return f"Triton {installed.version('triton')}"
+
+    def device_refusals(self, device: Device) -> list[str]:
+        reasons, version = super().device_refusals(device), installed.version("triton")
+        if device.arch >= 90 and version.startswith(("2.", "3.0.", "3.1.", "3.2.")):
+            # For sm90 their compiler aborts the process on some masked calls.
+            reasons.append(f"sm{device.arch} needs Triton 3.3 or later, not {version}")
+        return reasons
 
     def run(
         self,

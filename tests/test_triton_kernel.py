@@ -131,7 +131,7 @@ def test_repair_recomputes_only_tiles_that_are_not_finite():
 
 @pytest.mark.parametrize("arch", SHARED_KIB)
 def test_it_compiles_for_each_gpu_within_its_shared_memory_and_once_for_all_lengths(arch):
-    if arch >= 100:
+    if arch >= 90:  # where the backend refuses older releases
         pytest.importorskip("triton", minversion="3.3")
     done = subprocess.run(
         [sys.executable, "-m", "support.compile_kernels", str(arch)],
