@@ -28,20 +28,23 @@ def is_tokens_first(tensor: Tensor) -> bool:
     return tensor.stride(2) > tensor.stride(1)
 
 
+def tokens_first_strides(tensor: Tensor) -> tuple[int, int, int, int]:
+    _, heads, tokens, width = tensor.shape
+    return tokens * heads * width, width, heads * width, 1
+
+
 def empty_output(q: Tensor) -> Tensor:
     """An output in the query's order, so that the caller's reshape copies nothing."""
     if not is_tokens_first(q):
         return q.new_empty(q.shape)
-    _, heads, tokens, width = q.shape
-    return q.new_empty_strided(q.shape, (tokens * heads * width, width, heads * width, 1))
+    return q.new_empty_strided(q.shape, tokens_first_strides(q))
 
 
 def laid_out(out: Tensor, tokens_first: bool) -> Tensor:
     """Dense in that order, copied only where it is not."""
     if not tokens_first:
         return out.contiguous()
-    _, heads, tokens, width = out.shape
-    if out.stride() == (tokens * heads * width, width, heads * width, 1):
+    if out.stride() == tokens_first_strides(out):
         return out
     return out.transpose(1, 2).contiguous().transpose(1, 2)
 

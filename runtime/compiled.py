@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..kernels.layout import tokens_first_strides
 from ..kernels.sdpa import plain
 from .scope import Origin
 from .signature import autocast_inputs
@@ -38,9 +39,7 @@ def register(dispatch: Callable[..., Tensor | None]) -> None:
         out: Any = dispatch(q, k, v, mask, 0.0, causal, scale, gqa, _ORIGINS[origin])
         # The graph was compiled for one layout, whichever backend runs now.
         if out.transpose(1, 2).is_contiguous() and not out.data_ptr() % 16:
-            _, heads, tokens, width = out.shape
-            strides = (tokens * heads * width, width, heads * width, 1)
-            return out.as_strided(out.shape, strides).detach()
+            return out.as_strided(out.shape, tokens_first_strides(out)).detach()
         return _tokens_first_like(q, k, v).copy_(out)
 
     operator = torch.library.custom_op(

@@ -104,16 +104,13 @@ def uninstall() -> None:
         plans.forget()
 
 
+def _state_of(hook: Hook) -> dict[str, Any]:
+    if hook.active:
+        return {"name": hook.name, "state": "active", "detail": hook.detail}
+    if hook.name in _skipped:
+        return {"name": hook.name, "state": "skipped", "detail": _skipped[hook.name]}
+    return {"name": hook.name, "state": "not installed", "detail": ""}
+
+
 def hook_states() -> list[dict[str, Any]]:
-    return [
-        {
-            "name": hook.name,
-            "state": "active"
-            if hook.active
-            else "skipped"
-            if hook.name in _skipped
-            else "not installed",
-            "detail": hook.detail if hook.active else _skipped.get(hook.name, ""),
-        }
-        for hook in HOOKS
-    ]
+    return [_state_of(hook) for hook in HOOKS]

@@ -15,6 +15,8 @@ class Hook:
     needs: str = ""  # a module of ComfyUI's; without it loaded there is nothing to hook
     active = False  # someone's wrapper may keep calling a hook that has been undone
     detail = ""
+    on_trial = False  # another pack's function is being tried out
+    reached = False  # and it called this hook
 
     def install(self) -> None:
         """Raises where the host does not fit."""

@@ -54,7 +54,9 @@ class ComfyOps(Hook):
             return
         if found is not self.original:
             pack = other_packs.culprit(found, NAME)
-            if other_packs.try_out(lambda q, k, v, mask: found(q, k, v, attn_mask=mask), int).right:
+            if other_packs.try_out(
+                self, lambda q, k, v, mask: found(q, k, v, attn_mask=mask)
+            ).right:
                 self.report_wrapper(pack, reaches_router=False)
                 self.accepted = found
                 return

@@ -17,8 +17,6 @@ CHOOSER = "optimized_attention_for_device"
 class OptimizedAttention(Hook):
     name = "optimized_attention"
     needs = "comfy.ldm.modules.attention"
-    on_trial = False
-    entries = 0
 
     def _is_the_hosts(self, function: Any) -> bool:
         name = getattr(function, "__name__", "")
@@ -62,14 +60,9 @@ class OptimizedAttention(Hook):
         if self._is_the_hosts(found):
             behaviour = other_packs.Behaviour("sage" not in found.__name__, False)
         else:
-            self.on_trial = True
-            try:
-                behaviour = other_packs.try_out(
-                    lambda q, k, v, mask: found(q[0], k[0], v[0], 1, mask=mask[0]),
-                    lambda: self.entries,
-                )
-            finally:
-                self.on_trial = False
+            behaviour = other_packs.try_out(
+                self, lambda q, k, v, mask: found(q[0], k[0], v[0], 1, mask=mask[0])
+            )
         if behaviour.right:
             self.report_wrapper(pack, behaviour.reaches_router)
         else:

@@ -19,7 +19,7 @@ from ..folders import PACK
 from ..host import is_cancellation
 from ..router import nested
 from ..scope import NESTED
-from .base import namespaces
+from .base import Hook, namespaces
 
 MOST_SOURCE_BYTES = 2**20
 
@@ -29,14 +29,12 @@ class Behaviour(NamedTuple):
     reaches_router: bool
 
 
-def try_out(
-    call: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor], entered: Callable[[], int]
-) -> Behaviour:
+def try_out(hook: Hook, call: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]) -> Behaviour:
     """One tiny masked fp32 call on the CPU, which a raw SageAttention gets wrong or rejects."""
     q, k, v = torch.linspace(-3, 3, 96, device="cpu", dtype=torch.float32).sin().view(3, 1, 1, 4, 8)
     mask = q.new_zeros(1, 1, 4, 4)
     mask[..., 0] = float("-inf")
-    before = entered()
+    hook.on_trial, hook.reached = True, False
     try:
         out = nested(NESTED, call, q.clone(), k.clone(), v.clone(), mask)
         right = torch.allclose(
@@ -46,7 +44,9 @@ def try_out(
         if is_cancellation(error):
             raise
         right = False
-    return Behaviour(right, entered() != before)
+    finally:
+        hook.on_trial = False
+    return Behaviour(right, hook.reached)
 
 
 def _pack_holding(file: object) -> str | None:

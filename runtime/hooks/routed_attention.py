@@ -14,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..router import dispatch, lookup, nested
 from ..scope import CHOSEN, NESTED, Choice, Origin
+from .base import Hook
 
 HostAttention = Callable[..., Tensor]
 # Any other keyword may change the result, so the host's function runs a call that has one.
@@ -100,7 +101,9 @@ def _take_back(call: _Overridden, attend: HostAttention, *args: Any, **kwargs: A
         _overridden.reset(tokens[1])
 
 
-def routed(module: Any, host_function: HostAttention, hook: Any, host_exact: bool) -> HostAttention:
+def routed(
+    module: Any, host_function: HostAttention, hook: Hook, host_exact: bool
+) -> HostAttention:
     usual = Origin(
         hosted=True, host_is_sdpa=host_function is module.attention_pytorch, host_exact=host_exact
     )
@@ -125,7 +128,7 @@ def routed(module: Any, host_function: HostAttention, hook: Any, host_exact: boo
         given = (q, k, v, heads, mask, attn_precision, skip_reshape, skip_output_reshape)
         if not is_dynamo_compiling():
             if hook.on_trial:
-                hook.entries += 1
+                hook.reached = True
             if call := _overridden.get():
                 return _take_back(call, attend, *given, **kwargs)
         if not hook.active:

@@ -26,8 +26,6 @@ class TorchSdpa(Hook):
         self.ours: list[Callable[..., Tensor]] = []
         self.displaced: Any = NATIVE
         self.accepted: Any = None
-        self.entries = 0
-        self.on_trial = False
 
     def _stand_in(self, origin: Origin, wrapper: Callable[..., Tensor]) -> Callable[..., Tensor]:
         def scaled_dot_product_attention(
@@ -42,7 +40,7 @@ class TorchSdpa(Hook):
             enable_gqa: bool = False,
         ) -> Tensor:
             if self.on_trial and not is_dynamo_compiling():
-                self.entries += 1
+                self.reached = True
             if not self.active:
                 return plain(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
             out = dispatch(
@@ -72,15 +70,6 @@ class TorchSdpa(Hook):
         self.accepted = None
         self.recheck()
 
-    def _judge(self, found: Any) -> other_packs.Behaviour:
-        self.on_trial = True
-        try:
-            return other_packs.try_out(
-                lambda q, k, v, mask: found(q, k, v, attn_mask=mask), lambda: self.entries
-            )
-        finally:
-            self.on_trial = False
-
     def recheck(self) -> None:
         found = getattr(functional, NAME)
         if found is self.accepted:
@@ -89,7 +78,10 @@ class TorchSdpa(Hook):
         if any(found is function for function in self.ours):
             return
         if found is not NATIVE:
-            pack, behaviour = other_packs.culprit(found, NAME), self._judge(found)
+            pack = other_packs.culprit(found, NAME)
+            behaviour = other_packs.try_out(
+                self, lambda q, k, v, mask: found(q, k, v, attn_mask=mask)
+            )
             if not behaviour.right:
                 self.report_takeover(pack)
             else:
