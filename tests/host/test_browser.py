@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from support import browser, graphs, pack
+from support.released import RELEASES
 from support.server import Server
 
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -189,3 +190,14 @@ def test_names_and_help_in_chinese(page, site):
         assert all(options["tooltip"] for _, options in described.values())
         for name in (f"{node}.md", f"{node}/zh.md"):
             assert site.get(f"/extensions/attention-router/docs/{name}")
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_a_workflow_saved_by_a_release_gives_the_same_prompt(page, release):
+    saved, queued = (
+        json.loads((release / name).read_text()) for name in ("workflow.json", "prompt.json")
+    )
+    page.evaluate("(saved) => app.loadGraphData(saved)", saved)
+    prompt = page.evaluate("app.graphToPrompt()")["output"]
+    for key, node in queued.items():
+        assert node["inputs"].items() <= prompt[key]["inputs"].items()
