@@ -10,14 +10,14 @@ import logging
 import sys
 from typing import TYPE_CHECKING, Any
 
-from .runtime.names import VERSION
+from .runtime.system.names import VERSION
 
 if TYPE_CHECKING:
-    from .runtime.lifecycle import install, uninstall
-    from .runtime.policy import UnsupportedAttention
-    from .runtime.report import report
-    from .runtime.router import attention, explain
-    from .runtime.scope import use
+    from .runtime.calls.scope import use
+    from .runtime.hooks.lifecycle import install, uninstall
+    from .runtime.reporting.report import report
+    from .runtime.routing.policy import UnsupportedAttention
+    from .runtime.routing.router import attention, explain
 
 __version__ = VERSION
 __all__ = ["UnsupportedAttention", "attention", "explain", "install", "report", "uninstall", "use"]
@@ -25,13 +25,13 @@ WEB_DIRECTORY = "./web"
 
 # Loaded on first use, so that the doctor runs where torch does not import.
 _HOMES = {
-    "install": ".runtime.lifecycle",
-    "uninstall": ".runtime.lifecycle",
-    "attention": ".runtime.router",
-    "explain": ".runtime.router",
-    "use": ".runtime.scope",
-    "report": ".runtime.report",
-    "UnsupportedAttention": ".runtime.policy",
+    "install": ".runtime.hooks.lifecycle",
+    "uninstall": ".runtime.hooks.lifecycle",
+    "attention": ".runtime.routing.router",
+    "explain": ".runtime.routing.router",
+    "use": ".runtime.calls.scope",
+    "report": ".runtime.reporting.report",
+    "UnsupportedAttention": ".runtime.routing.policy",
 }
 
 

@@ -88,7 +88,7 @@ def _peers(call: Any, libraries: dict[str, Any]) -> dict[str, Run]:
 
 def _routed(backend: str, call: Any) -> Run:
     """As under a selector, which sets its choice once for the node."""
-    scope = pack.module("runtime.scope")
+    scope = pack.module("runtime.calls.scope")
     choice = scope.Choice(backend, "the benchmark")
 
     def run() -> Tensor:
@@ -101,7 +101,7 @@ def _routed(backend: str, call: Any) -> Run:
 
 
 def _measure(shape: Any, libraries: dict[str, Any]) -> dict[str, Any]:
-    call, ledger = samples.random_call(shape, DEVICE), pack.module("runtime.ledger")
+    call, ledger = samples.random_call(shape, DEVICE), pack.module("runtime.routing.ledger")
     rows = reference.spread_rows(call.q, 64)
     exact = reference.in_float64(call, rows)
     runs, errors, ran = {}, {}, {}
@@ -166,7 +166,7 @@ def _print(rows: list[dict[str, Any]]) -> None:
 def _overhead() -> dict[str, float]:
     """Microseconds for a call so small that only the host's work counts."""
     q = torch.ones(1, 1, 16, 128, dtype=torch.float16, device=DEVICE)
-    pack.module("runtime.scope").PROCESS.choice = None
+    pack.module("runtime.calls.scope").PROCESS.choice = None
     functions = {"native": NATIVE, "routed": torch.nn.functional.scaled_dot_product_attention}
     rounds = [race({name: partial(f, q, q, q) for name, f in functions.items()}) for _ in range(10)]
     return {name: statistics.median(times[name] for times in rounds) * 1e3 for name in functions}
@@ -186,7 +186,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="where to write every figure")
     arguments = parser.parse_args()
     router.install()
-    libraries, bench = _libraries(arguments.other_sage), pack.module("runtime.bench")
+    libraries, bench = _libraries(arguments.other_sage), pack.module("runtime.tools.bench")
     shapes = [s for s in bench.built_in(DEVICE) if s.name in (arguments.shapes or [s.name])]
     results: dict[str, Any] = {"hardware": hardware()}
     groups = {"built-in": shapes, "nearby": list(map(_nearby, shapes)) if arguments.nearby else []}

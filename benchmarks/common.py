@@ -15,10 +15,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 pack: Any = importlib.import_module("support.pack")
 router = pack.load()
 timing, samples, reference = (
-    pack.module(f"runtime.{name}") for name in ("timing", "samples", "reference")
+    pack.module(f"runtime.calls.{name}") for name in ("timing", "samples", "reference")
 )
-DEVICE = pack.module("runtime.signature").main_device()
-table = pack.module("runtime.rendering").Plain().table
+DEVICE = pack.module("runtime.calls.describe").main_device()
+table = pack.module("runtime.reporting.rendering").Plain().table
 
 
 def race(runs: Mapping[str, Callable[[], object]], batch_seconds: float = 0.03) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""Times tile sizes for the triton backend on this GPU, for kernels/tiled/tuning.py."""
+"""Times tile sizes for the triton backend on this GPU, for kernels/tiled/tiles.py."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 from common import DEVICE, pack, race, reference, samples
 
-tiled, flash, wide = (pack.module(f"kernels.tiled{name}") for name in ("", ".flash", ".wide"))
+tiled, flash, wide = (pack.module(f"kernels.tiled{name}") for name in ("", ".exact", ".wide"))
 Tiles = pack.module("kernels.tiled.launch").Tiles
 SHAPES = {shape.name: shape for shape in samples.TYPICAL}
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+from .backends.cudnn import Cudnn
+from .backends.cudnn_fp16 import CudnnFp16
+from .backends.flash import Flash
+from .backends.kitchen import Kitchen
+from .backends.sage import Sage, SageFp8, SageFp16Cuda, SageFp16Triton
+from .backends.sage3 import Sage3
+from .backends.triton_exact import Triton
+from .backends.xformers import Xformers
 from .base import Kernel
-from .cudnn import Cudnn
-from .cudnn_fp16 import CudnnFp16
-from .flash import Flash
-from .kitchen import Kitchen
-from .sage import Sage, SageFp8, SageFp16Cuda, SageFp16Triton
-from .sage3 import Sage3
-from .triton_exact import Triton
-from .xformers import Xformers
 
 KERNELS: dict[str, Kernel] = {
     kernel.name: kernel

@@ -1,6 +1,6 @@
 """The ComfyUI nodes and HTTP routes. Their logic lives in `runtime`."""
 
-from ..runtime import startup
+from ..runtime.hooks.comfy import startup
 from . import routes
 from .benchmark import AttentionBenchmark
 from .diagnostics import AttentionDiagnostics

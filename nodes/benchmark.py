@@ -8,7 +8,9 @@ import comfy.model_management
 import comfy.utils
 from comfy_api.latest import io
 
-from ..runtime import bench, last_run, rendering
+from ..runtime.reporting import rendering
+from ..runtime.routing import last_run
+from ..runtime.tools import bench
 from .reporting import ReportingNode
 
 LAST_WORKFLOW, BUILT_IN = "last workflow", "built-in"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..runtime import rendering, report
+from ..runtime.reporting import rendering, report
 from .reporting import ReportingNode
 
 

@@ -11,8 +11,11 @@ from typing import Any
 
 from aiohttp import web
 
-from ..runtime import backends, demotions, rendering, report, settings
-from ..runtime.signature import describe_device, main_device
+from ..runtime.calls.describe import describe_device, main_device
+from ..runtime.guards import demotions
+from ..runtime.guards import verdicts as backends
+from ..runtime.reporting import rendering, report
+from ..runtime.system import settings
 
 MOST_BODY_BYTES = 4096
 Handler = Callable[[web.Request], Awaitable[web.Response]]

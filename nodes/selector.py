@@ -6,8 +6,10 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..runtime import lifecycle, scope, selection
-from ..runtime.names import BACKENDS, ON_UNSUPPORTED, SELECTOR_ID
+from ..runtime.calls import scope
+from ..runtime.hooks import lifecycle
+from ..runtime.hooks.comfy import selection
+from ..runtime.system.names import BACKENDS, ON_UNSUPPORTED, SELECTOR_ID
 
 VALUE_TIP = "Anything: a model, CLIP, VAE or image. It comes out unchanged."
 

@@ -9,12 +9,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from . import rendering
-from .doctor import machine, process
-from .findings import brief
-from .names import VERSION
-from .rendering import Plain
-from .storage import Cache
+from .doctor import machine
+from .reporting import rendering
+from .reporting.rendering import Plain
+from .system import process
+from .system.findings import brief
+from .system.names import VERSION
+from .system.storage import Cache
 
 
 class UsageError(Exception):
@@ -24,7 +25,8 @@ class UsageError(Exception):
 def _installed_router() -> Any:
     """Returns the device to compute on."""
     try:
-        from . import lifecycle, signature
+        from .calls import describe as signature
+        from .hooks import lifecycle
     except Exception as error:
         raise UsageError(
             f"This needs a working torch 2.4 or later ({brief(error)}). Run doctor."
@@ -34,7 +36,7 @@ def _installed_router() -> Any:
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
-    from . import report
+    from .reporting import report
 
     Cache.read_only = True
     content = report.from_outside()
@@ -52,7 +54,7 @@ def _doctor(arguments: argparse.Namespace) -> int:
 
 def _check(_arguments: argparse.Namespace) -> int:
     device = _installed_router()
-    from . import known_cases
+    from .tools import check as known_cases
 
     outcomes = list(known_cases.run_all(device))
     rows = [
@@ -78,7 +80,8 @@ def _show_progress(done: int, total: int) -> None:
 
 def _bench(arguments: argparse.Namespace) -> int:
     device = _installed_router()
-    from . import bench, last_run
+    from .routing import last_run
+    from .tools import bench
 
     built_in = {shape.name: shape for shape in bench.built_in(device)}
     if unknown := [name for name in arguments.shapes if name not in built_in]:
@@ -114,7 +117,8 @@ def _wheel(arguments: argparse.Namespace) -> int:
 
 def _replay(arguments: argparse.Namespace) -> int:
     device = _installed_router()
-    from . import capture, replay
+    from .guards import failure_dump as capture
+    from .tools import replay
 
     try:
         call, metadata = capture.load(arguments.file, device)

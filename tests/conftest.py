@@ -11,25 +11,18 @@ for variable in ("ATTENTION_ROUTER", "ATTENTION_ROUTER_BACKEND"):
     os.environ.pop(variable, None)
 pack.load()
 
-from attention_router.kernels.base import Traits  # noqa: E402
-from attention_router.kernels.registry import KERNELS  # noqa: E402
-from attention_router.kernels.signature import Device  # noqa: E402
-from attention_router.runtime import (  # noqa: E402
-    backends,
-    bench,
-    demotions,
-    fault_flags,
-    findings,
-    host,
-    identity,
-    last_run,
-    ledger,
-    lifecycle,
-    scope,
-    settings,
-    signature,
-    tuner,
-)
+from attention_router.kernels.base import Traits
+from attention_router.kernels.registry import KERNELS
+from attention_router.kernels.signature import Device
+from attention_router.runtime.calls import describe as signature
+from attention_router.runtime.calls import scope
+from attention_router.runtime.guards import demotions, fault_flags
+from attention_router.runtime.guards import fingerprint as identity
+from attention_router.runtime.guards import verdicts as backends
+from attention_router.runtime.hooks import lifecycle
+from attention_router.runtime.routing import last_run, ledger, tuner
+from attention_router.runtime.system import findings, host, settings
+from attention_router.runtime.tools import bench
 
 CACHES = (backends.VERDICTS, demotions.CRASHES, tuner.TIMINGS, bench.RESULTS, last_run.STORED)
 

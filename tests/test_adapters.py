@@ -5,7 +5,8 @@ import types
 
 import pytest
 import torch
-from attention_router.kernels import flash, installed, sage, sage3
+from attention_router.kernels import installed
+from attention_router.kernels.backends import flash, sage, sage3
 from attention_router.kernels.registry import KERNELS
 from support import calls
 

@@ -4,18 +4,14 @@ import pytest
 import torch
 from attention_router.kernels import slicing
 from attention_router.kernels.base import Support
-from attention_router.runtime import (
-    bench,
-    demotions,
-    ledger,
-    masks,
-    planner,
-    settings,
-    timing,
-    tuner,
-)
-from attention_router.runtime.host import HOST
-from attention_router.runtime.samples import Shape
+from attention_router.runtime.calls import timing
+from attention_router.runtime.calls.samples import Shape
+from attention_router.runtime.guards import demotions
+from attention_router.runtime.routing import ledger, planner, tuner
+from attention_router.runtime.routing import unmasking as masks
+from attention_router.runtime.system import settings
+from attention_router.runtime.system.host import HOST
+from attention_router.runtime.tools import bench
 from support import calls
 from support.faulty import Timed, Unwritten
 
@@ -108,7 +104,7 @@ def test_a_kernel_that_plans_per_shape_is_dropped_when_lengths_keep_changing(rac
 
 
 def test_a_large_call_is_timed_on_a_part_of_it(monkeypatch):
-    from attention_router.runtime.signature import describe
+    from attention_router.runtime.calls.describe import describe
 
     call = calls.make(batch=2, heads=8, kv_heads=4, mask="key_padding")
     monkeypatch.setattr(tuner, "MOST_FLOPS", describe(call).flops / 4)

@@ -5,8 +5,10 @@ import threading
 
 import pytest
 import torch
-from attention_router.runtime import capture, replay, settings, storage
-from attention_router.runtime.settings import Settings
+from attention_router.runtime.guards import failure_dump as capture
+from attention_router.runtime.system import settings, storage
+from attention_router.runtime.system.settings import Settings
+from attention_router.runtime.tools import replay
 from support import calls, faulty, pack
 
 CLEAN = (

@@ -7,7 +7,10 @@ import weakref
 
 import pytest
 import torch
-from attention_router.runtime import demotions, fault_flags, faults, ledger, plans, settings
+from attention_router.runtime.calls import errors as faults
+from attention_router.runtime.guards import demotions, fault_flags
+from attention_router.runtime.routing import ledger
+from attention_router.runtime.system import plans, settings
 from support import calls, faulty, pack
 
 

@@ -9,7 +9,7 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
-from attention_router.runtime import lifecycle
+from attention_router.runtime.hooks import lifecycle
 from support import calls, pack
 from support.calls import NATIVE
 
@@ -143,7 +143,7 @@ def test_cudnn_is_turned_off_again_but_not_inside_a_callers_own_choice(other_pac
 
 
 def test_a_planted_flash_attn_is_never_routed_to(router, describe_cpu_as, monkeypatch):
-    from attention_router.runtime.hooks import other_packs
+    from attention_router.runtime.hooks.packs import trial as other_packs
 
     stub = types.ModuleType("flash_attn")
     stub.flash_attn_func = None

@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from attention_router.runtime import names
+from attention_router.runtime.system import names
 from support import pack
 
 USE = """

@@ -4,12 +4,13 @@ from dataclasses import replace
 
 import pytest
 import torch
-from attention_router.kernels import sage
+from attention_router.kernels.backends import sage
 from attention_router.kernels.base import Traits
 from attention_router.kernels.registry import KERNELS
 from attention_router.kernels.signature import Device, Signature
-from attention_router.runtime import backends, names, settings
-from attention_router.runtime.host import HOST
+from attention_router.runtime.guards import verdicts as backends
+from attention_router.runtime.system import names, settings
+from attention_router.runtime.system.host import HOST
 from support import calls
 
 FIRST = sage.Build("1.0.6", 1)

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 from attention_router.kernels import installed
-from attention_router.runtime.doctor import process, ptxas, toolkits
+from attention_router.runtime.doctor import ptxas, toolkits
+from attention_router.runtime.system import process
 from support import machines, pack
 
 TRITON = installed.location("triton") or Path("absent")

@@ -5,8 +5,11 @@ import json
 from pathlib import Path
 
 import pytest
-from attention_router.runtime import findings, known_cases, rendering, scope
-from attention_router.runtime.findings import Finding
+from attention_router.runtime.calls import scope
+from attention_router.runtime.reporting import rendering
+from attention_router.runtime.system import findings
+from attention_router.runtime.system.findings import Finding
+from attention_router.runtime.tools import check as known_cases
 from support import calls, faulty, pack
 
 MARKUP = "<b>x</b> | ![i](https://example.org) `c` **s** _e_ @name\n# heading"
@@ -60,7 +63,8 @@ def test_check_passes_here():
 
 
 def test_check_fails_on_a_wrong_result(enlist, capsys):
-    from attention_router.runtime import cli, settings
+    from attention_router.runtime import cli
+    from attention_router.runtime.system import settings
 
     enlist(faulty.Unwritten())
     settings.save({"guards": False})

@@ -1,8 +1,8 @@
 """Which selector governs a node, on graphs that the host tests' tiny models cannot form."""
 
 import pytest
-from attention_router.runtime.hooks.sampling_steps import share_done
-from attention_router.runtime.selection import Graph
+from attention_router.runtime.hooks.comfy.sampling_steps import share_done
+from attention_router.runtime.hooks.comfy.selection import Graph
 from support.graphs import link, select
 
 OUTPUTS = {

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
-from attention_router.runtime import backends, identity, signature
+from attention_router.runtime.calls import describe as signature
+from attention_router.runtime.guards import fingerprint as identity
+from attention_router.runtime.guards import verdicts as backends
 from support import calls, faulty
 
 

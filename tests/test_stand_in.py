@@ -7,8 +7,8 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from attention_router.kernels import sdpa
-from attention_router.runtime import settings
+from attention_router.kernels.backends import sdpa
+from attention_router.runtime.system import settings
 from support import calls, faulty, random_calls
 from support.calls import NATIVE
 from torch.nn.attention import SDPBackend, sdpa_kernel

@@ -22,7 +22,7 @@ sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules[spec.name])
 import triton.compiler
 if sys.argv[2] == "with the pack":
-    from attention_router.runtime.hooks.ptxas_variables import PtxasVariables
+    from attention_router.runtime.hooks.torch.ptxas_variables import PtxasVariables
     PtxasVariables().install()
 from attention_router.runtime.doctor import triton_stages
 triton_stages._ptxas(86)

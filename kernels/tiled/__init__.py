@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from ..layout import empty_output
-from .flash import plan_flash
+from .exact import plan_flash
 from .launch import Launch
 from .operands import prepare
-from .tuning import chip_of
+from .tiles import chip_of
 from .wide import plan_wide
 
 WIDEST_FLASH_HEAD = 256

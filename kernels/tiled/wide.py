@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .launch import Launch, Tiles, bind, ceil_div
 from .operands import Operands
-from .tuning import Chip, wide_tiles, with_tiles_that_fit
+from .tiles import Chip, wide_tiles, with_tiles_that_fit
 from .wide_kernels import values_kernel, weights_kernel
 
 WEIGHT_BYTES = 288 * 2**20

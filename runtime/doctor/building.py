@@ -7,8 +7,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..findings import Finding
-from . import process, toolkits
+from ..system import process
+from ..system.findings import Finding
+from . import toolkits
 from .machine import Machine, dotted, numbers
 from .toolkits import Toolkit
 

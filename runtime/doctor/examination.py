@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from ..findings import Finding
-from ..names import VERSION
+from ..system.findings import Finding
+from ..system.names import VERSION
 from . import (
     building,
     hand_patches,

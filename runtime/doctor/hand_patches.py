@@ -8,7 +8,7 @@ import importlib.metadata
 import re
 from collections.abc import Iterator
 
-from ..findings import Finding
+from ..system.findings import Finding
 from . import shell
 from .machine import Machine
 

@@ -6,8 +6,8 @@ import importlib
 from typing import Any
 
 from ...kernels import installed
-from ..findings import brief
-from . import process
+from ..system import process
+from ..system.findings import brief
 
 TIME_LIMIT = 120.0
 # The module that holds the real work, and the function in it.

@@ -11,9 +11,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .. import folders
-from . import driver, shell, torch_facts
-from .driver import Gpu
+from ..system import driver
+from ..system import paths as folders
+from ..system.driver import Gpu
+from . import shell, torch_facts
 from .torch_facts import Torch
 
 DISTRIBUTIONS = (

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from ...kernels import installed
-from ..findings import Finding
-from . import process, toolkits
+from ..system import process
+from ..system.findings import Finding
+from . import toolkits
 from .machine import Machine, dotted, numbers
 
 TIME_LIMIT = 5.0

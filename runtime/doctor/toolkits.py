@@ -7,7 +7,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import process
+from ..system import process
 from .machine import Machine, numbers
 
 TIME_LIMIT = 10.0

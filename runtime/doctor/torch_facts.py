@@ -8,9 +8,9 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ...kernels import installed
-from ..findings import brief
-from . import process
-from .driver import Gpu
+from ..system import process
+from ..system.driver import Gpu
+from ..system.findings import brief
 
 TIME_LIMIT = 120.0
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from ..findings import Finding
+from ..system.findings import Finding
 from . import versions
 from .machine import Machine, dotted
 from .triton_stages import Progress

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from . import process
+from ..system import process
 from .machine import Machine
 
 TIME_LIMIT = 180.0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..findings import Finding
+from ..system.findings import Finding
 from .machine import Machine, dotted, numbers
 
 # The Triton minor that each torch 2.x minor is built against.

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ...kernels import installed
-from ..findings import Finding
+from ..system.findings import Finding
 from . import versions, wheel_names
 from .machine import Machine, numbers
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from ..findings import Finding, note
+from ..system.findings import Finding, note
 
 
 class Hook:

@@ -3,7 +3,8 @@ import shutil
 import pytest
 import torch
 from attention_router.kernels.registry import KERNELS
-from attention_router.runtime import backends, signature
+from attention_router.runtime.calls import describe as signature
+from attention_router.runtime.guards import verdicts as backends
 
 
 @pytest.fixture(scope="package", autouse=True)

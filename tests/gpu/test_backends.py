@@ -5,7 +5,9 @@ import json
 import pytest
 import torch
 from attention_router.kernels.registry import KERNELS
-from attention_router.runtime import demotions, settings, signature
+from attention_router.runtime.calls import describe as signature
+from attention_router.runtime.guards import demotions
+from attention_router.runtime.system import settings
 from support import calls, pack
 from support.calls import NATIVE
 

@@ -7,16 +7,13 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from attention_router.kernels import sage as sage_module
-from attention_router.kernels import sdpa
-from attention_router.runtime import (
-    demotions,
-    fault_flags,
-    known_cases,
-    lifecycle,
-    settings,
-    timing,
-)
+from attention_router.kernels.backends import sage as sage_module
+from attention_router.kernels.backends import sdpa
+from attention_router.runtime.calls import timing
+from attention_router.runtime.guards import demotions, fault_flags
+from attention_router.runtime.hooks import lifecycle
+from attention_router.runtime.system import settings
+from attention_router.runtime.tools import check as known_cases
 from support import calls, pack, random_calls
 from support.calls import NATIVE
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -218,7 +215,7 @@ from support import calls, faulty, pack
 class Crashes(faulty.Lossy):
     def spoil(self, out, q, k, v):
         return out[torch.tensor([7], device="cuda")]
-kernel, backends = Crashes(), pack.module("runtime.backends")
+kernel, backends = Crashes(), pack.module("runtime.guards.verdicts")
 pack.module("kernels.registry").KERNELS["sage"] = kernel
 backends.verdict = lambda *_, **__: backends.Verdict("working", "")
 calls.run(calls.make(1024, device="cuda"), pack.load().attention)

@@ -34,9 +34,10 @@ LINKS = [
 MARKUP = "<img src=x> <b>bold</b>"
 DEMOTE = f"""
 from support import faulty, pack
-call = pack.module("runtime.signature").describe(pack.module("runtime.samples").random_call(
-    pack.module("runtime.samples").TYPICAL[-1], "cpu"))
-pack.module("runtime.demotions").demote(faulty.Lossy(), call, {MARKUP!r}, True)
+samples = pack.module("runtime.calls.samples")
+call = pack.module("runtime.calls.describe").describe(samples.random_call(
+    samples.TYPICAL[-1], "cpu"))
+pack.module("runtime.guards.demotions").demote(faulty.Lossy(), call, {MARKUP!r}, True)
 """
 
 

@@ -10,10 +10,10 @@ from support.server import Server
 
 ENLIST = """
 from support import faulty, pack
-signature, registry = pack.module("runtime.signature"), pack.module("kernels.registry")
+signature, registry = pack.module("runtime.calls.describe"), pack.module("kernels.registry")
 signature.describe_device = lambda _: signature.Device("nvidia", 0, "Described GPU", 86, True)
 registry.KERNELS["sage"] = faulty.{}()
-pack.module("runtime.demotions").clear()
+pack.module("runtime.guards.demotions").clear()
 """
 
 
@@ -96,7 +96,7 @@ result = [torch.equal(out, exact) for out in outputs]
 
 def test_cancel_stops_the_wait_for_a_self_test(described):
     enlist(described, "Hangs")
-    limit = 'from support import pack; pack.module("runtime.backends").TIME_LIMIT = 20'
+    limit = 'from support import pack; pack.module("runtime.guards.verdicts").TIME_LIMIT = 20'
     described.run({"code": script(limit), "out": graphs.inspect("code")})
     prompt = described.queue(
         graphs.wan(pick=select(link("model"), "sage"), sampler=sampler("pick"))

@@ -4,8 +4,8 @@ import torch
 
 from . import pack
 
-samples, reference = pack.module("runtime.samples"), pack.module("runtime.reference")
-ledger, findings = pack.module("runtime.ledger"), pack.module("runtime.findings")
+samples, reference = pack.module("runtime.calls.samples"), pack.module("runtime.calls.reference")
+ledger, findings = pack.module("runtime.routing.ledger"), pack.module("runtime.system.findings")
 NATIVE = torch._C._nn.scaled_dot_product_attention
 
 

@@ -14,8 +14,9 @@ from . import pack
 
 pack.load()
 
-from attention_router.kernels import tiled  # noqa: E402
-from attention_router.kernels.tiled import launch, tuning  # noqa: E402
+from attention_router.kernels import tiled
+from attention_router.kernels.tiled import launch
+from attention_router.kernels.tiled import tiles as tuning
 
 HALF, BRAIN, FULL = torch.float16, torch.bfloat16, torch.float32
 # name: heads, kv_heads, q_len, kv_len, head_dim, dtype, mask shape, mask dtype, causal

@@ -8,7 +8,7 @@ import torch
 from . import pack
 
 base = pack.module("kernels.base")
-sdpa = pack.module("kernels.sdpa")
+sdpa = pack.module("kernels.backends.sdpa")
 
 
 class Lossy(base.Kernel):

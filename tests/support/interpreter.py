@@ -7,7 +7,7 @@ from triton.runtime import interpreter
 
 from . import pack
 
-sage = pack.module("kernels.sage")
+sage = pack.module("kernels.backends.sage")
 
 
 def _to_float(handle):

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from attention_router.runtime.doctor.driver import Gpu
 from attention_router.runtime.doctor.machine import Machine
 from attention_router.runtime.doctor.torch_facts import Torch
+from attention_router.runtime.system.driver import Gpu
 
 PYTHON = r"C:\ComfyUI_windows_portable\python_embeded\python.exe"
 

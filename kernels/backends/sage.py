@@ -1,0 +1,167 @@
+"""SageAttention 1.0.6, 2.x and the Windows fork, and Sage 2's single kernels."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import installed
+from ..base import EIGHT_BIT_TOLERANCE, Kernel, Support
+from ..layout import aligned, is_tokens_first
+from ..signature import Device
+from ..slicing import in_head_slices
+
+UPSTREAM_ARCHS = (80, 86, 89, 90, 120, 121)
+FORK_ARCHS = (75, 80, 86, 87, 89, 90, 100, 120, 121)
+
+
+@dataclass(frozen=True)
+class Build:
+    """Told apart by what the module holds, since builds share version numbers."""
+
+    version: str
+    generation: int
+    fork: bool = False
+    wide_heads: bool = False
+    fp16_cuda: bool = False
+
+
+@cache
+def core() -> Any:
+    return importlib.import_module("sageattention.core")
+
+
+@cache
+def installed_build() -> Build:
+    module, version = core(), installed.version("sageattention")
+    return Build(
+        version,
+        generation=2 if hasattr(module, "sageattn_qk_int8_pv_fp16_cuda") else 1,
+        fork=hasattr(module, "_cuda_archs") or "torch" in version,
+        wide_heads=hasattr(module, "pad_qkv"),
+        fp16_cuda=bool(getattr(module, "SM80_ENABLED", False)),
+    )
+
+
+def _call(
+    function: Callable[..., Tensor],
+    causal: bool,
+    scale: float | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+) -> Tensor:
+    q, k, v = aligned(q), aligned(k), aligned(v)
+    if not is_tokens_first(q):
+        return function(q, k, v, tensor_layout="HND", is_causal=causal, sm_scale=scale)
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    return function(q, k, v, tensor_layout="NHD", is_causal=causal, sm_scale=scale).transpose(1, 2)
+
+
+def _first_generation(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    # Sage 1 centres K in place, which corrupts KV caches, so it gets a centred copy.
+    k = k - k.mean(dim=1 if options["tensor_layout"] == "NHD" else 2, keepdim=True)
+    out: Tensor = core().sageattn(q, k, v, smooth_k=False, **options)
+    return out
+
+
+class Sage(Kernel):
+    name = "sage"
+    packages = ("sageattention",)
+    support = Support(min_arch=75, causal=True, gqa=True, custom_scale=True)
+    bits = 8
+    tolerance = EIGHT_BIT_TOLERANCE
+    safer: str | None = "sage_fp16_cuda"
+    run_on = "H100 (1.0.6 and 2.2)"
+
+    def load(self) -> str:
+        return installed_build().version
+
+    def support_on(self, device: Device) -> Support:
+        return _support_of(installed_build(), device.arch)
+
+    def function(self, arch: int) -> Callable[..., Tensor]:
+        build = installed_build()
+        if build.generation == 1:
+            return _first_generation
+        if arch == 86 and build.fp16_cuda:
+            # Sage's own choice for sm86 sums in fp16 and overflows on large values.
+            return partial(core().sageattn_qk_int8_pv_fp16_cuda, pv_accum_dtype="fp32")
+        sageattn: Callable[..., Tensor] = core().sageattn
+        return sageattn
+
+    def run(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        causal: bool,
+        scale: float | None,
+    ) -> Tensor:
+        function = self.function(_arch(q.device))
+        return in_head_slices(partial(_call, function, causal, scale), q, k, v)
+
+
+@cache
+def _support_of(build: Build, arch: int) -> Support:
+    if build.generation == 1:
+        return replace(Sage.support, head_dims=(64, 96, 128))
+    widest = 256 if build.wide_heads and arch != 90 else 128
+    archs = FORK_ARCHS if build.fork else UPSTREAM_ARCHS
+    return replace(Sage.support, head_dims=range(1, widest + 1), archs=archs)
+
+
+@cache
+def _arch(device: torch.device) -> int:
+    major, minor = torch.cuda.get_device_capability(device)
+    return major * 10 + minor
+
+
+class _SingleKernel(Sage):
+    run_on = "H100 (2.2)"
+
+    def device_refusals(self, device: Device) -> list[str]:
+        build = installed_build()
+        if build.generation == 1:
+            return [f"SageAttention {build.version} lacks this kernel, which came with version 2"]
+        return super().device_refusals(device)
+
+    def support_on(self, device: Device) -> Support:
+        return replace(self.support, head_dims=super().support_on(device).head_dims)
+
+
+class SageFp16Cuda(_SingleKernel):
+    name = "sage_fp16_cuda"
+    support = replace(Sage.support, min_arch=80)
+    safer = None
+
+    def function(self, arch: int) -> Callable[..., Tensor]:
+        return partial(core().sageattn_qk_int8_pv_fp16_cuda, pv_accum_dtype="fp32")
+
+
+class SageFp16Triton(_SingleKernel):
+    name = "sage_fp16_triton"
+
+    def function(self, arch: int) -> Callable[..., Tensor]:
+        return partial(core().sageattn_qk_int8_pv_fp16_triton)
+
+
+class SageFp8(_SingleKernel):
+    name = "sage_fp8"
+    support = replace(Sage.support, min_arch=89)
+
+    def function(self, arch: int) -> Callable[..., Tensor]:
+        if arch == 90:
+            return partial(core().sageattn_qk_int8_pv_fp8_cuda_sm90, pv_accum_dtype="fp32+fp32")
+        return partial(
+            core().sageattn_qk_int8_pv_fp8_cuda,
+            pv_accum_dtype="fp32+fp32",
+            qk_quant_gran="per_warp" if arch >= 100 else "per_thread",
+        )

@@ -1,0 +1,56 @@
+"""The pack's own exact kernel. Triton is imported only when it is first used."""
+
+from __future__ import annotations
+
+import importlib
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+
+from .. import installed
+from ..base import HALF, Kernel, Support
+from ..signature import Device
+
+
+@cache
+def tiled() -> Any:
+    return importlib.import_module("..tiled", __package__)
+
+
+class Triton(Kernel):
+    name = "triton"
+    packages = ("triton",)
+    support = Support(
+        dtypes=(*HALF, "float32"),
+        head_dims=range(1, 513),
+        masks=True,
+        causal=True,
+        causal_unequal=True,
+        gqa=True,
+        custom_scale=True,
+    )
+    run_on = "H100"
+
+    def load(self) -> str:
+        tiled()
+        return f"Triton {installed.version('triton')}"
+
+    def device_refusals(self, device: Device) -> list[str]:
+        reasons, version = super().device_refusals(device), installed.version("triton")
+        if device.arch >= 90 and version.startswith(("2.", "3.0.", "3.1.", "3.2.")):
+            # For sm90 their compiler aborts the process on some masked calls.
+            reasons.append(f"sm{device.arch} needs Triton 3.3 or later, not {version}")
+        return reasons
+
+    def run(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        causal: bool,
+        scale: float | None,
+    ) -> Tensor:
+        out: Tensor = tiled().attend(q, k, v, mask, causal, scale)
+        return out

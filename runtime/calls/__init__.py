@@ -1,0 +1,1 @@
+"""Describes a call, makes sample calls, and measures results."""

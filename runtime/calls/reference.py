@@ -1,0 +1,70 @@
+"""Exact attention to compare a backend with."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ...kernels.layout import additive_mask, unbroadcast
+from .describe import Arguments
+
+SAMPLED_ROWS = 32
+ROW_ALLOWANCE = 3.0  # one row may be this many times worse than the whole
+SCRATCH_ELEMENTS = 2**24
+
+
+def spread_rows(q: Tensor, count: int = SAMPLED_ROWS) -> Tensor:
+    """Evenly spread query rows, the first and last among them. It draws no random number."""
+    length = q.shape[2]
+    count = min(count, length)
+    return torch.arange(count, device=q.device) * (length - 1) // max(count - 1, 1)
+
+
+def mask_of_rows(call: Arguments, rows: Tensor) -> Tensor | None:
+    if call.causal:
+        return (torch.arange(call.k.shape[2], device=rows.device) <= rows[:, None])[None, None]
+    if call.mask is None:
+        return None
+    mask = unbroadcast(call.mask)
+    return mask[:, :, rows] if mask.shape[2] > 1 else mask
+
+
+def in_float64(call: Arguments, rows: Tensor) -> Tensor:
+    """The definition of attention, for these query rows, a few key heads at a time."""
+    q, k, v = call.q[:, :, rows], call.k, call.v
+    batch, kv_heads, kv_len, head_dim = k.shape
+    group = q.shape[1] // kv_heads
+    scale = head_dim**-0.5 if call.scale is None else call.scale
+    mask = mask_of_rows(call, rows)
+    bias = None if mask is None else additive_mask(mask, torch.float64).expand(*q.shape[:3], kv_len)
+    step = max(1, SCRATCH_ELEMENTS // (batch * kv_len * max(head_dim, group * len(rows))))
+    parts = []
+    for first in range(0, kv_heads, step):
+        kv, heads = slice(first, first + step), slice(first * group, (first + step) * group)
+        queries = q[:, heads].double().unflatten(1, (-1, group))
+        scores = torch.einsum("bhgqd,bhkd->bhgqk", queries, k[:, kv].double()) * scale
+        if bias is not None:
+            scores += bias[:, heads].unflatten(1, (-1, group))
+        weights = scores.softmax(-1).masked_fill(scores.isneginf().all(-1, keepdim=True), 0)
+        parts.append(torch.einsum("bhgqk,bhkd->bhgqd", weights, v[:, kv].double()).flatten(1, 2))
+    return torch.cat(parts, 1)
+
+
+def relative_error(out: Tensor, exact: Tensor) -> float:
+    """The norm of the difference over the norm of the exact result. NaN where either holds one."""
+    exact = exact.double()
+    return float((out.double() - exact).norm() / exact.norm().clamp_min(1e-30))
+
+
+def worst_error(out: Tensor, exact: Tensor) -> float:
+    """Like relative_error, but one wrong row, such as a wrong tail, cannot hide in the rest."""
+    exact = exact.double()
+    missed = (out.double() - exact).square().sum((0, 1, 3))
+    size = exact.square().sum((0, 1, 3)).clamp_min(1e-60)
+    by_row = (missed / torch.maximum(size, size.mean())).max() / ROW_ALLOWANCE**2
+    return float(torch.maximum(missed.sum() / size.sum(), by_row).sqrt())
+
+
+def error_against_float64(out: Tensor, call: Arguments, count: int = 64) -> float:
+    rows = spread_rows(call.q, count)
+    return relative_error(out[:, :, rows], in_float64(call, rows))

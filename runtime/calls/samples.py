@@ -1,0 +1,70 @@
+"""Random inputs of a given shape, for the self-test, `check` and the benchmarks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .describe import Arguments
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str
+    batch: int
+    heads: int
+    kv_heads: int
+    q_len: int
+    kv_len: int
+    head_dim: int
+    dtype: str = "float16"
+    mask: str | None = None  # "key_padding", "causal_additive" or "causal"
+
+
+def _mask(shape: Shape, q: Tensor) -> Tensor | None:
+    if shape.mask == "causal_additive":
+        return q.new_full((1, 1, shape.q_len, shape.kv_len), float("-inf")).triu_(1)
+    if shape.mask == "key_padding":
+        mask = q.new_zeros(shape.batch, 1, 1, shape.kv_len)
+        mask[..., shape.kv_len - min(100, shape.kv_len // 2) :] = float("-inf")
+        return mask
+    return None
+
+
+def random_call(shape: Shape, device: torch.device | str, seed: int = 0) -> Arguments:
+    """Normal values, laid out tokens first as models do. The global generator is left alone."""
+    generator = torch.Generator(device).manual_seed(seed)
+
+    def tensor(heads: int, tokens: int) -> Tensor:
+        size, dtype = (shape.batch, tokens, heads, shape.head_dim), getattr(torch, shape.dtype)
+        return torch.randn(size, generator=generator, device=device, dtype=dtype).transpose(1, 2)
+
+    q = tensor(shape.heads, shape.q_len)
+    k, v = tensor(shape.kv_heads, shape.kv_len), tensor(shape.kv_heads, shape.kv_len)
+    causal, grouped = shape.mask == "causal", shape.heads != shape.kv_heads
+    return Arguments(q, k, v, _mask(shape, q), causal=causal, gqa=grouped)
+
+
+# What popular models really run.
+TYPICAL = (
+    Shape("sd15-self", 2, 8, 8, 4096, 4096, 40),
+    Shape("sdxl-self-4096", 2, 10, 10, 4096, 4096, 64),
+    Shape("sdxl-self-1024", 2, 20, 20, 1024, 1024, 64),
+    Shape("sdxl-cross", 2, 20, 20, 1024, 77, 64),
+    Shape("flux-1024px", 1, 24, 24, 4608, 4608, 128, "bfloat16"),
+    Shape("lumina2-1024px", 2, 24, 24, 4352, 4352, 96, "bfloat16"),
+    Shape("qwen-image-padded", 1, 24, 24, 4352, 4352, 128, "bfloat16", "key_padding"),
+    Shape("ltx-video", 1, 32, 32, 14080, 14080, 64, "bfloat16"),
+    Shape("wan-480p-self", 1, 40, 40, 32760, 32760, 128),
+    Shape("wan-480p-cross", 1, 40, 40, 32760, 512, 128),
+    Shape("wan-720p-self", 1, 40, 40, 75600, 75600, 128, "bfloat16"),
+    Shape("vae-1024px", 1, 1, 1, 16384, 16384, 512, "bfloat16"),
+    Shape("seedvr2-vae-720p", 5, 1, 1, 14400, 14400, 512),
+    Shape("qwen-vl-vision-fp32", 1, 16, 16, 4096, 4096, 64, "float32"),
+    Shape("qwen3-vl-prefill", 1, 16, 4, 2048, 2048, 128, "bfloat16", "causal_additive"),
+    Shape("qwen3-vl-decode", 1, 32, 8, 1, 4096, 128, "bfloat16", "key_padding"),
+    Shape("clip-text", 1, 12, 12, 77, 77, 64, "float16", "causal_additive"),
+    Shape("tiny-128", 1, 1, 1, 16, 16, 128),
+)

@@ -1,0 +1,1 @@
+"""Trusts no kernel: self-tests, checks on real data, and demotions."""

@@ -1,0 +1,150 @@
+"""The self-test itself. It runs in a child process, since a bad build may abort or hang."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...kernels.backends.triton_exact import Triton, tiled
+from ...kernels.base import Kernel, Traits
+from ..calls.describe import Arguments, describe, describe_device
+from ..calls.errors import is_out_of_memory
+from ..calls.reference import error_against_float64
+from ..calls.samples import Shape, random_call
+from ..system.findings import brief
+from ..system.process import answer
+
+BASIC = Shape("head_dim 128", 1, 2, 2, 256, 256, 128)
+OTHERS = (
+    Shape("bf16 with head_dim 64", 2, 2, 2, 200, 384, 64, "bfloat16"),
+    Shape("causal grouped heads", 1, 4, 2, 256, 256, 128, mask="causal"),
+    Shape("a key mask", 1, 2, 2, 256, 256, 128, mask="key_padding"),
+    Shape("a dense mask", 1, 2, 2, 512, 512, 128, mask="causal_additive"),
+)
+RAGGED = replace(BASIC, kv_len=77)
+STREAM_DELAY_CYCLES = 100_000_000
+
+
+class WrongResult(Exception):
+    pass
+
+
+def _run(kernel: Kernel, call: Arguments) -> Tensor:
+    return kernel.run(call.q, call.k, call.v, call.mask, call.causal, call.scale)
+
+
+def _copy(call: Arguments) -> Arguments:
+    return call._replace(q=call.q.clone(), k=call.k.clone(), v=call.v.clone())
+
+
+def _error(kernel: Kernel, call: Arguments) -> float:
+    out = _run(kernel, _copy(call))
+    if out.shape != call.q.shape or out.dtype != call.q.dtype:
+        raise WrongResult(f"it returned {out.dtype} of shape {tuple(out.shape)}")
+    return error_against_float64(out, call)
+
+
+def _sample(kernel: Kernel, shape: Shape, device: torch.device, seed: int) -> Arguments:
+    if shape.dtype not in kernel.support.dtypes:
+        shape = replace(shape, dtype=kernel.support.dtypes[0])
+    return random_call(shape, device, seed)
+
+
+def _errors(kernel: Kernel, device: torch.device) -> Iterator[float]:
+    for seed, shape in enumerate((BASIC, *OTHERS)):
+        call = _sample(kernel, shape, device, seed)
+        if not kernel.refusals(describe(call)):
+            error = _error(kernel, call)
+            if not error <= kernel.tolerance:
+                raise WrongResult(
+                    f"its error is {error:.2g} on {shape.name}, over {kernel.tolerance}"
+                )
+            yield error
+
+
+def _keeps_inputs(kernel: Kernel, call: Arguments) -> bool:
+    given = _copy(call)
+    _run(kernel, given)
+    return all(
+        torch.equal(after, before) for after, before in zip(given[:3], call[:3], strict=True)
+    )
+
+
+def _follows_stream(kernel: Kernel, call: Arguments) -> bool:
+    if not call.q.is_cuda:
+        return True
+    late = call._replace(q=call.q * 0, k=call.k * 0, v=call.v * 0)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        _run(kernel, late)  # allocating may synchronise, which would hide the race
+        torch.cuda.synchronize()
+        # The inputs arrive late on this stream: a kernel on another one reads zeros.
+        torch.cuda._sleep(STREAM_DELAY_CYCLES)
+        for target, source in zip(late[:3], call[:3], strict=True):
+            target.copy_(source)
+        out = _run(kernel, late)
+    torch.cuda.synchronize()
+    return error_against_float64(out, call) <= kernel.tolerance
+
+
+def _repairable(call: Arguments) -> bool:
+    try:
+        if Triton().refusals(describe(call)):
+            return False
+        flags = torch.zeros(4, dtype=torch.int32, pin_memory=call.q.is_cuda)
+        spoilt = torch.full_like(call.q, float("nan"))
+        out = tiled().repair(spoilt, call.q, call.k, call.v, None, False, None, flags)
+        return error_against_float64(out, call) <= Triton.tolerance and flags[:2].tolist() == [1, 0]
+    except Exception:
+        return False
+
+
+def examine(kernel: Kernel, device: torch.device) -> tuple[str, Traits]:
+    errors = list(_errors(kernel, device))
+    if not errors:
+        raise RuntimeError(f"it takes none of the test calls on {describe_device(device).name}")
+    call = _sample(kernel, BASIC, device, seed=10)
+    traits = Traits(
+        masks_key_tail=_error(kernel, _sample(kernel, RAGGED, device, seed=11)) <= kernel.tolerance,
+        keeps_inputs=_keeps_inputs(kernel, call),
+        follows_stream=_follows_stream(kernel, call),
+        repairable=kernel.lossy and _repairable(call),
+    )
+    limits = {
+        "weighs key padding": traits.masks_key_tail,
+        "alters its inputs, so it gets copies": traits.keeps_inputs,
+        "runs on the default stream only": traits.follows_stream,
+    }
+    notes = [text for text, fine in limits.items() if not fine]
+    return "; ".join([f"passed its self-test with error {max(errors):.1g}", *notes]), traits
+
+
+def main(job: dict[str, Any]) -> None:
+    device = torch.device(job["device"])
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.zeros(1, device=device)
+    kernel = getattr(importlib.import_module(job["module"], __package__), job["class"])()
+    answer({"started": kernel.name})
+    state, traits, lasting = "broken", Traits(), True
+    try:
+        with torch.inference_mode():
+            detail, traits = examine(kernel, device)
+        state = "working"
+    except WrongResult as error:
+        detail = str(error)
+    except Exception as error:
+        # The cause may be the toolchain or a full GPU, which no fingerprint sees: ask again later.
+        detail, lasting = f"it raised {brief(error)}", False
+        state = "unverified" if is_out_of_memory(error) else "broken"
+    answer(
+        {
+            "verdict": {"state": state, "detail": detail, "traits": asdict(traits)},
+            "lasting": lasting,
+        }
+    )

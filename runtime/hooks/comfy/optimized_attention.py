@@ -1,0 +1,105 @@
+"""ComfyUI's optimized_attention, in every module that imported it by name."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from typing import Any
+
+from ..base import Hook, namespaces, rebind
+from ..packs import trial as other_packs
+from .routed_attention import routed
+
+NAMES = ("optimized_attention", "optimized_attention_masked")
+CHOOSER = "optimized_attention_for_device"
+
+
+class OptimizedAttention(Hook):
+    name = "optimized_attention"
+    needs = "comfy.ldm.modules.attention"
+
+    def _is_the_hosts(self, function: Any) -> bool:
+        name = getattr(function, "__name__", "")
+        return name.startswith("attention") and getattr(self.module, name, None) is function
+
+    def _hosts_default(self) -> Any:
+        """By majority, since a pack that loaded earlier may have replaced it in some modules."""
+        held = [space.get(name) for space in self._holders() for name in NAMES]
+        return Counter(filter(self._is_the_hosts, held)).most_common(1)[0][0]
+
+    def install(self) -> None:
+        module: Any = sys.modules[self.needs]
+        self.module, self.module_count = module, 0
+        self.default = self._hosts_default()
+        self.ours = routed(module, self.default, self, host_exact=False)
+        self.displaced: dict[tuple[int, str], tuple[dict[str, Any], Any]] = {}
+        self.verdicts: dict[int, tuple[Any, bool]] = {}
+        self.chooser, self.our_chooser = getattr(module, CHOOSER), self._routed_chooser(module)
+        rebind(CHOOSER, self.chooser, self.our_chooser)
+        self.recheck()
+
+    def _routed_chooser(self, module: Any) -> Any:
+        original = getattr(module, CHOOSER)
+        exact = (module.attention_pytorch, module.attention_basic, module.attention_sub_quad)
+        pairs = tuple(
+            (function, routed(module, function, self, host_exact=True)) for function in exact
+        )
+
+        def optimized_attention_for_device(*args: Any, **kwargs: Any) -> Any:
+            chosen = original(*args, **kwargs)
+            for function, stand_in in pairs:
+                if chosen is function:
+                    return stand_in
+            return chosen
+
+        return optimized_attention_for_device
+
+    def _judge(self, found: Any) -> bool:
+        """Whether to take the place back from it."""
+        pack = other_packs.culprit(found, NAMES[0])
+        if self._is_the_hosts(found):
+            behaviour = other_packs.Behaviour("sage" not in found.__name__, False)
+        else:
+            behaviour = other_packs.try_out(
+                self, lambda q, k, v, mask: found(q[0], k[0], v[0], 1, mask=mask[0])
+            )
+        if behaviour.right:
+            self.report_wrapper(pack, behaviour.reaches_router)
+        else:
+            self.report_takeover(pack)
+        return not behaviour.right
+
+    def _is_ours_to_take(self, found: Any, namespace: dict[str, Any]) -> bool:
+        if found is self.default:
+            return True
+        # A pack's own module may use the name for a function of its own.
+        if not callable(found) or not str(namespace.get("__name__")).startswith("comfy."):
+            return False
+        if id(found) not in self.verdicts:
+            self.verdicts[id(found)] = found, self._judge(found)
+        return self.verdicts[id(found)][1]
+
+    def _holders(self) -> list[dict[str, Any]]:
+        if self.module_count != len(sys.modules):  # going through them all takes milliseconds
+            self.module_count = len(sys.modules)
+            self.holders = [
+                space for space in namespaces() if NAMES[0] in space or NAMES[1] in space
+            ]
+        return self.holders
+
+    def recheck(self) -> None:
+        for namespace in self._holders():
+            for name in NAMES:
+                found = namespace.get(name, self.ours)
+                if found is not self.ours and self._is_ours_to_take(found, namespace):
+                    self.displaced[id(namespace), name] = namespace, found
+                    namespace[name] = self.ours
+        self.detail = f"over {self.default.__name__}, held by {len(self.holders)} modules"
+
+    def undo(self) -> None:
+        for (_, name), (namespace, found) in self.displaced.items():
+            if namespace.get(name) is self.ours:
+                namespace[name] = found
+        for name in NAMES:  # modules imported since
+            rebind(name, self.ours, self.default)
+        rebind(CHOOSER, self.our_chooser, self.chooser)

@@ -1,0 +1,32 @@
+"""torch's CausalBias knows SDPA by identity, so any replacement of SDPA breaks it."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from typing import Any
+
+import torch.nn.functional as functional
+
+from ....kernels.backends.sdpa import NATIVE
+from ..base import Hook
+
+MODULE = "torch.nn.attention.bias"
+
+
+class CausalBias(Hook):
+    name = "torch's CausalBias"
+
+    def install(self) -> None:
+        self.owner: Any = (sys.modules.get(MODULE) or importlib.import_module(MODULE)).CausalBias
+        self.original = vars(self.owner)["__torch_function__"]
+        inner = self.original.__func__
+
+        def torch_function(cls: type, function: Any, *args: Any, **kwargs: Any) -> Any:
+            current = functional.scaled_dot_product_attention
+            return inner(cls, current if function is NATIVE else function, *args, **kwargs)
+
+        self.owner.__torch_function__ = classmethod(torch_function)
+
+    def undo(self) -> None:
+        self.owner.__torch_function__ = self.original

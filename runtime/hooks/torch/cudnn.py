@@ -1,0 +1,64 @@
+"""Takes cuDNN out of SDPA's automatic choice. The list turns the flag back on, so both change."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend
+
+from ...system.findings import Finding, note
+from ..base import Hook
+from ..packs import trial as other_packs
+
+CUDNN = SDPBackend.CUDNN_ATTENTION
+
+
+def _priority_list() -> Any:
+    return getattr(sys.modules.get("comfy.ops"), "SDPA_BACKEND_PRIORITY", None)
+
+
+def status() -> dict[str, Any]:
+    listed = _priority_list()
+    return {
+        "enabled": torch.backends.cuda.cudnn_sdp_enabled(),
+        "priority_list": None if listed is None else [backend.name for backend in listed],
+    }
+
+
+class Cudnn(Hook):
+    name = "cuDNN attention"
+    detail = "off, except for single calls on the cudnn backend"
+
+    def install(self) -> None:
+        self.was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+        self.place: int | None = None
+        self.reported = False
+        self._turn_off()
+
+    def _turn_off(self) -> bool:
+        listed, flags = _priority_list(), torch.backends.cuda
+        # With the math kernel off, we are inside someone's own choice and cuDNN may be all it has.
+        was_on = flags.cudnn_sdp_enabled() and flags.math_sdp_enabled()
+        if was_on:
+            flags.enable_cudnn_sdp(False)
+        if not isinstance(listed, list) or CUDNN not in listed:
+            return was_on
+        if self.place is None:
+            self.place = listed.index(CUDNN)
+        listed[:] = [backend for backend in listed if backend != CUDNN]
+        return True
+
+    def recheck(self) -> None:
+        if self._turn_off() and not self.reported:
+            self.reported = True
+            pack = other_packs.suspects("cudnn_sdp", r"enable_cudnn_sdp\(\s*(enabled=)?True")
+            summary = f"{pack} turned cuDNN attention back on. The router turned it off again."
+            note(Finding("cudnn-re-enabled", "info", summary))
+
+    def undo(self) -> None:
+        torch.backends.cuda.enable_cudnn_sdp(self.was_enabled)
+        listed = _priority_list()
+        if self.place is not None and isinstance(listed, list) and CUDNN not in listed:
+            listed.insert(self.place, CUDNN)

@@ -1,0 +1,42 @@
+"""Points Triton at the chosen ptxas. Only this process's environment changes."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from ...doctor import machine, ptxas
+from ..base import Hook
+
+
+def _forget_tritons_choice() -> None:
+    """Triton up to 3.3 keeps the first ptxas that it finds."""
+    compiler = sys.modules.get("triton.backends.nvidia.compiler")
+    for name in ("_path_to_binary", "get_ptxas", "get_ptxas_version"):
+        getattr(getattr(compiler, name, None), "cache_clear", str)()
+
+
+class PtxasVariables(Hook):
+    name = "Triton's ptxas"
+    slots: list[ptxas.Slot] | None = None
+
+    def install(self) -> None:
+        self.slots = ptxas.choose(machine.at_a_glance())
+        chosen = ptxas.variables(self.slots)
+        self.before = {name: os.environ.get(name) for name in chosen}
+        os.environ.update(chosen)
+        _forget_tritons_choice()
+        found = [
+            f"CUDA {slot.version}, {slot.source}" if slot.path else "none works"
+            for slot in self.slots
+        ]
+        self.detail = "; ".join(found) or "there is no Triton for NVIDIA to set up"
+
+    def undo(self) -> None:
+        for name, value in self.before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        self.slots = None
+        _forget_tritons_choice()

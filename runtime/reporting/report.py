@@ -1,0 +1,105 @@
+"""The one report behind the node, the sidebar, the route and the command."""
+
+from __future__ import annotations
+
+import tempfile
+import threading
+from dataclasses import asdict
+from typing import Any
+
+from ..doctor import machine, ptxas
+from ..doctor.examination import Examination, examine
+from ..doctor.machine import numbers
+from ..system import findings, process, settings
+from ..system.findings import SEVERITIES, Finding
+from ..system.names import BACKENDS
+
+FORMAT = 1
+SURVEY_TIME_LIMIT = 900.0
+_examination: Examination | None = None
+_lock = threading.Lock()
+
+
+def _verdict(listed: list[dict[str, Any]]) -> dict[str, str]:
+    for severity, noun in (("error", "problem"), ("warning", "warning")):
+        if count := sum(finding["severity"] == severity for finding in listed):
+            what = f"{count} {noun}{'s' if count > 1 else ''}"
+            return {
+                "severity": severity,
+                "summary": f"{what} to {'fix' if noun == 'problem' else 'look at'}.",
+            }
+    return {"severity": "ok", "summary": "All clear."}
+
+
+def _assemble(examination: Examination, live: dict[str, Any]) -> dict[str, Any]:
+    listed = [*map(asdict, examination.findings), *live["findings"]]
+    listed.sort(key=lambda finding: SEVERITIES.index(finding["severity"]))
+    return {
+        "format": FORMAT,
+        "verdict": _verdict(listed),
+        "environment": examination.environment,
+        **live,
+        "findings": listed,
+        "ptxas": ptxas.status(examination.ptxas),
+    }
+
+
+def forget_examination() -> None:
+    global _examination
+    _examination = None
+
+
+def of_this_process(wait_for_gpu: bool) -> dict[str, Any]:
+    """The toolchain is examined once, which takes some seconds."""
+    global _examination
+    from ..hooks import lifecycle
+    from . import live_report
+
+    with _lock:
+        examination = _examination = _examination or examine(
+            machine.in_full(), lifecycle.PTXAS.slots
+        )
+    return _assemble(examination, live_report.collect(wait_for_gpu))
+
+
+def report() -> dict[str, Any]:
+    """The environment, findings, each backend's state and the calls that ran."""
+    return of_this_process(wait_for_gpu=True)
+
+
+def _without_torch(cause: str, found: list[Finding]) -> dict[str, Any]:
+    chosen = settings.refresh()
+    kernels = [name for name in BACKENDS if name not in ("auto", "comfy", "fastest")]
+    return {
+        "findings": [asdict(finding) for finding in (*found, *findings.noted())],
+        "backends": [
+            {"name": name, "state": "unverified", "detail": cause, "usable": False}
+            for name in kernels
+        ],
+        "calls": [],
+        "shares": [],
+        "run": {"prompt_id": None, "is_earlier": False, "dropped_calls": 0},
+        "demotions": [],
+        "hooks": [],
+        "cudnn": {"enabled": None, "priority_list": None},
+        "settings": asdict(chosen),
+    }
+
+
+def from_outside() -> dict[str, Any]:
+    """The same report with all of torch in child processes, so that it survives a broken one."""
+    examination = examine(machine.in_full())
+    torch = examination.machine.torch
+    if torch.error or numbers(torch.version) < (2, 4):
+        return _assemble(examination, _without_torch("it needs a working torch 2.4 or later", []))
+    with tempfile.TemporaryDirectory(prefix="ar", ignore_cleanup_errors=True) as cache:
+        environment = {**ptxas.variables(examination.ptxas), "TRITON_CACHE_DIR": cache}
+        outcome = process.run_job("backends", {}, SURVEY_TIME_LIMIT, environment)
+    if outcome.answers:
+        return _assemble(examination, outcome.answers[0])
+    summary = (
+        f"While loading the attention backends, Python {outcome.ending}. ComfyUI may do the same."
+    )
+    fix = "Fix the other findings first, or remove the attention package that you installed last."
+    crash = Finding("backends-crash", "error", summary, fix, detail=outcome.output[-1500:])
+    return _assemble(examination, _without_torch("loading the backends crashed", [crash]))

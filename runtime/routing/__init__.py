@@ -1,0 +1,1 @@
+"""Chooses a backend for each call, and remembers what ran."""

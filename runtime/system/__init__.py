@@ -1,0 +1,1 @@
+"""Files, processes and the host program. Nothing here imports torch."""
