@@ -6,49 +6,58 @@ ComfyUI installs it by loading this folder. Elsewhere, importing it patches noth
 from __future__ import annotations
 
 import importlib
+import importlib.util
 import logging
 import sys
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from .runtime.system.names import VERSION
-
 if TYPE_CHECKING:
-    from .runtime.calls.scope import use
-    from .runtime.hooks.lifecycle import install, uninstall
-    from .runtime.reporting.report import report
-    from .runtime.routing.policy import UnsupportedAttention
-    from .runtime.routing.router import attention, explain
+    from .runtime.api import (
+        UnsupportedAttention,
+        attention,
+        explain,
+        install,
+        report,
+        uninstall,
+        use,
+    )
 
-__version__ = VERSION
 __all__ = ["UnsupportedAttention", "attention", "explain", "install", "report", "uninstall", "use"]
 WEB_DIRECTORY = "./web"
+_NAME = "attention_router"
 
-# Loaded on first use, so that the doctor runs where torch does not import.
-_HOMES = {
-    "install": ".runtime.hooks.lifecycle",
-    "uninstall": ".runtime.hooks.lifecycle",
-    "attention": ".runtime.routing.router",
-    "explain": ".runtime.routing.router",
-    "use": ".runtime.calls.scope",
-    "report": ".runtime.reporting.report",
-    "UnsupportedAttention": ".runtime.routing.policy",
-}
+
+def _package() -> ModuleType:
+    """ComfyUI names a pack after its path. The code still loads under one name, and so once."""
+    if _NAME not in sys.modules:
+        spec: Any = importlib.util.spec_from_file_location(_NAME, __file__)
+        sys.modules[_NAME] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[_NAME])
+    return sys.modules[_NAME]
 
 
 def _start_in_comfyui() -> dict[str, Any]:
-    first = sys.modules.setdefault("attention_router", sys.modules[__name__])
-    if first is not sys.modules[__name__] and "NODE_CLASS_MAPPINGS" in vars(first):
+    package = _package()
+    if "NODE_CLASS_MAPPINGS" in vars(package):
         text = "Attention Router is installed twice. %s is in use: delete %s."
-        logging.getLogger("attention_router").warning(text, first.__path__[0], __path__[0])
+        logging.getLogger(_NAME).warning(text, package.__path__[0], __path__[0])
         return {"NODE_CLASS_MAPPINGS": {}, "NODE_DISPLAY_NAME_MAPPINGS": {}, "WEB_DIRECTORY": None}
-    nodes = importlib.import_module(".nodes", __name__)
+    nodes = importlib.import_module(f"{_NAME}.nodes")
     nodes.start()
-    return {"NODE_CLASS_MAPPINGS": nodes.CLASSES, "NODE_DISPLAY_NAME_MAPPINGS": nodes.TITLES}
+    found = {"NODE_CLASS_MAPPINGS": nodes.CLASSES, "NODE_DISPLAY_NAME_MAPPINGS": nodes.TITLES}
+    vars(package).update(found)
+    return found
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        globals()[name] = getattr(importlib.import_module(_HOMES[name], __name__), name)
+    """Everything loads on first use, so that the doctor runs where torch does not import."""
+    if name in __all__:
+        globals()[name] = getattr(
+            importlib.import_module(".runtime.api", _package().__name__), name
+        )
+    elif name == "__version__":
+        return importlib.import_module(".runtime.system.names", _package().__name__).VERSION
     elif (
         name in ("NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS") and "comfy.ops" in sys.modules
     ):
@@ -58,6 +67,5 @@ def __getattr__(name: str) -> Any:
     return globals()[name]
 
 
-# ComfyUI names a pack after its path.
-if __name__ != "attention_router" and "comfy.ops" in sys.modules:
+if __name__ != _NAME and "comfy.ops" in sys.modules:
     globals().update(_start_in_comfyui())

@@ -71,9 +71,9 @@ def _runner(call: Any, tiles: Any) -> Callable[[], Any]:
     plans: dict[Any, Any] = {}
 
     def run() -> Any:
-        tiled._plans = plans
-        flash.flash_tiles = wide.wide_tiles = lambda *_: [tiles]
-        return tiled.attend(call.q, call.k, call.v, call.mask, call.causal, None)
+        tiled._bound = plans
+        flash.exact_tiles = wide.wide_tiles = lambda *_: [tiles]
+        return tiled.attend(call)
 
     return run
 

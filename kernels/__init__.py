@@ -1,1 +1,1 @@
-"""One file per backend; `registry` lists them. Importing this package needs no torch."""
+"""The backends, and what they share. Importing this package or its registry needs no torch."""

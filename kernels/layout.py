@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 import torch
 from torch import Tensor
 
 INT32_SPAN = 2**31
+Layout = Literal["heads first", "tokens first", "like the query"]
 
 
 def aligned(tensor: Tensor) -> Tensor:
@@ -40,13 +43,31 @@ def empty_output(q: Tensor) -> Tensor:
     return q.new_empty_strided(q.shape, tokens_first_strides(q))
 
 
-def laid_out(out: Tensor, tokens_first: bool) -> Tensor:
-    """Dense in that order, copied only where it is not."""
-    if not tokens_first:
-        return out.contiguous()
-    if out.stride() == tokens_first_strides(out):
+def empty_laid_out(q: Tensor, width: int, layout: Layout, device: str | None = None) -> Tensor:
+    """A dense result for this query. On the meta device, it only gives the strides."""
+    shape = (*q.shape[:3], width)
+    if layout == "like the query" and width == q.shape[3]:
+        return torch.empty_like(q, device=device)
+    inner_to_outer = {"heads first": (2, 1, 0), "tokens first": (1, 2, 0)}.get(layout)
+    strides, step = [1] * 4, width
+    for axis in inner_to_outer or sorted((2, 1, 0), key=q.stride):
+        strides[axis], step = step, step * shape[axis]
+    return q.new_empty_strided(shape, strides, device=device)
+
+
+def laid_out(out: Tensor, q: Tensor, layout: Layout) -> Tensor:
+    """Callers may .view() a result, so its strides matter. It is copied only where it must be."""
+    strides = out.stride()
+    if layout == "like the query" and strides == q.stride():
         return out
-    return out.transpose(1, 2).contiguous().transpose(1, 2)
+    if layout == "tokens first" and strides == tokens_first_strides(out):
+        return out
+    if out.shape[:3] != q.shape[:3]:  # torch broadcast the inputs
+        return out
+    wanted = empty_laid_out(q, out.shape[3], layout, "meta").stride()
+    if all(a == b or size == 1 for a, b, size in zip(strides, wanted, out.shape, strict=True)):
+        return out if strides == wanted else out.as_strided(out.shape, wanted)
+    return out.new_empty_strided(out.shape, wanted).copy_(out)
 
 
 def expand_kv(k: Tensor, v: Tensor, heads: int) -> tuple[Tensor, Tensor]:

@@ -1,30 +1,33 @@
-"""The backends. To add one, write its file and list it here."""
+"""The backends. To add one, write its file in backends/ and add a line at the end of this table."""
 
 from __future__ import annotations
 
-from .backends.cudnn import Cudnn
-from .backends.cudnn_fp16 import CudnnFp16
-from .backends.flash import Flash
-from .backends.kitchen import Kitchen
-from .backends.sage import Sage, SageFp8, SageFp16Cuda, SageFp16Triton
-from .backends.sage3 import Sage3
-from .backends.triton_exact import Triton
-from .backends.xformers import Xformers
-from .base import Kernel
+import importlib
+from typing import TYPE_CHECKING
 
-KERNELS: dict[str, Kernel] = {
-    kernel.name: kernel
-    for kernel in (
-        Sage(),
-        Triton(),
-        Kitchen(),
-        Flash(),
-        Xformers(),
-        Cudnn(),
-        CudnnFp16(),
-        Sage3(),
-        SageFp16Cuda(),
-        SageFp16Triton(),
-        SageFp8(),
-    )
+if TYPE_CHECKING:
+    from .contract import Kernel
+
+# Text, not classes, so that the settings and the doctor can read the names without torch.
+ADAPTERS = {
+    "sage": "sage.Sage",
+    "triton": "triton_exact.Triton",
+    "kitchen": "kitchen.Kitchen",
+    "flash": "flash.Flash",
+    "xformers": "xformers.Xformers",
+    "cudnn": "cudnn.Cudnn",
+    "cudnn_fp16": "cudnn_fp16.CudnnFp16",
+    "sage3": "sage3.Sage3",
+    "sage_fp16_cuda": "sage.SageFp16Cuda",
+    "sage_fp16_triton": "sage.SageFp16Triton",
+    "sage_fp8": "sage.SageFp8",
 }
+
+
+def all_kernels() -> list[Kernel]:
+    """No attention library is imported until a kernel's load()."""
+    places = (place.split(".") for place in ADAPTERS.values())
+    return [
+        getattr(importlib.import_module(f".backends.{module}", __package__), adapter)()
+        for module, adapter in places
+    ]

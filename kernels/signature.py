@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,8 @@ class Device:
     name: str = ""
     arch: int = 0  # compute capability without the dot: 86, 120
     has_flash: bool = False  # whether torch's own flash kernel runs on it
+    prefers_cudnn: bool = False  # whether torch itself puts cuDNN first on it
+    processors: int = 1
 
     @property
     def is_nvidia(self) -> bool:
@@ -29,6 +31,7 @@ class Signature:
     kv_len: int
     head_dim: int
     dtype: str
+    value_dim: int | None = None  # where it differs from head_dim
     grouped: bool = False  # several query heads validly share each key head
     mask: str | None = None  # "bool" or "additive"
     mask_needs_cast: bool = False  # an fp32 mask on half-precision inputs
@@ -39,6 +42,7 @@ class Signature:
     dropout: float = 0.0
     side_stream: bool = False
     capturing: bool = False
+    malformed: bool = False  # only torch's math kernel could take it, if any
     # Whatever leaves the call to torch alone: odd ranks, gradients, the caller's own mistakes.
     irregular: tuple[str, ...] = ()
 
@@ -67,6 +71,11 @@ class Signature:
     @property
     def flops(self) -> int:
         return 4 * self.batch * self.heads * self.q_len * self.kv_len * self.head_dim
+
+    def without_mask(self) -> Signature:
+        return replace(
+            self, mask=None, mask_needs_cast=False, mask_per_query=False, mask_per_head=False
+        )
 
     def __str__(self) -> str:
         heads = self.heads if self.heads == self.kv_heads else f"{self.heads}/{self.kv_heads}"

@@ -2,38 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from torch import Tensor
 
-from .layout import empty_output
+from .call import Bias, Call, Runner
+from .layout import empty_output, unbroadcast
 
 MIB = 2**20
-SCRATCH_PER_OUTPUT_BYTE = 4.5  # Sage's quantised copies, transposed V and output
-UNSLICED_LIMIT = 512 * MIB  # below this, slices cost more time than the memory is worth
-SMALLEST_BUDGET = 128 * MIB
 LARGEST_BUDGET = 2048 * MIB  # keeps every slice within 32-bit offsets
 
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+class Slicing(NamedTuple):
+    scratch_per_byte: float  # the kernel's scratch and output, for each byte of Q
+    from_bytes: int  # a smaller Q runs whole
+    smallest_budget: int  # a slice's scratch is half of Q, or this if it is more
 
 
-def _slices(batch: int, kv_heads: int, at_once: int) -> Iterator[tuple[slice, slice]]:
-    items = max(1, at_once // kv_heads)
-    for item in range(0, batch, items):
+def query_heads(call: Call, kv_heads: slice) -> slice:
+    group = call.q.shape[1] // call.k.shape[1]
+    return slice(kv_heads.start * group, kv_heads.stop * group)
+
+
+def part_of(call: Call, items: slice, kv_heads: slice) -> Call:
+    """Views of these batch items and key heads, with the query heads that share them."""
+    heads, mask = query_heads(call, kv_heads), call.mask
+    if mask.tensor is not None:
+        bias = unbroadcast(mask.tensor)
+        bias = bias[items] if bias.shape[0] > 1 else bias
+        mask = Bias(bias[:, heads] if bias.shape[1] > 1 else bias)
+    return call.replace(
+        q=call.q[items, heads], k=call.k[items, kv_heads], v=call.v[items, kv_heads], mask=mask
+    )
+
+
+def in_head_slices(attend: Runner, slicing: Slicing, call: Call) -> Tensor:
+    size = max(call.q.numel(), call.k.numel()) * call.q.element_size()
+    if size <= slicing.from_bytes:
+        return attend(call)
+    batch, kv_heads = call.k.shape[:2]
+    budget = min(max(size / 2, slicing.smallest_budget), LARGEST_BUDGET)
+    at_once = max(1, int(batch * kv_heads * budget / (size * slicing.scratch_per_byte)))
+    item_count, out = max(1, at_once // kv_heads), empty_output(call.q)
+    for item in range(0, batch, item_count):
         for head in range(0, kv_heads, at_once):
-            yield slice(item, item + items), slice(head, head + at_once)
-
-
-def in_head_slices(attend: Attend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    size = max(q.numel(), k.numel()) * q.element_size()
-    scratch = size * SCRATCH_PER_OUTPUT_BYTE
-    if scratch <= UNSLICED_LIMIT:
-        return attend(q, k, v)
-    batch, kv_heads = k.shape[:2]
-    group = q.shape[1] // kv_heads
-    budget = min(max(size / 2, SMALLEST_BUDGET), LARGEST_BUDGET)
-    out = empty_output(q)
-    for items, kv in _slices(batch, kv_heads, max(1, int(batch * kv_heads * budget / scratch))):
-        heads = slice(kv.start * group, kv.stop * group)
-        out[items, heads] = attend(q[items, heads], k[items, kv], v[items, kv])
+            items, heads = slice(item, item + item_count), slice(head, head + at_once)
+            out[items, query_heads(call, heads)] = attend(part_of(call, items, heads))
     return out

@@ -1,5 +1,6 @@
 """The ComfyUI nodes and HTTP routes. Their logic lives in `runtime`."""
 
+from ..runtime import api
 from ..runtime.hooks.comfy import startup
 from . import routes
 from .benchmark import AttentionBenchmark
@@ -14,5 +15,5 @@ TITLES = {name: node.define_schema().display_name for name, node in CLASSES.item
 
 
 def start() -> None:
-    startup.start()
+    startup.start(api.current().hooks)
     routes.register()

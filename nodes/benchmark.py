@@ -8,8 +8,8 @@ import comfy.model_management
 import comfy.utils
 from comfy_api.latest import io
 
+from ..runtime import api
 from ..runtime.reporting import rendering
-from ..runtime.routing import last_run
 from ..runtime.tools import bench
 from .reporting import ReportingNode
 
@@ -35,12 +35,14 @@ class AttentionBenchmark(ReportingNode):
 
     @classmethod
     def execute(cls, after: Any = None, shapes: str = LAST_WORKFLOW) -> Any:
-        device = comfy.model_management.get_torch_device()
-        chosen = (last_run.shapes() if shapes == LAST_WORKFLOW else []) or bench.built_in(device)
+        router, device = api.current().router, comfy.model_management.get_torch_device()
+        chosen = (router.last_run.shapes() if shapes == LAST_WORKFLOW else []) or bench.built_in(
+            device
+        )
         # The inputs, their copies and a backend's scratch, in two-byte elements.
         needed = (
             max(s.batch * s.heads * max(s.q_len, s.kv_len) * s.head_dim for s in chosen) * 2 * 8
         )
         comfy.model_management.free_memory(needed, device)
-        content = bench.run(chosen, device, comfy.utils.ProgressBar(1).update_absolute)
+        content = bench.run(router, chosen, device, comfy.utils.ProgressBar(1).update_absolute)
         return cls.output(rendering.benchmark(content, rendering.Markdown()), content)

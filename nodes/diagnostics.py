@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..runtime.reporting import rendering, report
+from ..runtime import api
+from ..runtime.reporting import rendering
 from .reporting import ReportingNode
 
 
@@ -22,6 +23,6 @@ class AttentionDiagnostics(ReportingNode):
 
     @classmethod
     def execute(cls, after: Any = None) -> Any:
-        content = report.report()
+        content = api.report()
         markdown = rendering.report(content, rendering.Markdown())
         return cls.output(markdown, content, bug_report=rendering.bug_report(content))

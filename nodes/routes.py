@@ -11,18 +11,15 @@ from typing import Any
 
 from aiohttp import web
 
-from ..runtime.calls.describe import describe_device, main_device
-from ..runtime.guards import demotions
-from ..runtime.guards import verdicts as backends
-from ..runtime.reporting import rendering, report
-from ..runtime.system import settings
+from ..runtime import api
+from ..runtime.reporting import rendering
 
 MOST_BODY_BYTES = 4096
 Handler = Callable[[web.Request], Awaitable[web.Response]]
 
 
 def _report() -> dict[str, Any]:
-    return report.of_this_process(wait_for_gpu=False)  # the GPU may be in the middle of a prompt
+    return api.current().reporter.report(wait_for_gpu=False)  # a prompt may be using the GPU
 
 
 def _page() -> dict[str, Any]:
@@ -31,22 +28,20 @@ def _page() -> dict[str, Any]:
 
 
 def _settings() -> dict[str, Any]:
-    return asdict(settings.refresh())
+    return asdict(api.current().router.settings_file.read())
 
 
 def _save_settings(changes: dict[str, Any]) -> dict[str, Any]:
-    return asdict(settings.save(changes))
+    return asdict(api.current().router.settings_file.save(changes))
 
 
 def _self_test(_body: dict[str, Any]) -> dict[str, Any]:
-    backends.forget_verdicts()
-    report.forget_examination()
-    backends.self_test_all(describe_device(main_device()))
+    api.current().reporter.test_everything_again()
     return _page()
 
 
 def _clear_demotions(_body: dict[str, Any]) -> dict[str, Any]:
-    demotions.clear()
+    api.current().router.safety.clear_demotions()
     return _page()
 
 

@@ -6,8 +6,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..runtime.calls import scope
-from ..runtime.hooks import lifecycle
+from ..runtime import api
 from ..runtime.hooks.comfy import selection
 from ..runtime.system.names import BACKENDS, ON_UNSUPPORTED, SELECTOR_ID
 
@@ -73,7 +72,7 @@ class AttentionBackendSelect(io.ComfyNode):
         selection.parse_choice(
             widgets, ""
         )  # a bad value fails here, not in the node that it governs
-        graph, node_id = lifecycle.NODES.graph, scope.locate().node_id
+        graph, node_id = api.current().hooks.nodes.graph, api.current().router.scope.node_id
         if graph is not None and node_id is not None:
             graph.remember(node_id, widgets)
         return io.NodeOutput(value)

@@ -15,30 +15,28 @@ from .reporting.rendering import Plain
 from .system import process
 from .system.findings import brief
 from .system.names import VERSION
-from .system.storage import Cache
 
 
 class UsageError(Exception):
     pass
 
 
-def _installed_router() -> Any:
-    """Returns the device to compute on."""
+def _installed_router() -> tuple[Any, Any]:
+    """The router, and the device to compute on."""
     try:
-        from .calls import describe as signature
-        from .hooks import lifecycle
+        from . import api
+        from .calls.hardware import main_torch_device
     except Exception as error:
         raise UsageError(
             f"This needs a working torch 2.4 or later ({brief(error)}). Run doctor."
         ) from error
-    lifecycle.install()
-    return signature.main_device()
+    api.install()
+    return api.current().router, main_torch_device()
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
     from .reporting import report
 
-    Cache.read_only = True
     content = report.from_outside()
     if arguments.json:
         print(json.dumps(content, indent=2))
@@ -53,10 +51,10 @@ def _doctor(arguments: argparse.Namespace) -> int:
 
 
 def _check(_arguments: argparse.Namespace) -> int:
-    device = _installed_router()
-    from .tools import check as known_cases
+    router, device = _installed_router()
+    from .tools import check
 
-    outcomes = list(known_cases.run_all(device))
+    outcomes = list(check.run_all(router, device))
     rows = [
         (o.case, f"WRONG: {o.fault}" if o.fault else "right", f"{o.error:.1e}", o.route)
         for o in outcomes
@@ -79,8 +77,7 @@ def _show_progress(done: int, total: int) -> None:
 
 
 def _bench(arguments: argparse.Namespace) -> int:
-    device = _installed_router()
-    from .routing import last_run
+    router, device = _installed_router()
     from .tools import bench
 
     built_in = {shape.name: shape for shape in bench.built_in(device)}
@@ -89,9 +86,9 @@ def _bench(arguments: argparse.Namespace) -> int:
             f"{unknown[0]!r} is not a built-in shape. They are: {', '.join(built_in)}."
         )
     shapes = [built_in[name] for name in arguments.shapes] or (
-        [] if arguments.built_in else last_run.shapes()
+        [] if arguments.built_in else router.last_run.shapes()
     )
-    content = bench.run(shapes or list(built_in.values()), device, _show_progress)
+    content = bench.run(router, shapes or list(built_in.values()), device, _show_progress)
     print(
         json.dumps(content, indent=2) if arguments.json else rendering.benchmark(content, Plain())
     )
@@ -116,18 +113,18 @@ def _wheel(arguments: argparse.Namespace) -> int:
 
 
 def _replay(arguments: argparse.Namespace) -> int:
-    device = _installed_router()
-    from .guards import failure_dump as capture
+    router, device = _installed_router()
+    from .guards import failure_dump
     from .tools import replay
 
     try:
-        call, metadata = capture.load(arguments.file, device)
+        call, metadata = failure_dump.load(arguments.file, device)
     except ValueError as error:
         raise UsageError(str(error)) from error
     style = Plain()
     for key in ("call", "backend", "reason", "gpu"):
         print(style.text(f"Captured {key}: {metadata.get(key)}"))
-    print(f"\n{style.table(('Backend', 'Error', 'Result'), replay.on_every_backend(call))}")
+    print(f"\n{style.table(('Backend', 'Error', 'Result'), replay.on_every_backend(router, call))}")
     return 0
 
 
@@ -176,7 +173,7 @@ def main(words: list[str] | None = None) -> int:
         print(error, file=sys.stderr)
         return 2
     except ModuleNotFoundError as error:
-        if error.name not in ("packaging", "safetensors"):
+        if error.name not in ("filelock", "packaging", "safetensors"):
             raise
         print(
             f"{error.name} is missing: {machine.at_a_glance().pip('install', error.name)}",

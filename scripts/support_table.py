@@ -31,7 +31,7 @@ def row(kernel: Any) -> list[str]:
         f"{kernel.tolerance:g}",
         ", ".join(f"sm{arch}" for arch in support.archs) or f"sm{support.min_arch}+",
         ", ".join(name.replace("bfloat", "bf").replace("float", "fp") for name in support.dtypes),
-        pack.module("kernels.base").describe_values(support.head_dims),
+        pack.module("kernels.contract").describe_values(support.head_dims),
         "yes" if support.masks else "no",
         "yes" if support.causal_unequal else "equal lengths" if support.causal else "no",
         "yes" if support.gqa else "no",
@@ -40,6 +40,6 @@ def row(kernel: Any) -> list[str]:
 
 
 if __name__ == "__main__":
-    kernels = pack.module("kernels.registry").KERNELS.values()
+    kernels = pack.module("kernels.registry").all_kernels()
     for cells in (HEADER, ["---"] * len(HEADER), *map(row, kernels)):
         print(f"| {' | '.join(cells)} |")

@@ -7,8 +7,11 @@ import pytest
 import torch
 from attention_router.kernels import installed
 from attention_router.kernels.backends import flash, sage, sage3
-from attention_router.kernels.registry import KERNELS
+from attention_router.kernels.registry import all_kernels
+from attention_router.kernels.signature import Device
 from support import calls
+
+KERNELS = {kernel.name: kernel for kernel in all_kernels()}
 
 
 def plant(monkeypatch, name, **functions):
@@ -19,7 +22,7 @@ def plant(monkeypatch, name, **functions):
 
 
 def run(name, call):
-    return KERNELS[name].run(*call[:4], call.causal, call.scale)
+    return KERNELS[name].prepare(calls.signature(call))(call)
 
 
 @pytest.mark.parametrize(
@@ -36,8 +39,8 @@ def test_flash_gets_tokens_first_inputs_and_named_options(monkeypatch, module, w
         return wrap(calls.NATIVE(*inputs, is_causal=causal, scale=softmax_scale).transpose(1, 2))
 
     plant(monkeypatch, module, flash_attn_func=flash_attn_func)
-    monkeypatch.setattr(flash, "_function", lambda _: flash._entry.__wrapped__(False)[1])
-    call = calls.make(mask="causal")._replace(scale=0.2)
+    monkeypatch.setattr(flash, "_entry", flash._entry.__wrapped__)
+    call = calls.make(mask="causal").replace(scale=0.2)
     assert calls.error(run("flash", call), call) < 1e-3
 
 
@@ -47,7 +50,7 @@ def test_sage3_cannot_alter_the_callers_k(monkeypatch):
 
     monkeypatch.setattr(sage3, "_function", lambda: sageattn3_blackwell)
     call = calls.make()
-    call = call._replace(k=call.k.contiguous())
+    call = call.replace(k=call.k.contiguous())
     before = call.k.clone()
     assert calls.error(run("sage3", call), call) < 2e-3 and torch.equal(call.k, before)
 
@@ -59,3 +62,24 @@ def test_on_sm86_sage_sums_in_fp32_where_the_build_can(monkeypatch):
     chosen = KERNELS["sage"].function(86)
     assert (chosen.func, chosen.keywords) == (max, {"pv_accum_dtype": "fp32"})
     assert KERNELS["sage"].function(89) is print
+    twins = [
+        KERNELS["sage"].runs_like(KERNELS["sage_fp16_cuda"], Device("nvidia", arch=arch))
+        for arch in (86, 89)
+    ]
+    assert twins == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("build", "arch", "refusal"),
+    [
+        (sage.Build("2.2.0", 2, fork=True, fp16_cuda=True), 89, None),
+        (sage.Build("2.2.0", 2, fork=True, fp16_cuda=True), 120, "for sm80 to sm89, not sm120"),
+        (sage.Build("2.2.0", 2, fp16_cuda=True), 120, None),
+        (sage.Build("2.2.0", 2), 89, "built without this kernel"),
+        (sage.Build("1.0.6", 1), 89, "came with version 2"),
+    ],
+)
+def test_sages_fp16_kernel_is_absent_where_the_build_lacks_it(monkeypatch, build, arch, refusal):
+    monkeypatch.setattr(sage, "installed_build", lambda: build)
+    reasons = KERNELS["sage_fp16_cuda"].device_refusals(Device("nvidia", arch=arch))
+    assert [refusal in reason for reason in reasons] == [True] * bool(refusal)

@@ -1,19 +1,24 @@
 """How `fastest` chooses. Timings are injected, since no test may depend on the clock."""
 
+import contextlib
+import json
+from dataclasses import replace
+
 import pytest
 import torch
 from attention_router.kernels import slicing
-from attention_router.kernels.base import Support
-from attention_router.runtime.calls import timing
+from attention_router.kernels.contract import Support
+from attention_router.runtime.calls.errors import RestartNeeded
 from attention_router.runtime.calls.samples import Shape
-from attention_router.runtime.guards import demotions
-from attention_router.runtime.routing import ledger, planner, tuner
-from attention_router.runtime.routing import unmasking as masks
-from attention_router.runtime.system import settings
-from attention_router.runtime.system.host import HOST
+from attention_router.runtime.guards import fingerprint
+from attention_router.runtime.routing import fastest, lengths, tuner, unmasking
+from attention_router.runtime.routing import router as router_module
 from attention_router.runtime.tools import bench
-from support import calls
-from support.faulty import Timed, Unwritten
+from support import calls, described
+from support.faulty import Raises, Timed, Unwritten
+
+FULL = torch.cuda.OutOfMemoryError("CUDA out of memory")
+MASKS = Support(masks=True, causal=True, gqa=True)
 
 
 @pytest.fixture
@@ -21,22 +26,16 @@ def race(enlist, monkeypatch):
     """Enlists kernels under `fastest`. A timed call takes its kernel's `seconds`, and sdpa's 1."""
 
     def start(*kernels):
-        def seconds_per_call(run, device, repeats):
-            before = [kernel.calls for kernel in kernels]
-            run()
-            ran = [k for k, count in zip(kernels, before, strict=True) if k.calls > count]
-            return getattr(ran[0], "seconds", 1e-6) if ran else 1.0
-
-        monkeypatch.setattr(timing, "seconds_per_call", seconds_per_call)
+        described.inject_times(monkeypatch)
         enlist(*kernels)
-        settings.save({"backend": "fastest"})
+        calls.configure(backend="fastest")
         return kernels
 
     return start
 
 
 def winner(**sizes):
-    ledger.clear()
+    calls.next_prompt()
     call = calls.make(**sizes)
     assert calls.error(calls.run(call), call) < 0.02
     return calls.rows()[0]["backend"]
@@ -44,80 +43,221 @@ def winner(**sizes):
 
 def test_the_quickest_wins_within_the_precision_setting(race):
     race(Timed("sage", 0.2), Timed("triton", 0.5, bits=16), Timed("sage3", 0.1, bits=4))
+    assert winner() == "sage" and calls.rows()[0]["reasons"] == [
+        "measured fastest, 5.0 times sdpa's speed"
+    ]
+    calls.configure(precision="exact")
+    assert winner() == "triton"
+
+
+@pytest.mark.parametrize(
+    ("sage", "triton", "expected"), [(0.5, 0.505, "triton"), (0.5, 0.52, "sage"), (2, 0.99, "sdpa")]
+)
+def test_a_tie_goes_to_the_more_exact_kernel_and_then_to_torch(race, sage, triton, expected):
+    race(Timed("sage", sage), Timed("triton", triton, bits=16))
+    assert winner() == expected
+
+
+def test_a_lossy_kernel_is_charged_for_its_checks(race, monkeypatch):
+    race(Timed("sage", 0.4), Timed("triton", 0.5, bits=16))
+    described.inject_times(monkeypatch, check_seconds=0.5)
+    assert winner() == "triton"
+
+
+def test_a_quick_but_wrong_kernel_gives_way_to_the_runner_up_until_cleared(race):
+    kernel, _ = race(Unwritten(), Timed("triton", 0.5, bits=16))
+    assert (winner(), winner()) == ("sdpa", "triton")
+    kernel.spoil = lambda out, *_: out
+    calls.router().safety.clear_demotions()
     assert winner() == "sage"
-    settings.save({"precision": "exact"})
-    assert winner() == "triton"
 
 
-def test_a_tie_goes_to_the_more_exact_kernel(race):
-    race(Timed("sage", 0.5), Timed("triton", 0.505, bits=16))
-    assert winner() == "triton"
-
-
-def test_a_quick_but_wrong_kernel_is_rejected(race):
-    race(Unwritten(), Timed("triton", 0.5, bits=16))
-    assert winner() == "triton"
-
-
-def test_the_winner_is_stored_for_the_class_of_shape_and_the_gpu(race, restart, describe_cpu_as):
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"q_len": 256, "kv_len": 64},
+        {"kv_len": 256},
+        {"batch": 4},
+        {"heads": 4, "kv_heads": 2},
+        {"kv_heads": 1},
+        {"head_dim": 128},
+        {"dtype": "bfloat16"},
+        {"mask": "causal"},
+    ],
+    ids=str,
+)
+def test_the_winner_is_stored_for_its_class_of_shape_alone(race, other):
     _, loser = race(Timed("sage", 0.2), Timed("triton", 0.5, bits=16))
     winner()
-    restart()
+    described.restart()
     loser.calls = 0
     assert winner(q_len=70) == "sage" and loser.calls == 0
-    assert winner(q_len=256) == "sage" and loser.calls > 0
+    assert winner(**other) == "sage" and loser.calls > 0
 
 
-def test_a_demoted_winner_gives_way_to_the_runner_up(race):
-    quick, _ = race(Timed("sage", 0.2), Timed("triton", 0.5, bits=16))
+@pytest.mark.parametrize("shape", [(1, 1, 64, 64), (1, 2, 1, 64)])
+def test_each_form_of_mask_is_timed_apart(race, shape):
+    (kernel,) = race(Timed("triton", 2, bits=16, support=MASKS))
+    winner(mask="key_padding")
+    kernel.calls = 0
+    calls.run(calls.with_bias(calls.make(), torch.zeros(shape, dtype=torch.float16)))
+    assert kernel.calls > 0
+
+
+@pytest.mark.parametrize("change", ["name", "arch", "driver", "torch", "version", "files"])
+def test_another_gpu_or_build_is_timed_again(race, monkeypatch, change):
+    (kernel,) = race(Timed("sage", 0.2))
     winner()
-    demotions.demote(quick, ledger.current().rows()[0].call, "it failed", by_data=True)
+    kernel.seconds = 2
+    if change == "version":
+        kernel.load = lambda: "2.3"
+    elif change == "files":
+        monkeypatch.setattr(fingerprint, "library", lambda _: "replaced")
+    elif change == "driver":
+        monkeypatch.setattr(fingerprint.driver, "version", lambda: "999.1")
+    elif change == "torch":
+        monkeypatch.setattr(torch, "__version__", type(torch.__version__)("9.9"))
+    gpu = {"name": {"name": "Another GPU"}, "arch": {"arch": 89}}.get(change, {})
+    described.trust(described.start([kernel], **gpu), [kernel])
+    assert winner() == "sdpa"
+
+
+def test_a_new_contender_is_scaled_in_and_changes_no_stored_time(race, monkeypatch):
+    sage, triton = race(Timed("sage", 0.2), Timed("triton", 0.21, bits=16))
+    assert winner() == "sage"
+    described.inject_times(monkeypatch, sdpa_seconds=3)  # everything is slower today
+    sage.seconds, triton.seconds, triton.calls, flash = 0.6, 0.1, 0, Timed("flash", 0.3, bits=16)
+    described.trust(described.start([sage, triton, flash]), [flash])
+    assert winner() == "flash" and triton.calls == 0
+    times = calls.router().timings.of(calls.signature(calls.make()))
+    assert times == pytest.approx({"sdpa": 1000, "sage": 200, "triton": 210, "flash": 100})
+
+
+def test_a_nan_in_the_first_call_costs_no_kernel_its_place(race):
+    race(Timed("sage", 0.2))
+    call = calls.make()
+    call.v[0, 0, 0, 0] = float("nan")
+    calls.run(call)
+    assert winner() == "sage"
+
+
+@pytest.mark.parametrize("spoilt", [None, -1.0, float("nan"), 0, "quick", True, [1]])
+@pytest.mark.parametrize("name", ["sage", "sdpa"])
+def test_a_spoilt_time_in_the_file_is_measured_again(race, home, spoilt, name):
+    race(Timed("sage", 0.2))
+    winner()
+    content = json.loads((home / "tuning.json").read_text())
+    next(iter(content["entries"].values()))["ms"][name] = spoilt
+    (home / "tuning.json").write_text(json.dumps(content))
+    described.restart()
+    assert winner() == "sage" and "5.0 times" in calls.rows()[0]["reasons"][0]
+
+
+@pytest.mark.parametrize("sound_calls", [0, 1, 3], ids=["at once", "after warming", "in a round"])
+def test_an_error_while_timing_demotes_that_kernel_and_never_reaches_the_user(race, sound_calls):
+    kernel, _ = race(Timed("sage", 0.5), Timed("triton", 0.55, bits=16))
+    kernel.spoil = lambda out, *_: out if kernel.calls <= sound_calls else 1 / 0
+    assert winner() == "triton" and "ZeroDivisionError" in calls.demotions()[0].reason
+    del kernel.spoil
+    calls.router().safety.clear_demotions()
+    assert winner() == "sage"
+
+
+def test_an_error_from_a_backends_look_at_the_gpu_never_reaches_the_user(race):
+    kernel, _ = race(Timed("sage", 0.2), Timed("triton", 0.5, bits=16))
+    kernel.device_refusals = lambda device: 1 / 0
+    assert winner() == "triton"
+    assert "ZeroDivisionError" in calls.live_report()["backends"][1]["detail"]
+
+
+def test_a_crash_while_timing_bans_that_kernel(race):
+    race(Raises(RuntimeError("CUDA error: misaligned address")), Timed("triton", 0.5, bits=16))
+    with pytest.raises(RestartNeeded):
+        winner()
+    described.restart()
     assert winner() == "triton"
 
 
-def test_tuning_shows_progress_and_can_be_cancelled(race):
+def test_out_of_memory_shrinks_the_sample(race):
+    (kernel,) = race(Timed("sage", 0.2))
+    kernel.spoil = lambda out, q, *_: Raises(FULL).spoil(*[q] * 4) if q.shape[1] > 2 else out
+    calls.run(calls.make(heads=8))
+    assert calls.router().timings.of(calls.signature(calls.make(heads=8)))["sage"] < 1000
+
+
+def test_lasting_lack_of_memory_is_reported_and_retried_later(race, pass_time):
+    kernel, _ = race(Raises(FULL), Timed("triton", 0.5, bits=16))
+    assert winner() == "triton" and calls.demotions() == []
+    assert "out of memory" in calls.notes("not-timed")[0].summary
+    assert "sage: it could not be timed" in calls.rows()[0]["reasons"][1]
+    kernel.spoil, kernel.calls = (lambda out, *_: out), 0
+    assert winner() == "triton" and kernel.calls == 0
+    pass_time(6)
+    calls.run(calls.make())
+    assert calls.counts() == {"triton": 1, "sage": 1} and calls.notes() == []
+
+
+def test_timing_is_unrecorded_shows_progress_and_can_be_cancelled(race):
     race(Timed("sage", 0.2))
-    shown = []
+    host, shown = calls.router().host, []
+    cancel = type("InterruptProcessingException", (Exception,), {})
 
     def cancel_after_progress():
-        if shown:
-            raise KeyboardInterrupt
+        if len(shown) > 1:
+            raise cancel
 
-    HOST.show_progress, HOST.raise_if_cancelled = shown.append, cancel_after_progress
-    with pytest.raises(KeyboardInterrupt):
+    host.show_progress, host.raise_if_cancelled = shown.append, cancel_after_progress
+    host.unrecorded = lambda: contextlib.nullcontext(shown.append("paused"))
+    with pytest.raises(cancel):
         winner()
-    assert shown[0].startswith("Timing sdpa (1 of 2)") and tuner.TIMINGS.entries() == {}
+    assert shown[0] == "paused" and shown[1].startswith("Timing sdpa (1 of 2)") and shown[-1] == ""
+    assert calls.router().timings.store.entries() == {} and calls.demotions() == []
 
 
-def test_explain_times_nothing(race, router):
-    (kernel,) = race(Timed("sage", 0.2))
-    assert (
-        "not been timed" in calls.run(calls.make(), router.explain).reasons[0] and kernel.calls == 0
-    )
+def test_explain_and_graph_capture_time_nothing(race, public, monkeypatch):
+    (kernel,) = race(Timed("triton", 0.2, bits=16))
+    route = calls.run(calls.make(), public.explain)
+    assert route.backend == "fastest" and "not been timed" in route.reasons[0]
+    calls.router().safety.note_run(kernel, calls.signature(calls.make()))
+    monkeypatch.setattr(router_module, "circumstances_of", lambda *_, **__: ("capturing",))
+    assert winner() == "sdpa" and kernel.calls == 0
 
 
-def test_a_kernel_that_plans_per_shape_is_dropped_when_lengths_keep_changing(race):
-    race(Timed("cudnn", 0.2, bits=16, plans_per_shape=True))
-    for keys in range(1000, 1030):
-        calls.run(calls.make(64, keys))
-    assert calls.counts() == {"cudnn": planner.FREE_PLANS, "sdpa": 30 - planner.FREE_PLANS}
+def test_a_kernel_that_is_slow_on_new_lengths_gets_a_few_and_earns_more(race):
+    race(Timed("cudnn", 0.2, bits=16, slow_on_new_lengths=True))
+    for keys in range(100, 110):
+        calls.run(calls.make(8, keys))
+    assert calls.counts() == {"cudnn": lengths.FREE_LENGTHS, "sdpa": 10 - lengths.FREE_LENGTHS}
+    calls.router().invalidate()
+    for keys in [100] * lengths.CALLS_PER_LENGTH + [110, 111]:
+        calls.run(calls.make(8, keys))
+    assert calls.counts()["sdpa"] == 11 - lengths.FREE_LENGTHS
 
 
-def test_a_large_call_is_timed_on_a_part_of_it(monkeypatch):
-    from attention_router.runtime.calls.describe import describe
-
-    call = calls.make(batch=2, heads=8, kv_heads=4, mask="key_padding")
-    monkeypatch.setattr(tuner, "MOST_FLOPS", describe(call).flops / 4)
-    part = describe(tuner.bounded(call, describe(call)))
-    assert (part.batch, part.heads, part.kv_heads, part.irregular) == (1, 4, 2, ())
+@pytest.mark.parametrize(
+    ("mask", "share", "expected"),
+    [
+        ("key_padding", 1, (2, 8, 4, 64)),
+        ("key_padding", 1 / 4, (1, 4, 2, 64)),
+        ("causal_additive", 1 / 16, (1, 2, 1, 32)),
+        ("causal", 1 / 16, (1, 2, 1, 64)),
+    ],
+)
+def test_a_large_call_is_timed_on_a_part_of_it(race, monkeypatch, mask, share, expected):
+    (kernel,) = race(Timed("triton", 2, bits=16, support=MASKS))
+    call, seen = calls.make(batch=2, heads=8, kv_heads=4, mask=mask), set()
+    monkeypatch.setattr(tuner, "FEWEST_ROWS", 1)
+    monkeypatch.setattr(tuner, "FLOPS_PER_PROCESSOR", calls.signature(call).flops * share / 28)
+    kernel.spoil = lambda out, q, k, v: seen.add((*q.shape[:2], k.shape[1], q.shape[2])) or out
+    calls.run(call)
+    assert seen == {expected} and calls.demotions() == []
 
 
 def test_a_key_mask_is_removed_for_a_quicker_kernel_and_read_anew_on_each_call(race, monkeypatch):
-    monkeypatch.setattr(planner, "UNMASK_FROM_FLOPS", 0)
-    race(
-        Timed("sage", 0.2, support=Support()),
-        Timed("triton", 0.5, bits=16, support=Support(masks=True)),
-    )
+    race(Timed("sage", 0.2, support=Support()), Timed("triton", 0.5, bits=16, support=MASKS))
+    assert winner(q_len=64, kv_len=256, batch=2, mask="key_padding") == "triton"  # too small
+    monkeypatch.setattr(fastest, "UNMASK_FROM_FLOPS", 0)
+    calls.next_prompt()
     call = calls.make(64, 256, batch=2, mask="key_padding")
     for edit in (
         lambda m: m,
@@ -125,7 +265,7 @@ def test_a_key_mask_is_removed_for_a_quicker_kernel_and_read_anew_on_each_call(r
         torch.Tensor.zero_,
         torch.Tensor.normal_,
     ):
-        edit(call.mask)
+        edit(call.mask.tensor)
         assert calls.error(calls.run(call), call) < 1e-3
     assert calls.counts() == {"sage": 3, "triton": 1}
 
@@ -141,33 +281,34 @@ def test_a_key_mask_is_removed_for_a_quicker_kernel_and_read_anew_on_each_call(r
     ],
 )
 def test_only_masks_that_hide_whole_keys_are_removed(mask, kept):
-    assert masks.visible_keys(mask, 6) == kept
+    assert unmasking.visible_keys(calls.with_bias(calls.make(6), mask)) == kept
 
 
 @pytest.mark.parametrize("sizes", [{"heads": 12}, {"heads": 8, "kv_heads": 4, "batch": 3}])
-def test_head_slices_give_the_whole_result(monkeypatch, sizes):
-    monkeypatch.setattr(slicing, "UNSLICED_LIMIT", 0)
-    monkeypatch.setattr(slicing, "SMALLEST_BUDGET", 0)
+def test_head_slices_give_the_whole_result(sizes):
     call, seen = calls.make(dtype="float32", **sizes), []
+    call = calls.with_bias(call, torch.randn(*call.q.shape[:2], 1, 64))
 
-    def attend(q, k, v):
-        seen.append(q.numel())
-        return calls.reference.in_float64(call._replace(q=q, k=k, v=v), torch.arange(64)).float()
+    def attend(part):
+        seen.append(part.q.numel())
+        return calls.reference.in_float64(part, torch.arange(64)).float()
 
-    assert calls.error(slicing.in_head_slices(attend, *call[:3]), call) < 1e-6
+    assert (
+        calls.error(slicing.in_head_slices(attend, slicing.Slicing(4.5, 0, 0), call), call) < 1e-6
+    )
     assert max(seen) <= call.q.numel() / 9 and sum(seen) == call.q.numel()
 
 
-def test_the_report_says_when_fastest_would_be_clearly_quicker(race, monkeypatch):
+def test_the_report_says_when_fastest_would_be_clearly_quicker(race):
     race(Timed("sage", 0.5), Timed("triton", 0.25, bits=16))
-    settings.save({"backend": "auto"})
+    calls.configure(backend="sage")
     calls.run(calls.make())
-    assert list(bench.advice(ledger.current().rows())) == []
-    monkeypatch.setattr(bench, "contestants", lambda device: ["sdpa", "sage", "triton"])
-    ticks = []
-    content = bench.run(
-        [Shape("", 1, 2, 2, 64, 64, 64)], torch.device("cpu"), lambda *tick: ticks.append(tick)
-    )
+    router, ticks, shape = calls.router(), [], Shape("", 1, 2, 2, 64, 64, 64)
+    assert calls.live_report()["findings"] == []
+    content = bench.run(router, [shape], torch.device("cpu"), lambda *tick: ticks.append(tick))
     assert [result["ms"] for result in content["shapes"][0]["results"]] == [1000, 500, 250, 250]
     assert ticks[-1] == (4, 4) and calls.counts() == {"sage": 1}
-    assert "2.0 times as fast" in next(bench.advice(ledger.current().rows())).summary
+    assert "2.0 times as fast" in calls.live_report()["findings"][0]["summary"]
+    huge = replace(shape, q_len=10**6, kv_len=10**6)
+    (shrunk,) = bench.run(router, [huge], torch.device("cpu"), lambda *_: None)["shapes"]
+    assert "256 x 256 tokens" in shrunk["call"]

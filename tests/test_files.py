@@ -1,15 +1,20 @@
 """settings.json, the caches and captured calls."""
 
 import json
+import os
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
-from attention_router.runtime.guards import failure_dump as capture
-from attention_router.runtime.system import settings, storage
+from attention_router.runtime.guards import failure_dump
+from attention_router.runtime.system.home import Home, Store
 from attention_router.runtime.system.settings import Settings
 from attention_router.runtime.tools import replay
-from support import calls, faulty, pack
+from safetensors.torch import save
+from support import calls, described, faulty, pack
 
 CLEAN = (
     '{\n  "format": 1,\n  "backend": "fastest",\n  "sage_min_tokens": 2048,\n  "guards": false\n}\n'
@@ -20,7 +25,11 @@ EXPECTED = Settings(backend="fastest", sage_min_tokens=2048, guards=False)
 def written(home, content):
     home.mkdir(exist_ok=True)
     (home / "settings.json").write_bytes(content)
-    return settings.refresh()
+    return calls.router().settings_file.read()
+
+
+def store():
+    return Store(calls.router().home, "example.json")
 
 
 @pytest.mark.parametrize(
@@ -64,16 +73,16 @@ def test_a_bad_file_is_named_and_left_untouched(home, content, named):
 
 def test_saving_keeps_other_entries_and_never_overwrites_a_corrupt_file(home):
     written(home, b'{"Backend": "sage", "from_the_future": 1}')
-    settings.save({"backend": "sdpa"})
-    assert json.loads(settings.path().read_text()) == {
+    calls.configure(backend="sdpa")
+    assert json.loads((home / "settings.json").read_text()) == {
         "format": 1,
         "from_the_future": 1,
         "backend": "sdpa",
     }
     written(home, b"{oops")
     with pytest.raises(ValueError, match="left as it is"):
-        settings.save({"backend": "sdpa"})
-    assert settings.path().read_bytes() == b"{oops"
+        calls.configure(backend="sdpa")
+    assert (home / "settings.json").read_bytes() == b"{oops"
 
 
 def test_the_variable_beats_the_file(home, monkeypatch):
@@ -83,30 +92,30 @@ def test_the_variable_beats_the_file(home, monkeypatch):
 
 def test_a_folder_that_cannot_be_written_keeps_results_in_memory(home):
     home.write_text("a file where the folder should be")
-    cache = storage.Cache("example.json")
+    cache = store()
     cache.put("key", 1)
     assert cache.entries() == {"key": 1} and calls.notes("home-read-only")
     with pytest.raises(ValueError, match="cannot be written"):
-        settings.save({"guards": False})
+        calls.configure(guards=False)
 
 
 def test_two_instances_share_a_folder(home):
-    first, second = storage.Cache("example.json"), storage.Cache("example.json")
+    first, second = store(), store()
     assert first.entries() == second.entries() == {}
     first.put("a", 1)
     second.put("b", 2)
-    assert storage.Cache("example.json").entries() == {"a": 1, "b": 2}
+    assert store().entries() == {"a": 1, "b": 2}
     writer = threading.Thread(target=lambda: [first.put(str(n), "x" * 1000) for n in range(50)])
     writer.start()
     while writer.is_alive():
-        assert storage.Cache("example.json").entries()["a"] == 1
-    assert [path.name for path in home.iterdir()] == ["example.json"]
+        assert store().entries()["a"] == 1
+    assert [path.name for path in home.glob("*.json*")] == ["example.json"]
 
 
 def test_a_newer_releases_cache_is_left_whole(home):
     home.mkdir()
     (home / "example.json").write_text('{"format": 2, "entries": {"a": 1}}')
-    storage.Cache("example.json").put("b", 2)
+    store().put("b", 2)
     assert json.loads((home / "example.json").read_text())["entries"] == {"a": 1}
 
 
@@ -124,12 +133,12 @@ def test_nothing_is_captured_unless_asked(enlist, home):
 
 def test_a_capture_keeps_the_failing_head_within_its_cap_and_replays(enlist, home):
     call = failing_call(enlist, q_len=1024, heads=8)
-    settings.save({"capture_failures": True, "capture_max_mb": 1})
+    calls.configure(capture_failures=True, capture_max_mb=1)
     calls.run(call)
     (file,) = (home / "captures").iterdir()
-    loaded, _ = capture.load(file, torch.device("cpu"))
+    loaded, _ = failure_dump.load(file, torch.device("cpu"))
     assert file.stat().st_size <= 2**20 and torch.equal(loaded.v, call.v[:, -1:])
-    results = {name: result for name, _, result in replay.on_every_backend(loaded)}
+    results = {name: result for name, _, result in replay.on_every_backend(calls.router(), loaded)}
     assert results == {"sdpa": "right", "sage": "WRONG: the result holds NaN or infinity"}
     printed = pack.command("replay", file)
     assert printed.returncode == 0 and "Captured reason: it made a NaN" in printed.stdout
@@ -137,10 +146,129 @@ def test_a_capture_keeps_the_failing_head_within_its_cap_and_replays(enlist, hom
 
 @pytest.mark.parametrize("content", [None, b"", b"not a tensor file", "weights"])
 def test_replay_names_the_cause_for_other_files(tmp_path, content):
-    from safetensors.torch import save
-
     file = tmp_path / "call.safetensors"
     if content is not None:
         file.write_bytes(save({"weight": torch.ones(1)}) if content == "weights" else content)
     with pytest.raises(ValueError, match=r"call\.safetensors cannot be replayed: ."):
-        capture.load(file, torch.device("cpu"))
+        failure_dump.load(file, torch.device("cpu"))
+
+
+@pytest.mark.parametrize("options", ["[" * 100_000, "[]", '{"causal": [], "scale": {}}'], ids=len)
+def test_replay_names_the_cause_for_spoilt_options(tmp_path, options):
+    tensors = {name: torch.ones(1, 1, 2, 8) for name in "qkv"}
+    (file := tmp_path / "call").write_bytes(save(tensors, {"format": "1", "options": options}))
+    with pytest.raises(ValueError, match=r"cannot be replayed: ."):
+        failure_dump.load(file, torch.device("cpu"))
+
+
+def test_replay_does_not_call_a_backend_wrong_for_inputs_that_hold_nan(enlist):
+    enlist(faulty.Lossy())
+    call = calls.make()
+    call.v[0, 0, 0, 0] = float("nan")
+    assert {row[2][:10] for row in replay.on_every_backend(calls.router(), call)} == {"not judged"}
+
+
+WRITER = """
+import sys
+from support import pack
+home = pack.module("runtime.system.home")
+settings = pack.module("runtime.system.settings").SettingsFile(home.Home())
+store, name = home.Store(home.Home(), "example.json"), sys.argv[1]
+print(flush=True), input()
+for number in range(1, 101):
+    store.put(f"{name} {number}", number)
+    settings.save({name: number})
+    assert getattr(settings.read(), name) == number
+"""
+
+
+def test_two_processes_on_one_folder_lose_no_write():
+    options = {"cwd": pack.ROOT / "tests", "stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    names = ("sage_min_tokens", "capture_max_mb")
+    writers = [subprocess.Popen([sys.executable, "-c", WRITER, name], **options) for name in names]
+    for writer in writers:
+        writer.stdout.readline()
+    for writer in writers:
+        writer.stdin.write(b"\n")
+        writer.stdin.close()
+    assert [writer.wait() for writer in writers] == [0, 0] and len(store().entries()) == 200
+
+
+def test_a_file_that_cannot_be_opened_now_is_not_overwritten(home, monkeypatch):
+    store().put("a", 1)
+    opening = Path.open
+
+    def refuse(path, mode="r", *args, **kwargs):
+        if path.name == "example.json":
+            raise OSError(5, "Input/output error")
+        return opening(path, mode, *args, **kwargs)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", refuse)
+        store().put("b", 2)
+    assert store().entries() == {"a": 1}
+
+
+def test_a_damaged_file_is_set_aside_and_a_new_one_begun(home):
+    home.mkdir()
+    (home / "example.json").write_text('{"entries": {"a": 1,')
+    store().put("b", 2)
+    assert (home / "example.damaged").read_text() == '{"entries": {"a": 1,'
+    assert store().entries() == {"b": 2} and calls.notes("cache-unreadable")
+
+
+def test_saving_keeps_a_link_and_clears_away_drafts_left_by_a_kill(home, tmp_path):
+    home.mkdir()
+    (shared := tmp_path / "shared.json").write_text("{}")
+    (home / "settings.json").symlink_to(shared)
+    old, fresh = (home / f".tuning.json.{digit * 8}" for digit in "01")
+    old.touch(), fresh.touch(), os.utime(old, (0, 0))
+    calls.configure(guards=False)
+    store().put("a", 1)
+    assert (home / "settings.json").is_symlink() and "guards" in shared.read_text()
+    assert (old.exists(), fresh.exists()) == (False, True)
+
+
+def test_saving_never_writes_a_file_too_large_to_read_back(home):
+    written(home, b'{"backend": "sdpa", "deep": ' + b"[" * 300 + b"]" * 300 + b"}")
+    calls.configure(guards=False)
+    assert calls.router().settings == Settings(backend="sdpa", guards=False)
+    written(home, content := b'{"long":"' + b"x" * 65520 + b'"}')
+    with pytest.raises(ValueError, match="would grow past"):
+        calls.configure(guards=False)
+    assert (home / "settings.json").read_bytes() == content
+
+
+def test_many_unknown_settings_give_few_findings(home):
+    written(home, json.dumps({f"key {number}": 1 for number in range(150)}).encode())
+    assert len(calls.notes()) == 11 and "140 more" in calls.notes()[-1].summary
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows does not look the user up")
+def test_a_home_under_an_unknown_user_gives_a_finding(monkeypatch, tmp_path):
+    monkeypatch.setenv("ATTENTION_ROUTER_HOME", "~nosuchuser/x")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    home = Home()
+    assert "~" not in str(home.folder) and "names no user" in home.findings.listed()[0].summary
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"batch": "x"}, {"heads": -2}, {"kv_heads": 3}, {"dtype": "load"}, {"mask": 1}, {"more": 1}],
+    ids=str,
+)
+def test_a_spoilt_shape_of_the_last_run_is_left_out(public, home, change):
+    calls.run(calls.make())
+    calls.router().last_run.save()
+    content = json.loads((home / "last-run.json").read_text())
+    (shape,) = content["entries"]["shapes"]
+    content["entries"]["shapes"] = [shape | change, shape, 5]
+    (home / "last-run.json").write_text(json.dumps(content))
+    assert [vars(each) for each in described.restart().last_run.shapes()] == [shape]
+
+
+def test_a_call_that_torch_refused_is_not_benchmarked(public):
+    x = torch.zeros(1, 1, 8, 8, dtype=torch.float8_e4m3fn)
+    with pytest.raises(RuntimeError):
+        torch.nn.functional.scaled_dot_product_attention(x, x, x)
+    assert len(calls.rows()) == 1 and calls.router().last_run.shapes() == []

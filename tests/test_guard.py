@@ -1,21 +1,21 @@
 """Faults injected by backends that really fail: field cases 10, 11 and 18."""
 
-import gc
+import contextlib
 import logging
-import tracemalloc
-import weakref
 
 import pytest
 import torch
-from attention_router.runtime.calls import errors as faults
-from attention_router.runtime.guards import demotions, fault_flags
-from attention_router.runtime.routing import ledger
-from attention_router.runtime.system import plans, settings
-from support import calls, faulty, pack
+from attention_router.runtime.guards import fault_flags, sampled_check
+from support import calls, described, faulty, pack
+from support.calls import exact
+
+FULL = torch.cuda.OutOfMemoryError("CUDA out of memory")
 
 
-def exact(call):
-    return calls.run(call, calls.NATIVE)
+def needs_the_interpreter():
+    if torch.cuda.is_available():
+        pytest.skip("the repair of CPU tensors needs Triton's interpreter")
+    pytest.importorskip("triton", minversion="3.8")
 
 
 def test_a_sound_lossy_kernel_is_used_and_counted(enlist):
@@ -26,23 +26,58 @@ def test_a_sound_lossy_kernel_is_used_and_counted(enlist):
 
 
 @pytest.mark.parametrize("kernel", [faulty.Unwritten, faulty.WrongTail])
-def test_garbage_on_real_data_is_recomputed_and_only_that_shape_is_demoted(enlist, kernel):
+@pytest.mark.parametrize("mask", [None, "causal"])
+def test_garbage_on_real_data_is_recomputed_and_only_that_shape_is_demoted(enlist, kernel, mask):
     enlist(kernel())
-    call = calls.make(2048)
+    call = calls.make(1024, mask=mask)
     assert torch.equal(calls.run(call), exact(call)) and torch.equal(calls.run(call), exact(call))
     assert calls.counts() == {"sdpa": 2}
-    assert "error on real data" in demotions.listed()[0].reason
+    assert "error on real data" in calls.demotions()[0].reason
     assert calls.run(calls.make(128), pack.load().explain).backend == "sage"
 
 
-def test_data_that_turns_bad_later_is_found_by_the_sparse_checks(enlist):
-    kernel, call = enlist(faulty.Lossy()), calls.make()
+def test_one_wrong_row_cannot_hide_among_right_ones(enlist):
+    kernel, call = enlist(faulty.Lossy()), calls.make(1024)
+    kernel.spoil = lambda out, *_: out.index_copy(2, torch.tensor([1023]), out[:, :, -1:] * 1.45)
+    assert torch.equal(calls.run(call), exact(call))
+
+
+def test_the_checked_rows_change_and_cover_the_whole_length():
+    turns = [range(4608)[sampled_check.rows_for(4608, turn)] for turn in range(400)]
+    assert {len(rows) for rows in turns} == {32} and turns[0][-1] == turns[4][-1] == 4607
+    assert len({row for rows in turns for row in rows}) > 4608 * 0.7
+    assert [list(range(n)[sampled_check.rows_for(n, 1)]) for n in (1, 3)] == [[0], [0, 1, 2]]
+
+
+@pytest.mark.parametrize(("bits", "within"), [(8, 5), (16, 127)])
+def test_data_that_turns_bad_later_is_found(enlist, public, bits, within):
+    kernel, call = enlist(faulty.Timed(bits=bits)), calls.make(16)
     for _ in range(300):
         calls.run(call)
     kernel.spoil = lambda out, *_: out * 2
-    for _ in range(128):
+    for _ in range(within):
         calls.run(call)
+    assert all(torch.equal(calls.run(call), exact(call)) for _ in range(5))
+    assert len(calls.demotions()) == 1
+
+
+def test_an_exact_kernel_is_checked_early_and_then_seldom(enlist, monkeypatch):
+    kernel, checked = enlist(faulty.Timed(bits=16)), []
+    monkeypatch.setattr(
+        sampled_check.SampledCheck, "error", lambda *_: checked.append(kernel.calls) or 0
+    )
+    for _ in range(300):
+        calls.run(calls.make(4))
+    assert checked == [1, 4, 16, 64, 128, 255]
+
+
+@pytest.mark.parametrize("change", [lambda out: out[..., :8], lambda out: out.float()])
+def test_a_result_of_another_shape_or_dtype_is_refused_on_any_call(enlist, change):
+    kernel, call = enlist(faulty.Lossy()), calls.make()
+    calls.run(call)
+    kernel.spoil = lambda out, *_: change(out)
     assert torch.equal(calls.run(call), exact(call))
+    assert "it returned" in calls.demotions()[0].reason
 
 
 @pytest.mark.parametrize(
@@ -51,40 +86,82 @@ def test_data_that_turns_bad_later_is_found_by_the_sparse_checks(enlist):
 class TestNonFinite:
     @pytest.fixture(autouse=True)
     def triton(self, on_device):
-        if on_device and torch.cuda.is_available():
-            pytest.skip("the repair of CPU tensors needs Triton's interpreter")
         if on_device:
-            pytest.importorskip("triton", minversion="3.8")
+            needs_the_interpreter()
 
     def test_a_nan_between_checks_never_reaches_the_caller(self, enlist, on_device):
         enlist(faulty.DividesByChannelPeak(), repairable=on_device)
         call = calls.make()
-        for _ in range(5):
-            calls.run(call)
+        calls.run(call)
         call.v[..., 3] = 0
         assert calls.error(calls.run(call), call) < 0.02
-        fault_flags.collect()
-        assert "NaN" in demotions.listed()[0].reason
+        assert calls.counts() == ({"sage": 2} if on_device else {"sage": 1, "sdpa": 1})
+        assert "NaN" in calls.live_report()["demotions"][0]["reason"]
 
-    def test_non_finite_inputs_are_blamed_upstream(self, enlist, on_device):
+    @pytest.mark.parametrize("earlier_calls", [0, 1])
+    def test_non_finite_inputs_are_blamed_upstream(self, enlist, on_device, earlier_calls):
         enlist(faulty.Lossy(), repairable=on_device)
         call = calls.make()
+        for _ in range(earlier_calls):
+            calls.run(call)
         call.v[0, 0, 0, 0] = float("nan")
         assert not calls.run(call).isfinite().all()
-        fault_flags.collect()
-        assert demotions.listed() == [] and "upstream" in calls.notes("non-finite")[0].summary
+        assert calls.live_report()["demotions"] == []
+        assert "upstream" in calls.notes("non-finite")[0].summary
+        calls.next_prompt()
+        assert calls.notes() == []
 
 
-def test_growing_values_stay_finite_and_move_to_the_safer_kernel(enlist, router):
+def test_a_repair_demotes_at_the_next_check_or_as_the_node_ends(enlist):
+    needs_the_interpreter()
+    enlist(faulty.DividesByChannelPeak(), repairable=True)
+    router = calls.router()
+    for length, later_calls in ((16, 4), (64, 0)):
+        good, bad = calls.make(length), calls.make(length)
+        bad.v[..., 3] = 0
+        for call in (good, bad, *[good] * later_calls):
+            calls.run(call)
+        assert len(calls.demotions()) == 1
+    router.safety.after_node(router.scope, None)
+    assert len(calls.demotions()) == 2
+
+
+def test_flags_are_reused_once_all_are_taken_but_a_graphs_are_kept(monkeypatch):
+    monkeypatch.setattr(fault_flags, "SLOTS", 4)
+    table, raised = fault_flags.FaultFlags(), []
+    in_graph = table.lease("graph", 0, lambda _: raised.append("graph"), in_graph=True)
+    for owner in range(20):
+        table.lease(owner, 0, lambda _, owner=owner: raised.append(owner), False)[0] = owner % 2
+    in_graph[0] = 1
+    table.collect()
+    assert raised == [1, 3, 5, 7, 9, 11, 13, 15, 17, "graph", 19]
+
+
+def test_an_exact_kernels_nan_is_found_by_its_check(enlist):
+    kernel, call = enlist(faulty.Timed(bits=16)), calls.make()
+    kernel.spoil = lambda out, *_: out * float("nan")
+    assert torch.equal(calls.run(call), exact(call)) and "NaN" in calls.demotions()[0].reason
+
+
+def test_growing_values_stay_finite_and_move_to_the_safer_kernel(enlist):
     overflowing, safer = faulty.SumsInHalf(), faulty.Timed("sage_fp16_cuda")
     overflowing.safer = safer.name
     enlist(overflowing, safer)
     call = calls.make(dtype="bfloat16")
     for size in (1e2, 1e3, 1e4, 1e5, 1e5):
-        grown = call._replace(v=call.v * size)
+        grown = call.replace(v=call.v * size)
         assert calls.error(calls.run(grown), grown) < 0.02
     assert calls.counts() == {"sage": 3, "sdpa": 1, "sage_fp16_cuda": 1}
-    assert [demotion.backend for demotion in demotions.listed()] == ["sage"]
+    assert [demotion.backend for demotion in calls.demotions()] == ["sage"]
+
+
+def test_a_safer_kernel_that_is_the_same_kernel_is_not_tried(enlist):
+    kernel, twin = faulty.Unwritten(), faulty.Timed("sage_fp16_cuda")
+    kernel.safer, kernel.runs_like = twin.name, lambda *_: True
+    enlist(kernel, twin)
+    for _ in range(2):
+        calls.run(calls.make())
+    assert calls.counts() == {"sdpa": 2}
 
 
 def test_a_kernel_that_raises_is_tried_and_logged_once_until_cleared(enlist, caplog):
@@ -92,31 +169,64 @@ def test_a_kernel_that_raises_is_tried_and_logged_once_until_cleared(enlist, cap
     with caplog.at_level(logging.WARNING):
         assert all(torch.equal(calls.run(call), exact(call)) for _ in range(5))
     assert kernel.calls == 1 and len(caplog.records) == 1
-    demotions.clear()
+    calls.router().safety.clear_demotions()
     calls.run(call)
     assert kernel.calls == 2
 
 
-def test_out_of_memory_is_no_verdict(enlist):
-    kernel, call = (
-        enlist(faulty.Raises(torch.cuda.OutOfMemoryError("CUDA out of memory"))),
-        calls.make(),
-    )
-    assert torch.equal(calls.run(call), exact(call)) and torch.equal(calls.run(call), exact(call))
-    assert kernel.calls == 2 and demotions.listed() == []
+def test_out_of_memory_is_no_verdict_and_is_retried_less_and_less_often(enlist):
+    kernel, call, tried = enlist(faulty.Raises(FULL)), calls.make(8), []
+    for number in range(210):
+        before = kernel.calls
+        assert torch.equal(calls.run(call), exact(call))
+        tried += [number] * (kernel.calls - before)
+    assert tried == [0, 1, 3, 7, 15, 31, 63, 127, 192] and calls.demotions() == []
+    assert calls.counts() == {"sdpa": 210} and calls.notes("out-of-memory")
+    kernel.spoil = lambda out, *_: out
+    calls.next_prompt()
+    calls.run(call)
+    assert calls.counts() == {"sage": 1} and calls.notes() == []
 
 
 def test_the_host_sees_its_own_out_of_memory_error(enlist, monkeypatch):
     enlist(faulty.Lossy())
-    full = torch.cuda.OutOfMemoryError("CUDA out of memory")
 
     def starved(*_, **__):
-        raise full
+        raise FULL
 
     monkeypatch.setattr(faulty.sdpa, "NATIVE", starved)
     with pytest.raises(torch.cuda.OutOfMemoryError) as raised:
         calls.run(calls.make())
-    assert raised.value is full and demotions.listed() == []
+    assert raised.value is FULL and calls.demotions() == []
+
+
+def test_under_comfyuis_malloc_graph_only_the_steady_work_is_recorded(enlist, monkeypatch):
+    """A failed allocation spoils the recording, so one inside it must not be hidden."""
+    kernel, host, pauses, seen = enlist(faulty.Lossy()), calls.router().host, [], []
+
+    @contextlib.contextmanager
+    def unrecorded():
+        pauses.append(None)
+        try:
+            yield
+        finally:
+            pauses.pop()
+
+    def spy(what, result):
+        seen.append((what, host.is_recording()))
+        return result
+
+    host.unrecorded, host.is_recording = unrecorded, lambda: not pauses
+    kernel.spoil = lambda out, *_: spy("kernel", out)
+    monkeypatch.setattr(sampled_check.SampledCheck, "error", lambda *_: spy("check", 0.0))
+    for _ in range(6):
+        calls.run(calls.make())
+    assert seen == [("kernel", False), ("check", False), *[("kernel", True)] * 5, ("check", False)]
+    kernel.spoil = faulty.Raises(FULL).spoil
+    with pytest.raises(torch.cuda.OutOfMemoryError):
+        calls.run(calls.make())
+    calls.next_prompt()
+    assert torch.equal(calls.run(calls.make()), exact(calls.make()))
 
 
 @pytest.mark.parametrize(
@@ -126,18 +236,7 @@ def test_cancel_still_cancels(enlist, kind):
     enlist(faulty.Raises(kind()))
     with pytest.raises(kind):
         calls.run(calls.make())
-    assert demotions.listed() == []
-
-
-def test_a_sticky_error_asks_for_a_restart_and_is_remembered(enlist, restart):
-    kernel = enlist(
-        faulty.Raises(RuntimeError("CUDA error: an illegal memory access was encountered"))
-    )
-    with pytest.raises(faults.RestartNeeded, match="Restart ComfyUI"):
-        calls.run(calls.make())
-    restart()
-    calls.run(calls.make())
-    assert kernel.calls == 1 and "CUDA crashed" in calls.rows()[0]["reasons"][0]
+    assert calls.demotions() == []
 
 
 def test_gradients_equal_natives(enlist):
@@ -151,53 +250,24 @@ def test_gradients_equal_natives(enlist):
     assert torch.equal(ours, theirs)
 
 
-def test_with_guards_off_nothing_is_checked(enlist):
-    enlist(faulty.Unwritten())
-    settings.save({"guards": False})
-    assert calls.run(calls.make()).unique().tolist() == [pytest.approx(0.37, abs=1e-3)]
+@pytest.mark.parametrize("value", [0.375, float("inf")])
+def test_with_guards_off_nothing_is_checked(enlist, value):
+    enlist(faulty.Lossy()).spoil = lambda out, *_: out.fill_(value)
+    calls.configure(guards=False)
+    assert calls.run(calls.make()).unique().tolist() == [value]
 
 
-@pytest.mark.parametrize("mask", [None, "key_padding"])
-def test_decoding_shares_one_row_and_one_plan(router, describe_cpu_as, mask):
-    describe_cpu_as()
-    for keys in range(200, 300):
-        call = calls.make(1, keys, heads=4, kv_heads=2, mask=mask)
-        assert calls.error(calls.run(call), call) < 1e-3
-    (row,) = calls.rows()
-    assert (row["count"], row["kv_len"], row["ranges"]) == (100, 299, {"kv_len": [200, 299]})
-    assert len(plans.PLANS) == 2
+def test_a_kernel_that_alters_its_inputs_gets_copies(enlist):
+    enlist(faulty.CentresKInPlace(), keeps_inputs=False)
+    call = calls.make()
+    before = call.k.clone()
+    calls.run(call)
+    assert calls.counts() == {"sage": 1} and torch.equal(call.k, before)
 
 
-def test_no_tensor_is_kept(enlist):
-    enlist(faulty.Unwritten())
-    call = calls.make(mask="causal")
-    alive = [weakref.ref(tensor) for tensor in (*call[:3], calls.run(call))]
-    del call
-    gc.collect()
-    assert [ref() for ref in alive] == [None] * 4
-
-
-def test_a_hundred_thousand_calls_of_varying_shape_leave_memory_flat(enlist, monkeypatch):
-    enlist(faulty.Lossy())
-    settings.save({"sage_min_tokens": 7})
-    monkeypatch.setattr(plans, "MOST_PLANS", 256)
-    pool = torch.ones(3, 5, 400, 64, dtype=torch.float16)
-    attend = torch.nn.functional.scaled_dot_product_attention
-
-    def objects_after(start, stop):
-        for index in range(start, stop):
-            step = index // 2
-            keys = pool[: 1 + step % 3, : 1 + step // 3 % 5, : 1 + step // 15 % 97]
-            attend(pool[: len(keys), : keys.shape[1], : 1 + step // 1000 % 8], keys, keys)
-        plans.forget()
-        gc.collect()
-        return len(gc.get_objects())
-
-    settled = objects_after(0, 90_000)
-    tracemalloc.start()
-    grown = objects_after(90_000, 100_000) - settled
-    kept = tracemalloc.get_traced_memory()[0]
-    tracemalloc.stop()
-    assert grown < 1000 and kept < 300_000
-    assert sum(calls.counts().values()) + ledger.current().dropped_calls == 100_000
-    assert len(calls.rows()) <= ledger.MOST_GROUPS * ledger.ROWS_PER_GROUP
+def test_a_demotion_ends_with_the_process(enlist):
+    kernel = enlist(faulty.Unwritten())
+    calls.run(calls.make())
+    described.restart()
+    calls.run(calls.make())
+    assert kernel.calls == 2

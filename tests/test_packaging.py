@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import pytest
+from attention_router.kernels.registry import ADAPTERS
 from attention_router.runtime.system import names
 from support import pack
 
@@ -61,13 +62,18 @@ def test_it_installs_and_works_outside_a_checkout(tmp_path, way):
 
 
 def test_requirements_are_bare_names_that_cannot_pull_in_torch():
-    assert (pack.ROOT / "requirements.txt").read_text().split() == ["packaging", "safetensors"]
+    assert (pack.ROOT / "requirements.txt").read_text().split() == [
+        "filelock",
+        "packaging",
+        "safetensors",
+    ]
 
 
 def test_the_support_table_matches_the_declarations():
-    assert run(sys.executable, pack.ROOT / "scripts" / "support_table.py") in (
-        pack.ROOT / "docs" / "routing.md"
-    ).read_text("utf-8")
+    printed = run(sys.executable, pack.ROOT / "scripts" / "support_table.py").splitlines()
+    lines = (pack.ROOT / "docs" / "routing.md").read_text("utf-8").splitlines()
+    start = lines.index(printed[0])
+    assert len(printed) == 2 + len(ADAPTERS) and lines[start:][: len(printed) + 1] == [*printed, ""]
 
 
 def test_links_in_the_documents_lead_somewhere():

@@ -5,14 +5,19 @@ from dataclasses import replace
 import pytest
 import torch
 from attention_router.kernels.backends import sage
-from attention_router.kernels.base import Traits
-from attention_router.kernels.registry import KERNELS
+from attention_router.kernels.contract import Traits
+from attention_router.kernels.registry import ADAPTERS, all_kernels
 from attention_router.kernels.signature import Device, Signature
-from attention_router.runtime.guards import verdicts as backends
-from attention_router.runtime.system import names, settings
-from attention_router.runtime.system.host import HOST
-from support import calls
+from attention_router.runtime.calls.scope import DIRECT, NESTED, WRAPPED, Choice, Origin
+from attention_router.runtime.guards.demotions import Demotion
+from attention_router.runtime.routing import policy
+from attention_router.runtime.routing.facts import Facts, NeedsSelfTest, NeedsTiming, Standing
+from attention_router.runtime.routing.request import request_for
+from attention_router.runtime.system.host import Host
+from attention_router.runtime.system.settings import Settings
+from support import calls, described
 
+KERNELS = {kernel.name: kernel for kernel in all_kernels()}
 FIRST = sage.Build("1.0.6", 1)
 SECOND = sage.Build("2.2.0", 2)
 FORK = sage.Build("2.2.0+cu128torch2.9.0andhigher.post6", 2, fork=True, wide_heads=True)
@@ -20,34 +25,32 @@ CALL = Signature(Device("nvidia", 0, "", 86, True), 1, 8, 8, 2048, 2048, 128, "f
 
 
 @pytest.fixture
-def installed(monkeypatch, describe_cpu_as):
-    def install(build, traits=None, **device):
+def installed(monkeypatch):
+    def install(build, traits=None, **gpu):
         monkeypatch.setattr(sage, "installed_build", lambda: build)
-        verdict = backends.Verdict("working", "", traits or Traits())
-        monkeypatch.setattr(backends, "load_problem", lambda kernel: None)
-        monkeypatch.setattr(backends, "verdict", lambda *_, **__: verdict)
-        describe_cpu_as(**device)
+        router = described.start([KERNELS["sage"]], **gpu)
+        described.trust(router, [KERNELS["sage"]], **vars(traits or Traits()))
 
     return install
 
 
-def explain(router, backend=None, change=None, **sizes):
-    call = calls.make(**{"q_len": 1024, **sizes})._replace(**(change or {}))
+def explain(public, backend=None, change=None, **sizes):
+    call = calls.make(**{"q_len": 1024, **sizes}).replace(**(change or {}))
     if backend is None:
-        return calls.run(call, router.explain)
-    with router.use(backend):
-        return calls.run(call, router.explain)
+        return calls.run(call, public.explain)
+    with public.use(backend):
+        return calls.run(call, public.explain)
 
 
 @pytest.mark.parametrize("build", [FIRST, SECOND, FORK], ids=lambda build: build.version)
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 def test_auto_takes_sage_only_for_half_precision_and_three_head_dims(
-    router, installed, build, dtype
+    public, installed, build, dtype
 ):
     installed(build)
     widths = (32, 40, 64, 72, 96, 128, 160, 256, 384, 512)
     on_sage = [
-        width for width in widths if explain(router, head_dim=width, dtype=dtype).backend == "sage"
+        width for width in widths if explain(public, head_dim=width, dtype=dtype).backend == "sage"
     ]
     assert on_sage == ([] if dtype == "float32" else [64, 96, 128])
     assert calls.rows() == []
@@ -57,11 +60,11 @@ def test_auto_takes_sage_only_for_half_precision_and_three_head_dims(
     ("build", "widths"), [(FIRST, [64]), (SECOND, [40, 64]), (FORK, [40, 64, 256])]
 )
 def test_choosing_sage_lifts_the_floor_and_takes_the_builds_head_dims(
-    router, installed, build, widths
+    public, installed, build, widths
 ):
     installed(build)
     routes = {
-        width: explain(router, "sage", q_len=64, head_dim=width) for width in (40, 64, 256, 512)
+        width: explain(public, "sage", q_len=64, head_dim=width) for width in (40, 64, 256, 512)
     }
     assert [width for width, route in routes.items() if route.backend == "sage"] == widths
 
@@ -88,26 +91,23 @@ def test_choosing_sage_lifts_the_floor_and_takes_the_builds_head_dims(
         ),
     ],
 )
-def test_each_refusal_has_one_reason_with_its_values(router, installed, sizes, change, reason):
+def test_each_refusal_has_one_reason_with_its_values(public, installed, sizes, change, reason):
     installed(SECOND)
-    route = explain(router, None, change, **sizes)
+    route = explain(public, None, change, **sizes)
     assert (route.backend, route.reasons) == ("sdpa", (f"sage: {reason}",))
 
 
-def test_all_reasons_are_given_together(router, installed):
+def test_all_reasons_are_given_together(public, installed):
     installed(SECOND)
-    assert (
-        len(explain(router, q_len=16, head_dim=512, dtype="float32", mask="key_padding").reasons)
-        == 5
-    )
+    assert len(explain(public, q_len=16, head_dim=512, dtype="float32").reasons) == 4
 
 
 def test_a_build_that_weighs_key_padding_gets_only_lengths_where_that_is_negligible(
-    router, installed
+    public, installed
 ):
     installed(FIRST, Traits(masks_key_tail=False))
     lengths = (16, 64, 77, 257, 1024, 1025, 32760)
-    assert [n for n in lengths if explain(router, "sage", kv_len=n).backend == "sage"] == [
+    assert [n for n in lengths if explain(public, "sage", kv_len=n).backend == "sage"] == [
         64,
         1024,
         32760,
@@ -124,9 +124,9 @@ def test_a_build_that_weighs_key_padding_gets_only_lengths_where_that_is_negligi
         ({"arch": 61}, "float16", "GPU sm61 is not one of"),
     ],
 )
-def test_auto_never_takes_sage_on_unsuited_hardware(router, installed, device, dtype, reason):
+def test_auto_never_takes_sage_on_unsuited_hardware(public, installed, device, dtype, reason):
     installed(FORK, **device)
-    route = explain(router, dtype=dtype)
+    route = explain(public, dtype=dtype)
     assert route.backend == "sdpa" and reason in route.reasons[0]
 
 
@@ -153,12 +153,13 @@ def test_sizes_over_the_launch_grid_are_refused(installed):
     ]
 
 
-def test_use_beats_the_launch_flag_which_beats_the_setting(router, installed):
+def test_use_beats_the_launch_flag_which_beats_the_setting(public, installed):
     installed(SECOND)
-    settings.save({"backend": "sdpa"})
-    routes = [explain(router)]
-    HOST.launch_flag, HOST.launch_backend = "--use-sage-attention", "sage"
-    routes += [explain(router), explain(router, "sdpa")]
+    calls.configure(backend="sdpa")
+    routes = [explain(public)]
+    host = calls.router().host
+    host.launch_flag, host.launch_backend = "--use-sage-attention", "sage"
+    routes += [explain(public), explain(public, "sdpa")]
     assert [(route.backend, route.decided_by) for route in routes] == [
         ("sdpa", "setting"),
         ("sage", "launch flag --use-sage-attention"),
@@ -166,33 +167,141 @@ def test_use_beats_the_launch_flag_which_beats_the_setting(router, installed):
     ]
 
 
-def test_gradients_and_a_callers_own_kernel_choice_stay_with_torch(router, installed):
+def test_gradients_and_a_callers_own_kernel_choice_stay_with_torch(public, installed):
     installed(SECOND)
     call = calls.make(1024)
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-        assert "sdpa_kernel" in calls.run(call, router.explain).reasons[0]
+        assert "sdpa_kernel" in calls.run(call, public.explain).reasons[0]
     call.q.requires_grad_()
-    assert calls.run(call, router.explain).reasons == ("sage: an input requires gradients",)
+    assert calls.run(call, public.explain).reasons == ("sage: an input requires gradients",)
 
 
-def test_a_missing_or_broken_sage_is_named_in_the_reason(router, describe_cpu_as, monkeypatch):
-    describe_cpu_as()
+def test_a_missing_or_broken_sage_is_named_in_the_reason(public, monkeypatch):
+    described.start()
 
     def fail():
         raise ImportError("DLL load failed while importing _fused")
 
     monkeypatch.setattr(sage, "installed_build", fail)
-    monkeypatch.setattr(backends, "is_installed", lambda kernel: True)
-    assert "does not load (ImportError: DLL load failed" in explain(router).reasons[0]
+    assert "does not load (ImportError: DLL load failed" in explain(public).reasons[0]
 
 
-def test_an_unknown_backend_is_refused_with_the_choices(router):
+def test_an_unknown_backend_is_refused_with_the_choices(public):
     with (
         pytest.raises(ValueError, match="'quick', but must be one of auto, sdpa"),
-        router.use("quick"),
+        public.use("quick"),
     ):
         pass
 
 
-def test_every_kernel_can_be_chosen():
-    assert set(names.BACKENDS) == {"auto", "sdpa", "comfy", "fastest", *KERNELS}
+def test_each_adapter_is_listed_under_its_own_name():
+    assert list(KERNELS) == list(ADAPTERS)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "reason"),
+    [
+        ("kitchen", {"causal": True}, "is_causal=True would be ignored"),
+        ("sage3", {"kv_heads": 2}, "8 query heads cannot share 2 key heads"),
+        ("sage3", {"scale": 0.1}, "scale 0.1 would be ignored"),
+        ("triton", {"scale": -0.1}, "scale -0.1 is not positive"),
+        ("triton", {"dtype": "float64"}, "dtype float64 is not one of float16, bfloat16, float32"),
+        (
+            "triton",
+            {"heads": 65536, "kv_heads": 65536},
+            "heads 65536 is over CUDA's grid limit of 65535",
+        ),
+        ("triton", {"device": Device("nvidia", arch=75)}, "GPU sm75 is older than sm80"),
+        ("triton", {"device": Device("rocm")}, "device rocm is not an NVIDIA GPU"),
+        ("triton", {"irregular": ("it is odd",)}, "it is odd"),
+        ("flash", {"head_dim": 36}, "head_dim 36 is not a multiple of 8 from 8 to 256"),
+        ("cudnn", {"q_len": 1}, "q_len 1 is under 16"),
+        ("cudnn", {"kv_len": 1}, "kv_len 1 is under 2"),
+    ],
+)
+def test_what_a_backend_does_not_declare_is_refused(monkeypatch, name, changes, reason):
+    kernel = KERNELS[name]
+    call = replace(CALL, device=replace(CALL.device, arch=120 if name == "sage3" else 86))
+    if name in ("kitchen", "cudnn"):  # their builds here cannot run at all
+        monkeypatch.setattr(kernel, "device_refusals", lambda device: [])
+    assert kernel.refusals(call) == [] and kernel.refusals(replace(call, **changes)) == [reason]
+
+
+LOSSY = Standing(lossy=True, bits=8)
+ON_AMD = replace(CALL, device=Device("rocm"))
+HOSTED = Origin(hosted=True)
+
+
+def decide(backend=None, origin=DIRECT, call=CALL, host=None, strict=False, **standings):
+    """The policy alone, on facts that are all given here."""
+    choice = Choice(backend, "a selector", strict) if isinstance(backend, str) else backend
+    request = request_for(choice, origin, host or Host(), Settings())
+    standings = {"sdpa": Standing(), "sage": LOSSY, **standings}
+    answer = policy.decide(call, request, Facts(Settings(), list(standings)[1:], standings))
+    if strict:
+        policy.enforce(call, request, answer)
+    return getattr(answer, "backend", answer)
+
+
+def test_the_policy_asks_for_what_it_lacks_and_only_where_that_could_matter():
+    untested = replace(LOSSY, is_tested=False)
+    assert decide(sage=untested) == NeedsSelfTest(("sage",))
+    assert decide(sage=replace(untested, refusals=("no",))) == "sdpa"
+    assert decide("fastest", sage=untested, triton=untested) == NeedsSelfTest(("sage", "triton"))
+    assert decide("fastest") == NeedsTiming(("sdpa", "sage"))
+    assert decide("fastest", sage=replace(LOSSY, obstacle="not now")) == "sdpa"
+
+
+@pytest.mark.parametrize(
+    ("backend", "origin", "call", "expected"),
+    [
+        ("sage", Origin(hosted=True, model_choice="an override"), CALL, "comfy"),
+        ("sage", Origin(hosted=True, model_exact="upcast"), CALL, "sdpa"),
+        (None, Origin(hosted=True, host_exact=True), CALL, "sdpa"),
+        ("auto", Origin(hosted=True, host_exact=True), CALL, "sdpa"),
+        ("sage", Origin(hosted=True, host_exact=True), CALL, "sage"),
+        (None, Origin(wrapper="speedy"), CALL, "comfy"),
+        (NESTED, Origin(wrapper="speedy"), CALL, "comfy"),
+        (WRAPPED, Origin(wrapper="speedy"), CALL, "sdpa"),
+        ("sage", Origin(wrapper="speedy"), CALL, "sage"),
+        ("comfy", HOSTED, CALL, "comfy"),
+        ("comfy", DIRECT, CALL, "sdpa"),
+        ("comfy", Origin(hosted=True, compiled=True), CALL, "sdpa"),
+        ("sdpa", HOSTED, CALL, "sdpa"),
+        (None, HOSTED, ON_AMD, "comfy"),
+        ("fastest", HOSTED, ON_AMD, "comfy"),
+        ("sdpa", HOSTED, ON_AMD, "sdpa"),
+    ],
+)
+def test_who_decides(backend, origin, call, expected):
+    assert decide(backend, origin, call) == expected
+
+
+def test_on_other_vendors_the_hosts_function_stands_in_for_a_refused_kernel():
+    origin, refused = Origin(hosted=True, host_runs="other"), replace(LOSSY, refusals=("no",))
+    assert decide("sage", origin, ON_AMD, sage=refused) == "comfy"
+    assert decide("sage", HOSTED, ON_AMD, sage=refused) == "sdpa"
+    assert decide("sage", origin, CALL, sage=refused) == "sdpa"
+    assert decide(None, HOSTED, ON_AMD, Host("--use-pytorch-cross-attention", "sdpa")) == "comfy"
+
+
+@pytest.mark.parametrize(
+    ("by_data", "safer", "expected"),
+    [(True, LOSSY, "careful"), (False, LOSSY, "sdpa"), (True, Standing(refusals=("no",)), "sdpa")],
+)
+def test_the_safer_kernel_follows_only_a_demotion_by_data(by_data, safer, expected):
+    demoted = replace(LOSSY, demotion=Demotion("sage", "", "", by_data), safer="careful")
+    assert decide("sage", sage=demoted, careful=safer) == expected
+    assert decide("sage", sage=replace(demoted, refusals=("no",)), careful=safer) == "sdpa"
+
+
+def test_on_unsupported_error_raises_only_where_the_users_own_choice_is_refused():
+    refused = replace(LOSSY, refusals=("head_dim 512 is too wide",))
+    with pytest.raises(policy.UnsupportedAttention, match=r"a selector.*head_dim 512 is too wide"):
+        decide("sage", strict=True, sage=refused)
+    outside_window = Choice("sage", "a selector", True, exact_because="an early step")
+    assert decide("sage", strict=True) == "sage"
+    assert (
+        decide("auto", strict=True, sage=refused) == decide(outside_window, strict=True) == "sdpa"
+    )
+    assert decide("sage", Origin(model_exact="upcast"), strict=True) == "sdpa"

@@ -2,9 +2,13 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
-from support import pack
+from attention_router.runtime.guards import fingerprint
+from attention_router.runtime.system.settings import Settings
+from support import calls, described, pack
+from support.faulty import Timed
 from support.released import RELEASES, run_program
 
 
@@ -14,12 +18,61 @@ def release(request, home):
     return request.param
 
 
+@pytest.mark.slow
 def test_its_functions(release):
     run_program(release, "functions")
 
 
+@pytest.mark.slow
 def test_its_commands_which_leave_its_files_whole(release, home):
     run_program(release, "commands", pack.ROOT, next(home.glob("captures/*")))
     for file in (release / "home").glob("*.json"):
         before, after = (json.loads(path.read_text()) for path in (file, home / file.name))
         assert before.get("entries", before).items() <= after.get("entries", after).items()
+
+
+@pytest.fixture
+def upgraded(release, monkeypatch):
+    """The machine and the backends that the release's files were written on."""
+    monkeypatch.setattr(fingerprint.driver, "version", lambda: "581.15")
+    monkeypatch.setattr(fingerprint.installed, "version", lambda _: "3.4.0")
+    monkeypatch.setattr(fingerprint, "files", lambda *_: "absent")
+    monkeypatch.setattr(fingerprint, "sys", SimpleNamespace(version_info=(3, 12, 10)))
+    built = SimpleNamespace(
+        __version__="2.8.0+cu128", version=SimpleNamespace(git_version="a1cb3cc")
+    )
+    monkeypatch.setattr(fingerprint, "torch", built)
+    kernels = Timed("sage", 0.9), Timed("triton", 0.1, bits=16)  # the files say the opposite
+    described.inject_times(monkeypatch)
+    router = described.start(kernels)
+    described.trust(router, kernels)
+    return router
+
+
+def test_its_settings_shapes_and_verdicts_open_without_a_finding(upgraded):
+    assert upgraded.settings == Settings("fastest", "balanced", 2048, True, True, 64)
+    assert [shape.q_len for shape in upgraded.last_run.shapes()] == [256, 64]
+    assert len(upgraded.safety.verdicts.store.entries()) == 5 and calls.notes() == []
+
+
+def test_its_timings_keep_their_routes_until_a_build_changes(upgraded, monkeypatch):
+    calls.run(calls.make(64))
+    assert calls.counts() == {"sage": 1} and upgraded.kernels["triton"].calls == 0
+    monkeypatch.setattr(fingerprint, "library", lambda _: "replaced")
+    described.trust(described.restart(), upgraded.kernels.values())
+    calls.run(calls.make(64))
+    assert calls.counts() == {"triton": 1}
+
+
+def test_timings_that_a_nan_spoilt_in_it_recover(upgraded):
+    calls.run(calls.make(256))
+    assert calls.counts() == {"triton": 1}
+
+
+def test_its_record_of_a_crash_and_its_benchmark_still_count(upgraded):
+    calls.configure(backend="sage")
+    calls.run(calls.make(512))
+    assert "CUDA crashed" in calls.rows()[0]["reasons"][0]
+    calls.configure(backend="sdpa")
+    calls.run(calls.make(64))
+    assert "5.0 times as fast" in calls.live_report()["findings"][-1]["summary"]

@@ -5,20 +5,20 @@ import json
 from pathlib import Path
 
 import pytest
-from attention_router.runtime.calls import scope
+from attention_router.runtime import cli
+from attention_router.runtime.calls.scope import Scope
 from attention_router.runtime.reporting import rendering
-from attention_router.runtime.system import findings
 from attention_router.runtime.system.findings import Finding
-from attention_router.runtime.tools import check as known_cases
-from support import calls, faulty, pack
+from attention_router.runtime.tools import check
+from support import calls, faulty
 
 MARKUP = "<b>x</b> | ![i](https://example.org) `c` **s** _e_ @name\n# heading"
 
 
-def test_the_report_has_its_public_keys_and_is_json(enlist, router):
+def test_the_report_has_its_public_keys_and_is_json(enlist, public):
     enlist(faulty.Raises())
     calls.run(calls.make())
-    report = json.loads(json.dumps(router.report()))
+    report = json.loads(json.dumps(public.report()))
     assert report["format"] == 1 and report["environment"]["torch"]
     assert {"id", "severity", "summary", "fix"} <= report["findings"][0].keys()
     assert {"name", "state", "detail"} <= report["backends"][0].keys()
@@ -29,12 +29,12 @@ def test_the_report_has_its_public_keys_and_is_json(enlist, router):
     )
 
 
-def test_users_text_stays_text_in_markdown(router, monkeypatch):
+def test_users_text_stays_text_in_markdown(public):
     markdown_it = pytest.importorskip("markdown_it")
-    monkeypatch.setattr(scope, "PROCESS", scope.Scope(MARKUP, MARKUP))
+    calls.router().running = Scope(MARKUP, MARKUP)
     calls.run(calls.make())
-    findings.note(Finding("test", "info", MARKUP, MARKUP, "```\n<b>x</b>", MARKUP))
-    text = rendering.report(router.report(), rendering.Markdown())
+    calls.router().findings.note(Finding("test", "info", MARKUP, MARKUP, "```\n<b>x</b>", MARKUP))
+    text = rendering.report(public.report(), rendering.Markdown())
     page = markdown_it.MarkdownIt("commonmark").enable("table").render(text)
     assert not [tag for tag in ("<b>", "<img", "<a ", "<em>", "<strong>", "<h1>") if tag in page]
     assert (
@@ -43,7 +43,7 @@ def test_users_text_stays_text_in_markdown(router, monkeypatch):
     )
 
 
-def test_a_bug_report_has_no_user_name_or_home_folder(router, monkeypatch):
+def test_a_bug_report_has_no_user_name_or_home_folder(public, monkeypatch):
     monkeypatch.setattr(getpass, "getuser", lambda: "annlee")
     places = [
         r"C:\Users\Ann Lee\AppData\a",
@@ -52,20 +52,35 @@ def test_a_bug_report_has_no_user_name_or_home_folder(router, monkeypatch):
         r"D:\annlee\d",
         f"{Path.home()}/e",
     ]
-    findings.note(Finding("test", "info", "Paths.", detail="\n".join(places)))
-    text = rendering.bug_report(router.report())
+    calls.router().findings.note(Finding("test", "info", "Paths.", detail="\n".join(places)))
+    text = rendering.bug_report(public.report())
     assert "~\\AppData\\a\n~\\\\b\n~/c\nD:\\(user)\\d\n~/e" in text and str(Path.home()) not in text
 
 
-def test_check_passes_here():
-    printed = pack.command("check")
-    assert printed.returncode == 0 and printed.stdout.count(" right ") == len(known_cases.CASES) + 1
+def test_check_passes_on_a_sound_kernel_and_really_reaches_it(enlist, capsys):
+    kernel = enlist(faulty.Lossy())
+    assert cli.main(["check"]) == 0 and kernel.calls >= 9
+    assert f"{len(check.CASES)} of {len(check.CASES)} cases are right" in capsys.readouterr().out
 
 
-def test_check_fails_on_a_wrong_result(enlist, capsys):
-    from attention_router.runtime import cli
-    from attention_router.runtime.system import settings
+@pytest.mark.parametrize(
+    ("kernel", "fault"),
+    [
+        (faulty.Unwritten, "the error is over"),
+        (faulty.CentresKInPlace, "an input was altered"),
+        (faulty.DividesByChannelPeak, "the result is not finite"),
+    ],
+)
+def test_check_fails_on_each_kind_of_wrong_result(enlist, capsys, monkeypatch, kernel, fault):
+    enlist(kernel())
+    calls.configure(guards=False)
+    monkeypatch.setattr(check, "CASES", [case for case in check.CASES if "V channel" in case.name])
+    assert cli.main(["check"]) == 1 and f"WRONG: {fault}" in capsys.readouterr().out
 
-    enlist(faulty.Unwritten())
-    settings.save({"guards": False})
-    assert cli.main(["check"]) == 1 and "WRONG: the error is over" in capsys.readouterr().out
+
+def test_an_error_is_never_crowded_out_by_lesser_findings():
+    findings = calls.router().findings
+    for number in range(150):
+        findings.note(Finding(str(number), "warning", ""))
+    findings.note(Finding("restart-needed", "error", ""))
+    assert len(calls.notes()) == 100 and calls.notes("restart-needed")

@@ -1,7 +1,8 @@
 """Which selector governs a node, on graphs that the host tests' tiny models cannot form."""
 
 import pytest
-from attention_router.runtime.hooks.comfy.sampling_steps import share_done
+import torch
+from attention_router.runtime.hooks.comfy.sampling_steps import SamplerStep
 from attention_router.runtime.hooks.comfy.selection import Graph
 from support.graphs import link, select
 
@@ -32,7 +33,7 @@ def backend_of(name, **nodes):
         clip=select(link("load", 1), "triton"),
         **nodes,
     )
-    choice = Graph(queued, lambda kind: OUTPUTS.get(kind, [])).choice_for(name)
+    choice = Graph(queued, lambda kind: OUTPUTS.get(kind, []), {}).choice_for(name)
     return choice and choice.backend
 
 
@@ -72,11 +73,6 @@ def test_the_models_selector_beats_one_on_another_socket():
 
 
 def test_evaluations_inside_a_step_belong_to_that_step():
-    sigmas = [8.0, 4.0, 2.0, 1.0, 0.0]
-    assert [share_done(sigma, sigmas) for sigma in (8.0, 6.0, 4.0, 1.0, 0.0)] == [
-        0,
-        0,
-        0.25,
-        0.75,
-        0.75,
-    ]
+    sigmas = torch.tensor([8.0, 4.0, 2.0, 1.0, 0.0])
+    steps = [SamplerStep(torch.tensor([sigma]), sigmas) for sigma in (8.0, 6.0, 4.0, 1.0, 0.0)]
+    assert [step.index for step in steps] == [0, 0, 1, 3, 3] and steps[0].count == 4

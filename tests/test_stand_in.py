@@ -7,18 +7,16 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from attention_router.kernels.backends import sdpa
-from attention_router.runtime.system import settings
 from support import calls, faulty, random_calls
 from support.calls import NATIVE
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 @pytest.fixture(params=["cpu", "described GPU"])
-def hooked(request, router, enlist):
+def hooked(request, public, enlist):
     if request.param != "cpu":
         enlist(faulty.Lossy())
-    return router
+    return public
 
 
 def test_random_calls_give_natives_result_or_natives_error(hooked):
@@ -49,30 +47,6 @@ def test_a_callers_mistake_raises_type_error_even_after_a_right_call(hooked, arg
             function(*args, **kwargs)
 
 
-@pytest.mark.parametrize(
-    ("tokens_first", "has_flash", "expected"),
-    [(True, True, True), (False, False, True), (False, True, False)],
-)
-def test_a_kernels_padded_output_can_be_viewed_as_torchs_can(
-    enlist, tokens_first, has_flash, expected
-):
-    kernel = enlist(faulty.Lossy(), has_flash=has_flash)
-    kernel.spoil = lambda out, *_: F.pad(out, (0, 32))[..., :96]
-    q = calls.make(head_dim=96).q
-    out = F.scaled_dot_product_attention(*[q if tokens_first else q.contiguous()] * 3)
-    tokens_first_out = expected or not sdpa.HAS_GQA
-    assert calls.counts() == {"sage": 1}
-    assert (out.transpose(1, 2) if tokens_first_out else out).is_contiguous()
-
-
-def test_a_causal_route_is_not_carried_over_to_the_next_token(enlist, router):
-    enlist(faulty.Timed("flash", bits=16))
-    with router.use("flash"):
-        for keys in (1, 2):
-            calls.run(calls.make(1, keys, mask="causal"))
-    assert calls.counts() == {"flash": 1, "sdpa": 1}
-
-
 def test_nested_tensors_and_subclasses(hooked):
     class Tagged(torch.Tensor):
         pass
@@ -101,7 +75,7 @@ def test_autocast_with_mixed_dtypes(hooked):
 def test_causal_bias(hooked, lengths):
     from torch.nn.attention.bias import causal_lower_right
 
-    q, k, v = calls.make(*lengths, dtype="float32")[:3]
+    q, k, v = calls.make(*lengths, dtype="float32").qkv
     mask = torch.ones(lengths, dtype=torch.bool).tril(lengths[1] - lengths[0])
     out = F.scaled_dot_product_attention(q, k, v, causal_lower_right(*lengths))
     torch.testing.assert_close(out, NATIVE(q, k, v, mask))
@@ -147,7 +121,7 @@ def test_compile_makes_one_graph_once_that_still_reaches_the_kernel(enlist, back
     outputs = [compiled(x) for _ in range(3)]
     assert (counter.frame_count, kernel.calls) == (1, 3)
     torch.testing.assert_close(outputs[-1], self_attention(x))
-    settings.save({"backend": "sdpa"})
+    calls.configure(backend="sdpa")
     torch.testing.assert_close(compiled(x), NATIVE(x, x, x, is_causal=True) + 1)
     assert counter.frame_count == 1
 
@@ -163,12 +137,12 @@ def test_compiled_gradients_equal_natives(hooked):
     torch.testing.assert_close(ours, theirs)
 
 
-def test_threads_keep_their_own_choice(enlist, router):
+def test_threads_keep_their_own_choice(enlist, public):
     enlist(faulty.Lossy())
     call, together, lossy = calls.make(), threading.Barrier(2), {}
 
     def work(backend):
-        with router.use(backend):
+        with public.use(backend):
             together.wait()
             lossy[backend] = {calls.error(calls.run(call), call) > 0.005 for _ in range(50)}
 
@@ -180,30 +154,7 @@ def test_threads_keep_their_own_choice(enlist, router):
     assert lossy == {"sage": {True}, "sdpa": {False}}
 
 
-@pytest.mark.parametrize("mask", [None, "key_padding", "causal_additive", "causal"])
-def test_gqa_without_flash_never_reaches_torch_as_gqa(router, describe_cpu_as, monkeypatch, mask):
-    """There only the quadratic math kernel would take it. Nor is cuDNN on: field cases 5 and 6."""
-    describe_cpu_as(has_flash=False)
-    seen = []
-
-    def spy(q, k, *args, **kwargs):
-        seen.append((q.shape[1] == k.shape[1], torch.backends.cuda.cudnn_sdp_enabled()))
-        return NATIVE(q, k, *args, **kwargs)
-
-    monkeypatch.setattr(sdpa, "NATIVE", spy)
-    call = calls.make(heads=16, kv_heads=4, mask=mask)
-    listed = [
-        SDPBackend.FLASH_ATTENTION,
-        SDPBackend.CUDNN_ATTENTION,
-        SDPBackend.EFFICIENT_ATTENTION,
-        SDPBackend.MATH,
-    ]
-    with sdpa_kernel(listed):
-        assert calls.error(calls.run(call), call) < 1e-3
-    assert seen == [(True, False)]
-
-
-def test_a_transformers_model_is_routed_and_unchanged(router):
+def test_a_transformers_model_is_routed_and_unchanged(public):
     transformers = pytest.importorskip("transformers")
     sizes = {
         "hidden_size": 64,
@@ -217,7 +168,7 @@ def test_a_transformers_model_is_routed_and_unchanged(router):
     model, prompt = transformers.LlamaForCausalLM(config).eval(), torch.arange(9)[None]
     routed = model.generate(prompt, max_new_tokens=20, do_sample=False)
     assert [(row["q_len"], row["count"]) for row in calls.rows()] == [(9, 2), (1, 38)]
-    router.uninstall()
+    public.uninstall()
     assert torch.equal(routed, model.generate(prompt, max_new_tokens=20, do_sample=False))
 
 

@@ -30,7 +30,7 @@ def make(*sizes, **more):
 
 
 def attend(call):
-    return tiled.attend(call.q, call.k, call.v, call.mask, call.causal, call.scale)
+    return tiled.attend(call)
 
 
 def assert_exact(call):
@@ -46,7 +46,7 @@ def test_every_dtype_and_width_on_ragged_lengths(dtype, head_dim):
 @pytest.mark.parametrize("head_dim", [64, 320])
 @pytest.mark.parametrize("lengths", [(200, 200), (70, 200), (200, 70), (3, 40)])
 def test_causal_from_the_top_left_with_grouped_heads(lengths, head_dim):
-    assert_exact(make(*lengths, head_dim, heads=4, kv_heads=2, mask="causal")._replace(scale=0.07))
+    assert_exact(make(*lengths, head_dim, heads=4, kv_heads=2, mask="causal").replace(scale=0.07))
 
 
 @pytest.mark.parametrize("head_dim", [32, 320])
@@ -58,7 +58,7 @@ def test_masks_broadcast_and_fully_masked_rows_give_zeros(shape, kind, head_dim)
     mask.view(-1, shape[-1])[0] = False
     if kind == "additive":
         mask = torch.randn(shape, generator=generator).masked_fill(~mask, float("-inf")).half()
-    call = make(70, 90, head_dim, batch=2)._replace(mask=mask.to(DEVICE))
+    call = make(70, 90, head_dim, batch=2).replace(mask=calls.Bias(mask.to(DEVICE)))
     assert_exact(call)
     assert not attend(call)[0, 0, 0].any()
 
@@ -68,14 +68,14 @@ def test_a_row_at_the_dtypes_minimum_averages_as_in_sdpa(head_dim):
     call = make(40, 64, head_dim, "bfloat16")
     mask = call.q.new_zeros(40, 64)
     mask[0] = torch.finfo(torch.bfloat16).min
-    out = attend(call._replace(mask=mask))
+    out = attend(calls.with_bias(call, mask))
     torch.testing.assert_close(out[:, :, 0], call.v.mean(2), atol=0.01, rtol=0.02)
 
 
 @pytest.mark.parametrize("mask", ["key_padding", "causal_additive"])
 def test_hidden_blocks_are_skipped(mask):
     call = make(512, 768, 32, heads=1, mask=mask)
-    call.mask[..., 512:] = float("-inf")
+    call.mask.tensor[..., 512:] = float("-inf")
     expected = attend(call)
     assert_exact(call)
     call.v[:, :, 512:] = float("nan")  # any read of these would show
@@ -90,8 +90,8 @@ def test_decoding_splits_the_keys(q_len, mask):
 
 def test_a_mask_with_hidden_clear_and_biased_stretches():
     call = make(512, 1500, 16, heads=1, mask="key_padding")
-    call.mask[..., 130:400] = float("-inf")
-    call.mask[..., 600:650].normal_()
+    call.mask.tensor[..., 130:400] = float("-inf")
+    call.mask.tensor[..., 600:650].normal_()
     assert_exact(call)
 
 
@@ -99,7 +99,7 @@ def test_a_cached_launch_serves_new_values_and_misaligned_views():
     store = torch.randn(3, 2 * 32 * 64 + 1, device=DEVICE).half()
     for start in (0, 0, 1):
         q, k, v = (row.clone()[start:][: 2 * 32 * 64].view(1, 2, 32, 64) for row in store.normal_())
-        assert_exact(make()._replace(q=q, k=k, v=v))
+        assert_exact(make().replace(q=q, k=k, v=v))
 
 
 def test_fp32_stays_within_1e_5_over_thousands_of_keys():
@@ -109,11 +109,11 @@ def test_fp32_stays_within_1e_5_over_thousands_of_keys():
 def test_strided_and_expanded_inputs():
     fused = torch.randn(1, 50, 3, 2, 41, device=DEVICE).half()
     q, k, v = (part.transpose(1, 2)[..., 1:] for part in fused.unbind(2))
-    assert_exact(make()._replace(q=q, k=k[:, :1].expand_as(k), v=v.mT.contiguous().mT))
+    assert_exact(make().replace(q=q, k=k[:, :1].expand_as(k), v=v.mT.contiguous().mT))
 
 
 def test_wide_heads_in_several_chunks_and_spans(monkeypatch):
-    monkeypatch.setattr(tiled, "_plans", {})
+    monkeypatch.setattr(tiled, "_bound", {})
     monkeypatch.setattr(wide, "SPAN_BYTES", 256)
     monkeypatch.setattr(wide, "WEIGHT_BYTES", 2 * 128 * 256)
     assert_exact(make(200, 300, 384, batch=2, heads=1))
@@ -124,7 +124,7 @@ def test_repair_recomputes_only_tiles_that_are_not_finite():
     out = torch.ones_like(call.q)
     out[0, 1, 200, 5] = float("inf")
     flags = torch.zeros(4, dtype=torch.int32, device=DEVICE)
-    out = tiled.repair(out, *call[:3], None, False, None, flags)
+    out = tiled.repair(out, call, flags)
     torch.testing.assert_close(out[0, 1, 200], attend(call)[0, 1, 200], atol=1e-3, rtol=1e-2)
     assert (out[0, 0] == 1).all() and (out[0, 1, :128] == 1).all() and flags[:2].tolist() == [1, 0]
 

@@ -7,13 +7,13 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import pack
+from support import pack, skips
 
 BINARIES = Path.home() / ".cache" / "attention-router" / "windows"
 BUNDLED = "Lib/site-packages/triton/backends/nvidia/bin/ptxas.exe"
 pytestmark = pytest.mark.skipif(
     not (shutil.which("wine") and (BINARIES / "complete").exists()),
-    reason="it needs Wine, and the programs that .ci/windows-binaries downloads",
+    reason=skips.NO_WINE,
 )
 COMPILE = """
 import importlib.util, sys
@@ -23,7 +23,7 @@ spec.loader.exec_module(sys.modules[spec.name])
 import triton.compiler
 if sys.argv[2] == "with the pack":
     from attention_router.runtime.hooks.torch.ptxas_variables import PtxasVariables
-    PtxasVariables().install()
+    PtxasVariables(None).install()
 from attention_router.runtime.doctor import triton_stages
 triton_stages._ptxas(86)
 print("compiled")

@@ -2,14 +2,31 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
-from ..base import Kernel, Support
+from ..call import Call, Runner
+from ..contract import Kernel, Support
 from ..layout import aligned, aligned_bias, expand_kv
 from ..signature import Device, Signature
 
 NATIVE_GQA = torch.__version__ >= "2.8"
+
+
+def attend(call: Call) -> Tensor:
+    q, k, v = call.qkv
+    bias = call.mask.tensor
+    if not NATIVE_GQA:
+        k, v = expand_kv(k, v, q.shape[1])
+    if bias is not None:
+        bias = aligned_bias(bias, q, k.shape[2])
+        bias = bias.expand(q.shape[0], bias.shape[1], q.shape[2], k.shape[2])
+    out: Tensor = torch._scaled_dot_product_cudnn_attention(
+        aligned(q), aligned(k), aligned(v), bias, False, 0.0, call.mask.causal, scale=call.scale
+    )[0]
+    return out
 
 
 class Cudnn(Kernel):
@@ -23,11 +40,16 @@ class Cudnn(Kernel):
         custom_scale=True,
         min_q_len=16,  # shorter is decoding, where every call has a new length
     )
-    plans_per_shape = True
+    slow_on_new_lengths = True  # it builds an execution plan for each, in about 0.1 s
     run_on = "H100"
 
     def load(self) -> str:
         return f"cuDNN {torch.backends.cudnn.version()}"
+
+    def support_on(self, device: Device) -> Support:
+        if device.arch == 90 and NATIVE_GQA:
+            return replace(self.support, head_dims=range(8, 257, 8))
+        return self.support
 
     def device_refusals(self, device: Device) -> list[str]:
         reasons = super().device_refusals(device)
@@ -35,24 +57,10 @@ class Cudnn(Kernel):
             reasons.append(f"torch {torch.__version__} is older than 2.5")
         return reasons
 
-    def _shape_refusals(self, call: Signature) -> list[str]:
-        return super()._shape_refusals(call) + (["kv_len 1 is under 2"] if call.kv_len == 1 else [])
+    def _shape_refusals(self, signature: Signature) -> list[str]:
+        return super()._shape_refusals(signature) + (
+            ["kv_len 1 is under 2"] if signature.kv_len == 1 else []
+        )
 
-    def run(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mask: Tensor | None,
-        causal: bool,
-        scale: float | None,
-    ) -> Tensor:
-        if not NATIVE_GQA:
-            k, v = expand_kv(k, v, q.shape[1])
-        if mask is not None:
-            mask = aligned_bias(mask, q, k.shape[2])
-            mask = mask.expand(q.shape[0], mask.shape[1], q.shape[2], k.shape[2])
-        out: Tensor = torch._scaled_dot_product_cudnn_attention(
-            aligned(q), aligned(k), aligned(v), mask, False, 0.0, causal, scale=scale
-        )[0]
-        return out
+    def prepare(self, signature: Signature) -> Runner:
+        return attend

@@ -6,21 +6,20 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from .cudnn import Cudnn
+from ..call import Call, Runner
+from ..signature import Signature
+from .cudnn import Cudnn, attend
+
+
+def _in_fp16(call: Call) -> Tensor:
+    return attend(call.replace(q=call.q.half(), k=call.k.half(), v=call.v.half())).float()
 
 
 class CudnnFp16(Cudnn):
     name = "cudnn_fp16"
     support = replace(Cudnn.support, dtypes=("float32",))
+    quality = "quantised"
     bits = 11  # fp16's mantissa; values over 65504 overflow, so it is guarded as lossy
 
-    def run(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mask: Tensor | None,
-        causal: bool,
-        scale: float | None,
-    ) -> Tensor:
-        return super().run(q.half(), k.half(), v.half(), mask, causal, scale).float()
+    def prepare(self, signature: Signature) -> Runner:
+        return _in_fp16

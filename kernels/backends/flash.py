@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import importlib
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .. import installed
-from ..base import Kernel, Support
+from ..call import Call, Runner
+from ..contract import Kernel, Support
 from ..layout import aligned
+from ..signature import Signature
 
 # Each is (package, module). Top-level flash_attn proves nothing: stubs and version 4 use the name.
 _SECOND = (("flash_attn", "flash_attn.flash_attn_interface"),)
@@ -33,9 +34,11 @@ def _entry(prefer_third: bool) -> tuple[str, Any]:
     raise error
 
 
-@cache
-def _function(device: torch.device) -> Any:
-    return _entry(torch.cuda.get_device_capability(device) == (9, 0))[1]
+def _attend(flash_attn_func: Any, call: Call) -> Tensor:
+    q, k, v = (aligned(tensor).transpose(1, 2) for tensor in call.qkv)
+    result = flash_attn_func(q, k, v, softmax_scale=call.scale, causal=call.mask.causal)
+    out: Tensor = result[0] if isinstance(result, tuple) else result
+    return out.transpose(1, 2)
 
 
 class Flash(Kernel):
@@ -47,16 +50,5 @@ class Flash(Kernel):
     def load(self) -> str:
         return installed.version(_entry(False)[0])
 
-    def run(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mask: Tensor | None,
-        causal: bool,
-        scale: float | None,
-    ) -> Tensor:
-        q, k, v = (aligned(tensor).transpose(1, 2) for tensor in (q, k, v))
-        result = _function(q.device)(q, k, v, softmax_scale=scale, causal=causal)
-        out: Tensor = result[0] if isinstance(result, tuple) else result
-        return out.transpose(1, 2)
+    def prepare(self, signature: Signature) -> Runner:
+        return partial(_attend, _entry(prefer_third=signature.device.arch == 90)[1])

@@ -3,21 +3,36 @@
 from __future__ import annotations
 
 import importlib
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import installed
-from ..base import EIGHT_BIT_TOLERANCE, HALF, Kernel, Support
+from ..call import Call, Runner
+from ..contract import EIGHT_BIT_TOLERANCE, HALF, Kernel, Support
 from ..layout import aligned, unbroadcast
-from ..signature import Device
+from ..signature import Device, Signature
+from ..slicing import MIB, Slicing, in_head_slices
+
+# ComfyUI frees Q, K and V once they are quantised, and so peaks at 4.5 times Q. The guards still
+# need them. Slices whose scratch is half of Q give the same peak.
+SLICING = Slicing(scratch_per_byte=2.5, from_bytes=64 * MIB, smallest_budget=0)
 
 
 @cache
 def _library() -> Any:
     return importlib.import_module("comfy_kitchen")
+
+
+def _attend(call: Call) -> Tensor:
+    bias = None if call.mask.tensor is None else unbroadcast(call.mask.tensor)
+    q, k, v = map(aligned, call.qkv)
+    if bias is not None and (bias.data_ptr() % 16 or bias.stride(3) != 1):
+        bias = bias.clone(memory_format=torch.contiguous_format)
+    out: Tensor = _library().int8_attention(q, k, v, scale=call.scale, attn_mask=bias)
+    return out
 
 
 class Kitchen(Kernel):
@@ -31,6 +46,7 @@ class Kitchen(Kernel):
         gqa=True,
         custom_scale=True,
     )
+    quality = "quantised"
     bits = 8
     tolerance = EIGHT_BIT_TOLERANCE
     run_on = "H100"
@@ -49,16 +65,5 @@ class Kitchen(Kernel):
             return [f"comfy-kitchen {self.load()} is installed without a working CUDA extension"]
         return []
 
-    def run(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mask: Tensor | None,
-        causal: bool,
-        scale: float | None,
-    ) -> Tensor:
-        mask = None if mask is None else unbroadcast(mask)
-        q, k, v = aligned(q), aligned(k), aligned(v)
-        out: Tensor = _library().int8_attention(q, k, v, scale=scale, attn_mask=mask)
-        return out
+    def prepare(self, signature: Signature) -> Runner:
+        return partial(in_head_slices, _attend, SLICING)

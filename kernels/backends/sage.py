@@ -8,17 +8,19 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .. import installed
-from ..base import EIGHT_BIT_TOLERANCE, Kernel, Support
+from ..call import Call, Runner
+from ..contract import EIGHT_BIT_TOLERANCE, Kernel, Support
 from ..layout import aligned, is_tokens_first
-from ..signature import Device
-from ..slicing import in_head_slices
+from ..signature import Device, Signature
+from ..slicing import MIB, Slicing, in_head_slices
 
 UPSTREAM_ARCHS = (80, 86, 89, 90, 120, 121)
 FORK_ARCHS = (75, 80, 86, 87, 89, 90, 100, 120, 121)
+# Quantised copies, a transposed V and the output. Under 512 MiB, slices cost too much time.
+SLICING = Slicing(scratch_per_byte=4.5, from_bytes=int(512 * MIB / 4.5), smallest_budget=128 * MIB)
 
 
 @dataclass(frozen=True)
@@ -49,19 +51,13 @@ def installed_build() -> Build:
     )
 
 
-def _call(
-    function: Callable[..., Tensor],
-    causal: bool,
-    scale: float | None,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-) -> Tensor:
-    q, k, v = aligned(q), aligned(k), aligned(v)
+def _attend(function: Callable[..., Tensor], call: Call) -> Tensor:
+    q, k, v = map(aligned, call.qkv)
+    options = {"is_causal": call.mask.causal, "sm_scale": call.scale}
     if not is_tokens_first(q):
-        return function(q, k, v, tensor_layout="HND", is_causal=causal, sm_scale=scale)
+        return function(q, k, v, tensor_layout="HND", **options)
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    return function(q, k, v, tensor_layout="NHD", is_causal=causal, sm_scale=scale).transpose(1, 2)
+    return function(q, k, v, tensor_layout="NHD", **options).transpose(1, 2)
 
 
 def _first_generation(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
@@ -75,9 +71,11 @@ class Sage(Kernel):
     name = "sage"
     packages = ("sageattention",)
     support = Support(min_arch=75, causal=True, gqa=True, custom_scale=True)
+    quality = "quantised"
     bits = 8
     tolerance = EIGHT_BIT_TOLERANCE
     safer: str | None = "sage_fp16_cuda"
+    compiles = True
     run_on = "H100 (1.0.6 and 2.2)"
 
     def load(self) -> str:
@@ -96,17 +94,16 @@ class Sage(Kernel):
         sageattn: Callable[..., Tensor] = core().sageattn
         return sageattn
 
-    def run(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mask: Tensor | None,
-        causal: bool,
-        scale: float | None,
-    ) -> Tensor:
-        function = self.function(_arch(q.device))
-        return in_head_slices(partial(_call, function, causal, scale), q, k, v)
+    def runs_like(self, other: Kernel, device: Device) -> bool:
+        def spelt_out(kernel: Sage) -> tuple[object, ...]:
+            function = partial(kernel.function(device.arch))
+            return function.func, function.keywords
+
+        return isinstance(other, Sage) and spelt_out(other) == spelt_out(self)
+
+    def prepare(self, signature: Signature) -> Runner:
+        attend = partial(_attend, self.function(signature.device.arch))
+        return partial(in_head_slices, attend, SLICING)
 
 
 @cache
@@ -116,12 +113,6 @@ def _support_of(build: Build, arch: int) -> Support:
     widest = 256 if build.wide_heads and arch != 90 else 128
     archs = FORK_ARCHS if build.fork else UPSTREAM_ARCHS
     return replace(Sage.support, head_dims=range(1, widest + 1), archs=archs)
-
-
-@cache
-def _arch(device: torch.device) -> int:
-    major, minor = torch.cuda.get_device_capability(device)
-    return major * 10 + minor
 
 
 class _SingleKernel(Sage):
@@ -141,6 +132,14 @@ class SageFp16Cuda(_SingleKernel):
     name = "sage_fp16_cuda"
     support = replace(Sage.support, min_arch=80)
     safer = None
+
+    def device_refusals(self, device: Device) -> list[str]:
+        build = installed_build()
+        if build.generation > 1 and not build.fp16_cuda:
+            return [f"SageAttention {build.version} was built without this kernel"]
+        if build.fork and device.arch >= 90:  # code for sm80 runs on sm8x alone
+            return [f"the Windows builds hold this kernel for sm80 to sm89, not sm{device.arch}"]
+        return super().device_refusals(device)
 
     def function(self, arch: int) -> Callable[..., Tensor]:
         return partial(core().sageattn_qk_int8_pv_fp16_cuda, pv_accum_dtype="fp32")

@@ -10,8 +10,12 @@ import torch
 from torch import Tensor
 
 from .. import installed
-from ..base import Kernel, Support
+from ..call import Call, Runner
+from ..contract import Kernel, Support
+from ..layout import aligned
+from ..signature import Signature
 from ..slicing import in_head_slices
+from .sage import SLICING
 
 
 @cache
@@ -19,9 +23,10 @@ def _function() -> Any:
     return importlib.import_module("sageattn3").sageattn3_blackwell
 
 
-def _call(causal: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    own_k = k.clone(memory_format=torch.contiguous_format)  # it centres K in place
-    out: Tensor = _function()(q.contiguous(), own_k, v.contiguous(), is_causal=causal)
+def _attend(call: Call) -> Tensor:
+    q, v = aligned(call.q.contiguous()), aligned(call.v.contiguous())
+    own_k = call.k.clone(memory_format=torch.contiguous_format)  # it centres K in place
+    out: Tensor = _function()(q, own_k, v, is_causal=call.mask.causal)
     return out
 
 
@@ -29,6 +34,7 @@ class Sage3(Kernel):
     name = "sage3"
     packages = ("sageattn3",)
     support = Support(head_dims=(64, 128), archs=(120, 121), causal=True)
+    quality = "quantised"
     bits = 4
     tolerance = 0.30
     safer = "sage"
@@ -38,13 +44,5 @@ class Sage3(Kernel):
         _function()
         return installed.version("sageattn3")
 
-    def run(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mask: Tensor | None,
-        causal: bool,
-        scale: float | None,
-    ) -> Tensor:
-        return in_head_slices(partial(_call, causal), q, k, v)
+    def prepare(self, signature: Signature) -> Runner:
+        return partial(in_head_slices, _attend, SLICING)

@@ -6,11 +6,10 @@ import importlib
 from functools import cache
 from typing import Any
 
-from torch import Tensor
-
 from .. import installed
-from ..base import HALF, Kernel, Support
-from ..signature import Device
+from ..call import Runner
+from ..contract import HALF, Kernel, Support
+from ..signature import Device, Signature
 
 
 @cache
@@ -30,6 +29,7 @@ class Triton(Kernel):
         gqa=True,
         custom_scale=True,
     )
+    compiles = True
     run_on = "H100"
 
     def load(self) -> str:
@@ -43,14 +43,6 @@ class Triton(Kernel):
             reasons.append(f"sm{device.arch} needs Triton 3.3 or later, not {version}")
         return reasons
 
-    def run(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mask: Tensor | None,
-        causal: bool,
-        scale: float | None,
-    ) -> Tensor:
-        out: Tensor = tiled().attend(q, k, v, mask, causal, scale)
-        return out
+    def prepare(self, signature: Signature) -> Runner:
+        attend: Runner = tiled().attend
+        return attend

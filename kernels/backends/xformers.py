@@ -9,8 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from .. import installed
-from ..base import HALF, Kernel, Support
+from ..call import Call, Runner
+from ..contract import HALF, Kernel, Support
 from ..layout import aligned, aligned_bias, expand_kv
+from ..signature import Signature
 
 
 @cache
@@ -19,6 +21,16 @@ def _ops() -> Any:
     if not hasattr(ops, "memory_efficient_attention"):
         raise ImportError("xformers.ops has no memory_efficient_attention")
     return ops
+
+
+def _attend(call: Call) -> Tensor:
+    q, (k, v) = call.q, expand_kv(call.k, call.v, call.q.shape[1])
+    bias = _ops().LowerTriangularMask() if call.mask.causal else None
+    if call.mask.tensor is not None:
+        bias = aligned_bias(call.mask.tensor, q, k.shape[2]).expand(*q.shape[:3], k.shape[2])
+    q, k, v = (aligned(tensor).transpose(1, 2) for tensor in (q, k, v))
+    out: Tensor = _ops().memory_efficient_attention(q, k, v, attn_bias=bias, scale=call.scale)
+    return out.transpose(1, 2)
 
 
 class Xformers(Kernel):
@@ -40,19 +52,5 @@ class Xformers(Kernel):
         _ops()
         return installed.version("xformers")
 
-    def run(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mask: Tensor | None,
-        causal: bool,
-        scale: float | None,
-    ) -> Tensor:
-        k, v = expand_kv(k, v, q.shape[1])
-        bias = _ops().LowerTriangularMask() if causal else None
-        if mask is not None:
-            bias = aligned_bias(mask, q, k.shape[2]).expand(*q.shape[:3], k.shape[2])
-        q, k, v = (aligned(tensor).transpose(1, 2) for tensor in (q, k, v))
-        out: Tensor = _ops().memory_efficient_attention(q, k, v, attn_bias=bias, scale=scale)
-        return out.transpose(1, 2)
+    def prepare(self, signature: Signature) -> Runner:
+        return _attend

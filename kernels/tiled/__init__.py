@@ -3,29 +3,22 @@
 import torch
 from torch import Tensor
 
+from ..call import Call
 from ..layout import empty_output
-from .exact import plan_flash
+from .exact import bind_exact
 from .launch import Launch
 from .operands import prepare
 from .tiles import chip_of
-from .wide import plan_wide
+from .wide import bind_wide
 
-WIDEST_FLASH_HEAD = 256
-MOST_PLANS = 256
+WIDEST_ONE_PASS_HEAD = 256
+MOST_BOUND = 256
 
-_plans: dict[tuple[object, ...], Launch] = {}
+_bound: dict[tuple[object, ...], Launch] = {}
 
 
-def _run(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    mask: Tensor | None,
-    causal: bool,
-    scale: float | None,
-    fault_flags: Tensor | None,
-) -> None:
+def _run(call: Call, out: Tensor, fault_flags: Tensor | None) -> None:
+    q, k, v, mask, causal, scale = *call.qkv, call.mask.tensor, call.mask.causal, call.scale
     if mask is not None and mask.dtype == torch.bool:
         mask = mask.view(torch.uint8)
     key = (
@@ -43,46 +36,35 @@ def _run(
         (causal, scale, fault_flags is None),
     )
     bias = q if mask is None else mask
-    plan = _plans.get(key)
-    if plan and not (q.data_ptr() | k.data_ptr() | v.data_ptr() | bias.data_ptr()) % 16:
-        return plan(q, k, v, out, bias, fault_flags)
+    launch = _bound.get(key)
+    if launch and not (q.data_ptr() | k.data_ptr() | v.data_ptr() | bias.data_ptr()) % 16:
+        return launch(q, k, v, out, bias, fault_flags)
     operands, chip = prepare(q, k, v, out, mask), chip_of(q.device)
     factor = float(q.shape[3] ** -0.5 if scale is None else scale)
-    if q.shape[3] > WIDEST_FLASH_HEAD:
-        plan = plan_wide(operands, causal, factor, chip)
+    if q.shape[3] > WIDEST_ONE_PASS_HEAD:
+        launch = bind_wide(operands, causal, factor, chip)
     else:
-        plan = plan_flash(operands, causal, factor, chip, repairing=fault_flags is not None)
-    # A plan made for copies of the inputs holds the copies' strides.
+        launch = bind_exact(operands, causal, factor, chip, repairing=fault_flags is not None)
+    # A launch bound for copies of the inputs holds the copies' strides.
     if all(
         a.data_ptr() == b.data_ptr()
         for a, b in zip(operands.tensors, (q, k, v, out, bias), strict=True)
     ):
-        if len(_plans) >= MOST_PLANS:
-            _plans.clear()
-        _plans[key] = plan
-    return plan(*operands.tensors, fault_flags)
+        if len(_bound) >= MOST_BOUND:
+            _bound.clear()
+        _bound[key] = launch
+    return launch(*operands.tensors, fault_flags)
 
 
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
-) -> Tensor:
-    out = empty_output(q)
-    _run(q, k, v, out, mask, causal, scale, None)
+def attend(call: Call) -> Tensor:
+    out = empty_output(call.q)
+    _run(call, out, None)
     return out
 
 
-def repair(
-    out: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    causal: bool,
-    scale: float | None,
-    fault_flags: Tensor,
-) -> Tensor:
+def repair(out: Tensor, call: Call, fault_flags: Tensor) -> Tensor:
     """Recomputes each tile of `out` that is not finite, without waiting for the GPU."""
     if out.stride(3) != 1 or out.data_ptr() % 16:
-        out = empty_output(q).copy_(out)
-    _run(q, k, v, out, mask, causal, scale, fault_flags)
+        out = empty_output(call.q).copy_(out)
+    _run(call, out, fault_flags)
     return out

@@ -4,11 +4,11 @@ import torch
 import triton
 from torch import Tensor
 
-from .exact_kernel import flash_kernel, merge_kernel
+from .exact_kernel import exact_kernel, merge_kernel
 from .launch import Launch, Tiles, bind, ceil_div
-from .mask_survey import plan_survey
+from .mask_survey import bind_survey
 from .operands import KEY_MASK, Operands
-from .tiles import Chip, flash_tiles, with_tiles_that_fit
+from .tiles import Chip, exact_tiles, with_tiles_that_fit
 
 DECODE_ROWS = 64  # up to this many rows for each key head are packed into shared tiles
 MOST_SPLITS = 32
@@ -22,7 +22,7 @@ SMALL = Tiles(0, 0, warps=4, stages=1)
 def _launches(
     kernel: Launch, side_size: int, survey: Launch | None, merge: Launch | None
 ) -> Launch:
-    """Made here so that the plan holds no tensor."""
+    """Made here so that the cached launch holds no tensor."""
 
     def run(
         q: Tensor, k: Tensor, v: Tensor, out: Tensor, mask: Tensor, flags: Tensor | None
@@ -37,7 +37,7 @@ def _launches(
     return run
 
 
-def plan_flash(
+def bind_exact(
     operands: Operands, causal: bool, scale: float, chip: Chip, repairing: bool
 ) -> Launch:
     """When repairing, only tiles of the output that hold a NaN or an infinity are computed."""
@@ -52,7 +52,7 @@ def plan_flash(
     if pack > 1 and mask_kind == KEY_MASK and mask.shape[1] > 1:
         mask_kind += 1  # packed heads each need their own row of the mask
 
-    def plan(tiles: Tiles) -> Launch:
+    def bound_with(tiles: Tiles) -> Launch:
         row_blocks = ceil_div(q_len * pack, tiles.rows)
         mode, side_size, survey, merge = "repair" if repairing else "plain", 0, None, None
         survey_strides, keys_per_split, splits = (0, 0, 0), kv_len, 1
@@ -69,10 +69,10 @@ def plan_flash(
             )
         elif mask_kind and CAN_SKIP and not repairing and min(q_len, kv_len) >= SURVEY_FROM:
             mode = "skip"
-            survey, side_size, survey_strides = plan_survey(operands, tiles)
+            survey, side_size, survey_strides = bind_survey(operands, tiles)
         side_type = torch.float32 if side_size else torch.int32 if repairing else q.dtype
         kernel = bind(
-            flash_kernel,
+            exact_kernel,
             (row_blocks * splits, heads // pack, batch),
             tiles,
             (*operands.tensors, side_type),
@@ -85,5 +85,5 @@ def plan_flash(
     purpose = "repair" if repairing else "decode" if decoding else "masked" if mask_kind else "bulk"
     mask_bytes = mask.element_size() if mask_kind > KEY_MASK else 0
     return with_tiles_that_fit(
-        plan, flash_tiles(chip, purpose, width, q.element_size(), mask_bytes)
+        bound_with, exact_tiles(chip, purpose, width, q.element_size(), mask_bytes)
     )

@@ -84,7 +84,7 @@ def _attend_keys(
 
 
 @jit
-def flash_kernel(
+def exact_kernel(
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,

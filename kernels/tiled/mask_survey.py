@@ -86,7 +86,7 @@ def longest_clear_run(
     return best_from, best_to
 
 
-def plan_survey(operands: Operands, tiles: Tiles) -> tuple[Launch, int, tuple[int, int, int]]:
+def bind_survey(operands: Operands, tiles: Tiles) -> tuple[Launch, int, tuple[int, int, int]]:
     """It writes three figures for each whole block of keys. Also their count and strides."""
     mask = operands.tensors[4]
     batch, heads, rows, keys = mask.shape

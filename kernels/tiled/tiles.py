@@ -27,7 +27,7 @@ def chip_of(device: torch.device) -> Chip:
 
 
 @cache
-def flash_tiles(chip: Chip, purpose: str, width: int, size: int, mask_bytes: int) -> list[Tiles]:
+def exact_tiles(chip: Chip, purpose: str, width: int, size: int, mask_bytes: int) -> list[Tiles]:
     """Best first. `size` is bytes per element, and `mask_bytes` the same for a dense mask."""
     row_bytes = width * size
     if purpose == "decode":
@@ -74,11 +74,13 @@ def wide_tiles(chip: Chip, size: int, head_dim: int) -> list[tuple[Tiles, Tiles]
     return [(Tiles(128, 128, 8, 3, depth=32), Tiles(128, 32, 4, 3, depth=128)), modest]
 
 
-def with_tiles_that_fit(plan: Callable[[Choice], Launch], choices: Sequence[Choice]) -> Launch:
+def with_tiles_that_fit(
+    bound_with: Callable[[Choice], Launch], choices: Sequence[Choice]
+) -> Launch:
     """Triton releases differ in the shared memory that they allocate for the same tiles."""
     for choice in choices[:-1]:
         try:
-            return plan(choice)
+            return bound_with(choice)
         except OutOfResources:
             continue
-    return plan(choices[-1])
+    return bound_with(choices[-1])

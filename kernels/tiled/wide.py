@@ -23,13 +23,13 @@ def _launches(chunks: list[tuple[Launch, Launch]], sizes: tuple[int, int, int]) 
     return run
 
 
-def plan_wide(operands: Operands, causal: bool, scale: float, chip: Chip) -> Launch:
+def bind_wide(operands: Operands, causal: bool, scale: float, chip: Chip) -> Launch:
     q, k, v, out, mask = operands.tensors
     batch, heads, q_len, head_dim = q.shape
     kv_len, strides, size = k.shape[2], operands.strides, q.element_size()
     shape = (heads, heads // k.shape[1], q_len, kv_len)
 
-    def plan(pair: tuple[Tiles, Tiles]) -> Launch:
+    def bound_with(pair: tuple[Tiles, Tiles]) -> Launch:
         scoring, summing = pair
         rows, columns = scoring.rows, ceil_div(head_dim, summing.depth)
         tile_count = batch * heads * ceil_div(q_len, rows)
@@ -67,4 +67,4 @@ def plan_wide(operands: Operands, causal: bool, scale: float, chip: Chip) -> Lau
             chunks, (at_once * rows * span, at_once * span_blocks * 2 * rows, carry_size)
         )
 
-    return with_tiles_that_fit(plan, wide_tiles(chip, size, head_dim))
+    return with_tiles_that_fit(bound_with, wide_tiles(chip, size, head_dim))

@@ -14,6 +14,7 @@ _STICKY = (
     "invalid program counter",
     "hardware stack error",
 )
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "_status_alloc_failed")
 
 
 class RestartNeeded(RuntimeError):
@@ -22,7 +23,7 @@ class RestartNeeded(RuntimeError):
 
 def is_out_of_memory(error: BaseException) -> bool:
     typed = isinstance(error, torch.cuda.OutOfMemoryError | MemoryError)
-    return typed or "out of memory" in str(error).lower()
+    return typed or any(text in str(error).lower() for text in _OUT_OF_MEMORY)
 
 
 def is_sticky(error: BaseException) -> bool:

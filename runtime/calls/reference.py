@@ -2,34 +2,35 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
+from ...kernels.call import Call
 from ...kernels.layout import additive_mask, unbroadcast
-from .describe import Arguments
 
-SAMPLED_ROWS = 32
-ROW_ALLOWANCE = 3.0  # one row may be this many times worse than the whole
 SCRATCH_ELEMENTS = 2**24
 
 
-def spread_rows(q: Tensor, count: int = SAMPLED_ROWS) -> Tensor:
+def spread_rows(q: Tensor, count: int) -> Tensor:
     """Evenly spread query rows, the first and last among them. It draws no random number."""
     length = q.shape[2]
     count = min(count, length)
     return torch.arange(count, device=q.device) * (length - 1) // max(count - 1, 1)
 
 
-def mask_of_rows(call: Arguments, rows: Tensor) -> Tensor | None:
-    if call.causal:
-        return (torch.arange(call.k.shape[2], device=rows.device) <= rows[:, None])[None, None]
-    if call.mask is None:
+def mask_of_rows(call: Call, rows: Tensor | slice) -> Tensor | None:
+    if call.mask.causal:
+        queries, keys = (torch.arange(x.shape[2], device=x.device) for x in (call.q, call.k))
+        return (keys <= queries[rows, None])[None, None]
+    if call.mask.tensor is None:
         return None
-    mask = unbroadcast(call.mask)
-    return mask[:, :, rows] if mask.shape[2] > 1 else mask
+    mask = unbroadcast(call.mask.tensor)
+    return mask[:, :, rows].contiguous() if mask.shape[2] > 1 else mask
 
 
-def in_float64(call: Arguments, rows: Tensor) -> Tensor:
+def in_float64(call: Call, rows: Tensor) -> Tensor:
     """The definition of attention, for these query rows, a few key heads at a time."""
     q, k, v = call.q[:, :, rows], call.k, call.v
     batch, kv_heads, kv_len, head_dim = k.shape
@@ -56,15 +57,12 @@ def relative_error(out: Tensor, exact: Tensor) -> float:
     return float((out.double() - exact).norm() / exact.norm().clamp_min(1e-30))
 
 
-def worst_error(out: Tensor, exact: Tensor) -> float:
-    """Like relative_error, but one wrong row, such as a wrong tail, cannot hide in the rest."""
-    exact = exact.double()
-    missed = (out.double() - exact).square().sum((0, 1, 3))
-    size = exact.square().sum((0, 1, 3)).clamp_min(1e-60)
-    by_row = (missed / torch.maximum(size, size.mean())).max() / ROW_ALLOWANCE**2
-    return float(torch.maximum(missed.sum() / size.sum(), by_row).sqrt())
-
-
-def error_against_float64(out: Tensor, call: Arguments, count: int = 64) -> float:
+def error_against_float64(out: Tensor, call: Call, count: int = 64) -> float:
     rows = spread_rows(call.q, count)
     return relative_error(out[:, :, rows], in_float64(call, rows))
+
+
+def all_finite(tensor: Tensor) -> bool:
+    """It waits for the GPU."""
+    # A sum reads any layout in one pass, and in fp32 no sum of sane values overflows.
+    return math.isfinite(tensor.sum(dtype=torch.float32)) or bool(tensor.isfinite().all())

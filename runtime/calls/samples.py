@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .describe import Arguments
+from ...kernels.call import Call
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,18 @@ class Shape:
     dtype: str = "float16"
     mask: str | None = None  # "key_padding", "causal_additive" or "causal"
 
+    def can_be_made(self) -> bool:
+        """For shapes from a file, or from a call that torch refused."""
+        sizes = (self.batch, self.heads, self.kv_heads, self.q_len, self.kv_len, self.head_dim)
+        return (
+            all(type(size) is int and 0 < size < 2**31 for size in sizes)
+            and self.batch * self.heads * max(self.q_len, self.kv_len) * self.head_dim < 2**40
+            and not self.heads % self.kv_heads
+            and self.dtype in ("float16", "bfloat16", "float32")
+            and self.mask in (None, "key_padding", "causal_additive", "causal")
+            and isinstance(self.name, str)
+        )
+
 
 def _mask(shape: Shape, q: Tensor) -> Tensor | None:
     if shape.mask == "causal_additive":
@@ -33,7 +45,7 @@ def _mask(shape: Shape, q: Tensor) -> Tensor | None:
     return None
 
 
-def random_call(shape: Shape, device: torch.device | str, seed: int = 0) -> Arguments:
+def random_call(shape: Shape, device: torch.device | str, seed: int = 0) -> Call:
     """Normal values, laid out tokens first as models do. The global generator is left alone."""
     generator = torch.Generator(device).manual_seed(seed)
 
@@ -44,7 +56,7 @@ def random_call(shape: Shape, device: torch.device | str, seed: int = 0) -> Argu
     q = tensor(shape.heads, shape.q_len)
     k, v = tensor(shape.kv_heads, shape.kv_len), tensor(shape.kv_heads, shape.kv_len)
     causal, grouped = shape.mask == "causal", shape.heads != shape.kv_heads
-    return Arguments(q, k, v, _mask(shape, q), causal=causal, gqa=grouped)
+    return Call(q, k, v, _mask(shape, q), is_causal=causal, enable_gqa=grouped)
 
 
 # What popular models really run.

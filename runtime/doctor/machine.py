@@ -11,8 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..system import driver
-from ..system import paths as folders
+from ..system import driver, paths
 from ..system.driver import Gpu
 from . import shell, torch_facts
 from .torch_facts import Torch
@@ -62,7 +61,7 @@ class Machine:
         return self.packages.get("triton-windows") or self.packages.get("triton")
 
     def variable(self, name: str) -> str:
-        return folders.unquoted(self.environ.get(name, ""))
+        return paths.unquoted(self.environ.get(name, ""))
 
     def pip(self, *arguments: str) -> str:
         return shell.command([self.executable, "-m", "pip", *arguments], self.windows, self.environ)
@@ -99,7 +98,7 @@ def _this(
         driver.newest_cuda(),
         _packages(names),
         dict(os.environ),
-        folders.comfyui_root(),
+        paths.comfyui_root(),
     )
 
 

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
-from ...kernels.base import Kernel
+from ...kernels.contract import Kernel
 from ...kernels.signature import Signature
-from ..system import plans
-from ..system.findings import Finding, brief, log, note, withdraw
-from ..system.storage import Cache
-from . import fingerprint as identity
+from ..system.findings import log
 
 MOST_DEMOTIONS = 512
-CRASHES = Cache("crashes.json")
 
 
 @dataclass(frozen=True)
@@ -21,58 +18,51 @@ class Demotion:
     call: str
     reason: str
     by_data: bool = False  # the kernel ran, but these values defeated it
+    layers: tuple[str, ...] = ()  # empty where it holds for all of them
 
 
-_demoted: dict[tuple[object, ...], Demotion] = {}
+def pairing(kernel: Kernel, signature: Signature) -> tuple[object, ...]:
+    return kernel.name, signature.shape_class
 
 
-def _crash_key(kernel: Kernel, call: Signature) -> str:
-    return identity.digest(identity.of(kernel, call.device), call.shape_class)
+class Demotions:
+    """They last until they are cleared, or the process ends."""
 
+    def __init__(self, changed: Callable[[], None]) -> None:
+        self._changed = changed
+        self._by_pairing: dict[object, Demotion] = {}
 
-def _crash(entry: object) -> Demotion | None:
-    if not isinstance(entry, dict):
-        return None
-    return Demotion(str(entry.get("backend")), str(entry.get("call")), str(entry.get("reason")))
+    def find(self, kernel: Kernel, signature: Signature) -> Demotion | None:
+        """One that holds for every layer."""
+        demotion = self._by_pairing.get(pairing(kernel, signature))
+        return None if demotion is None or demotion.layers else demotion
 
+    def add(
+        self,
+        kernel: Kernel,
+        signature: Signature,
+        reason: str,
+        by_data: bool = False,
+        layer: str | None = None,
+    ) -> Demotion:
+        key = pairing(kernel, signature)
+        layers = () if layer is None else (layer,)
+        demotion = Demotion(kernel.name, str(signature), reason, by_data, layers)
+        known = self._by_pairing.get(key)
+        if known is None or (known.layers and layer is None):
+            if len(self._by_pairing) >= MOST_DEMOTIONS:
+                self._by_pairing.pop(next(iter(self._by_pairing)), None)
+            self._by_pairing[key] = demotion
+            where = f"{signature} in {layer}" if layer else signature
+            log.warning("Attention Router: %s no longer runs %s: %s", kernel.name, where, reason)
+        elif known.layers and layer not in known.layers:
+            self._by_pairing[key] = replace(known, layers=known.layers + layers)
+        if layer is None:
+            self._changed()
+        return demotion
 
-def find(kernel: Kernel, call: Signature) -> Demotion | None:
-    known = _demoted.get((kernel.name, call.shape_class))
-    if known or not CRASHES.entries():
-        return known
-    return _crash(CRASHES.entries().get(_crash_key(kernel, call)))
+    def listed(self) -> list[Demotion]:
+        return list(self._by_pairing.values())
 
-
-def demote(kernel: Kernel, call: Signature, reason: str, by_data: bool) -> None:
-    key = (kernel.name, call.shape_class)
-    if key not in _demoted:
-        if len(_demoted) >= MOST_DEMOTIONS:
-            _demoted.pop(next(iter(_demoted)), None)
-        _demoted[key] = Demotion(kernel.name, str(call), reason, by_data)
-        log.warning("Attention Router: %s no longer runs %s: %s", kernel.name, call, reason)
-    plans.forget()
-
-
-def remember_crash(kernel: Kernel, call: Signature, error: BaseException) -> str:
-    """Keeps the pairing out of later starts, and returns what to tell the user."""
-    reason = f"it ran last before CUDA crashed ({brief(error)})"
-    CRASHES.put(
-        _crash_key(kernel, call), {"backend": kernel.name, "call": str(call), "reason": reason}
-    )
-    plans.forget()
-    summary = f"CUDA crashed after {kernel.name} ran {call}, and cannot recover in this process."
-    fix = f"Restart ComfyUI. From then on {kernel.name} does not get calls of this shape."
-    note(Finding("restart-needed", "error", summary, fix, detail=brief(error)))
-    return f"{summary} {fix}"
-
-
-def listed() -> list[Demotion]:
-    crashes = (_crash(entry) for entry in list(CRASHES.entries().values()))
-    return [*_demoted.values(), *filter(None, crashes)]
-
-
-def clear() -> None:
-    _demoted.clear()
-    CRASHES.clear()
-    withdraw("non-finite-inputs")
-    plans.forget()
+    def clear(self) -> None:
+        self._by_pairing.clear()

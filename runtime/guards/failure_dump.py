@@ -5,16 +5,19 @@ from __future__ import annotations
 import json
 from datetime import datetime
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...kernels.base import Kernel
+from ...kernels.call import Call
+from ...kernels.contract import Kernel
 from ...kernels.layout import unbroadcast
-from ..calls.describe import Arguments, describe
-from ..system import paths as folders
-from ..system import settings
-from ..system.findings import Finding, brief, note
+from ...kernels.signature import Device, Signature
+from ...kernels.slicing import part_of
+from ..calls.describe import describe
+from ..system.findings import Finding, brief
+from ..system.home import Home
 from ..system.storage import FORMAT, write_atomically
 
 MOST_FILES = 8
@@ -22,50 +25,49 @@ MOST_BYTES = 2049 * 2**20  # the largest capture_max_mb, and room for the header
 HEADER_ROOM = 4096
 
 
-def _tensors(call: Arguments) -> dict[str, Tensor]:
-    tensors = {"q": call.q, "k": call.k, "v": call.v}
-    return tensors if call.mask is None else {**tensors, "mask": unbroadcast(call.mask)}
+class Failure(NamedTuple):
+    kernel: Kernel
+    signature: Signature
+    call: Call
+    reason: str
+    exact: Tensor
 
 
-def _size(call: Arguments) -> int:
+def _tensors(call: Call) -> dict[str, Tensor]:
+    tensors, bias = {"q": call.q, "k": call.k, "v": call.v}, call.mask.tensor
+    return tensors if bias is None else {**tensors, "mask": unbroadcast(bias)}
+
+
+def _size(call: Call) -> int:
     return HEADER_ROOM + sum(t.numel() * t.element_size() for t in _tensors(call).values())
 
 
-def _worst_head(kernel: Kernel, call: Arguments, exact: Tensor) -> Arguments:
+def _worst_head(failure: Failure) -> Call:
     """The batch item and key head on which the kernel is furthest from the exact result."""
-    group, item, head = call.q.shape[1] // call.k.shape[1], 0, 0
+    kernel, signature, call, _, exact = failure
     try:
-        out = kernel.run(call.q, call.k.clone(), call.v, call.mask, call.causal, call.scale)
+        out = kernel.prepare(signature)(call.replace(k=call.k.clone()))
         missed = torch.linalg.vector_norm(out - exact, dim=(2, 3), dtype=torch.float32)
-        item, head = divmod(int(missed.nan_to_num(float("inf")).argmax()), call.q.shape[1])
+        item, head = divmod(int(missed.nan_to_num(float("inf")).argmax()), signature.heads)
     except Exception:  # a kernel that raises is as likely to on any head
         item = head = 0
-    items, kv = slice(item, item + 1), slice(head // group, head // group + 1)
-    heads = slice(kv.start * group, kv.stop * group)
-    mask = None if call.mask is None else unbroadcast(call.mask)
-    if mask is not None:
-        mask = mask[
-            items if mask.shape[0] > 1 else slice(1), heads if mask.shape[1] > 1 else slice(1)
-        ]
-    return call._replace(
-        q=call.q[items, heads], k=call.k[items, kv], v=call.v[items, kv], mask=mask
-    )
+    kv_head = head // (signature.heads // signature.kv_heads)
+    return part_of(call, slice(item, item + 1), slice(kv_head, kv_head + 1))
 
 
-def _write(kernel: Kernel, call: Arguments, reason: str, exact: Tensor) -> Path:
+def _write(failure: Failure, folder: Path, limit: int) -> Path:
     from safetensors.torch import save as serialise
 
-    folder, limit = folders.home() / "captures", settings.current().capture_max_mb
+    kernel, whole, call, reason, _ = failure
     if len(list(folder.glob("*.safetensors"))) >= MOST_FILES:
         raise ValueError(f"{folder} already holds {MOST_FILES} captures")
-    whole = describe(call)
     if _size(call) > limit * 2**20:
-        call = _worst_head(kernel, call, exact)
+        call = _worst_head(failure)
     if _size(call) > limit * 2**20:
         raise ValueError(f"even one head of it is over capture_max_mb ({limit})")
     metadata = {
         "format": str(FORMAT),
-        "options": json.dumps({"causal": call.causal, "scale": call.scale}),
+        "options": json.dumps({"causal": call.mask.causal, "scale": call.scale}),
         "backend": f"{kernel.name} {kernel.load()}",
         "reason": reason,
         "call": str(whole),
@@ -78,17 +80,19 @@ def _write(kernel: Kernel, call: Arguments, reason: str, exact: Tensor) -> Path:
     return path
 
 
-def save(kernel: Kernel, call: Arguments, reason: str, exact: Tensor) -> None:
+def save(failure: Failure, home: Home, most_mb: int) -> None:
     try:
-        path = _write(kernel, call, reason, exact)
+        path = _write(failure, home.folder / "captures", most_mb)
     except Exception as error:  # the user's result matters more than its record
-        note(Finding("capture-failed", "warning", f"A failing call was not saved: {brief(error)}."))
+        summary = f"A failing call was not saved: {brief(error)}."
+        home.findings.note(Finding("capture-failed", "warning", summary))
     else:
-        summary = f"A call that {kernel.name} failed on was saved as {path}."
-        note(Finding(f"captured:{path.name}", "info", summary, "Attach it to your bug report."))
+        summary = f"A call that {failure.kernel.name} failed on was saved as {path}."
+        fix = "Attach it to your bug report."
+        home.findings.note(Finding(f"captured:{path.name}", "info", summary, fix))
 
 
-def load(path: Path, device: torch.device) -> tuple[Arguments, dict[str, str]]:
+def load(path: Path, device: torch.device) -> tuple[Call, dict[str, str]]:
     """Raises ValueError with the cause where the file is not a captured call."""
     from safetensors import SafetensorError, safe_open
 
@@ -104,13 +108,14 @@ def load(path: Path, device: torch.device) -> tuple[Arguments, dict[str, str]]:
             q, k, v = (file.get_tensor(name).to(device) for name in "qkv")
             mask = file.get_tensor("mask").to(device) if "mask" in names else None
         options = json.loads(metadata["options"])
-        call = Arguments(
-            q, k, v, mask, 0.0, options["causal"], options["scale"], q.shape[1] != k.shape[1]
+        grouped = q.shape[1] != k.shape[1]
+        call = Call(
+            q, k, v, mask, 0.0, options["causal"], scale=options["scale"], enable_gqa=grouped
         )
-        if problems := describe(call).irregular or (
-            () if q.is_floating_point() else ("q holds integers",)
-        ):
+        if problems := describe(call, Device(device.type)).irregular:
             raise ValueError("; ".join(problems))
-    except (OSError, ValueError, LookupError, TypeError, SafetensorError) as error:
+        if q.dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+            raise ValueError(f"q holds {q.dtype}, which attention does not take")
+    except (OSError, ValueError, LookupError, TypeError, RecursionError, SafetensorError) as error:
         raise ValueError(f"{path} cannot be replayed: {error}") from error
     return call, metadata

@@ -2,74 +2,70 @@
 
 from __future__ import annotations
 
-import threading
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...kernels.base import Kernel
-from ...kernels.signature import Signature
-from ..system.findings import Finding, note
-from . import demotions
+from ..system.locks import Lock
 
-SLOTS = 512
-NON_FINITE = "it made a NaN or an infinity from finite inputs"
+SLOTS = 4096
 
 
 class _Slot(NamedTuple):
-    kernel: Kernel
-    call: Signature
     flags: Tensor
+    device_index: int
+    on_raised: Callable[[bool], None]  # is told whether exact attention failed too
+    in_graph: bool  # a captured CUDA graph goes on writing to it
 
 
-# One table for the life of the process: a captured CUDA graph keeps writing to its slot.
-_table: Tensor | None = None
-_slots: dict[tuple[object, ...], _Slot] = {}
-_lock = threading.Lock()
+class FaultFlags:
+    def __init__(self) -> None:
+        self._table: Tensor | None = None
+        self._slots: dict[object, _Slot] = {}
+        self._owners: list[object] = []  # by row of the table; None for a free row
+        self._lock = Lock()
 
+    def find(self, owner: object) -> Tensor | None:
+        slot = self._slots.get(owner)
+        return slot and slot.flags
 
-def slot_for(kernel: Kernel, call: Signature) -> Tensor | None:
-    global _table
-    key = (kernel.name, call.shape_class)
-    with _lock:
-        if key not in _slots:
-            if len(_slots) == SLOTS or (_table is None and call.capturing):
-                return None
-            with torch.inference_mode(False):
-                if _table is None:
-                    pinned = torch.cuda.is_available()
-                    _table = torch.zeros(
-                        SLOTS, 4, dtype=torch.int32, device="cpu", pin_memory=pinned
-                    )
-                _slots[key] = _Slot(kernel, call, _table[len(_slots)])
-        return _slots[key].flags
+    def lease(
+        self, owner: object, device_index: int, on_raised: Callable[[bool], None], in_graph: bool
+    ) -> Tensor:
+        """A graph capture can neither allocate the table nor wait to free it, and then raises."""
+        with self._lock, torch.inference_mode(False):
+            if self._table is None:
+                pinned = torch.cuda.is_available()
+                self._table = torch.zeros(
+                    SLOTS, 4, dtype=torch.int32, device="cpu", pin_memory=pinned
+                )
+                self._owners = [None] * SLOTS
+            if len(self._slots) == SLOTS and not in_graph:
+                self._free_all_but_graphs()
+            row = self._owners.index(None)
+            self._owners[row] = owner
+            self._slots[owner] = _Slot(self._table[row], device_index, on_raised, in_graph)
+            return self._slots[owner].flags
 
+    def _free_all_but_graphs(self) -> None:
+        self.collect()
+        self._slots = {owner: slot for owner, slot in self._slots.items() if slot.in_graph}
+        self._owners = [owner if owner in self._slots else None for owner in self._owners]
 
-def blame_upstream(call: Signature) -> None:
-    summary = (
-        f"Attention received inputs that already give NaN or infinity ({call}). The fault is "
-        "upstream of attention, so no backend was demoted. Expect a black or noisy result."
-    )
-    fix = "Check the model file and LoRAs, and try bf16 or fp32 in place of fp16 or fp8."
-    note(Finding("non-finite-inputs", "warning", summary, fix))
-
-
-def collect(device_index: int | None = None) -> None:
-    """Act on raised flags. Waiting for the GPU first makes the moment of demotion repeatable."""
-    slots = [
-        slot for slot in list(_slots.values()) if device_index in (None, slot.call.device.index)
-    ]
-    if slots and torch.cuda.is_initialized():
-        if torch.cuda.is_current_stream_capturing():
+    def collect(self, wait: bool = True) -> None:
+        """Act on raised flags. Waiting first makes the moment of a demotion repeatable."""
+        if self._table is None:
             return
-        for index in {slot.call.device.index for slot in slots}:
-            torch.cuda.current_stream(index).synchronize()
-    for kernel, call, flags in slots:
-        repaired, upstream, *_ = flags.tolist()
-        if upstream:
-            blame_upstream(call)
-        elif repaired:
-            demotions.demote(kernel, call, NON_FINITE, by_data=True)
-        if repaired or upstream:
-            flags.zero_()
+        if wait and torch.cuda.is_initialized():
+            if torch.cuda.is_current_stream_capturing():
+                return
+            for index in {slot.device_index for slot in list(self._slots.values())}:
+                torch.cuda.synchronize(index)
+        with self._lock:
+            for row in self._table.count_nonzero(1).nonzero()[:, 0].tolist():
+                _, upstream, *_ = self._table[row].tolist()
+                self._table[row].zero_()
+                if slot := self._slots.get(self._owners[row]):
+                    slot.on_raised(bool(upstream))

@@ -3,175 +3,206 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from ...kernels.backends.sdpa import flash_takes, native_for
+from ...kernels.backends import sdpa
 from ...kernels.backends.triton_exact import tiled
-from ...kernels.base import Kernel, Traits
-from ...kernels.layout import is_tokens_first, laid_out
+from ...kernels.call import Call, Context
+from ...kernels.contract import Kernel, Traits
+from ...kernels.layout import Layout, laid_out
 from ...kernels.signature import Signature
-from ..calls import reference
-from ..calls.describe import Arguments
 from ..calls.errors import RestartNeeded, is_out_of_memory, is_sticky
+from ..calls.reference import all_finite
 from ..calls.scope import Scope
-from ..system import settings
-from ..system.findings import brief
+from ..calls.timing import wait_for
+from ..system.findings import Finding, brief
 from ..system.host import is_cancellation
-from . import demotions, fault_flags
-from . import failure_dump as capture
+from ..system.settings import Settings
+from . import failure_dump
+from .demotions import Demotion, pairing
+from .safety import NON_FINITE, Safety
+from .sampled_check import SampledCheck
+from .watch import Watch
 
-CHECK_EVERY = 128  # calls, once the first few have been checked at 1, 4, 16 and 64
-MOST_WATCHES = 256
-
-
-@dataclass
-class Watch:
-    """Counts one node's calls of one pairing, so that each run of a model is checked afresh."""
-
-    calls: int = 0
-    next_check: int = 1
+OUT_OF_MEMORY = "it ran out of memory"
+LONGEST_REST = 64  # calls that skip a kernel after it ran out of memory
+CALLS_TO_ACQUIT = 4096  # outside ComfyUI, where no node ends
+MOST_GUARDS_PER_SCOPE = 256
 
 
-class Suspect(Exception):
+class Detours(Protocol):
+    """What the guard asks of the planner when its kernel does not run a call after all."""
+
+    def note_recomputed(self, reason: str) -> None: ...
+    def run_without(self, demotion: Demotion, call: Call) -> Tensor: ...
+
+
+class BadResult(Exception):
     """The kernel ran, and its result cannot be used."""
 
 
-def sampled_error(out: Tensor, call: Signature, given: Arguments) -> float:
-    """Compares a few query rows with native SDPA."""
-    if out.shape != given.q.shape or out.dtype != given.q.dtype:
-        raise TypeError(f"it returned {out.dtype} of shape {tuple(out.shape)}")
-    rows = reference.spread_rows(given.q)
-    mask = reference.mask_of_rows(given, rows)
-    if call.causal:
-        call = replace(call, causal=False, mask="bool", mask_per_query=True)
-    exact = native_for(call)(given.q[:, :, rows], given.k, given.v, mask, 0.0, False, *given[6:])
-    return reference.worst_error(out[:, :, rows], exact)
+@dataclass(frozen=True)
+class Job:
+    """What a guard is for: one kernel on one signature, in one run of a node."""
 
-
-def _all_finite(tensor: Tensor) -> bool:
-    return bool(torch.stack(tensor.aminmax()).isfinite().all())
+    kernel: Kernel
+    traits: Traits
+    signature: Signature
+    layout: Layout | None
+    scope: Scope
+    settings: Settings
 
 
 class Guard:
-    def __init__(
-        self,
-        kernel: Kernel,
-        traits: Traits,
-        call: Signature,
-        scope: Scope,
-        on_fallback: Callable[[str], None],
-    ) -> None:
-        chosen = settings.current()
-        self.kernel, self.traits, self.call, self.scope = kernel, traits, call, scope
-        self.on_fallback = on_fallback
-        self.always_tokens_first = not flash_takes(call)  # as the memory-efficient kernel's is
-        self.checks = chosen.guards and not call.capturing
-        self.scans = chosen.guards and kernel.lossy
+    def __init__(self, safety: Safety, job: Job, detours: Detours) -> None:
+        self.safety, self.job, self.detours = safety, job, detours
+        kernel, signature, settings = job.kernel, job.signature, job.settings
+        self.kernel, self.signature, self.key = kernel, signature, pairing(kernel, signature)
+        self.run, self.lossy = kernel.prepare(signature), kernel.lossy
+        self.check = (
+            SampledCheck(signature) if settings.guards and not signature.capturing else None
+        )
+        self.scans = settings.guards and kernel.lossy
         # To save a failing call, the fault must be seen while its inputs still exist.
-        on_device = traits.repairable and (call.capturing or not chosen.capture_failures)
-        self.flags = fault_flags.slot_for(kernel, call) if self.scans and on_device else None
-        if len(scope.watches) >= MOST_WATCHES:
-            scope.watches.clear()
-        self.watch: Watch = scope.watches.setdefault((kernel.name, call.shape_class), Watch())
+        self.repairs = job.traits.repairable and (
+            signature.capturing or not settings.capture_failures
+        )
+        self.is_suspect = not signature.capturing and safety.crashes.is_suspect(kernel, signature)
+        self.calls = self.calls_to_skip = self.next_rest = 0
 
-    def compute(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mask: Tensor | None,
-        causal: bool,
-        scale: float | None,
-    ) -> Tensor:
+    def compute(self, call: Call, watch: Watch) -> Tensor:
         """The kernel, and the part of the guard that every call pays for."""
-        if self.traits.keeps_inputs:
-            out = self.kernel.run(q, k, v, mask, causal, scale)
-        else:
-            out = self.kernel.run(q.clone(), k.clone(), v.clone(), mask, causal, scale)
-        # Callers may .view() the result, so it gets the layout that torch would have given it.
-        out = laid_out(out, self.always_tokens_first or is_tokens_first(q))
-        if self.flags is not None:
-            out = tiled().repair(out, q, k, v, mask, causal, scale, self.flags)
-        elif self.scans and not _all_finite(out):
-            raise Suspect(fault_flags.NON_FINITE)
-        return out
+        out = self.run(call if self.job.traits.keeps_inputs else call.with_copied_inputs())
+        if out.shape != call.q.shape or out.dtype != call.q.dtype:
+            raise TypeError(f"it returned {out.dtype} of shape {tuple(out.shape)}")
+        if self.scans and self.repairs:
+            out = tiled().repair(out, call, self._flags(watch))
+        elif self.scans and not all_finite(out):
+            raise BadResult(NON_FINITE)
+        return out if self.job.layout is None else laid_out(out, call.q, self.job.layout)
 
-    def __call__(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mask: Tensor | None,
-        dropout_p: float,
-        causal: bool,
-        scale: float | None,
-        gqa: bool,
-    ) -> Tensor:
-        index = q.get_device()
+    def _flags(self, watch: Watch) -> Tensor:
+        table, signature = self.safety.fault_flags, self.signature
+        owner = watch, signature.capturing
+        if (flags := table.find(owner)) is not None:
+            return flags
+        on_raised = partial(self.safety.on_repair, self.kernel, signature, watch)
+        return table.lease(owner, signature.device.index, on_raised, signature.capturing)
+
+    def __call__(self, call: Call) -> Tensor:
+        index = call.q.get_device()
         if index >= 0 and index != torch._C._cuda_getDevice():
             with torch.cuda.device(index):  # kernels launch on the current device, and some set it
-                return self(q, k, v, mask, dropout_p, causal, scale, gqa)
-        watch = self.watch
-        watch.calls += 1
-        self.scope.last_guarded = self
+                return self(call)
+        if call.context is None:
+            scope, layer = self.job.scope, self.safety.layers.current() if self.lossy else None
+            call.context = Context(scope.node_id, layer, scope.step)
+        watch = self.safety.watch(self.key, call.context.layer if self.lossy else None)
+        if watch.demotion:
+            return self.detours.run_without(watch.demotion, call)
+        if self.calls_to_skip:
+            self.calls_to_skip -= 1
+            return self._recompute(call, OUT_OF_MEMORY)
+        self.calls += 1
+        if self.calls == 1:
+            return self._first_call(call, watch)
+        if self.is_suspect and self.calls > CALLS_TO_ACQUIT:
+            self.safety.crashes.acquit(self.kernel, self.signature)
+            self.is_suspect = False
+        return self._attempt(call, watch, isolated=self.is_suspect)
+
+    def _first_call(self, call: Call, watch: Watch) -> Tensor:
+        """A crash or a lack of memory that the shape causes shows here."""
+        guards = self.job.scope.guards
+        if len(guards) >= MOST_GUARDS_PER_SCOPE:
+            guards.clear()
+        guards[self.key] = self
+        is_new = not self.safety.has_run(self.kernel, self.signature)
+        self.safety.note_run(self.kernel, self.signature)
+        if self.signature.capturing:
+            return self._attempt(call, watch, isolated=False)
+        with self.safety.host.unrecorded():
+            return self._attempt(call, watch, isolated=is_new or self.is_suspect)
+
+    def _checked(self, call: Call, watch: Watch, isolated: bool) -> Tensor:
+        is_due = watch.next_call(self.lossy)
+        out = self.compute(call, watch)
+        if isolated:
+            wait_for(call.q.device)
+        if is_due and self.check:
+            with self.safety.host.unrecorded():
+                error = self.check.error(out, call, watch.checks)
+            self.safety.fault_flags.collect(wait=False)  # the check has just waited
+            if math.isnan(error):
+                raise BadResult(NON_FINITE)
+            if error > self.kernel.tolerance:
+                limit = self.kernel.tolerance
+                raise BadResult(f"its error on real data was {error:.2f}, over {limit}")
+            watch.passed()
+        return out
+
+    def _attempt(self, call: Call, watch: Watch, isolated: bool) -> Tensor:
+        """An isolated call waits for the GPU before and after, so a crash is surely its own."""
+        if isolated:
+            wait_for(call.q.device)
         try:
-            out = self.compute(q, k, v, mask, causal, scale)
-            if self.checks and watch.calls >= watch.next_check:
-                self._check(out, Arguments(q, k, v, mask, dropout_p, causal, scale, gqa))
-            return out
+            return self._checked(call, watch, isolated)
         except Exception as error:
             if is_cancellation(error):
                 raise
             if is_sticky(error):
-                raise RestartNeeded(
-                    demotions.remember_crash(self.kernel, self.call, error)
-                ) from error
-            by_data, starved = isinstance(error, Suspect), is_out_of_memory(error)
-            reason = str(error) if by_data else f"it raised {brief(error)}"
-        # Out here the traceback no longer holds the kernel's scratch memory.
-        with suppress(NameError):
-            del out
-        given = Arguments(q, k, v, mask, dropout_p, causal, scale, gqa)
-        return self._recover(given, reason, by_data, starved)
-
-    def _check(self, out: Tensor, given: Arguments) -> None:
-        calls = self.watch.calls
-        self.watch.next_check = min(calls * 4, calls + CHECK_EVERY)
-        error = sampled_error(out, self.call, given)
-        if self.flags is not None:
-            fault_flags.collect(self.call.device.index)
-        if math.isnan(error):
-            raise Suspect(fault_flags.NON_FINITE)
-        if error > self.kernel.tolerance:
-            raise Suspect(f"its error on real data was {error:.2f}, over {self.kernel.tolerance}")
-
-    def _recover(self, given: Arguments, reason: str, by_data: bool, starved: bool) -> Tensor:
-        self.on_fallback("it ran out of memory" if starved else reason)
-        # If torch fails too, the fault is the caller's or the GPU is full: its error stands.
-        exact = native_for(self.call)(*given)
-        if by_data and not _all_finite(exact):
-            fault_flags.blame_upstream(self.call)
+                raise RestartNeeded(self._note_crash(error, isolated)) from error
+            by_data, starved = isinstance(error, BadResult), is_out_of_memory(error)
+            if starved:
+                self._rest()
+                if self.safety.host.is_recording():
+                    raise  # carrying on would only end the prompt later, with a stranger error
+            reason = str(error) if by_data else OUT_OF_MEMORY if starved else _raised(error)
+        # Out here the traceback no longer holds the kernel's scratch memory. If torch fails too,
+        # the fault is the caller's or the GPU is full, and its error stands.
+        exact = self._recompute(call, reason)
+        if by_data and not all_finite(exact):
+            self.safety.blame_upstream(self.signature)
         elif not starved:
-            demotions.demote(self.kernel, self.call, reason, by_data)
-            if settings.current().capture_failures and not self.call.capturing:
-                capture.save(self.kernel, given, reason, exact)
+            self._judge(call, watch, reason, by_data, exact)
         return exact
 
+    def _note_crash(self, error: Exception, isolated: bool) -> str:
+        if isolated:
+            return self.safety.crashes.blame(self.kernel, self.signature, error)
+        return self.safety.note_crash_in(self.job.scope, error)
 
-def after_node(scope: Scope, error: BaseException | None) -> None:
-    """GPU errors surface late, often in the next layer and outside any guard."""
-    guard: Guard | None = scope.last_guarded
-    if guard is None or isinstance(error, RestartNeeded):
-        return
-    if error is None or not is_sticky(error):
-        try:
-            return fault_flags.collect()
-        except RuntimeError as late:
-            error = late
-    if is_sticky(error):
-        demotions.remember_crash(guard.kernel, guard.call, error)
+    def _rest(self) -> None:
+        """Each failed allocation empties torch's cache, so the kernel sits out some calls."""
+        self.calls_to_skip = self.next_rest
+        self.next_rest = min(self.next_rest * 2 + 1, LONGEST_REST)
+        summary = f"{self.kernel.name} ran out of memory on {self.signature}."
+        fix = "PyTorch's attention, which needs less, runs meanwhile. It is tried again by itself."
+        self.safety.home.findings.note(
+            Finding(f"out-of-memory:{self.kernel.name}", "warning", summary, fix)
+        )
+
+    def _recompute(self, call: Call, reason: str) -> Tensor:
+        self.detours.note_recomputed(reason)
+        return sdpa.prepare(self.signature, self.job.layout)(call)
+
+    def _judge(self, call: Call, watch: Watch, reason: str, by_data: bool, exact: Tensor) -> None:
+        if not by_data:
+            self.safety.demotions.add(self.kernel, self.signature, reason)
+        elif reason == NON_FINITE or not self.lossy or watch.failed():
+            self.safety.demote_by_data(self.kernel, self.signature, watch, reason)
+        else:
+            return
+        if self.job.settings.capture_failures and not self.signature.capturing:
+            failure = failure_dump.Failure(self.kernel, self.signature, call, reason, exact)
+            with self.safety.host.unrecorded():
+                failure_dump.save(failure, self.safety.home, self.job.settings.capture_max_mb)
+
+
+def _raised(error: Exception) -> str:
+    return f"it raised {brief(error)}"

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from ...kernels.backends.triton_exact import Triton, tiled
-from ...kernels.base import Kernel, Traits
-from ..calls.describe import Arguments, describe, describe_device
+from ...kernels.call import Call
+from ...kernels.contract import Kernel, Traits
 from ..calls.errors import is_out_of_memory
+from ..calls.hardware import Hardware
 from ..calls.reference import error_against_float64
 from ..calls.samples import Shape, random_call
 from ..system.findings import brief
@@ -34,22 +35,21 @@ class WrongResult(Exception):
     pass
 
 
-def _run(kernel: Kernel, call: Arguments) -> Tensor:
-    return kernel.run(call.q, call.k, call.v, call.mask, call.causal, call.scale)
+_signature_of = Hardware().signature_of
 
 
-def _copy(call: Arguments) -> Arguments:
-    return call._replace(q=call.q.clone(), k=call.k.clone(), v=call.v.clone())
+def _run(kernel: Kernel, call: Call) -> Tensor:
+    return kernel.prepare(_signature_of(call))(call)
 
 
-def _error(kernel: Kernel, call: Arguments) -> float:
-    out = _run(kernel, _copy(call))
+def _error(kernel: Kernel, call: Call) -> float:
+    out = _run(kernel, call.with_copied_inputs())
     if out.shape != call.q.shape or out.dtype != call.q.dtype:
         raise WrongResult(f"it returned {out.dtype} of shape {tuple(out.shape)}")
     return error_against_float64(out, call)
 
 
-def _sample(kernel: Kernel, shape: Shape, device: torch.device, seed: int) -> Arguments:
+def _sample(kernel: Kernel, shape: Shape, device: torch.device, seed: int) -> Call:
     if shape.dtype not in kernel.support.dtypes:
         shape = replace(shape, dtype=kernel.support.dtypes[0])
     return random_call(shape, device, seed)
@@ -58,7 +58,7 @@ def _sample(kernel: Kernel, shape: Shape, device: torch.device, seed: int) -> Ar
 def _errors(kernel: Kernel, device: torch.device) -> Iterator[float]:
     for seed, shape in enumerate((BASIC, *OTHERS)):
         call = _sample(kernel, shape, device, seed)
-        if not kernel.refusals(describe(call)):
+        if not kernel.refusals(_signature_of(call)):
             error = _error(kernel, call)
             if not error <= kernel.tolerance:
                 raise WrongResult(
@@ -67,38 +67,38 @@ def _errors(kernel: Kernel, device: torch.device) -> Iterator[float]:
             yield error
 
 
-def _keeps_inputs(kernel: Kernel, call: Arguments) -> bool:
-    given = _copy(call)
+def _keeps_inputs(kernel: Kernel, call: Call) -> bool:
+    given = call.with_copied_inputs()
     _run(kernel, given)
     return all(
-        torch.equal(after, before) for after, before in zip(given[:3], call[:3], strict=True)
+        torch.equal(after, before) for after, before in zip(given.qkv, call.qkv, strict=True)
     )
 
 
-def _follows_stream(kernel: Kernel, call: Arguments) -> bool:
+def _follows_stream(kernel: Kernel, call: Call) -> bool:
     if not call.q.is_cuda:
         return True
-    late = call._replace(q=call.q * 0, k=call.k * 0, v=call.v * 0)
+    late = call.replace(q=call.q * 0, k=call.k * 0, v=call.v * 0)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         _run(kernel, late)  # allocating may synchronise, which would hide the race
         torch.cuda.synchronize()
         # The inputs arrive late on this stream: a kernel on another one reads zeros.
         torch.cuda._sleep(STREAM_DELAY_CYCLES)
-        for target, source in zip(late[:3], call[:3], strict=True):
+        for target, source in zip(late.qkv, call.qkv, strict=True):
             target.copy_(source)
         out = _run(kernel, late)
     torch.cuda.synchronize()
     return error_against_float64(out, call) <= kernel.tolerance
 
 
-def _repairable(call: Arguments) -> bool:
+def _repairable(call: Call) -> bool:
     try:
-        if Triton().refusals(describe(call)):
+        if Triton().refusals(_signature_of(call)):
             return False
         flags = torch.zeros(4, dtype=torch.int32, pin_memory=call.q.is_cuda)
         spoilt = torch.full_like(call.q, float("nan"))
-        out = tiled().repair(spoilt, call.q, call.k, call.v, None, False, None, flags)
+        out = tiled().repair(spoilt, call, flags)
         return error_against_float64(out, call) <= Triton.tolerance and flags[:2].tolist() == [1, 0]
     except Exception:
         return False
@@ -107,7 +107,7 @@ def _repairable(call: Arguments) -> bool:
 def examine(kernel: Kernel, device: torch.device) -> tuple[str, Traits]:
     errors = list(_errors(kernel, device))
     if not errors:
-        raise RuntimeError(f"it takes none of the test calls on {describe_device(device).name}")
+        raise RuntimeError("it takes none of the test calls on this GPU")
     call = _sample(kernel, BASIC, device, seed=10)
     traits = Traits(
         masks_key_tail=_error(kernel, _sample(kernel, RAGGED, device, seed=11)) <= kernel.tolerance,
@@ -124,17 +124,10 @@ def examine(kernel: Kernel, device: torch.device) -> tuple[str, Traits]:
     return "; ".join([f"passed its self-test with error {max(errors):.1g}", *notes]), traits
 
 
-def main(job: dict[str, Any]) -> None:
-    device = torch.device(job["device"])
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-        torch.zeros(1, device=device)
-    kernel = getattr(importlib.import_module(job["module"], __package__), job["class"])()
-    answer({"started": kernel.name})
+def _verdict(kernel: Kernel, device: torch.device) -> dict[str, Any]:
     state, traits, lasting = "broken", Traits(), True
     try:
-        with torch.inference_mode():
-            detail, traits = examine(kernel, device)
+        detail, traits = examine(kernel, device)
         state = "working"
     except WrongResult as error:
         detail = str(error)
@@ -142,9 +135,29 @@ def main(job: dict[str, Any]) -> None:
         # The cause may be the toolchain or a full GPU, which no fingerprint sees: ask again later.
         detail, lasting = f"it raised {brief(error)}", False
         state = "unverified" if is_out_of_memory(error) else "broken"
-    answer(
-        {
-            "verdict": {"state": state, "detail": detail, "traits": asdict(traits)},
-            "lasting": lasting,
-        }
-    )
+    verdict = {"state": state, "detail": detail, "traits": asdict(traits)}
+    return {"verdict": verdict, "lasting": lasting}
+
+
+def _is_sound(device: torch.device) -> bool:
+    try:
+        return bool(torch.ones(1, device=device))
+    except RuntimeError:
+        return False
+
+
+@torch.inference_mode()
+def main(job: dict[str, Any]) -> None:
+    device = torch.device(job["device"])
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.zeros(1, device=device)
+    for place, (module, adapter) in enumerate(job["kernels"]):
+        kernel = getattr(importlib.import_module(module), adapter)()
+        answer({"started": kernel.name})
+        found = _verdict(kernel, device)
+        is_sound = _is_sound(device)
+        if is_sound or not place:
+            answer(found)
+        if not is_sound:
+            return  # the parent starts another process for the rest

@@ -1,174 +1,175 @@
-"""Each backend's state: whether it loads, and what its self-test found."""
+"""Starts self-tests in child processes, and keeps their verdicts."""
 
 from __future__ import annotations
 
-import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
-from functools import cache
+from functools import cached_property
 from typing import Any
 
 import torch
 
-from ...kernels import installed
-from ...kernels.base import Kernel, Traits
-from ...kernels.registry import KERNELS
+from ...kernels.contract import Kernel, Traits
 from ...kernels.signature import Device
-from ..system import plans, process
+from ..system import process, retries
 from ..system.findings import brief, log
-from ..system.host import HOST
-from ..system.storage import Cache
-from . import fingerprint as identity
+from ..system.home import Home, Store
+from ..system.host import Host
+from ..system.locks import Lock
+from . import fingerprint
+from .builds import Builds
 
-TIME_LIMIT = 180.0  # a first Triton compile under a virus scanner can take minutes
-VERDICTS = Cache("self-tests.json")
+TIME_LIMIT = 180.0  # for each backend: a first Triton compile under a virus scanner takes minutes
+FIRST_RETRY_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
 class Verdict:
-    state: str  # "working", "broken" or "unverified"
+    state: str  # "working", "broken", or "unverified" after trouble that may pass
     detail: str
     traits: Traits = field(default_factory=Traits)
 
 
-_running: dict[str, threading.Thread] = {}
-_lock = threading.Lock()
-# Each child holds a CUDA context of its own, so only a few run at once.
-_children = threading.Semaphore(max(1, min(4, (os.cpu_count() or 1) // 4)))
-
-
-def is_installed(kernel: Kernel) -> bool:
-    return any(installed.location(package) for package in kernel.packages)
-
-
-@cache
-def load_problem(kernel: Kernel) -> str | None:
-    if not is_installed(kernel):
-        return f"{kernel.packages[0]} is not installed"
+def _parsed(entry: Any) -> Verdict | None:
     try:
-        kernel.load()
-    except Exception as error:
-        return f"{kernel.packages[0]} does not load ({brief(error)})"
-    return None
-
-
-def _stored(key: str) -> Verdict | None:
-    entry = VERDICTS.entries().get(key)
-    try:
-        return (
-            entry and Verdict(str(entry["state"]), str(entry["detail"]), Traits(**entry["traits"]))
-        ) or None
+        return Verdict(str(entry["state"]), str(entry["detail"]), Traits(**entry["traits"]))
     except (KeyError, TypeError):
         return None
 
 
-def _run_child(kernel: Kernel, device: Device) -> tuple[Verdict, bool]:
-    """The verdict, and whether it holds for later starts."""
-    job = {
-        # ComfyUI names the pack after its path, so the child finds our own modules relatively.
-        "module": type(kernel).__module__.replace(
-            Kernel.__module__.removesuffix("base"), "...kernels."
-        ),
-        "class": type(kernel).__name__,
-        "device": f"cuda:{device.index}" if torch.cuda.is_available() else "cpu",
-    }
-    with _children:
-        outcome = process.run_job("self-test", job, TIME_LIMIT)
-    answer = outcome.answers[-1] if outcome.answers else {}
-    if "verdict" not in answer:
-        # A child that died before it reached the kernel says nothing about the kernel.
-        reached = bool(answer)
-        return Verdict(
-            "broken" if reached else "unverified", f"its process {outcome.ending}"
-        ), reached
-    found = answer["verdict"]
-    return Verdict(found["state"], found["detail"], Traits(**found["traits"])), answer["lasting"]
+class Verdicts:
+    def __init__(self, home: Home, host: Host, builds: Builds, changed: Callable[[], None]) -> None:
+        self.store = Store(home, "self-tests.json")
+        self._host, self._builds, self._changed = host, builds, changed
+        self._unstored: dict[str, Verdict] = {}  # those that a restart might change
+        self._awaited: dict[str, tuple[threading.Thread, threading.Event]] = {}
+        self._retries = retries.Retries(FIRST_RETRY_SECONDS)
+        self._lock = Lock()
+        self.may_compile_ahead = False
 
+    @cached_property
+    def _test_code(self) -> str:
+        return fingerprint.own_code("kernels", "runtime/guards/self_test.py")
 
-def _self_test(kernel: Kernel, device: Device, key: str) -> None:
-    try:
-        result, lasting = _run_child(kernel, device)
-    except Exception as error:
-        result, lasting = Verdict("unverified", brief(error)), False
-    VERDICTS.put(key, asdict(result), keep=lasting)
-    if result.state != "working":
-        log.warning("Attention Router: %s is not used: %s", kernel.name, result.detail)
+    def key(self, kernel: Kernel, device: Device) -> str:
+        return fingerprint.digest(self._builds.fingerprint(kernel, device), self._test_code)
 
+    def known(self, kernel: Kernel, device: Device) -> Verdict | None:
+        key = self.key(kernel, device)
+        entry = self.store.entries().get(key)
+        # One time-out may be a busy disk. After two, prompts stop waiting for the next try.
+        timed_out_once = isinstance(entry, dict) and entry.get("timeouts") == 1
+        return self._unstored.get(key) or (None if timed_out_once else _parsed(entry))
 
-def _start(kernel: Kernel, device: Device) -> tuple[str, threading.Thread | None]:
-    key = identity.of(kernel, device)
-    with _lock:
-        if _stored(key):
-            return key, None
-        if key not in _running or not _running[key].is_alive():
-            _running[key] = threading.Thread(
-                target=_self_test, args=(kernel, device, key), daemon=True
-            )
-            _running[key].start()
-        return key, _running[key]
+    def retry_at(self, kernel: Kernel, device: Device) -> float:
+        return self._retries.due_at(self.key(kernel, device))
 
+    def is_testable(self, kernel: Kernel, device: Device) -> bool:
+        return not self._builds.device_refusals(kernel, device)
 
-def testable(kernel: Kernel, device: Device) -> bool:
-    return device.is_nvidia and not load_problem(kernel) and not kernel.device_refusals(device)
+    def _is_due(self, kernel: Kernel, device: Device) -> bool:
+        thread, _ = self._awaited.get(self.key(kernel, device), (None, None))
+        if thread and thread.is_alive():
+            return False
+        verdict = self.known(kernel, device)
+        if verdict is None:
+            return True
+        return verdict.state == "unverified" and retries.has_come(self.retry_at(kernel, device))
 
+    def start(self, kernels: Iterable[Kernel], device: Device) -> None:
+        """Tests those that are due, in this order, in the background."""
+        testable = [kernel for kernel in kernels if self.is_testable(kernel, device)]
+        with self._lock:
+            if due := [kernel for kernel in testable if self._is_due(kernel, device)]:
+                thread = threading.Thread(target=self._test, args=(due, device), daemon=True)
+                for kernel in due:
+                    self._awaited[self.key(kernel, device)] = thread, threading.Event()
+                    self._retries.postpone(self.key(kernel, device))
+                thread.start()
 
-def start_self_tests(kernels: Iterable[Kernel], device: Device) -> None:
-    for kernel in kernels:
-        if testable(kernel, device):
-            _start(kernel, device)
+    def wait_for(self, kernels: Iterable[Kernel], device: Device) -> None:
+        """Waiting, rather than routing elsewhere meanwhile, gives the same pixels each time."""
+        self.store.read_again()
+        testable = (kernel for kernel in kernels if self.is_testable(kernel, device))
+        if not (untested := [k for k in testable if self.known(k, device) is None]):
+            return
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()  # the child needs room on the same GPU
+        self.start(untested, device)
+        try:
+            for kernel in untested:
+                if awaited := self._awaited.get(self.key(kernel, device)):
+                    self._host.show_progress(f"Self-testing {kernel.name} (once for this install)")
+                    while awaited[0].is_alive() and not awaited[1].wait(0.05):
+                        self._host.raise_if_cancelled()
+        finally:
+            self._host.show_progress("")
 
+    def forget(self, kernels: Iterable[Kernel]) -> None:
+        self.store.clear()
+        self._unstored.clear()
+        self._retries.clear()
+        self._builds.forget_failures()
+        for kernel in kernels:
+            self._builds.is_outdated(kernel)
+        self._changed()
 
-def verdict(kernel: Kernel, device: Device, wait: bool) -> Verdict | None:
-    """Waiting, rather than routing elsewhere meanwhile, gives the same pixels cached or not."""
-    known = _stored(identity.of(kernel, device))
-    if known or not wait:
-        return known
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()  # the child needs room on the same GPU
-    key, thread = _start(kernel, device)
-    HOST.show_progress(f"Self-testing {kernel.name} (once for this install)")
-    while thread and thread.is_alive():
-        HOST.raise_if_cancelled()
-        thread.join(0.05)
-    return _stored(key) or verdict(kernel, device, wait)
+    def _record(self, kernel: Kernel, device: Device, verdict: Verdict, lasting: bool) -> None:
+        key, is_retry = self.key(kernel, device), self.known(kernel, device) is not None
+        if self._builds.is_outdated(kernel):
+            verdict, lasting = Verdict("unverified", self._builds.of(kernel).problem), False
+        if lasting:
+            self.store.put(key, asdict(verdict))
+            self._unstored.pop(key, None)
+        else:
+            self._unstored[key] = verdict
+        if verdict.state == "unverified":
+            self._retries.failed(key)
+        if verdict.state != "working" and not is_retry:
+            log.warning("Attention Router: %s is not used: %s", kernel.name, verdict.detail)
+        if is_retry:
+            self._changed()
+        with self._lock:
+            if awaited := self._awaited.pop(key, None):
+                awaited[1].set()
 
+    def _count_timeout(self, kernel: Kernel, device: Device, verdict: Verdict) -> None:
+        key = self.key(kernel, device)
+        self.store.put(key, {**asdict(verdict), "timeouts": 1 + (key in self.store.entries())})
 
-def self_test_all(device: Device) -> None:
-    start_self_tests(KERNELS.values(), device)
-    for kernel in list(KERNELS.values()):
-        if testable(kernel, device):
-            verdict(kernel, device, wait=True)
+    def _test(self, queue: list[Kernel], device: Device) -> None:
+        try:
+            while queue:
+                self._run_child(queue, device)
+        except Exception as error:
+            for kernel in queue:
+                self._record(kernel, device, Verdict("unverified", brief(error)), lasting=False)
 
+    def _run_child(self, queue: list[Kernel], device: Device) -> None:
+        """Takes from the queue each kernel that gets its verdict, and always at least one."""
+        first, started = queue[0], []
 
-def forget_verdicts() -> None:
-    VERDICTS.clear()
-    load_problem.cache_clear()
-    plans.forget()
+        def listen(answers: list[dict[str, Any]]) -> None:
+            for answer in answers:
+                if "started" in answer:
+                    started.append(answer["started"])
+                elif (verdict := _parsed(answer.get("verdict"))) is not None:
+                    self._record(queue.pop(0), device, verdict, answer["lasting"])
+            if not queue and not self.may_compile_ahead:
+                raise process.Stop
 
-
-def _state(kernel: Kernel, device: Device) -> tuple[str, str]:
-    if problem := load_problem(kernel):
-        return "broken" if is_installed(kernel) else "absent", problem
-    if not device.is_nvidia:
-        return "unverified", "installed, but there is no NVIDIA GPU"
-    if reasons := kernel.device_refusals(device):
-        return "absent", "; ".join(reasons)
-    if known := verdict(kernel, device, wait=False):
-        return known.state, f"{kernel.load()}; {known.detail}"
-    return "unverified", f"{kernel.load()}; it is self-tested before its first use"
-
-
-def states(device: Device) -> list[dict[str, Any]]:
-    native = {
-        "name": "sdpa",
-        "state": "working",
-        "detail": f"torch {torch.__version__}",
-        "usable": True,
-    }
-    rows = [native]
-    for kernel in list(KERNELS.values()):
-        state, detail = _state(kernel, device)
-        usable = device.is_nvidia and state in ("working", "unverified")
-        rows.append({"name": kernel.name, "state": state, "detail": detail, "usable": usable})
-    return rows
+        job = {
+            "kernels": [(type(kernel).__module__, type(kernel).__name__) for kernel in queue],
+            "device": f"cuda:{device.index}" if torch.cuda.is_available() else "cpu",
+        }
+        outcome = process.run_job("self-test", job, TIME_LIMIT, listener=listen)
+        # What follows another kernel in one process may have died of that kernel's damage,
+        # so it is blamed only once it has come first in a process of its own.
+        if not queue or queue[0] is not first:
+            return
+        crashed = bool(started) and not (outcome.timed_out or outcome.killed)
+        verdict = Verdict("broken" if crashed else "unverified", f"its process {outcome.ending}")
+        if outcome.timed_out:
+            self._count_timeout(first, device, verdict)
+        self._record(queue.pop(0), device, verdict, lasting=crashed)

@@ -4,19 +4,44 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..system.findings import Finding, note
+from ..system.findings import Finding
+
+if TYPE_CHECKING:
+    from ..routing.router import Router
 
 
 class Hook:
     name: str
     needs: str = ""  # a module of ComfyUI's; without it loaded there is nothing to hook
-    active = False  # someone's wrapper may keep calling a hook that has been undone
     detail = ""
-    on_trial = False  # another pack's function is being tried out
-    reached = False  # and it called this hook
+
+    def __init__(self, router: Router) -> None:
+        self.router = router
+        self.active = False  # someone's wrapper may keep calling a hook that has been undone
+        self.is_routing = False  # active, with no trial under way: the one test on a call's path
+        self._calls_in_trial: list[None] | None = None
+
+    def set_active(self, active: bool) -> None:
+        self.active = self.is_routing = active
+
+    @contextmanager
+    def on_trial(self) -> Iterator[list[None]]:
+        """While another pack's function is tried out. The list fills if it calls this hook."""
+        self._calls_in_trial, self.is_routing = [], False
+        try:
+            yield self._calls_in_trial
+        finally:
+            self._calls_in_trial, self.is_routing = None, self.active
+
+    def note_call(self) -> bool:
+        """For a call while `is_routing` is false. Returns whether to route it all the same."""
+        if self._calls_in_trial is not None:
+            self._calls_in_trial.append(None)
+        return self.active
 
     def install(self) -> None:
         """Raises where the host does not fit."""
@@ -31,14 +56,16 @@ class Hook:
     def report_takeover(self, pack: str) -> None:
         summary = f"{pack} replaced {self.name} with a function that fails on some calls."
         fix = "The router took it back, so nothing is needed. You can turn that pack's patch off."
-        note(Finding(f"hook-taken-back:{self.name}:{pack}", "info", summary, fix))
+        self.router.findings.note(
+            Finding(f"hook-taken-back:{self.name}:{pack}", "info", summary, fix)
+        )
 
     def report_wrapper(self, pack: str, reaches_router: bool) -> None:
         effect = (
             "passes calls on to the router" if reaches_router else "decides what runs its calls"
         )
         summary = f"{pack} wraps {self.name}. Its wrapper is left in place, and {effect}."
-        note(Finding(f"hook-wrapped:{self.name}:{pack}", "info", summary))
+        self.router.findings.note(Finding(f"hook-wrapped:{self.name}:{pack}", "info", summary))
 
 
 def namespaces() -> Iterator[dict[str, Any]]:

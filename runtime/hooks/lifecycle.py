@@ -1,17 +1,18 @@
-"""Installs, re-checks and removes the hooks."""
+"""Installs, re-checks and removes one router's hooks."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import sys
-import threading
 from typing import Any
 
-from ..system import paths as folders
-from ..system import plans, settings
-from ..system.findings import Finding, brief, note, withdraw
+from ..routing import compiled
+from ..routing.router import Router
+from ..system import paths
+from ..system.findings import Finding, brief
 from ..system.host import is_cancellation
+from ..system.locks import Lock
 from .base import Hook
 from .comfy.node_context import NodeContext
 from .comfy.ops import ComfyOps
@@ -23,95 +24,95 @@ from .torch.cudnn import Cudnn
 from .torch.ptxas_variables import PtxasVariables
 from .torch.sdpa import TorchSdpa
 
-_lock = threading.RLock()
-_skipped: dict[str, str] = {}
-
 
 def is_switched_off() -> bool:
-    return folders.unquoted(os.environ.get("ATTENTION_ROUTER", "")).lower() in (
-        "off",
-        "0",
-        "false",
-        "no",
-    )
+    value = paths.unquoted(os.environ.get("ATTENTION_ROUTER", ""))
+    return value.lower() in ("off", "0", "false", "no")
 
 
-def _note_misfit(hook: Hook, error: Exception) -> None:
-    summary = f"The hook on {hook.name} does not fit this ComfyUI or torch, so it was skipped."
-    fix = "Everything else works. Update Attention Router."
-    note(Finding(f"hook-skipped:{hook.name}", "warning", summary, fix, detail=brief(error)))
+class Hooks:
+    def __init__(self, router: Router) -> None:
+        self.router, self._lock = router, Lock()
+        self._skipped: dict[str, str] = {}
+        self.ptxas, self.nodes = PtxasVariables(router), NodeContext(router, self.recheck)
+        self._all: tuple[Hook, ...] = (
+            ComfyServices(router),
+            self.ptxas,
+            Cudnn(router),
+            CausalBias(router),
+            TorchSdpa(router),
+            ComfyOps(router),
+            OptimizedAttention(router),
+            self.nodes,
+            SamplingSteps(router, self.recheck),
+        )
+        compiled.serve(router)
 
+    @property
+    def installed(self) -> bool:
+        return any(hook.active for hook in self._all)
 
-def recheck() -> None:
-    with _lock:
-        for hook in HOOKS:
-            try:
-                if hook.active:
-                    hook.recheck()
-            except Exception as error:
-                if is_cancellation(error):
-                    raise
-                _note_misfit(hook, error)
+    def _note_misfit(self, hook: Hook, error: Exception) -> None:
+        summary = f"The hook on {hook.name} does not fit this ComfyUI or torch, so it was skipped."
+        fix = "Everything else works. Update Attention Router."
+        finding = Finding(f"hook-skipped:{hook.name}", "warning", summary, fix, detail=brief(error))
+        self.router.findings.note(finding)
 
+    def recheck(self) -> None:
+        with self._lock:
+            for hook in self._all:
+                try:
+                    if hook.active:
+                        hook.recheck()
+                except Exception as error:
+                    if is_cancellation(error):
+                        raise
+                    self._note_misfit(hook, error)
 
-PTXAS, NODES = PtxasVariables(), NodeContext(recheck)
-HOOKS: tuple[Hook, ...] = (
-    ComfyServices(),
-    PTXAS,
-    Cudnn(),
-    CausalBias(),
-    TorchSdpa(),
-    ComfyOps(),
-    OptimizedAttention(),
-    NODES,
-    SamplingSteps(recheck),
-)
-
-
-def install() -> None:
-    """Route this process's attention calls. Calling it again re-checks the hooks."""
-    if is_switched_off():
-        summary = "ATTENTION_ROUTER is set to off, so nothing is patched and selectors do nothing."
-        note(Finding("switched-off", "info", summary, "Remove that variable and restart."))
-        return
-    with _lock:
-        recheck()
-        for hook in HOOKS:
-            if hook.active or (hook.needs and "comfy.ops" not in sys.modules):
-                continue
-            try:
-                if hook.needs:
-                    __import__(hook.needs)
-                hook.install()
-                hook.active = True
-            except Exception as error:
-                with contextlib.suppress(Exception):  # it may have got part of the way
-                    hook.undo()
-                _skipped[hook.name] = brief(error)
-                _note_misfit(hook, error)
-        settings.refresh()
-        plans.forget()
-
-
-def uninstall() -> None:
-    """Put back everything that install() changed."""
-    with _lock:
-        for hook in reversed(HOOKS):
-            if hook.active:
-                hook.active = False
+    def _install(self, hook: Hook) -> None:
+        try:
+            if hook.needs:
+                __import__(hook.needs)
+            hook.install()
+            hook.set_active(True)
+        except Exception as error:
+            with contextlib.suppress(Exception):  # it may have got part of the way
                 hook.undo()
-        _skipped.clear()
-        withdraw("hook-")
-        plans.forget()
+            self._skipped[hook.name] = brief(error)
+            self._note_misfit(hook, error)
 
+    def install(self) -> None:
+        if is_switched_off():
+            summary = (
+                "ATTENTION_ROUTER is set to off, so nothing is patched and selectors do nothing."
+            )
+            fix = "Remove that variable and restart."
+            self.router.findings.note(Finding("switched-off", "info", summary, fix))
+            return
+        with self._lock:
+            self.recheck()
+            for hook in self._all:
+                if not hook.active and (not hook.needs or "comfy.ops" in sys.modules):
+                    self._install(hook)
+            self.router.apply_settings()
+            self.router.invalidate()
 
-def _state_of(hook: Hook) -> dict[str, Any]:
-    if hook.active:
-        return {"name": hook.name, "state": "active", "detail": hook.detail}
-    if hook.name in _skipped:
-        return {"name": hook.name, "state": "skipped", "detail": _skipped[hook.name]}
-    return {"name": hook.name, "state": "not installed", "detail": ""}
+    def uninstall(self) -> None:
+        with self._lock:
+            for hook in reversed(self._all):
+                if hook.active:
+                    hook.set_active(False)
+                    hook.undo()
+            self._skipped.clear()
+            self.router.findings.withdraw("hook-")
+            self.router.invalidate()
 
+    def _state_of(self, hook: Hook) -> dict[str, Any]:
+        if hook.active:
+            return {"name": hook.name, "state": "active", "detail": hook.detail}
+        if hook.name in self._skipped:
+            return {"name": hook.name, "state": "skipped", "detail": self._skipped[hook.name]}
+        return {"name": hook.name, "state": "not installed", "detail": ""}
 
-def hook_states() -> list[dict[str, Any]]:
-    return [_state_of(hook) for hook in HOOKS]
+    def states(self) -> list[dict[str, Any]]:
+        return [self._state_of(hook) for hook in self._all]

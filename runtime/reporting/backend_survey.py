@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..calls.describe import describe_device, main_device
-from ..guards import verdicts as backends
+from ..hooks.lifecycle import Hooks
+from ..routing.router import Router
+from ..system.home import Home
 from ..system.process import answer
-from ..system.storage import Cache
-from . import live_report
+from .live_report import Reporter
 
 
 def main(_job: dict[str, Any]) -> None:
-    Cache.read_only = True
-    backends.self_test_all(describe_device(main_device()))
-    answer(live_report.collect(wait_for_gpu=False))
+    reporter = Reporter(Hooks(Router(Home(read_only=True))))
+    reporter.self_test_all()
+    answer(reporter.live_part(wait_for_gpu=False))

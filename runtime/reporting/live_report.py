@@ -7,27 +7,32 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from ...kernels.registry import KERNELS
-from ..calls.describe import describe_device, main_device
-from ..guards import demotions, fault_flags
-from ..guards import verdicts as backends
-from ..hooks import lifecycle
-from ..hooks.packs import trial as other_packs
+import torch
+
+from ...kernels.contract import Kernel
+from ...kernels.signature import Device
+from ..doctor import machine
+from ..doctor.examination import Examination, examine
+from ..hooks.lifecycle import Hooks
+from ..hooks.packs import authors
 from ..hooks.torch import cudnn
-from ..routing import ledger
-from ..system import findings, settings
+from ..routing.ledger import Row
+from ..routing.router import Router
 from ..system.findings import Finding
-from ..system.host import HOST
+from ..system.locks import Lock
 from ..tools import bench
+from .report import assemble
+
+NAMED_LAYERS = 4
 
 
-def _shares(rows: list[ledger.Row]) -> list[dict[str, Any]]:
+def _shares(rows: list[Row]) -> list[dict[str, Any]]:
     """By arithmetic done, since one video call can outweigh a thousand small ones."""
     calls: Counter[str] = Counter()
     work: Counter[str] = Counter()
     for row in rows:
         calls[row.route.backend] += row.count
-        work[row.route.backend] += row.count * max(row.call.flops, 1)
+        work[row.route.backend] += row.count * max(row.signature.flops, 1)
     total = work.total()
     return [
         {"backend": name, "calls": calls[name], "share": done / total}
@@ -35,21 +40,54 @@ def _shares(rows: list[ledger.Row]) -> list[dict[str, Any]]:
     ]
 
 
-def _findings(states: list[dict[str, Any]], is_earlier: bool) -> Iterator[Finding]:
-    for state in states:
-        # A package that does not import has its finding from the doctor.
-        if state["state"] == "broken" and not backends.load_problem(KERNELS[state["name"]]):
-            summary = f"{state['name']} failed its self-test, so no call is routed to it."
+def _backend(router: Router, kernel: Kernel, device: Device) -> dict[str, Any]:
+    build, usable = router.safety.builds.of(kernel), False
+    if build.problem:
+        state, detail = "broken" if build.is_installed else "absent", build.problem
+    elif not device.is_nvidia:
+        state, detail = "unverified", "installed, but there is no NVIDIA GPU"
+    elif reasons := router.safety.builds.device_refusals(kernel, device):
+        state, detail = "absent", "; ".join(reasons)
+    elif verdict := router.safety.verdicts.known(kernel, device):
+        state, detail = verdict.state, f"{build.version}; {verdict.detail}"
+        usable = state == "working"
+    else:
+        state, detail = "unverified", f"{build.version}; it is self-tested before its first use"
+        usable = True
+    return {"name": kernel.name, "state": state, "detail": detail, "usable": usable}
+
+
+def _self_test_findings(router: Router, device: Device) -> Iterator[Finding]:
+    """A package that does not import has its finding from the doctor."""
+    verdicts = router.safety.verdicts
+    for name, kernel in router.kernels.items():
+        verdict = verdicts.known(kernel, device) if verdicts.is_testable(kernel, device) else None
+        if verdict is None or verdict.state == "working":
+            continue
+        if verdict.state == "broken":
+            summary = f"{name} failed its self-test, so no call is routed to it."
             fix = "Install another build of it, then run the self-test again."
-            yield Finding(
-                f"self-test:{state['name']}", "warning", summary, fix, detail=state["detail"]
-            )
-    for demotion in demotions.listed():
-        summary = f"{demotion.backend} was demoted for {demotion.call}: {demotion.reason}."
+        else:
+            summary = f"The self-test of {name} could not finish, so it is not used for now."
+            fix = "It is tried again by itself. If the GPU is full, unloading models helps."
+        yield Finding(f"self-test:{name}", "warning", summary, fix, detail=verdict.detail)
+
+
+def _demotion_findings(router: Router) -> Iterator[Finding]:
+    for demotion in router.safety.listed_demotions():
+        layers, where = demotion.layers, demotion.call
+        if layers:
+            more = f" and {len(layers) - NAMED_LAYERS} more" if len(layers) > NAMED_LAYERS else ""
+            where += f", only in {'; '.join(layers[:NAMED_LAYERS])}{more}"
+        summary = f"{demotion.backend} was demoted for {where}: {demotion.reason}."
         fix = "A safer backend runs such calls now. Clear the demotions to try it again."
         yield Finding(f"demoted:{demotion.backend}:{demotion.call}", "warning", summary, fix)
-    if HOST.launch_flag:
-        summary = f"The launch flag {HOST.launch_flag} sets the backend to {HOST.launch_backend}."
+
+
+def _host_findings(router: Router, is_earlier: bool) -> Iterator[Finding]:
+    host = router.host
+    if host.launch_flag:
+        summary = f"The launch flag {host.launch_flag} sets the backend to {host.launch_backend}."
         yield Finding("launch-flag", "info", summary, "Remove the flag to let the setting decide.")
     if is_earlier:
         summary = "No attention has run in this prompt: its nodes were cached, or come later."
@@ -59,31 +97,60 @@ def _findings(states: list[dict[str, Any]], is_earlier: bool) -> Iterator[Findin
         yield Finding("nothing-ran", "info", summary, fix)
 
 
-def collect(wait_for_gpu: bool) -> dict[str, Any]:
-    if wait_for_gpu:
-        fault_flags.collect()
-    chosen, run = settings.refresh(), ledger.latest()
-    rows, states = run.rows(), backends.states(describe_device(main_device()))
-    prompt_id = HOST.prompt_id()
-    is_earlier = prompt_id is not None and (run.prompt_id != prompt_id or not rows)
-    found = [
-        *_findings(states, is_earlier),
-        *bench.advice(rows),
-        *other_packs.planted_stubs(),
-        *findings.noted(),
-    ]
-    return {
-        "findings": [asdict(finding) for finding in found],
-        "backends": states,
-        "calls": [row.as_dict() for row in rows],
-        "shares": _shares(rows),
-        "run": {
-            "prompt_id": run.prompt_id,
-            "is_earlier": is_earlier,
-            "dropped_calls": run.dropped_calls,
-        },
-        "demotions": [asdict(demotion) for demotion in demotions.listed()],
-        "hooks": lifecycle.hook_states(),
-        "cudnn": cudnn.status(),
-        "settings": asdict(chosen),
-    }
+class Reporter:
+    def __init__(self, hooks: Hooks) -> None:
+        self._hooks, self._router, self._lock = hooks, hooks.router, Lock()
+        self._examination: Examination | None = None
+
+    def report(self, wait_for_gpu: bool) -> dict[str, Any]:
+        """The toolchain is examined once, which takes some seconds."""
+        with self._lock:
+            examination = self._examination or examine(machine.in_full(), self._hooks.ptxas.slots)
+            self._examination = examination
+        return assemble(examination, self.live_part(wait_for_gpu))
+
+    def self_test_all(self) -> None:
+        router = self._router
+        router.safety.verdicts.wait_for(router.kernels.values(), router.hardware.main_device())
+
+    def test_everything_again(self) -> None:
+        self._router.safety.verdicts.forget(self._router.kernels.values())
+        self._examination = None
+        self.self_test_all()
+
+    def live_part(self, wait_for_gpu: bool) -> dict[str, Any]:
+        router = self._router
+        if wait_for_gpu:
+            router.safety.fault_flags.collect()
+        if not self._hooks.nodes.active:  # in ComfyUI, settings apply from the next prompt
+            router.apply_settings()
+        settings, device = router.settings_file.read(), router.hardware.main_device()
+        run, prompt_id = router.ledger.latest(), router.host.prompt_id()
+        rows = run.rows()
+        is_earlier = prompt_id is not None and (run.prompt_id != prompt_id or not rows)
+        found = [
+            *_self_test_findings(router, device),
+            *_demotion_findings(router),
+            *_host_findings(router, is_earlier),
+            *bench.advice(router, rows),
+            *authors.planted_stubs(),
+            *router.findings.listed(),
+        ]
+        native = {"name": "sdpa", "state": "working", "detail": f"torch {torch.__version__}"}
+        kernels = [_backend(router, kernel, device) for kernel in list(router.kernels.values())]
+        demotions = router.safety.listed_demotions()
+        return {
+            "findings": [asdict(finding) for finding in found],
+            "backends": [{**native, "usable": True}, *kernels],
+            "calls": [row.as_dict() for row in rows],
+            "shares": _shares(rows),
+            "run": {
+                "prompt_id": run.prompt_id,
+                "is_earlier": is_earlier,
+                "dropped_calls": run.dropped_calls,
+            },
+            "demotions": [{**asdict(each), "layers": list(each.layers)} for each in demotions],
+            "hooks": self._hooks.states(),
+            "cudnn": cudnn.status(),
+            "settings": asdict(settings),
+        }

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import tempfile
-import threading
 from dataclasses import asdict
 from typing import Any
 
 from ..doctor import machine, ptxas
 from ..doctor.examination import Examination, examine
 from ..doctor.machine import numbers
-from ..system import findings, process, settings
+from ..system import process
 from ..system.findings import SEVERITIES, Finding
+from ..system.home import Home
 from ..system.names import BACKENDS
+from ..system.settings import SettingsFile
 
 FORMAT = 1
 SURVEY_TIME_LIMIT = 900.0
-_examination: Examination | None = None
-_lock = threading.Lock()
 
 
 def _verdict(listed: list[dict[str, Any]]) -> dict[str, str]:
@@ -31,7 +30,7 @@ def _verdict(listed: list[dict[str, Any]]) -> dict[str, str]:
     return {"severity": "ok", "summary": "All clear."}
 
 
-def _assemble(examination: Examination, live: dict[str, Any]) -> dict[str, Any]:
+def assemble(examination: Examination, live: dict[str, Any]) -> dict[str, Any]:
     listed = [*map(asdict, examination.findings), *live["findings"]]
     listed.sort(key=lambda finding: SEVERITIES.index(finding["severity"]))
     return {
@@ -44,34 +43,12 @@ def _assemble(examination: Examination, live: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def forget_examination() -> None:
-    global _examination
-    _examination = None
-
-
-def of_this_process(wait_for_gpu: bool) -> dict[str, Any]:
-    """The toolchain is examined once, which takes some seconds."""
-    global _examination
-    from ..hooks import lifecycle
-    from . import live_report
-
-    with _lock:
-        examination = _examination = _examination or examine(
-            machine.in_full(), lifecycle.PTXAS.slots
-        )
-    return _assemble(examination, live_report.collect(wait_for_gpu))
-
-
-def report() -> dict[str, Any]:
-    """The environment, findings, each backend's state and the calls that ran."""
-    return of_this_process(wait_for_gpu=True)
-
-
 def _without_torch(cause: str, found: list[Finding]) -> dict[str, Any]:
-    chosen = settings.refresh()
+    home = Home(read_only=True)
+    chosen = SettingsFile(home).read()
     kernels = [name for name in BACKENDS if name not in ("auto", "comfy", "fastest")]
     return {
-        "findings": [asdict(finding) for finding in (*found, *findings.noted())],
+        "findings": [asdict(finding) for finding in (*found, *home.findings.listed())],
         "backends": [
             {"name": name, "state": "unverified", "detail": cause, "usable": False}
             for name in kernels
@@ -91,15 +68,15 @@ def from_outside() -> dict[str, Any]:
     examination = examine(machine.in_full())
     torch = examination.machine.torch
     if torch.error or numbers(torch.version) < (2, 4):
-        return _assemble(examination, _without_torch("it needs a working torch 2.4 or later", []))
+        return assemble(examination, _without_torch("it needs a working torch 2.4 or later", []))
     with tempfile.TemporaryDirectory(prefix="ar", ignore_cleanup_errors=True) as cache:
         environment = {**ptxas.variables(examination.ptxas), "TRITON_CACHE_DIR": cache}
         outcome = process.run_job("backends", {}, SURVEY_TIME_LIMIT, environment)
     if outcome.answers:
-        return _assemble(examination, outcome.answers[0])
+        return assemble(examination, outcome.answers[0])
     summary = (
         f"While loading the attention backends, Python {outcome.ending}. ComfyUI may do the same."
     )
     fix = "Fix the other findings first, or remove the attention package that you installed last."
     crash = Finding("backends-crash", "error", summary, fix, detail=outcome.output[-1500:])
-    return _assemble(examination, _without_torch("loading the backends crashed", [crash]))
+    return assemble(examination, _without_torch("loading the backends crashed", [crash]))

@@ -2,83 +2,136 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...kernels.backends.sdpa import plain
-from ...kernels.layout import tokens_first_strides
-from ..calls.describe import autocast_inputs
+from ...kernels.backends.sdpa import HAS_GQA, NATIVE
+from ...kernels.call import Call
+from ...kernels.layout import Layout, empty_laid_out, expand_kv, laid_out
+from ...kernels.stock import LAYOUTS
+from ..calls.circumstances import is_transformed
+from ..calls.describe import autocast
 from ..calls.scope import Origin
+from .router import Router
+from .stock import torch_kernel_for
 
-# A graph cannot call back into the host's function, so only the wish for exactness travels.
-_ORIGINS = (Origin(), Origin(host_exact=True), Origin(model_exact="in a compiled graph"))
 _SCHEMA = (
     "(Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float? scale, bool gqa, int origin)"
     " -> Tensor"
 )
+_router: Router  # torch has one table of operators, so one router at a time serves this one
 
 
-def _tokens_first_like(q: Tensor, _k: Tensor, v: Tensor, *_: Any) -> Tensor:
-    return q.new_empty((q.shape[0], q.shape[2], q.shape[1], v.shape[3])).transpose(1, 2)
+def serve(router: Router) -> None:
+    global _router
+    _router = router
 
 
-def register(dispatch: Callable[..., Tensor | None]) -> None:
-    def run(
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mask: Tensor | None,
-        causal: bool,
-        scale: float | None,
-        gqa: bool,
-        origin: int,
-    ) -> Tensor:
-        out: Any = dispatch(q, k, v, mask, 0.0, causal, scale, gqa, _ORIGINS[origin])
-        # The graph was compiled for one layout, whichever backend runs now.
-        if out.transpose(1, 2).is_contiguous() and not out.data_ptr() % 16:
-            return out.as_strided(out.shape, tokens_first_strides(out)).detach()
-        return _tokens_first_like(q, k, v).copy_(out)
-
-    operator = torch.library.custom_op(
-        "attention_router::attention", run, mutates_args=(), schema=_SCHEMA
+def _as_number(origin: Origin) -> int:
+    """An operator takes no objects."""
+    return (
+        (1 if origin.hosted else 0)
+        + (2 if origin.host_exact else 0)
+        + (4 if origin.text_encoder else 0)
+        + (8 if origin.any_layout else 0)
+        + (16 if origin.model_exact else 0)
+        + (32 if origin.host_runs == "xformers" else 0)
     )
-    operator.register_fake(_tokens_first_like)
 
 
-def _suits_operator(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float) -> bool:
-    inputs = (q, k, v) if mask is None else (q, k, v, mask)
-    for tensor in inputs:
+@cache
+def _from_number(number: int) -> Origin:
+    return Origin(
+        hosted=bool(number & 1),
+        host_exact=bool(number & 2),
+        text_encoder=bool(number & 4),
+        any_layout=bool(number & 8),
+        model_exact="in a compiled graph" if number & 16 else "",
+        host_runs="xformers" if number & 32 else "sdpa",
+        compiled=True,
+    )
+
+
+def _unpack(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Call, Origin, Layout]:
+    """The graph is compiled for one layout, whichever backend runs later."""
+    mask, causal, scale, gqa, number = rest
+    call = Call(q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=gqa)
+    origin = _from_number(number)
+    if origin.any_layout:
+        return call, origin, "tokens first"
+    signature = _router.hardware.signature_of(call)
+    return call, origin, LAYOUTS[torch_kernel_for(signature, origin, _router.host)]
+
+
+def _run(*arguments: Any) -> Tensor:
+    call, origin, layout = _unpack(*arguments)
+    out: Any = _router.run(call, origin)
+    out = laid_out(out, call.q, layout)
+    return out.clone() if out.data_ptr() % 16 else out.detach()
+
+
+def _result_like(*arguments: Any) -> Tensor:
+    call, _, layout = _unpack(*arguments)
+    return empty_laid_out(call.q, call.v.shape[3], layout)
+
+
+torch.library.custom_op(
+    "attention_router::attention", _run, mutates_args=(), schema=_SCHEMA
+).register_fake(_result_like)
+
+
+def _may_route_on(device: torch.device) -> bool:
+    """The operator has no rule for vmap or for derivatives, and an export must stand alone."""
+    # Up to torch 2.11, is_exporting() is true under any compile.
+    exporting = getattr(torch.compiler, "_is_exporting_flag", False)
+    return _router.hardware.device(device).is_nvidia and not exporting and not is_transformed()
+
+
+# As torch.compiler.assume_constant_result marks it, without a second of importing the compiler.
+_may_route_on._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _suits_operator(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
+    for tensor in (q, k, v) if mask is None else (q, k, v, mask):
         if type(tensor) is not Tensor or tensor.is_nested:
             return False
         if torch.is_grad_enabled() and tensor.requires_grad:
             return False
-    # Up to torch 2.11, is_exporting() is true under any compile.
-    exporting = getattr(torch.compiler, "_is_exporting_flag", False)
-    if dropout_p != 0 or exporting or not q.ndim == k.ndim == v.ndim == 4:
+    if not q.ndim == k.ndim == v.ndim == 4 or not _may_route_on(q.device):
         return False
     return q.shape[0] == k.shape[0] == v.shape[0] and q.shape[1] >= k.shape[1]
 
 
 def trace(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    dropout_p: float,
-    causal: bool,
-    scale: float | None,
-    gqa: bool,
     origin: Origin,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
 ) -> Tensor | None:
-    on_nvidia = q.is_cuda and torch.version.hip is None
-    if origin.model_choice or origin.wrapper or not (on_nvidia or origin.host_is_sdpa):
+    """Router.run for the compiler, which cannot trace a Call on every supported torch."""
+    if origin.model_choice or origin.wrapper:
         return None
-    if not _suits_operator(q, k, v, mask, dropout_p):
-        return plain(q, k, v, mask, dropout_p, causal, scale, gqa)
-    q, k, v, mask = autocast_inputs(q, k, v, mask)
-    number = 2 if origin.model_exact else 1 if origin.host_exact else 0
-    out: Tensor = torch.ops.attention_router.attention(q, k, v, mask, causal, scale, gqa, number)
-    return out
+    if dropout_p == 0 and _suits_operator(query, key, value, attn_mask):
+        q, k, v = autocast(query), autocast(key), autocast(value)
+        mask = None if attn_mask is None else autocast(attn_mask)
+        operator, number = torch.ops.attention_router.attention, _as_number(origin)
+        return operator(q, k, v, mask, is_causal, scale, enable_gqa, number)
+    if origin.hosted:
+        return None
+    if not enable_gqa:
+        return NATIVE(query, key, value, attn_mask, dropout_p, is_causal, scale=scale)
+    if HAS_GQA:
+        return NATIVE(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=True
+        )
+    key, value = expand_kv(key, value, query.shape[-3])
+    return NATIVE(query, key, value, attn_mask, dropout_p, is_causal, scale=scale)

@@ -2,50 +2,53 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from dataclasses import asdict
 
 from ..calls.samples import Shape
-from ..system.storage import Cache
-from . import ledger
+from ..system.home import Home, Store
+from .ledger import Ledger
 
 MOST_SHAPES = 12
-STORED = Cache("last-run.json")
-_timer: threading.Timer | None = None
 
 
-def _from_ledger() -> list[Shape]:
-    """Those that cost the most come first."""
-    shapes: dict[Shape, None] = {}
-    for row in sorted(ledger.latest().rows(), key=lambda row: -row.count * row.call.flops):
-        call = row.call
-        if call.flops and (call.heads == call.kv_heads or call.grouped):
-            mask = (
-                ("causal_additive" if call.mask_per_query else "key_padding")
-                if call.mask
-                else call.mask_label
-            )
-            sizes = (call.batch, call.heads, call.kv_heads, call.q_len, call.kv_len, call.head_dim)
-            shapes[Shape(row.node[1] or "call", *sizes, call.dtype, mask)] = None
-    return list(shapes)[:MOST_SHAPES]
+class LastRun:
+    def __init__(self, home: Home, ledger: Ledger) -> None:
+        self.store, self._ledger = Store(home, "last-run.json"), ledger
+        self._timer: threading.Timer | None = None
 
+    def _from_ledger(self) -> list[Shape]:
+        """Those that cost the most come first."""
+        shapes: dict[Shape, None] = {}
+        rows = self._ledger.latest().rows()
+        for row in sorted(rows, key=lambda row: -row.count * row.signature.flops):
+            seen, mask = row.signature, row.signature.mask_label
+            if seen.mask:
+                mask = "causal_additive" if seen.mask_per_query else "key_padding"
+            sizes = (seen.batch, seen.heads, seen.kv_heads, seen.q_len, seen.kv_len, seen.head_dim)
+            shape = Shape(row.node[1] or "call", *sizes, seen.dtype, mask)
+            if shape.can_be_made() and (seen.heads == seen.kv_heads or seen.grouped):
+                shapes[shape] = None
+        return list(shapes)[:MOST_SHAPES]
 
-def _save() -> None:
-    listed = [asdict(shape) for shape in _from_ledger()]
-    if listed and listed != STORED.entries().get("shapes"):
-        STORED.put("shapes", listed)
+    def _from_file(self) -> list[Shape]:
+        stored, shapes = self.store.entries().get("shapes"), []
+        for entry in stored if isinstance(stored, list) else ():
+            with contextlib.suppress(TypeError):
+                shapes.append(Shape(**entry))
+        return [shape for shape in shapes if shape.can_be_made()][:MOST_SHAPES]
 
+    def save(self) -> None:
+        listed = [asdict(shape) for shape in self._from_ledger()]
+        if listed and listed != self.store.entries().get("shapes"):
+            self.store.put("shapes", listed)
 
-def save_soon() -> None:
-    """Off the prompt's own thread, and at most once a second."""
-    global _timer
-    if _timer is None or not _timer.is_alive():
-        _timer = threading.Timer(1.0, _save)
-        _timer.start()
+    def save_soon(self) -> None:
+        """Off the prompt's own thread, and at most once a second."""
+        if self._timer is None or not self._timer.is_alive():
+            self._timer = threading.Timer(1.0, self.save)
+            self._timer.start()
 
-
-def shapes() -> list[Shape]:
-    try:
-        return _from_ledger() or [Shape(**entry) for entry in STORED.entries().get("shapes", ())]
-    except TypeError:
-        return []
+    def shapes(self) -> list[Shape]:
+        return self._from_ledger() or self._from_file()

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from ...kernels.signature import Signature
 from ..calls.scope import Scope
-from ..system import plans
-from .policy import Route
+from ..system.locks import Lock
+from .request import Route
 
 MOST_GROUPS = 128
 ROWS_PER_GROUP = 8
@@ -18,10 +18,19 @@ GROWTH_STEP = 16  # a length within this of the last one continues its row, as i
 _NUMBER = re.compile(r"\d+")
 
 
+class Count:
+    """Of the calls on one route. On its own, it is for calls that are recorded elsewhere."""
+
+    count = 0
+
+    def note_keys(self, kv_len: int) -> None:
+        """A call in decoding has more keys than the one that the route was made for."""
+
+
 @dataclass(eq=False)
-class Row:
+class Row(Count):
     node: tuple[str | None, str | None]  # id and type
-    call: Signature  # the largest of the calls that share the row
+    signature: Signature  # the largest of the calls that share the row
     route: Route
     least: tuple[int, int, int]  # batch, q_len, kv_len
     most: tuple[int, int, int]
@@ -37,36 +46,36 @@ class Row:
         batch, q_step, kv_step = (size - high for size, high in zip(sizes, self.most, strict=True))
         return batch == 0 and 0 < kv_step <= GROWTH_STEP and q_step in (0, kv_step)
 
-    def widen(self, call: Signature, route: Route, sizes: tuple[int, int, int]) -> None:
+    def widen(self, signature: Signature, route: Route, sizes: tuple[int, int, int]) -> None:
         low, high = self.least, self.most
         self.least = (min(low[0], sizes[0]), min(low[1], sizes[1]), min(low[2], sizes[2]))
         self.most = (max(high[0], sizes[0]), max(high[1], sizes[1]), max(high[2], sizes[2]))
-        if call.flops >= self.call.flops:
-            self.call, self.route = call, route
+        if signature.flops >= self.signature.flops:
+            self.signature, self.route = signature, route
 
-    def grow(self, kv_len: int) -> None:
+    def note_keys(self, kv_len: int) -> None:
         if kv_len > self.most[2]:
             self.most = (*self.most[:2], kv_len)
 
     def as_dict(self) -> dict[str, Any]:
-        call, route = self.call, self.route
+        signature, route = self.signature, self.route
         return {
             "node_id": self.node[0],
             "node_type": self.node[1],
             "batch": self.most[0],
-            "heads": call.heads,
-            "kv_heads": call.kv_heads,
+            "heads": signature.heads,
+            "kv_heads": signature.kv_heads,
             "q_len": self.most[1],
             "kv_len": self.most[2],
-            "head_dim": call.head_dim,
-            "dtype": call.dtype,
-            "mask": call.mask_label,
+            "head_dim": signature.head_dim,
+            "dtype": signature.dtype,
+            "mask": signature.mask_label,
             "requested": route.requested,
             "backend": route.backend,
             "reasons": list(route.reasons),
             "count": self.count,
             "decided_by": route.decided_by,
-            "device": call.device.kind,
+            "device": signature.device.kind,
             "ranges": {
                 name: [low, high]
                 for name, low, high in zip(
@@ -86,61 +95,44 @@ class Run:
     dropped_calls: int = 0
 
     def rows(self) -> list[Row]:
-        with _lock:
-            return [row for group in self.groups.values() for row in group if row.count > 0]
+        groups = list(self.groups.values())  # the prompt's thread may be adding to them
+        return [row for group in groups for row in list(group) if row.count > 0]
 
 
-_lock = threading.RLock()
-_run = _earlier = Run()
+class Ledger:
+    def __init__(self, rows_dropped: Callable[[], None]) -> None:
+        """Plans hold rows, so `rows_dropped` must drop those plans."""
+        self._rows_dropped, self._lock = rows_dropped, Lock()
+        self.current = self._earlier = Run()
 
+    def begin(self, prompt_id: str | None) -> None:
+        with self._lock:
+            self.current, self._earlier = Run(prompt_id), self.latest()
+        self._rows_dropped()
 
-def begin(prompt_id: str | None) -> None:
-    global _run, _earlier
-    with _lock:
-        _run, _earlier = Run(prompt_id), latest()
-    plans.forget()
+    def latest(self) -> Run:
+        """The most recent run in which any attention ran."""
+        return self.current if self.current.rows() or not self._earlier.rows() else self._earlier
 
+    def _make_room(self) -> None:
+        run = self.current
+        for key in list(run.groups)[: MOST_GROUPS // 4]:
+            run.dropped_calls += sum(row.count for row in run.groups.pop(key))
+        self._rows_dropped()
 
-def clear() -> None:
-    global _run, _earlier
-    _run = _earlier = Run()
-    plans.forget()
-
-
-def current() -> Run:
-    return _run
-
-
-def latest() -> Run:
-    """The most recent run in which any attention ran."""
-    return _run if _run.rows() or not _earlier.rows() else _earlier
-
-
-def _make_room() -> None:
-    for key in list(_run.groups)[: MOST_GROUPS // 4]:
-        _run.dropped_calls += sum(row.count for row in _run.groups.pop(key))
-    plans.forget()  # cached plans would go on counting in the dropped rows
-
-
-def row_for(scope: Scope, call: Signature, route: Route) -> Row:
-    sizes = (call.batch, call.q_len, call.kv_len)
-    why = tuple(_NUMBER.sub("", reason) for reason in route.reasons)
-    key = (
-        scope.node_id,
-        call.device,
-        call.family,
-        route.backend,
-        route.requested,
-        route.decided_by,
-        why,
-    )
-    with _lock:
-        if key not in _run.groups and len(_run.groups) >= MOST_GROUPS:
-            _make_room()
-        group = _run.groups.setdefault(key, [])
-        row = next((row for row in group if row.covers(sizes) or row.continues_to(sizes)), None)
-        if row is None and len(group) < ROWS_PER_GROUP:
-            group.append(Row((scope.node_id, scope.node_type), call, route, sizes, sizes))
-        row = row or group[-1]
-        row.widen(call, route, sizes)
-        return row
+    def row(self, scope: Scope, signature: Signature, route: Route) -> Row:
+        sizes = (signature.batch, signature.q_len, signature.kv_len)
+        why = tuple(_NUMBER.sub("", reason) for reason in route.reasons)
+        who = (route.backend, route.requested, route.decided_by)
+        key = (scope.node_id, signature.device, signature.family, who, why)
+        with self._lock:
+            groups = self.current.groups
+            if key not in groups and len(groups) >= MOST_GROUPS:
+                self._make_room()
+            group = groups.setdefault(key, [])
+            row = next((row for row in group if row.covers(sizes) or row.continues_to(sizes)), None)
+            if row is None and len(group) < ROWS_PER_GROUP:
+                group.append(Row((scope.node_id, scope.node_type), signature, route, sizes, sizes))
+            row = row or group[-1]
+            row.widen(signature, route, sizes)
+            return row

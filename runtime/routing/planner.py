@@ -1,193 +1,237 @@
-"""Turns the policy's route into something to run. This is the slow path, taken once per shape."""
+"""Gets the policy its facts, and turns its route into a plan. This slow path runs once a shape."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from ...kernels.backends.sdpa import Attention, native_for
-from ...kernels.base import Kernel, Traits
-from ...kernels.registry import KERNELS
+from ...kernels.backends import sdpa
+from ...kernels.call import Call, Runner
+from ...kernels.contract import Kernel, Traits
+from ...kernels.layout import Layout
 from ...kernels.signature import Signature
-from ..calls.describe import Arguments, describe, under
 from ..calls.scope import Scope
-from ..guards import demotions
-from ..guards import verdicts as backends
-from ..guards.guard import Guard
-from ..system import settings
-from . import ledger, policy, tuner
-from . import unmasking as masks
-from .policy import Request, Route
+from ..guards.demotions import Demotion
+from ..guards.guard import Guard, Job
+from . import measuring, policy, unmasking
+from .facts import Facts, Need, NeedsSelfTest, NeedsTiming
+from .ledger import Count
+from .lengths import lengths_in
+from .request import Request, Route, split_contender
+from .standings import Standings
+from .stock import layout_for
 
-FREE_PLANS = 6  # cuDNN plans that one model may ask for before its lengths count as ever-changing
-CALLS_PER_PLAN = 200  # further plans are earned by use
-UNMASK_FROM_FLOPS = 5e10  # below this, waiting to read the mask costs more than it can gain
-MOST_REMEMBERED = 256
+if TYPE_CHECKING:
+    from .router import Router
+
+NOT_TIMED_YET = "this class of shape has not been timed yet"
+MASK_REMOVED = "the mask hides only whole keys, so it was removed"
+MOST_UNMASKED_SHAPES = 256
 
 
 @dataclass(slots=True)
 class Plan:
+    """A route, ready to run."""
+
     route: Route
-    run: Attention | None  # None: the host's own function
-    row: ledger.Row | Tally
+    run: Runner | None  # None: the host's own function
+    count: Count
+    retry_at: float | None = None  # it was made under trouble that may have passed by then
 
 
-@dataclass(slots=True)
-class Tally:
-    """Stands in for the ledger's row where a call is recorded elsewhere."""
+@dataclass(frozen=True)
+class Planner:
+    router: Router
+    scope: Scope
+    request: Request
+    signature: Signature
+    record: Callable[[Route], Count]  # where the calls on a route are counted
+    demoted_in_layer: tuple[Demotion, ...] = ()
+    may_unmask: bool = True
 
-    count: int = 0
+    @property
+    def layout(self) -> Layout | None:
+        return layout_for(self.signature, self.request.origin, self.router.host)
 
-    def grow(self, kv_len: int) -> None:
-        pass
+    def plan(self, call: Call) -> Plan:
+        inquiry = _Inquiry(self, call)
+        route = inquiry.decide()
+        policy.enforce(self.signature, self.request, route)
+        if route.unmasked:
+            return Plan(route, _Unmasked(self, route), Count(), inquiry.retry_at)
+        count = self.record(route)
+        return Plan(route, self._runner(route, count), count, inquiry.retry_at)
+
+    def explain(self, call: Call) -> Route:
+        """Starts no self-test, times nothing and writes nothing."""
+        inquiry = _Inquiry(self, call, may_act=False)
+        route = inquiry.decide()
+        if self.request.backend == "fastest" and route.reasons == (NOT_TIMED_YET,):
+            return replace(route, backend="fastest")
+        notes = [MASK_REMOVED] if route.unmasked else []
+        if route.backend in inquiry.presumed_working:
+            notes.append("it has yet to pass its self-test")
+        return replace(route, reasons=(*route.reasons, *notes))
+
+    def _runner(self, route: Route, count: Count) -> Runner | None:
+        if route.backend == "comfy":
+            return None
+        if route.backend == "sdpa":
+            return sdpa.prepare(self.signature, self.layout)
+        kernel = self.router.kernels[route.backend]
+        if kernel.slow_on_new_lengths:
+            lengths_in(self.scope, self.signature).note_set_up(self.signature, count)
+        return self.guard(kernel, count)
+
+    def guard(self, kernel: Kernel, count: Count) -> Guard:
+        safety = self.router.safety
+        verdict = safety.verdicts.known(kernel, self.signature.device)
+        traits = verdict.traits if verdict else Traits()
+        job = Job(kernel, traits, self.signature, self.layout, self.scope, self.router.settings)
+        return Guard(safety, job, _Detours(self, kernel, count))
 
 
 @dataclass
-class Planner:
-    scope: Scope
-    request: Request
-    shape: Signature
-    found: tuple[str, ...] = ()  # the circumstances of the call
-    recorded: bool = True
-    unmask: bool = True
-    on_fault: Callable[[str], None] | None = None
-    call: Signature = field(init=False)
+class _Inquiry:
+    """Asks the policy until it has all that it needs."""
 
-    def __post_init__(self) -> None:
-        self.call = under(self.shape, self.found)
+    planner: Planner
+    call: Call
+    may_act: bool = True
+    cannot_time: str = ""
+    mask_is_removable: bool | None = None
+    presumed_working: set[str] = field(default_factory=set)
+    raced: set[tuple[str, ...]] = field(default_factory=set)
+    retry_at: float | None = None
 
-    def route(self, given: Arguments | None) -> Route:
-        """Without tensors nothing is timed."""
-        return policy.decide(self.call, self.request, partial(self._fastest, given), self._refusal)
+    def decide(self) -> Route:
+        planner, router, signature = self.planner, self.planner.router, self.planner.signature
+        if signature.capturing or not planner.may_unmask:
+            self.mask_is_removable = False  # reading a mask waits for the GPU
+        timings: dict[str, float] = {}
+        while True:
+            standings = Standings(router, planner.scope, signature, planner.demoted_in_layer)
+            for name in self.presumed_working:
+                standings[name] = replace(standings[name], is_tested=True)
+            facts = Facts(
+                router.settings,
+                list(router.kernels),
+                standings,
+                timings,
+                self.cannot_time,
+                self.mask_is_removable,
+            )
+            answer = policy.decide(signature, planner.request, facts)
+            if isinstance(answer, Route):
+                self._retry_self_tests(standings.troubled)
+                return answer
+            if isinstance(answer, NeedsTiming):
+                timings = self._timings(answer.contenders)
+            else:
+                self._meet(answer)
 
-    def explain(self) -> Route:
-        route = self.route(None)
-        if route.backend != tuner.UNMASKED:
-            return route
-        note = "the mask is removed if it hides only whole keys, and the rest is routed anew"
-        return replace(route, backend="fastest", reasons=(*route.reasons, note))
+    def _meet(self, need: Need) -> None:
+        router, signature = self.planner.router, self.planner.signature
+        if not isinstance(need, NeedsSelfTest):
+            self.mask_is_removable = unmasking.visible_keys(self.call) is not None
+        elif self.may_act:
+            kernels = [router.kernels[split_contender(name)[0]] for name in need.contenders]
+            router.safety.verdicts.wait_for(dict.fromkeys(kernels), signature.device)
+        else:
+            self.presumed_working.update(need.contenders)
 
-    def plan(self, given: Arguments | None) -> Plan:
-        route = self.route(given)
-        policy.enforce(self.call, self.request, route)
-        if route.backend == tuner.UNMASKED:
-            return Plan(route, Unmasking(self, route), Tally())
-        return self.plan_for(route)
+    def _timings(self, contenders: tuple[str, ...]) -> dict[str, float]:
+        timings, signature = self.planner.router.timings, self.planner.signature
+        timings.adopt_released(signature, contenders, keep=self.may_act)
+        if set(contenders) <= (known := timings.of(signature)).keys():
+            return known
+        if signature.capturing:
+            self.cannot_time = "nothing is timed during graph capture"
+        elif not self.may_act:
+            self.cannot_time = NOT_TIMED_YET
+        elif contenders in self.raced:
+            self.cannot_time = "the clock gave no usable time"
+        elif trouble := measuring.measure(self.planner, self.call, contenders):
+            self.cannot_time = trouble.reason
+            self._retry_by(trouble.retry_at)
+        self.raced.add(contenders)
+        return timings.of(signature)
 
-    def plan_for(self, route: Route) -> Plan:
-        row = self.row(route)
-        if route.backend not in KERNELS:
-            return Plan(route, None if route.backend == "comfy" else native_for(self.shape), row)
-        kernel = KERNELS[route.backend]
+    def _retry_self_tests(self, kernels: list[Kernel]) -> None:
+        """In the background. When one ends, the router drops its plans."""
+        verdicts, signature = self.planner.router.safety.verdicts, self.planner.signature
+        if kernels and self.may_act and not signature.capturing:
+            verdicts.start(kernels, signature.device)
+            for kernel in kernels:
+                self._retry_by(verdicts.retry_at(kernel, signature.device))
 
-        def fell_back(reason: str) -> None:
-            row.count -= 1
-            self.row(self.request.route("sdpa", f"{kernel.name}: {reason}")).count += 1
-
-        if kernel.plans_per_shape and len(self._planned()) < MOST_REMEMBERED:
-            self._planned().add(self._lengths())
-        return Plan(route, self.guard(kernel, self.call, self.on_fault or fell_back), row)
-
-    def row(self, route: Route) -> Any:
-        return ledger.row_for(self.scope, self.call, route) if self.recorded else Tally()
-
-    def _traits(self, kernel: Kernel) -> Traits:
-        verdict = backends.verdict(kernel, self.call.device, wait=not self.call.capturing)
-        return verdict.traits if verdict else Traits()
-
-    def guard(self, kernel: Kernel, call: Signature, on_fallback: Callable[[str], None]) -> Guard:
-        return Guard(kernel, self._traits(kernel), call, self.scope, on_fallback)
-
-    def _lengths(self) -> tuple[int, int, int]:
-        return self.call.batch, self.call.q_len, self.call.kv_len
-
-    def _planned(self) -> set[tuple[int, int, int]]:
-        if len(self.scope.planned) >= MOST_REMEMBERED:
-            self.scope.planned.clear()
-        lengths: set[tuple[int, int, int]] = self.scope.planned.setdefault(self.call.family, set())
-        return lengths
-
-    def _refusal(self, kernel: Kernel) -> str | None:
-        """Reasons that depend on what has run so far."""
-        call, watches = self.call, dict(self.scope.watches)
-        if call.capturing:
-            watch = watches.get((kernel.name, call.shape_class))
-            if watch is None or not watch.calls:
-                return "it has not run this shape before the graph capture"
-            if kernel.lossy and settings.current().guards and not self._traits(kernel).repairable:
-                return "its output cannot be checked during graph capture without Triton"
-        if kernel.plans_per_shape and self._lengths() not in self._planned():
-            calls = sum(w.calls for (_, shape), w in watches.items() if shape[:-3] == call.family)
-            if len(self._planned()) >= FREE_PLANS + calls // CALLS_PER_PLAN:
-                return "the lengths keep changing, and each new one costs a slow planning step"
-        return None
-
-    def _fastest(self, given: Arguments | None, kernels: list[Kernel]) -> Route:
-        call, key = self.call, tuner.key_for(self.call, kernels)
-        ready = [k for k in kernels if not demotions.find(k, call) and not self._refusal(k)]
-        timings = tuner.stored(key)
-        if timings is None:
-            if call.capturing:
-                return self.request.route("sdpa", "nothing is timed during graph capture")
-            if given is None:
-                return self.request.route("fastest", "this class of shape has not been timed yet")
-            sample = tuner.bounded(given, call)
-            timings = tuner.tune(key, call, sample, self._runners(ready, sample), ready == kernels)
-        allowed = {"sdpa", *(kernel.name for kernel in ready)}
-        if not call.capturing and self.unmask:
-            allowed.add(tuner.UNMASKED)
-        best = tuner.quickest({name: ms for name, ms in timings.items() if name in allowed})
-        gain = (timings["sdpa"] or 0.0) / (timings[best] or 1.0)
-        reason = "measured fastest" + ("" if best == "sdpa" else f", {gain:.1f} times sdpa's speed")
-        return self.request.route(best, reason, *filter(None, [self.request.exact]))
-
-    def _runners(self, kernels: list[Kernel], sample: Arguments) -> dict[str, tuner.Runner]:
-        def timed(guard: Guard, given: Arguments) -> Tensor:
-            return guard.compute(given.q, given.k, given.v, given.mask, given.causal, given.scale)
-
-        native = native_for(describe(sample))
-        runners: dict[str, tuner.Runner] = {"sdpa": lambda given: native(*given)}
-        for kernel in kernels:
-            runners[kernel.name] = partial(timed, self.guard(kernel, self.call, lambda _: None))
-        if sample.mask is not None and self.call.flops >= UNMASK_FROM_FLOPS:
-            if masks.visible_keys(sample.mask, self.call.kv_len):
-                unmasking = Unmasking(replace(self, recorded=False), self.request.route("sdpa"))
-                runners[tuner.UNMASKED] = lambda given: unmasking(*given)
-        return runners
+    def _retry_by(self, moment: float) -> None:
+        self.retry_at = moment if self.retry_at is None else min(moment, self.retry_at)
 
 
-class Unmasking:
-    """Drops the keys that a mask hides, and runs what is left on the fastest unmasked backend."""
+def _run_counted(plan: Plan, planner: Planner, call: Call, calls: int = 1) -> Tensor:
+    plan.count.count += calls
+    return (plan.run or sdpa.prepare(planner.signature, planner.layout))(call)
+
+
+class _Detours:
+    """Moves a call's count to the route that really ran it."""
+
+    def __init__(self, planner: Planner, kernel: Kernel, count: Count) -> None:
+        self._planner, self._kernel, self._count = planner, kernel, count
+        self._without_kernel: Plan | None = None
+
+    def note_recomputed(self, reason: str) -> None:
+        self._count.count -= 1
+        route = self._planner.request.route("sdpa", f"{self._kernel.name}: {reason}")
+        self._planner.record(route).count += 1
+
+    def run_without(self, demotion: Demotion, call: Call) -> Tensor:
+        self._count.count -= 1
+        if self._without_kernel is None:
+            for_layers = replace(demotion, reason=f"in some layers, {demotion.reason}")
+            demoted = (*self._planner.demoted_in_layer, for_layers)
+            self._without_kernel = replace(self._planner, demoted_in_layer=demoted).plan(call)
+        return _run_counted(self._without_kernel, self._planner, call)
+
+
+class _Unmasked:
+    """Drops the keys that each call's mask hides, and plans for what is left."""
 
     def __init__(self, planner: Planner, route: Route) -> None:
-        self.planner, self.route = planner, route
-        self.inner: dict[tuple[object, ...], tuple[Plan, Any]] = {}
-        self.masked: Plan | None = None
-        self.last_row: Any = Tally()
+        self._planner, self._route = planner, route
+        self._by_shape: dict[object, Plan] = {}
+        self._masked: Plan | None = None
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, *options: Any) -> Tensor:
-        kept = None if self.masked else masks.visible_keys(mask, k.shape[2])
+    def __call__(self, call: Call) -> Tensor:
+        kept = None if self._masked else unmasking.visible_keys(call)
         if kept is None:
             # This mask does more than hide keys, and the model's later ones will too.
-            self.masked = self.masked or replace(self.planner, unmask=False).plan(None)
-            self.masked.row.count += 1
-            return (self.masked.run or native_for(self.planner.shape))(q, k, v, mask, *options)
-        out = masks.attend_visible(partial(self._attend, options), q, k, v, kept)
-        self.last_row.count += 1
-        return out
+            self._masked = self._masked or replace(self._planner, may_unmask=False).plan(call)
+            return _run_counted(self._masked, self._planner, call)
+        counts = iter([1])  # once, though the batch may run item by item
+        attend = partial(self._attend, lambda: next(counts, 0))
+        return unmasking.attend_visible(attend, call, kept, self._planner.layout)
 
-    def _attend(self, options: tuple[Any, ...], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        given, key = Arguments(q, k, v, None, *options), (q.shape, k.shape)
-        if key not in self.inner:
-            if len(self.inner) >= MOST_REMEMBERED:
-                self.inner.clear()
-            plan = replace(self.planner, shape=describe(given), recorded=False).plan(given)
-            reasons = (*self.route.reasons, "the mask hides only whole keys, so it was removed")
-            row = self.planner.row(replace(self.route, backend=plan.route.backend, reasons=reasons))
-            self.inner[key] = plan, row
-        plan, self.last_row = self.inner[key]
-        return (plan.run or native_for(describe(given)))(*given)
+    def _record(self, inner: Route) -> Count:
+        why = self._route.reasons if inner.backend == self._route.backend else inner.reasons
+        route = replace(self._route, backend=inner.backend, reasons=(*why, MASK_REMOVED))
+        return self._planner.record(route)
+
+    def _attend(self, calls: Callable[[], int], call: Call) -> Tensor:
+        planner, (batch, _, kv_len, _) = self._planner, call.k.shape
+        if (plan := self._by_shape.get((batch, kv_len))) is None:
+            if len(self._by_shape) >= MOST_UNMASKED_SHAPES:
+                self._by_shape.clear()
+            origin = replace(planner.request.origin, any_layout=True)
+            plan = self._by_shape[batch, kv_len] = replace(
+                planner,
+                request=replace(planner.request, backend=self._route.backend, origin=origin),
+                signature=replace(planner.signature.without_mask(), batch=batch, kv_len=kv_len),
+                record=self._record,
+            ).plan(call)
+        return _run_counted(plan, planner, call, calls())

@@ -1,208 +1,180 @@
-"""The path of every call: look up the cached plan, count it, run it."""
+"""The owner of all that is remembered, and the path of every call: find its plan, count, run."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from ...kernels.backends.sdpa import plain
-from ...kernels.registry import KERNELS
-from ..calls import scope
-from ..calls.describe import (
-    Arguments,
-    autocast_inputs,
-    circumstances,
-    describe,
-    describe_foreign,
-    has_plain_options,
-)
-from ..calls.scope import CHOSEN, DIRECT, Choice, Origin
-from ..system import plans
-from ..system.plans import PLANS
-from . import compiled, policy
+from ...kernels.backends import sdpa
+from ...kernels.call import NO_MASK, Call
+from ...kernels.contract import Kernel
+from ...kernels.registry import all_kernels
+from ...kernels.signature import Signature
+from ..calls.circumstances import circumstances_of, under
+from ..calls.describe import describe_foreign, has_plain_options, has_plain_tensors, under_autocast
+from ..calls.hardware import Hardware
+from ..calls.scope import CHOSEN, DIRECT, INSIDE_NODE, Choice, Origin, Scope
+from ..guards.safety import Safety
+from ..system import retries
+from ..system.home import Home, Store
+from ..system.host import Host
+from ..system.locks import Lock
+from ..system.settings import Settings, SettingsFile
+from .last_run import LastRun
+from .ledger import Count, Ledger
 from .planner import Plan, Planner
-from .policy import Route
+from .request import Route, request_for
+from .timings import Timings
 
-REPLAN_EVERY = 256  # decoded tokens
+MOST_PLANS = 1024
+DECODED_TOKENS_PER_PLAN = 256
+FIRST_TIMING_RETRY_SECONDS = 5.0
+Key = tuple[Any, ...]
 _autocasting = torch._C._is_any_autocast_enabled
 
 
-def _planner(
-    given: Arguments, origin: Origin, foreign: bool, found: tuple[str, ...] = ()
-) -> Planner:
-    where = scope.locate()
-    choice = CHOSEN.get() or where.choice
-    shape = describe_foreign(*given[:4]) if foreign else describe(given)
-    return Planner(
-        where,
-        policy.request_for(choice, origin),
-        shape,
-        found,
-        recorded=not choice or choice.recorded,
-    )
-
-
-def _is_foreign(given: Arguments) -> bool:
-    inputs = given[:3] if given.mask is None else given[:4]
-    return any(type(x) is not Tensor or x.is_nested or x.layout != torch.strided for x in inputs)
-
-
-def _next_token(key: tuple[Any, ...]) -> Plan | dict[Any, Plan] | None:
+def _decoding_key(key: Key) -> Key | None:
     """In decoding each call has one key more than the last, and its exact route still holds."""
-    q, k, v, mask = key[:4]
-    if not len(q) == len(k) == 4 or q[2] != 1 or k != v or not k[2] % REPLAN_EVERY:
+    q, k, mask, *rest = key
+    if not len(q) == len(k) == 4 or q[2] != 1 or (mask and mask[0][-1:] != k[2:3]):
         return None
-    shorter = (k[0], k[1], k[2] - 1, k[3])
-    if mask:
-        if mask[0][-1:] != k[2:3]:
-            return None
-        mask = ((*mask[0][:-1], shorter[2]), mask[1])
-    entry: Plan | dict[Any, Plan] | None = PLANS.pop((q, shorter, shorter, mask, *key[4:]), None)
-    if entry is None:
-        return None
-    for plan in entry.values() if isinstance(entry, dict) else (entry,):
-        if plan.route.backend in KERNELS and KERNELS[plan.route.backend].lossy:
-            return None
-        plan.row.grow(k[2])
-    PLANS[key] = entry
-    return entry
+    keys = (k[0], k[1], k[3], k[2] // DECODED_TOKENS_PER_PLAN, k[2] > 1, "decoding")
+    return q, keys, mask and (mask[0][:-1], *mask[1:]), *rest
 
 
-def _first_plan(
-    key: tuple[Any, ...] | None, given: Arguments, origin: Origin
-) -> Plan | dict[Any, Plan]:
-    """A plan, or an empty table of plans by circumstances where those could change the route."""
-    foreign = key is None or _is_foreign(given)
-    planner = _planner(given, origin, foreign)
-    open_question = policy.may_use_kernel(planner.call, planner.request)
-    entry: Plan | dict[Any, Plan] = {} if open_question else planner.plan(None)
-    if key is not None and not foreign and has_plain_options(given):
-        if len(PLANS) >= plans.MOST_PLANS:
-            plans.forget()
-        PLANS[key] = entry
-    return entry
+class Router:
+    def __init__(
+        self,
+        home: Home | None = None,
+        hardware: Hardware | None = None,
+        kernels: Iterable[Kernel] | None = None,
+    ) -> None:
+        self.home, self.hardware, self.host = home or Home(), hardware or Hardware(), Host()
+        self.findings = self.home.findings
+        self.kernels = {k.name: k for k in (all_kernels() if kernels is None else kernels)}
+        self.settings_file = SettingsFile(self.home)
+        self.settings: Settings = self.settings_file.read()
+        self.safety = Safety(self.home, self.host, self.invalidate)
+        self.timings = Timings(self.home, self.safety.builds, self.kernels)
+        self.timing_retries, self.timing_lock = retries.Retries(FIRST_TIMING_RETRY_SECONDS), Lock()
+        self.benchmarks = Store(self.home, "benchmarks.json")
+        self.ledger = Ledger(self.invalidate)
+        self.last_run = LastRun(self.home, self.ledger)
+        self.outside_nodes = Scope()
+        self.running = self.outside_nodes  # for threads, which do not inherit their node's context
+        self.invalidate()
+
+    def invalidate(self) -> None:
+        """Drop every plan. Whatever may change a route calls this, and nothing else."""
+        self._plans: dict[Key, Plan] = {}  # those that hold under any circumstances
+        self._conditional_plans: dict[Key, Plan] = {}  # by key and circumstances
+
+    def apply_settings(self) -> None:
+        if (fresh := self.settings_file.read()) != self.settings:
+            self.settings = fresh
+            self.invalidate()
+
+    def begin_prompt(self, prompt_id: str) -> None:
+        self.findings.withdraw("non-finite-inputs")
+        self.findings.withdraw("out-of-memory:")
+        self.apply_settings()
+        self.ledger.begin(prompt_id)
+
+    @property
+    def scope(self) -> Scope:
+        return INSIDE_NODE.get() or self.running
+
+    def run(self, call: Call, origin: Origin) -> Tensor | None:
+        """The result, or None where the caller is to run the host's own function."""
+        if _autocasting():
+            call = under_autocast(call)
+        plan = self.plan_for(call, origin)
+        plan.count.count += 1
+        run = plan.run
+        return run and run(call)
+
+    def plan_for(self, call: Call, origin: Origin) -> Plan:
+        q, k, mask = call.q, call.k, call.mask
+        scope = INSIDE_NODE.get() or self.running
+        choice = CHOSEN.get() or scope.choice
+        if type(q) is type(k) is type(call.v) is Tensor:
+            try:
+                key = (
+                    q.shape,
+                    k.shape,
+                    mask is not NO_MASK and mask.key(),
+                    q.dtype,
+                    q.device,
+                    call.dropout_p,
+                    call.scale,
+                    call.gqa,
+                    scope,
+                    choice,
+                    origin,
+                )
+                plan = self._plans.get(key)
+            except (AttributeError, RuntimeError, TypeError):
+                pass  # a mask that is no tensor, a nested tensor, or an unhashable option
+            else:
+                return plan or self._conditional_plan(call, key)
+        return self._planner(describe_foreign(call), scope, choice, origin).plan(call)
+
+    def _conditional_plan(self, call: Call, key: Key) -> Plan:
+        plans, conditional = self._plans, self._conditional_plans  # planning may invalidate them
+        bias, decoding = call.mask.tensor, _decoding_key(key)
+        if decoding and (plan := plans.get(decoding)):
+            plan.count.note_keys(key[1][2])
+            return plan
+        *_, scope, choice, origin = key
+        if (bias is not None and type(bias) is not Tensor) or call.v.is_nested:
+            return self._planner(describe_foreign(call), scope, choice, origin).plan(call)
+        found = circumstances_of(call, direct=not origin.hosted)
+        plan = conditional.get((decoding or key, found)) or (
+            conditional.get((key, found)) if decoding else None
+        )
+        if plan and not (plan.retry_at and retries.has_come(plan.retry_at)):
+            if decoding:
+                plan.count.note_keys(key[1][2])
+            return plan
+        signature = under(self._describe(call), found)
+        plan = self._planner(signature, scope, choice, origin).plan(call)
+        if len(plans) + len(conditional) >= MOST_PLANS:
+            self.invalidate()
+        elif has_plain_options(call) and has_plain_tensors(call):
+            kernel = self.kernels.get(plan.route.backend)
+            shared = decoding if decoding and not (kernel and kernel.lossy) else key
+            if found or not _holds_always(plan, signature):
+                conditional[shared, found] = plan
+            else:
+                plans[shared] = plan
+        return plan
+
+    def _describe(self, call: Call) -> Signature:
+        if has_plain_tensors(call):
+            return self.hardware.signature_of(call)
+        return describe_foreign(call)
+
+    def _planner(
+        self, signature: Signature, scope: Scope, choice: Choice | None, origin: Origin
+    ) -> Planner:
+        request = request_for(choice, origin, self.host, self.settings)
+        if choice and not choice.recorded:
+            return Planner(self, scope, request, signature, lambda _: Count())
+        return Planner(self, scope, request, signature, partial(self.ledger.row, scope, signature))
+
+    def explain(self, call: Call) -> Route:
+        call, scope = under_autocast(call), self.scope
+        found = circumstances_of(call, direct=True) if has_plain_tensors(call) else ()
+        signature = under(self._describe(call), found)
+        return self._planner(signature, scope, CHOSEN.get() or scope.choice, DIRECT).explain(call)
 
 
-def lookup(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    dropout_p: float,
-    causal: bool,
-    scale: float | None,
-    gqa: bool,
-    origin: Origin,
-) -> Plan:
-    key = entry = None
-    if type(q) is type(k) is type(v) is Tensor and (mask is None or type(mask) is Tensor):
-        where = scope.locate()
-        try:
-            key = (
-                q.shape,
-                k.shape,
-                v.shape,
-                mask is not None and (mask.shape, mask.dtype),
-                where,
-                CHOSEN.get() or where.choice,
-                origin,
-                q.dtype,
-                k.dtype,
-                v.dtype,
-                q.device,
-                dropout_p,
-                causal,
-                scale,
-                gqa,
-            )
-            entry = PLANS.get(key) or (None if causal else _next_token(key))
-        except (RuntimeError, TypeError):  # nested tensors have no shape; an option is unhashable
-            key = None
-    if entry is None:
-        entry = _first_plan(key, Arguments(q, k, v, mask, dropout_p, causal, scale, gqa), origin)
-    if isinstance(entry, Plan):
-        return entry
-    found = circumstances(q, k, v, mask, causal, not origin.hosted)
-    plan = entry.get(found)
-    if plan is None:
-        given = Arguments(q, k, v, mask, dropout_p, causal, scale, gqa)
-        plan = entry[found] = _planner(given, origin, False, found).plan(given)
-    return plan
-
-
-def dispatch(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    dropout_p: float,
-    causal: bool,
-    scale: float | None,
-    gqa: bool,
-    origin: Origin,
-) -> Tensor | None:
-    """The result, or None where the caller is to run the host's own function."""
-    if is_dynamo_compiling():
-        return compiled.trace(q, k, v, mask, dropout_p, causal, scale, gqa, origin)
-    if _autocasting() and not _is_foreign(Arguments(q, k, v, mask)):
-        q, k, v, mask = autocast_inputs(q, k, v, mask)
-    plan = lookup(q, k, v, mask, dropout_p, causal, scale, gqa, origin)
-    plan.row.count += 1
-    run = plan.run
-    return run and run(q, k, v, mask, dropout_p, causal, scale, gqa)
-
-
-def nested(marker: Choice, function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
-    """Run someone else's attention function. Hooks below it neither reroute nor record the call."""
-    if is_dynamo_compiling():
-        return function(*args, **kwargs)
-    token = CHOSEN.set(marker)
-    try:
-        return function(*args, **kwargs)
-    finally:
-        CHOSEN.reset(token)
-
-
-def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    """torch's scaled_dot_product_attention, on the backend that is right for the call."""
-    out = dispatch(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, DIRECT)
-    if out is None:
-        return plain(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    return out
-
-
-def explain(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Route:
-    """The route that attention() would take. Nothing is computed, timed or recorded."""
-    given = Arguments(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    if _is_foreign(given):
-        return _planner(given, DIRECT, True).explain()
-    inputs = autocast_inputs(query, key, value, attn_mask)
-    found = circumstances(*inputs, is_causal, True)
-    return _planner(Arguments(*inputs, *given[4:]), DIRECT, False, found).explain()
-
-
-compiled.register(dispatch)
+def _holds_always(plan: Plan, signature: Signature) -> bool:
+    """Circumstances only ever take a call away from a kernel, and torch takes it under any."""
+    if plan.retry_at or plan.route.unmasked or plan.route.backend not in ("sdpa", "comfy"):
+        return False
+    return plan.run is None or not sdpa.reshapes(signature)

@@ -1,142 +1,153 @@
-"""`fastest`: times the eligible backends on a class of shape, once, and stores the result."""
+"""Times contenders on a random sample that is shaped like part of a call."""
 
 from __future__ import annotations
 
 import statistics
-import threading
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from ...kernels.base import Kernel
-from ...kernels.layout import unbroadcast
-from ...kernels.registry import KERNELS
+from ...kernels.call import Bias, Call, Runner
+from ...kernels.layout import empty_output
 from ...kernels.signature import Signature
+from ...kernels.slicing import part_of
 from ..calls import timing
-from ..calls.describe import Arguments, describe
-from ..calls.errors import RestartNeeded, is_out_of_memory, is_sticky
-from ..guards import demotions
-from ..guards import fingerprint as identity
-from ..guards.guard import sampled_error
-from ..system.findings import brief, log
-from ..system.host import HOST, is_cancellation
-from ..system.storage import Cache
+from ..calls.errors import is_out_of_memory
+from ..guards.sampled_check import SampledCheck
+from ..guards.watch import SHARE_CHECKED
+from ..system.host import Host, is_cancellation
 
-TIMINGS = Cache("tuning.json")
-UNMASKED = "unmasked"  # not a backend: remove the mask, then take the fastest for what is left
-MOST_FLOPS = 6e12  # larger calls are timed on some of their heads
-TIME_LIMIT = 5.0  # seconds of timing after which no further round starts
+# A sample this large fills every processor many times over, so it ranks kernels as the call would.
+FLOPS_PER_PROCESSOR = 4.5e10
+FEWEST_ROWS = 16384
+BYTES_PER_QUERY_BYTE = 9  # the sample, a result, and the hungriest kernel's scratch
+MOST_SHRINKS = 3
+TIME_LIMIT = 3.0  # seconds of timing after which no further round starts
 ROUNDS = 5
-BATCH_SECONDS = 0.005
-HOPELESS = 1.5
-TIE = 1.02
-GUARD_MS = 0.005  # what the guard adds to a call beyond the part that is timed
-
-Timings = dict[str, float | None]  # milliseconds; None for a backend that failed or was too lossy
-Runner = Callable[[Arguments], Tensor]
-_lock = threading.RLock()  # two tunings at once would time each other
+BATCH_SECONDS = 0.004
+HOPELESS = 1.25
 
 
-def key_for(call: Signature, kernels: list[Kernel]) -> str:
-    versions = [(kernel.name, kernel.load()) for kernel in kernels]
-    shape = (*call.shape_class[1:], call.mask_per_query, call.mask_per_head)
-    return identity.digest(identity.machine(call.device), versions, shape)
+@dataclass(frozen=True)
+class Contender:
+    run: Runner
+    is_checked: bool = False  # each layer's sampled checks are part of its cost
 
 
-def stored(key: str) -> Timings | None:
-    entry = TIMINGS.entries().get(key)
-    timings = entry.get("ms") if isinstance(entry, dict) else None
-    if not isinstance(timings, dict) or not isinstance(timings.get("sdpa"), float):
-        return None
-    known = ("sdpa", UNMASKED, *KERNELS)
-    return {
-        name: ms if isinstance(ms, float) else None for name, ms in timings.items() if name in known
-    }
+@dataclass
+class Result:
+    ms: dict[str, float] = field(default_factory=dict)
+    errors: dict[str, Exception] = field(default_factory=dict)
+
+    def starved(self) -> bool:
+        return any(map(is_out_of_memory, self.errors.values()))
 
 
-def quickest(timings: Mapping[str, float | None]) -> str:
-    """Ties go to the more exact backend, and then to torch's own."""
-    times = {
-        name: ms + GUARD_MS * (name != "sdpa") for name, ms in timings.items() if ms is not None
-    }
-
-    def preference(name: str) -> tuple[int, bool, float]:
-        bits = KERNELS[name].bits if name in KERNELS else 16 if name == "sdpa" else 0
-        return -bits, name != "sdpa", times[name]
-
-    best = min(times.values())
-    return min((name for name in times if times[name] <= best * TIE), key=preference)
+def _share_that_fits(call: Call, signature: Signature) -> float:
+    share = FLOPS_PER_PROCESSOR * signature.device.processors / signature.flops
+    if not call.q.is_cuda:
+        return min(1.0, share)
+    # Windows raises no error on a full card, but spills to system memory and spoils the times.
+    device = call.q.device
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    free = torch.cuda.mem_get_info(device)[0] + cached
+    size = max(call.q.numel(), call.k.numel()) * call.q.element_size()
+    return min(1.0, share, free / (size * BYTES_PER_QUERY_BYTE))
 
 
-def bounded(given: Arguments, call: Signature) -> Arguments:
-    """Views of part of the call, small enough to time many times over."""
-    share = MOST_FLOPS / call.flops
-    if share >= 1:
-        return given
-    items = max(1, int(call.batch * share))
-    share *= call.batch / items
-    kv_heads = max(1, min(call.kv_heads, int(call.kv_heads * share)))
-    share *= call.kv_heads / kv_heads
-    heads = kv_heads * call.heads // call.kv_heads
-    rows = call.q_len if call.causal else max(16384, int(call.q_len * share))
-    return given._replace(
-        q=given.q[:items, :heads, :rows],
-        k=given.k[:items, :kv_heads],
-        v=given.v[:items, :kv_heads],
-        mask=None if given.mask is None else unbroadcast(given.mask)[:items, :heads, :rows],
-    )
+def part_for_timing(call: Call, signature: Signature, share: float) -> Call:
+    """Views of about that share of the call: fewer items, then fewer heads, then fewer rows."""
+    items = max(1, int(signature.batch * share))
+    share *= signature.batch / items
+    kv_heads = max(1, min(signature.kv_heads, int(signature.kv_heads * share)))
+    share *= signature.kv_heads / kv_heads
+    part = part_of(call, slice(0, items), slice(0, kv_heads))
+    if signature.causal:
+        return part
+    rows, bias = max(FEWEST_ROWS, int(signature.q_len * share)), part.mask.tensor
+    mask = part.mask if bias is None else Bias(bias[:, :, :rows])
+    return part.replace(q=part.q[:, :, :rows], mask=mask)
 
 
-def _accurate(name: str, runner: Runner, sample: Arguments) -> bool:
-    """Also the warm-up: compiling and planning happen here."""
-    out = runner(sample)
-    kernel = KERNELS.get(name)
-    return kernel is None or sampled_error(out, describe(sample), sample) <= kernel.tolerance
+def _with_random_inputs(call: Call) -> Call:
+    """The user's values could hold a NaN, or defeat a kernel, and neither says how quick it is."""
+    generator = torch.Generator(call.q.device).manual_seed(0)
+
+    def like(tensor: Tensor) -> Tensor:
+        return empty_output(tensor).normal_(generator=generator)
+
+    return call.replace(q=like(call.q), k=like(call.k), v=like(call.v))
 
 
-def _race(runs: dict[str, Callable[[], object]], device: torch.device) -> dict[str, float]:
-    deadline = time.monotonic() + TIME_LIMIT
-    seen = {name: [timing.seconds_per_call(run, device, 1)] for name, run in runs.items()}
-    racing = list(runs)
-    for round_ in range(ROUNDS):
-        if time.monotonic() > deadline or (round_ and len(racing) == 1):
-            break
-        for name in racing:
-            HOST.raise_if_cancelled()
-            repeats = timing.repeats_for(min(seen[name]), BATCH_SECONDS)
-            seen[name].append(timing.seconds_per_call(runs[name], device, repeats))
-        best = min(min(seen[name]) for name in racing)
-        racing = [name for name in racing if min(seen[name]) <= best * HOPELESS]
-    return {name: statistics.median(times[1:] or times) * 1e3 for name, times in seen.items()}
+class Race:
+    def __init__(
+        self, host: Host, signature: Signature, contenders: Mapping[str, Contender]
+    ) -> None:
+        self.host, self.signature, self.contenders = host, signature, contenders
 
+    def run(self, call: Call) -> Result:
+        """Raises only a cancellation. Out of memory, it tries again on a smaller sample."""
+        share = _share_that_fits(call, self.signature)
+        timing.wait_for(call.q.device)
+        try:
+            for _ in range(MOST_SHRINKS + 1):
+                self.result = Result()
+                self._attempt("sdpa", partial(self._on_sample, call, share))
+                if not self.result.starved():
+                    break
+                share /= 3
+            return self.result
+        finally:
+            self.host.show_progress("")
 
-def tune(
-    key: str, call: Signature, sample: Arguments, runners: dict[str, Runner], complete: bool
-) -> Timings:
-    """`complete` is false where a backend is left out for a passing reason; that is not stored."""
-    with _lock:
-        if known := stored(key):
-            return known
-        passed: dict[str, Callable[[], object]] = {}
-        for number, (name, runner) in enumerate(runners.items(), 1):
-            HOST.raise_if_cancelled()
-            HOST.show_progress(f"Timing {name} ({number} of {len(runners)}) on {call}")
-            try:
-                if _accurate(name, runner, sample):
-                    passed[name] = partial(runner, sample)
-            except Exception as error:
-                if name == "sdpa" or is_cancellation(error):
-                    raise
-                if is_sticky(error) and name in KERNELS:
-                    raise RestartNeeded(
-                        demotions.remember_crash(KERNELS[name], call, error)
-                    ) from error
-                complete = complete and not is_out_of_memory(error)
-                log.debug("Attention Router: %s failed on %s: %s", name, call, brief(error))
-        timings: Timings = {**dict.fromkeys(runners), **_race(passed, sample.q.device)}
-        TIMINGS.put(key, {"gpu": call.device.name, "call": str(call), "ms": timings}, keep=complete)
-        log.info("Attention Router: %s is fastest on %s", quickest(timings), call)
-        return timings
+    def _attempt(self, name: str, action: Callable[[], float | None]) -> float | None:
+        self.host.raise_if_cancelled()
+        try:
+            return action()
+        except Exception as error:
+            if is_cancellation(error):
+                raise
+            # Its traceback would keep the sample and the kernel's scratch memory.
+            self.result.errors.setdefault(name, error.with_traceback(None))
+            return None
+
+    def _on_sample(self, call: Call, share: float) -> None:
+        sample = _with_random_inputs(part_for_timing(call, self.signature, share))
+        runs = {name: partial(each.run, sample) for name, each in self.contenders.items()}
+        for number, (name, run) in enumerate(runs.items(), 1):
+            text = f"Timing {name} ({number} of {len(runs)}) on {self.signature}, once for this GPU"
+            self.host.show_progress(text)
+            self._seconds(name, run, sample, 1)  # compiling and setting up happen here
+        sound = {name: run for name, run in runs.items() if name not in self.result.errors}
+        seconds = self._in_turns(sound, sample)
+        if checked := [name for name in seconds if self.contenders[name].is_checked]:
+            # A check's time hardly depends on the heads, so the sample bears only its share.
+            check = partial(SampledCheck(self.signature).error, sample.q, sample, 0)
+            once = min(timing.seconds_per_call(check, sample.q.device, 1) for _ in range(3))
+            for name in checked:
+                seconds[name] += once * SHARE_CHECKED * sample.q.numel() / call.q.numel()
+        self.result.ms = {name: value * 1e3 for name, value in seconds.items()}
+
+    def _seconds(self, name: str, run: Callable[[], object], sample: Call, repeats: int) -> float:
+        measure = partial(timing.seconds_per_call, run, sample.q.device, repeats)
+        return self._attempt(name, measure) or float("inf")
+
+    def _in_turns(self, runs: Mapping[str, Callable[[], object]], sample: Call) -> dict[str, float]:
+        deadline = time.monotonic() + TIME_LIMIT
+        seen = {name: [self._seconds(name, run, sample, 1)] for name, run in runs.items()}
+        racing = list(runs)
+        for round_ in range(ROUNDS):
+            racing = [name for name in racing if name not in self.result.errors]
+            if time.monotonic() > deadline or len(racing) < 1 + bool(round_):
+                break
+            for name in racing:
+                repeats = timing.repeats_for(min(seen[name]), BATCH_SECONDS)
+                seen[name].append(self._seconds(name, runs[name], sample, repeats))
+            best = min(min(seen[name]) for name in racing)
+            racing = [name for name in racing if min(seen[name]) <= best * HOPELESS]
+        sound = {name: times for name, times in seen.items() if name not in self.result.errors}
+        return {name: statistics.median(times[1:] or times) for name, times in sound.items()}

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
-from ...kernels.layout import empty_output, unbroadcast
+from ...kernels.call import NO_MASK, Call, Runner
+from ...kernels.layout import Layout, empty_output, laid_out, unbroadcast
 
 HIDING_BIAS = -1e4  # beside a key with bias 0, such a key has weight 0 in fp32
 MOST_ITEMS = 16
@@ -15,12 +14,14 @@ MOST_ITEMS = 16
 Keys = slice | Tensor
 
 
-def visible_keys(mask: Tensor, kv_len: int) -> list[Keys] | None:
+def visible_keys(call: Call) -> list[Keys] | None:
     """The keys to keep for each batch item, or one entry for all. None where the mask does more.
 
     The mask is read on every call: inference tensors have no version to show an edit in place.
     """
-    mask = unbroadcast(mask)
+    if call.mask.tensor is None:
+        return None
+    mask, kv_len = unbroadcast(call.mask.tensor), call.k.shape[2]
     if mask.shape[1] > 1 or mask.shape[2] > 1:
         mask = torch.stack((mask.amin((1, 2)), mask.amax((1, 2))), 1)
     bounds = mask.cpu().reshape(mask.shape[0], -1, mask.shape[-1]).expand(-1, -1, kv_len)
@@ -45,17 +46,15 @@ def visible_keys(mask: Tensor, kv_len: int) -> list[Keys] | None:
     return kept
 
 
-def attend_visible(
-    attend: Callable[[Tensor, Tensor, Tensor], Tensor],
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    kept: list[Keys],
-) -> Tensor:
+def attend_visible(attend: Runner, call: Call, kept: list[Keys], layout: Layout | None) -> Tensor:
+    def on(items: slice, keys: Keys) -> Tensor:
+        k, v = call.k[items][:, :, keys], call.v[items][:, :, keys]
+        return attend(call.replace(q=call.q[items], k=k, v=v, mask=NO_MASK))
+
     if len(kept) == 1:
-        return attend(q, k[:, :, kept[0]], v[:, :, kept[0]])
-    out = empty_output(q)
-    for index, keys in enumerate(kept):
-        item = slice(index, index + 1)
-        out[item] = attend(q[item], k[item][:, :, keys], v[item][:, :, keys])
-    return out
+        out = on(slice(None), kept[0])
+    else:
+        out = empty_output(call.q)
+        for index, keys in enumerate(kept):
+            out[index : index + 1] = on(slice(index, index + 1), keys)
+    return out if layout is None else laid_out(out, call.q, layout)

@@ -10,7 +10,7 @@ from typing import Literal
 log = logging.getLogger("attention_router")
 Severity = Literal["info", "warning", "error"]
 SEVERITIES = ("error", "warning", "info")
-MOST_NOTES = 100
+MOST_FINDINGS = 100
 
 
 @dataclass(frozen=True)
@@ -23,27 +23,29 @@ class Finding:
     detail: str = ""  # the failing tool's own words
 
 
-_notes: dict[str, Finding] = {}
+class Findings:
+    """Those that came up while running. The doctor's are made afresh for each report."""
 
+    def __init__(self) -> None:
+        self._by_id: dict[str, Finding] = {}
 
-def note(finding: Finding) -> None:
-    """Keep a finding for the report, and log it once."""
-    known = finding.id in _notes
-    if not known and len(_notes) >= MOST_NOTES:
-        return
-    _notes[finding.id] = finding
-    if not known and finding.severity != "info":
-        log.warning("Attention Router: %s %s", finding.summary, finding.fix)
+    def note(self, finding: Finding) -> None:
+        """Keep it for the report, and log it once. When full, the least severe makes room."""
+        known = finding.id in self._by_id
+        self._by_id[finding.id] = finding
+        if len(self._by_id) > MOST_FINDINGS:
+            least = max(reversed(self.listed()), key=lambda kept: SEVERITIES.index(kept.severity))
+            self._by_id.pop(least.id, None)
+        if not known and finding.id in self._by_id and finding.severity != "info":
+            log.warning("Attention Router: %s %s", finding.summary, finding.fix)
 
+    def withdraw(self, prefix: str, keep: Collection[str] = ()) -> None:
+        for name in list(self._by_id):
+            if name.startswith(prefix) and name not in keep:
+                self._by_id.pop(name, None)
 
-def withdraw(prefix: str, keep: Collection[str] = ()) -> None:
-    for name in list(_notes):
-        if name.startswith(prefix) and name not in keep:
-            _notes.pop(name, None)
-
-
-def noted() -> list[Finding]:
-    return list(_notes.values())
+    def listed(self) -> list[Finding]:
+        return list(self._by_id.values())
 
 
 def brief(error: BaseException) -> str:

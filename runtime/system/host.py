@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 
 
 def _nothing(*_: object) -> None:
@@ -13,20 +13,17 @@ def _nothing(*_: object) -> None:
 
 @dataclass
 class Host:
-    root: Path | None = None
-    user_folder: Path | None = None
     launch_flag: str | None = None
     launch_backend: str | None = None
+    # How torch's kernels were ranked before the router took cuDNN out.
+    sdpa_order: tuple[str, ...] | None = None  # by ComfyUI's priority list, if it has one
+    had_cudnn: bool = True  # by torch's flag
     raise_if_cancelled: Callable[[], None] = _nothing
     prompt_id: Callable[[], str | None] = _nothing
     show_progress: Callable[[str], None] = _nothing
-
-
-HOST = Host()
-
-
-def reset() -> None:
-    vars(HOST).update(vars(Host()))
+    # Newer ComfyUI records a model's allocations, and one that fails spoils the recording.
+    is_recording: Callable[[], bool] = bool
+    unrecorded: Callable[[], AbstractContextManager[object]] = nullcontext
 
 
 def is_cancellation(error: BaseException) -> bool:

@@ -6,8 +6,9 @@ import os
 import sys
 from pathlib import Path
 
-from .host import HOST
+from .findings import Finding, Findings
 
+HOME_VARIABLE = "ATTENTION_ROUTER_HOME"
 PACK = Path(os.path.abspath(__file__)).parents[2]  # not resolved: custom_nodes may hold a link
 
 
@@ -17,22 +18,29 @@ def unquoted(value: str) -> str:
 
 
 def comfyui_root() -> Path | None:
+    if file := getattr(sys.modules.get("folder_paths"), "__file__", None):
+        return Path(file).parent
     around = PACK.parent.parent
-    return HOST.root or (around if (around / "comfy" / "ops.py").is_file() else None)
+    return around if (around / "comfy" / "ops.py").is_file() else None
 
 
-def home() -> Path:
-    """The folder of settings.json, the caches and captured calls."""
-    chosen = unquoted(os.environ.get("ATTENTION_ROUTER_HOME", ""))
-    if chosen:
-        return Path(chosen).expanduser()
-    root = comfyui_root()
-    if HOST.user_folder:
-        base = HOST.user_folder
-    elif root:
-        base = root / "user"
-    elif sys.platform == "win32":
-        base = Path(os.environ.get("LOCALAPPDATA") or Path.home() / "AppData" / "Local")
-    else:
-        base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return base / "attention-router"
+def _usual_parent() -> Path:
+    if user_folder := getattr(sys.modules.get("folder_paths"), "get_user_directory", None):
+        return Path(user_folder())
+    if root := comfyui_root():
+        return root / "user"
+    if sys.platform == "win32":
+        return Path(os.environ.get("LOCALAPPDATA") or os.path.expanduser("~/AppData/Local"))
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+
+
+def home(findings: Findings) -> Path:
+    """The folder of settings.json, the stored results and captured calls."""
+    usual = _usual_parent() / "attention-router"
+    chosen = unquoted(os.environ.get(HOME_VARIABLE, ""))
+    try:
+        return Path(chosen).expanduser() if chosen else usual
+    except RuntimeError:
+        summary = f"{HOME_VARIABLE} is {chosen!r:.80}, whose ~ names no user. {usual} is used."
+        findings.note(Finding("home-unknown", "warning", summary, "Give the folder's whole path."))
+        return usual

@@ -11,8 +11,9 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,7 @@ WINDOWS_STATUS = {
     0xC0000409: "it aborted",
 }
 _NO_ERROR_DIALOGS = 0x8003
+POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class Outcome:
     ending: str  # completes "the process ..."
     output: str = ""
     answers: list[dict[str, Any]] = field(default_factory=list)
+    timed_out: bool = False
+    killed: bool = False  # from outside, as when the system runs out of memory
 
 
 def describe_exit(code: int) -> str:
@@ -85,9 +89,28 @@ def _kill(child: subprocess.Popen[bytes]) -> None:
         child.wait(5)
 
 
+class Stop(Exception):
+    """Raised by a job's listener to end the job."""
+
+
+def _wait(child: subprocess.Popen[bytes], time_limit: float, progressed: Callable[[], bool]) -> int:
+    deadline = time.monotonic() + time_limit
+    while True:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return child.wait(POLL_SECONDS)
+        if progressed():
+            deadline = time.monotonic() + time_limit
+        elif time.monotonic() > deadline:
+            raise TimeoutError
+
+
 def run_tool(
-    command: Sequence[str | Path], time_limit: float, extra_env: Mapping[str, str] | None = None
+    command: Sequence[str | Path],
+    time_limit: float,
+    extra_env: Mapping[str, str] | None = None,
+    progressed: Callable[[], bool] = bool,
 ) -> Outcome:
+    """The time limit starts anew whenever `progressed` says yes."""
     # A file, not a pipe: a grandchild that keeps a pipe open would outlast the time limit.
     with tempfile.TemporaryFile() as output:
         try:
@@ -102,49 +125,75 @@ def run_tool(
                 )
         except (OSError, ValueError) as error:
             return Outcome(False, f"could not be started ({getattr(error, 'strerror', error)})")
+        code, timed_out = None, False
         try:
-            ending = describe_exit(child.wait(time_limit))
-        except subprocess.TimeoutExpired:
-            ending = f"did not finish within {time_limit:g} seconds"
+            ending = describe_exit(code := _wait(child, time_limit, progressed))
+        except TimeoutError:
+            ending, timed_out = f"did not finish within {time_limit:g} seconds", True
+        except Stop:
+            ending = "was stopped"
         finally:
             if child.poll() is None:
                 _kill(child)
         output.seek(max(0, output.seek(0, os.SEEK_END) - OUTPUT_BYTES))
         text = output.read().decode(errors="replace").replace("\r\n", "\n").strip()
-    return Outcome(child.returncode == 0, ending, text)
+    return Outcome(code == 0, ending, text, timed_out=timed_out, killed=code in (-9, -15))
 
 
 def run_job(
-    name: str, job: Mapping[str, Any], time_limit: float, extra_env: Mapping[str, str] | None = None
+    name: str,
+    job: Mapping[str, Any],
+    time_limit: float,
+    extra_env: Mapping[str, str] | None = None,
+    listener: Callable[[list[dict[str, Any]]], object] = len,
 ) -> Outcome:
-    """Runs one of the pack's jobs in a Python that imports what this one would."""
+    """Runs one of the pack's jobs in a Python that imports what this one would.
+
+    The time limit is for each answer. `listener` is given the new answers, if any, as it runs.
+    """
+    answers: list[dict[str, Any]] = []
     with tempfile.TemporaryDirectory(prefix="ar", ignore_cleanup_errors=True) as folder:
         order = Path(folder, "order.json")
+
+        def read_answers() -> bool:
+            fresh = []
+            with contextlib.suppress(OSError, ValueError):
+                lines = order.with_name("answers").read_text().split("\n")[len(answers) : -1]
+                fresh = [json.loads(line) for line in lines]
+            answers.extend(fresh)
+            listener(fresh)
+            return bool(fresh)
+
         paths = [os.path.abspath(entry) for entry in sys.path]
         order.write_text(json.dumps({"name": name, "job": job, "path": paths, "limit": time_limit}))
         environment = {"ATTENTION_ROUTER": "off", "PYTHONIOENCODING": "utf-8", **(extra_env or {})}
-        outcome = run_tool([sys.executable, PACK, JOB_FLAG, order], time_limit, environment)
-        with contextlib.suppress(OSError, ValueError):
-            for line in order.with_name("answers").read_text().splitlines():
-                outcome.answers.append(json.loads(line))
-    return outcome
+        command: list[str | Path] = [sys.executable, PACK, JOB_FLAG, order]
+        outcome = run_tool(command, time_limit, environment, read_answers)
+        with contextlib.suppress(Stop):
+            read_answers()
+    return replace(outcome, answers=answers)
 
 
-_answers: Path | None = None
+_serving: tuple[Path, float] | None = None  # in a child: its file of answers, and its time limit
+
+
+def _end_if_hung(time_limit: float) -> None:
+    """Should the parent be killed, a hung job must not keep the GPU for ever."""
+    faulthandler.dump_traceback_later(time_limit + 10, exit=True)
 
 
 def answer(content: Mapping[str, Any]) -> None:
     """From inside a job. Answers given before a crash still reach the parent."""
-    assert _answers is not None, "answer() is for child processes"
-    with _answers.open("a") as file:
+    assert _serving is not None, "answer() is for child processes"
+    with _serving[0].open("a") as file:
         file.write(json.dumps(content) + "\n")
+    _end_if_hung(_serving[1])
 
 
 def serve_job(order_file: str) -> None:
-    global _answers
+    global _serving
     order = json.loads(Path(order_file).read_text())
-    _answers = Path(order_file).with_name("answers")
+    _serving = Path(order_file).with_name("answers"), order["limit"]
     sys.path[:] = order["path"]
-    # Should the parent be killed, a hung job must not keep the GPU for ever.
-    faulthandler.dump_traceback_later(order["limit"] + 10, exit=True)
+    _end_if_hung(order["limit"])
     importlib.import_module(_JOBS[order["name"]], __package__).main(order["job"])

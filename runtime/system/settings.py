@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import os
-import threading
+import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
-from . import paths as folders
-from . import plans
-from .findings import Finding, note, withdraw
+from . import paths
+from .findings import Finding
+from .home import Home
 from .names import BACKENDS, PRECISIONS
-from .storage import UnreadableFile, read_object, write_object
+from .storage import UnreadableFile, cause, locked, read_object, write_object
 
+MOST_PROBLEMS = 10
 MOST_BYTES = 64 * 1024
 BACKEND_VARIABLE = "ATTENTION_ROUTER_BACKEND"
 
@@ -64,77 +64,63 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "capture_failures": _switch,
     "capture_max_mb": _whole_number(1, 2048),
 }
-_current: Settings | None = None
-_lock = threading.RLock()
-
-
-def path() -> Path:
-    return folders.home() / "settings.json"
 
 
 def parse(name: str, value: object) -> Any:
     if name not in _PARSERS:
         raise ValueError(f"{name!r:.60} is not a setting; the settings are {', '.join(_PARSERS)}")
     try:
-        return _PARSERS[name](value)
+        return _PARSERS[name](None if isinstance(value, list | dict) else value)
     except ValueError as expected:
-        raise ValueError(f"{name} is {value!r:.60}, but must be {expected}") from None
+        raise ValueError(f"{name} is {reprlib.repr(value)}, but must be {expected}") from None
 
 
-def _read() -> tuple[Settings, list[Finding]]:
-    problems, values = [], {}
-    try:
-        stored = read_object(path(), MOST_BYTES)
-    except UnreadableFile as error:
-        stored = {}
-        summary = f"{path()} was ignored, and the defaults apply: {error}."
-        problems.append(Finding("settings:file", "warning", summary, "Correct or delete the file."))
-    sources = [(str(path()), key.strip().lower(), value) for key, value in stored.items()]
-    if chosen := folders.unquoted(os.environ.get(BACKEND_VARIABLE, "")):
-        sources.append((BACKEND_VARIABLE, "backend", chosen))
-    for source, name, value in sources:
-        if name == "format":
-            continue
+class SettingsFile:
+    def __init__(self, home: Home) -> None:
+        self.path, self._findings = home.folder / "settings.json", home.findings
+
+    def _read(self) -> tuple[Settings, list[Finding]]:
+        problems, values = [], {}
         try:
-            values[name] = parse(name, value)
-        except ValueError as error:
-            summary = f"In {source}, {error}. That entry is ignored."
-            problems.append(
-                Finding(f"settings:{name:.60}", "warning", summary, "Correct the entry.")
-            )
-    return replace(Settings(), **values), problems
-
-
-def refresh() -> Settings:
-    """Read the file again, so that an edit applies without a restart."""
-    global _current
-    with _lock:
-        fresh, problems = _read()
-        withdraw("settings:", keep={problem.id for problem in problems})
-        for problem in problems:
-            note(problem)
-        if fresh != _current:
-            _current = fresh
-            plans.forget()
-        return fresh
-
-
-def current() -> Settings:
-    return _current or refresh()
-
-
-def save(changes: dict[str, object]) -> Settings:
-    """Change these settings and keep every other entry. Raises ValueError with the cause."""
-    parsed = {name: parse(name, value) for name, value in changes.items()}
-    with _lock:
-        try:
-            stored = read_object(path(), MOST_BYTES)
-            kept = {
-                key: value for key, value in stored.items() if key.strip().lower() not in parsed
-            }
-            write_object(path(), {**kept, **parsed})
+            stored = read_object(self.path, MOST_BYTES)
         except UnreadableFile as error:
-            raise ValueError(f"{path()} was left as it is, because {error}") from error
+            stored = {}
+            summary = f"{self.path} was ignored, and the defaults apply: {error}."
+            fix = "Correct or delete the file."
+            problems.append(Finding("settings:file", "warning", summary, fix))
+        sources = [(str(self.path), key.strip().lower(), value) for key, value in stored.items()]
+        if chosen := paths.unquoted(os.environ.get(BACKEND_VARIABLE, "")):
+            sources.append((BACKEND_VARIABLE, "backend", chosen))
+        for source, name, value in sources:
+            try:
+                if name != "format":
+                    values[name] = parse(name, value)
+            except ValueError as error:
+                summary = f"In {source}, {error}. That entry is ignored."
+                fix = "Correct the entry."
+                problems.append(Finding(f"settings:{name:.60}", "warning", summary, fix))
+        if rest := problems[MOST_PROBLEMS:]:
+            summary = f"In {self.path}, {len(rest)} more entries are ignored."
+            problems[MOST_PROBLEMS:] = [Finding("settings:more", "warning", summary)]
+        return replace(Settings(), **values), problems
+
+    def read(self) -> Settings:
+        settings, problems = self._read()
+        self._findings.withdraw("settings:", keep={problem.id for problem in problems})
+        for problem in problems:
+            self._findings.note(problem)
+        return settings
+
+    def save(self, changes: dict[str, object]) -> Settings:
+        """Change these settings and keep every other entry. Raises ValueError with the cause."""
+        parsed = {name: parse(name, value) for name, value in changes.items()}
+        try:
+            with locked(self.path.parent):
+                stored = read_object(self.path, MOST_BYTES).items()
+                kept = {key: value for key, value in stored if key.strip().lower() not in parsed}
+                write_object(self.path, {**kept, **parsed}, MOST_BYTES)
+        except UnreadableFile as error:
+            raise ValueError(f"{self.path} was left as it is, because {error}") from error
         except OSError as error:
-            raise ValueError(f"{path()} cannot be written ({error.strerror})") from error
-        return refresh()
+            raise ValueError(f"{self.path} cannot be written ({cause(error)})") from error
+        return self.read()

@@ -6,17 +6,16 @@ import contextlib
 import json
 import os
 import re
-import threading
+import time
 import uuid
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
-
-from . import paths as folders
-from .findings import Finding, note
+from typing import Any, TypeVar
 
 FORMAT = 1
-CACHE_BYTES = 4 * 2**20
-CACHE_ENTRIES = 4000
+LOCK_SECONDS = 10.0
+ABANDONED_SECONDS = 60.0  # a draft this old belongs to a process that was killed
+_DRAFT = re.compile(r"\..+\.(json|safetensors)\.[0-9a-f]{8}")
 _STRING_OR_LITERAL = re.compile(r'"(?:[^"\\]|\\.)*"?|\b(true|false|null)\b', re.IGNORECASE)
 
 
@@ -28,15 +27,32 @@ class NewerFormat(UnreadableFile):
     pass
 
 
+class CannotOpen(UnreadableFile):
+    pass
+
+
+Result = TypeVar("Result")
+
+
+def _patiently(action: Callable[[], Result]) -> Result:
+    """Windows refuses a file for as long as another process, or a virus scanner, has it open."""
+    for wait in (0.01, 0.05, 0.2):
+        try:
+            return action()
+        except PermissionError:
+            time.sleep(wait)
+    return action()
+
+
 def read_object(path: Path, most_bytes: int) -> dict[str, Any]:
     """The file's JSON object; empty where the file is missing or blank."""
     try:
-        with path.open("rb") as file:
+        with _patiently(lambda: path.open("rb")) as file:
             raw = file.read(most_bytes + 1)
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except OSError as error:
-        raise UnreadableFile(f"it cannot be opened ({error.strerror})") from error
+        raise CannotOpen(f"it cannot be opened ({error.strerror})") from error
     if len(raw) > most_bytes:
         raise UnreadableFile(f"it is larger than the limit of {most_bytes // 1024} KiB")
     try:
@@ -56,85 +72,54 @@ def read_object(path: Path, most_bytes: int) -> dict[str, Any]:
     return content
 
 
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Held from reading a file to replacing it, since ComfyUIs may share the folder."""
+    from filelock import FileLock  # the doctor only reads, and must run without it
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(NotImplementedError):  # some network drives have no locks
+            stack.enter_context(FileLock(folder / ".lock", timeout=LOCK_SECONDS))
+        yield
+
+
+def _remove_abandoned_drafts(folder: Path) -> None:
+    for path in folder.iterdir():
+        with contextlib.suppress(OSError):
+            if (
+                _DRAFT.fullmatch(path.name)
+                and time.time() - path.stat().st_mtime > ABANDONED_SECONDS
+            ):
+                path.unlink()
+
+
 def write_atomically(path: Path, content: bytes) -> None:
+    path = Path(os.path.realpath(path))  # a link stays a link
     path.parent.mkdir(parents=True, exist_ok=True)
+    _remove_abandoned_drafts(path.parent)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
     try:
         with draft.open("xb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        os.replace(draft, path)
+        _patiently(lambda: os.replace(draft, path))
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
 
 
-def write_object(path: Path, content: dict[str, Any]) -> None:
-    text = json.dumps({"format": FORMAT, **content}, indent=2, ensure_ascii=False)
-    write_atomically(path, f"{text}\n".encode(errors="backslashreplace"))
+def write_object(path: Path, content: dict[str, Any], most_bytes: int) -> None:
+    """Raises UnreadableFile, and writes nothing, where the result could not be read back."""
+    for indent in (2, None):
+        with contextlib.suppress(RecursionError):
+            text = json.dumps({"format": FORMAT, **content}, indent=indent, ensure_ascii=False)
+            raw = f"{text}\n".encode(errors="backslashreplace")
+            if len(raw) <= most_bytes:
+                return write_atomically(path, raw)
+    raise UnreadableFile(f"it would grow past the limit of {most_bytes // 1024} KiB")
 
 
-class Cache:
-    """Results that can be made again. They stay in memory where the folder is read-only."""
-
-    read_only = False  # the doctor changes nothing
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self._entries: dict[str, Any] | None = None
-        self._lock = threading.RLock()
-
-    @property
-    def path(self) -> Path:
-        return folders.home() / self.name
-
-    def _on_disk(self) -> dict[str, Any] | None:
-        """None where the file belongs to a newer release and must stay as it is."""
-        try:
-            entries = read_object(self.path, CACHE_BYTES).get("entries", {})
-            if not isinstance(entries, dict):
-                raise UnreadableFile('its "entries" is not an object')
-        except UnreadableFile as error:
-            summary = f"{self.path} was ignored: {error}. Its results are measured again."
-            note(Finding(f"cache-unreadable:{self.name}", "info", summary))
-            return None if isinstance(error, NewerFormat) else {}
-        return entries
-
-    def entries(self) -> dict[str, Any]:
-        with self._lock:
-            if self._entries is None:
-                self._entries = self._on_disk() or {}
-            return self._entries
-
-    def put(self, key: str, value: object, keep: bool = True) -> None:
-        with self._lock:
-            entries = self.entries()
-            entries[key] = value
-            if len(entries) > CACHE_ENTRIES:
-                del entries[next(iter(entries))]
-            if keep and (stored := self._on_disk()) is not None:
-                # Read again first: another ComfyUI may share the folder.
-                self._write(dict([*stored.items(), (key, value)][-CACHE_ENTRIES:]))
-
-    def clear(self) -> None:
-        with self._lock:
-            self._entries = {}
-            if os.path.exists(self.path) and self._on_disk() is not None:
-                self._write({})
-
-    def reload(self) -> None:
-        self._entries = None
-
-    def _write(self, entries: dict[str, Any]) -> None:
-        if self.read_only:
-            return
-        try:
-            write_object(self.path, {"entries": entries})
-        except OSError as error:
-            summary = (
-                f"{self.path.parent} cannot be written ({error.strerror}), so self-tests "
-                "and timings are repeated after each start."
-            )
-            fix = "Set ATTENTION_ROUTER_HOME to a folder that you can write to."
-            note(Finding("home-read-only", "info", summary, fix))
+def cause(error: OSError) -> str:
+    return error.strerror or "another process holds its lock"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -10,23 +11,20 @@ from typing import Any
 
 import torch
 
-from ...kernels.registry import KERNELS
+from ...kernels.call import Call
 from ...kernels.signature import Signature
 from ..calls import reference, timing
-from ..calls.describe import Arguments, describe, describe_device
 from ..calls.errors import is_out_of_memory
 from ..calls.samples import TYPICAL, Shape, random_call
 from ..calls.scope import DIRECT, Choice, Scope
-from ..guards import fingerprint as identity
-from ..guards import verdicts as backends
-from ..routing import ledger, policy
+from ..guards.fingerprint import digest
+from ..routing.ledger import Count, Row
 from ..routing.planner import Planner
-from ..system import settings
+from ..routing.request import Route, request_for
+from ..routing.router import Router
+from ..routing.timings import sound_times
 from ..system.findings import Finding
-from ..system.host import HOST
-from ..system.storage import Cache
 
-RESULTS = Cache("benchmarks.json")
 BATCH_SECONDS = 0.02
 SECONDS_PER_BACKEND = 1.0
 CLEARLY_QUICKER = 1.15
@@ -35,131 +33,112 @@ CPU_TOKENS = 256
 Result = dict[str, Any]  # backend, ms, error, scratch_mib, note
 
 
-def built_in(device: torch.device) -> list[Shape]:
-    """At full size these would take hours on a CPU."""
+def _sized_for(device: torch.device, shape: Shape) -> Shape:
+    """At full size a shape could take hours on a CPU."""
     if device.type == "cuda":
-        return list(TYPICAL)
-    return [
-        replace(s, q_len=min(s.q_len, CPU_TOKENS), kv_len=min(s.kv_len, CPU_TOKENS))
-        for s in TYPICAL
-    ]
+        return shape
+    return replace(shape, q_len=min(shape.q_len, CPU_TOKENS), kv_len=min(shape.kv_len, CPU_TOKENS))
 
 
-def _result(name: str, note: str) -> Result:
+def built_in(device: torch.device) -> list[Shape]:
+    return [_sized_for(device, shape) for shape in TYPICAL]
+
+
+def _unmeasured(name: str, note: str) -> Result:
     return {"backend": name, "ms": None, "error": None, "scratch_mib": None, "note": note}
 
 
-def _measure(name: str, given: Arguments) -> Result:
-    request = policy.request_for(Choice(name, "the benchmark"), DIRECT)
-    faults: list[str] = []
-    planner = Planner(Scope(), request, describe(given), recorded=False, on_fault=faults.append)
-    plan, device = planner.plan(given), given.q.device
-    if plan.run is None or (name != "fastest" and plan.route.backend != name):
-        return _result(
-            name, "; ".join(text.removeprefix(f"{name}: ") for text in plan.route.reasons)
-        )
-    run = partial(plan.run, *given)
-    error = reference.error_against_float64(run(), given)
+def _seconds(run: Callable[[], object], device: torch.device) -> float:
     once = timing.seconds_per_call(run, device, 1)
-    repeats, batches = (
-        timing.repeats_for(once, BATCH_SECONDS),
-        min(5, int(SECONDS_PER_BACKEND / once)),
-    )
-    seconds = statistics.median(
-        [timing.seconds_per_call(run, device, repeats) for _ in range(batches)] or [once]
-    )
-    scratch = timing.scratch_mib(run, device)
-    if faults:
-        return _result(name, faults[0])
-    note = f"runs {plan.route.backend}" if name == "fastest" else ""
-    return {
-        "backend": name,
-        "ms": seconds * 1e3,
-        "error": error,
-        "scratch_mib": scratch,
-        "note": note,
-    }
+    repeats, batches = timing.repeats_for(once, BATCH_SECONDS), int(SECONDS_PER_BACKEND / once)
+    times = [timing.seconds_per_call(run, device, repeats) for _ in range(min(5, batches))]
+    return statistics.median(times or [once])
 
 
-def contestants(device: torch.device) -> list[str]:
-    described = describe_device(device)
-    kernels = [kernel for kernel in KERNELS.values() if backends.testable(kernel, described)]
-    backends.start_self_tests(kernels, described)
-    return ["sdpa", *(kernel.name for kernel in kernels)]
+def _measure(router: Router, name: str, call: Call) -> Result:
+    routes: list[Route] = []
+
+    def record(route: Route) -> Count:
+        routes.append(route)
+        return Count()
+
+    request = request_for(Choice(name, "the benchmark"), DIRECT, router.host, router.settings)
+    plan = Planner(router, Scope(), request, router.hardware.signature_of(call), record).plan(call)
+    if plan.run and name in ("fastest", plan.route.backend):
+        run = partial(plan.run, call)
+        error = reference.error_against_float64(run(), call)
+        ms, scratch = _seconds(run, call.q.device) * 1e3, timing.scratch_mib(run, call.q.device)
+        if all(route.backend == plan.route.backend for route in routes):
+            note = f"runs {plan.route.backend}" if name == "fastest" else ""
+            return {"backend": name, "ms": ms, "error": error, "scratch_mib": scratch, "note": note}
+    reasons = (routes[-1] if routes else plan.route).reasons
+    return _unmeasured(name, "; ".join(text.removeprefix(f"{name}: ") for text in reasons))
 
 
-def measure_call(given: Arguments, names: Sequence[str], tick: Callable[[], None]) -> list[Result]:
-    results = []
-    for name in names:
-        HOST.raise_if_cancelled()
-        try:
-            results.append(_measure(name, given))
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            results.append(_result(name, "out of memory"))
-        tick()
-    return results
-
-
-def _key(call: Signature) -> str:
-    mask = "mask" if call.mask else call.mask_label  # the benchmark's own masks are additive
-    return identity.digest(identity.machine(call.device), replace(call, mask=mask).shape_class)
+def _key(router: Router, signature: Signature) -> str:
+    mask = "mask" if signature.mask else signature.mask_label  # our own masks are all additive
+    machine = router.safety.builds.machine(signature.device)
+    return digest(machine, replace(signature, mask=mask).shape_class)
 
 
 def _measure_shape(
-    shape: Shape, device: torch.device, names: list[str], tick: Callable[[], None]
+    router: Router, shape: Shape, device: torch.device, names: list[str], tick: Callable[[], None]
 ) -> Result:
-    try:
-        given = random_call(shape, device)
-    except torch.cuda.OutOfMemoryError:
-        return {
-            "name": shape.name,
-            "call": "",
-            "results": [_result(name, "out of memory") for name in names],
-        }
-    call, results = describe(given), measure_call(given, names, tick)
-    RESULTS.put(_key(call), {result["backend"]: result["ms"] for result in results})
-    return {"name": shape.name, "call": str(call), "results": results}
+    call, results = None, []
+    for name in names:
+        router.host.raise_if_cancelled()
+        try:
+            call = call or random_call(shape, device)
+            results.append(_measure(router, name, call))
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            results.append(_unmeasured(name, "out of memory"))
+        tick()
+    if call is None:
+        return {"name": shape.name, "call": "", "results": results}
+    signature = router.hardware.signature_of(call)
+    router.benchmarks.put(_key(router, signature), {r["backend"]: r["ms"] for r in results})
+    return {"name": shape.name, "call": str(signature), "results": results}
 
 
 def run(
-    shapes: Sequence[Shape], device: torch.device, progress: Callable[[int, int], None]
+    router: Router,
+    shapes: Sequence[Shape],
+    device: torch.device,
+    progress: Callable[[int, int], None],
 ) -> dict[str, Any]:
-    names = contestants(device)
-    names += ["fastest"] if len(names) > 1 else []
+    described, verdicts = router.hardware.device(device), router.safety.verdicts
+    kernels = [k for k in router.kernels.values() if verdicts.is_testable(k, described)]
+    verdicts.start(kernels, described)
+    names = ["sdpa", *(kernel.name for kernel in kernels), *(["fastest"] if kernels else [])]
+    shapes = list(dict.fromkeys(_sized_for(device, shape) for shape in shapes))
     total = len(shapes) * len(names)
     steps = iter(range(1, total + 1))
     with torch.inference_mode():
         rows = [
-            _measure_shape(shape, device, names, lambda: progress(next(steps), total))
+            _measure_shape(router, shape, device, names, lambda: progress(next(steps), total))
             for shape in shapes
         ]
-    return {"format": 1, "device": describe_device(device).name or device.type, "shapes": rows}
+    return {"format": 1, "device": described.name or device.type, "shapes": rows}
 
 
-def _times(row: ledger.Row) -> tuple[float, float] | None:
+def _times(router: Router, row: Row) -> tuple[float, float] | None:
     """Milliseconds as the row ran, and on the quickest backend that it may use."""
-    stored = RESULTS.entries().get(_key(row.call))
-    times = (
-        {name: ms for name, ms in stored.items() if isinstance(ms, float)}
-        if isinstance(stored, dict)
-        else {}
-    )
+    times = sound_times(router.benchmarks.entries().get(_key(router, row.signature)))
     if row.route.backend not in times:
         return None
-    bits = 16 if row.route.exact or settings.current().precision == "exact" else 8
-    allowed = [ms for name, ms in times.items() if name in KERNELS and KERNELS[name].bits >= bits]
-    return row.count * times[row.route.backend], row.count * min(
-        [*allowed, times.get("sdpa", float("inf"))]
-    )
+    bits = 16 if row.route.exact or router.settings.precision == "exact" else 8
+    allowed = ["sdpa", *(k.name for k in router.kernels.values() if k.bits >= bits)]
+    best = min((times[name] for name in allowed if name in times), default=math.inf)
+    return row.count * times[row.route.backend], row.count * best
 
 
-def advice(rows: list[ledger.Row]) -> Iterator[Finding]:
-    open_rows = (
-        [row for row in rows if row.route.requested != "fastest"] if RESULTS.entries() else []
-    )
-    pairs = list(filter(None, map(_times, open_rows)))
+def advice(router: Router, rows: list[Row]) -> Iterator[Finding]:
+    if not router.benchmarks.entries():
+        return
+    found = (_times(router, row) for row in rows if row.route.requested != "fastest")
+    pairs = list(filter(None, found))
     ran, best = sum(pair[0] for pair in pairs), sum(pair[1] for pair in pairs)
     if best and ran / best >= CLEARLY_QUICKER:
         summary = (

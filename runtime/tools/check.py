@@ -7,35 +7,34 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ...kernels.base import EXACT_TOLERANCE
-from ...kernels.registry import KERNELS
+from ...kernels.call import Bias, Call
+from ...kernels.contract import EXACT_TOLERANCE
 from ..calls import reference
-from ..calls.describe import Arguments
 from ..calls.samples import Shape, random_call
 from ..calls.scope import use
-from ..routing import ledger
+from ..routing.router import Router
 from ..system.findings import brief
 
 BASE = Shape("", 1, 2, 2, 1024, 1024, 128)
 SHORT = replace(BASE, heads=1, kv_heads=1, q_len=16, kv_len=16)
 
 
-def _unchanged(call: Arguments) -> Arguments:
+def _unchanged(call: Call) -> Call:
     return call
 
 
-def _hide_large_keys(call: Arguments) -> Arguments:
+def _hide_large_keys(call: Call) -> Call:
     call.k[:, :, 512:] *= 8
-    return call._replace(mask=torch.arange(1024, device=call.q.device)[None] < 512)
+    return call.replace(mask=Bias(torch.arange(1024, device=call.q.device)[None] < 512))
 
 
-def _zero_channel(call: Arguments) -> Arguments:
+def _zero_channel(call: Call) -> Call:
     call.v[..., 5] = 0
     return call
 
 
-def _zero_item(call: Arguments) -> Arguments:
-    for tensor in call[:3]:
+def _zero_item(call: Call) -> Call:
+    for tensor in call.qkv:
         tensor[1] = 0
     return call
 
@@ -44,10 +43,10 @@ def _zero_item(call: Arguments) -> Arguments:
 class Case:
     name: str
     shape: Shape
-    alter: Callable[[Arguments], Arguments] = _unchanged
+    alter: Callable[[Call], Call] = _unchanged
     backend: str = "sage"
 
-    def call(self, device: torch.device | str) -> Arguments:
+    def call(self, device: torch.device | str) -> Call:
         return self.alter(random_call(self.shape, device))
 
 
@@ -68,20 +67,20 @@ CASES = (
         for dtype in ("float16", "bfloat16")
     ),
     Case("half the keys masked", BASE, _hide_large_keys),
-    Case("scale 1.0", BASE, lambda call: call._replace(scale=1.0)),
-    Case("K aliases Q", BASE, lambda call: call._replace(k=call.q.add_(1))),
+    Case("scale 1.0", BASE, lambda call: call.replace(scale=1.0)),
+    Case("K aliases Q", BASE, lambda call: call.replace(k=call.q.add_(1))),
     *(Case(f"{keys} keys", replace(BASE, kv_len=keys)) for keys in (77, 257)),
     Case("a V channel of zeros", replace(BASE, heads=3, kv_heads=3), _zero_channel),
     Case("a batch item of zeros", replace(BASE, batch=2), _zero_item),
     Case(
         "V near 1e5",
         replace(BASE, dtype="bfloat16"),
-        lambda call: call._replace(v=call.v * 1e5),
+        lambda call: call.replace(v=call.v * 1e5),
     ),
     Case(
         "a large offset on every key",
         replace(BASE, heads=4, kv_heads=4),
-        lambda call: call._replace(k=call.k + 30),
+        lambda call: call.replace(k=call.k + 30),
     ),
     Case("a batch of 65,536", Shape("", 65536, 1, 1, 4, 4, 64)),
 )
@@ -96,35 +95,35 @@ class Outcome:
 
 
 def _fault(
-    call: Arguments, before: list[torch.Tensor], out: torch.Tensor, error: float, backend: str
+    call: Call, before: list[torch.Tensor], out: torch.Tensor, error: float, tolerance: float
 ) -> str:
-    tolerance = KERNELS[backend].tolerance if backend in KERNELS else EXACT_TOLERANCE
     if not out.isfinite().all():
         return "the result is not finite"
-    if not all(map(torch.equal, call[:3], before)):
+    if not all(map(torch.equal, call.qkv, before)):
         return "an input was altered"
     return "" if error <= tolerance else f"the error is over {tolerance}"
 
 
-def run_case(case: Case, device: torch.device | str) -> Outcome:
+def run_case(router: Router, case: Case, device: torch.device | str) -> Outcome:
     """Through torch's own name for SDPA, as a pack would call it."""
     call = case.call(device)
-    before = [tensor.clone() for tensor in call[:3]]
-    ledger.clear()
+    before = [tensor.clone() for tensor in call.qkv]
+    router.ledger.begin(None)
     try:
         with use(case.backend):
             out = torch.nn.functional.scaled_dot_product_attention(
-                *call[:6], scale=call.scale, enable_gqa=call.gqa
+                *call.qkv, call.mask.tensor, scale=call.scale, enable_gqa=call.gqa
             )
     except Exception as error:
         return Outcome(case.name, "none", float("nan"), f"it raised {brief(error)}")
-    rows = ledger.current().rows()
+    rows = router.ledger.current.rows()
     if not rows:
         return Outcome(case.name, "none", float("nan"), "the call did not reach the router")
     route, missed = rows[-1].route, reference.error_against_float64(out, call)
-    fault = _fault(call, before, out, missed, route.backend)
+    kernel = router.kernels.get(route.backend)
+    fault = _fault(call, before, out, missed, kernel.tolerance if kernel else EXACT_TOLERANCE)
     return Outcome(case.name, f"{route.backend} ({'; '.join(route.reasons)})", missed, fault)
 
 
-def run_all(device: torch.device) -> Iterator[Outcome]:
-    return (run_case(case, device) for case in CASES)
+def run_all(router: Router, device: torch.device) -> Iterator[Outcome]:
+    return (run_case(router, case, device) for case in CASES)

@@ -2,47 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
-
-from torch import Tensor
-
-from ...kernels.backends.sdpa import native_for
-from ...kernels.base import EXACT_TOLERANCE
-from ...kernels.registry import KERNELS
+from ...kernels.backends import sdpa
+from ...kernels.call import Call, Runner
+from ...kernels.contract import EXACT_TOLERANCE
 from ..calls import reference
-from ..calls.describe import Arguments, describe
-from ..calls.scope import DIRECT, Choice
-from ..guards import verdicts as backends
-from ..routing import policy
+from ..calls.scope import Scope
+from ..routing.router import Router
+from ..routing.standings import Standings
 from ..system.findings import brief
 
+ROWS = 512
 
-def _outcome(run: Callable[[], Tensor], call: Arguments, tolerance: float) -> tuple[str, str]:
+
+def _outcome(run: Runner, call: Call, tolerance: float) -> tuple[str, str]:
     try:
-        out = run()
+        out = run(call.with_copied_inputs())
         if not out.isfinite().all():
-            return "", "WRONG: the result holds NaN or infinity"
-        error = reference.error_against_float64(out, call, count=512)
+            if all(tensor.isfinite().all() for tensor in call.qkv):
+                return "", "WRONG: the result holds NaN or infinity"
+            return "", "not judged: the inputs already hold NaN or infinity"
+        error = reference.error_against_float64(out, call, ROWS)
     except Exception as failure:
         return "", f"WRONG: it raised {brief(failure)}"
-    return (
-        f"{error:.1e}",
-        "right" if error <= tolerance else f"WRONG: over its tolerance of {tolerance}",
-    )
+    verdict = "right" if error <= tolerance else f"WRONG: over its tolerance of {tolerance}"
+    return f"{error:.1e}", verdict
 
 
-def on_every_backend(call: Arguments) -> list[tuple[str, str, str]]:
+def on_every_backend(router: Router, call: Call) -> list[tuple[str, str, str]]:
     """Name, error and result of each."""
-    signature = describe(call)
-    backends.start_self_tests(KERNELS.values(), signature.device)
-    rows = [("sdpa", *_outcome(partial(native_for(signature), *call), call, EXACT_TOLERANCE))]
-    for name, kernel in KERNELS.items():
-        request = policy.request_for(Choice(name, "replay"), DIRECT)
-        if reasons := policy.verified_refusals(kernel, signature, request):
+    signature = router.hardware.signature_of(call)
+    router.safety.verdicts.wait_for(router.kernels.values(), signature.device)
+    standings = Standings(router, Scope(), signature, ())
+    rows = [("sdpa", *_outcome(sdpa.prepare(signature), call, EXACT_TOLERANCE))]
+    for name, kernel in router.kernels.items():
+        if reasons := standings[name].refusals:
             rows.append((name, "", f"not run: {'; '.join(reasons)}"))
-            continue
-        q, k, v = (tensor.clone() for tensor in call[:3])
-        run = partial(kernel.run, q, k, v, call.mask, call.causal, call.scale)
-        rows.append((name, *_outcome(run, call, kernel.tolerance)))
+        else:
+            rows.append((name, *_outcome(kernel.prepare(signature), call, kernel.tolerance)))
     return rows

@@ -1,39 +1,46 @@
-import shutil
-
 import pytest
 import torch
-from attention_router.kernels.registry import KERNELS
-from attention_router.runtime.calls import describe as signature
-from attention_router.runtime.guards import verdicts as backends
+from attention_router.runtime.system.home import Home, Store
+from support import calls, skips
 
 
 @pytest.fixture(scope="package", autouse=True)
-def gpu():
+def has_gpu():
     if not torch.cuda.is_available():
-        pytest.skip("there is no NVIDIA GPU")
-    return signature.describe_device(torch.device("cuda", 0))
-
-
-@pytest.fixture(autouse=True)
-def verdicts_from_earlier_tests(home, tmp_path_factory):
-    """A self-test takes seconds, so its result is carried from test to test."""
-    kept = tmp_path_factory.getbasetemp() / "self-tests.json"
-    home.mkdir(exist_ok=True)
-    if kept.exists():
-        shutil.copy(kept, backends.VERDICTS.path)
-    yield
-    if backends.VERDICTS.path.exists():
-        shutil.copy(backends.VERDICTS.path, kept)
+        pytest.skip(skips.NO_GPU)
 
 
 @pytest.fixture
-def working(gpu, router):
+def gpu():
+    return calls.router().hardware.main_device()
+
+
+@pytest.fixture
+def shared_verdicts(tmp_path_factory, worker_id):
+    """A self-test takes seconds, so its result is shared between tests and their processes."""
+    folder = tmp_path_factory.getbasetemp()
+    return Store(Home(folder if worker_id == "master" else folder.parent), "self-tests.json")
+
+
+@pytest.fixture(autouse=True)
+def verdicts_from_earlier_tests(home, shared_verdicts):
+    own = calls.router().safety.verdicts.store
+    for key, entry in shared_verdicts.entries().items():
+        own.put(key, entry)
+    yield
+    for key in own.entries().keys() - shared_verdicts.entries().keys():
+        shared_verdicts.put(key, own.entries()[key])
+
+
+@pytest.fixture
+def working(gpu, public):
     def require(name):
-        if not backends.testable(KERNELS[name], gpu):
+        kernel, verdicts = calls.router().kernels[name], calls.router().safety.verdicts
+        if not verdicts.is_testable(kernel, gpu):
             pytest.skip(f"{name} is not installed, or not for this GPU")
-        verdict = backends.verdict(KERNELS[name], gpu, wait=True)
-        assert verdict.state == "working", verdict.detail
-        return KERNELS[name]
+        verdicts.wait_for([kernel], gpu)
+        assert verdicts.known(kernel, gpu).state == "working", verdicts.known(kernel, gpu).detail
+        return kernel
 
     return require
 

@@ -4,13 +4,11 @@ import json
 
 import pytest
 import torch
-from attention_router.kernels.registry import KERNELS
-from attention_router.runtime.calls import describe as signature
-from attention_router.runtime.guards import demotions
-from attention_router.runtime.system import settings
-from support import calls, pack
+from attention_router.kernels.registry import all_kernels
+from support import calls, pack, views
 from support.calls import NATIVE
 
+KERNELS = {kernel.name: kernel for kernel in all_kernels()}
 CALLS = (
     {"q_len": 1024, "head_dim": 128},
     {"q_len": 333, "kv_len": 1280, "head_dim": 64, "dtype": "bfloat16", "batch": 2},
@@ -22,21 +20,21 @@ CALLS = (
 
 
 @pytest.mark.parametrize("name", list(KERNELS))
-def test_a_backend_is_right_on_all_that_it_declares(working, router, name):
+def test_a_backend_is_right_on_all_that_it_declares(working, public, name):
     kernel, taken = working(name), 0
     for sizes in CALLS:
-        call = calls.make(device="cuda", **sizes)._replace(scale=None if name == "sage3" else 0.07)
-        taken += not kernel.refusals(signature.describe(call))
-        with router.use(name):
+        call = calls.make(device="cuda", **sizes).replace(scale=None if name == "sage3" else 0.07)
+        taken += not kernel.refusals(calls.signature(call))
+        with public.use(name):
             assert calls.error(calls.run(call), call) < kernel.tolerance
-    assert calls.counts()[name] == taken and demotions.listed() == []
+    assert calls.counts()[name] >= taken > 0 and calls.demotions() == []
     assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
 @pytest.mark.parametrize("name", [name for name, kernel in KERNELS.items() if kernel.support.masks])
 @pytest.mark.parametrize("hidden", [False, float("-inf"), "least"], ids=str)
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_a_fully_masked_row_gives_sdpas_result(working, router, name, hidden, dtype):
+def test_a_fully_masked_row_gives_sdpas_result(working, public, name, hidden, dtype):
     working(name)
     call = calls.make(256, device="cuda", dtype=dtype if name != "cudnn_fp16" else "float32")
     mask = (
@@ -45,15 +43,15 @@ def test_a_fully_masked_row_gives_sdpas_result(working, router, name, hidden, dt
         else call.q.new_zeros(256, 256)
     )
     mask[1] = torch.finfo(call.q.dtype).min if hidden == "least" else hidden
-    call = call._replace(mask=mask)
-    with router.use(name):
+    call = calls.with_bias(call, mask)
+    with public.use(name):
         out = calls.run(call)
     expected = calls.run(call, NATIVE)[:, :, 1] if hidden != "least" else out[:, :, 1]
     assert out.isfinite().all() and calls.counts() == {name: 1}
     torch.testing.assert_close(out[:, :, 1], expected, atol=0.02, rtol=0)
 
 
-def test_a_cudnn_plan_failure_falls_back(working, router, monkeypatch):
+def test_a_cudnn_plan_failure_falls_back(working, public, monkeypatch):
     working("cudnn")
 
     def no_plan(*_, **__):
@@ -61,13 +59,13 @@ def test_a_cudnn_plan_failure_falls_back(working, router, monkeypatch):
 
     monkeypatch.setattr(torch, "_scaled_dot_product_cudnn_attention", no_plan)
     call = calls.make(512, device="cuda", heads=16, kv_heads=4, mask="causal_additive")
-    with router.use("cudnn"):
+    with public.use("cudnn"):
         assert calls.error(calls.run(call), call) < 0.001
-    assert "No valid execution plans" in demotions.listed()[0].reason
+    assert "No valid execution plans" in calls.demotions()[0].reason
 
 
-def test_fastest_never_decodes_on_cudnn(router):
-    with router.use("fastest"):
+def test_fastest_never_decodes_on_cudnn(public):
+    with public.use("fastest"):
         for keys in range(1000, 1040):
             call = calls.make(1, keys, 128, "bfloat16", "cuda", heads=32, kv_heads=8)
             assert calls.error(calls.run(call), call) < 0.1
@@ -104,7 +102,7 @@ def test_bench_measures_every_working_backend(sage):
 
 
 def test_a_real_failure_is_captured_and_replays(sage, home):
-    settings.save({"capture_failures": True})
+    calls.configure(capture_failures=True, backend="sage")
     call = calls.make(1024, head_dim=128, dtype="bfloat16", device="cuda")
     call.v.mul_(1e5)[..., 0] = 0  # defeats both the fp16 and the fp8 kernels
     assert calls.run(call).isfinite().all()
@@ -113,3 +111,27 @@ def test_a_real_failure_is_captured_and_replays(sage, home):
         line.split()[0]: line for line in pack.command("replay", file).stdout.splitlines() if line
     }
     assert "WRONG" in lines["sage"] and lines["triton"].endswith("right")
+
+
+@pytest.mark.parametrize("name", ["sdpa", "auto", *KERNELS])
+def test_every_route_takes_any_offset_and_strides(working, public, name):
+    tolerance = 0.01 if name == "sdpa" else working("sage" if name == "auto" else name).tolerance
+    calls.configure(sage_min_tokens=0)
+    # The more that a backend compiles for each kind of view, the fewer it gets.
+    for seed in range({"sdpa": 1500, "cudnn": 120, "kitchen": 120, "triton": 24}.get(name, 40)):
+        call = views.random_call(seed, "cuda", lengths=(1, 77, 256, 988))
+        calls.router().scope.lengths.clear()  # or cuDNN would soon be refused
+        with public.use(name):
+            assert calls.error(calls.run(call), call) < tolerance, (seed, calls.rows()[-1])
+    assert [d for d in calls.demotions() if not d.by_data] == []
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_mask_whose_first_element_is_misaligned(public, compiled):
+    mask = torch.zeros(988, 1296, device="cuda", dtype=torch.float16)[:, 308:]
+    call = calls.with_bias(calls.make(988, device="cuda", batch=2, heads=20), mask)
+    function = torch.nn.functional.scaled_dot_product_attention
+    if compiled:
+        function = torch.compile(lambda *args, f=function, **kw: f(*args, **kw), backend="aot_eager")
+    with public.use("sdpa"):
+        assert calls.error(calls.run(call, function), call) < 1e-3

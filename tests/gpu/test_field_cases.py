@@ -9,11 +9,9 @@ import torch
 import torch.nn.functional as F
 from attention_router.kernels.backends import sage as sage_module
 from attention_router.kernels.backends import sdpa
+from attention_router.runtime import api
 from attention_router.runtime.calls import timing
-from attention_router.runtime.guards import demotions, fault_flags
-from attention_router.runtime.hooks import lifecycle
-from attention_router.runtime.system import settings
-from attention_router.runtime.tools import check as known_cases
+from attention_router.runtime.tools import check
 from support import calls, pack, random_calls
 from support.calls import NATIVE
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -41,33 +39,33 @@ def needs_memory(gib):
         pytest.skip(f"it needs {gib} GiB of free GPU memory")
 
 
-@pytest.mark.parametrize("case", known_cases.CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", check.CASES, ids=lambda case: case.name)
 def test_known_cases_are_right(sage, case):
-    assert known_cases.run_case(case, "cuda").fault == ""
+    assert check.run_case(calls.router(), case, "cuda").fault == ""
 
 
-def test_auto_really_runs_sage_and_a_short_call_only_where_the_build_is_right(sage, router):
+def test_auto_really_runs_sage_and_a_short_call_only_where_the_build_is_right(sage, public):
     call = make(2048, head_dim=128)
     assert 0.005 < calls.error(calls.run(call), call) < 0.06
     assert calls.counts() == {"sage": 1}
-    with router.use("sage"):
-        short = calls.run(make(16, head_dim=128, heads=1), router.explain)
+    with public.use("sage"):
+        short = calls.run(make(16, head_dim=128, heads=1), public.explain)
     assert short.backend == ("sage" if sage_module.installed_build().generation == 2 else "sdpa")
 
 
 def test_a_raw_sageattn_is_taken_back(sage):
     F.scaled_dot_product_attention = sage_module.core().sageattn
-    lifecycle.recheck()
+    api.current().hooks.recheck()
     try:
         for call in (make(16, head_dim=512), make(16, dtype="float32")):
             assert torch.equal(calls.run(call), calls.run(call, NATIVE))
     finally:
-        lifecycle.uninstall()
+        api.uninstall()
         F.scaled_dot_product_attention = NATIVE
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_masked_gqa_never_enters_cudnn_inside_comfyuis_list(router, monkeypatch, dtype):
+def test_masked_gqa_never_enters_cudnn_inside_comfyuis_list(public, monkeypatch, dtype):
     def native_whose_cudnn_fails(*args, **kwargs):
         if torch.backends.cuda.cudnn_sdp_enabled():
             raise RuntimeError("cuDNN Frontend error: No valid execution plans built.")
@@ -79,14 +77,14 @@ def test_masked_gqa_never_enters_cudnn_inside_comfyuis_list(router, monkeypatch,
         assert calls.error(calls.run(call), call) < 0.005
 
 
-def test_masked_gqa_takes_memory_linear_in_length(router):
+def test_masked_gqa_takes_memory_linear_in_length(public):
     call = make(16000, head_dim=128, heads=28, kv_heads=4, mask="causal_additive")
     assert scratch(call) <= 3.1 * call.q.numel() * 2 / MIB
     assert calls.error(calls.run(call), call) < 0.001
 
 
 def test_dropout_is_not_ignored(sage):
-    call, outputs = make(1024)._replace(dropout_p=0.5), []
+    call, outputs = make(1024).replace(dropout_p=0.5), []
     for function in (None, NATIVE):
         torch.manual_seed(0)
         outputs.append(calls.run(call, function))
@@ -100,13 +98,13 @@ def test_a_fault_that_appears_between_checks_is_repaired_in_that_call(sage, faul
         calls.run(call)
     unguarded_was_finite = True
     for size in (1e2, 1e3, 1e4, 1e5):
-        given = call._replace(v=call.v * size)
+        given = call.replace(v=call.v * size)
         if fault == "zero channel":
-            given = call._replace(v=call.v * (torch.arange(128, device="cuda") != 5))
-        unguarded_was_finite &= bool(sage.run(*given[:4], False, None).isfinite().all())
+            given = call.replace(v=call.v * (torch.arange(128, device="cuda") != 5))
+        unguarded_was_finite &= bool(sage.prepare(calls.signature(given))(given).isfinite().all())
         assert calls.error(calls.run(given), given, 2048) < sage.tolerance
-    fault_flags.collect()
-    assert bool(demotions.listed()) != unguarded_was_finite
+    calls.router().safety.fault_flags.collect()
+    assert bool(calls.demotions()) != unguarded_was_finite
 
 
 def test_a_large_offset_on_every_key(sage):
@@ -116,38 +114,38 @@ def test_a_large_offset_on_every_key(sage):
 
 
 @pytest.mark.parametrize("backend", ["sage", "triton"])
-def test_views_into_fused_qkv_past_32_bit_offsets(working, router, backend):
+def test_views_into_fused_qkv_past_32_bit_offsets(working, public, backend):
     kernel = working(backend)
     needs_memory(10)
     fused = torch.randn(1, 100_000, 3, 56, 128, device="cuda", dtype=torch.bfloat16)
     q, k, v = (part.transpose(1, 2) for part in fused.unbind(2))
-    call = make()._replace(q=q, k=k, v=v)
-    with router.use(backend, "error"):
+    call = make().replace(q=q, k=k, v=v)
+    with public.use(backend, "error"):
         out = calls.run(call)
     assert calls.counts() == {backend: 1} and calls.error(out, call, 8) < kernel.tolerance
 
 
 @pytest.mark.parametrize("backend", ["auto", "fastest"])
-def test_a_side_stream(sage, router, backend):
+def test_a_side_stream(sage, public, backend):
     call = make(2048, head_dim=128)
-    late = call._replace(q=call.q * 0, k=call.k * 0, v=call.v * 0)
+    late = call.replace(q=call.q * 0, k=call.k * 0, v=call.v * 0)
     torch.cuda.synchronize()
-    with router.use(backend), torch.cuda.stream(torch.cuda.Stream()):
+    with public.use(backend), torch.cuda.stream(torch.cuda.Stream()):
         for _ in range(4):
             calls.run(call)
         torch.cuda._sleep(10**8)
-        for target, source in zip(late[:3], call[:3], strict=True):
+        for target, source in zip(late.qkv, call.qkv, strict=True):
             target.copy_(source)
         out = calls.run(late)
     torch.cuda.synchronize()
-    assert calls.error(out, call) < sage.tolerance and demotions.listed() == []
+    assert calls.error(out, call) < sage.tolerance and calls.demotions() == []
 
 
 @pytest.mark.parametrize("backend", ["auto", "triton", "fastest"])
 @pytest.mark.parametrize("warm", [False, True])
-def test_a_cuda_graph_replays_with_new_values(sage, router, backend, warm):
+def test_a_cuda_graph_replays_with_new_values(sage, public, backend, warm):
     call, graph = make(2048, head_dim=128, dtype="bfloat16"), torch.cuda.CUDAGraph()
-    with router.use(backend):
+    with public.use(backend):
         if warm:
             calls.run(call)
         with torch.cuda.graph(graph):
@@ -177,7 +175,7 @@ def test_compile_makes_one_graph_once_that_reaches_sage(sage):
         lambda *qkv: F.scaled_dot_product_attention(*qkv) * 2, backend=counter, fullgraph=True
     )
     for _ in range(3):
-        out = compiled(*call[:3])
+        out = compiled(*call.qkv)
     assert counter.frame_count == 1 and calls.counts() == {"sage": 3}
     assert calls.error(out / 2, call) < sage.tolerance
 
@@ -193,9 +191,9 @@ def test_tensors_on_another_gpu(sage):
 @pytest.mark.parametrize(
     ("backend", "seeds"), [("auto", 600), ("sage", 150), ("cudnn", 200), ("kitchen", 400)]
 )
-def test_random_calls_give_natives_result_or_natives_error(working, router, backend, seeds):
+def test_random_calls_give_natives_result_or_natives_error(working, public, backend, seeds):
     working("sage" if backend == "auto" else backend)
-    with router.use(backend):
+    with public.use(backend):
         seen = [random_calls.compare(random.Random(seed), "cuda", 0.1) for seed in range(seeds)]
     assert "error" in seen and (backend == "auto" or calls.counts()[backend] > 0)
 
@@ -205,19 +203,19 @@ def test_sage_on_video_takes_at_most_one_and_a_half_times_sdpas_memory(sage):
     call = make(32760, head_dim=128, heads=40)
     routed = scratch(call)
     assert calls.counts() == {"sage": 2} and calls.error(calls.run(call), call, 16) < sage.tolerance
-    settings.save({"backend": "sdpa"})
+    calls.configure(backend="sdpa")
     assert routed <= 1.5 * scratch(call)
 
 
 STICKY = """
 import torch
-from support import calls, faulty, pack
+from support import calls, described, faulty, pack
 class Crashes(faulty.Lossy):
     def spoil(self, out, q, k, v):
         return out[torch.tensor([7], device="cuda")]
-kernel, backends = Crashes(), pack.module("runtime.guards.verdicts")
-pack.module("kernels.registry").KERNELS["sage"] = kernel
-backends.verdict = lambda *_, **__: backends.Verdict("working", "")
+kernel = Crashes()
+described.trust(described.api.start_over(described.Router(kernels=[kernel])).router, [kernel])
+calls.configure(backend="sage")
 calls.run(calls.make(1024, device="cuda"), pack.load().attention)
 print("survived", kernel.calls)
 """
@@ -231,3 +229,22 @@ def test_a_real_sticky_error_asks_for_a_restart_and_is_avoided_after_it():
         for _ in range(2)
     )
     assert "Restart ComfyUI" in first.stderr and "survived 0" in second.stdout
+
+
+def test_a_difficult_layer_is_demoted_alone_on_real_sage(sage):
+    class Block(torch.nn.Module):
+        def forward(self):
+            return calls.run(self.call)
+
+    model = torch.nn.ModuleList(Block() for _ in range(6))
+    model.forward = lambda: [block() for block in model]
+    for seed, block in enumerate(model):
+        block.call = make(2048, head_dim=128, seed=seed)
+    for tensor in (model[3].call.q, model[3].call.k):
+        tensor[..., :2] *= 200  # outlier channels leave too few bits for the others
+        tensor[..., :2] *= torch.tensor([1, 0] if tensor is model[3].call.q else [0, 1], device="cuda")
+    calls.configure(backend="sage")
+    for _ in range(3):
+        errors = [calls.error(out, block.call) for out, block in zip(model(), model, strict=True)]
+        assert max(errors) < sage.tolerance
+    assert calls.counts()["sage"] == 15 and calls.demotions()[0].layers == ("3",)

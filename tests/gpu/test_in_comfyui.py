@@ -2,15 +2,15 @@
 
 import pytest
 import torch
-from support import graphs, server
+from support import graphs, server, skips
 from support.graphs import link, sampler, select
 
 
 @pytest.fixture(scope="module")
-def comfy(gpu, tmp_path_factory):
+def comfy(has_gpu, tmp_path_factory):
     checkouts = server.with_text_generate()
     if not checkouts:
-        pytest.skip("there is no recent ComfyUI checkout")
+        pytest.skip(skips.NO_HOST)
     with server.Server(
         checkouts[-1], tmp_path_factory.mktemp("comfy"), ["--disable-dynamic-vram"]
     ) as running:

@@ -1,7 +1,6 @@
 import pytest
 from support import server as servers
-
-NO_HOST = "no ComfyUI checkout in COMFYUI_PATH or under ~/.cache/attention-router/hosts/"
+from support.skips import NO_HOST
 
 
 def _params(paths):

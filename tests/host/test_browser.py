@@ -6,13 +6,13 @@ import os
 from pathlib import Path
 
 import pytest
-from support import browser, graphs, pack
+from support import browser, graphs, pack, skips
 from support.released import RELEASES
 from support.server import Server
 
 expect = pytest.importorskip("playwright.sync_api").expect
 pytest.importorskip("comfyui_frontend_package")
-pytestmark = pytest.mark.skipif(not browser.chromium(), reason="Chromium is not on PATH")
+pytestmark = pytest.mark.skipif(not browser.chromium(), reason=skips.NO_BROWSER)
 expect.set_options(timeout=30_000)
 
 NODES = {
@@ -33,11 +33,9 @@ LINKS = [
 ]
 MARKUP = "<img src=x> <b>bold</b>"
 DEMOTE = f"""
-from support import faulty, pack
-samples = pack.module("runtime.calls.samples")
-call = pack.module("runtime.calls.describe").describe(samples.random_call(
-    samples.TYPICAL[-1], "cpu"))
-pack.module("runtime.guards.demotions").demote(faulty.Lossy(), call, {MARKUP!r}, True)
+from support import calls, faulty
+signature = calls.signature(calls.make())
+calls.router().safety.demotions.add(faulty.Lossy(), signature, {MARKUP!r})
 """
 
 

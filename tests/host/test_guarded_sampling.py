@@ -9,11 +9,8 @@ from support.graphs import link, sampler, script, select
 from support.server import Server
 
 ENLIST = """
-from support import faulty, pack
-signature, registry = pack.module("runtime.calls.describe"), pack.module("kernels.registry")
-signature.describe_device = lambda _: signature.Device("nvidia", 0, "Described GPU", 86, True)
-registry.KERNELS["sage"] = faulty.{}()
-pack.module("runtime.guards.demotions").clear()
+from support import described, faulty
+described.start([faulty.{}()])
 """
 
 
@@ -48,6 +45,10 @@ def test_a_nan_from_a_channel_of_zeros_never_reaches_the_latent(described):
     guarded = sample(described, "sage", 1, model={"dead_channel": True})
     (demotion,) = described.report()["demotions"]
     assert guarded["finite"] and "NaN" in demotion["reason"]
+    assert demotion["layers"] == ["blocks.1.self_attn"] and counts(described) == {
+        "sage": 6,
+        "sdpa": 2,
+    }
     torch.testing.assert_close(guarded["sample"], exact["sample"], atol=0.1, rtol=0.05)
     assert (
         described.request("/attention_router/clear_demotions", {})[1]["content"]["demotions"] == []
@@ -96,7 +97,7 @@ result = [torch.equal(out, exact) for out in outputs]
 
 def test_cancel_stops_the_wait_for_a_self_test(described):
     enlist(described, "Hangs")
-    limit = 'from support import pack; pack.module("runtime.guards.verdicts").TIME_LIMIT = 20'
+    limit = 'from support import pack; pack.module("runtime.guards.verdicts").TIME_LIMIT = 8'
     described.run({"code": script(limit), "out": graphs.inspect("code")})
     prompt = described.queue(
         graphs.wan(pick=select(link("model"), "sage"), sampler=sampler("pick"))
@@ -106,3 +107,15 @@ def test_cancel_stops_the_wait_for_a_self_test(described):
     described.wait(prompt)
     assert described.events["execution_interrupted"]["node_id"] == "sampler"
     assert described.report()["demotions"] == []
+
+
+def test_a_kernel_is_told_its_node_layer_and_step(described):
+    enlist(described, "Lossy")
+    sample(described, "sage", 5, steps=3)
+    code = """
+from support import calls
+node, layer, step = calls.router().kernels["sage"].context
+result = [node, layer.name, step.index, step.count]
+"""
+    seen = described.run({"code": script(code), "out": graphs.inspect("code")})["out"]["seen"][0]
+    assert seen["value"] == ["sampler", "blocks.1.cross_attn", 2, 3]

@@ -133,7 +133,8 @@ def holders():
              "scaled_dot_product_attention", "calc_cond_batch")
     modules = [m for m in list(sys.modules.values()) if type(m) is type(sys)]
     found = [vars(m).get(n) for m in modules for n in names]
-    return sum("custom_nodes" in f.__code__.co_filename for f in found if hasattr(f, "__code__"))
+    files = [f.__code__.co_filename for f in found if hasattr(f, "__code__")]
+    return sum("custom_nodes" in file for file in files) + sum("Router" in repr(f) for f in found)
 result = [holders()]
 router.uninstall()
 result += [holders(), torch.backends.cuda.cudnn_sdp_enabled()]
@@ -277,3 +278,44 @@ def test_a_second_copy_stands_aside(newest, tmp_path):
     ) as comfy:
         comfy.run(graphs.wan())
         assert total(comfy) == 8 and "installed twice" in comfy.log()
+
+
+def test_importing_its_modules_by_name_loads_no_second_runtime(comfy):
+    code = """
+import attention_router.runtime.routing.router
+result = [name for name in sys.modules if name.endswith("runtime.routing.router")]
+"""
+    assert evaluate(comfy, code) == ["attention_router.runtime.routing.router"]
+
+
+def test_a_setting_saved_during_a_prompt_applies_from_the_next(comfy):
+    code = """
+from support import calls
+calls.router().settings_file.save({"backend": "sdpa"})
+router.report()
+result = value
+"""
+    change = script(IMPORTS + code, value=link("model"))
+    requested = []
+    for graph in (graphs.wan(change=change, sampler=sampler("change")), graphs.wan()):
+        comfy.run(graph)
+        requested.append({call["requested"] for call in comfy.report()["calls"]})
+    comfy.request("/attention_router/settings", {"backend": "auto"})
+    assert requested == [{"auto"}, {"sdpa"}]
+
+
+def test_containers_reach_a_host_function_that_frees_its_inputs_early(comfy):
+    code = """
+import weakref
+if hasattr(attention, "AttentionTensorContainer"):
+    def frees_early(q, k, v, *args, **kwargs):
+        alive = [weakref.ref(held.take()) for held in (q, k, v)]
+        return torch.tensor([ref() is None for ref in alive])
+    attention.attention_sub_quad.container_function = frees_early
+    held = [attention.AttentionTensorContainer(torch.ones(1, 4, 8)) for _ in range(3)]
+    result = wan.optimized_attention(*held, 2).tolist()
+    attention.attention_sub_quad.container_function = None
+"""
+    if (freed := evaluate(comfy, code)) is None:
+        pytest.skip(f"ComfyUI {comfy.checkout.name} has no tensor containers")
+    assert freed == [True] * 3

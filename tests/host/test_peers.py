@@ -1,7 +1,7 @@
-"""Beside the real KJNodes and SeedVR2 packs, where they and their needs are installed."""
+"""Beside the real KJNodes and SeedVR2 packs, where their checkouts are."""
 
 import pytest
-from support import graphs, server
+from support import graphs, server, skips
 from support.graphs import link, sampler, script, select
 
 KJ, SEEDVR2 = "ComfyUI-KJNodes", "ComfyUI-SeedVR2_VideoUpscaler"
@@ -16,9 +16,7 @@ module.FlashAttentionVarlen(value["attention_mode"])(x, x, x, bounds, bounds, 50
 @pytest.fixture(scope="module")
 def beside(newest, tmp_path_factory):
     if not {KJ, SEEDVR2} <= server.peers().keys():
-        pytest.skip(f"{KJ} and {SEEDVR2} are not under ~/.cache/attention-router/peers/")
-    for needed in ("omegaconf", "rotary_embedding_torch", "cv2", "matplotlib"):
-        pytest.importorskip(needed)
+        pytest.skip(skips.NO_PEERS)
     folder = tmp_path_factory.mktemp("peers")
     packs = [server.peers()[KJ], server.seedvr2_with_a_described_gpu(folder)]
     with server.Server(newest, folder / "base", packs=packs) as comfy:

@@ -13,7 +13,7 @@ def test_a_setting_applies_without_a_restart(comfy):
     requested = {call["requested"] for call in comfy.report()["calls"]}
     stored = json.loads((comfy.home / "settings.json").read_text())
     comfy.request(SETTINGS, {"backend": "auto"})
-    assert requested == {"sdpa"} and stored == {"format": 1, "backend": "sdpa"}
+    assert requested == {"sdpa"} and (stored["format"], stored["backend"]) == (1, "sdpa")
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import torch
 from . import pack
 
 samples, reference = pack.module("runtime.calls.samples"), pack.module("runtime.calls.reference")
-ledger, findings = pack.module("runtime.routing.ledger"), pack.module("runtime.system.findings")
+api, Bias = pack.module("runtime.api"), pack.module("kernels.call").Bias
 NATIVE = torch._C._nn.scaled_dot_product_attention
 
 
@@ -25,17 +25,43 @@ def make(q_len=64, kv_len=None, head_dim=64, dtype="float16", device="cpu", seed
     return samples.random_call(shape, device, seed)
 
 
+def with_bias(call, tensor):
+    return call.replace(mask=Bias(tensor))
+
+
 def run(call, function=None):
     function = function or torch.nn.functional.scaled_dot_product_attention
-    return function(*call[:6], scale=call.scale, **({"enable_gqa": True} if call.gqa else {}))
+    options = {"scale": call.scale, **({"enable_gqa": True} if call.gqa else {})}
+    return function(*call.qkv, call.mask.tensor, call.dropout_p, call.mask.causal, **options)
+
+
+def exact(call):
+    return run(call, NATIVE)
 
 
 def error(out, call, rows=256):
     return reference.error_against_float64(out, call, rows)
 
 
+def router():
+    return api.current().router
+
+
+def signature(call):
+    return router().hardware.signature_of(call)
+
+
+def configure(**changes):
+    router().settings_file.save(changes)
+    router().apply_settings()
+
+
+def next_prompt():
+    router().begin_prompt("another")
+
+
 def rows():
-    return [row.as_dict() for row in ledger.current().rows()]
+    return [row.as_dict() for row in router().ledger.current.rows()]
 
 
 def counts():
@@ -45,5 +71,14 @@ def counts():
     return totals
 
 
+def demotions():
+    return router().safety.listed_demotions()
+
+
 def notes(prefix=""):
-    return [finding for finding in findings.noted() if finding.id.startswith(prefix)]
+    return [finding for finding in router().findings.listed() if finding.id.startswith(prefix)]
+
+
+def live_report():
+    """The report without the examination of the toolchain, which takes seconds."""
+    return api.current().reporter.live_part(wait_for_gpu=True)

@@ -15,8 +15,8 @@ from . import pack
 pack.load()
 
 from attention_router.kernels import tiled
-from attention_router.kernels.tiled import launch
-from attention_router.kernels.tiled import tiles as tuning
+from attention_router.kernels.call import Call
+from attention_router.kernels.tiled import launch, tiles
 
 HALF, BRAIN, FULL = torch.float16, torch.bfloat16, torch.float32
 # name: heads, kv_heads, q_len, kv_len, head_dim, dtype, mask shape, mask dtype, causal
@@ -59,19 +59,19 @@ def compile_only(arch, on_compiled):
 
     triton.runtime.driver.set_active(AbsentGpu(arch))
     launch._launcher = launcher
-    tiled.chip_of = lambda device: tuning.Chip(arch, 100)
+    tiled.chip_of = lambda device: tiles.Chip(arch, 100)
 
 
 def call(name, heads, kv_heads, q_len, kv_len, head_dim, dtype, mask_shape, mask_dtype, causal):
-    tiled._plans.clear()
+    tiled._bound.clear()
     launch._compiled.clear()  # so that Triton itself decides what is a new variant
     q = torch.empty(1, heads, q_len, head_dim, dtype=dtype)
     k = torch.empty(1, kv_heads, kv_len, head_dim, dtype=dtype)
     mask = torch.empty(mask_shape, dtype=mask_dtype) if mask_shape else None
     if name == "repair":
-        tiled.repair(q, q, k, k, mask, causal, None, torch.zeros(4, dtype=torch.int32))
+        tiled.repair(q, Call(q, k, k, mask, is_causal=causal), torch.zeros(4, dtype=torch.int32))
     else:
-        tiled.attend(q, k, k, mask, causal, None)
+        tiled.attend(Call(q, k, k, mask, is_causal=causal))
 
 
 def main(arch):

@@ -7,18 +7,19 @@ import torch
 
 from . import pack
 
-base = pack.module("kernels.base")
+contract = pack.module("kernels.contract")
 sdpa = pack.module("kernels.backends.sdpa")
 
 
-class Lossy(base.Kernel):
+class Lossy(contract.Kernel):
     """Right to within 1%, and never bit for bit."""
 
     name = "sage"
     packages = ("torch",)
-    support = base.Support(causal=True, gqa=True, custom_scale=True)
+    support = contract.Support(causal=True, gqa=True, custom_scale=True)
+    quality = "quantised"
     bits = 8
-    tolerance = base.EIGHT_BIT_TOLERANCE
+    tolerance = contract.EIGHT_BIT_TOLERANCE
     calls = 0
 
     def load(self):
@@ -27,10 +28,13 @@ class Lossy(base.Kernel):
     def device_refusals(self, device):
         return []
 
-    def run(self, q, k, v, mask, causal, scale):
+    def prepare(self, signature):
+        return self.run
+
+    def run(self, call):
         self.calls += 1
-        grouped = q.shape[1] != k.shape[1]
-        return self.spoil(sdpa.plain(q, k, v, mask, 0.0, causal, scale, grouped) * 1.01, q, k, v)
+        self.context = call.context
+        return self.spoil(sdpa.as_given(call) * 1.01, *call.qkv)
 
     def spoil(self, out, q, k, v):
         return out
@@ -92,8 +96,41 @@ class Timed(Lossy):
 
     def __init__(self, name="sage", seconds=0.0, bits=8, **attributes):
         self.name, self.seconds, self.bits = name, seconds, bits
+        self.quality = "exact" if bits == 16 else "quantised"
         vars(self).update(attributes)
 
-    def run(self, q, k, v, mask, causal, scale):
+    def run(self, call):
         self.calls += 1
-        return sdpa.NATIVE(q, k, v, mask, 0.0, causal, scale=scale)
+        return self.spoil(sdpa.as_given(call), *call.qkv)
+
+
+class WrongOnMarkedData(Lossy):
+    """As on a difficult layer: five times too large, or NaN, where V starts with a mark."""
+
+    def spoil(self, out, q, k, v):
+        return out * {7: 5, 9: float("nan")}.get(float(v[0, 0, 0, 0]), 1)
+
+
+class Second(Lossy):
+    name = "triton"
+
+
+class Third(Lossy):
+    name = "kitchen"
+
+
+class Poisons(Lossy):
+    """Passes, and leaves its process such that the next kernel dies."""
+
+    def spoil(self, out, q, k, v):
+        Second.spoil = Aborts.spoil
+        return out
+
+
+class StarvedWhileFlagged(Lossy):
+    """Also in a child process: out of memory for as long as the file in FULL_GPU exists."""
+
+    def spoil(self, out, q, k, v):
+        if os.path.exists(os.environ["FULL_GPU"]):
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory")
+        return out

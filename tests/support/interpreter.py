@@ -55,6 +55,10 @@ class InterpretedSage(sage.Sage):
     def device_refusals(self, device):
         return []
 
-    def run(self, q, k, v, mask, causal, scale):
-        inputs = (tensor.as_subclass(_OnGpu) for tensor in (q, k, v))
-        return sage._call(self.function(86), causal, scale, *inputs).as_subclass(torch.Tensor)
+    def prepare(self, signature):
+        def attend(call):
+            q, k, v = (tensor.as_subclass(_OnGpu) for tensor in call.qkv)
+            out = sage._attend(self.function(86), call.replace(q=q, k=k, v=v))
+            return out.as_subclass(torch.Tensor)
+
+        return attend

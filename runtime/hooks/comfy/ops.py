@@ -5,27 +5,16 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from ...calls.scope import NESTED, Origin
-from ...routing.router import dispatch, nested
+from ....kernels.call import Call
+from ...calls.scope import NESTED, Origin, nested
+from ...routing import compiled
 from ..base import Hook, rebind
-from ..packs import trial as other_packs
+from ..packs import authors, trial
 
 NAME = "scaled_dot_product_attention"
 ORIGIN = Origin(hosted=True, host_exact=True)
-
-
-def _known(
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-    **unknown: object,
-) -> tuple[Tensor | None, float, bool, float | None, bool] | None:
-    return None if unknown else (attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
 
 class ComfyOps(Hook):
@@ -36,13 +25,17 @@ class ComfyOps(Hook):
         self.module = sys.modules[self.needs]
         original = self.original = self.displaced = getattr(self.module, NAME)
 
-        def scaled_dot_product_attention(
-            q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any
-        ) -> Any:
-            options = _known(*args, **kwargs)
-            if options is None or not self.active:
+        def scaled_dot_product_attention(q: Any, k: Any, v: Any, *args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling():
+                out = compiled.trace(ORIGIN, q, k, v, *args, **kwargs) if self.active else None
+                return original(q, k, v, *args, **kwargs) if out is None else out
+            try:
+                call = Call(q, k, v, *args, **kwargs)
+            except TypeError:  # an option that only ComfyUI knows
+                call = None
+            if call is None or not (self.is_routing or self.note_call()):
                 return original(q, k, v, *args, **kwargs)
-            out = dispatch(q, k, v, *options, ORIGIN)
+            out = self.router.run(call, ORIGIN)
             return nested(NESTED, original, q, k, v, *args, **kwargs) if out is None else out
 
         self.ours = self.accepted = scaled_dot_product_attention
@@ -53,11 +46,10 @@ class ComfyOps(Hook):
         if found is self.accepted or found is self.ours:
             return
         if found is not self.original:
-            pack = other_packs.culprit(found, NAME)
-            if other_packs.try_out(
-                self, lambda q, k, v, mask: found(q, k, v, attn_mask=mask)
-            ).right:
-                self.report_wrapper(pack, reaches_router=False)
+            pack = authors.culprit(found, NAME)
+            behaviour = trial.try_out(self, lambda q, k, v, mask: found(q, k, v, attn_mask=mask))
+            if behaviour.right:
+                self.report_wrapper(pack, behaviour.reaches_router)
                 self.accepted = found
                 return
             self.report_takeover(pack)

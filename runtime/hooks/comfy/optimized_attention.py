@@ -6,12 +6,14 @@ import sys
 from collections import Counter
 from typing import Any
 
+from ...calls.scope import Origin
 from ..base import Hook, namespaces, rebind
-from ..packs import trial as other_packs
+from ..packs import authors, trial
 from .routed_attention import routed
 
 NAMES = ("optimized_attention", "optimized_attention_masked")
 CHOOSER = "optimized_attention_for_device"
+HOST_RUNS = {"attention_pytorch": "sdpa", "attention_xformers": "xformers"}
 
 
 class OptimizedAttention(Hook):
@@ -31,19 +33,22 @@ class OptimizedAttention(Hook):
         module: Any = sys.modules[self.needs]
         self.module, self.module_count = module, 0
         self.default = self._hosts_default()
-        self.ours = routed(module, self.default, self, host_exact=False)
+        self.ours = self._routed(self.default)
         self.displaced: dict[tuple[int, str], tuple[dict[str, Any], Any]] = {}
         self.verdicts: dict[int, tuple[Any, bool]] = {}
         self.chooser, self.our_chooser = getattr(module, CHOOSER), self._routed_chooser(module)
         rebind(CHOOSER, self.chooser, self.our_chooser)
         self.recheck()
 
+    def _routed(self, function: Any, host_exact: bool = False) -> Any:
+        runs: Any = HOST_RUNS.get(function.__name__, "other")
+        origin = Origin(hosted=True, host_runs=runs, host_exact=host_exact, text_encoder=host_exact)
+        return routed(self.module, function, self, origin)
+
     def _routed_chooser(self, module: Any) -> Any:
         original = getattr(module, CHOOSER)
         exact = (module.attention_pytorch, module.attention_basic, module.attention_sub_quad)
-        pairs = tuple(
-            (function, routed(module, function, self, host_exact=True)) for function in exact
-        )
+        pairs = tuple((function, self._routed(function, host_exact=True)) for function in exact)
 
         def optimized_attention_for_device(*args: Any, **kwargs: Any) -> Any:
             chosen = original(*args, **kwargs)
@@ -56,12 +61,15 @@ class OptimizedAttention(Hook):
 
     def _judge(self, found: Any) -> bool:
         """Whether to take the place back from it."""
-        pack = other_packs.culprit(found, NAMES[0])
+        pack = authors.culprit(found, NAMES[0])
         if self._is_the_hosts(found):
-            behaviour = other_packs.Behaviour("sage" not in found.__name__, False)
+            behaviour = trial.Behaviour("sage" not in found.__name__, False)
         else:
-            behaviour = other_packs.try_out(
-                self, lambda q, k, v, mask: found(q[0], k[0], v[0], 1, mask=mask[0])
+            behaviour = trial.try_out(
+                self,
+                lambda q, k, v, mask: found(
+                    q[0], k[0], v[0], 1, mask=mask if mask is None else mask[0]
+                ),
             )
         if behaviour.right:
             self.report_wrapper(pack, behaviour.reaches_router)

@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ...calls.scope import CHOSEN, NESTED, Choice, Origin
-from ...routing.router import dispatch, lookup, nested
+from ....kernels.call import Call
+from ...calls.scope import CHOSEN, NESTED, Choice, Origin, nested
+from ...routing import compiled
+from ...routing.ledger import Count
 from ..base import Hook
 
 HostAttention = Callable[..., Tensor]
@@ -56,7 +58,13 @@ def _as_sdpa(
     return q, k, v, mask
 
 
+def _heads_merged(out: Tensor) -> Tensor:
+    batch, heads, tokens, width = out.shape
+    return (out if tokens == 1 else out.transpose(1, 2)).reshape(batch, -1, heads * width)
+
+
 def _count_as_the_models(
+    hook: Hook,
     origin: Origin,
     q: Any,
     k: Any,
@@ -67,19 +75,20 @@ def _count_as_the_models(
     skip_reshape: bool = False,
     *_: object,
     **kwargs: Any,
-) -> Any:
+) -> Count:
     q, k, v = (x if isinstance(x, Tensor) else x.peek() for x in (q, k, v))
     gqa = bool(kwargs.get("enable_gqa"))
-    row = lookup(
-        *_as_sdpa(q, k, v, heads, mask, skip_reshape, gqa), 0.0, False, None, gqa, origin
-    ).row
-    row.count += 1
-    return row
+    call = Call(*_as_sdpa(q, k, v, heads, mask, skip_reshape, gqa), enable_gqa=gqa)
+    count = hook.router.plan_for(call, origin).count
+    count.count += 1
+    return count
 
 
-def _run_overridden(wrapped: HostAttention, origin: Origin, args: Any, kwargs: Any) -> Tensor:
+def _run_overridden(
+    hook: Hook, wrapped: HostAttention, origin: Origin, args: Any, kwargs: Any
+) -> Tensor:
     try:
-        row = _count_as_the_models(origin, *args, **kwargs)
+        count = _count_as_the_models(hook, origin, *args, **kwargs)
     except (AttributeError, IndexError, RuntimeError, TypeError):
         return wrapped(*args, **kwargs)  # arguments that only the model's own function understands
     call = _Overridden(CHOSEN.get())
@@ -88,7 +97,7 @@ def _run_overridden(wrapped: HostAttention, origin: Origin, args: Any, kwargs: A
         return nested(NESTED, wrapped, *args, **kwargs)
     finally:
         _overridden.reset(token)
-        row.count -= call.handed_back
+        count.count -= call.handed_back
 
 
 def _take_back(call: _Overridden, attend: HostAttention, *args: Any, **kwargs: Any) -> Tensor:
@@ -101,23 +110,27 @@ def _take_back(call: _Overridden, attend: HostAttention, *args: Any, **kwargs: A
         _overridden.reset(tokens[1])
 
 
-def routed(
-    module: Any, host_function: HostAttention, hook: Hook, host_exact: bool
-) -> HostAttention:
-    usual = Origin(
-        hosted=True, host_is_sdpa=host_function is module.attention_pytorch, host_exact=host_exact
-    )
-    no_low_precision = replace(usual, model_exact="low_precision_attention=False")
-    upcast = replace(usual, model_exact="attention upcast to float32")
-    unknown_keyword = replace(usual, model_choice="the call has a keyword that only ComfyUI knows")
+class _Origins:
+    """Made once, since the router compares them by identity."""
+
+    def __init__(self, usual: Origin) -> None:
+        self.usual = usual
+        self.no_low_precision = replace(usual, model_exact="low_precision_attention=False")
+        self.upcast = replace(usual, model_exact="attention upcast to float32")
+        self.unknown = replace(usual, model_choice="the call has a keyword that only ComfyUI knows")
+
+
+def routed(module: Any, host_function: HostAttention, hook: Hook, usual: Origin) -> HostAttention:
+    router, precision_for = hook.router, module.get_attn_precision
+    container = getattr(module, "AttentionTensorContainer", None)
+    keeping_heads, merging_heads = _Origins(usual), _Origins(replace(usual, any_layout=True))
     overridden = replace(usual, model_choice=f"the model carries an {OVERRIDE}")
     preferred = replace(usual, model_choice=f"the model passes {PREFERENCE}")
-    precision_for = module.get_attn_precision
 
     def attend(
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
+        q: Any,
+        k: Any,
+        v: Any,
         heads: int,
         mask: Tensor | None = None,
         attn_precision: torch.dtype | None = None,
@@ -125,43 +138,57 @@ def routed(
         skip_output_reshape: bool = False,
         **kwargs: Any,
     ) -> Tensor:
-        given = (q, k, v, heads, mask, attn_precision, skip_reshape, skip_output_reshape)
-        if not is_dynamo_compiling():
-            if hook.on_trial:
-                hook.reached = True
-            if call := _overridden.get():
-                return _take_back(call, attend, *given, **kwargs)
-        if not hook.active:
-            return host_function(*given, **kwargs)
-        origin = usual
+        """Takes tensors, or containers whose tensors the caller wants freed as soon as can be."""
+        rest = (heads, mask, attn_precision, skip_reshape, skip_output_reshape)
+        compiling = is_dynamo_compiling()
+        if not compiling and (outer := _overridden.get()):
+            return _take_back(outer, attend, q, k, v, *rest, **kwargs)
+        if not hook.is_routing and not (hook.active if compiling else hook.note_call()):
+            return host_function(q, k, v, *rest, **kwargs)
+        held = None if isinstance(q, Tensor) or type(q) is not container else (q, k, v)
+        if held:
+            q, k, v = q.peek(), k.peek(), v.peek()
+        origins = keeping_heads if skip_output_reshape else merging_heads
+        origin = origins.usual
         if kwargs.get("low_precision_attention") is False:
-            origin = no_low_precision
+            origin = origins.no_low_precision
         elif precision_for(attn_precision, q.dtype) == torch.float32:
-            origin = upcast
+            origin = origins.upcast
         for keyword in kwargs:
             if keyword not in UNDERSTOOD:
-                origin = unknown_keyword
-        gqa = bool(kwargs.get("enable_gqa", False))
+                origin = origins.unknown
+        scale, gqa = kwargs.get("scale"), bool(kwargs.get("enable_gqa", False))
         inputs = _as_sdpa(q, k, v, heads, mask, skip_reshape, gqa)
-        out = dispatch(*inputs, 0.0, False, kwargs.get("scale"), gqa, origin)
+        if compiling:
+            out = compiled.trace(origin, *inputs, scale=scale, enable_gqa=gqa)
+        else:
+            out = router.run(Call(*inputs, scale=scale, enable_gqa=gqa), origin)
+        del inputs
+        if held:
+            q, k, v = held
         if out is None:
             kwargs["_inside_attn_wrapper"] = True  # the model's override has had its turn
-            return nested(NESTED, host_function, *given, **kwargs)
-        if skip_output_reshape:
-            return out
-        batch, *_, tokens, width = out.shape
-        return (out if tokens == 1 else out.transpose(1, 2)).reshape(batch, -1, heads * width)
+            if compiling:
+                return host_function(q, k, v, *rest, **kwargs)
+            return nested(NESTED, host_function, q, k, v, *rest, **kwargs)
+        for holder in held or ():
+            holder.take()  # before the reshape, which may copy the result
+        return out if skip_output_reshape else _heads_merged(out)
 
-    wrapped: HostAttention = module.wrap_attn(attend)
+    wrapped: Any = module.wrap_attn(attend)
+    if container is not None:
+        wrapped.container_function = attend
 
     def optimized_attention(*args: Any, **kwargs: Any) -> Tensor:
-        options = kwargs.get("transformer_options")
-        has_override = options is not None and OVERRIDE in options
-        if (has_override or kwargs.get(PREFERENCE) is not None) and not is_dynamo_compiling():
-            if hook.active and "_inside_attn_wrapper" not in kwargs:
-                return _run_overridden(
-                    wrapped, overridden if has_override else preferred, args, kwargs
-                )
+        options, origin = kwargs.get("transformer_options"), None
+        if options is not None and OVERRIDE in options:
+            origin = overridden
+        # Newer ComfyUI passes a preference with every call, and most name no function.
+        elif PREFERENCE in kwargs and getattr(kwargs[PREFERENCE], "function", None) is not None:
+            origin = preferred
+        if origin and not is_dynamo_compiling() and hook.active:
+            if "_inside_attn_wrapper" not in kwargs:
+                return _run_overridden(hook, wrapped, origin, args, kwargs)
         return wrapped(*args, **kwargs)
 
     # Packs reach past wrap_attn through __wrapped__, and read its other attributes.

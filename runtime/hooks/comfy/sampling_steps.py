@@ -4,39 +4,45 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from dataclasses import replace
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import Any
 
-from ...calls import scope
 from ...calls.scope import Choice
+from ...routing.router import Router
 from ..base import Hook, rebind
 
 NAME = "calc_cond_batch"
 
 
-@lru_cache(maxsize=16)
+@dataclass
+class SamplerStep:
+    timestep: Any
+    sigmas: Any
+
+    @property
+    def count(self) -> int:
+        return max(1, len(self.sigmas) - 1)
+
+    @cached_property
+    def index(self) -> int:
+        """A sampler may also evaluate the model inside a step."""
+        sigma = float(self.timestep.flatten()[0]) * (1 - 1e-4)
+        return min(self.count - 1, sum(later >= sigma for later in self.sigmas.tolist()[1:]))
+
+
+@lru_cache(maxsize=16)  # the router compares choices by identity
 def _outside_window(choice: Choice) -> Choice:
     start, end = choice.window
     reason = f"the step is outside start_percent {start:g} to end_percent {end:g}"
-    return replace(
-        choice, backend="sdpa" if choice.backend == "comfy" else choice.backend, exact=reason
-    )
+    backend = "sdpa" if choice.backend == "comfy" else choice.backend
+    return replace(choice, backend=backend, exact_because=reason)
 
 
-def share_done(sigma: float, sigmas: list[float]) -> float:
-    """The share of steps that began before this one. A sampler may also evaluate inside a step."""
-    steps = max(1, len(sigmas) - 1)
-    return min(steps - 1, sum(later >= sigma * (1 - 1e-4) for later in sigmas[1:])) / steps
-
-
-def _for_step(choice: Choice | None, timestep: Any, model_options: Any) -> Choice | None:
-    if choice is None or choice.window == (0.0, 1.0):
+def _for_step(choice: Choice | None, step: SamplerStep | None) -> Choice | None:
+    if choice is None or step is None or choice.window == (0.0, 1.0):
         return choice
-    sigmas = model_options.get("transformer_options", {}).get("sample_sigmas")
-    if sigmas is None:
-        return choice
-    done = share_done(float(timestep.flatten()[0]), sigmas.tolist()) + 1e-9
+    done = step.index / step.count + 1e-9
     return choice if choice.window[0] <= done < choice.window[1] else _outside_window(choice)
 
 
@@ -44,7 +50,8 @@ class SamplingSteps(Hook):
     name = "ComfyUI's sampling steps"
     needs = "comfy.samplers"
 
-    def __init__(self, recheck_hooks: Callable[[], None]) -> None:
+    def __init__(self, router: Router, recheck_hooks: Callable[[], None]) -> None:
+        super().__init__(router)
         self.recheck_hooks = recheck_hooks
 
     def install(self) -> None:
@@ -67,12 +74,15 @@ class SamplingSteps(Hook):
             **kwargs: Any,
         ) -> Any:
             self.recheck_hooks()  # some packs patch attention as sampling starts
-            where = scope.locate()
-            before, where.choice = where.choice, _for_step(where.selected, timestep, model_options)
+            scope = self.router.scope
+            sigmas = model_options.get("transformer_options", {}).get("sample_sigmas")
+            step = None if sigmas is None else SamplerStep(timestep, sigmas)
+            before = scope.choice, scope.step
+            scope.choice, scope.step = _for_step(scope.selected, step), step
             try:
                 return original(model, conds, x_in, timestep, model_options, *args, **kwargs)
             finally:
-                where.choice = before
+                scope.choice, scope.step = before
 
         self.ours = calc_cond_batch
         rebind(NAME, original, self.ours)

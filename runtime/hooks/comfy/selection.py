@@ -22,8 +22,6 @@ CARRIERS = ("CLIP", "CLIP_VISION", "GUIDER", "CONTROL_NET", "AUDIO_ENCODER")
 MOST_REMEMBERED = 1024
 
 Link = tuple[str, int]
-# Values that reached a selector's widgets by link. A cached selector does not run to tell again.
-_linked_values: dict[str, dict[str, Any]] = {}
 
 
 def carries_model(kind: str) -> bool:
@@ -48,7 +46,14 @@ def _is_link(value: object) -> bool:
 
 
 class Graph:
-    def __init__(self, prompt: Any, output_types: Callable[[str], Sequence[str]]) -> None:
+    def __init__(
+        self,
+        prompt: Any,
+        output_types: Callable[[str], Sequence[str]],
+        linked_values: dict[str, dict[str, Any]],
+    ) -> None:
+        """`linked_values` outlives the graph, and remember() adds to it."""
+        self._linked_values = linked_values
         self.prompt, self.output_types = prompt, output_types
         self._types: dict[Link, str] = {}
         self._digests: dict[str, str] = {}
@@ -120,17 +125,17 @@ class Graph:
 
     def remember(self, selector: str, values: Mapping[str, Any]) -> None:
         if key := self._links_key(selector):
-            if len(_linked_values) >= MOST_REMEMBERED:
-                del _linked_values[next(iter(_linked_values))]
+            if len(self._linked_values) >= MOST_REMEMBERED:
+                del self._linked_values[next(iter(self._linked_values))]
             inputs = self._node(selector)["inputs"]
-            _linked_values[key] = {
+            self._linked_values[key] = {
                 name: values[name] for name in WIDGETS if _is_link(inputs.get(name))
             }
 
     def choice_for(self, node_id: str | None) -> Choice | None:
         while node_id is not None:
             if selector := self._nearest_selector(node_id):
-                linked = _linked_values.get(self._links_key(selector) or "", {})
+                linked = self._linked_values.get(self._links_key(selector) or "", {})
                 return parse_choice(
                     {**self._node(selector)["inputs"], **linked}, f"selector {selector}"
                 )

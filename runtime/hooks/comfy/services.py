@@ -1,15 +1,15 @@
-"""Tells the runtime what ComfyUI knows: its folders, launch flag, cancel button and progress."""
+"""Tells the router what ComfyUI knows: its launch flag, cancel button, progress and recorder."""
 
 from __future__ import annotations
 
 import importlib
 import sys
-from pathlib import Path
-from typing import Any
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from ...calls import scope
-from ...system import host
-from ...system.host import HOST
+from ...calls.scope import INSIDE_NODE
+from ...system.host import Host
 from ..base import Hook
 
 BACKEND_OF_FLAG = {
@@ -20,35 +20,66 @@ BACKEND_OF_FLAG = {
     "use_split_cross_attention": "comfy",
     "use_quad_cross_attention": "comfy",
 }
-
-
-def _show_progress(text: str) -> None:
-    server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
-    node_id = scope.locate().node_id
-    if server is not None and node_id is not None:
-        server.send_progress_text(text, node_id)
+FILLED_IN = (
+    "launch_flag",
+    "launch_backend",
+    "raise_if_cancelled",
+    "show_progress",
+    "is_recording",
+    "unrecorded",
+)
 
 
 def _raise_if_cancelled() -> None:
     # Raising clears ComfyUI's flag, which only the running node may do.
-    if scope.inside_node.get():
+    if INSIDE_NODE.get():
         sys.modules["comfy.model_management"].throw_exception_if_processing_interrupted()
+
+
+class _MallocGraph(threading.local):
+    """Newer ComfyUI's record of a model's allocations. Its pauses do not nest, so ours must."""
+
+    paused = False
+
+    def is_recording(self) -> bool:
+        graphs = getattr(sys.modules.get("comfy.model_prefetch"), "MALLOC_GRAPHS", {})
+        return not self.paused and getattr(
+            graphs.get(threading.get_ident()), "_comfy_active", False
+        )
+
+    @contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        pause = getattr(sys.modules.get("comfy.model_prefetch"), "pause_malloc_graph", None)
+        if pause is None or self.paused:
+            yield
+            return
+        self.paused = True
+        try:
+            with pause():
+                yield
+        finally:
+            self.paused = False
 
 
 class ComfyServices(Hook):
     name = "ComfyUI's folders and flags"
     needs = "comfy.model_management"
 
+    def _show_progress(self, text: str) -> None:
+        server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
+        if server is not None and (scope := INSIDE_NODE.get()):
+            server.send_progress_text(text, scope.node_id)
+
     def install(self) -> None:
-        folder_paths: Any = importlib.import_module("folder_paths")
-        HOST.root = Path(folder_paths.__file__).parent
-        HOST.user_folder = Path(folder_paths.get_user_directory())
+        host, graph = self.router.host, _MallocGraph()
         arguments = importlib.import_module("comfy.cli_args").args
         for flag, backend in BACKEND_OF_FLAG.items():
             if getattr(arguments, flag, False):
-                HOST.launch_flag, HOST.launch_backend = f"--{flag.replace('_', '-')}", backend
-        HOST.raise_if_cancelled, HOST.show_progress = _raise_if_cancelled, _show_progress
-        self.detail = HOST.launch_flag or "no attention flag"
+                host.launch_flag, host.launch_backend = f"--{flag.replace('_', '-')}", backend
+        host.raise_if_cancelled, host.show_progress = _raise_if_cancelled, self._show_progress
+        host.is_recording, host.unrecorded = graph.is_recording, graph.unrecorded
+        self.detail = host.launch_flag or "no attention flag"
 
     def undo(self) -> None:
-        host.reset()
+        for name in FILLED_IN:
+            setattr(self.router.host, name, getattr(Host(), name))

@@ -4,39 +4,40 @@ from __future__ import annotations
 
 import threading
 
-from ....kernels.registry import KERNELS
-from ...calls import scope
-from ...calls.describe import describe_device, main_device
-from ...guards import verdicts as backends
-from ...routing import policy
+from ...calls.scope import Origin
+from ...routing.request import Request, request_for
+from ...routing.router import Router
 from ...system.findings import log
 from ...system.names import VERSION
-from .. import lifecycle
+from ..lifecycle import Hooks, is_switched_off
 
 SELF_TEST_DELAY = 5.0  # seconds; the server's start comes first
 
 
-def _summary(request: policy.Request) -> str:
-    if lifecycle.is_switched_off():
+def _summary(hooks: Hooks, request: Request) -> str:
+    if is_switched_off():
         return "switched off by ATTENTION_ROUTER"
-    device, sage = describe_device(main_device()), KERNELS["sage"]
-    problem = backends.load_problem(sage) if device.is_nvidia else "there is no NVIDIA GPU"
-    problem = problem or "; ".join(sage.device_refusals(device))
+    router = hooks.router
+    device, sage = router.hardware.main_device(), router.kernels["sage"]
+    problem = "; ".join(router.safety.builds.device_refusals(sage, device))
+    problem = problem if device.is_nvidia else "there is no NVIDIA GPU"
     state = f"no Sage, as {problem}" if problem else f"SageAttention {sage.load()} on {device.name}"
-    chosen = f"backend {request.backend} ({request.decided_by})"
-    return f"{chosen}; {state}; ptxas: {lifecycle.PTXAS.detail}"
+    return f"backend {request.backend} ({request.decided_by}); {state}; ptxas: {hooks.ptxas.detail}"
 
 
-def _self_test_ahead(request: policy.Request) -> None:
+def _self_test_ahead(router: Router, request: Request) -> None:
     """So that the first prompt seldom has to wait."""
-    backends.start_self_tests(policy.wanted(request), describe_device(main_device()))
+    name = "sage" if request.backend == "auto" else request.backend
+    kernels = [k for k in router.kernels.values() if name in (k.name, "fastest")]
+    router.safety.verdicts.start(kernels, router.hardware.main_device())
 
 
-def start() -> None:
-    lifecycle.install()
-    request = policy.request_for(None, scope.DIRECT)
-    log.info("Attention Router %s: %s", VERSION, _summary(request))
-    if not lifecycle.is_switched_off():
-        timer = threading.Timer(SELF_TEST_DELAY, _self_test_ahead, (request,))
+def start(hooks: Hooks) -> None:
+    router = hooks.router
+    hooks.install()
+    request = request_for(None, Origin(hosted=True), router.host, router.settings)
+    log.info("Attention Router %s: %s", VERSION, _summary(hooks, request))
+    if not is_switched_off():
+        timer = threading.Timer(SELF_TEST_DELAY, _self_test_ahead, (router, request))
         timer.daemon = True
         timer.start()

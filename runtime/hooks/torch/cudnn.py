@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend
 
-from ...system.findings import Finding, note
+from ....kernels.backends.sdpa import caller_chose_kernels
+from ...system.findings import Finding
 from ..base import Hook
-from ..packs import trial as other_packs
+from ..packs import authors
 
 CUDNN = SDPBackend.CUDNN_ATTENTION
 
@@ -35,12 +36,15 @@ class Cudnn(Hook):
         self.was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
         self.place: int | None = None
         self.reported = False
+        host, listed = self.router.host, _priority_list()
+        host.had_cudnn = self.was_enabled
+        if isinstance(listed, list):
+            host.sdpa_order = tuple(backend.name.split("_")[0].lower() for backend in listed)
         self._turn_off()
 
     def _turn_off(self) -> bool:
         listed, flags = _priority_list(), torch.backends.cuda
-        # With the math kernel off, we are inside someone's own choice and cuDNN may be all it has.
-        was_on = flags.cudnn_sdp_enabled() and flags.math_sdp_enabled()
+        was_on = flags.cudnn_sdp_enabled() and not caller_chose_kernels()
         if was_on:
             flags.enable_cudnn_sdp(False)
         if not isinstance(listed, list) or CUDNN not in listed:
@@ -53,9 +57,9 @@ class Cudnn(Hook):
     def recheck(self) -> None:
         if self._turn_off() and not self.reported:
             self.reported = True
-            pack = other_packs.suspects("cudnn_sdp", r"enable_cudnn_sdp\(\s*(enabled=)?True")
+            pack = authors.suspects("cudnn_sdp", r"enable_cudnn_sdp\(\s*(enabled=)?True")
             summary = f"{pack} turned cuDNN attention back on. The router turned it off again."
-            note(Finding("cudnn-re-enabled", "info", summary))
+            self.router.findings.note(Finding("cudnn-re-enabled", "info", summary))
 
     def undo(self) -> None:
         torch.backends.cuda.enable_cudnn_sdp(self.was_enabled)

@@ -2,96 +2,64 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import re
+from collections.abc import Iterator
 from typing import Any
 
-import torch
 import torch.nn.functional as functional
-from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from ....kernels.backends.sdpa import NATIVE, plain
-from ...calls.scope import DIRECT, WRAPPED, Origin
-from ...routing.router import dispatch, nested
-from ..base import Hook
-from ..packs import trial as other_packs
+from ....kernels.backends.sdpa import NATIVE
+from ...calls.scope import DIRECT, Origin
+from ..base import Hook, namespaces
+from ..packs import authors, trial
+from .stand_in import NAME, StandIn
 
-NAME = "scaled_dot_product_attention"
+
+def _imports_of(function: object) -> Iterator[tuple[dict[str, Any], str]]:
+    """Where modules imported it by name. One that they assigned is kept on purpose, and left."""
+    for namespace in namespaces():
+        if str(namespace.get("__name__")).partition(".")[0] == "torch":
+            continue
+        for name in [name for name, value in list(namespace.items()) if value is function]:
+            alias = rf"{NAME}\s+as\s+{re.escape(str(name))}\b"
+            if name == NAME or authors.source_holds(str(namespace.get("__file__")), NAME, alias):
+                yield namespace, name
 
 
 class TorchSdpa(Hook):
     name = "torch's scaled_dot_product_attention"
-
-    def __init__(self) -> None:
-        self.ours: list[Callable[..., Tensor]] = []
-        self.displaced: Any = NATIVE
-        self.accepted: Any = None
-
-    def _stand_in(self, origin: Origin, wrapper: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        def scaled_dot_product_attention(
-            query: Tensor,
-            key: Tensor,
-            value: Tensor,
-            attn_mask: Tensor | None = None,
-            dropout_p: float = 0.0,
-            is_causal: bool = False,
-            *,
-            scale: float | None = None,
-            enable_gqa: bool = False,
-        ) -> Tensor:
-            if self.on_trial and not is_dynamo_compiling():
-                self.reached = True
-            if not self.active:
-                return plain(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-            out = dispatch(
-                query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, origin
-            )
-            if out is not None:
-                return out
-            options: dict[str, Any] = {
-                "attn_mask": attn_mask,
-                "dropout_p": dropout_p,
-                "is_causal": is_causal,
-            }
-            # Older wrappers know neither of these.
-            if scale is not None:
-                options["scale"] = scale
-            if enable_gqa:
-                options["enable_gqa"] = enable_gqa
-            return nested(WRAPPED, wrapper, query, key, value, **options)
-
-        scaled_dot_product_attention.__doc__ = NATIVE.__doc__
-        # TorchScript then emits the native operator, as it does without the hook.
-        torch.jit._builtins._register_builtin(scaled_dot_product_attention, f"aten::{NAME}")
-        self.ours.append(scaled_dot_product_attention)  # that table holds only its id
-        return scaled_dot_product_attention
+    displaced: Any = NATIVE
+    accepted: Any = None
 
     def install(self) -> None:
         self.accepted = None
+        self.direct = StandIn(self, DIRECT, NATIVE)
+        for namespace, name in _imports_of(NATIVE):
+            namespace[name] = self.direct
         self.recheck()
 
     def recheck(self) -> None:
         found = getattr(functional, NAME)
         if found is self.accepted:
             return
-        self.accepted, origin = found, DIRECT
-        if any(found is function for function in self.ours):
+        self.accepted, ours = found, self.direct
+        if isinstance(found, StandIn) and found._hook is self:
             return
-        if found is not NATIVE:
-            pack = other_packs.culprit(found, NAME)
-            behaviour = other_packs.try_out(
-                self, lambda q, k, v, mask: found(q, k, v, attn_mask=mask)
-            )
+        if found is not NATIVE and not isinstance(found, StandIn):
+            pack = authors.culprit(found, NAME)
+            behaviour = trial.try_out(self, lambda q, k, v, mask: found(q, k, v, attn_mask=mask))
             if not behaviour.right:
                 self.report_takeover(pack)
             else:
                 self.report_wrapper(pack, behaviour.reaches_router)
                 if behaviour.reaches_router:
                     return
-                origin = Origin(wrapper=pack)
-        self.displaced, self.accepted = found, self._stand_in(origin, found)
-        setattr(functional, NAME, self.accepted)
+                ours = StandIn(self, Origin(wrapper=pack), found)
+        self.displaced, self.accepted = found, ours
+        setattr(functional, NAME, ours)
 
     def undo(self) -> None:
-        if any(getattr(functional, NAME) is function for function in self.ours):
+        if isinstance(getattr(functional, NAME), StandIn):
             setattr(functional, NAME, self.displaced)
+        for namespace, name in _imports_of(self.direct):
+            namespace[name] = NATIVE

@@ -1,0 +1,122 @@
+"""One attention call, as it travels from a hook to a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+
+class Mask:
+    """Which keys each query sees. This base class hides none."""
+
+    __slots__ = ()
+    tensor: Tensor | None = None  # SDPA's attn_mask
+    causal: bool = False  # SDPA's is_causal
+
+    def key(self) -> tuple[Any, ...]:
+        """All that a route may depend on."""
+        return ()
+
+
+class Causal(Mask):
+    """Query i sees keys 0 to i: aligned to the top left, as in SDPA."""
+
+    __slots__ = ()
+    causal = True
+
+    def key(self) -> tuple[Any, ...]:
+        return ((), "causal")
+
+
+class Bias(Mask):
+    """Added to the scores. A bool tensor hides the keys where it is false."""
+
+    __slots__ = ("tensor",)
+    tensor: Tensor
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def key(self) -> tuple[Any, ...]:
+        return self.tensor.shape, self.tensor.dtype
+
+
+class Ambiguous(Mask):
+    """A bias together with is_causal, or an is_causal that is no bool. torch alone judges these."""
+
+    __slots__ = ("causal", "tensor")
+
+    def __init__(self, tensor: Tensor | None, causal: Any) -> None:
+        self.tensor, self.causal = tensor, causal
+
+    def key(self) -> tuple[Any, ...]:
+        bias = ((),) if self.tensor is None else (self.tensor.shape, self.tensor.dtype)
+        return *bias, repr(self.causal)
+
+
+NO_MASK, CAUSAL = Mask(), Causal()
+
+
+class Context(NamedTuple):
+    """Where in a workflow a call is made. Each part is None where it is not known."""
+
+    node: str | None = None
+    layer: Any = None  # the same object for the same layer of a model, at every step
+    step: Any = None  # has `index` and `count`
+
+
+class Call:
+    """Takes SDPA's own arguments, on (batch, heads, tokens, head_dim) tensors."""
+
+    __slots__ = ("context", "dropout_p", "gqa", "k", "mask", "q", "scale", "v")
+    mask: Mask
+
+    def __init__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        *,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> None:
+        self.q = query
+        self.k = key
+        self.v = value
+        if is_causal is False:
+            self.mask = NO_MASK if attn_mask is None else Bias(attn_mask)
+        elif is_causal is True and attn_mask is None:
+            self.mask = CAUSAL
+        else:
+            self.mask = Ambiguous(attn_mask, is_causal)
+        self.dropout_p = dropout_p
+        self.scale = scale
+        self.gqa = enable_gqa
+        self.context: Context | None = None  # filled in before a kernel sees the call
+
+    @property
+    def qkv(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.q, self.k, self.v
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.qkv if self.mask.tensor is None else (*self.qkv, self.mask.tensor)
+
+    def replace(self, **changes: Any) -> Call:
+        changed = Call.__new__(Call)
+        for name in self.__slots__:
+            setattr(changed, name, changes.pop(name) if name in changes else getattr(self, name))
+        if changes:
+            raise TypeError(f"a Call has no {', '.join(changes)}")
+        return changed
+
+    def with_copied_inputs(self) -> Call:
+        return self.replace(q=self.q.clone(), k=self.k.clone(), v=self.v.clone())
+
+
+Runner = Callable[[Call], Tensor]

@@ -1,0 +1,174 @@
+"""The contract of a backend: what it takes, why it refuses, how it is called."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from .call import Runner
+from .signature import Device, Signature
+
+HALF = ("float16", "bfloat16")
+GRID_LIMIT = 65535  # CUDA's bound on grid axes y and z
+EXACT_TOLERANCE = 0.01  # bf16 rounding alone gives 0.002
+EIGHT_BIT_TOLERANCE = 0.10
+# Rounding errors in the scores grow with the scale, and softmax magnifies them.
+LOSSY_SCALE_LIMIT = 2.0
+
+
+@dataclass(frozen=True)
+class Support:
+    """Optional features default to unsupported."""
+
+    vendors: tuple[str, ...] = ("nvidia",)
+    dtypes: tuple[str, ...] = HALF
+    head_dims: Collection[int] = range(1, 129)
+    min_arch: int = 80
+    archs: tuple[int, ...] = ()  # when given, only these
+    masks: bool = False
+    causal: bool = False
+    causal_unequal: bool = False  # causal from the top left where q_len != kv_len
+    gqa: bool = False
+    custom_scale: bool = False
+    min_q_len: int = 1
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What the self-test saw the installed build do."""
+
+    masks_key_tail: bool = True
+    follows_stream: bool = True
+    keeps_inputs: bool = True
+    repairable: bool = False  # the on-device repair of non-finite output works beside it
+
+
+def describe_values(values: Collection[int]) -> str:
+    if not isinstance(values, range):
+        return "one of " + ", ".join(map(str, values))
+    bounds = f"from {values[0]} to {values[-1]}"
+    return bounds if values.step == 1 else f"a multiple of {values.step} {bounds}"
+
+
+class Kernel:
+    name: str
+    packages: tuple[str, ...] = ()  # import names; any one of them provides the kernel
+    support = Support()
+    quality: Literal["exact", "quantised", "sparse"] = "exact"
+    bits = 16  # of its narrowest operands; in a tie on time, more bits win
+    tolerance = EXACT_TOLERANCE  # relative error against exact attention
+    safer: str | None = None  # the backend to try once this one is demoted
+    slow_on_new_lengths = False  # each new length costs it a slow set-up
+    compiles = False  # its first call of each dtype and head_dim waits for Triton's compiler
+    key_block = 64  # keys are read in blocks of this many
+    run_on: str = ""  # real hardware that the project's tests have run it on
+
+    @property
+    def lossy(self) -> bool:
+        return self.quality != "exact"
+
+    def load(self) -> str:
+        """Import the library and return its version. Raises where that fails."""
+        raise NotImplementedError
+
+    def prepare(self, signature: Signature) -> Runner:
+        """A function that runs calls of this signature, and leaves their inputs unchanged.
+
+        It serves one run of one node, and may hold state for it, but no tensor of a call.
+        In decoding, the calls may have more keys than the signature says.
+        """
+        raise NotImplementedError
+
+    def runs_like(self, other: Kernel, device: Device) -> bool:
+        """Whether both come down to one kernel here, so that neither can stand in for the other."""
+        return other is self
+
+    def support_on(self, device: Device) -> Support:
+        """What the installed build takes on this device."""
+        return self.support
+
+    def device_refusals(self, device: Device) -> list[str]:
+        if device.kind not in self.support.vendors:
+            return [f"device {device.kind} is not an NVIDIA GPU"]
+        support = self.support_on(device)
+        if support.archs and device.arch not in support.archs:
+            known = ", ".join(f"sm{arch}" for arch in support.archs)
+            return [f"GPU sm{device.arch} is not one of {known}"]
+        if not support.archs and device.arch < support.min_arch:
+            return [f"GPU sm{device.arch} is older than sm{support.min_arch}"]
+        return []
+
+    def refusals(self, signature: Signature, traits: Traits | None = None) -> list[str]:
+        """Every reason not to run this call. Supported means that the list is empty."""
+        reasons = [*self.device_refusals(signature.device), *signature.irregular]
+        if not signature.irregular:
+            reasons += self._shape_refusals(signature) + self._feature_refusals(signature)
+            reasons += self._trait_refusals(signature, traits or Traits())
+        return reasons
+
+    def _shape_refusals(self, signature: Signature) -> list[str]:
+        support, reasons = self.support_on(signature.device), []
+        if signature.dtype not in support.dtypes:
+            reasons.append(f"dtype {signature.dtype} is not one of {', '.join(support.dtypes)}")
+        elif (
+            signature.dtype == "bfloat16"
+            and signature.device.is_nvidia
+            and signature.device.arch < 80
+        ):
+            reasons.append(
+                f"bfloat16 needs sm80 or newer, and this GPU is sm{signature.device.arch}"
+            )
+        if signature.head_dim not in support.head_dims:
+            reasons.append(
+                f"head_dim {signature.head_dim} is not {describe_values(support.head_dims)}"
+            )
+        if signature.q_len < support.min_q_len:
+            reasons.append(f"q_len {signature.q_len} is under {support.min_q_len}")
+        for axis, size in (("batch", signature.batch), ("heads", signature.heads)):
+            if size > GRID_LIMIT:
+                reasons.append(f"{axis} {size} is over CUDA's grid limit of {GRID_LIMIT}")
+        return reasons
+
+    def _feature_refusals(self, signature: Signature) -> list[str]:
+        support, reasons = self.support_on(signature.device), []
+        if signature.mask and not support.masks:
+            reasons.append(f"the {signature.mask} mask would be ignored")
+        if signature.causal and not support.causal:
+            reasons.append("is_causal=True would be ignored")
+        elif (
+            signature.causal and signature.q_len != signature.kv_len and not support.causal_unequal
+        ):
+            reasons.append(
+                f"is_causal needs equal lengths, not {signature.q_len} and {signature.kv_len}"
+            )
+        if signature.heads != signature.kv_heads and not support.gqa:
+            reasons.append(
+                f"{signature.heads} query heads cannot share {signature.kv_heads} key heads"
+            )
+        if signature.dropout:
+            reasons.append(f"dropout_p {signature.dropout:g} would be ignored")
+        return [*reasons, *self._scale_refusals(signature, support)]
+
+    def _scale_refusals(self, signature: Signature, support: Support) -> Iterator[str]:
+        if signature.scale is None:
+            return
+        relative = signature.scale * signature.head_dim**0.5
+        if not relative > 0:
+            yield f"scale {signature.scale:g} is not positive"
+        elif not support.custom_scale and abs(relative - 1) > 1e-6:
+            yield f"scale {signature.scale:g} would be ignored"
+        elif self.lossy and relative > LOSSY_SCALE_LIMIT:
+            times = f"{relative:.1f} times the default"
+            yield f"scale {signature.scale:g} is {times} and magnifies rounding"
+
+    def _trait_refusals(self, signature: Signature, traits: Traits) -> Iterator[str]:
+        if (signature.side_stream or signature.capturing) and not traits.follows_stream:
+            yield "this build ignores the current stream, and the call is not on the default one"
+        # Keys are centred, so the padding takes at most its own share of the softmax weight.
+        padding = -signature.kv_len % self.key_block
+        if not traits.masks_key_tail and not signature.causal and padding > signature.kv_len / 100:
+            yield (
+                f"kv_len {signature.kv_len} is not a multiple of {self.key_block}, "
+                "and this build gives weight to the padding"
+            )

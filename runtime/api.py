@@ -1,0 +1,95 @@
+"""The public functions, and the one router that they share in a process."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from ..kernels.backends.sdpa import as_given
+from ..kernels.call import Call
+from .calls.scope import DIRECT, use
+from .hooks.lifecycle import Hooks
+from .reporting.live_report import Reporter
+from .routing import compiled
+from .routing.policy import UnsupportedAttention
+from .routing.request import Route
+from .routing.router import Router
+from .system import paths
+
+__all__ = ["UnsupportedAttention", "attention", "explain", "install", "report", "uninstall", "use"]
+
+
+class Runtime:
+    """A router with its hooks and its report."""
+
+    def __init__(self, router: Router) -> None:
+        self.router, self.hooks = router, Hooks(router)
+        self.reporter = Reporter(self.hooks)
+
+
+_runtime = Runtime(Router())
+
+
+def current() -> Runtime:
+    return _runtime
+
+
+def start_over(router: Router) -> Runtime:
+    """As after a restart. The new router's hooks are installed if the old one's were."""
+    global _runtime
+    was_installed = _runtime.hooks.installed
+    _runtime.hooks.uninstall()
+    _runtime = Runtime(router)
+    if was_installed:
+        _runtime.hooks.install()
+    return _runtime
+
+
+def _in_the_present_home() -> Runtime:
+    """A program may change ATTENTION_ROUTER_HOME as it runs."""
+    old = _runtime.router
+    if paths.home(old.findings) == old.home.folder:
+        return _runtime
+    return start_over(Router(hardware=old.hardware, kernels=old.kernels.values()))
+
+
+def install() -> None:
+    """Route this process's attention calls. Calling it again re-checks the hooks."""
+    _in_the_present_home().hooks.install()
+
+
+def uninstall() -> None:
+    """Put back everything that install() changed."""
+    _runtime.hooks.uninstall()
+
+
+def report() -> dict[str, Any]:
+    """The environment, findings, each backend's state and the calls that ran."""
+    return _in_the_present_home().reporter.report(wait_for_gpu=True)
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """torch's scaled_dot_product_attention, on the backend that is right for the call."""
+    given = (query, key, value, attn_mask, dropout_p, is_causal)
+    if is_dynamo_compiling():
+        return compiled.trace(DIRECT, *given, scale=scale, enable_gqa=enable_gqa)  # type: ignore[return-value]
+    call = Call(*given, scale=scale, enable_gqa=enable_gqa)
+    out = _runtime.router.run(call, DIRECT)
+    return as_given(call) if out is None else out
+
+
+def explain(*args: Any, **kwargs: Any) -> Route:
+    """Takes attention()'s arguments, and gives its route. Nothing is tested, timed or recorded."""
+    return _runtime.router.explain(Call(*args, **kwargs))

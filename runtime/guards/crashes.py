@@ -1,0 +1,93 @@
+"""CUDA errors that cost the process, remembered across restarts.
+
+They surface late, often in another layer. So a kernel is blamed only where the GPU was sound just
+before its launch and not just after. One that merely ran earlier is a suspect: on the next start
+each of its calls is bracketed by such waits, until it is either caught or cleared.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ...kernels.contract import Kernel
+from ...kernels.signature import Signature
+from ..system.findings import Finding, brief
+from ..system.home import Home, Store
+from . import fingerprint
+from .builds import Builds
+from .demotions import Demotion
+
+
+def _as_demotion(entry: dict[str, Any]) -> Demotion:
+    return Demotion(str(entry.get("backend")), str(entry.get("call")), str(entry.get("reason")))
+
+
+class Crashes:
+    def __init__(self, home: Home, builds: Builds, changed: Callable[[], None]) -> None:
+        self.store = Store(home, "crashes.json")
+        self._findings, self._builds, self._changed = home.findings, builds, changed
+
+    def _key(self, kernel: Kernel, signature: Signature) -> str:
+        build = self._builds.fingerprint(kernel, signature.device)
+        return fingerprint.digest(build, signature.shape_class)
+
+    def _entry(self, kernel: Kernel, signature: Signature) -> dict[str, Any]:
+        entries = self.store.entries()
+        entry = entries.get(self._key(kernel, signature)) if entries else None
+        return entry if isinstance(entry, dict) else {}
+
+    def _bans(self) -> list[dict[str, Any]]:
+        entries = self.store.entries().values()
+        return [entry for entry in entries if isinstance(entry, dict) and entry.get("proven", True)]
+
+    def find(self, kernel: Kernel, signature: Signature) -> Demotion | None:
+        if (entry := self._entry(kernel, signature)).get("proven"):
+            return _as_demotion(entry)
+        for entry in self._bans():
+            # Release 1.0.0 wrote no `proven`, under a key that no later release can compute.
+            named = entry.get("backend"), entry.get("call")
+            if "proven" not in entry and named == (kernel.name, str(signature)):
+                return _as_demotion(entry)
+        return None
+
+    def is_suspect(self, kernel: Kernel, signature: Signature) -> bool:
+        return self._entry(kernel, signature).get("proven") is False
+
+    def _put(self, kernel: Kernel, signature: Signature, reason: str, proven: bool) -> None:
+        entry = {"backend": kernel.name, "call": str(signature), "reason": reason, "proven": proven}
+        self.store.put(self._key(kernel, signature), entry)
+
+    def _ask_for_restart(self, summary: str, afterwards: str, error: BaseException) -> str:
+        summary += ", and cannot recover in this process."
+        fix = f"Restart ComfyUI. {afterwards}".strip()
+        self._findings.note(Finding("restart-needed", "error", summary, fix, detail=brief(error)))
+        self._changed()
+        return f"{summary} {fix}"
+
+    def blame(self, kernel: Kernel, signature: Signature, error: BaseException) -> str:
+        """Returns what to tell the user."""
+        self._put(kernel, signature, f"CUDA crashed while it ran ({brief(error)})", proven=True)
+        afterwards = f"From then on {kernel.name} does not get calls of this shape."
+        summary = f"CUDA crashed while {kernel.name} ran {signature}"
+        return self._ask_for_restart(summary, afterwards, error)
+
+    def suspect(self, earlier: Iterable[tuple[Kernel, Signature]], error: BaseException) -> str:
+        """Returns what to tell the user."""
+        names: dict[str, None] = {}
+        for kernel, signature in earlier:
+            reason = f"it ran before CUDA crashed ({brief(error)})"
+            self._put(kernel, signature, reason, proven=False)
+            names[kernel.name] = None
+        if not names:
+            return self._ask_for_restart("CUDA crashed outside the router's kernels", "", error)
+        afterwards = (
+            f"The next run watches {' and '.join(names)}, to see whether that is the cause."
+        )
+        return self._ask_for_restart("CUDA crashed", afterwards, error)
+
+    def acquit(self, kernel: Kernel, signature: Signature) -> None:
+        self.store.remove(self._key(kernel, signature))
+
+    def listed(self) -> list[Demotion]:
+        return list(map(_as_demotion, self._bans()))

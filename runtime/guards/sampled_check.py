@@ -1,0 +1,54 @@
+"""Compares a few rows of a kernel's result with exact attention, on the user's own data."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ...kernels.backends import sdpa
+from ...kernels.call import NO_MASK, Bias, Call
+from ...kernels.signature import Signature
+from ..calls.reference import mask_of_rows
+
+ROWS = 32
+ROW_ALLOWANCE = 3.0  # one row may be this many times worse than the whole
+
+
+def rows_for(length: int, turn: int) -> slice:
+    """Evenly spread, and shifted on each turn. Every fourth turn, from 0, has the last row."""
+    count = min(ROWS, length)
+    step = length // count
+    latest = length - 1 - (count - 1) * step
+    start = latest - (turn * 37 % (latest + 1) if turn % 4 else 0)
+    return slice(start, start + (count - 1) * step + 1, step)
+
+
+def _worst_error(out: Tensor, exact: Tensor) -> float:
+    """The relative error, except that one wrong row, such as a wrong tail, cannot hide in it."""
+    exact = exact.float()
+    both = torch.stack((out - exact, exact))
+    missed, sizes = torch.linalg.vector_norm(both, dim=(1, 2, 4), dtype=torch.float64).tolist()
+    whole_miss, whole_size = math.hypot(*missed), max(math.hypot(*sizes), 1e-30)
+    if not math.isfinite(whole_miss):
+        return math.nan
+    usual = whole_size / math.sqrt(len(sizes))
+    by_row = max(miss / max(size, usual) for miss, size in zip(missed, sizes, strict=True))
+    return max(whole_miss / whole_size, by_row / ROW_ALLOWANCE)
+
+
+class SampledCheck:
+    def __init__(self, signature: Signature) -> None:
+        if signature.causal:
+            signature = replace(signature, causal=False, mask="bool", mask_per_query=True)
+        self._exact = sdpa.prepare(signature)
+
+    def error(self, out: Tensor, call: Call, turn: int) -> float:
+        """NaN where either result is not finite. It waits for the GPU."""
+        rows = rows_for(call.q.shape[2], turn)
+        bias = mask_of_rows(call, rows)
+        mask = NO_MASK if bias is None else Bias(bias)
+        exact = self._exact(call.replace(q=call.q[:, :, rows].contiguous(), mask=mask))
+        return _worst_error(out[:, :, rows], exact)

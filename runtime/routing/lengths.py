@@ -1,0 +1,41 @@
+"""The lengths that a node has used so far, for kernels that pay dearly for each new one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ...kernels.signature import Signature
+from ..calls.scope import Scope
+from .ledger import Count
+
+FREE_LENGTHS = 6
+CALLS_PER_LENGTH = 200  # further ones are earned by use
+MOST_REMEMBERED = 256
+
+
+def _sizes(signature: Signature) -> tuple[int, int, int]:
+    return signature.batch, signature.q_len, signature.kv_len
+
+
+@dataclass
+class Lengths:
+    """Of one family of calls."""
+
+    set_up: dict[tuple[int, int, int], Count] = field(default_factory=dict)
+
+    def note_set_up(self, signature: Signature, count: Count) -> None:
+        if len(self.set_up) < MOST_REMEMBERED:
+            self.set_up[_sizes(signature)] = count
+
+    def too_many(self, signature: Signature) -> bool:
+        if _sizes(signature) in self.set_up:
+            return False
+        calls = sum(count.count for count in set(self.set_up.values()))
+        return len(self.set_up) >= FREE_LENGTHS + calls // CALLS_PER_LENGTH
+
+
+def lengths_in(scope: Scope, signature: Signature) -> Lengths:
+    if signature.family not in scope.lengths and len(scope.lengths) >= MOST_REMEMBERED:
+        scope.lengths.clear()
+    lengths: Lengths = scope.lengths.setdefault(signature.family, Lengths())
+    return lengths

@@ -1,0 +1,70 @@
+"""Who decides a call's backend, and the route that comes of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from ...kernels.registry import ADAPTERS
+from ..calls.scope import DIRECT, WRAPPED, Choice, Origin
+from ..system.host import Host
+from ..system.settings import Settings
+
+
+@dataclass(frozen=True)
+class Route:
+    backend: str
+    reasons: tuple[str, ...]
+    requested: str
+    decided_by: str
+    exact: bool = False  # lossy kernels were ruled out
+    unmasked: bool = False  # the keys that the mask hides are dropped, and the mask with them
+
+
+@dataclass(frozen=True)
+class Request:
+    backend: str
+    decided_by: str
+    origin: Origin = DIRECT
+    strict: bool = False
+    exact_because: str = ""  # why lossy kernels are ruled out, if they are
+    explicit: bool = False  # from a selector or use()
+
+    @property
+    def names_a_kernel(self) -> bool:
+        return self.backend in ADAPTERS
+
+    def route(self, contender: str, *reasons: str) -> Route:
+        backend, unmasked = split_contender(contender)
+        exact = bool(self.exact_because)
+        return Route(backend, reasons, self.backend, self.decided_by, exact, unmasked)
+
+
+# A contender is a way to run a call: a backend's name, alone or with this ending.
+UNMASKED = " unmasked"
+
+
+def split_contender(contender: str) -> tuple[str, bool]:
+    return contender.removesuffix(UNMASKED), contender.endswith(UNMASKED)
+
+
+def request_for(choice: Choice | None, origin: Origin, host: Host, settings: Settings) -> Request:
+    """The model decides first, then a selector or use(), then a launch flag, then the setting."""
+    if choice is WRAPPED and origin.wrapper:
+        origin = DIRECT
+    if choice:
+        request = Request(
+            choice.backend, choice.source, origin, choice.strict, choice.exact_because, True
+        )
+    elif host.launch_backend:
+        request = Request(host.launch_backend, f"launch flag {host.launch_flag}", origin)
+    else:
+        request = Request(settings.backend, "setting", origin)
+    if origin.model_choice or origin.model_exact:
+        because = f"the model asks for exact attention ({origin.model_exact})"
+        return replace(request, decided_by="model", strict=False, exact_because=because)
+    if origin.host_exact and not (request.explicit and request.names_a_kernel):
+        because = "ComfyUI keeps text encoders and VAEs on exact attention"
+        return replace(request, exact_because=because)
+    if request.backend == "fastest" and settings.precision == "exact":
+        return replace(request, exact_because="the precision setting is exact")
+    return request

@@ -1,0 +1,105 @@
+"""The user's folder, and the files of results in it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from . import paths, storage
+from .findings import Finding, Findings
+from .locks import Lock
+from .storage import CannotOpen, NewerFormat, UnreadableFile
+
+MOST_BYTES = 4 * 2**20
+MOST_ENTRIES = 4000
+
+
+class Home:
+    def __init__(self, folder: Path | None = None, read_only: bool = False) -> None:
+        self.findings = Findings()
+        self.folder = folder or paths.home(self.findings)
+        self.read_only = read_only  # the doctor changes nothing
+
+
+class Store:
+    """A file of results by key. They stay in memory where the folder cannot be written."""
+
+    def __init__(self, home: Home, name: str) -> None:
+        self._home, self.path = home, home.folder / name
+        self._entries: dict[str, Any] | None = None
+        self._lock = Lock()
+
+    def _read(self) -> dict[str, Any]:
+        entries = storage.read_object(self.path, MOST_BYTES).get("entries", {})
+        if not isinstance(entries, dict):
+            raise UnreadableFile('its "entries" is not an object')
+        return entries
+
+    def _note_unreadable(self, error: UnreadableFile) -> None:
+        summary = f"{self.path} was ignored: {error}. Its results are measured again."
+        self._home.findings.note(Finding(f"cache-unreadable:{self.path.name}", "info", summary))
+
+    def entries(self) -> dict[str, Any]:
+        with self._lock:
+            if self._entries is None:
+                self._entries = {}
+                self.read_again()
+            return self._entries
+
+    def read_again(self) -> None:
+        """Another ComfyUI may have added to the file."""
+        with self._lock:
+            try:
+                self._entries = {**self.entries(), **self._read()}
+            except UnreadableFile as error:
+                self._note_unreadable(error)
+
+    def put(self, key: str, value: object, keep: bool = True) -> None:
+        """Without `keep`, it lasts only for this process."""
+        self._edit(lambda entries: entries.update({key: value}), keep)
+
+    def remove(self, key: str) -> None:
+        self._edit(lambda entries: entries.pop(key, None), key in self.entries())
+
+    def clear(self) -> None:
+        self._edit(dict.clear, os.path.exists(self.path))
+
+    def _edit(self, change: Callable[[dict[str, Any]], object], keep: bool) -> None:
+        with self._lock:
+            edited = dict(self.entries())  # other threads may be going through the old one
+            change(edited)
+            self._entries = dict(list(edited.items())[-MOST_ENTRIES:])
+            if keep and not self._home.read_only:
+                self._edit_on_disk(change)
+
+    def _edit_on_disk(self, change: Callable[[dict[str, Any]], object]) -> None:
+        try:
+            with storage.locked(self._home.folder):
+                entries = self._read_or_set_aside()
+                change(entries)
+                kept = dict(list(entries.items())[-MOST_ENTRIES:])
+                storage.write_object(self.path, {"entries": kept}, MOST_BYTES)
+        except UnreadableFile as error:
+            self._note_unreadable(error)
+        except OSError as error:
+            summary = (
+                f"{self.path.parent} cannot be written ({storage.cause(error)}), so self-tests "
+                "and timings are repeated after each start."
+            )
+            fix = f"Set {paths.HOME_VARIABLE} to a folder that you can write to."
+            self._home.findings.note(Finding("home-read-only", "info", summary, fix))
+
+    def _read_or_set_aside(self) -> dict[str, Any]:
+        try:
+            return self._read()
+        except (NewerFormat, CannotOpen):
+            raise  # the file may be sound, so it stays as it is
+        except UnreadableFile as error:
+            self._note_unreadable(error)
+        damaged = Path(os.path.realpath(self.path))
+        with contextlib.suppress(FileNotFoundError):
+            os.replace(damaged, damaged.with_suffix(".damaged"))
+        return {}

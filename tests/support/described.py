@@ -1,0 +1,56 @@
+"""Hardware that we lack: CPU tensors count as lying on it. And clocks that tests set."""
+
+from dataclasses import asdict
+
+from . import pack
+
+Device = pack.module("kernels.signature").Device
+Traits = pack.module("kernels.contract").Traits
+Verdict = pack.module("runtime.guards.verdicts").Verdict
+Router = pack.module("runtime.routing.router").Router
+api, timing = pack.module("runtime.api"), pack.module("runtime.calls.timing")
+
+
+class DescribedGpu(pack.module("runtime.calls.hardware").Hardware):
+    def __init__(self, kind="nvidia", arch=86, has_flash=True, name="Described GPU", **more):
+        super().__init__()
+        self.described = Device(kind, 0, name, arch, has_flash, **{"processors": 28, **more})
+
+    def _examine(self, device):
+        return self.described
+
+
+def trust(router, kernels, **traits):
+    """They count as having passed the self-test."""
+    verdicts, device = router.safety.verdicts, router.hardware.main_device()
+    for kernel in kernels:
+        verdict = Verdict("working", "trusted", Traits(**traits))
+        verdicts.store.put(verdicts.key(kernel, device), asdict(verdict))
+
+
+def start(kernels=None, **gpu):
+    """A new router on a described GPU, installed. `kernels` become its only backends."""
+    runtime = api.start_over(Router(hardware=DescribedGpu(**gpu), kernels=kernels))
+    runtime.hooks.install()
+    return runtime.router
+
+
+def restart():
+    """A new router on the same files, GPU and backends."""
+    old = api.current().router
+    return api.start_over(Router(hardware=old.hardware, kernels=old.kernels.values())).router
+
+
+def inject_times(monkeypatch, sdpa_seconds=1.0, check_seconds=1e-9):
+    """A timed call takes its kernel's `seconds`."""
+
+    def seconds_per_call(run, device, repeats):
+        kernels = list(api.current().router.kernels.values())
+        before = [kernel.calls for kernel in kernels]
+        result = run()
+        ran = [k for k, count in zip(kernels, before, strict=True) if k.calls > count]
+        if ran:
+            return getattr(ran[0], "seconds", 1e-6)
+        return check_seconds if isinstance(result, float) else sdpa_seconds
+
+    monkeypatch.setattr(timing, "seconds_per_call", seconds_per_call)

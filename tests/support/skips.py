@@ -1,0 +1,29 @@
+"""Ends a run with one line on what was skipped, since a skipped test proves nothing."""
+
+from collections import Counter
+
+NO_GPU = "an NVIDIA GPU (run tests/gpu on a machine that has one)"
+NO_HOST = "ComfyUI (clone it under ~/.cache/attention-router/hosts/, or set COMFYUI_PATH)"
+NO_PEERS = "other packs (clone KJNodes and SeedVR2 under ~/.cache/attention-router/peers/)"
+NO_BROWSER = "Chromium (install it, or set CHROMIUM)"
+NO_WINE = "Wine and Windows programs (install wine, then run .ci/windows-binaries)"
+_NEEDS = (NO_GPU, NO_HOST, NO_PEERS, NO_BROWSER, NO_WINE)
+
+
+def summary(reasons):
+    def cause(reason):
+        need = next((need for need in _NEEDS if need in reason), None)
+        return (
+            f"need {need}"
+            if need
+            else "do not apply to this torch, Triton, GPU or ComfyUI (see -rs)"
+        )
+
+    causes = Counter(map(cause, reasons)).most_common()
+    return f"Skipped {len(reasons)} tests: " + "; ".join(f"{n} {why}" for why, n in causes) + "."
+
+
+def pytest_unconfigure(config):
+    reporter = config.pluginmanager.get_plugin("terminalreporter")
+    if reporter and not hasattr(config, "workerinput") and "skipped" in reporter.stats:
+        reporter.write_line(summary([str(report.longrepr) for report in reporter.stats["skipped"]]))

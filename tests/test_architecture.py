@@ -1,0 +1,83 @@
+"""The direction of imports, as docs/architecture.md draws it."""
+
+import ast
+import subprocess
+import sys
+
+from support import pack, skips
+
+# Each may import what follows it, and nothing before it.
+ORDER = (
+    "nodes",
+    "runtime.cli",
+    "runtime.api",
+    "runtime.reporting",
+    "runtime.tools",
+    "runtime.hooks",
+    "runtime.routing",
+    "runtime.guards",
+    "runtime.calls",
+    "runtime.doctor",
+    "runtime.system",
+    "kernels.registry",
+    "kernels.backends",
+    "kernels.tiled",
+    "kernels",
+)
+WITHOUT_TORCH = ("runtime.system", "runtime.doctor", "runtime.cli")
+COMFYUI = {"comfy", "comfy_api", "comfy_execution", "folder_paths", "server"}
+
+
+def rank(module):
+    return next(n for n, part in enumerate(ORDER) if f"{module}.".startswith(f"{part}."))
+
+
+def modules():
+    for folder in ("kernels", "nodes", "runtime"):
+        for path in (pack.ROOT / folder).rglob("*.py"):
+            if path != pack.ROOT / "runtime" / "__init__.py":
+                yield (
+                    path.relative_to(pack.ROOT).with_suffix("").parts,
+                    ast.parse(path.read_bytes()),
+                )
+
+
+def imports(parts, tree):
+    """Each name in full, and whether it is the pack's own."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from ((alias.name, False) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = [*(parts[: -node.level] if node.level else ()), *filter(None, [node.module])]
+            yield from ((".".join([*base, alias.name]), bool(node.level)) for alias in node.names)
+
+
+def test_imports_point_down_and_only_nodes_import_comfyui():
+    found = [(".".join(parts), *each) for parts, tree in modules() for each in imports(parts, tree)]
+    upward = [(a, b) for a, b, own in found if own and rank(b) < rank(a)]
+    hosted = {a.split(".")[0] for a, b, own in found if not own and b.split(".")[0] in COMFYUI}
+    assert len(found) > 500 and upward == [] and hosted == {"nodes"}
+
+
+def test_no_module_keeps_state_of_its_own():
+    """These three stand for what a process has only one of."""
+    rebinding = {
+        ".".join(parts)
+        for parts, tree in modules()
+        if any(isinstance(node, ast.Global) for node in ast.walk(tree))
+    }
+    assert rebinding == {"runtime.api", "runtime.routing.compiled", "runtime.system.process"}
+
+
+def test_the_doctor_and_the_files_load_without_torch():
+    names = [".".join(p) for p, _ in modules() if ".".join(p).startswith(WITHOUT_TORCH)]
+    names.remove("runtime.doctor.triton_sample")  # a kernel for the child process to compile
+    code = "import sys; from support import pack; sys.modules['torch'] = None\n"
+    code += "for name in sys.argv[1:]: pack.module(name)"
+    subprocess.run([sys.executable, "-c", code, *names], cwd=pack.ROOT / "tests", check=True)
+
+
+def test_a_run_ends_by_saying_what_was_skipped_and_how_to_get_it():
+    line = skips.summary([f"Skipped: {skips.NO_GPU}"] * 2 + ["Skipped: triton is too old"])
+    assert line.startswith("Skipped 3 tests: 2 need an NVIDIA GPU (run tests/gpu on a machine")
+    assert "; 1 do not apply" in line and "\n" not in line

@@ -1,0 +1,115 @@
+"""A CUDA error that costs the process bans a kernel only where it is surely the cause."""
+
+import pytest
+from attention_router.runtime.calls.errors import RestartNeeded
+from attention_router.runtime.guards import guard
+from support import calls, described, faulty
+
+CRASH = RuntimeError("CUDA error: an illegal memory access was encountered")
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """Each time that a guard waits for the GPU. An error in the list is raised there."""
+    seen = []
+
+    def wait_for(device):
+        if seen and seen[-1] is CRASH:
+            raise seen.pop()
+        seen.append(None)
+
+    monkeypatch.setattr(guard, "wait_for", wait_for)
+    return seen
+
+
+def run(times=1, length=64):
+    for _ in range(times):
+        calls.run(calls.make(length))
+
+
+def end_node(error=None):
+    calls.router().safety.after_node(calls.router().scope, error)
+
+
+def test_a_crash_on_the_first_call_bans_that_shape_and_build_across_restarts(enlist, waits):
+    kernel = enlist(faulty.Lossy())
+    kernel.spoil = lambda out, *_: waits.append(CRASH) or out
+    with pytest.raises(RestartNeeded, match=r"Restart ComfyUI\. From then on sage"):
+        run()
+    assert calls.notes("restart-needed")[0].severity == "error"
+    del kernel.spoil
+    described.restart()
+    run(length=70)
+    run(length=256)
+    assert [row["backend"] for row in calls.rows()] == ["sdpa", "sage"]
+    assert "CUDA crashed" in calls.rows()[0]["reasons"][0] and len(calls.demotions()) == 1
+    kernel.load = lambda: "another version"
+    described.trust(described.restart(), [kernel])
+    run()
+    assert calls.counts() == {"sage": 1}
+
+
+def test_clearing_demotions_lifts_the_ban_for_good(enlist):
+    enlist(faulty.Raises(CRASH))
+    with pytest.raises(RestartNeeded):
+        run()
+    calls.router().safety.clear_demotions()
+    described.restart()
+    assert calls.demotions() == []
+
+
+def test_a_crash_from_before_the_call_is_not_the_kernels(enlist, waits):
+    kernel = enlist(faulty.Lossy())
+    waits.append(CRASH)
+    with pytest.raises(RuntimeError, match="illegal memory"):
+        run()
+    assert kernel.calls == 0 and calls.demotions() == []
+
+
+@pytest.mark.parametrize("ending", [None, CRASH], ids=["ends well", "crashes elsewhere again"])
+def test_a_kernel_that_only_ran_before_a_crash_is_watched_and_then_cleared(enlist, waits, ending):
+    enlist(faulty.Lossy())
+    run(5)
+    calls.next_prompt()
+    run(5)
+    assert len(waits) == 2
+    end_node(CRASH)
+    assert "watches sage" in calls.notes("restart-needed")[0].fix
+    for expected_waits in (10, 2):
+        waits.clear()
+        described.restart()
+        run(5)
+        assert (calls.counts(), calls.demotions()) == ({"sage": 5}, [])
+        assert len(waits) == expected_waits
+        end_node(ending if expected_waits == 10 else None)
+
+
+def test_a_watched_kernel_that_crashes_again_is_banned(enlist):
+    kernel = enlist(faulty.Lossy())
+    for bans in (0, 1):
+        kernel.spoil = lambda out, *_: out
+        run(3)
+        kernel.spoil = faulty.Raises(CRASH).spoil
+        with pytest.raises(RestartNeeded) as raised:
+            run()
+        end_node(raised.value)
+        described.restart()
+        assert len(calls.demotions()) == bans
+
+
+def test_outside_comfyui_a_suspect_is_cleared_by_many_sound_calls(enlist, waits, monkeypatch):
+    monkeypatch.setattr(guard, "CALLS_TO_ACQUIT", 3)
+    enlist(faulty.Lossy())
+    run()
+    end_node(CRASH)
+    described.restart()
+    waits.clear()
+    run(10)
+    assert len(waits) == 6 and calls.router().safety.crashes.store.entries() == {}
+
+
+def test_another_error_in_the_node_makes_no_suspect(enlist):
+    enlist(faulty.Lossy())
+    run()
+    end_node(ValueError("a bad prompt"))
+    assert calls.notes() == [] and calls.router().safety.crashes.store.entries() == {}

@@ -1,0 +1,200 @@
+"""The cache of plans: a call is never run on another call's plan, and nothing grows for ever."""
+
+import gc
+import os
+import threading
+import tracemalloc
+import weakref
+
+import pytest
+import torch
+from attention_router.kernels.call import CAUSAL
+from attention_router.kernels.contract import Support
+from attention_router.runtime.calls import circumstances
+from attention_router.runtime.calls.scope import DIRECT, Choice, Origin, Scope
+from attention_router.runtime.routing import ledger
+from attention_router.runtime.routing import router as router_module
+from attention_router.runtime.system.locks import Lock
+from support import calls, described, faulty
+
+BASE = calls.make(heads=4, kv_heads=2)
+MASKED = calls.make(mask="key_padding")
+
+
+def with_grad(name):
+    tensor = (MASKED.mask.tensor if name == "mask" else getattr(MASKED, name)).clone()
+    tensor.requires_grad_()
+    return calls.with_bias(MASKED, tensor) if name == "mask" else MASKED.replace(**{name: tensor})
+
+
+PAIRS = {
+    "q's shape": (BASE, BASE.replace(q=BASE.q[:, :, :8])),
+    "k's shape": (BASE, BASE.replace(k=BASE.k[:, :, :8], v=BASE.v[:, :, :8])),
+    "v's shape": (BASE, BASE.replace(v=BASE.v[..., :8])),
+    "dtype": (BASE, calls.make(heads=4, kv_heads=2, dtype="bfloat16")),
+    "k's dtype": (BASE, BASE.replace(k=BASE.k.float())),
+    "v's dtype": (BASE, BASE.replace(v=BASE.v.float())),
+    "device": (BASE, BASE.replace(q=BASE.q.to("meta"), k=BASE.k.to("meta"), v=BASE.v.to("meta"))),
+    "causal": (BASE, BASE.replace(mask=CAUSAL)),
+    "a mask": (calls.make(), MASKED),
+    "the mask's shape": (MASKED, calls.make(mask="causal_additive")),
+    "the mask's dtype": (MASKED, calls.with_bias(MASKED, MASKED.mask.tensor == 0)),
+    "dropout": (BASE, BASE.replace(dropout_p=0.5)),
+    "scale": (BASE, BASE.replace(scale=1.0)),
+    "gqa": (BASE, BASE.replace(gqa=False)),
+    "gqa's type": (BASE, BASE.replace(gqa=1)),
+    **{f"{name}'s gradient": (MASKED, with_grad(name)) for name in ("q", "k", "v", "mask")},
+}
+
+
+@pytest.mark.parametrize("difference", PAIRS)
+@pytest.mark.parametrize("order", [1, -1], ids=["usual first", "usual last"])
+def test_calls_that_differ_get_their_own_plans(enlist, difference, order):
+    enlist(faulty.Timed(support=Support(masks=True, causal=True, gqa=True, custom_scale=True)))
+    calls.configure(backend="sage")
+    first, second = PAIRS[difference][::order]
+    plans = [calls.router().plan_for(call, DIRECT) for call in (first, second, *PAIRS[difference])]
+    assert plans[0] is not plans[1] and plans[2].route.backend == "sage"
+    assert plans[2] is plans[0 if order == 1 else 1]
+
+
+def test_the_node_the_choice_and_the_origin_each_get_their_own_plan(enlist):
+    enlist(faulty.Lossy())
+    router = calls.router()
+    plans = [router.plan_for(BASE, origin) for origin in (DIRECT, Origin(host_exact=True))]
+    router.scope.choice = Choice("sdpa", "a selector")
+    plans.append(router.plan_for(BASE, DIRECT))
+    router.running = Scope("7")
+    plans.append(router.plan_for(BASE, DIRECT))
+    assert [plan.route.backend for plan in plans] == ["sage", "sdpa", "sdpa", "sage"]
+    assert plans[3].count.node[0] == "7"
+
+
+@pytest.mark.parametrize(
+    ("found", "traits", "warm", "reason"),
+    [
+        ("side stream", {"follows_stream": False}, True, "ignores the current stream"),
+        ("capturing", {"follows_stream": False}, True, "ignores the current stream"),
+        ("capturing", {"repairable": True}, False, "has not run this shape"),
+        ("capturing", {}, True, "cannot be checked during graph capture"),
+        ("capturing", {"trusted": False}, False, "cannot wait during graph capture"),
+        ("capturing", {"repairable": True}, True, "suits Sage"),
+        ("side stream", {}, False, "suits Sage"),
+    ],
+)
+def test_streams_and_graph_capture(enlist, monkeypatch, found, traits, warm, reason):
+    kernel = enlist(faulty.Lossy(), **traits)
+    if warm:
+        calls.router().safety.note_run(kernel, calls.signature(BASE))
+        calls.router().plan_for(BASE, DIRECT)
+    monkeypatch.setattr(router_module, "circumstances_of", lambda *_, **__: (found,))
+    (given,) = calls.router().plan_for(BASE, DIRECT).route.reasons
+    assert reason in given
+
+
+def test_during_graph_capture_nothing_waits_for_the_gpu(enlist, monkeypatch):
+    kernel = enlist(faulty.Timed(bits=16))
+    calls.run(BASE)
+    kernel.spoil = lambda out, *_: out * 2  # a check would find this
+    monkeypatch.setattr(
+        router_module, "circumstances_of", lambda *_, **__: (circumstances.CAPTURING,)
+    )
+    assert all(torch.equal(calls.run(BASE), calls.exact(BASE) * 2) for _ in range(5))
+
+
+@pytest.mark.parametrize("mask", [None, "key_padding"])
+@pytest.mark.parametrize("kv_heads", [2, 4])
+def test_decoding_shares_one_row_and_few_plans(mask, kv_heads):
+    router, plans = described.start(has_flash=False), []
+    for keys in range(200, 300):
+        call = calls.make(1, keys, heads=4, kv_heads=kv_heads, mask=mask)
+        assert calls.error(calls.run(call), call) < 1e-3
+        plans.append(router.plan_for(call, DIRECT))
+    (row,) = calls.rows()
+    assert (row["count"], row["kv_len"], row["ranges"]) == (100, 299, {"kv_len": [200, 299]})
+    assert len(set(map(id, plans))) == 2
+
+
+def test_in_decoding_only_the_number_of_keys_may_differ():
+    router, usual = (
+        described.start(),
+        calls.make(1, 9, batch=2, heads=4, kv_heads=2, mask="key_padding"),
+    )
+    bias = usual.mask.tensor
+    others = [
+        usual.replace(q=usual.q[:, :2]),
+        *(usual.replace(k=usual.k[cut], v=usual.v[cut]) for cut in (slice(1), (..., slice(8)))),
+        usual.replace(k=usual.k[:, :1], v=usual.v[:, :1]),
+        usual.replace(scale=1.0),
+        *(calls.with_bias(usual, other) for other in (bias[:1], bias == 0, bias[..., :5])),
+        calls.make(1, 1, batch=2, heads=4, kv_heads=2, mask="key_padding"),
+    ]
+    plans = [router.plan_for(call, DIRECT) for call in (usual, *others)]
+    assert len(set(map(id, plans))) == len(plans)
+
+
+def test_a_lossy_or_causal_route_is_not_carried_over_to_the_next_token(enlist, public):
+    enlist(faulty.Lossy(), faulty.Timed("flash", bits=16), masks_key_tail=False)
+    for backend, mask, lengths in (("flash", "causal", (1, 2)), ("sage", None, (64, 65))):
+        calls.next_prompt()
+        with public.use(backend):
+            for keys in lengths:
+                calls.run(calls.make(1, keys, mask=mask))
+        assert calls.counts() == {backend: 1, "sdpa": 1}
+
+
+def test_no_tensor_is_kept(enlist):
+    enlist(faulty.Unwritten())
+    call = calls.make(mask="causal")
+    alive = [weakref.ref(tensor) for tensor in (*call.qkv, calls.run(call))]
+    del call
+    gc.collect()
+    assert [ref() for ref in alive] == [None] * 4
+
+
+@pytest.mark.slow
+def test_a_hundred_thousand_calls_of_varying_shape_leave_memory_flat(enlist, monkeypatch):
+    enlist(faulty.Lossy())
+    calls.configure(sage_min_tokens=7)
+    monkeypatch.setattr(router_module, "MOST_PLANS", 256)
+    pool = torch.ones(3, 5, 400, 64, dtype=torch.float16)
+    attend = torch.nn.functional.scaled_dot_product_attention
+
+    def objects_after(start, stop):
+        for index in range(start, stop, 4):
+            step = index // 4
+            keys = pool[: 1 + step % 3, : 1 + step // 3 % 5, : 1 + step // 15 % 97]
+            queries = pool[: len(keys), : keys.shape[1], : 1 + step // 500 % 8]
+            for _ in range(4):
+                attend(queries, keys, keys)
+        assert len(calls.router()._plans) + len(calls.router()._conditional_plans) <= 256
+        calls.router().invalidate()
+        gc.collect()
+        return len(gc.get_objects())
+
+    settled = objects_after(0, 96_000)
+    tracemalloc.start()
+    grown = objects_after(96_000, 100_000) - settled
+    kept = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert grown < 1000 and kept < 600_000
+    assert sum(calls.counts().values()) + calls.router().ledger.current.dropped_calls == 100_000
+    assert len(calls.rows()) <= ledger.MOST_GROUPS * ledger.ROWS_PER_GROUP
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_does_not_inherit_another_threads_lock():
+    lock, held, done = Lock(), threading.Event(), threading.Event()
+
+    def hold():
+        with lock:
+            held.set()
+            done.wait()
+
+    threading.Thread(target=hold).start()
+    held.wait()
+    if not (child := os.fork()):
+        os._exit(0 if lock._inner.acquire(blocking=False) else 1)
+    done.set()
+    assert os.waitpid(child, 0)[1] == 0
