@@ -1,4 +1,4 @@
-"""Single attention calls: the router, guards on, against its peers in the same run."""
+"""Single calls under `fastest` and `triton`, guards on, against their peers in the same run."""
 
 from __future__ import annotations
 
@@ -16,27 +16,35 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from common import DEVICE, hardware, pack, race, reference, router, samples, table, timing
+from common import (
+    CUDNN,
+    DEVICE,
+    EFFICIENT,
+    FLASH,
+    MATH,
+    NATIVE,
+    STOCK_ORDER,
+    hardware,
+    in_order,
+    natively,
+    pack,
+    race,
+    reference,
+    samples,
+    table,
+    timing,
+)
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-NATIVE: Callable[..., Tensor] = torch._C._nn.scaled_dot_product_attention
-FLASH, CUDNN = SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION
-EFFICIENT, MATH = SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH
-ROUTED = ("auto", "fastest", "triton")
-KERNELS = pack.module("kernels.registry").KERNELS
+ROUTED = ("fastest", "triton")
 LOSSY_PEERS = ("Sage 1", "Sage 2", "kitchen")
+ROUTER = pack.module("runtime.api").current().router
 Run = Callable[[], Tensor]
-
-
-def _sdpa(order: list[SDPBackend], call: Any) -> Tensor:
-    with sdpa_kernel(order, set_priority=True):
-        return NATIVE(*call[:4], enable_gqa=call.gqa)
 
 
 def _expanded(call: Any) -> Tensor:
     k, v = (x.repeat_interleave(call.q.shape[1] // x.shape[1], 1) for x in (call.k, call.v))
-    return _sdpa([FLASH, EFFICIENT, MATH], call._replace(k=k, v=v, gqa=False))
+    return in_order([FLASH, EFFICIENT, MATH], call.replace(k=k, v=v, gqa=False))
 
 
 def _chunked_matmul(call: Any) -> Tensor:
@@ -68,20 +76,20 @@ def _libraries(second_sage: Path | None) -> dict[str, Any]:
 
 def _peers(call: Any, libraries: dict[str, Any]) -> dict[str, Run]:
     peers: dict[str, Run] = {
-        "ComfyUI order": partial(_sdpa, [FLASH, CUDNN, EFFICIENT, MATH], call),
-        "no cuDNN": partial(_sdpa, [FLASH, EFFICIENT, MATH], call),
-        "cuDNN": partial(_sdpa, [CUDNN], call),
-        "bare SDPA": partial(NATIVE, *call[:4], enable_gqa=call.gqa),
+        "ComfyUI order": partial(in_order, STOCK_ORDER, call),
+        "no cuDNN": partial(in_order, [FLASH, EFFICIENT, MATH], call),
+        "cuDNN": partial(in_order, [CUDNN], call),
+        "bare SDPA": partial(natively, call),
     }
     if call.gqa:
         peers["KV expanded"] = partial(_expanded, call)
-        peers["math"] = partial(_sdpa, [MATH], call)
+        peers["math"] = partial(in_order, [MATH], call)
     if call.q.shape[3] > 256:
         peers["chunked matmul"] = partial(_chunked_matmul, call)
     for name, module in libraries.items():
         if name == "kitchen":
-            peers[name] = partial(module.int8_attention, *call[:3], attn_mask=call.mask)
-        elif call.mask is None:
+            peers[name] = partial(module.int8_attention, *call.qkv, attn_mask=call.mask.tensor)
+        elif call.mask.tensor is None:
             peers[name] = _sage(module, call)
     return peers
 
@@ -92,20 +100,20 @@ def _routed(backend: str, call: Any) -> Run:
     choice = scope.Choice(backend, "the benchmark")
 
     def run() -> Tensor:
-        scope.PROCESS.choice = choice
+        ROUTER.scope.choice = choice
         return torch.nn.functional.scaled_dot_product_attention(
-            call.q, call.k, call.v, call.mask, enable_gqa=call.gqa
+            call.q, call.k, call.v, call.mask.tensor, enable_gqa=call.gqa
         )
 
     return run
 
 
 def _measure(shape: Any, libraries: dict[str, Any]) -> dict[str, Any]:
-    call, ledger = samples.random_call(shape, DEVICE), pack.module("runtime.routing.ledger")
+    call, ledger = samples.random_call(shape, DEVICE), ROUTER.ledger
     rows = reference.spread_rows(call.q, 64)
     exact = reference.in_float64(call, rows)
     runs, errors, ran = {}, {}, {}
-    ledger.clear()
+    ledger.begin(None)
     for name, run in {**_peers(call, libraries), **{b: _routed(b, call) for b in ROUTED}}.items():
         try:
             errors[name] = reference.relative_error(run()[:, :, rows], exact)
@@ -119,7 +127,7 @@ def _measure(shape: Any, libraries: dict[str, Any]) -> dict[str, Any]:
         for _ in range(3 if shape.q_len > 20000 else 20):
             runs[name]()
     times = race(runs, 0.1 if shape.q_len == shape.kv_len > 20000 else 0.03)
-    for row in ledger.current().rows():
+    for row in ledger.current.rows():
         ran[row.route.requested] = row.route.backend
     scratch = {name: timing.scratch_mib(run, DEVICE) for name, run in runs.items()}
     return {"name": shape.name, "ms": times, "error": errors, "scratch_mib": scratch, "ran": ran}
@@ -127,7 +135,7 @@ def _measure(shape: Any, libraries: dict[str, Any]) -> dict[str, Any]:
 
 def _rival(row: dict[str, Any]) -> str:
     """The quickest correct peer that is as exact as what `fastest` ran, or more so."""
-    lossy = getattr(KERNELS.get(row["ran"]["fastest"]), "lossy", False)
+    lossy = getattr(ROUTER.kernels.get(row["ran"]["fastest"]), "lossy", False)
     peers = [
         name for name in row["ms"] if name not in ROUTED and (lossy or name not in LOSSY_PEERS)
     ]
@@ -151,12 +159,12 @@ def _print(rows: list[dict[str, Any]]) -> None:
     lines = []
     for row in rows:
         ms, rival = row["ms"], _rival(row)
-        times = [f"{ms[name]:.4g}" for name in ("ComfyUI order", "auto", "triton", "fastest")]
+        times = [f"{ms[name]:.4g}" for name in ("ComfyUI order", "triton", "fastest")]
         ratio = f"{ms['fastest'] / ms[rival]:.2f}"
         lines.append([row["name"], *times, row["ran"]["fastest"], rival, f"{ms[rival]:.4g}", ratio])
     print(
         table(
-            ("Shape", "ComfyUI", "auto", "triton", "fastest", "on", "Best peer", "ms", "Ratio"),
+            ("Shape", "ComfyUI", "triton", "fastest", "on", "Best peer", "ms", "Ratio"),
             lines,
         )
     )
@@ -166,7 +174,7 @@ def _print(rows: list[dict[str, Any]]) -> None:
 def _overhead() -> dict[str, float]:
     """Microseconds for a call so small that only the host's work counts."""
     q = torch.ones(1, 1, 16, 128, dtype=torch.float16, device=DEVICE)
-    pack.module("runtime.calls.scope").PROCESS.choice = None
+    ROUTER.scope.choice = None
     functions = {"native": NATIVE, "routed": torch.nn.functional.scaled_dot_product_attention}
     rounds = [race({name: partial(f, q, q, q) for name, f in functions.items()}) for _ in range(10)]
     return {name: statistics.median(times[name] for times in rounds) * 1e3 for name in functions}
@@ -185,7 +193,7 @@ def main() -> None:
     parser.add_argument("--nearby", action="store_true", help="also shapes near the built-in ones")
     parser.add_argument("--json", type=Path, help="where to write every figure")
     arguments = parser.parse_args()
-    router.install()
+    pack.load().install()
     libraries, bench = _libraries(arguments.other_sage), pack.module("runtime.tools.bench")
     shapes = [s for s in bench.built_in(DEVICE) if s.name in (arguments.shapes or [s.name])]
     results: dict[str, Any] = {"hardware": hardware()}

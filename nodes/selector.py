@@ -47,7 +47,8 @@ class AttentionBackendSelect(io.ComfyNode):
                     "backend",
                     options=list(BACKENDS),
                     default="auto",
-                    tooltip="auto: Sage where it is safe and quick. fastest: measured on your GPU. "
+                    tooltip="auto: an 8-bit kernel such as Sage where it is safe and quick. "
+                    "fastest: measured on your GPU. "
                     "sdpa: PyTorch's exact attention. comfy: ComfyUI's own choice.",
                 ),
                 io.Combo.Input(

@@ -37,12 +37,15 @@ def public():
 
 @pytest.fixture
 def enlist():
-    """Makes these the only backends. With `trusted`, they count as having passed the self-test."""
+    """Makes these the only backends. With `trusted`, they count as having passed the self-test.
+
+    `auto` then follows its rule to the letter, on calls of any length.
+    """
 
     def enlist(*kernels, trusted=True, gpu=None, **traits):
         router = described.start(kernels, **(gpu or {}))
         described.trust(router, kernels if trusted else (), **traits)
-        calls.configure(sage_min_tokens=0)
+        calls.configure(sage_min_tokens=0, never_slower=False)
         return kernels[0]
 
     return enlist

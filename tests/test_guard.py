@@ -29,6 +29,7 @@ def test_a_sound_lossy_kernel_is_used_and_counted(enlist):
 @pytest.mark.parametrize("mask", [None, "causal"])
 def test_garbage_on_real_data_is_recomputed_and_only_that_shape_is_demoted(enlist, kernel, mask):
     enlist(kernel())
+    calls.configure(backend="sage")
     call = calls.make(1024, mask=mask)
     assert torch.equal(calls.run(call), exact(call)) and torch.equal(calls.run(call), exact(call))
     assert calls.counts() == {"sdpa": 2}
@@ -49,7 +50,7 @@ def test_the_checked_rows_change_and_cover_the_whole_length():
     assert [list(range(n)[sampled_check.rows_for(n, 1)]) for n in (1, 3)] == [[0], [0, 1, 2]]
 
 
-@pytest.mark.parametrize(("bits", "within"), [(8, 5), (16, 127)])
+@pytest.mark.parametrize(("bits", "within"), [(8, 5), (16, 509)])
 def test_data_that_turns_bad_later_is_found(enlist, public, bits, within):
     kernel, call = enlist(faulty.Timed(bits=bits)), calls.make(16)
     for _ in range(300):
@@ -66,9 +67,9 @@ def test_an_exact_kernel_is_checked_early_and_then_seldom(enlist, monkeypatch):
     monkeypatch.setattr(
         sampled_check.SampledCheck, "error", lambda *_: checked.append(kernel.calls) or 0
     )
-    for _ in range(300):
+    for _ in range(600):
         calls.run(calls.make(4))
-    assert checked == [1, 4, 16, 64, 128, 255]
+    assert checked == [1, 4, 16, 510]
 
 
 @pytest.mark.parametrize("change", [lambda out: out[..., :8], lambda out: out.float()])
@@ -271,3 +272,12 @@ def test_a_demotion_ends_with_the_process(enlist):
     described.restart()
     calls.run(calls.make())
     assert kernel.calls == 2
+
+
+def test_the_safer_kernel_does_not_follow_an_exception(enlist):
+    kernel = faulty.Raises()
+    kernel.safer = "sage_fp16_cuda"
+    enlist(kernel, faulty.Timed(kernel.safer))
+    for _ in range(2):
+        calls.run(calls.make())
+    assert calls.counts() == {"sdpa": 2}

@@ -29,6 +29,7 @@ def installed(monkeypatch):
     def install(build, traits=None, **gpu):
         monkeypatch.setattr(sage, "installed_build", lambda: build)
         router = described.start([KERNELS["sage"]], **gpu)
+        calls.configure(never_slower=False)
         described.trust(router, [KERNELS["sage"]], **vars(traits or Traits()))
 
     return install
@@ -76,11 +77,11 @@ def test_choosing_sage_lifts_the_floor_and_takes_the_builds_head_dims(
         ({"dtype": "float32"}, {}, "dtype float32 is not one of float16, bfloat16"),
         ({"kv_len": 1023}, {}, "kv_len 1023 is under sage_min_tokens (1024)"),
         ({"q_len": 16, "kv_len": 1024}, {}, "q_len 16 is under sage_min_tokens (1024)"),
-        ({"mask": "key_padding"}, {}, "the additive mask would be ignored"),
+        ({"mask": "causal_additive"}, {}, "the additive mask does more than hide whole keys"),
         (
             {"mask": "causal", "kv_len": 2048},
             {},
-            "is_causal needs equal lengths, not 1024 and 2048",
+            "causal attention, as in language models, stays exact",
         ),
         ({}, {"dropout_p": 0.1}, "dropout_p 0.1 would be ignored"),
         ({}, {"scale": 1.0}, "scale 1 is 8.0 times the default and magnifies rounding"),
@@ -153,17 +154,14 @@ def test_sizes_over_the_launch_grid_are_refused(installed):
     ]
 
 
-def test_use_beats_the_launch_flag_which_beats_the_setting(public, installed):
-    installed(SECOND)
-    calls.configure(backend="sdpa")
-    routes = [explain(public)]
-    host = calls.router().host
-    host.launch_flag, host.launch_backend = "--use-sage-attention", "sage"
-    routes += [explain(public), explain(public, "sdpa")]
-    assert [(route.backend, route.decided_by) for route in routes] == [
+def test_a_selector_beats_the_launch_flag_which_beats_the_setting():
+    flag, settings = Host("--use-sage-attention", "sage"), Settings(backend="sdpa")
+    cases = ((None, Host()), (None, flag), (Choice("comfy", "use()"), flag))
+    requests = [request_for(choice, Origin(hosted=True), host, settings) for choice, host in cases]
+    assert [(request.backend, request.decided_by) for request in requests] == [
         ("sdpa", "setting"),
         ("sage", "launch flag --use-sage-attention"),
-        ("sdpa", "use()"),
+        ("comfy", "use()"),
     ]
 
 
@@ -201,6 +199,8 @@ def test_each_adapter_is_listed_under_its_own_name():
 @pytest.mark.parametrize(
     ("name", "changes", "reason"),
     [
+        ("flash", {"mask": "bool"}, "the bool mask would be ignored"),
+        ("flash", {"causal": True, "q_len": 8}, "is_causal needs equal lengths, not 8 and 2048"),
         ("kitchen", {"causal": True}, "is_causal=True would be ignored"),
         ("sage3", {"kv_heads": 2}, "8 query heads cannot share 2 key heads"),
         ("sage3", {"scale": 0.1}, "scale 0.1 would be ignored"),
@@ -237,7 +237,9 @@ def decide(backend=None, origin=DIRECT, call=CALL, host=None, strict=False, **st
     choice = Choice(backend, "a selector", strict) if isinstance(backend, str) else backend
     request = request_for(choice, origin, host or Host(), Settings())
     standings = {"sdpa": Standing(), "sage": LOSSY, **standings}
-    answer = policy.decide(call, request, Facts(Settings(), list(standings)[1:], standings))
+    answer = policy.decide(
+        call, request, Facts(Settings(never_slower=False), list(standings)[1:], standings)
+    )
     if strict:
         policy.enforce(call, request, answer)
     return getattr(answer, "backend", answer)
@@ -285,14 +287,24 @@ def test_on_other_vendors_the_hosts_function_stands_in_for_a_refused_kernel():
     assert decide(None, HOSTED, ON_AMD, Host("--use-pytorch-cross-attention", "sdpa")) == "comfy"
 
 
+@pytest.mark.parametrize("backend", ["sage", "auto"])
+def test_the_safer_kernel_follows_a_demotion_where_it_can(backend):
+    demoted = replace(LOSSY, demotion=Demotion("sage", "", "", True), safer="careful")
+    assert decide(backend, sage=demoted, careful=LOSSY) == "careful"
+    assert decide(backend, sage=demoted, careful=Standing(refusals=("no",))) == "sdpa"
+
+
 @pytest.mark.parametrize(
-    ("by_data", "safer", "expected"),
-    [(True, LOSSY, "careful"), (False, LOSSY, "sdpa"), (True, Standing(refusals=("no",)), "sdpa")],
+    ("origin", "expected"),
+    [
+        (Origin(hosted=True, host_runs="other"), "sdpa"),  # such as Sage, by its launch flag
+        (HOSTED, "comfy"),
+        (Origin(hosted=True, host_runs="other", host_exact=True), "comfy"),
+        (Origin(hosted=True, host_runs="other", model_exact="upcast"), "comfy"),
+    ],
 )
-def test_the_safer_kernel_follows_only_a_demotion_by_data(by_data, safer, expected):
-    demoted = replace(LOSSY, demotion=Demotion("sage", "", "", by_data), safer="careful")
-    assert decide("sage", sage=demoted, careful=safer) == expected
-    assert decide("sage", sage=replace(demoted, refusals=("no",)), careful=safer) == "sdpa"
+def test_comfy_is_exact_outside_its_selectors_steps(origin, expected):
+    assert decide(Choice("comfy", "", exact_because="an early step"), origin) == expected
 
 
 def test_on_unsupported_error_raises_only_where_the_users_own_choice_is_refused():

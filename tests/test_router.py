@@ -94,12 +94,13 @@ def test_streams_and_graph_capture(enlist, monkeypatch, found, traits, warm, rea
 
 def test_during_graph_capture_nothing_waits_for_the_gpu(enlist, monkeypatch):
     kernel = enlist(faulty.Timed(bits=16))
-    calls.run(BASE)
+    call = calls.make()
+    calls.run(call)
     kernel.spoil = lambda out, *_: out * 2  # a check would find this
     monkeypatch.setattr(
         router_module, "circumstances_of", lambda *_, **__: (circumstances.CAPTURING,)
     )
-    assert all(torch.equal(calls.run(BASE), calls.exact(BASE) * 2) for _ in range(5))
+    assert all(torch.equal(calls.run(call), calls.exact(call) * 2) for _ in range(5))
 
 
 @pytest.mark.parametrize("mask", [None, "key_padding"])
@@ -198,3 +199,52 @@ def test_a_forked_child_does_not_inherit_another_threads_lock():
         os._exit(0 if lock._inner.acquire(blocking=False) else 1)
     done.set()
     assert os.waitpid(child, 0)[1] == 0
+
+
+VARIANTS = {
+    **{name: pair for name, pair in PAIRS.items() if "gradient" not in name and "gqa" not in name},
+    "the batch": (BASE, calls.make(batch=2, heads=4, kv_heads=2)),
+}
+
+
+@pytest.mark.parametrize(
+    "difference", sorted(VARIANTS.keys() - {"device", "k's dtype", "v's dtype", "v's shape"})
+)
+def test_a_shortcut_serves_only_calls_like_its_own(difference):
+    router = described.start([])
+    first, second = (call.replace(q=call.q[:, :2], gqa=False) for call in VARIANTS[difference])
+    for _ in range(3):
+        assert calls.error(calls.run(first), first) < 1e-3
+    assert len(router.shortcuts) == 1
+    for _ in range(3):
+        outputs = []
+        for function in (None, calls.NATIVE):
+            torch.manual_seed(0)
+            outputs.append(calls.run(second, function))
+        assert torch.equal(*outputs)
+    assert len(router.shortcuts) == 2 and calls.counts() == {"sdpa": 6}
+
+
+def test_a_shortcut_ends_with_its_node_choice_and_hook(enlist, public):
+    enlist(faulty.Lossy())
+    calls.configure(backend="sdpa")
+    for _ in range(3):
+        calls.run(MASKED)
+    with public.use("sage"):
+        calls.run(MASKED)
+    calls.router().running = Scope("7")
+    calls.run(MASKED)
+    ours = torch.nn.functional.scaled_dot_product_attention
+    public.uninstall()
+    calls.run(MASKED, ours)
+    seen = [(row["node_id"], row["backend"], row["count"]) for row in calls.rows()]
+    assert seen == [(None, "sdpa", 3), (None, "sage", 1), ("7", "sdpa", 1)]
+
+
+def test_under_autocast_fp32_inputs_take_no_shortcut_past_the_kernel(enlist):
+    enlist(faulty.Lossy())
+    for _ in range(3):
+        calls.run(calls.make(dtype="float32"))
+    with torch.autocast("cpu", torch.bfloat16):
+        calls.run(calls.make(dtype="float32"))
+    assert calls.counts() == {"sdpa": 3, "sage": 1}

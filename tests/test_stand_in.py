@@ -115,6 +115,7 @@ def test_compile_makes_one_graph_once_that_still_reaches_the_kernel(enlist, back
     from torch._dynamo.testing import CompileCounterWithBackend
 
     kernel, x = enlist(faulty.Lossy()), calls.make().q
+    calls.configure(backend="sage")
     torch._dynamo.reset()
     counter = CompileCounterWithBackend(backend)
     compiled = torch.compile(self_attention, backend=counter, fullgraph=True)

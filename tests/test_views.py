@@ -4,6 +4,7 @@ import pytest
 import torch
 from attention_router.kernels.backends import sdpa
 from attention_router.runtime.calls.scope import Origin
+from attention_router.runtime.hooks.torch import stand_in
 from support import calls, described, faulty, views
 from support.calls import NATIVE
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -110,3 +111,33 @@ def test_taking_cudnn_away_does_not_change_a_results_layout(monkeypatch):
     described.start([], prefers_cudnn=True).host.had_cudnn = True
     call = calls.make(8, heads=4, mask="key_padding")
     assert calls.run(call.replace(q=call.q.contiguous())).stride() == HEADS_FIRST
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v", "mask"])
+@pytest.mark.parametrize("flaw", ["start", "step"])
+def test_a_misaligned_view_does_not_follow_aligned_ones_down_their_shortcut(
+    handed, monkeypatch, name, flaw
+):
+    monkeypatch.setattr(stand_in, "NATIVE", sdpa.NATIVE)
+    described.start([])
+    call = calls.make(mask="causal_additive")
+    for _ in range(3):
+        calls.run(call)
+    usual = call.mask.tensor if name == "mask" else getattr(call, name)
+    steps = [step + (flaw == "step" and step > 1) for step in usual.stride()]
+    view = usual.new_zeros(usual.numel() * 2).as_strided(usual.shape, steps, int(flaw == "start"))
+    for _ in range(3):
+        calls.run(calls.with_bias(call, view) if name == "mask" else call.replace(**{name: view}))
+    # torch mends the steps of a mask itself.
+    was_copied = all(tensor is not view for arguments in handed for tensor in arguments)
+    assert len(handed) == 6 and was_copied != (name == "mask" and flaw == "step")
+
+
+def test_a_shortcut_does_not_reach_cudnn_when_a_list_turns_it_back_on(handed, monkeypatch):
+    monkeypatch.setattr(stand_in, "NATIVE", sdpa.NATIVE)
+    described.start([])
+    for _ in range(3):
+        calls.run(calls.make())
+    with sdpa_kernel([FLASH, CUDNN, EFFICIENT, MATH]):
+        calls.run(calls.make())
+    assert [arguments[-1] for arguments in handed] == [False] * 4

@@ -41,6 +41,18 @@ function setting(key, entry) {
 }
 
 export const SETTINGS = [
+  setting("allow_cudnn", {
+    name: "Allow cuDNN as a last resort (allow_cudnn)",
+    tooltip: "One guarded call at a time, where nothing else keeps up with stock ComfyUI.",
+    type: "boolean",
+    defaultValue: true,
+  }),
+  setting("never_slower", {
+    name: "Never slower than stock ComfyUI (never_slower)",
+    tooltip: "Time each large kind of call once, and take an exact kernel where that is quicker.",
+    type: "boolean",
+    defaultValue: true,
+  }),
   setting("guards", {
     name: "Guards",
     tooltip: "Check lossy kernels on real data, and repair NaN and infinity.",
@@ -55,8 +67,8 @@ export const SETTINGS = [
     defaultValue: 1024,
   }),
   setting("precision", {
-    name: "Precision of fastest",
-    tooltip: "balanced allows 8-bit kernels; exact does not.",
+    name: "Precision",
+    tooltip: "For auto and fastest: balanced allows 8-bit kernels on long calls; exact does not.",
     type: "combo",
     options: ["balanced", "exact"],
     defaultValue: "balanced",

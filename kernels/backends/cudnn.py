@@ -41,6 +41,7 @@ class Cudnn(Kernel):
         min_q_len=16,  # shorter is decoding, where every call has a new length
     )
     slow_on_new_lengths = True  # it builds an execution plan for each, in about 0.1 s
+    switch = "allow_cudnn"
     run_on = "H100"
 
     def load(self) -> str:

@@ -8,8 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..call import NO_MASK, Bias, Call, Runner
-from ..layout import Layout, aligned_bias, expand_kv, laid_out, unbroadcast
+from ..call import Bias, Call, Runner
+from ..layout import Layout, aligned_bias, expand_kv, laid_out
 from ..signature import Signature
 from ..slicing import part_of
 from ..stock import HAS_GQA, LAYOUTS, WITHOUT_CUDNN, first_to_take, flash_takes
@@ -18,7 +18,7 @@ from ..stock import HAS_GQA, LAYOUTS, WITHOUT_CUDNN, first_to_take, flash_takes
 NATIVE: Callable[..., Tensor] = torch._C._nn.scaled_dot_product_attention
 BATCH_LIMIT = 2**15
 
-_cudnn_enabled = torch._C._get_cudnn_sdp_enabled
+is_cudnn_on = torch._C._get_cudnn_sdp_enabled
 
 
 def as_given(call: Call) -> Tensor:
@@ -42,7 +42,7 @@ def caller_chose_kernels() -> bool:
 def _without_cudnn(attend: Runner, call: Call) -> Tensor:
     # Any sdpa_kernel list that names cuDNN turns it back on. In a shorter list it may be the
     # only kernel that can run, or the only one in linear memory, so there it stays.
-    if not _cudnn_enabled() or caller_chose_kernels():
+    if not is_cudnn_on() or caller_chose_kernels():
         return attend(call)
     torch.backends.cuda.enable_cudnn_sdp(False)
     try:
@@ -82,70 +82,68 @@ def _form_for(signature: Signature) -> Runner:
     return attend
 
 
-def _has_safe_strides(strides: tuple[int, ...], element_size: int) -> bool:
-    by_batch, by_head, by_token, _ = strides
-    return not (by_batch | by_head | by_token) * element_size & 15
+def _readable_copy(tensor: Tensor) -> Tensor:
+    size, (by_batch, by_head, by_token, by_channel) = tensor.element_size(), tensor.stride()
+    is_readable = not (tensor.data_ptr() | (by_batch | by_head | by_token) * size) & 15
+    # No copy could align such a head_dim. Flash pads it, and the others refuse it.
+    if by_channel == 1 and (is_readable or tensor.shape[3] * size & 15):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
-class _FusedKernels:
+class FusedKernels:
     """torch's fused kernels load 16 bytes at a time, and do not check that they can.
 
     A view that starts or steps anywhere else costs the process, so it is copied first.
     """
 
     def __init__(self, signature: Signature, attend: Runner, layout: Layout | None) -> None:
-        self.attend, self.layout = attend, layout
-        self.needs_cast = signature.mask_needs_cast
-        self.has_no_options = attend is as_given and not (
-            signature.mask_label or signature.dropout or signature.grouped
-        )
-        self.safe_strides: tuple[tuple[int, ...], ...] = ()
+        self._attend, self._layout, self._needs_cast = attend, layout, signature.mask_needs_cast
 
-    def _readable(self, call: Call, strides: tuple[tuple[int, ...], ...]) -> Call | None:
+    def _readable(self, call: Call) -> Call | None:
         """None where torch would take its math kernel, which reads anything."""
-        copies = {}
-        for name, tensor, steps in zip("qkv", call.qkv, strides, strict=True):
-            if len(steps) != 4 or steps[3] != 1:
-                return None
-            size = tensor.element_size()
-            if tensor.data_ptr() & 15 or not _has_safe_strides(steps, size):
-                # Flash pads a head_dim that no stride could align, which copies it too.
-                if not tensor.shape[3] * size & 15:
-                    copies[name] = tensor.clone(memory_format=torch.contiguous_format)
-        if not copies:
-            self.safe_strides = strides
-        return call.replace(**copies) if copies else call
-
-    def _with_readable_bias(self, call: Call, bias: Tensor) -> Call:
-        """torch mends a bias's strides, but not its start, its dtype or a broadcast over keys."""
-        keys = call.k.shape[2]
-        if self.needs_cast or bias.data_ptr() & 15 or bias.shape[-1] != keys:
-            return call.replace(mask=Bias(aligned_bias(unbroadcast(bias), call.q, keys)))
+        q, k, v, bias = call.q, call.k, call.v, call.mask.tensor
+        try:
+            (qb, qh, qt, qc), (kb, kh, kt, kc), (vb, vh, vt, vc) = (
+                q.stride(),
+                k.stride(),
+                v.stride(),
+            )
+            starts = q.data_ptr() | k.data_ptr() | v.data_ptr()
+            bias_start = 0 if bias is None else bias.data_ptr()
+        except (RuntimeError, ValueError):  # under vmap a tensor has no address; V is not 4-D
+            return None
+        has_gaps = not qc == kc == vc == 1
+        if has_gaps and self._attend is as_given:
+            return None
+        if (
+            has_gaps
+            or starts & 15
+            or (qb | qh | qt | kb | kh | kt | vb | vh | vt) * q.element_size() & 15
+        ):
+            call = call.replace(q=_readable_copy(q), k=_readable_copy(k), v=_readable_copy(v))
+        # torch mends a bias's strides, but not its start, its dtype or a broadcast over keys.
+        if bias is not None and (
+            self._needs_cast or bias_start & 15 or bias.shape[-1] != k.shape[2]
+        ):
+            call = call.replace(mask=Bias(aligned_bias(bias, q, k.shape[2])))
         return call
 
-    def run(self, given: Call) -> Tensor:
-        call: Call | None = given
-        q, k, v = given.q, given.k, given.v
-        try:
-            strides = q.stride(), k.stride(), v.stride()
-            if strides != self.safe_strides or (q.data_ptr() | k.data_ptr() | v.data_ptr()) & 15:
-                call = self._readable(given, strides)
-            if call and call.mask is not NO_MASK and call.mask.tensor is not None:
-                call = self._with_readable_bias(call, call.mask.tensor)
-        except RuntimeError:  # under vmap and the like, a tensor has no address
-            return _without_cudnn(as_given, given)
-        if call is None:
-            return _without_cudnn(as_given, given)
-        if _cudnn_enabled():
-            out = _without_cudnn(self.attend, call)
-        elif self.has_no_options and call is given and call.scale is None and not call.gqa:
-            out = NATIVE(q, k, v)
-        else:
-            out = self.attend(call)
-        layout = self.layout
-        if layout is None or (layout == "like the query" and out.stride() == strides[0]):
+    def leaves_alone(self, call: Call) -> bool:
+        return self._attend is as_given and self._layout is None and self._readable(call) is call
+
+    def __call__(self, call: Call) -> Tensor:
+        if (readable := self._readable(call)) is None:
+            return _without_cudnn(as_given, call)
+        out, bias = _without_cudnn(self._attend, readable), call.mask.tensor
+        # In either case stock torch would not have taken cuDNN, whose layout this is.
+        if (
+            self._layout is None
+            or caller_chose_kernels()
+            or (bias is not None and bias.requires_grad)
+        ):
             return out
-        return out if caller_chose_kernels() else laid_out(out, q, layout)
+        return laid_out(out, call.q, self._layout)
 
 
 def reshapes(signature: Signature) -> bool:
@@ -162,4 +160,9 @@ def prepare(signature: Signature, layout: Layout | None = None) -> Runner:
         return partial(_without_cudnn, attend)
     if attend is as_given and LAYOUTS[first_to_take(signature, WITHOUT_CUDNN)] == layout:
         layout = None
-    return _FusedKernels(signature, attend, layout).run
+    return FusedKernels(signature, attend, layout)
+
+
+def leaves_alone(run: Runner, call: Call) -> bool:
+    """Whether this runner would only pass the call on, as long as cuDNN is off."""
+    return run is as_given or (isinstance(run, FusedKernels) and run.leaves_alone(call))

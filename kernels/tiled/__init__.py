@@ -6,11 +6,12 @@ from torch import Tensor
 from ..call import Call
 from ..layout import empty_output
 from .exact import bind_exact
-from .launch import Launch
+from .launch import Launch, start_triton
 from .operands import prepare
 from .tiles import chip_of
 from .wide import bind_wide
 
+__all__ = ["attend", "repair", "start_triton"]
 WIDEST_ONE_PASS_HEAD = 256
 MOST_BOUND = 256
 

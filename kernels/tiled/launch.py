@@ -1,7 +1,9 @@
 """Launches Triton kernels with little work on the host, which bounds short calls."""
 
+import importlib
 import inspect
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -67,3 +69,11 @@ def _launcher(
     run, stream_of, address = compiled[grid], torch._C._cuda_getCurrentRawStream, Tensor.data_ptr
     # Given a tensor in place of its address, Triton asks the driver about it on every launch.
     return lambda *tensors: run(*map(address, tensors), *rest, stream=stream_of(device))
+
+
+@cache
+def start_triton() -> None:
+    """Triton's first launch in a process hashes its own binaries and loads its driver module."""
+    triton.runtime.driver.active.get_current_target()
+    for module in ("triton.runtime.cache", "triton.compiler.compiler"):  # it moved in 3.5
+        getattr(importlib.import_module(module), "triton_key", bool)()

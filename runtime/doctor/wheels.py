@@ -83,7 +83,7 @@ def findings(machine: Machine, states: Mapping[str, tuple[str, str]]) -> Iterato
     sage = states.get("sageattention", ("",))[0]
     if wants_sage_2(machine) and sage in ("absent", "working"):
         summary = (
-            "SageAttention is not installed, so auto runs on PyTorch's own kernels."
+            "SageAttention is not installed. Where it can, auto uses comfy-kitchen's 8-bit kernel."
             if sage == "absent"
             else "SageAttention 1 is installed. Version 2 is faster on long sequences."
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -126,7 +127,9 @@ class Guard:
         self.safety.note_run(self.kernel, self.signature)
         if self.signature.capturing:
             return self._attempt(call, watch, isolated=False)
-        with self.safety.host.unrecorded():
+        host, may_compile = self.safety.host, is_new and (self.kernel.compiles or self.repairs)
+        text = f"Compiling {self.kernel.name} for {self.signature} (once for this install)"
+        with host.unrecorded(), host.explaining_delay(text) if may_compile else nullcontext():
             return self._attempt(call, watch, isolated=is_new or self.is_suspect)
 
     def _checked(self, call: Call, watch: Watch, isolated: bool) -> Tensor:

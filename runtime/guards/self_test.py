@@ -19,6 +19,7 @@ from ..calls.reference import error_against_float64
 from ..calls.samples import Shape, random_call
 from ..system.findings import brief
 from ..system.process import answer
+from . import compile_ahead
 
 BASIC = Shape("head_dim 128", 1, 2, 2, 256, 256, 128)
 OTHERS = (
@@ -152,6 +153,7 @@ def main(job: dict[str, Any]) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.zeros(1, device=device)
+    working = []
     for place, (module, adapter) in enumerate(job["kernels"]):
         kernel = getattr(importlib.import_module(module), adapter)()
         answer({"started": kernel.name})
@@ -161,3 +163,8 @@ def main(job: dict[str, Any]) -> None:
             answer(found)
         if not is_sound:
             return  # the parent starts another process for the rest
+        if found["verdict"]["state"] == "working":
+            working.append((kernel, Traits(**found["verdict"]["traits"])))
+    if job["compile_ahead"] and device.type == "cuda":
+        for _ in compile_ahead.steps(working, device):
+            answer({"compiled": True})

@@ -99,12 +99,18 @@ class Verdicts:
         self.start(untested, device)
         try:
             for kernel in untested:
-                if awaited := self._awaited.get(self.key(kernel, device)):
-                    self._host.show_progress(f"Self-testing {kernel.name} (once for this install)")
-                    while awaited[0].is_alive() and not awaited[1].wait(0.05):
-                        self._host.raise_if_cancelled()
+                self._host.show_progress(f"Self-testing {kernel.name} (once for this install)")
+                self.wait_quietly(kernel, device, self._host.raise_if_cancelled)
         finally:
             self._host.show_progress("")
+
+    def wait_quietly(
+        self, kernel: Kernel, device: Device, poll: Callable[[], object] = bool
+    ) -> None:
+        """For a test that is under way, if one is."""
+        if awaited := self._awaited.get(self.key(kernel, device)):
+            while awaited[0].is_alive() and not awaited[1].wait(0.05):
+                poll()
 
     def forget(self, kernels: Iterable[Kernel]) -> None:
         self.store.clear()
@@ -161,6 +167,7 @@ class Verdicts:
 
         job = {
             "kernels": [(type(kernel).__module__, type(kernel).__name__) for kernel in queue],
+            "compile_ahead": self.may_compile_ahead,
             "device": f"cuda:{device.index}" if torch.cuda.is_available() else "cpu",
         }
         outcome = process.run_job("self-test", job, TIME_LIMIT, listener=listen)

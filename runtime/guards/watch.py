@@ -10,7 +10,7 @@ from .demotions import Demotion
 # Two strides, because one may divide a model's depth where its layers cannot be told apart.
 STRIDES = (5, 11)
 SHARE_CHECKED = 1 - (1 - 1 / STRIDES[0]) * (1 - 1 / STRIDES[1])
-EXACT_CALLS_CHECKED, EXACT_STRIDE = (0, 3, 15, 63), 127
+EXACT_CALLS_CHECKED, EXACT_STRIDE = (0, 3, 15), 509
 WARY_CALLS = 256
 MOST_FAILURES_IN_A_ROW = 2
 

@@ -32,6 +32,7 @@ class Hook:
     def on_trial(self) -> Iterator[list[None]]:
         """While another pack's function is tried out. The list fills if it calls this hook."""
         self._calls_in_trial, self.is_routing = [], False
+        self.router.invalidate()  # a shortcut would hide a call
         try:
             yield self._calls_in_trial
         finally:

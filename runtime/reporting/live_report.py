@@ -44,6 +44,8 @@ def _backend(router: Router, kernel: Kernel, device: Device) -> dict[str, Any]:
     build, usable = router.safety.builds.of(kernel), False
     if build.problem:
         state, detail = "broken" if build.is_installed else "absent", build.problem
+    elif kernel not in router.allowed_kernels():
+        state, detail = "absent", f"the setting {kernel.switch} is off"
     elif not device.is_nvidia:
         state, detail = "unverified", "installed, but there is no NVIDIA GPU"
     elif reasons := router.safety.builds.device_refusals(kernel, device):
@@ -87,7 +89,8 @@ def _demotion_findings(router: Router) -> Iterator[Finding]:
 def _host_findings(router: Router, is_earlier: bool) -> Iterator[Finding]:
     host = router.host
     if host.launch_flag:
-        summary = f"The launch flag {host.launch_flag} sets the backend to {host.launch_backend}."
+        summary = f"The launch flag {host.launch_flag} sets the backend to {host.launch_backend}"
+        summary += " for the calls that it governs in stock ComfyUI."
         yield Finding("launch-flag", "info", summary, "Remove the flag to let the setting decide.")
     if is_earlier:
         summary = "No attention has run in this prompt: its nodes were cached, or come later."
@@ -111,7 +114,7 @@ class Reporter:
 
     def self_test_all(self) -> None:
         router = self._router
-        router.safety.verdicts.wait_for(router.kernels.values(), router.hardware.main_device())
+        router.safety.verdicts.wait_for(router.allowed_kernels(), router.hardware.main_device())
 
     def test_everything_again(self) -> None:
         self._router.safety.verdicts.forget(self._router.kernels.values())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -83,11 +84,20 @@ torch.library.custom_op(
 ).register_fake(_result_like)
 
 
+def _is_exporting() -> bool:
+    """is_exporting() came in torch 2.7, and up to 2.11 it is true under any compile."""
+    with suppress(AttributeError):
+        return bool(torch.compiler._is_exporting_flag)
+    with suppress(AttributeError):
+        return bool(torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().export)
+    return False
+
+
 def _may_route_on(device: torch.device) -> bool:
     """The operator has no rule for vmap or for derivatives, and an export must stand alone."""
-    # Up to torch 2.11, is_exporting() is true under any compile.
-    exporting = getattr(torch.compiler, "_is_exporting_flag", False)
-    return _router.hardware.device(device).is_nvidia and not exporting and not is_transformed()
+    return (
+        _router.hardware.device(device).is_nvidia and not _is_exporting() and not is_transformed()
+    )
 
 
 # As torch.compiler.assume_constant_result marks it, without a second of importing the compiler.

@@ -21,7 +21,7 @@ class Standing:
     is_tested: bool = True
     demotion: Demotion | None = None
     obstacle: str = ""  # a reason that holds only for now
-    safer: str | None = None  # a different kernel to try once this one is demoted
+    safer: str | None = None  # a different kernel to try, where the user's data defeated this one
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Facts:
     settings: Settings
     kernels: Sequence[str]
     standings: Mapping[str, Standing]
+    stock: str = "sdpa"  # the backend that does what stock ComfyUI would do with the call
+    lengths_are_growing: bool = False
     timings: Mapping[str, float] = field(default_factory=dict)  # milliseconds, by contender
     cannot_time: str = ""  # why no further timing is to be had, if none is
     mask_is_removable: bool | None = None  # None: it has not been read

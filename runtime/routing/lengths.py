@@ -22,6 +22,16 @@ class Lengths:
     """Of one family of calls."""
 
     set_up: dict[tuple[int, int, int], Count] = field(default_factory=dict)
+    _growing: dict[int, bool] = field(default_factory=dict)  # by kv_len, in order of first use
+
+    def are_growing_at(self, kv_len: int) -> bool:
+        """From the third in a rising run. Two prove nothing: a prompt and its negative differ."""
+        if kv_len not in self._growing:
+            if len(self._growing) >= MOST_REMEMBERED:
+                del self._growing[next(iter(self._growing))]
+            before = list(self._growing)[-2:]
+            self._growing[kv_len] = len(before) == 2 and before[0] < before[1] < kv_len
+        return self._growing[kv_len]
 
     def note_set_up(self, signature: Signature, count: Count) -> None:
         if len(self.set_up) < MOST_REMEMBERED:

@@ -17,13 +17,12 @@ from ...kernels.signature import Signature
 from ..calls.scope import Scope
 from ..guards.demotions import Demotion
 from ..guards.guard import Guard, Job
-from . import measuring, policy, unmasking
+from . import measuring, never_slower, policy, stock, unmasking
 from .facts import Facts, Need, NeedsSelfTest, NeedsTiming
 from .ledger import Count
 from .lengths import lengths_in
 from .request import Request, Route, split_contender
 from .standings import Standings
-from .stock import layout_for
 
 if TYPE_CHECKING:
     from .router import Router
@@ -41,6 +40,7 @@ class Plan:
     run: Runner | None  # None: the host's own function
     count: Count
     retry_at: float | None = None  # it was made under trouble that may have passed by then
+    is_reused: bool = False  # it holds under any circumstances, and its exact shape came again
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Planner:
 
     @property
     def layout(self) -> Layout | None:
-        return layout_for(self.signature, self.request.origin, self.router.host)
+        return stock.layout_for(self.signature, self.request.origin, self.router.host)
 
     def plan(self, call: Call) -> Plan:
         inquiry = _Inquiry(self, call)
@@ -113,6 +113,7 @@ class _Inquiry:
         if signature.capturing or not planner.may_unmask:
             self.mask_is_removable = False  # reading a mask waits for the GPU
         timings: dict[str, float] = {}
+        are_growing = self._lengths_are_growing()
         while True:
             standings = Standings(router, planner.scope, signature, planner.demoted_in_layer)
             for name in self.presumed_working:
@@ -121,6 +122,8 @@ class _Inquiry:
                 router.settings,
                 list(router.kernels),
                 standings,
+                stock.backend_for(signature, planner.request.origin, router.host),
+                are_growing,
                 timings,
                 self.cannot_time,
                 self.mask_is_removable,
@@ -133,6 +136,12 @@ class _Inquiry:
                 timings = self._timings(answer.contenders)
             else:
                 self._meet(answer)
+
+    def _lengths_are_growing(self) -> bool:
+        signature = self.planner.signature
+        if not self.may_act or signature.flops < never_slower.SMALLEST_TIMED_FLOPS:
+            return False
+        return lengths_in(self.planner.scope, signature).are_growing_at(signature.kv_len)
 
     def _meet(self, need: Need) -> None:
         router, signature = self.planner.router, self.planner.signature

@@ -6,13 +6,10 @@ answers with a Need, which the planner meets before it asks again.
 
 from __future__ import annotations
 
-from ...kernels.contract import HALF
 from ...kernels.signature import Signature
-from . import fastest
-from .facts import Facts, Need, known_refusals, refusals
-from .request import Request, Route
-
-AUTO_HEAD_DIMS = (64, 96, 128)
+from . import auto, fastest, never_slower
+from .facts import Facts, Need, known_refusals, mask_is_removable, refusals
+from .request import UNMASKED, Request, Route
 
 
 class UnsupportedAttention(RuntimeError):
@@ -31,6 +28,9 @@ def _settled(signature: Signature, request: Request) -> Route | None:
     if not device.is_nvidia and (request.backend in ("auto", "fastest") or not request.explicit):
         reason = f"device {device.kind} is not an NVIDIA GPU"
         return request.route(own, *(signature.irregular if device.kind == "unknown" else [reason]))
+    keeps_exact_itself = origin.host_runs == "sdpa" or origin.host_exact or origin.model_exact
+    if request.backend == "comfy" and request.exact_because and not keeps_exact_itself:
+        return request.route("sdpa", request.exact_because)
     if request.backend in ("sdpa", "comfy"):
         backend = own if request.backend == "comfy" else "sdpa"
         return request.route(backend, f"{request.backend} was chosen")
@@ -43,57 +43,53 @@ def _fall_back(signature: Signature, request: Request, reasons: list[str]) -> Ro
     return request.route("comfy" if keep_host else "sdpa", *reasons)
 
 
-def _outside_the_rule(signature: Signature, request: Request, facts: Facts) -> list[str]:
-    """Why `auto` keeps a call exact, whatever is installed."""
-    if signature.irregular:
-        return list(signature.irregular)
-    reasons, floor = [request.exact_because], facts.settings.sage_min_tokens
-    if signature.dtype not in HALF:
-        reasons.append(f"dtype {signature.dtype} is not one of {', '.join(HALF)}")
-    if signature.head_dim not in AUTO_HEAD_DIMS:
-        reasons.append(f"head_dim {signature.head_dim} is not one of 64, 96, 128")
-    for axis, length in (("q_len", signature.q_len), ("kv_len", signature.kv_len)):
-        if length < floor:
-            reasons.append(f"{axis} {length} is under sage_min_tokens ({floor})")
-    return list(filter(None, reasons))
+def _contender_for(name: str, signature: Signature, request: Request, facts: Facts) -> str:
+    """A kernel that takes no mask can still have the call, if its mask only hides keys."""
+    if not signature.mask or facts.standings[name].takes_masks:
+        return name
+    # Stock's flags leave masked calls exact, so they become lossy only where auto's would.
+    if request.by_flag and auto.reasons_to_stay_exact(signature, request, facts):
+        return name
+    if known_refusals(name + UNMASKED, request, facts) or not mask_is_removable(facts):
+        return name
+    return name + UNMASKED
 
 
-def _on_kernel(name: str, why: str, signature: Signature, request: Request, facts: Facts) -> Route:
-    if not (reasons := [f"{name}: {text}" for text in refusals(name, request, facts)]):
-        return request.route(name, why)
-    standing = facts.standings[name]
-    by_data = standing.demotion and standing.demotion.by_data
-    if by_data and standing.safer and not known_refusals(name, request, facts):
-        if not refusals(standing.safer, request, facts):
-            return request.route(standing.safer, *reasons)
+def _on_named_kernel(signature: Signature, request: Request, facts: Facts) -> Route:
+    name = request.backend
+    contender = _contender_for(name, signature, request, facts)
+    if not (reasons := [f"{name}: {text}" for text in refusals(contender, request, facts)]):
+        return request.route(contender, f"{name} was chosen")
+    if (safer := facts.standings[contender].safer) and not known_refusals(
+        contender, request, facts
+    ):
+        contender = _contender_for(safer, signature, request, facts)
+        if not refusals(contender, request, facts):
+            return request.route(contender, *reasons)
     return _fall_back(signature, request, reasons)
 
 
-def _route(signature: Signature, request: Request, facts: Facts) -> Route:
+def _by_the_rule(signature: Signature, request: Request, facts: Facts) -> Route:
     if route := _settled(signature, request):
         return route
     if request.backend == "fastest":
         return fastest.route(signature, request, facts)
-    if request.backend != "auto":
-        why = f"{request.backend} was chosen"
-        return _on_kernel(request.backend, why, signature, request, facts)
-    if reasons := _outside_the_rule(signature, request, facts):
-        return request.route("sdpa", *(f"sage: {text}" for text in reasons))
-    why = f"{signature.dtype} with head_dim {signature.head_dim} suits Sage"
-    return _on_kernel("sage", why, signature, request, facts)
+    if request.backend == "auto":
+        return auto.route(signature, request, facts)
+    return _on_named_kernel(signature, request, facts)
 
 
 def decide(signature: Signature, request: Request, facts: Facts) -> Route | Need:
     try:
-        return _route(signature, request, facts)
+        route = _by_the_rule(signature, request, facts)
+        return never_slower.keep_up(route, signature, request, facts)
     except Need as need:
         return need.with_traceback(None)
 
 
 def enforce(signature: Signature, request: Request, route: Route) -> None:
-    """on_unsupported=error. Steps outside a selector's window are exact by the user's own wish."""
-    refused = request.names_a_kernel and route.backend != request.backend
-    if request.strict and refused and not request.exact_because:
+    """For on_unsupported=error."""
+    if request.must_run_as_asked and route.backend != request.backend:
         raise UnsupportedAttention(
             f"The attention backend {request.backend}, chosen by {request.decided_by}, cannot run "
             f"this call ({signature}): {'; '.join(route.reasons)}. "

@@ -19,6 +19,10 @@ class Route:
     exact: bool = False  # lossy kernels were ruled out
     unmasked: bool = False  # the keys that the mask hides are dropped, and the mask with them
 
+    @property
+    def contender(self) -> str:
+        return self.backend + UNMASKED * self.unmasked
+
 
 @dataclass(frozen=True)
 class Request:
@@ -28,10 +32,16 @@ class Request:
     strict: bool = False
     exact_because: str = ""  # why lossy kernels are ruled out, if they are
     explicit: bool = False  # from a selector or use()
+    by_flag: bool = False
 
     @property
     def names_a_kernel(self) -> bool:
         return self.backend in ADAPTERS
+
+    @property
+    def must_run_as_asked(self) -> bool:
+        """Steps outside a selector's window are exact by the user's own wish."""
+        return self.strict and self.names_a_kernel and not self.exact_because
 
     def route(self, contender: str, *reasons: str) -> Route:
         backend, unmasked = split_contender(contender)
@@ -47,6 +57,12 @@ def split_contender(contender: str) -> tuple[str, bool]:
     return contender.removesuffix(UNMASKED), contender.endswith(UNMASKED)
 
 
+def _flag_governs(backend: str, origin: Origin) -> bool:
+    """As in stock ComfyUI: never torch's own function, and only the exact flags reach text
+    encoders and VAEs."""
+    return origin.hosted and (backend in ("sdpa", "comfy") or not origin.host_exact)
+
+
 def request_for(choice: Choice | None, origin: Origin, host: Host, settings: Settings) -> Request:
     """The model decides first, then a selector or use(), then a launch flag, then the setting."""
     if choice is WRAPPED and origin.wrapper:
@@ -55,8 +71,9 @@ def request_for(choice: Choice | None, origin: Origin, host: Host, settings: Set
         request = Request(
             choice.backend, choice.source, origin, choice.strict, choice.exact_because, True
         )
-    elif host.launch_backend:
-        request = Request(host.launch_backend, f"launch flag {host.launch_flag}", origin)
+    elif host.launch_backend and _flag_governs(host.launch_backend, origin):
+        flag = f"launch flag {host.launch_flag}"
+        request = Request(host.launch_backend, flag, origin, by_flag=True)
     else:
         request = Request(settings.backend, "setting", origin)
     if origin.model_choice or origin.model_exact:
@@ -65,6 +82,6 @@ def request_for(choice: Choice | None, origin: Origin, host: Host, settings: Set
     if origin.host_exact and not (request.explicit and request.names_a_kernel):
         because = "ComfyUI keeps text encoders and VAEs on exact attention"
         return replace(request, exact_because=because)
-    if request.backend == "fastest" and settings.precision == "exact":
+    if request.backend in ("auto", "fastest") and settings.precision == "exact":
         return replace(request, exact_because="the precision setting is exact")
     return request

@@ -70,6 +70,7 @@ class Router:
 
     def invalidate(self) -> None:
         """Drop every plan. Whatever may change a route calls this, and nothing else."""
+        self.shortcuts: dict[Key, Count] = {}
         self._plans: dict[Key, Plan] = {}  # those that hold under any circumstances
         self._conditional_plans: dict[Key, Plan] = {}  # by key and circumstances
 
@@ -78,7 +79,12 @@ class Router:
             self.settings = fresh
             self.invalidate()
 
+    def allowed_kernels(self) -> list[Kernel]:
+        kernels = self.kernels.values()
+        return [k for k in kernels if k.switch is None or getattr(self.settings, k.switch)]
+
     def begin_prompt(self, prompt_id: str) -> None:
+        self.safety.verdicts.may_compile_ahead = False  # its process takes GPU memory
         self.findings.withdraw("non-finite-inputs")
         self.findings.withdraw("out-of-memory:")
         self.apply_settings()
@@ -88,13 +94,19 @@ class Router:
     def scope(self) -> Scope:
         return INSIDE_NODE.get() or self.running
 
-    def run(self, call: Call, origin: Origin) -> Tensor | None:
-        """The result, or None where the caller is to run the host's own function."""
-        if _autocasting():
-            call = under_autocast(call)
+    def run(self, given: Call, origin: Origin, shortcut: Key | None = None) -> Tensor | None:
+        """The result, or None where the caller is to run the host's own function.
+
+        If the call goes to torch untouched, `shortcuts` gets its count under the caller's key.
+        """
+        shortcuts = self.shortcuts  # planning may invalidate them
+        call = under_autocast(given) if _autocasting() else given
         plan = self.plan_for(call, origin)
         plan.count.count += 1
         run = plan.run
+        if shortcut and run and plan.is_reused and len(shortcuts) < MOST_PLANS:
+            if sdpa.leaves_alone(run, given) and given.q.dtype is call.q.dtype:
+                shortcuts[shortcut] = plan.count
         return run and run(call)
 
     def plan_for(self, call: Call, origin: Origin) -> Plan:
@@ -120,7 +132,10 @@ class Router:
             except (AttributeError, RuntimeError, TypeError):
                 pass  # a mask that is no tensor, a nested tensor, or an unhashable option
             else:
-                return plan or self._conditional_plan(call, key)
+                if plan is None:
+                    return self._conditional_plan(call, key)
+                plan.is_reused = True
+                return plan
         return self._planner(describe_foreign(call), scope, choice, origin).plan(call)
 
     def _conditional_plan(self, call: Call, key: Key) -> Plan:

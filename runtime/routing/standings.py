@@ -43,14 +43,15 @@ class Standings(dict[str, Standing]):
     def _of(self, kernel: Kernel, signature: Signature) -> Standing:
         device = signature.device
         standing = Standing(kernel.lossy, kernel.bits, kernel.support.masks)
+        if kernel not in self.router.allowed_kernels():
+            return replace(standing, refusals=(f"the setting {kernel.switch} is off",))
         if reasons := self.safety.builds.device_refusals(kernel, device):
             return replace(standing, refusals=(*reasons, *signature.irregular))
         if reasons := kernel.refusals(signature):
             return replace(standing, refusals=tuple(reasons))
         demotion = self.in_layer.get(kernel.name) or self.safety.demotion_of(kernel, signature)
-        standing = replace(
-            standing, demotion=demotion, safer=self._safer(kernel) if demotion else None
-        )
+        safer = self._safer(kernel) if demotion and demotion.by_data else None
+        standing = replace(standing, demotion=demotion, safer=safer)
         verdict = self.safety.verdicts.known(kernel, device)
         if verdict is None and signature.capturing:
             reason = "it has not been self-tested, which cannot wait during graph capture"

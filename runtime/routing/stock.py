@@ -19,3 +19,10 @@ def layout_for(signature: Signature, origin: Origin, host: Host) -> Layout | Non
     if origin.any_layout or signature.malformed or not signature.device.is_nvidia:
         return None
     return LAYOUTS[torch_kernel_for(signature, origin, host)]
+
+
+def backend_for(signature: Signature, origin: Origin, host: Host) -> str:
+    """Of our backends, the one that runs the same kernel."""
+    if origin.host_runs == "xformers":
+        return "xformers"
+    return "cudnn" if torch_kernel_for(signature, origin, host) == "cudnn" else "sdpa"

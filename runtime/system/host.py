@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+
+NOTICEABLE_SECONDS = 1.0
 
 
 def _nothing(*_: object) -> None:
@@ -24,6 +27,25 @@ class Host:
     # Newer ComfyUI records a model's allocations, and one that fails spoils the recording.
     is_recording: Callable[[], bool] = bool
     unrecorded: Callable[[], AbstractContextManager[object]] = nullcontext
+
+    @contextmanager
+    def explaining_delay(self, text: str) -> Iterator[None]:
+        """Shows the text only if the block takes long enough to be noticed."""
+        shown = threading.Event()
+
+        def show() -> None:
+            shown.set()
+            self.show_progress(text)
+
+        timer = threading.Timer(NOTICEABLE_SECONDS, show)
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join()
+            if shown.is_set():
+                self.show_progress("")
 
 
 def is_cancellation(error: BaseException) -> bool:

@@ -27,6 +27,8 @@ class Settings:
     guards: bool = True
     capture_failures: bool = False
     capture_max_mb: int = 128
+    never_slower: bool = True
+    allow_cudnn: bool = True
 
 
 def _one_of(*allowed: str) -> Callable[[object], str]:
@@ -63,6 +65,8 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "guards": _switch,
     "capture_failures": _switch,
     "capture_max_mb": _whole_number(1, 2048),
+    "never_slower": _switch,
+    "allow_cudnn": _switch,
 }
 
 

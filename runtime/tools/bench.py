@@ -109,7 +109,7 @@ def run(
     progress: Callable[[int, int], None],
 ) -> dict[str, Any]:
     described, verdicts = router.hardware.device(device), router.safety.verdicts
-    kernels = [k for k in router.kernels.values() if verdicts.is_testable(k, described)]
+    kernels = [k for k in router.allowed_kernels() if verdicts.is_testable(k, described)]
     verdicts.start(kernels, described)
     names = ["sdpa", *(kernel.name for kernel in kernels), *(["fastest"] if kernels else [])]
     shapes = list(dict.fromkeys(_sized_for(device, shape) for shape in shapes))

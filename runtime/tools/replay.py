@@ -31,7 +31,7 @@ def _outcome(run: Runner, call: Call, tolerance: float) -> tuple[str, str]:
 def on_every_backend(router: Router, call: Call) -> list[tuple[str, str, str]]:
     """Name, error and result of each."""
     signature = router.hardware.signature_of(call)
-    router.safety.verdicts.wait_for(router.kernels.values(), signature.device)
+    router.safety.verdicts.wait_for(router.allowed_kernels(), signature.device)
     standings = Standings(router, Scope(), signature, ())
     rows = [("sdpa", *_outcome(sdpa.prepare(signature), call, EXACT_TOLERANCE))]
     for name, kernel in router.kernels.items():

@@ -47,4 +47,6 @@ def working(gpu, public):
 
 @pytest.fixture
 def sage(working):
+    """And `auto` gives it every call that its rule allows, however small."""
+    calls.configure(never_slower=False)
     return working("sage")

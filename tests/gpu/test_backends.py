@@ -116,7 +116,7 @@ def test_a_real_failure_is_captured_and_replays(sage, home):
 @pytest.mark.parametrize("name", ["sdpa", "auto", *KERNELS])
 def test_every_route_takes_any_offset_and_strides(working, public, name):
     tolerance = 0.01 if name == "sdpa" else working("sage" if name == "auto" else name).tolerance
-    calls.configure(sage_min_tokens=0)
+    calls.configure(sage_min_tokens=0, never_slower=False)
     # The more that a backend compiles for each kind of view, the fewer it gets.
     for seed in range({"sdpa": 1500, "cudnn": 120, "kitchen": 120, "triton": 24}.get(name, 40)):
         call = views.random_call(seed, "cuda", lengths=(1, 77, 256, 988))
@@ -132,6 +132,8 @@ def test_a_mask_whose_first_element_is_misaligned(public, compiled):
     call = calls.with_bias(calls.make(988, device="cuda", batch=2, heads=20), mask)
     function = torch.nn.functional.scaled_dot_product_attention
     if compiled:
-        function = torch.compile(lambda *args, f=function, **kw: f(*args, **kw), backend="aot_eager")
+        function = torch.compile(
+            lambda *args, f=function, **kw: f(*args, **kw), backend="aot_eager"
+        )
     with public.use("sdpa"):
         assert calls.error(calls.run(call, function), call) < 1e-3

@@ -242,7 +242,9 @@ def test_a_difficult_layer_is_demoted_alone_on_real_sage(sage):
         block.call = make(2048, head_dim=128, seed=seed)
     for tensor in (model[3].call.q, model[3].call.k):
         tensor[..., :2] *= 200  # outlier channels leave too few bits for the others
-        tensor[..., :2] *= torch.tensor([1, 0] if tensor is model[3].call.q else [0, 1], device="cuda")
+        tensor[..., :2] *= torch.tensor(
+            [1, 0] if tensor is model[3].call.q else [0, 1], device="cuda"
+        )
     calls.configure(backend="sage")
     for _ in range(3):
         errors = [calls.error(out, block.call) for out, block in zip(model(), model, strict=True)]

@@ -14,6 +14,7 @@ def comfy(has_gpu, tmp_path_factory):
     with server.Server(
         checkouts[-1], tmp_path_factory.mktemp("comfy"), ["--disable-dynamic-vram"]
     ) as running:
+        running.request("/attention_router/settings", {"never_slower": False})
         yield running
 
 
@@ -70,3 +71,21 @@ def test_the_benchmark_node_times_the_shapes_that_ran(sage, comfy):
     assert {"sdpa", "sage", "triton", "fastest"} <= {
         r["backend"] for r in shapes[0]["results"] if r["ms"]
     }
+
+
+def test_with_kitchens_flag_the_peak_memory_is_no_more_than_stocks(working, comfy):
+    working("kitchen")
+    code = """
+    import attention_router, comfy.ldm.modules.attention as attention, comfy.ldm.wan.model as wan
+    def peak(attend):
+        before = torch.cuda.memory_allocated()
+        make = lambda: torch.randn(1, 16384, 40 * 128, device="cuda", dtype=torch.bfloat16)
+        held = [attention.AttentionTensorContainer(make()) for _ in range(3)]
+        torch.cuda.reset_peak_memory_stats()
+        attend(*held, 40)
+        return torch.cuda.max_memory_allocated() - before
+    with attention_router.use("kitchen", "error"):
+        result = peak(wan.optimized_attention) / peak(attention.attention_comfy_kitchen_int8)
+    """
+    outputs = comfy.run({"code": graphs.script(code), "out": graphs.inspect("code")})
+    assert outputs["out"]["seen"][0]["value"] <= 1.01

@@ -35,8 +35,7 @@ class SamplerStep:
 def _outside_window(choice: Choice) -> Choice:
     start, end = choice.window
     reason = f"the step is outside start_percent {start:g} to end_percent {end:g}"
-    backend = "sdpa" if choice.backend == "comfy" else choice.backend
-    return replace(choice, backend=backend, exact_because=reason)
+    return replace(choice, exact_because=reason)
 
 
 def _for_step(choice: Choice | None, step: SamplerStep | None) -> Choice | None:

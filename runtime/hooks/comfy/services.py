@@ -67,8 +67,8 @@ class ComfyServices(Hook):
 
     def _show_progress(self, text: str) -> None:
         server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
-        if server is not None and (scope := INSIDE_NODE.get()):
-            server.send_progress_text(text, scope.node_id)
+        if server is not None and (node_id := self.router.scope.node_id):
+            server.send_progress_text(text, node_id)
 
     def install(self) -> None:
         host, graph = self.router.host, _MallocGraph()

@@ -30,7 +30,7 @@ def status() -> dict[str, Any]:
 
 class Cudnn(Hook):
     name = "cuDNN attention"
-    detail = "off, except for single calls on the cudnn backend"
+    detail = "off, except for single guarded calls on the cudnn backend"
 
     def install(self) -> None:
         self.was_enabled = torch.backends.cuda.cudnn_sdp_enabled()

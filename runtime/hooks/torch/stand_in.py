@@ -9,15 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.overrides import handle_torch_function, has_torch_function_variadic
+from torch.overrides import handle_torch_function
+from torch.overrides import has_torch_function_variadic as _is_intercepted
 
-from ....kernels.backends.sdpa import NATIVE, as_given
+from ....kernels.backends.sdpa import NATIVE, as_given, is_cudnn_on
 from ....kernels.call import Call
-from ...calls.scope import WRAPPED, Origin, nested
+from ...calls.scope import CHOSEN, INSIDE_NODE, WRAPPED, Origin, nested
 from ...routing import compiled
+from ...routing.router import Key
 from ..base import Hook
 
 NAME = "scaled_dot_product_attention"
+_autocasting = torch._C._is_any_autocast_enabled
 
 
 class StandIn:
@@ -33,25 +36,87 @@ class StandIn:
         torch.jit._builtins._register_builtin(self, f"aten::{NAME}")
         _NEVER_FREED.append(self)  # that table holds only the id
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        *,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Any:
+        """Most small calls go to torch untouched. They skip even the making of a Call."""
+        known_by = None
+        if not is_dynamo_compiling() and not _is_intercepted(query, key, value, attn_mask):
+            router = self._router
+            scope = INSIDE_NODE.get() or router.running
+            try:
+                # Safety needs the strides, and with the sizes they stand in for the shapes. Two
+                # shapes that shared all this would both still get torch's own result.
+                known_by = (
+                    query.stride(),
+                    key.stride(),
+                    value.stride(),
+                    query.numel(),
+                    key.numel(),
+                    query.dtype,
+                    query.is_cuda,
+                    attn_mask is None or (attn_mask.shape, attn_mask.dtype),
+                    dropout_p,
+                    is_causal,
+                    scale,
+                    enable_gqa,
+                    _autocasting(),
+                    scope,
+                    CHOSEN.get() or scope.choice,
+                    self._origin,
+                )
+                count = router.shortcuts.get(known_by)
+                if count:
+                    starts = query.data_ptr() | key.data_ptr() | value.data_ptr()
+                    if attn_mask is not None:
+                        starts |= attn_mask.data_ptr()
+            except (AttributeError, RuntimeError, TypeError):  # no plain tensors or options
+                count = known_by = None
+            if count and not (starts & 15 or is_cudnn_on()):
+                count.count += 1
+                if scale is not None or enable_gqa is not False:
+                    given = query, key, value, attn_mask, dropout_p, is_causal
+                    return as_given(Call(*given, scale=scale, enable_gqa=enable_gqa))
+                if attn_mask is None and is_causal is False and not dropout_p:
+                    return NATIVE(query, key, value)
+                return NATIVE(query, key, value, attn_mask, dropout_p, is_causal)
+        options: dict[str, Any] = {
+            "attn_mask": attn_mask,
+            "dropout_p": dropout_p,
+            "is_causal": is_causal,
+        }
+        # Older wrappers and torch 2.4 know neither of these.
+        if scale is not None:
+            options["scale"] = scale
+        if enable_gqa is not False:
+            options["enable_gqa"] = enable_gqa
+        return self._route((query, key, value), options, known_by)
+
+    def _route(self, inputs: Any, options: dict[str, Any], known_by: Key | None) -> Any:
         if is_dynamo_compiling():
             if not self._hook.active:
-                return NATIVE(*args, **kwargs)
-            out = compiled.trace(self._origin, *args, **kwargs)
-            return self._below(*args, **kwargs) if out is None else out
-        try:
-            call = Call(*args, **kwargs)
-        except TypeError:
-            return NATIVE(*args, **kwargs)  # for torch's own message
-        if has_torch_function_variadic(call.q, call.k, call.v, call.mask.tensor):
+                return NATIVE(*inputs, **options)
+            out = compiled.trace(self._origin, *inputs, **options)
+            return self._below(*inputs, **options) if out is None else out
+        call = Call(*inputs, **options)
+        if known_by is None and _is_intercepted(*inputs, call.mask.tensor):
             # torch's nested tensors know the builtin by identity; others look up the public name.
-            if any(getattr(tensor, "is_nested", False) is True for tensor in call.qkv):
-                return NATIVE(*args, **kwargs)
-            return handle_torch_function(self, call.tensors, *args, **kwargs)
+            if any(getattr(tensor, "is_nested", False) is True for tensor in inputs):
+                return as_given(call)
+            return handle_torch_function(self, call.tensors, *inputs, **options)
         if not self._hook.is_routing and not self._hook.note_call():
             return as_given(call)
-        out = self._router.run(call, self._origin)
-        return nested(WRAPPED, self._below, *args, **kwargs) if out is None else out
+        out = self._router.run(call, self._origin, known_by if self._hook.is_routing else None)
+        return nested(WRAPPED, self._below, *inputs, **options) if out is None else out
 
     def __eq__(self, other: object) -> bool:
         return other is NATIVE or isinstance(other, StandIn)

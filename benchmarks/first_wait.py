@@ -1,0 +1,79 @@
+"""How much longer than stock's the first prompt takes, on a first start and on a later one."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from comfyui import in_server, start_server, wan
+from common import hardware, table
+from installs import INSTALLS
+
+SET_UPS = (
+    "stock, as Windows",
+    "as Windows, Sage",
+    "as Windows, no Sage",
+    "stock, Linux",
+    "Linux, Sage",
+)
+# The pack starts switched off, and then starts as it does in ComfyUI, but on that install.
+START = """
+import os, threading
+os.environ["ATTENTION_ROUTER"] = "on"
+installs.set_platform("Windows" in {name!r})
+if {name!r} in installs.INSTALLS:
+    home = installs.api.current().router.home.folder
+    runtime = installs.api.start_over(installs.new_router(installs.INSTALLS[{name!r}], home))
+    installs.pack.module("runtime.hooks.comfy.startup").start(runtime.hooks)
+    # The prompt that runs this code is no prompt of the user's.
+    threading.Timer(1, runtime.router.ledger.begin, [None]).start()
+"""
+
+
+def _prompt_seconds(comfy: Any) -> float:
+    comfy.run(wan(2))
+    start, end = (comfy.events[f"execution_{at}"]["timestamp"] for at in ("start", "success"))
+    return float(end - start) / 1e3
+
+
+def _one_start(checkout: Path, folder: Path, idle: float) -> dict[str, tuple[float, float]]:
+    """Seconds for each set-up's first prompt, and for its second."""
+    with ExitStack() as stack:
+        servers = {}
+        for number, name in enumerate(SET_UPS):
+            own = folder / str(number)
+            env = {"ATTENTION_ROUTER": "off", "TRITON_CACHE_DIR": os.fspath(own / "triton")}
+            servers[name] = start_server(checkout, own, env=env)
+        for comfy in servers.values():
+            stack.enter_context(comfy)
+        for name, comfy in servers.items():
+            in_server(comfy, START.format(name=name))
+        time.sleep(idle)
+        return {name: (_prompt_seconds(c), _prompt_seconds(c)) for name, c in servers.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("comfyui", type=Path, help="a ComfyUI checkout, 0.33 or later")
+    parser.add_argument("--idle", type=float, default=60, help="seconds before the first prompt")
+    arguments, rows = parser.parse_args(), []
+    with tempfile.TemporaryDirectory() as folder:
+        for start, idle in (("first", arguments.idle), ("later", arguments.idle / 6)):
+            seen = _one_start(arguments.comfyui, Path(folder), idle)
+            extra = {name: first - second for name, (first, second) in seen.items()}
+            for name, times in seen.items():
+                added = (
+                    f"{extra[name] - extra[INSTALLS[name].stock]:.2f}" if name in INSTALLS else ""
+                )
+                rows.append((start, name, *(f"{seconds:.2f}" for seconds in times), added))
+    print(table(("Start", "Set-up", "First prompt, s", "Second, s", "Added wait, s"), rows))
+    print(hardware())
+
+
+if __name__ == "__main__":
+    main()

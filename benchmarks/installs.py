@@ -1,0 +1,93 @@
+"""Makes this process behave as each install that users have. It also runs inside ComfyUI."""
+
+from __future__ import annotations
+
+import importlib
+import tempfile
+from dataclasses import asdict, dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+pack: Any = importlib.import_module("support.pack")
+api, Hardware = pack.module("runtime.api"), pack.module("runtime.calls.hardware").Hardware
+Router = pack.module("runtime.routing.router").Router
+Home = pack.module("runtime.system.home").Home
+COMFYUI_ORDER = ("flash", "cudnn", "efficient", "math")
+_set_flash = torch._C._set_sdp_use_flash
+_folder = tempfile.TemporaryDirectory()
+
+
+@dataclass(frozen=True)
+class Install:
+    windows: bool
+    lacks: tuple[str, ...] = ()  # packages
+
+    @property
+    def stock(self) -> str:
+        return "stock, as Windows" if self.windows else "stock, Linux"
+
+
+INSTALLS = {
+    "Linux, Sage": Install(False),
+    "Linux, no Sage": Install(False, ("sageattention",)),
+    "as Windows, Sage": Install(True),
+    "as Windows, no Sage": Install(True, ("sageattention",)),
+    "as Windows, no Sage or Triton": Install(True, ("sageattention", "triton")),
+    "as Windows, no Sage, Triton or kitchen": Install(
+        True, ("sageattention", "triton", "comfy_kitchen")
+    ),
+}
+STOCKS = {install.stock: Install(install.windows) for install in INSTALLS.values()}
+
+
+def set_platform(windows: bool) -> None:
+    """torch on Windows has no flash kernel, though its flag is on and can be set."""
+    _set_flash(not windows)
+    torch._C._set_sdp_use_flash = bool if windows else _set_flash  # type: ignore[assignment]
+    torch._C._get_flash_sdp_enabled = lambda: True
+
+
+class _Windows(Hardware):  # type: ignore[misc, valid-type]
+    def _examine(self, device: torch.device) -> Any:
+        return replace(super()._examine(device), has_flash=False)
+
+
+def new_router(install: Install, folder: Path) -> Any:
+    kernels = pack.module("kernels.registry").all_kernels()
+    present = [kernel for kernel in kernels if not set(kernel.packages) & set(install.lacks)]
+    router = Router(Home(folder), _Windows() if install.windows else Hardware(), present)
+    router.host.sdpa_order = COMFYUI_ORDER
+    return router
+
+
+@cache
+def _tested() -> Any:
+    router = new_router(Install(False), Path(_folder.name, "self-tests"))
+    router.safety.verdicts.wait_for(router.kernels.values(), router.hardware.main_device())
+    return router
+
+
+@cache
+def router_for(name: str, **settings: object) -> Any:
+    """With timings of its own, and the verdicts of one shared self-test."""
+    install = INSTALLS[name]
+    router = new_router(install, Path(tempfile.mkdtemp(dir=_folder.name)))
+    router.settings_file.save(settings)
+    router.apply_settings()
+    verdicts, device = router.safety.verdicts, router.hardware.main_device()
+    for kernel in router.kernels.values():
+        if verdict := _tested().safety.verdicts.known(_tested().kernels[kernel.name], device):
+            if "triton" in install.lacks:
+                verdict = replace(verdict, traits=replace(verdict.traits, repairable=False))
+            verdicts.store.put(verdicts.key(kernel, device), asdict(verdict))
+    return router
+
+
+def switch_to(name: str, **settings: object) -> None:
+    api.uninstall()
+    set_platform({**INSTALLS, **STOCKS}[name].windows)
+    if name in INSTALLS:
+        api.start_over(router_for(name, **settings)).hooks.install()

@@ -1,0 +1,45 @@
+"""Does in the background, from start-up, what the first prompt would otherwise wait for."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from ...kernels.backends.triton_exact import tiled
+from ...kernels.contract import Kernel
+from . import auto, fastest, never_slower
+from .router import Router
+
+
+def kernels_in_order_of_need(router: Router) -> list[Kernel]:
+    settings = router.settings
+    names, lossy_allowed = (
+        [router.host.launch_backend, settings.backend],
+        settings.precision != "exact",
+    )
+    if settings.backend in ("auto", "fastest") and lossy_allowed:
+        names += auto.EIGHT_BIT_KERNELS
+    if settings.never_slower and (settings.backend != "sdpa" or router.host.launch_backend):
+        names += ["cudnn", *never_slower.OWN_EXACT_KERNELS]
+    if settings.backend == "fastest":
+        bits = fastest.FEWEST_BITS if lossy_allowed else 16
+        names += [name for name, kernel in router.kernels.items() if kernel.bits >= bits]
+    allowed = {kernel.name: kernel for kernel in router.allowed_kernels()}
+    return [allowed[name] for name in dict.fromkeys(names) if name in allowed]
+
+
+def get_ready(router: Router) -> None:
+    """This process runs nothing on the GPU for it: a child does, and its memory goes with it."""
+    verdicts, device = router.safety.verdicts, router.hardware.main_device()
+    kernels = [k for k in kernels_in_order_of_need(router) if verdicts.is_testable(k, device)]
+    verdicts.may_compile_ahead = router.ledger.current.prompt_id is None
+    verdicts.start(kernels, device)
+    for kernel in kernels:
+        verdicts.wait_quietly(kernel, device)
+        verdict = verdicts.known(kernel, device)
+        if (
+            verdict
+            and verdict.state == "working"
+            and (kernel.compiles or verdict.traits.repairable)
+        ):
+            with suppress(Exception):  # the guard will meet it again, and report it
+                tiled().start_triton()

@@ -1,0 +1,91 @@
+"""The one exception to the rule: it must not cost speed against stock ComfyUI on this machine."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from ...kernels.signature import Signature
+from .facts import Facts, refusals, timed, usable
+from .fastest import quickest
+from .request import Request, Route
+
+ALLOWANCE = 1.05
+SMALLEST_TIMED_FLOPS = 4e9  # about 0.1 ms on a mid-range card, where launching costs as much
+OWN_EXACT_KERNELS = ("triton",)
+
+
+def _applies(route: Route, signature: Signature, request: Request, facts: Facts) -> bool:
+    origin = request.origin
+    if not facts.settings.never_slower or not signature.device.is_nvidia:
+        return False
+    if signature.irregular or signature.dropout or request.backend == "fastest":
+        return False
+    if route.backend == "comfy":  # ComfyUI's own function has lost cuDNN too, if it calls torch
+        return origin.host_runs == "sdpa" and not (origin.model_choice or origin.wrapper)
+    if route.backend != "sdpa":
+        return request.backend == "auto"  # a kernel that the user named runs at any speed
+    if request.backend == "sdpa":
+        return request.by_flag
+    return not request.must_run_as_asked
+
+
+def _why_not_cudnn(signature: Signature, request: Request, facts: Facts) -> str:
+    """Where it fails or stalls, it is not even timed."""
+    if signature.grouped and signature.mask:
+        return "cuDNN fails on masked grouped heads"
+    if request.origin.text_encoder:
+        return "cuDNN is kept from text encoders"
+    return "cuDNN stalls on each new length" if facts.lengths_are_growing else ""
+
+
+def _stock_if_usable(signature: Signature, request: Request, facts: Facts) -> str | None:
+    if facts.stock == "cudnn" and _why_not_cudnn(signature, request, facts):
+        return None
+    return None if refusals(facts.stock, request, facts) else facts.stock
+
+
+def _keeps_up(ruled: str, stock: str, times: Mapping[str, float]) -> bool:
+    pays = ruled == "sdpa" or times[ruled] < times["sdpa"]
+    return pays and times[ruled] <= times[stock] * ALLOWANCE
+
+
+def _measured(
+    route: Route, ruled: str, stock: str | None, request: Request, facts: Facts
+) -> Route | None:
+    """None where the rule's route stands."""
+    rivals = [ruled, *filter(None, [stock])]
+    times = timed(rivals, facts)
+    if any(name not in times for name in ("sdpa", *rivals)):
+        return None
+    if stock and _keeps_up(ruled, stock, times):
+        return None
+    exact = ["sdpa", *usable(OWN_EXACT_KERNELS, request, facts)]
+    times = timed([*rivals, *exact], facts)
+    best = quickest({name: times[name] for name in exact if name in times}, facts)
+    if stock is None:  # its time is unknown, so the quickest exact kernel sets the mark
+        if best == ruled or _keeps_up(ruled, best, times):
+            return None
+    elif times[best] > times[stock] * ALLOWANCE:
+        best = stock
+    slower = f"{ruled} measured {times[ruled] / times[best]:.2f} times as long as {best}"
+    why_exact = route.reasons if ruled == "sdpa" else ()
+    return request.route(best, *why_exact, f"never_slower: {slower}")
+
+
+def keep_up(route: Route, signature: Signature, request: Request, facts: Facts) -> Route:
+    """The rule's route, or an exact one where the rule's would be slower than stock."""
+    if not _applies(route, signature, request, facts):
+        return route
+    ruled = "sdpa" if route.backend == "comfy" else route.contender
+    if signature.flops < SMALLEST_TIMED_FLOPS:
+        too_small = f"{route.backend}: the call is too small for it to pay"
+        return route if ruled == "sdpa" else request.route("sdpa", too_small)
+    if ruled == facts.stock == "sdpa":
+        return route
+    stock = _stock_if_usable(signature, request, facts)
+    if quicker := _measured(route, ruled, stock, request, facts):
+        return quicker
+    # Inside ComfyUI's own function, nothing would show that the caller is a text encoder.
+    contender = ruled if request.origin.text_encoder else route.contender
+    untimed = [f"never_slower: {facts.cannot_time}"] if facts.cannot_time else []
+    return request.route(contender, *route.reasons, *untimed)

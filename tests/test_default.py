@@ -1,0 +1,356 @@
+"""`auto` with no setting changed, on described GeForce machines with injected timings."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from attention_router.kernels.backends import sage
+from attention_router.kernels.call import Call
+from attention_router.kernels.contract import Support, Traits
+from attention_router.kernels.registry import all_kernels
+from attention_router.runtime.calls.samples import TYPICAL, Shape
+from attention_router.runtime.calls.scope import DIRECT, NESTED, Choice, Origin
+from attention_router.runtime.guards import compile_ahead
+from attention_router.runtime.routing import ahead, never_slower, tuner, unmasking
+from attention_router.runtime.routing import router as router_module
+from attention_router.runtime.system import host as host_module
+from support import calls, described, faulty
+
+SHAPES = {shape.name: shape for shape in TYPICAL}
+WAN, FLUX, PADDED = SHAPES["wan-480p-self"], SHAPES["flux-1024px"], SHAPES["qwen-image-padded"]
+PREFILL = SHAPES["qwen3-vl-prefill"]
+SAMPLER, VAE = Origin(hosted=True), Origin(hosted=True, host_exact=True)
+TEXT_ENCODER = replace(VAE, text_encoder=True)
+ORDER = ("flash", "cudnn", "efficient", "math")
+PORTABLE, WITH_TRITON = ("kitchen", "cudnn"), ("kitchen", "cudnn", "triton")
+WITH_SAGE = (*WITH_TRITON, "sage")
+# Made-up times that rank the kernels differently on each card. No decision may assume a ranking.
+CARDS = {
+    "RTX 2060": (75, {"sdpa": 10, "kitchen": 6, "sage": 7}),
+    "RTX 3060": (86, {"sdpa": 10, "cudnn": 8, "triton": 8.2, "kitchen": 5, "sage": 4.5}),
+    "RTX 4090": (89, {"sdpa": 10, "cudnn": 6, "triton": 6.2, "kitchen": 3.5, "sage": 3}),
+    "RTX 5090": (120, {"sdpa": 10, "cudnn": 5, "triton": 6, "kitchen": 3, "sage": 2.5}),
+}
+
+
+class Machine:
+    """The real backends' declarations, on calls whose tensors hold no data."""
+
+    def __init__(self, monkeypatch, card, installed, windows=True, **times):
+        arch, usual = CARDS[card]
+        self.times, self.raced = {**usual, **times}, []
+        monkeypatch.setattr(sage, "installed_build", lambda: sage.Build("2.2.0", 2, fork=True))
+        monkeypatch.setattr(tuner.Race, "run", lambda race, call: self.race(race))
+        monkeypatch.setattr(unmasking, "visible_keys", self.visible_keys)
+        monkeypatch.setattr(
+            "attention_router.kernels.backends.cudnn.torch.__version__",
+            type(torch.__version__)("2.9.0"),
+        )
+        kernels = [kernel for kernel in all_kernels() if kernel.name in installed]
+        for kernel in kernels:
+            kernel.packages, kernel.load = ("torch",), str
+            kernel.prepare = lambda signature: None
+            if kernel.name in ("kitchen", "triton"):  # without asking the library that is here
+                kernel.device_refusals = faulty.contract.Kernel.device_refusals.__get__(kernel)
+        self.router = described.start(kernels, arch=arch, has_flash=not windows, name=card)
+        self.router.host.sdpa_order = ORDER
+        described.trust(self.router, kernels)
+
+    def visible_keys(self, call):
+        return None if call.mask.tensor.shape[2] > 1 else [slice(0, 1)]
+
+    def race(self, race):
+        self.raced += race.contenders
+        return tuner.Result({n: self.times[n.split()[0]] for n in race.contenders})
+
+    def route(self, shape, origin=SAMPLER, choice=None, **changes):
+        shape = replace(shape, **changes)
+        dtype = getattr(torch, shape.dtype)
+
+        def tensor(*sizes):
+            return torch.empty(sizes, dtype=dtype, device="meta")
+
+        q = tensor(shape.batch, shape.heads, shape.q_len, shape.head_dim)
+        k = tensor(shape.batch, shape.kv_heads, shape.kv_len, shape.head_dim)
+        rows = {"key_padding": 1, "causal_additive": shape.q_len}.get(shape.mask)
+        mask = rows and tensor(1, 1, rows, shape.kv_len)
+        grouped = shape.heads != shape.kv_heads
+        call = Call(q, k, k, mask, is_causal=shape.mask == "causal", enable_gqa=grouped)
+        self.router.scope.choice = (
+            Choice(choice, "a selector") if isinstance(choice, str) else choice
+        )
+        return self.router.plan_for(call, origin).route
+
+    def runs(self, *args, **kwargs):
+        return self.route(*args, **kwargs).contender
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    return lambda *args, **kwargs: Machine(monkeypatch, *args, **kwargs)
+
+
+@pytest.mark.parametrize(
+    ("card", "installed", "expected"),
+    [
+        # Wan in fp16, Flux in bf16, a padded prompt, SD 1.5, Wan's cross-attention, masked GQA
+        ("RTX 2060", PORTABLE, "kitchen, sdpa, sdpa, sdpa, sdpa, sdpa"),
+        ("RTX 2060", WITH_SAGE, "sage, sdpa, sdpa, sdpa, sdpa, sdpa"),
+        ("RTX 3060", PORTABLE, "kitchen, kitchen, kitchen, cudnn, cudnn, sdpa"),
+        ("RTX 3060", WITH_TRITON, "kitchen, kitchen, kitchen, triton, triton, triton"),
+        ("RTX 4090", WITH_SAGE, "sage, sage, sage unmasked, triton, triton, triton"),
+        ("RTX 4090", ("cudnn",), "cudnn, cudnn, cudnn, cudnn, cudnn, sdpa"),
+        ("RTX 5090", WITH_SAGE, "sage, sage, sage unmasked, cudnn, cudnn, triton"),
+    ],
+)
+def test_what_runs_on_windows(machine, card, installed, expected):
+    pc = machine(card, installed)
+    shapes = (WAN, FLUX, PADDED, SHAPES["sd15-self"], SHAPES["wan-480p-cross"], PREFILL)
+    assert ", ".join(map(pc.runs, shapes)) == expected
+
+
+def test_where_stock_has_flash_only_8_bit_and_masked_calls_are_timed(machine):
+    pc = machine("RTX 4090", WITH_SAGE, windows=False)
+    untimed = [SHAPES[name] for name in ("sd15-self", "vae-1024px", "wan-480p-cross", "clip-text")]
+    assert {pc.runs(shape) for shape in untimed} == {"sdpa"} and pc.raced == []
+    assert pc.runs(WAN) == "sage" and pc.raced == ["sdpa", "sage"]
+
+
+@pytest.mark.parametrize(
+    ("times", "expected"),
+    [
+        ({"sage": 6.2}, "sage"),  # within 5% of stock
+        ({"sage": 6.4}, "triton"),
+        ({"sage": 6.4, "triton": 6.4}, "cudnn"),
+        ({"sage": 6.4, "sdpa": 6.25}, "sdpa"),
+        ({"sage": 6.2, "sdpa": 6.1, "triton": 9}, "sdpa"),  # too short to pay
+        ({"sage": 7, "triton": 2}, "triton"),
+    ],
+    ids=str,
+)
+def test_the_rule_gives_way_past_5_percent_and_cudnn_comes_last(machine, times, expected):
+    route = machine("RTX 4090", WITH_SAGE, **times).route(WAN)
+    assert route.backend == expected
+    assert route.reasons[-1].startswith("never_slower: sage measured") == (expected != "sage")
+
+
+def test_an_exact_route_says_why_it_is_exact_and_why_it_is_not_sdpa(machine):
+    assert machine("RTX 4090", ("cudnn",)).route(SHAPES["sd15-self"]).reasons == (
+        "sage: head_dim 40 is not one of 64, 96, 128",
+        "never_slower: sdpa measured 1.67 times as long as cudnn",
+    )
+
+
+def test_native_within_5_percent_of_stock_stays_and_nothing_else_is_timed(machine):
+    pc = machine("RTX 3060", WITH_TRITON, sdpa=8.3, triton=1)
+    assert pc.runs(SHAPES["sd15-self"]) == "sdpa" and pc.raced == ["sdpa", "cudnn"]
+
+
+@pytest.mark.parametrize(("triton", "expected"), [(9.6, "sdpa"), (9.4, "triton")])
+def test_masked_gqa_and_text_encoders_never_reach_cudnn_nor_time_it(machine, triton, expected):
+    pc = machine("RTX 5090", WITH_TRITON, triton=triton)
+    assert pc.runs(PREFILL) == pc.runs(FLUX, TEXT_ENCODER) == expected and "cudnn" not in pc.raced
+    assert pc.runs(FLUX, VAE) == pc.runs(PREFILL, mask=None, origin=VAE) == "cudnn"
+
+
+def test_growing_lengths_leave_cudnn_but_a_prompt_and_its_negative_do_not(machine):
+    pc = machine("RTX 5090", ("cudnn",))
+    lengths = (4100, 4110, 4100, 4120, 4130, 4120, 4000)
+    ran = []
+    for tokens in lengths:
+        pc.router.invalidate()
+        ran.append(pc.runs(FLUX, q_len=tokens, kv_len=tokens))
+    assert ran == ["cudnn"] * 3 + ["sdpa"] * 3 + ["cudnn"]
+
+
+def test_small_calls_are_not_timed_and_stay_on_torch(machine):
+    pc = machine("RTX 4090", WITH_SAGE)
+    route = pc.route(Shape("", 1, 2, 2, 1024, 1024, 64))
+    assert (route.backend, route.reasons) == (
+        "sdpa",
+        ("sage: the call is too small for it to pay",),
+    )
+    assert (
+        pc.runs(SHAPES["sdxl-cross"]) == "sdpa"
+        and pc.runs(SHAPES["sdxl-cross"], choice="comfy") == "comfy"
+    )
+    assert pc.raced == []
+
+
+def test_never_slower_false_gives_the_rule_to_the_letter(machine):
+    pc = machine("RTX 4090", WITH_SAGE, sage=99)
+    calls.configure(never_slower=False)
+    assert [pc.runs(s) for s in (WAN, SHAPES["sd15-self"])] == ["sage", "sdpa"] and pc.raced == []
+
+
+def test_allow_cudnn_false_keeps_it_out_of_every_mode(machine):
+    pc = machine("RTX 5090", (*WITH_TRITON, "cudnn_fp16"), cudnn_fp16=1, kitchen=20)
+    calls.configure(allow_cudnn=False)
+    ran = {pc.runs(FLUX, choice=choice) for choice in (None, "comfy", "fastest", "cudnn")}
+    assert ran == {"triton"} and pc.runs(FLUX, choice="fastest", dtype="float32") == "triton"
+    assert not [name for name in pc.raced if "cudnn" in name]
+    assert "cudnn" not in [kernel.name for kernel in ahead.kernels_in_order_of_need(pc.router)]
+    (row,) = [row for row in calls.live_report()["backends"] if row["name"] == "cudnn"]
+    assert (row["usable"], row["detail"]) == (False, "the setting allow_cudnn is off")
+
+
+def test_comfy_and_the_pytorch_flag_keep_up_but_a_chosen_kernel_runs_as_asked(machine):
+    pc = machine("RTX 5090", WITH_SAGE, sage=99)
+    assert pc.runs(FLUX, choice="comfy") == pc.runs(FLUX, VAE, NESTED) == "cudnn"
+    assert [pc.runs(FLUX, choice=name) for name in ("sdpa", "sage")] == ["sdpa", "sage"]
+    assert pc.runs(SHAPES["sd15-self"], choice="sage3") == "cudnn"
+    assert pc.runs(FLUX, Origin(hosted=True, host_runs="other"), "comfy") == "comfy"
+    assert pc.runs(FLUX, Origin(hosted=True, model_choice="an override")) == "comfy"
+    assert pc.runs(FLUX, Origin(hosted=True, wrapper="speedy")) == "comfy"
+    pc.router.host.launch_flag, pc.router.host.launch_backend = "--use-pytorch", "sdpa"
+    assert pc.runs(FLUX) == pc.runs(FLUX, VAE) == "cudnn"
+
+
+def test_a_text_encoder_is_not_handed_to_a_function_that_would_reach_cudnn(machine):
+    pc = machine("RTX 5090", ("cudnn",))
+    assert pc.runs(FLUX, TEXT_ENCODER, "comfy") == "sdpa"
+
+
+def test_a_call_that_must_raise_is_not_timed_first(machine):
+    pc = machine("RTX 5090", ("cudnn",))
+    with pytest.raises(RuntimeError, match="cannot run this call"):
+        pc.route(FLUX, choice=Choice("sage", "a selector", strict=True))
+    assert pc.raced == []
+
+
+def test_stock_is_xformers_where_comfyui_uses_it_and_torchs_order_for_direct_callers(machine):
+    pc = machine("RTX 3060", ("cudnn", "xformers"), xformers=7)
+    assert pc.runs(FLUX, Origin(hosted=True, host_runs="xformers")) == "xformers"
+    assert pc.runs(FLUX, DIRECT) == "sdpa"
+
+
+def test_kitchen_takes_over_where_sage_is_demoted(machine):
+    pc = machine("RTX 4090", WITH_SAGE)
+    plan = pc.route(WAN)
+    (row,) = pc.router.ledger.current.groups.values()
+    pc.router.safety.demotions.add(pc.router.kernels["sage"], row[0].signature, "it failed")
+    route = pc.route(WAN)
+    assert (plan.backend, route.backend, route.reasons[0]) == (
+        "sage",
+        "kitchen",
+        "sage: demoted: it failed",
+    )
+
+
+def test_language_models_and_precision_exact_stay_exact(machine):
+    pc = machine("RTX 4090", WITH_SAGE)
+    assert pc.runs(FLUX, mask="causal") == pc.runs(FLUX, mask="causal_additive") == "triton"
+    calls.configure(precision="exact")
+    assert pc.route(WAN).reasons[0] == "sage: the precision setting is exact"
+    assert pc.runs(WAN) == "triton" and pc.runs(WAN, choice="sage") == "sage"
+
+
+def test_sages_flag_makes_nothing_lossy_that_stock_and_auto_both_keep_exact(machine):
+    pc = machine("RTX 4090", WITH_SAGE, windows=False)
+    pc.router.host.launch_flag, pc.router.host.launch_backend = "--use-sage-attention", "sage"
+    decoding = replace(SHAPES["qwen3-vl-decode"], mask=None)
+    short = SHAPES["sdxl-cross"]
+    assert {pc.runs(decoding, origin) for origin in (DIRECT, TEXT_ENCODER, VAE)} == {"sdpa"}
+    assert pc.route(decoding, DIRECT).decided_by == "setting"
+    assert pc.runs(FLUX, DIRECT, mask="causal") == pc.runs(short, mask="key_padding") == "sdpa"
+    assert (pc.runs(short), pc.runs(PADDED)) == ("sage", "sage unmasked")
+    assert pc.runs(short, mask="key_padding", choice="sage") == "sage unmasked"
+    assert pc.runs(short, mask="causal_additive", choice="sage") == "sdpa"
+
+
+def test_a_stored_route_stays_when_the_times_would_now_differ(machine):
+    assert machine("RTX 4090", WITH_SAGE).runs(WAN) == "sage"
+    later = machine("RTX 4090", WITH_SAGE, sage=99)
+    assert later.runs(WAN) == "sage" and later.raced == []
+
+
+@pytest.mark.parametrize("found", ["capturing", "an input requires gradients"])
+def test_where_nothing_can_be_timed_the_rule_stands(machine, monkeypatch, found):
+    pc = machine("RTX 4090", WITH_TRITON)
+    monkeypatch.setattr(router_module, "circumstances_of", lambda *_, **__: (found,))
+    assert pc.runs(SHAPES["sd15-self"]) == "sdpa" and pc.raced == []
+
+
+@pytest.mark.parametrize("name", ["sage", "kitchen"])
+@pytest.mark.parametrize("rows", [1, 64], ids=["a row for all", "a row for each query"])
+def test_masks_that_hide_whole_keys_or_nothing_reach_the_8_bit_kernel(enlist, name, rows):
+    enlist(faulty.Timed(name, support=Support(masks=name == "kitchen")))
+    call, hidden = calls.make(batch=2), torch.zeros(2, 1, rows, 64, dtype=torch.float16)
+    padded = hidden.index_fill(3, torch.arange(40, 64), float("-inf"))
+    for mask, expected in (
+        (hidden, name),
+        (padded, name),
+        (hidden + torch.randn(64).half(), "sdpa"),
+    ):
+        calls.next_prompt()
+        masked = calls.with_bias(call, mask)
+        assert calls.error(calls.run(masked), masked) < 1e-3 and calls.counts() == {expected: 1}
+
+
+def test_the_whole_path_from_timing_to_a_guarded_cudnn_call(enlist, monkeypatch):
+    monkeypatch.setattr(never_slower, "SMALLEST_TIMED_FLOPS", 0)
+    described.inject_times(monkeypatch)
+    cudnn = enlist(faulty.Timed("cudnn", 0.5, bits=16), gpu={"prefers_cudnn": True})
+    calls.configure(never_slower=True)
+    calls.router().host.had_cudnn, call = True, calls.make()
+    calls.run(call)
+    cudnn.spoil = faulty.Raises(RuntimeError("No valid execution plans built")).spoil
+    assert all(torch.equal(calls.run(call), calls.exact(call)) for _ in range(2))
+    assert calls.counts() == {"cudnn": 1, "sdpa": 2}
+
+
+@pytest.mark.parametrize(
+    ("settings", "flag", "expected"),
+    [
+        ({}, None, "sage kitchen cudnn triton"),
+        ({"precision": "exact"}, None, "cudnn triton"),
+        ({"never_slower": False}, None, "sage kitchen"),
+        ({"backend": "sdpa"}, None, ""),
+        ({"backend": "sdpa"}, "flash", "flash cudnn triton"),
+        ({"backend": "fastest", "precision": "exact"}, None, "cudnn triton flash xformers"),
+    ],
+    ids=str,
+)
+def test_start_up_tests_what_the_first_prompt_will_need(settings, flag, expected):
+    calls.configure(**settings)
+    calls.router().host.launch_backend = flag
+    assert [k.name for k in ahead.kernels_in_order_of_need(calls.router())] == expected.split()
+
+
+@pytest.mark.slow
+def test_after_getting_ready_a_prompt_starts_no_process_and_ends_compiling_ahead(
+    enlist, monkeypatch
+):
+    enlist(faulty.Lossy(), faulty.Third(), trusted=False)
+    ahead.get_ready(calls.router())
+    verdicts = calls.router().safety.verdicts
+    assert verdicts.may_compile_ahead and len(verdicts.store.entries()) == 2
+    monkeypatch.delattr("attention_router.runtime.system.process.run_job")
+    calls.next_prompt()
+    calls.run(calls.make())
+    assert calls.counts() == {"sage": 1} and not verdicts.may_compile_ahead
+
+
+def test_compiling_ahead_runs_the_kernels_that_compile_and_survives_their_errors(monkeypatch):
+    monkeypatch.setattr(compile_ahead, "SHAPES", [Shape("", 1, 1, 1, 8, 8, 64)])
+    kernels = faulty.Raises(), faulty.Lossy(), faulty.Lossy()
+    kernels[0].compiles = kernels[1].compiles = True
+    list(compile_ahead.steps([(kernel, Traits()) for kernel in kernels], torch.device("cpu")))
+    assert [kernel.calls for kernel in kernels] == [1, 1, 0]
+
+
+def test_a_wait_for_the_compiler_is_explained_only_once_it_is_noticeable(enlist, monkeypatch):
+    kernel, shown = enlist(faulty.Timed(compiles=True)), []
+    calls.router().host.show_progress = shown.append
+    calls.run(calls.make(8))
+    assert shown == []
+    monkeypatch.setattr(host_module, "NOTICEABLE_SECONDS", 0)
+
+    def wait_until_shown(out, *_):
+        while not shown:
+            pass
+        return out
+
+    kernel.spoil = wait_until_shown
+    calls.run(calls.make(64))
+    assert shown[0].startswith("Compiling sage") and shown[1:] == [""]
