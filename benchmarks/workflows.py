@@ -118,7 +118,7 @@ def main() -> None:
         works = {
             "wan": (STEP_SET_UPS, lambda: _step_seconds(comfy, wan(4)), arguments.rounds),
             "flux": (STEP_SET_UPS, lambda: _step_seconds(comfy, flux(8)), arguments.rounds),
-            "token": (TOKEN_SET_UPS, lambda: _token_seconds(comfy), arguments.rounds * 5),
+            "token": (TOKEN_SET_UPS, lambda: _token_seconds(comfy), arguments.rounds * 4),
         }
         try:
             for work in arguments.only or works:

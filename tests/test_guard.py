@@ -65,7 +65,7 @@ def test_data_that_turns_bad_later_is_found(enlist, public, bits, within):
 def test_an_exact_kernel_is_checked_early_and_then_seldom(enlist, monkeypatch):
     kernel, checked = enlist(faulty.Timed(bits=16)), []
     monkeypatch.setattr(
-        sampled_check.SampledCheck, "error", lambda *_: checked.append(kernel.calls) or 0
+        sampled_check.Reading, "error", lambda *_: checked.append(kernel.calls) or 0
     )
     for _ in range(600):
         calls.run(calls.make(4))
@@ -117,7 +117,7 @@ def test_a_repair_demotes_at_the_next_check_or_as_the_node_ends(enlist):
     needs_the_interpreter()
     enlist(faulty.DividesByChannelPeak(), repairable=True)
     router = calls.router()
-    for length, later_calls in ((16, 4), (64, 0)):
+    for length, later_calls in ((16, 5), (64, 0)):
         good, bad = calls.make(length), calls.make(length)
         bad.v[..., 3] = 0
         for call in (good, bad, *[good] * later_calls):
@@ -219,7 +219,8 @@ def test_under_comfyuis_malloc_graph_only_the_steady_work_is_recorded(enlist, mo
 
     host.unrecorded, host.is_recording = unrecorded, lambda: not pauses
     kernel.spoil = lambda out, *_: spy("kernel", out)
-    monkeypatch.setattr(sampled_check.SampledCheck, "error", lambda *_: spy("check", 0.0))
+    rows_for = sampled_check.rows_for
+    monkeypatch.setattr(sampled_check, "rows_for", lambda *args: spy("check", rows_for(*args)))
     for _ in range(6):
         calls.run(calls.make())
     assert seen == [("kernel", False), ("check", False), *[("kernel", True)] * 5, ("check", False)]
@@ -281,3 +282,17 @@ def test_the_safer_kernel_does_not_follow_an_exception(enlist):
     for _ in range(2):
         calls.run(calls.make())
     assert calls.counts() == {"sdpa": 2}
+
+
+def test_only_a_first_or_a_doubted_check_is_waited_for(enlist, monkeypatch):
+    kernel, read_at, error = enlist(faulty.Lossy()), [], [0.0]
+    monkeypatch.setattr(
+        sampled_check.Reading, "error", lambda _: read_at.append(kernel.calls) or error[0]
+    )
+    for _ in range(7):
+        calls.run(calls.make(4))
+    assert read_at == [1, 6]  # the second check, of call 6, is read before call 7 runs
+    error[0] = 1.0
+    for _ in range(8):
+        calls.run(calls.make(4))
+    assert read_at[2:] == [11, 12, 13] and len(calls.demotions()) == 1

@@ -64,7 +64,7 @@ def test_any_layer_that_turns_wrong_is_found_within_a_few_steps(enlist, style, d
         for _ in range(index):
             model.wrong_layers()
         model.blocks[index].mark(WRONG)
-        for _ in range(within - 1):
+        for _ in range(within):
             model.wrong_layers()
         calls.next_prompt()
         assert [model.wrong_layers() for _ in range(4)] == [[]] * 4

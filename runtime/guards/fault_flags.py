@@ -54,6 +54,14 @@ class FaultFlags:
         self._slots = {owner: slot for owner, slot in self._slots.items() if slot.in_graph}
         self._owners = [owner if owner in self._slots else None for owner in self._owners]
 
+    def collect_one(self, owner: object) -> None:
+        """For an owner whose launches are known to have ended."""
+        if slot := self._slots.get(owner):
+            repaired, upstream, *_ = slot.flags.tolist()
+            if repaired or upstream:
+                slot.flags.zero_()
+                slot.on_raised(bool(upstream))
+
     def collect(self, wait: bool = True) -> None:
         """Act on raised flags. Waiting first makes the moment of a demotion repeatable."""
         if self._table is None:
@@ -65,7 +73,4 @@ class FaultFlags:
                 torch.cuda.synchronize(index)
         with self._lock:
             for row in self._table.count_nonzero(1).nonzero()[:, 0].tolist():
-                _, upstream, *_ = self._table[row].tolist()
-                self._table[row].zero_()
-                if slot := self._slots.get(self._owners[row]):
-                    slot.on_raised(bool(upstream))
+                self.collect_one(self._owners[row])

@@ -27,7 +27,7 @@ from ..system.settings import Settings
 from . import failure_dump
 from .demotions import Demotion, pairing
 from .safety import NON_FINITE, Safety
-from .sampled_check import SampledCheck
+from .sampled_check import Reading, SampledCheck
 from .watch import Watch
 
 OUT_OF_MEMORY = "it ran out of memory"
@@ -133,21 +133,32 @@ class Guard:
             return self._attempt(call, watch, isolated=is_new or self.is_suspect)
 
     def _checked(self, call: Call, watch: Watch, isolated: bool) -> Tensor:
+        if watch.unread and self.check:
+            reading, watch.unread = watch.unread, None
+            if self._fault_in(reading, watch):
+                watch.failed()  # too late for that call, but from this one on each is checked
         is_due = watch.next_call(self.lossy)
         out = self.compute(call, watch)
         if isolated:
             wait_for(call.q.device)
         if is_due and self.check:
             with self.safety.host.unrecorded():
-                error = self.check.error(out, call, watch.checks)
-            self.safety.fault_flags.collect(wait=False)  # the check has just waited
-            if math.isnan(error):
-                raise BadResult(NON_FINITE)
-            if error > self.kernel.tolerance:
-                limit = self.kernel.tolerance
-                raise BadResult(f"its error on real data was {error:.2f}, over {limit}")
-            watch.passed()
+                reading = self.check.start(out, call, watch.checks)
+            if self.lossy and watch.can_read_later:
+                watch.unread = reading
+            elif fault := self._fault_in(reading, watch):
+                raise BadResult(fault)
         return out
+
+    def _fault_in(self, reading: Reading, watch: Watch) -> str:
+        error, limit = reading.error(), self.kernel.tolerance
+        self.safety.fault_flags.collect_one((watch, False))  # its calls so far have ended
+        if error <= limit:
+            watch.passed()
+            return ""
+        if math.isnan(error):
+            return NON_FINITE
+        return f"its error on real data was {error:.2f}, over {limit}"
 
     def _attempt(self, call: Call, watch: Watch, isolated: bool) -> Tensor:
         """An isolated call waits for the GPU before and after, so a crash is surely its own."""

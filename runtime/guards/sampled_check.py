@@ -26,17 +26,32 @@ def rows_for(length: int, turn: int) -> slice:
     return slice(start, start + (count - 1) * step + 1, step)
 
 
-def _worst_error(out: Tensor, exact: Tensor) -> float:
-    """The relative error, except that one wrong row, such as a wrong tail, cannot hide in it."""
-    exact = exact.float()
-    both = torch.stack((out - exact, exact))
-    missed, sizes = torch.linalg.vector_norm(both, dim=(1, 2, 4), dtype=torch.float64).tolist()
-    whole_miss, whole_size = math.hypot(*missed), max(math.hypot(*sizes), 1e-30)
-    if not math.isfinite(whole_miss):
-        return math.nan
-    usual = whole_size / math.sqrt(len(sizes))
-    by_row = max(miss / max(size, usual) for miss, size in zip(missed, sizes, strict=True))
-    return max(whole_miss / whole_size, by_row / ROW_ALLOWANCE)
+class Reading:
+    """A check's figures on their way from the GPU, which goes on working meanwhile."""
+
+    def __init__(self, out: Tensor, exact: Tensor) -> None:
+        exact = exact.float()
+        both = torch.stack((out - exact, exact))
+        norms = torch.linalg.vector_norm(both, dim=(1, 2, 4), dtype=torch.float64)
+        self._norms = norms.to("cpu", non_blocking=True)
+        self._arrived = (
+            torch.cuda.current_stream(out.device).record_event() if out.is_cuda else None
+        )
+
+    def error(self) -> float:
+        """The relative error, except that one wrong row, such as a wrong tail, cannot hide in it.
+
+        NaN where either result is not finite. It waits until the figures have arrived.
+        """
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        missed, sizes = self._norms.tolist()
+        whole_miss, whole_size = math.hypot(*missed), max(math.hypot(*sizes), 1e-30)
+        if not math.isfinite(whole_miss):
+            return math.nan
+        usual = whole_size / math.sqrt(len(sizes))
+        by_row = max(miss / max(size, usual) for miss, size in zip(missed, sizes, strict=True))
+        return max(whole_miss / whole_size, by_row / ROW_ALLOWANCE)
 
 
 class SampledCheck:
@@ -45,10 +60,9 @@ class SampledCheck:
             signature = replace(signature, causal=False, mask="bool", mask_per_query=True)
         self._exact = sdpa.prepare(signature)
 
-    def error(self, out: Tensor, call: Call, turn: int) -> float:
-        """NaN where either result is not finite. It waits for the GPU."""
+    def start(self, out: Tensor, call: Call, turn: int) -> Reading:
         rows = rows_for(call.q.shape[2], turn)
         bias = mask_of_rows(call, rows)
         mask = NO_MASK if bias is None else Bias(bias)
         exact = self._exact(call.replace(q=call.q[:, :, rows].contiguous(), mask=mask))
-        return _worst_error(out[:, :, rows], exact)
+        return Reading(out[:, :, rows], exact)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ..calls.layers import Layer
 from .demotions import Demotion
+from .sampled_check import Reading
 
 # Two strides, because one may divide a model's depth where its layers cannot be told apart.
 STRIDES = (5, 11)
@@ -24,6 +25,7 @@ class Watch:
     checks: int = 0
     failures_in_a_row: int = 0
     wary_until: int = 0  # after a failure, every call up to this one is checked
+    unread: Reading | None = None  # of the last call's check
     demotion: Demotion | None = None  # of this layer alone
 
     def next_call(self, lossy: bool) -> bool:
@@ -33,6 +35,11 @@ class Watch:
         if not lossy:
             return number in EXACT_CALLS_CHECKED or not number % EXACT_STRIDE
         return number < self.wary_until or not (number % STRIDES[0] and number % STRIDES[1])
+
+    @property
+    def can_read_later(self) -> bool:
+        """Waiting for a check leaves the GPU idle, so a layer that keeps passing is spared it."""
+        return self.checks > 0 and self.calls > self.wary_until
 
     def passed(self) -> None:
         self.checks += 1

@@ -126,8 +126,8 @@ class Race:
         seconds = self._in_turns(sound, sample)
         if checked := [name for name in seconds if self.contenders[name].is_checked]:
             # A check's time hardly depends on the heads, so the sample bears only its share.
-            check = partial(SampledCheck(self.signature).error, sample.q, sample, 0)
-            once = min(timing.seconds_per_call(check, sample.q.device, 1) for _ in range(3))
+            check = partial(SampledCheck(self.signature).start, sample.q, sample, 0)
+            once = min(timing.seconds_per_call(check, sample.q.device, 2) for _ in range(3))
             for name in checked:
                 seconds[name] += once * SHARE_CHECKED * sample.q.numel() / call.q.numel()
         self.result.ms = {name: value * 1e3 for name, value in seconds.items()}

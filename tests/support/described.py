@@ -51,6 +51,6 @@ def inject_times(monkeypatch, sdpa_seconds=1.0, check_seconds=1e-9):
         ran = [k for k, count in zip(kernels, before, strict=True) if k.calls > count]
         if ran:
             return getattr(ran[0], "seconds", 1e-6)
-        return check_seconds if isinstance(result, float) else sdpa_seconds
+        return check_seconds if hasattr(result, "error") else sdpa_seconds
 
     monkeypatch.setattr(timing, "seconds_per_call", seconds_per_call)
