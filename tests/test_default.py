@@ -354,3 +354,61 @@ def test_a_wait_for_the_compiler_is_explained_only_once_it_is_noticeable(enlist,
     kernel.spoil = wait_until_shown
     calls.run(calls.make(64))
     assert shown[0].startswith("Compiling sage") and shown[1:] == [""]
+
+
+def test_never_slower_leaves_alone_what_it_cannot_time(machine):
+    pc = machine("RTX 5090", WITH_TRITON)
+    q = torch.empty(1, 24, 4096, 128, dtype=torch.float16, device="meta")
+    assert pc.router.plan_for(Call(q, q, q, dropout_p=0.1), VAE).route.backend == "sdpa"
+    amd = described.start(pc.router.kernels.values(), kind="rocm")
+    assert amd.plan_for(
+        Call(q, q, q), Origin(hosted=True, host_runs="xformers", compiled=True)
+    ).route.reasons == ("device rocm is not an NVIDIA GPU",)
+    assert pc.raced == []
+
+
+def test_only_cudnn_is_kept_from_masked_gqa(machine):
+    pc = machine("RTX 3060", ("xformers",), xformers=7)
+    assert pc.runs(PREFILL, Origin(hosted=True, host_runs="xformers")) == "xformers"
+
+
+def test_a_mask_with_a_row_for_each_query_is_removed_for_kitchen_too(machine, monkeypatch):
+    pc = machine("RTX 4090", PORTABLE)
+    monkeypatch.setattr(unmasking, "visible_keys", lambda call: [slice(0, 1)])
+    assert pc.runs(FLUX, mask="causal_additive") == "kitchen unmasked"
+
+
+@pytest.mark.parametrize("size", ["batch", "q_len", "kv_len"])
+def test_any_size_that_keeps_changing_takes_cudnn_away_but_no_other_kernel(machine, size):
+    pc = machine("RTX 5090", ("cudnn", "triton"))
+    start = 20 if size == "batch" else 5000
+    sizes = [{size: start - n} for n in range(8)]
+    assert [pc.runs(FLUX, choice="cudnn", **each) for each in sizes] == ["cudnn"] * 6 + [
+        "triton"
+    ] * 2
+    assert {pc.runs(FLUX, choice="triton", **each) for each in sizes} == {"triton"}
+
+
+def test_explain_gives_the_rules_route_until_there_are_times_and_then_theirs(
+    enlist, public, monkeypatch
+):
+    monkeypatch.setattr(never_slower, "SMALLEST_TIMED_FLOPS", 0)
+    described.inject_times(monkeypatch)
+    enlist(faulty.Timed("sage", 2))
+    calls.configure(never_slower=True)
+    before = calls.run(calls.make(), public.explain)
+    calls.run(calls.make())
+    after = calls.run(calls.make(), public.explain)
+    assert (before.backend, after.backend) == ("sage", "sdpa")
+    assert "not been timed" in before.reasons[-1] and "not been timed" not in str(after.reasons)
+    calls.configure(backend="fastest")
+    assert calls.run(calls.make(), public.explain).backend == "sdpa"
+
+
+def test_a_mask_is_not_read_during_graph_capture(machine, monkeypatch):
+    pc = machine("RTX 4090", WITH_SAGE)
+    assert pc.runs(PADDED, choice="sage") == "sage unmasked"
+    calls.configure(guards=False)
+    monkeypatch.setattr(pc.router.safety, "has_run", lambda *_: True)
+    monkeypatch.setattr(router_module, "circumstances_of", lambda *_, **__: ("capturing",))
+    assert "unmasked" not in pc.runs(PADDED, choice="sage")

@@ -312,3 +312,58 @@ def test_the_report_says_when_fastest_would_be_clearly_quicker(race):
     huge = replace(shape, q_len=10**6, kv_len=10**6)
     (shrunk,) = bench.run(router, [huge], torch.device("cpu"), lambda *_: None)["shapes"]
     assert "256 x 256 tokens" in shrunk["call"]
+
+
+def test_two_gpus_keep_their_own_timings_side_by_side(race):
+    (kernel,) = race(Timed("sage", 0.2))
+    winner()
+    described.trust(described.start([kernel], name="Another GPU"), [kernel])
+    winner()
+    described.start([kernel])
+    kernel.seconds = 2
+    assert winner() == "sage"
+
+
+@pytest.mark.parametrize(
+    ("seconds", "limit", "runs"), [(0.95, 3.0, 7), (0.2, 3.0, 3), (0.95, -1, 2)]
+)
+def test_a_race_ends_early_once_it_is_decided_or_out_of_time(
+    race, monkeypatch, seconds, limit, runs
+):
+    (kernel,) = race(Timed("triton", seconds, bits=16))
+    monkeypatch.setattr(tuner, "TIME_LIMIT", limit)
+    assert winner() == "triton" and kernel.calls == runs + 1
+
+
+def test_the_first_run_which_may_compile_is_not_counted(race):
+    (kernel,) = race(Timed("triton", 0.2, bits=16))
+    kernel.spoil = lambda out, *_: (
+        setattr(kernel, "seconds", 0.2 if kernel.calls > 2 else 1.2) or out
+    )
+    winner()
+    assert calls.router().timings.of(calls.signature(calls.make()))["triton"] == 200
+
+
+def test_a_contender_without_its_mask_is_timed_without_it(race, monkeypatch):
+    monkeypatch.setattr(fastest, "UNMASK_FROM_FLOPS", 0)
+    (kernel,), keys = race(Timed("sage", 2)), set()
+    kernel.spoil = lambda out, q, k, v: keys.add(k.shape[2]) or out
+    assert winner(mask="key_padding") == "sdpa" and keys == {32}
+
+
+def test_a_nan_on_the_sample_or_an_error_from_torch_is_passing_trouble(race, monkeypatch):
+    (kernel,) = race(Timed("sage", 0.2))
+    kernel.spoil = lambda out, *_: out * float("nan")
+    assert winner() == "sdpa" and calls.demotions() == [] and calls.notes("not-timed")
+    monkeypatch.setattr(tuner, "_with_random_inputs", lambda call: 1 / 0)
+    assert winner(q_len=256) == "sdpa" and calls.demotions() == []
+    assert "ZeroDivisionError" in calls.notes("not-timed")[1].summary
+
+
+def test_a_route_to_torch_that_trouble_forced_is_also_planned_again(race, pass_time):
+    (kernel,) = race(Raises(FULL))
+    assert winner() == "sdpa"
+    kernel.spoil = lambda out, *_: out
+    pass_time(6)
+    calls.run(calls.make())
+    assert calls.counts() == {"sdpa": 1, "sage": 1}

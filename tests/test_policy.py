@@ -1,6 +1,6 @@
 """Routes over a grid of calls and described GPUs, with the real SageAttention's declarations."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 import torch
@@ -11,11 +11,17 @@ from attention_router.kernels.signature import Device, Signature
 from attention_router.runtime.calls.scope import DIRECT, NESTED, WRAPPED, Choice, Origin
 from attention_router.runtime.guards.demotions import Demotion
 from attention_router.runtime.routing import policy
-from attention_router.runtime.routing.facts import Facts, NeedsSelfTest, NeedsTiming, Standing
+from attention_router.runtime.routing.facts import (
+    Facts,
+    NeedsMask,
+    NeedsSelfTest,
+    NeedsTiming,
+    Standing,
+)
 from attention_router.runtime.routing.request import request_for
 from attention_router.runtime.system.host import Host
 from attention_router.runtime.system.settings import Settings
-from support import calls, described
+from support import calls, described, faulty
 
 KERNELS = {kernel.name: kernel for kernel in all_kernels()}
 FIRST = sage.Build("1.0.6", 1)
@@ -237,9 +243,8 @@ def decide(backend=None, origin=DIRECT, call=CALL, host=None, strict=False, **st
     choice = Choice(backend, "a selector", strict) if isinstance(backend, str) else backend
     request = request_for(choice, origin, host or Host(), Settings())
     standings = {"sdpa": Standing(), "sage": LOSSY, **standings}
-    answer = policy.decide(
-        call, request, Facts(Settings(never_slower=False), list(standings)[1:], standings)
-    )
+    kernels = [name for name in standings if name != "sdpa" and " " not in name]
+    answer = policy.decide(call, request, Facts(Settings(never_slower=False), kernels, standings))
     if strict:
         policy.enforce(call, request, answer)
     return getattr(answer, "backend", answer)
@@ -266,6 +271,8 @@ def test_the_policy_asks_for_what_it_lacks_and_only_where_that_could_matter():
         (NESTED, Origin(wrapper="speedy"), CALL, "comfy"),
         (WRAPPED, Origin(wrapper="speedy"), CALL, "sdpa"),
         ("sage", Origin(wrapper="speedy"), CALL, "sage"),
+        ("fastest", Origin(wrapper="speedy"), CALL, NeedsTiming(("sdpa", "sage"))),
+        (WRAPPED, HOSTED, CALL, "comfy"),
         ("comfy", HOSTED, CALL, "comfy"),
         ("comfy", DIRECT, CALL, "sdpa"),
         ("comfy", Origin(hosted=True, compiled=True), CALL, "sdpa"),
@@ -317,3 +324,90 @@ def test_on_unsupported_error_raises_only_where_the_users_own_choice_is_refused(
         decide("auto", strict=True, sage=refused) == decide(outside_window, strict=True) == "sdpa"
     )
     assert decide("sage", Origin(model_exact="upcast"), strict=True) == "sdpa"
+
+
+SAGE_FLAG = Host("--use-sage-attention", "sage")
+REFUSED, UNMASKED = Standing(refusals=("no",), takes_masks=False), "sage unmasked"
+
+
+@pytest.mark.parametrize(
+    ("origin", "host", "settings", "expected"),
+    [
+        (Origin(hosted=True, host_exact=True), SAGE_FLAG, Settings(), ("setting", True)),
+        (
+            Origin(hosted=True, host_exact=True),
+            Host("--quad", "comfy"),
+            Settings(),
+            ("launch flag --quad", True),
+        ),
+        (Origin(hosted=True, host_exact=True), Host(), Settings("sage"), ("setting", True)),
+        (Origin(hosted=True, model_choice="an override"), Host(), Settings(), ("model", True)),
+        (HOSTED, Host(), Settings("sage", "exact"), ("setting", False)),
+    ],
+)
+def test_who_is_named_as_deciding_and_whether_the_call_stays_exact(
+    origin, host, settings, expected
+):
+    request = request_for(None, origin, host, settings)
+    assert (request.decided_by, bool(request.exact_because)) == expected
+
+
+def test_only_a_selector_takes_a_call_from_another_packs_wrapper():
+    assert decide(None, Origin(hosted=True, wrapper="speedy"), host=SAGE_FLAG) == "comfy"
+
+
+def test_a_step_outside_the_window_keeps_its_kernel_if_that_is_exact():
+    early, origin = (
+        Choice("triton", "", exact_because="early"),
+        Origin(hosted=True, host_runs="other"),
+    )
+    assert decide(early, origin, triton=Standing()) == "triton"
+
+
+@pytest.mark.parametrize("backend", ["auto", "sage", "fastest"])
+def test_a_mask_is_read_only_where_removing_it_could_help(backend):
+    masked = replace(CALL, batch=8, mask="bool")
+    others = {UNMASKED: LOSSY, "sdpa unmasked": Standing()}
+    assert isinstance(decide(backend, call=masked, sage=REFUSED, **others), NeedsMask)
+    odd = replace(masked, irregular=("it is odd",))
+    if backend == "sage":
+        assert decide(backend, call=masked, sage=LOSSY, **others) == "sage"
+    else:
+        assert decide(backend, call=odd, sage=REFUSED, **others) == "sdpa"
+    if backend != "fastest":
+        assert decide(backend, call=masked, sage=REFUSED, **{UNMASKED: REFUSED}) == "sdpa"
+
+
+def test_a_refused_kernel_does_not_hand_over_to_its_safer_one():
+    refused = replace(REFUSED, demotion=Demotion("sage", "", "", True), safer="careful")
+    assert decide("sage", sage=refused, careful=LOSSY) == "sdpa"
+
+
+def test_fastest_says_why_an_irregular_call_stays_on_torch(public, installed):
+    installed(SECOND)
+    route = explain(public, "fastest", {"gqa": False}, heads=4, kv_heads=2)
+    assert route.reasons == ("heads differs between query (4) and key (2)",)
+
+
+@pytest.mark.parametrize(
+    ("verdict", "backend", "reason"),
+    [
+        (None, "sage", "it has yet to pass its self-test"),
+        (described.Verdict("broken", "garbage"), "sdpa", "sage: it failed its self-test: garbage"),
+        (
+            described.Verdict("unverified", "full"),
+            "sdpa",
+            "sage: its self-test will be retried: full",
+        ),
+    ],
+)
+def test_the_verdict_decides(public, enlist, verdict, backend, reason):
+    kernel, router = enlist(faulty.Lossy(), trusted=False), calls.router()
+    if verdict:
+        key = router.safety.verdicts.key(kernel, router.hardware.main_device())
+        router.safety.verdicts.store.put(key, asdict(verdict))
+    route = explain(public)
+    assert (route.backend, route.reasons[-1]) == (backend, reason)
+    assert explain(public, "sage", head_dim=512).reasons == (
+        "sage: head_dim 512 is not from 1 to 128",
+    )

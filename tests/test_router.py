@@ -11,7 +11,7 @@ import torch
 from attention_router.kernels.call import CAUSAL
 from attention_router.kernels.contract import Support
 from attention_router.runtime.calls import circumstances
-from attention_router.runtime.calls.scope import DIRECT, Choice, Origin, Scope
+from attention_router.runtime.calls.scope import DIRECT, INSIDE_NODE, Choice, Origin, Scope
 from attention_router.runtime.routing import ledger
 from attention_router.runtime.routing import router as router_module
 from attention_router.runtime.system.locks import Lock
@@ -79,11 +79,15 @@ def test_the_node_the_choice_and_the_origin_each_get_their_own_plan(enlist):
         ("capturing", {}, True, "cannot be checked during graph capture"),
         ("capturing", {"trusted": False}, False, "cannot wait during graph capture"),
         ("capturing", {"repairable": True}, True, "suits Sage"),
+        ("capturing", {"guards": False}, True, "suits Sage"),
         ("side stream", {}, False, "suits Sage"),
     ],
 )
 def test_streams_and_graph_capture(enlist, monkeypatch, found, traits, warm, reason):
+    traits = dict(traits)
+    guards = traits.pop("guards", True)
     kernel = enlist(faulty.Lossy(), **traits)
+    calls.configure(guards=guards)
     if warm:
         calls.router().safety.note_run(kernel, calls.signature(BASE))
         calls.router().plan_for(BASE, DIRECT)
@@ -248,3 +252,50 @@ def test_under_autocast_fp32_inputs_take_no_shortcut_past_the_kernel(enlist):
     with torch.autocast("cpu", torch.bfloat16):
         calls.run(calls.make(dtype="float32"))
     assert calls.counts() == {"sdpa": 3, "sage": 1}
+
+
+def test_the_thread_of_a_node_is_counted_under_that_node(public):
+    token = INSIDE_NODE.set(Scope("7"))
+    try:
+        for _ in range(3):
+            calls.run(MASKED)
+        assert calls.router().scope.node_id == "7"
+    finally:
+        INSIDE_NODE.reset(token)
+    calls.run(MASKED)
+    assert [(row["node_id"], row["count"]) for row in calls.rows()] == [("7", 3), (None, 1)]
+
+
+def test_plans_and_shortcuts_are_bounded(public, monkeypatch):
+    monkeypatch.setattr(router_module, "MOST_PLANS", 4)
+    router, wide = calls.router(), torch.ones(1, 1, 2, 512)
+    for length in range(2, 12):
+        calls.run(calls.make(length))
+        assert len(router._plans) <= 4 and not router.shortcuts  # no shape has come twice
+    for width in range(8, 100, 8):  # one shape, with many strides
+        x = wide.as_strided((1, 1, 2, 8), (0, 0, width, 1))
+        torch.nn.functional.scaled_dot_product_attention(x, x, x)
+    assert len(router.shortcuts) == 4
+
+
+def test_no_plan_for_an_odd_call_serves_a_plain_one(enlist, public):
+    enlist(faulty.Timed(support=Support(masks=True)))
+    calls.configure(backend="sage")
+    tagged = MASKED.mask.tensor.as_subclass(type("Tagged", (torch.Tensor,), {}))
+    odd = [calls.with_bias(MASKED, tagged), MASKED.replace(dropout_p=False)]
+    odd.append(MASKED.replace(v=MASKED.v.to_sparse()))
+    for calls_in_order in ([*odd, MASKED], [MASKED, odd[0]]):
+        calls.next_prompt()
+        routes = [calls.router().plan_for(call, DIRECT).route.backend for call in calls_in_order]
+        assert routes == ["sage" if call is MASKED else "sdpa" for call in calls_in_order]
+
+
+def test_a_lossy_plan_in_decoding_serves_its_own_length_again(enlist):
+    enlist(faulty.Lossy())
+    first, again = (calls.router().plan_for(calls.make(1, 64), DIRECT) for _ in range(2))
+    assert first is again and first.route.backend == "sage"
+
+
+def test_a_call_of_three_dimensions_is_no_decoding(public):
+    x = torch.ones(2, 4, 1)
+    assert torch.equal(torch.nn.functional.scaled_dot_product_attention(x, x, x), x)
