@@ -20,7 +20,20 @@ CUDA_TORCH = (
     "--index-url",
     "https://download.pytorch.org/whl/cu130",
 )
-OLDEST_TESTS = ("stand_in", "install", "policy", "files", "fastest", "triton_kernel")
+OLDEST_TESTS = (
+    "stand_in",
+    "like_a_builtin",
+    "views",
+    "install",
+    "policy",
+    "default",
+    "layers",
+    "files",
+    "fastest",
+    "triton_kernel",
+)
+# Python compiles the few modules that get imported; pip would compile them all.
+QUICKLY = ("--quiet", "--disable-pip-version-check", "--no-compile")
 SOURCE = ("kernels", "nodes", "runtime")
 
 
@@ -38,7 +51,7 @@ def environment(name: str) -> Path:
 
 
 def install(python: Path, *what: object) -> None:
-    run(python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *what)
+    run(python, "-m", "pip", "install", *QUICKLY, *what)
 
 
 def newest(*what: object) -> Path:
@@ -57,7 +70,7 @@ def check(words: list[str]) -> None:
 
 def pytest(python: Path, words: list[str]) -> None:
     # Not `python -m pytest`, which would put this folder on sys.path.
-    run(python.with_name("pytest.exe" if WINDOWS else "pytest"), *words)
+    run(python.with_name("pytest.exe" if WINDOWS else "pytest"), "-n", "auto", *words)
 
 
 def test(words: list[str]) -> None:

@@ -1,5 +1,8 @@
 import os
 
+# Tests run in several processes, whose threads would only fight over the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import pytest
 import torch
 from support import pack
@@ -16,6 +19,17 @@ from attention_router.runtime.system import retries
 from support import calls, described
 
 pytest_plugins = ["support.skips"]
+SERVER_FIXTURES = ("comfy", "site", "described", "beside")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a ComfyUI server go to one process, so that it starts only once."""
+    for item in items:
+        if server := next((name for name in SERVER_FIXTURES if name in item.fixturenames), None):
+            checkout = getattr(item, "callspec", None) and item.callspec.params.get("checkout")
+            group = f"{item.path.parent.name}-{server}-{checkout.name if checkout else ''}"
+            item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(autouse=True)
