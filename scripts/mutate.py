@@ -29,7 +29,7 @@ ROOT = Path(__file__).resolve().parents[1]
 KEY_NAMES = {"key", "keys", "known_by", "who", "owner"}
 KEY_FUNCTIONS = {"key", "family", "shape_class", "pairing", "_shape", "_sizes", "_decoding_key"}
 SECONDS_PER_BREAK = 120
-OPTIONS = ["-q", "-p", "no:cacheprovider", "-p", "no:xdist", "-m", "not slow", "--assert=plain"]
+OPTIONS = ["-q", "-p", "no:cacheprovider", "-m", "not slow", "--assert=plain"]
 
 
 class Break(NamedTuple):
