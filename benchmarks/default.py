@@ -1,4 +1,4 @@
-"""Single calls under `auto`, with no setting changed: each install beside stock, in one run."""
+"""Single calls, by default with no setting changed: each install beside stock, in one run."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from common import (
     samples,
     table,
 )
-from installs import INSTALLS, STOCKS, router_for, set_platform
+from installs import INSTALLS, STOCKS, Install, router_for, set_platform
 from torch import Tensor
 
 FROM_COMFYUI = pack.module("runtime.calls.scope").Origin(hosted=True)
@@ -41,7 +41,7 @@ def _routed(router: Any, call: Any) -> Any:
     return in_order(STOCK_ORDER, call) if out is None else out  # the CPU only rehearses
 
 
-def _measure(shape: Any) -> dict[str, Any]:
+def _measure(shape: Any, installs: dict[str, Install], backend: str) -> dict[str, Any]:
     call = samples.random_call(shape, DEVICE)
     runs = {
         name: partial(_on, stock.windows, partial(in_order, STOCK_ORDER, call))
@@ -50,46 +50,58 @@ def _measure(shape: Any) -> dict[str, Any]:
     ran, errors, waits = {}, {}, {}
     for run in runs.values():
         run()
-    for name, install in INSTALLS.items():
-        router = router_for(name)
+    for name, install in installs.items():
+        router = router_for(name, backend=backend)
         router.begin_prompt(shape.name)
         runs[name] = partial(_on, install.windows, partial(_routed, router, call))
         start = time.perf_counter()
         errors[name] = reference.error_against_float64(runs[name](), call)
         waits[name] = time.perf_counter() - start
     times = race(runs, 0.03)
-    for name in INSTALLS:
-        ran[name] = "+".join(row.route.contender for row in router_for(name).ledger.current.rows())
-    speed = {name: times[install.stock] / times[name] for name, install in INSTALLS.items()}
+    for name in installs:
+        ran[name] = "+".join(
+            row.route.contender for row in router_for(name, backend=backend).ledger.current.rows()
+        )
+    speed = {name: times[install.stock] / times[name] for name, install in installs.items()}
     found = {"ms": times, "speed": speed, "ran": ran, "error": errors, "first_call_s": waits}
     return {"name": shape.name, **found}
 
 
 def _print(rows: list[dict[str, Any]]) -> None:
+    installs = list(rows[0]["speed"])
     lines = [
         [
             row["name"],
             *(f"{row['ms'][name]:.3g}" for name in STOCKS),
-            *(f"{row['speed'][name]:.2f} {row['ran'][name]}" for name in INSTALLS),
+            *(f"{row['speed'][name]:.2f} {row['ran'][name]}" for name in installs),
         ]
         for row in rows
     ]
     large = [row for row in rows if row["name"] not in SMALL] or rows
     for label, summary in (("worst", min), ("geometric mean", statistics.geometric_mean)):
-        figures = (summary([row["speed"][name] for row in large]) for name in INSTALLS)
+        figures = (summary([row["speed"][name] for row in large]) for name in installs)
         lines.append([f"{label} of {len(large)}", "", "", *(f"{x:.3f}" for x in figures)])
-    print(table(("Shape", *(f"{name}, ms" for name in STOCKS), *INSTALLS), lines))
+    waits = (sum(row["first_call_s"][name] for row in rows) for name in installs)
+    lines.append(["seconds for all first calls", "", "", *(f"{x:.1f}" for x in waits)])
+    print(table(("Shape", *(f"{name}, ms" for name in STOCKS), *installs), lines))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", help="default: all the built-in shapes")
     parser.add_argument("--json", type=Path, help="where to write every figure")
+    parser.add_argument("--backend", default="auto")
+    parser.add_argument("--installs", nargs="+", choices=INSTALLS, default=list(INSTALLS))
     arguments = parser.parse_args()
+    installs = {name: INSTALLS[name] for name in arguments.installs}
     torch.backends.cuda.enable_cudnn_sdp(False)  # as install() does; stock's list turns it on
     shapes = pack.module("runtime.tools.bench").built_in(DEVICE)
     with torch.inference_mode():
-        rows = [_measure(s) for s in shapes if s.name in (arguments.shapes or [s.name])]
+        rows = [
+            _measure(s, installs, arguments.backend)
+            for s in shapes
+            if s.name in (arguments.shapes or [s.name])
+        ]
     _print(rows)
     print(hardware())
     if arguments.json:

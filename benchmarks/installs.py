@@ -65,7 +65,7 @@ def new_router(install: Install, folder: Path) -> Any:
 
 @cache
 def _tested() -> Any:
-    router = new_router(Install(False), Path(_folder.name, "self-tests"))
+    router = new_router(Install(False), pack.ROOT / "build" / "benchmark-self-tests")
     router.safety.verdicts.wait_for(router.kernels.values(), router.hardware.main_device())
     return router
 

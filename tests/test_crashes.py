@@ -1,8 +1,11 @@
 """A CUDA error that costs the process bans a kernel only where it is surely the cause."""
 
+from unittest.mock import Mock
+
 import pytest
 from attention_router.runtime.calls.errors import RestartNeeded
 from attention_router.runtime.guards import guard
+from attention_router.runtime.routing import router as router_module
 from support import calls, described, faulty
 
 CRASH = RuntimeError("CUDA error: an illegal memory access was encountered")
@@ -82,6 +85,9 @@ def test_a_kernel_that_only_ran_before_a_crash_is_watched_and_then_cleared(enlis
         assert (calls.counts(), calls.demotions()) == ({"sage": 5}, [])
         assert len(waits) == expected_waits
         end_node(ending if expected_waits == 10 else None)
+        assert ("outside the router's kernels" in str(calls.notes())) == bool(
+            ending and expected_waits == 10
+        )
 
 
 def test_a_watched_kernel_that_crashes_again_is_banned(enlist):
@@ -113,3 +119,52 @@ def test_another_error_in_the_node_makes_no_suspect(enlist):
     run()
     end_node(ValueError("a bad prompt"))
     assert calls.notes() == [] and calls.router().safety.crashes.store.entries() == {}
+
+
+def test_a_suspect_is_watched_from_the_first_call_of_every_prompt(enlist, waits):
+    enlist(faulty.Lossy())
+    run()
+    end_node(CRASH)
+    waits.clear()
+    run()
+    assert len(waits) == 2
+
+
+def test_during_graph_capture_not_even_a_suspect_is_waited_for(enlist, waits, monkeypatch):
+    enlist(faulty.Timed(bits=16))
+    run()
+    end_node(CRASH)
+    waits.clear()
+    monkeypatch.setattr(router_module, "circumstances_of", lambda *_, **__: ("capturing",))
+    run(3)
+    assert waits == [] and calls.counts() == {"sage": 4}
+
+
+def test_a_node_that_ran_no_kernel_of_ours_blames_none(enlist):
+    enlist(faulty.Lossy())
+    end_node(CRASH)
+    assert calls.notes() == []
+
+
+def test_a_proven_crash_is_not_weakened_to_a_suspicion_as_its_node_ends(enlist):
+    enlist(faulty.Raises(CRASH))
+    with pytest.raises(RestartNeeded) as raised:
+        run()
+    end_node(RestartNeeded(f"{raised.value} {CRASH}"))
+    assert len(calls.demotions()) == 1
+
+
+@pytest.mark.parametrize("error", [None, ValueError("a later error, caused by the crash")])
+def test_a_crash_that_surfaces_only_as_the_node_ends_is_noted(enlist, monkeypatch, error):
+    enlist(faulty.Lossy())
+    run()
+    monkeypatch.setattr(calls.router().safety.fault_flags, "collect", Mock(side_effect=CRASH))
+    end_node(error)
+    assert "watches sage" in calls.notes("restart-needed")[0].fix
+
+
+def test_a_spoilt_record_of_crashes_bans_nothing(enlist):
+    enlist(faulty.Lossy())
+    calls.router().safety.crashes.store.put("key", "text")
+    run()
+    assert calls.counts() == {"sage": 1} and calls.demotions() == []

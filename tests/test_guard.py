@@ -2,10 +2,12 @@
 
 import contextlib
 import logging
+from types import SimpleNamespace
 
 import pytest
 import torch
-from attention_router.runtime.guards import fault_flags, sampled_check
+from attention_router.runtime.guards import demotions, fault_flags, guard, safety, sampled_check
+from attention_router.runtime.routing import router as router_module
 from support import calls, described, faulty, pack
 from support.calls import exact
 
@@ -296,3 +298,92 @@ def test_only_a_first_or_a_doubted_check_is_waited_for(enlist, monkeypatch):
     for _ in range(8):
         calls.run(calls.make(4))
     assert read_at[2:] == [11, 12, 13] and len(calls.demotions()) == 1
+
+
+def test_while_a_kernel_lacks_memory_the_next_one_runs_even_under_on_unsupported_error(
+    enlist, public
+):
+    enlist(faulty.Raises(FULL), faulty.Third())
+    for _ in range(3):
+        calls.run(calls.make())
+    assert calls.counts() == {"sdpa": 2, "kitchen": 1}
+    with public.use("sage", "error"):
+        assert all(torch.equal(calls.run(calls.make()), exact(calls.make())) for _ in range(3))
+
+
+@pytest.mark.parametrize(
+    ("bits", "settings", "found", "repaired"),
+    [
+        (8, {}, (), True),
+        (16, {}, (), False),
+        (8, {"guards": False}, (), False),
+        (8, {"capture_failures": True}, (), False),
+        (8, {"capture_failures": True}, ("capturing",), True),
+    ],
+)
+def test_when_the_repair_kernel_runs(enlist, monkeypatch, bits, settings, found, repaired):
+    kernel, repairs = enlist(faulty.Timed(bits=bits), repairable=True), []
+    calls.configure(**settings)
+    calls.router().safety.note_run(kernel, calls.signature(calls.make()))
+    fake = SimpleNamespace(repair=lambda out, *_: repairs.append(out) or out)
+    monkeypatch.setattr(guard, "tiled", lambda: fake)
+    monkeypatch.setattr(router_module, "circumstances_of", lambda *_, **__: found)
+    calls.run(calls.make())
+    assert calls.counts() == {"sage": 1} and len(repairs) == repaired
+
+
+def test_a_graph_capture_reads_no_check_and_saves_no_failure(enlist, monkeypatch, home):
+    kernel = enlist(faulty.Timed(), repairable=True)
+    calls.configure(capture_failures=True)
+    for _ in range(6):  # the last leaves its check unread
+        calls.run(calls.make())
+    monkeypatch.setattr(sampled_check.Reading, "error", lambda _: pytest.fail("it waited"))
+    monkeypatch.setattr(router_module, "circumstances_of", lambda *_, **__: ("capturing",))
+    kernel.spoil = faulty.Raises().spoil
+    calls.run(calls.make())
+    assert len(calls.demotions()) == 1 and not (home / "captures").exists()
+
+
+def test_a_kernel_that_raises_is_demoted_even_on_inputs_that_hold_nan(enlist):
+    enlist(faulty.Raises())
+    call = calls.make()
+    call.v[0, 0, 0, 0] = float("nan")
+    calls.run(call)
+    assert len(calls.demotions()) == 1
+
+
+def test_a_demotion_of_every_layer_is_not_narrowed_and_a_layer_is_listed_once():
+    known, kernel = calls.router().safety.demotions, faulty.Lossy()
+    signature = calls.signature(calls.make())
+    for layer, expected in (("a", ("a",)), ("a", ("a",)), (None, ()), ("b", ()), (None, ())):
+        known.add(kernel, signature, "it failed", layer=layer)
+        assert [demotion.layers for demotion in known.listed()] == [expected]
+
+
+def test_what_the_guards_remember_is_bounded(enlist, monkeypatch):
+    monkeypatch.setattr(safety, "MOST_WATCHES", 3)
+    monkeypatch.setattr(guard, "MOST_GUARDS_PER_SCOPE", 3)
+    monkeypatch.setattr(demotions, "MOST_DEMOTIONS", 3)
+    enlist(faulty.Raises())
+    for heads in range(1, 9):
+        calls.run(calls.make(4, heads=heads))
+    known = calls.router().safety
+    kept = known.pairings_run, known._watches, calls.router().scope.guards, calls.demotions()
+    assert max(map(len, kept)) == 3
+
+
+@pytest.mark.parametrize(
+    ("wait", "capturing", "waits"), [(True, False, 1), (True, True, 0), (False, False, 0)]
+)
+def test_flags_wait_for_the_gpu_only_when_asked_and_never_in_a_capture(
+    monkeypatch, wait, capturing, waits
+):
+    table, seen = fault_flags.FaultFlags(), []
+    table.lease("owner", 0, print, in_graph=False)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing)
+    monkeypatch.setattr(torch.cuda, "synchronize", seen.append)
+    table.collect(wait)
+    assert seen == [0] * waits and table.find("owner") is not None
+    table.lease("another", 0, print, in_graph=False)
+    assert len(seen) == waits

@@ -116,3 +116,13 @@ def test_a_kernel_is_told_the_layer_and_no_model_is_kept_alive(enlist):
     del model
     gc.collect()
     assert alive() is None and list(calls.router().safety.layers) == []
+
+
+def test_under_on_unsupported_error_a_demoted_layer_stops_the_run(enlist, public):
+    enlist(faulty.WrongOnMarkedData())
+    model = Model(2)
+    model.blocks[1].mark(WRONG)
+    with public.use("sage", "error"):
+        model()
+        with pytest.raises(public.UnsupportedAttention, match="demoted: in some layers"):
+            model()

@@ -108,7 +108,8 @@ class Guard:
             return self.detours.run_without(watch.demotion, call)
         if self.calls_to_skip:
             self.calls_to_skip -= 1
-            return self._recompute(call, OUT_OF_MEMORY)
+            resting = Demotion(self.kernel.name, str(self.signature), OUT_OF_MEMORY)
+            return self.detours.run_without(resting, call)
         self.calls += 1
         if self.calls == 1:
             return self._first_call(call, watch)
@@ -196,7 +197,7 @@ class Guard:
         self.calls_to_skip = self.next_rest
         self.next_rest = min(self.next_rest * 2 + 1, LONGEST_REST)
         summary = f"{self.kernel.name} ran out of memory on {self.signature}."
-        fix = "PyTorch's attention, which needs less, runs meanwhile. It is tried again by itself."
+        fix = "A backend that needs less runs meanwhile. It is tried again by itself."
         self.safety.home.findings.note(
             Finding(f"out-of-memory:{self.kernel.name}", "warning", summary, fix)
         )

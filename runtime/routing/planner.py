@@ -50,7 +50,7 @@ class Planner:
     request: Request
     signature: Signature
     record: Callable[[Route], Count]  # where the calls on a route are counted
-    demoted_in_layer: tuple[Demotion, ...] = ()
+    passed_over: tuple[Demotion, ...] = ()  # only in the layer that is calling, or only for now
     may_unmask: bool = True
 
     @property
@@ -115,7 +115,7 @@ class _Inquiry:
         timings: dict[str, float] = {}
         are_growing = self._lengths_are_growing()
         while True:
-            standings = Standings(router, planner.scope, signature, planner.demoted_in_layer)
+            standings = Standings(router, planner.scope, signature, planner.passed_over)
             for name in self.presumed_working:
                 standings[name] = replace(standings[name], is_tested=True)
             facts = Facts(
@@ -192,7 +192,7 @@ class _Detours:
 
     def __init__(self, planner: Planner, kernel: Kernel, count: Count) -> None:
         self._planner, self._kernel, self._count = planner, kernel, count
-        self._without_kernel: Plan | None = None
+        self._without_kernel: dict[Demotion, Plan] = {}
 
     def note_recomputed(self, reason: str) -> None:
         self._count.count -= 1
@@ -201,11 +201,15 @@ class _Detours:
 
     def run_without(self, demotion: Demotion, call: Call) -> Tensor:
         self._count.count -= 1
-        if self._without_kernel is None:
-            for_layers = replace(demotion, reason=f"in some layers, {demotion.reason}")
-            demoted = (*self._planner.demoted_in_layer, for_layers)
-            self._without_kernel = replace(self._planner, demoted_in_layer=demoted).plan(call)
-        return _run_counted(self._without_kernel, self._planner, call)
+        if demotion.layers:  # one plan, and one row of the ledger, for all such layers
+            demotion = replace(demotion, reason="in some layers, by their data", layers=())
+        if (plan := self._without_kernel.get(demotion)) is None:
+            demoted = (*self._planner.passed_over, demotion)
+            request = self._planner.request  # a lack of memory is no reason to stop the prompt
+            request = replace(request, strict=request.strict and demotion.by_data)
+            plan = replace(self._planner, request=request, passed_over=demoted).plan(call)
+            self._without_kernel[demotion] = plan
+        return _run_counted(plan, self._planner, call)
 
 
 class _Unmasked:

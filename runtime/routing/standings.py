@@ -21,11 +21,10 @@ class Standings(dict[str, Standing]):
     """Filled in as it is read, so that no library is imported for a call that it cannot get."""
 
     def __init__(
-        self, router: Router, scope: Scope, signature: Signature, in_layer: tuple[Demotion, ...]
+        self, router: Router, scope: Scope, signature: Signature, passed_over: tuple[Demotion, ...]
     ) -> None:
-        """`in_layer` are demotions that hold only for the layer that is calling."""
         self.router, self.safety, self.scope = router, router.safety, scope
-        self.signature, self.in_layer = signature, {each.backend: each for each in in_layer}
+        self.signature, self.passed_over = signature, {each.backend: each for each in passed_over}
         self.troubled: list[Kernel] = []  # their self-tests could not finish
 
     def __missing__(self, contender: str) -> Standing:
@@ -49,7 +48,7 @@ class Standings(dict[str, Standing]):
             return replace(standing, refusals=(*reasons, *signature.irregular))
         if reasons := kernel.refusals(signature):
             return replace(standing, refusals=tuple(reasons))
-        demotion = self.in_layer.get(kernel.name) or self.safety.demotion_of(kernel, signature)
+        demotion = self.passed_over.get(kernel.name) or self.safety.demotion_of(kernel, signature)
         safer = self._safer(kernel) if demotion and demotion.by_data else None
         standing = replace(standing, demotion=demotion, safer=safer)
         verdict = self.safety.verdicts.known(kernel, device)

@@ -1,6 +1,6 @@
 """A faulty backend inside a real KSampler: field cases 10, 13 and 14, steps, and cancel."""
 
-import time
+import asyncio
 
 import pytest
 import torch
@@ -8,6 +8,7 @@ from support import graphs
 from support.graphs import link, sampler, script, select
 from support.server import Server
 
+aiohttp = pytest.importorskip("aiohttp")
 ENLIST = """
 from support import described, faulty
 described.start([faulty.{}()])
@@ -95,14 +96,24 @@ result = [torch.equal(out, exact) for out in outputs]
     assert seen["value"] == [False, True, True, True]
 
 
-def test_cancel_stops_the_wait_for_a_self_test(described):
+def test_a_wait_for_a_self_test_is_shown_on_the_node_and_can_be_cancelled(described):
     enlist(described, "Hangs")
     limit = 'from support import pack; pack.module("runtime.guards.verdicts").TIME_LIMIT = 8'
     described.run({"code": script(limit), "out": graphs.inspect("code")})
-    prompt = described.queue(
-        graphs.wan(pick=select(link("model"), "sage"), sampler=sampler("pick"))
-    )
-    time.sleep(3)
+    graph = graphs.wan(pick=select(link("model"), "sage"), sampler=sampler("pick"))
+
+    async def queue_and_listen():
+        async with (
+            aiohttp.ClientSession() as session,
+            session.ws_connect(f"{described.url}/ws?clientId=tests") as socket,
+        ):
+            prompt = described.queue(graph)
+            async for message in socket:
+                if message.type is aiohttp.WSMsgType.BINARY:
+                    return prompt, message.data
+
+    prompt, shown = asyncio.run(asyncio.wait_for(queue_and_listen(), 60))
+    assert shown.endswith(b"samplerSelf-testing sage (once for this install)")
     described.request("/interrupt", {})
     described.wait(prompt)
     assert described.events["execution_interrupted"]["node_id"] == "sampler"

@@ -319,3 +319,59 @@ if hasattr(attention, "AttentionTensorContainer"):
     if (freed := evaluate(comfy, code)) is None:
         pytest.skip(f"ComfyUI {comfy.checkout.name} has no tensor containers")
     assert freed == [True] * 3
+
+
+NEWER_WRAP_ATTN = """
+import functools, types
+older = attention.wrap_attn
+def wrap_attn(function):
+    inner = older(function)
+    @functools.wraps(inner)
+    def wrapper(*args, preferred_attention=None, **kwargs):
+        chosen = getattr(preferred_attention, "function", None)
+        return (chosen or inner)(*args, **kwargs)
+    return wrapper
+router.uninstall()
+attention.wrap_attn = wrap_attn
+router.install()
+x = torch.ones(1, 4, 8)
+try:
+    with router.use("sdpa"):
+        for function in (None, None, attention.attention_pytorch):
+            preference = types.SimpleNamespace(function=function)
+            wan.optimized_attention(x, x, x, 1, preferred_attention=preference)
+    rows = router.runtime.api.current().router.ledger.current.groups.values()
+    result = [(row.route.backend, row.route.decided_by, row.count) for (row,) in rows]
+finally:
+    router.uninstall()
+    attention.wrap_attn = older
+    router.install()
+"""
+
+
+def test_a_preference_decides_only_where_it_names_a_function(comfy):
+    """ComfyUI after 0.33 passes one with every call. The ledger shows any detour, even at 0."""
+    assert evaluate(comfy, NEWER_WRAP_ATTN) == [["sdpa", "use()", 2], ["comfy", "model", 1]]
+
+
+def test_the_malloc_graph_of_newer_comfyui_is_paused_once_however_pauses_nest(comfy):
+    code = """
+import contextlib, threading, types
+from unittest import mock
+host, result = router.runtime.api.current().router.host, []
+@contextlib.contextmanager
+def pause():
+    result.append("pause")
+    yield
+    result.append("resume")
+graphs = {threading.get_ident(): types.SimpleNamespace(_comfy_active=True)}
+newer = types.SimpleNamespace(MALLOC_GRAPHS=graphs, pause_malloc_graph=pause)
+result.append(host.is_recording())
+with mock.patch.dict(sys.modules, {"comfy.model_prefetch": newer}):
+    with host.unrecorded():
+        with host.unrecorded():
+            pass
+        result.append(host.is_recording())
+    result.append(host.is_recording())
+"""
+    assert evaluate(comfy, code) == [False, "pause", False, "resume", True]
