@@ -411,3 +411,24 @@ def test_the_verdict_decides(public, enlist, verdict, backend, reason):
     assert explain(public, "sage", head_dim=512).reasons == (
         "sage: head_dim 512 is not from 1 to 128",
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("triton", {"causal": True, "q_len": 8}),
+        ("triton", {"scale": 1.0}),
+        ("sage", {"scale": 0.17}),
+        ("sage3", {"scale": 128**-0.5, "device": Device("nvidia", arch=120)}),
+        ("sage", {"device": Device("nvidia", arch=75)}),
+    ],
+)
+def test_what_a_backend_declares_is_taken(monkeypatch, name, changes):
+    monkeypatch.setattr(sage, "installed_build", lambda: FORK)
+    assert KERNELS[name].refusals(replace(CALL, **changes), Traits(follows_stream=False)) == []
+
+
+def test_the_kind_of_mask_is_part_of_the_class_of_shape():
+    kinds = ({}, {"causal": True}, {"mask": "bool"}, {"mask": "additive"})
+    others = (*kinds, {"device": Device("nvidia", 1)}, {"heads": 16}, {"kv_heads": 2})
+    assert len({replace(CALL, **changes).shape_class for changes in others}) == len(others)

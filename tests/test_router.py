@@ -5,10 +5,11 @@ import os
 import threading
 import tracemalloc
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
-from attention_router.kernels.call import CAUSAL
+from attention_router.kernels.call import CAUSAL, Call
 from attention_router.kernels.contract import Support
 from attention_router.runtime.calls import circumstances
 from attention_router.runtime.calls.scope import DIRECT, INSIDE_NODE, Choice, Origin, Scope
@@ -16,6 +17,7 @@ from attention_router.runtime.routing import ledger
 from attention_router.runtime.routing import router as router_module
 from attention_router.runtime.system.locks import Lock
 from support import calls, described, faulty
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 BASE = calls.make(heads=4, kv_heads=2)
 MASKED = calls.make(mask="key_padding")
@@ -299,3 +301,22 @@ def test_a_lossy_plan_in_decoding_serves_its_own_length_again(enlist):
 def test_a_call_of_three_dimensions_is_no_decoding(public):
     x = torch.ones(2, 4, 1)
     assert torch.equal(torch.nn.functional.scaled_dot_product_attention(x, x, x), x)
+
+
+@pytest.mark.parametrize("name", ["k", "v", "mask"])
+def test_inputs_on_different_devices_are_left_to_torch(name):
+    def tensor(part):
+        return SimpleNamespace(
+            shape=(), dtype=None, requires_grad=False, get_device=lambda: -1 - (part == name)
+        )
+
+    call = Call(*map(tensor, ("q", "k", "v", "mask")))
+    assert circumstances.circumstances_of(call, True) == ("the inputs are on different devices",)
+
+
+@pytest.mark.parametrize("left_out", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH"])
+def test_any_list_of_kernels_that_a_direct_caller_narrows_is_its_own_choice(left_out):
+    names = {"FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH"} - {left_out}
+    with sdpa_kernel([getattr(SDPBackend, name) for name in names]):
+        direct, hosted = (circumstances.circumstances_of(BASE, each) for each in (True, False))
+    assert "sdpa_kernel" in direct[0] and hosted == ()
