@@ -21,7 +21,7 @@ from . import fingerprint
 from .builds import Builds
 
 TIME_LIMIT = 180.0  # for each backend: a first Triton compile under a virus scanner takes minutes
-FIRST_RETRY_SECONDS = 30.0
+FIRST_RETRY_SECONDS = 30.0  # doubled by the first failure
 
 
 @dataclass(frozen=True)

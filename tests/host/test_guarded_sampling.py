@@ -11,7 +11,7 @@ from support.server import Server
 aiohttp = pytest.importorskip("aiohttp")
 ENLIST = """
 from support import described, faulty
-described.start([faulty.{}()])
+described.start([faulty.{}()]).settings_file.save({{"never_slower": False}})
 """
 
 
