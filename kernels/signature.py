@@ -72,6 +72,10 @@ class Signature:
     def flops(self) -> int:
         return 4 * self.batch * self.heads * self.q_len * self.kv_len * self.head_dim
 
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        return self.batch, self.q_len, self.kv_len
+
     def without_mask(self) -> Signature:
         return replace(
             self, mask=None, mask_needs_cast=False, mask_per_query=False, mask_per_head=False

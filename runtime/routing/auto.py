@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...kernels.contract import HALF
+from ...kernels.contract import HALF, describe_values
 from ...kernels.signature import Signature
 from .facts import Facts, known_refusals, mask_is_removable, refusals
 from .request import UNMASKED, Request, Route
@@ -19,7 +19,7 @@ def reasons_to_stay_exact(signature: Signature, request: Request, facts: Facts) 
     if signature.dtype not in HALF:
         reasons.append(f"dtype {signature.dtype} is not one of {', '.join(HALF)}")
     if signature.head_dim not in HEAD_DIMS:
-        reasons.append(f"head_dim {signature.head_dim} is not one of 64, 96, 128")
+        reasons.append(f"head_dim {signature.head_dim} is not {describe_values(HEAD_DIMS)}")
     for axis, length in (("q_len", signature.q_len), ("kv_len", signature.kv_len)):
         if length < floor:
             reasons.append(f"{axis} {length} is under sage_min_tokens ({floor})")

@@ -46,8 +46,8 @@ class Row(Count):
         batch, q_step, kv_step = (size - high for size, high in zip(sizes, self.most, strict=True))
         return batch == 0 and 0 < kv_step <= GROWTH_STEP and q_step in (0, kv_step)
 
-    def widen(self, signature: Signature, route: Route, sizes: tuple[int, int, int]) -> None:
-        low, high = self.least, self.most
+    def widen(self, signature: Signature, route: Route) -> None:
+        low, high, sizes = self.least, self.most, signature.sizes
         self.least = (min(low[0], sizes[0]), min(low[1], sizes[1]), min(low[2], sizes[2]))
         self.most = (max(high[0], sizes[0]), max(high[1], sizes[1]), max(high[2], sizes[2]))
         if signature.flops >= self.signature.flops:
@@ -121,7 +121,7 @@ class Ledger:
         self._rows_dropped()
 
     def row(self, scope: Scope, signature: Signature, route: Route) -> Row:
-        sizes = (signature.batch, signature.q_len, signature.kv_len)
+        sizes = signature.sizes
         why = tuple(_NUMBER.sub("", reason) for reason in route.reasons)
         who = (route.backend, route.requested, route.decided_by)
         key = (scope.node_id, signature.device, signature.family, who, why)
@@ -134,5 +134,5 @@ class Ledger:
             if row is None and len(group) < ROWS_PER_GROUP:
                 group.append(Row((scope.node_id, scope.node_type), signature, route, sizes, sizes))
             row = row or group[-1]
-            row.widen(signature, route, sizes)
+            row.widen(signature, route)
             return row

@@ -13,10 +13,6 @@ CALLS_PER_LENGTH = 200  # further ones are earned by use
 MOST_REMEMBERED = 256
 
 
-def _sizes(signature: Signature) -> tuple[int, int, int]:
-    return signature.batch, signature.q_len, signature.kv_len
-
-
 @dataclass
 class Lengths:
     """Of one family of calls."""
@@ -35,10 +31,10 @@ class Lengths:
 
     def note_set_up(self, signature: Signature, count: Count) -> None:
         if len(self.set_up) < MOST_REMEMBERED:
-            self.set_up[_sizes(signature)] = count
+            self.set_up[signature.sizes] = count
 
     def too_many(self, signature: Signature) -> bool:
-        if _sizes(signature) in self.set_up:
+        if signature.sizes in self.set_up:
             return False
         calls = sum(count.count for count in set(self.set_up.values()))
         return len(self.set_up) >= FREE_LENGTHS + calls // CALLS_PER_LENGTH

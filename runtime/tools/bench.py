@@ -18,6 +18,7 @@ from ..calls.errors import is_out_of_memory
 from ..calls.samples import TYPICAL, Shape, random_call
 from ..calls.scope import DIRECT, Choice, Scope
 from ..guards.fingerprint import digest
+from ..routing.fastest import FEWEST_BITS
 from ..routing.ledger import Count, Row
 from ..routing.planner import Planner
 from ..routing.request import Route, request_for
@@ -128,7 +129,7 @@ def _times(router: Router, row: Row) -> tuple[float, float] | None:
     times = sound_times(router.benchmarks.entries().get(_key(router, row.signature)))
     if row.route.backend not in times:
         return None
-    bits = 16 if row.route.exact or router.settings.precision == "exact" else 8
+    bits = 16 if row.route.exact or router.settings.precision == "exact" else FEWEST_BITS
     allowed = ["sdpa", *(k.name for k in router.kernels.values() if k.bits >= bits)]
     best = min((times[name] for name in allowed if name in times), default=math.inf)
     return row.count * times[row.route.backend], row.count * best
