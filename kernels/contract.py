@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 from .call import Runner
 from .signature import Device, Signature
@@ -29,6 +29,8 @@ class Support:
     masks: bool = False
     causal: bool = False
     causal_unequal: bool = False  # causal from the top left where q_len != kv_len
+    causal_from_end: bool = False  # the same from the bottom right, for variable lengths
+    varlen_up_to: int = 0  # the widest head that it takes with variable lengths
     gqa: bool = False
     custom_scale: bool = False
     min_q_len: int = 1
@@ -42,6 +44,16 @@ class Traits:
     follows_stream: bool = True
     keeps_inputs: bool = True
     repairable: bool = False  # the on-device repair of non-finite output works beside it
+    varlen: bool = True  # its kernel for variable lengths works too, if it has one
+
+
+class AsCalled(NamedTuple):
+    """How a pack called the kernel's library itself."""
+
+    module: str
+    function: str
+    tokens_first: bool
+    tuning: tuple[tuple[str, Any], ...] = ()  # options that trade speed against rounding
 
 
 def describe_values(values: Collection[int]) -> str:
@@ -80,6 +92,10 @@ class Kernel:
         In decoding, the calls may have more keys than the signature says.
         """
         raise NotImplementedError
+
+    def prepare_as_called(self, signature: Signature, called: AsCalled) -> Runner:
+        """The same, as close to the pack's own call as is safe, so that it loses no speed."""
+        return self.prepare(signature)
 
     def runs_like(self, other: Kernel, device: Device) -> bool:
         """Whether both come down to one kernel here, so that neither can stand in for the other."""
@@ -137,6 +153,8 @@ class Kernel:
             reasons.append(f"the {signature.mask} mask would be ignored")
         if signature.causal and not support.causal:
             reasons.append("is_causal=True would be ignored")
+        elif signature.varlen:
+            reasons += self._varlen_refusals(signature, support)
         elif (
             signature.causal and signature.q_len != signature.kv_len and not support.causal_unequal
         ):
@@ -150,6 +168,15 @@ class Kernel:
         if signature.dropout:
             reasons.append(f"dropout_p {signature.dropout:g} would be ignored")
         return [*reasons, *self._scale_refusals(signature, support)]
+
+    def _varlen_refusals(self, signature: Signature, support: Support) -> Iterator[str]:
+        aligns = support.causal_from_end if signature.from_end else support.causal_unequal
+        if not support.varlen_up_to:
+            yield "it takes no variable lengths"
+        elif signature.head_dim > support.varlen_up_to:
+            yield f"with variable lengths, head_dim must be at most {support.varlen_up_to}"
+        elif signature.causal and not (signature.shares_offsets or aligns):
+            yield "is_causal needs the same offsets for queries and keys"
 
     def _scale_refusals(self, signature: Signature, support: Support) -> Iterator[str]:
         if signature.scale is None:
@@ -166,6 +193,8 @@ class Kernel:
     def _trait_refusals(self, signature: Signature, traits: Traits) -> Iterator[str]:
         if (signature.side_stream or signature.capturing) and not traits.follows_stream:
             yield "this build ignores the current stream, and the call is not on the default one"
+        if signature.varlen and not (traits.varlen and traits.masks_key_tail):
+            yield "this build failed the self-test with variable lengths"
         # Keys are centred, so the padding takes at most its own share of the softmax weight.
         padding = -signature.kv_len % self.key_block
         if not traits.masks_key_tail and not signature.causal and padding > signature.kv_len / 100:

@@ -15,6 +15,7 @@ class Device:
     has_flash: bool = False  # whether torch's own flash kernel runs on it
     prefers_cudnn: bool = False  # whether torch itself puts cuDNN first on it
     processors: int = 1
+    is_cuda: bool = False  # torch's CUDA operators run on it
 
     @property
     def is_nvidia(self) -> bool:
@@ -38,6 +39,9 @@ class Signature:
     mask_per_query: bool = False
     mask_per_head: bool = False
     causal: bool = False
+    varlen: bool = False  # the batch counts segments, and the lengths are those of the longest
+    shares_offsets: bool = False  # each segment has as many keys as queries
+    from_end: bool = False  # the causal mask of each segment ends at its bottom right
     scale: float | None = None
     dropout: float = 0.0
     side_stream: bool = False
@@ -48,6 +52,8 @@ class Signature:
 
     @property
     def mask_label(self) -> str | None:
+        if self.varlen:
+            return "causal varlen" if self.causal else "varlen"
         return self.mask or ("causal" if self.causal else None)
 
     @property
@@ -79,6 +85,12 @@ class Signature:
     def without_mask(self) -> Signature:
         return replace(
             self, mask=None, mask_needs_cast=False, mask_per_query=False, mask_per_head=False
+        )
+
+    def as_one_segment(self) -> Signature:
+        """With no mask, and a key head for each query head."""
+        return replace(
+            self, batch=1, kv_heads=self.heads, grouped=False, causal=False, varlen=False
         )
 
     def __str__(self) -> str:

@@ -52,7 +52,7 @@ def _cudnn_takes(signature: Signature) -> bool:
     )
 
 
-def _efficient_takes(signature: Signature) -> bool:
+def efficient_takes(signature: Signature) -> bool:
     unit = 4 if signature.dtype == "float32" else 8
     return (
         signature.dtype in (*HALF, "float32")
@@ -62,7 +62,7 @@ def _efficient_takes(signature: Signature) -> bool:
     )
 
 
-_TAKES = {"flash": flash_takes, "cudnn": _cudnn_takes, "efficient": _efficient_takes}
+_TAKES = {"flash": flash_takes, "cudnn": _cudnn_takes, "efficient": efficient_takes}
 
 
 def first_to_take(signature: Signature, order: Sequence[str]) -> str:

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
 from .. import installed
 from ..call import Call, Runner
-from ..contract import EIGHT_BIT_TOLERANCE, Kernel, Support
+from ..contract import EIGHT_BIT_TOLERANCE, AsCalled, Kernel, Support
 from ..layout import aligned, is_tokens_first
+from ..segments import Segments, as_one_item, packed
 from ..signature import Device, Signature
 from ..slicing import MIB, Slicing, in_head_slices
+from ..unrouted import unrouted
 
 UPSTREAM_ARCHS = (80, 86, 89, 90, 120, 121)
 FORK_ARCHS = (75, 80, 86, 87, 89, 90, 100, 120, 121)
 # Quantised copies, a transposed V and the output. Under 512 MiB, slices cost too much time.
 SLICING = Slicing(scratch_per_byte=4.5, from_bytes=int(512 * MIB / 4.5), smallest_budget=128 * MIB)
+# A pack's own call had the memory, and is cut only where 32-bit offsets would overflow.
+SLICING_AS_CALLED = SLICING._replace(from_bytes=4096 * MIB - 1)
 
 
 @dataclass(frozen=True)
@@ -51,13 +55,28 @@ def installed_build() -> Build:
     )
 
 
-def _attend(function: Callable[..., Tensor], call: Call) -> Tensor:
+def _attend(
+    function: Callable[..., Tensor], call: Call, tokens_first: bool | None = None
+) -> Tensor:
     q, k, v = map(aligned, call.qkv)
     options = {"is_causal": call.mask.causal, "sm_scale": call.scale}
-    if not is_tokens_first(q):
-        return function(q, k, v, tensor_layout="HND", **options)
-    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    return function(q, k, v, tensor_layout="NHD", **options).transpose(1, 2)
+    if tokens_first is None:
+        tokens_first = is_tokens_first(q)
+    if tokens_first:
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    layout = "NHD" if tokens_first else "HND"
+    out: Tensor = unrouted(function, q, k, v, tensor_layout=layout, **options)
+    return out.transpose(1, 2) if tokens_first else out
+
+
+def _attend_varlen(call: Call, **tuning: Any) -> Tensor:
+    segments = cast(Segments, call.mask)
+    segments.bounds()  # Sage waits for the GPU anyway, to size its scales
+    q, k, v = (packed(aligned(tensor)) for tensor in call.qkv)
+    lengths = *segments.on(q.device), segments.q.longest, segments.k.longest
+    options = {"is_causal": segments.causal, "sm_scale": call.scale, **tuning}
+    out = unrouted(core().sageattn_varlen, q, k, v, *lengths, **options)
+    return as_one_item(segments.with_idle_rows_cleared(out))
 
 
 def _first_generation(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
@@ -70,7 +89,7 @@ def _first_generation(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor
 class Sage(Kernel):
     name = "sage"
     packages = ("sageattention",)
-    support = Support(min_arch=75, causal=True, gqa=True, custom_scale=True)
+    support = Support(min_arch=75, causal=True, varlen_up_to=128, gqa=True, custom_scale=True)
     quality = "quantised"
     bits = 8
     tolerance = EIGHT_BIT_TOLERANCE
@@ -103,19 +122,35 @@ class Sage(Kernel):
 
     def prepare(self, signature: Signature) -> Runner:
         attend = partial(_attend, self.function(signature.device.arch))
-        return partial(in_head_slices, attend, SLICING)
+        return partial(in_head_slices, _attend_varlen if signature.varlen else attend, SLICING)
+
+    def prepare_as_called(self, signature: Signature, called: AsCalled) -> Runner:
+        """A function other than the one that was self-tested may be for another GPU."""
+        function, tuning = partial(self.function(signature.device.arch)), dict(called.tuning)
+        if function.func is getattr(core(), called.function, None):
+            function = partial(function.func, **tuning)
+        attend = partial(_attend, function, tokens_first=called.tokens_first)
+        if signature.varlen:
+            attend = partial(_attend_varlen, **tuning)
+        return partial(in_head_slices, attend, SLICING_AS_CALLED)
+
+    def _varlen_refusals(self, signature: Signature, support: Support) -> Iterator[str]:
+        yield from super()._varlen_refusals(signature, support)
+        if signature.capturing:
+            yield "with variable lengths it waits for the GPU, which graph capture forbids"
 
 
 @cache
 def _support_of(build: Build, arch: int) -> Support:
     if build.generation == 1:
-        return replace(Sage.support, head_dims=(64, 96, 128))
+        return replace(Sage.support, head_dims=(64, 96, 128), varlen_up_to=0)
     widest = 256 if build.wide_heads and arch != 90 else 128
     archs = FORK_ARCHS if build.fork else UPSTREAM_ARCHS
     return replace(Sage.support, head_dims=range(1, widest + 1), archs=archs)
 
 
 class _SingleKernel(Sage):
+    support = replace(Sage.support, varlen_up_to=0)
     run_on = "H100 (2.2)"
 
     def device_refusals(self, device: Device) -> list[str]:
@@ -130,7 +165,7 @@ class _SingleKernel(Sage):
 
 class SageFp16Cuda(_SingleKernel):
     name = "sage_fp16_cuda"
-    support = replace(Sage.support, min_arch=80)
+    support = replace(_SingleKernel.support, min_arch=80)
     safer = None
 
     def device_refusals(self, device: Device) -> list[str]:
@@ -154,7 +189,7 @@ class SageFp16Triton(_SingleKernel):
 
 class SageFp8(_SingleKernel):
     name = "sage_fp8"
-    support = replace(Sage.support, min_arch=89)
+    support = replace(_SingleKernel.support, min_arch=89)
 
     def function(self, arch: int) -> Callable[..., Tensor]:
         if arch == 90:

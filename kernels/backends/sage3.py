@@ -11,11 +11,12 @@ from torch import Tensor
 
 from .. import installed
 from ..call import Call, Runner
-from ..contract import Kernel, Support
+from ..contract import AsCalled, Kernel, Support
 from ..layout import aligned
 from ..signature import Signature
 from ..slicing import in_head_slices
-from .sage import SLICING
+from ..unrouted import unrouted
+from .sage import SLICING, SLICING_AS_CALLED
 
 
 @cache
@@ -23,10 +24,10 @@ def _function() -> Any:
     return importlib.import_module("sageattn3").sageattn3_blackwell
 
 
-def _attend(call: Call) -> Tensor:
+def _attend(call: Call, **tuning: Any) -> Tensor:
     q, v = aligned(call.q.contiguous()), aligned(call.v.contiguous())
     own_k = call.k.clone(memory_format=torch.contiguous_format)  # it centres K in place
-    out: Tensor = _function()(q, own_k, v, is_causal=call.mask.causal)
+    out: Tensor = unrouted(_function(), q, own_k, v, is_causal=call.mask.causal, **tuning)
     return out
 
 
@@ -46,3 +47,6 @@ class Sage3(Kernel):
 
     def prepare(self, signature: Signature) -> Runner:
         return partial(in_head_slices, _attend, SLICING)
+
+    def prepare_as_called(self, signature: Signature, called: AsCalled) -> Runner:
+        return partial(in_head_slices, partial(_attend, **dict(called.tuning)), SLICING_AS_CALLED)

@@ -13,6 +13,7 @@ from ..layout import Layout, aligned_bias, expand_kv, laid_out
 from ..signature import Signature
 from ..slicing import part_of
 from ..stock import HAS_GQA, LAYOUTS, WITHOUT_CUDNN, first_to_take, flash_takes
+from . import sdpa_varlen
 
 # The C binding, which no assignment to torch.nn.functional can replace: calling it cannot recurse.
 NATIVE: Callable[..., Tensor] = torch._C._nn.scaled_dot_product_attention
@@ -148,11 +149,13 @@ class FusedKernels:
 
 def reshapes(signature: Signature) -> bool:
     """Whether the runner relies on more of the signature than Q's and K's shapes."""
-    return _form_for(signature) is not as_given
+    return signature.varlen or _form_for(signature) is not as_given
 
 
 def prepare(signature: Signature, layout: Layout | None = None) -> Runner:
     """`layout` is the one that the caller would have got without the router, if it matters."""
+    if signature.varlen:
+        return sdpa_varlen.prepare(signature, prepare(signature.as_one_segment()))
     if signature.device.kind not in ("nvidia", "rocm"):
         return as_given
     attend = _form_for(signature)

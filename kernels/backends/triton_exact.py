@@ -26,6 +26,8 @@ class Triton(Kernel):
         masks=True,
         causal=True,
         causal_unequal=True,
+        causal_from_end=True,
+        varlen_up_to=256,
         gqa=True,
         custom_scale=True,
     )

@@ -5,10 +5,12 @@ from torch import Tensor
 
 from ..call import Call
 from ..layout import empty_output
+from ..segments import Segments
 from .exact import bind_exact
 from .launch import Launch, start_triton
 from .operands import prepare
 from .tiles import chip_of
+from .varlen import bind_varlen, readable_offsets
 from .wide import bind_wide
 
 __all__ = ["attend", "repair", "start_triton"]
@@ -33,16 +35,21 @@ def _run(call: Call, out: Tensor, fault_flags: Tensor | None) -> None:
             q.dtype,
             q.get_device(),
         ),
-        mask is not None and (mask.shape, mask.stride(), mask.dtype),
+        call.mask.key() if mask is None else (mask.shape, mask.stride(), mask.dtype),
         (causal, scale, fault_flags is None),
     )
     bias = q if mask is None else mask
-    launch = _bound.get(key)
+    launch, offsets = _bound.get(key), None
+    if type(call.mask) is Segments:
+        offsets = readable_offsets(call.mask, q.device)
+        offsets += (offsets[0] if fault_flags is None else fault_flags,)
     if launch and not (q.data_ptr() | k.data_ptr() | v.data_ptr() | bias.data_ptr()) % 16:
-        return launch(q, k, v, out, bias, fault_flags)
+        return launch(q, k, v, out, *offsets or (bias, fault_flags))
     operands, chip = prepare(q, k, v, out, mask), chip_of(q.device)
     factor = float(q.shape[3] ** -0.5 if scale is None else scale)
-    if q.shape[3] > WIDEST_ONE_PASS_HEAD:
+    if type(call.mask) is Segments:
+        launch = bind_varlen(operands, call.mask, factor, chip, repairing=fault_flags is not None)
+    elif q.shape[3] > WIDEST_ONE_PASS_HEAD:
         launch = bind_wide(operands, causal, factor, chip)
     else:
         launch = bind_exact(operands, causal, factor, chip, repairing=fault_flags is not None)
@@ -54,7 +61,7 @@ def _run(call: Call, out: Tensor, fault_flags: Tensor | None) -> None:
         if len(_bound) >= MOST_BOUND:
             _bound.clear()
         _bound[key] = launch
-    return launch(*operands.tensors, fault_flags)
+    return launch(*operands.tensors[:4], *offsets or (operands.tensors[4], fault_flags))
 
 
 def attend(call: Call) -> Tensor:

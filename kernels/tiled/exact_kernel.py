@@ -17,7 +17,7 @@ from .primitives import (
 
 
 @triton.jit
-def _attend_keys(
+def attend_keys(
     acc: tl.tensor,
     total: tl.tensor,
     peak: tl.tensor,
@@ -171,23 +171,23 @@ def exact_kernel(
             level = hiding_level(survey, whole // KEYS)
             # Two attention loops inside one while would make ptxas serialise the matrix units.
             clear_from, clear_to = longest_clear_run(survey, whole // KEYS, level)
-            acc, total, peak = _attend_keys(
+            acc, total, peak = attend_keys(
                 acc, total, peak, queries, k_start, v_start, bias, k_token * UNIT, v_token * UNIT,
                 positions, clear_from * KEYS, clear_to * KEYS, scale, HEAD_DIM, KEYS, 0, False,
                 False)
             while first < whole:
                 kind, end = next_run(survey, first // KEYS, whole // KEYS, level)
                 done = (kind == HIDDEN) | (first >= clear_from * KEYS) & (first < clear_to * KEYS)
-                acc, total, peak = _attend_keys(
+                acc, total, peak = attend_keys(
                     acc, total, peak, queries, k_start, v_start, bias, k_token * UNIT,
                     v_token * UNIT, positions, first, tl.where(done, first, end * KEYS),
                     scale, HEAD_DIM, KEYS, MASK, False, False)
                 first = end * KEYS
         else:
-            acc, total, peak = _attend_keys(
+            acc, total, peak = attend_keys(
                 acc, total, peak, queries, k_start, v_start, bias, k_token * UNIT, v_token * UNIT,
                 positions, first, whole, scale, HEAD_DIM, KEYS, MASK, False, False)
-        acc, total, peak = _attend_keys(
+        acc, total, peak = attend_keys(
             acc, total, peak, queries, k_start, v_start, bias, k_token * UNIT, v_token * UNIT,
             positions, whole, last, scale, HEAD_DIM, KEYS, MASK, True, CAUSAL)
         # fmt: on

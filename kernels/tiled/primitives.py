@@ -63,3 +63,13 @@ def load_tile(
     else:
         tile = tl.load(pointers)
     return tile
+
+
+@triton.jit
+def segment_span(
+    offsets: tl.tensor, segment: tl.tensor, tokens: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Its first token and its length, within the tensor whatever the offsets hold."""
+    first = tl.minimum(tl.maximum(tl.load(offsets + segment), 0), tokens)
+    end = tl.minimum(tl.maximum(tl.load(offsets + segment + 1), first), tokens)
+    return first.to(tl.int64), end - first

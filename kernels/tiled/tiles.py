@@ -46,7 +46,7 @@ def exact_tiles(chip: Chip, purpose: str, width: int, size: int, mask_bytes: int
     elif chip.arch == 90 and width == 128:
         best = (
             Tiles(64, 64, 4, 2 if mask_bytes else 3)
-            if purpose == "masked"
+            if purpose in ("masked", "short")
             else Tiles(128, 128, 8, 3)
         )
     elif chip.arch == 90:

@@ -9,7 +9,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ...kernels.call import Call
+from ...kernels.call import Ambiguous, Bias, Call
+from ...kernels.segments import Segments
 from ...kernels.signature import Device, Signature
 
 
@@ -96,6 +97,16 @@ def describe(call: Call, device: Device) -> Signature:
         malformed=malformed,
         irregular=tuple(irregular),
     )
+    if type(segments := call.mask) is Segments:
+        return replace(
+            signature,
+            batch=segments.count,
+            q_len=segments.q.longest,
+            kv_len=segments.k.longest,
+            varlen=True,
+            shares_offsets=segments.are_shared,
+            from_end=segments.from_end,
+        )
     if mask is None:
         return signature
     *_, mask_heads, mask_rows, _ = (1, 1, 1, *mask.shape)
@@ -112,8 +123,8 @@ def describe_foreign(call: Call) -> Signature:
     """For subclasses, nested tensors and proxies, where even reading a shape may not be safe."""
     kinds = sorted({type(x).__name__ for x in call.tensors if type(x) is not Tensor})
     reason = f"an input is a {', '.join(kinds) or 'nested tensor'}, not a plain tensor"
-    unknown = Device("unknown")
-    return Signature(unknown, 0, 0, 0, 0, 0, 0, "unknown", malformed=True, irregular=(reason,))
+    unknown = Signature(Device("unknown"), 0, 0, 0, 0, 0, 0, "unknown", malformed=True)
+    return replace(unknown, irregular=(reason,), varlen=type(call.mask) is Segments)
 
 
 def autocast(tensor: Tensor) -> Tensor:
@@ -129,6 +140,8 @@ def under_autocast(call: Call) -> Call:
     if not has_plain_tensors(call):
         return call
     q, k, v = map(autocast, call.qkv)
-    bias = None if call.mask.tensor is None else autocast(call.mask.tensor)
-    options = {"scale": call.scale, "enable_gqa": call.gqa}
-    return Call(q, k, v, bias, call.dropout_p, call.mask.causal, **options)  # type: ignore[arg-type]
+    mask = call.mask
+    if mask.tensor is not None:
+        bias = autocast(mask.tensor)
+        mask = Bias(bias) if type(mask) is Bias else Ambiguous(bias, mask.causal)
+    return call.replace(q=q, k=k, v=v, mask=mask)

@@ -41,6 +41,7 @@ class Hardware:
             has_flash=built and arch >= 80,
             prefers_cudnn=arch // 10 in (9, 10) and _prefers_cudnn(device),
             processors=properties.multi_processor_count,
+            is_cuda=True,
         )
 
     def device(self, device: torch.device) -> Device:

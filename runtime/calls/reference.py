@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...kernels.call import Call
 from ...kernels.layout import additive_mask, unbroadcast
+from ...kernels.segments import Segments
 
 SCRATCH_ELEMENTS = 2**24
 
@@ -21,8 +22,11 @@ def spread_rows(q: Tensor, count: int) -> Tensor:
 
 
 def mask_of_rows(call: Call, rows: Tensor | slice) -> Tensor | None:
-    if call.mask.causal:
+    if call.mask.causal or type(call.mask) is Segments:
         queries, keys = (torch.arange(x.shape[2], device=x.device) for x in (call.q, call.k))
+        if type(call.mask) is Segments:
+            first, end = call.mask.visible_range(queries[rows].contiguous())
+            return ((keys >= first[:, None]) & (keys < end[:, None]))[None, None]
         return (keys <= queries[rows, None])[None, None]
     if call.mask.tensor is None:
         return None

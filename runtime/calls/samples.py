@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from ...kernels.call import Call
+from ...kernels.segments import Cuts, Segments
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,17 @@ def random_call(shape: Shape, device: torch.device | str, seed: int = 0) -> Call
     k, v = tensor(shape.kv_heads, shape.kv_len), tensor(shape.kv_heads, shape.kv_len)
     causal, grouped = shape.mask == "causal", shape.heads != shape.kv_heads
     return Call(q, k, v, _mask(shape, q), is_causal=causal, enable_gqa=grouped)
+
+
+def random_varlen(
+    shape: Shape, lengths: Sequence[int], device: torch.device | str, seed: int = 0
+) -> Call:
+    """Segments of these lengths take the place of the shape's batch and lengths."""
+    tokens, causal = sum(lengths), shape.mask == "causal"
+    call = random_call(replace(shape, batch=1, q_len=tokens, kv_len=tokens), device, seed)
+    offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+    q, k = (Cuts(side, offsets, tokens, max(lengths)) for side in "qk")
+    return call.replace(mask=Segments(q, k, causal))
 
 
 # What popular models really run.

@@ -13,6 +13,7 @@ from torch import Tensor
 from ...kernels.call import Call
 from ...kernels.contract import Kernel
 from ...kernels.layout import unbroadcast
+from ...kernels.segments import Cuts, Segments, segments_of
 from ...kernels.signature import Device, Signature
 from ...kernels.slicing import part_of
 from ..calls.describe import describe
@@ -23,6 +24,7 @@ from ..system.storage import FORMAT, write_atomically
 MOST_FILES = 8
 MOST_BYTES = 2049 * 2**20  # the largest capture_max_mb, and room for the header
 HEADER_ROOM = 4096
+OFFSETS = ("cu_seqlens_q", "cu_seqlens_k")
 
 
 class Failure(NamedTuple):
@@ -35,6 +37,8 @@ class Failure(NamedTuple):
 
 def _tensors(call: Call) -> dict[str, Tensor]:
     tensors, bias = {"q": call.q, "k": call.k, "v": call.v}, call.mask.tensor
+    if segments := segments_of(call):
+        return tensors | dict(zip(OFFSETS, (segments.q.offsets, segments.k.offsets), strict=True))
     return tensors if bias is None else {**tensors, "mask": unbroadcast(bias)}
 
 
@@ -65,9 +69,10 @@ def _write(failure: Failure, folder: Path, limit: int) -> Path:
         call = _worst_head(failure)
     if _size(call) > limit * 2**20:
         raise ValueError(f"even one head of it is over capture_max_mb ({limit})")
+    options = {"causal": call.mask.causal, "scale": call.scale}
     metadata = {
         "format": str(FORMAT),
-        "options": json.dumps({"causal": call.mask.causal, "scale": call.scale}),
+        "options": json.dumps(options | {"from_end": True} if whole.from_end else options),
         "backend": f"{kernel.name} {kernel.load()}",
         "reason": reason,
         "call": str(whole),
@@ -92,6 +97,21 @@ def save(failure: Failure, home: Home, most_mb: int) -> None:
         home.findings.note(Finding(f"captured:{path.name}", "info", summary, fix))
 
 
+def _segments(call: Call, offsets: list[Tensor], from_end: bool) -> Segments:
+    if len(call.q) != 1 or not all(x.ndim == 1 and len(x) == len(offsets[0]) > 1 for x in offsets):
+        raise ValueError("its offsets do not fit its inputs")
+    offsets = [each.int() for each in offsets]
+    if torch.equal(*offsets):
+        offsets = [offsets[0]] * 2
+    q, k = (
+        Cuts(side, each, tensor.shape[2], max(1, int(each.diff().max())))
+        for side, each, tensor in zip("qk", offsets, call.qkv, strict=False)
+    )
+    segments = Segments(q, k, call.mask.causal, from_end)
+    segments.bounds()
+    return segments
+
+
 def load(path: Path, device: torch.device) -> tuple[Call, dict[str, str]]:
     """Raises ValueError with the cause where the file is not a captured call."""
     from safetensors import SafetensorError, safe_open
@@ -107,6 +127,7 @@ def load(path: Path, device: torch.device) -> tuple[Call, dict[str, str]]:
                 raise ValueError(f"its format is {metadata.get('format')!r:.40}, not {FORMAT}")
             q, k, v = (file.get_tensor(name).to(device) for name in "qkv")
             mask = file.get_tensor("mask").to(device) if "mask" in names else None
+            offsets = [file.get_tensor(name).to(device) for name in OFFSETS if name in names]
         options = json.loads(metadata["options"])
         grouped = q.shape[1] != k.shape[1]
         call = Call(
@@ -114,6 +135,8 @@ def load(path: Path, device: torch.device) -> tuple[Call, dict[str, str]]:
         )
         if problems := describe(call, Device(device.type)).irregular:
             raise ValueError("; ".join(problems))
+        if len(offsets) == 2:
+            call = call.replace(mask=_segments(call, offsets, options.get("from_end") is True))
         if q.dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
             raise ValueError(f"q holds {q.dtype}, which attention does not take")
     except (OSError, ValueError, LookupError, TypeError, RecursionError, SafetensorError) as error:

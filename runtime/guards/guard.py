@@ -14,8 +14,9 @@ from torch import Tensor
 from ...kernels.backends import sdpa
 from ...kernels.backends.triton_exact import tiled
 from ...kernels.call import Call, Context
-from ...kernels.contract import Kernel, Traits
+from ...kernels.contract import AsCalled, Kernel, Traits
 from ...kernels.layout import Layout, laid_out
+from ...kernels.segments import BadOffsets
 from ...kernels.signature import Signature
 from ..calls.errors import RestartNeeded, is_out_of_memory, is_sticky
 from ..calls.reference import all_finite
@@ -57,6 +58,7 @@ class Job:
     layout: Layout | None
     scope: Scope
     settings: Settings
+    as_called: AsCalled | None = None  # where a pack called this kernel's library itself
 
 
 class Guard:
@@ -64,7 +66,10 @@ class Guard:
         self.safety, self.job, self.detours = safety, job, detours
         kernel, signature, settings = job.kernel, job.signature, job.settings
         self.kernel, self.signature, self.key = kernel, signature, pairing(kernel, signature)
-        self.run, self.lossy = kernel.prepare(signature), kernel.lossy
+        self.lossy, called = kernel.lossy, job.as_called
+        self.run = (
+            kernel.prepare_as_called(signature, called) if called else kernel.prepare(signature)
+        )
         self.check = (
             SampledCheck(signature) if settings.guards and not signature.capturing else None
         )
@@ -168,7 +173,7 @@ class Guard:
         try:
             return self._checked(call, watch, isolated)
         except Exception as error:
-            if is_cancellation(error):
+            if is_cancellation(error) or isinstance(error, BadOffsets):
                 raise
             if is_sticky(error):
                 raise RestartNeeded(self._note_crash(error, isolated)) from error

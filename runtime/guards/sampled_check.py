@@ -56,6 +56,8 @@ class Reading:
 
 class SampledCheck:
     def __init__(self, signature: Signature) -> None:
+        if signature.varlen:
+            signature = replace(signature, batch=1, varlen=False, causal=True)
         if signature.causal:
             signature = replace(signature, causal=False, mask="bool", mask_per_query=True)
         self._exact = sdpa.prepare(signature)

@@ -13,10 +13,10 @@ from torch import Tensor
 from ...kernels.backends.triton_exact import Triton, tiled
 from ...kernels.call import Call
 from ...kernels.contract import Kernel, Traits
-from ..calls.errors import is_out_of_memory
+from ..calls.errors import is_out_of_memory, is_sticky
 from ..calls.hardware import Hardware
 from ..calls.reference import error_against_float64
-from ..calls.samples import Shape, random_call
+from ..calls.samples import Shape, random_call, random_varlen
 from ..system.findings import brief
 from ..system.process import answer
 from . import compile_ahead
@@ -29,6 +29,7 @@ OTHERS = (
     Shape("a dense mask", 1, 2, 2, 512, 512, 128, mask="causal_additive"),
 )
 RAGGED = replace(BASIC, kv_len=77)
+SEGMENTS = (200, 77, 130)
 STREAM_DELAY_CYCLES = 100_000_000
 
 
@@ -105,6 +106,21 @@ def _repairable(call: Call) -> bool:
         return False
 
 
+def _takes_segments(kernel: Kernel, device: torch.device) -> bool:
+    """It is another kernel in the library, so its failure leaves the rest in use."""
+    call = random_varlen(replace(BASIC, dtype="bfloat16"), SEGMENTS, device)
+    if kernel.refusals(_signature_of(call)):
+        call = random_varlen(BASIC, SEGMENTS, device)
+    try:
+        return (
+            bool(kernel.refusals(_signature_of(call))) or _error(kernel, call) <= kernel.tolerance
+        )
+    except Exception as error:
+        if is_out_of_memory(error) or is_sticky(error):
+            raise
+        return False
+
+
 def examine(kernel: Kernel, device: torch.device) -> tuple[str, Traits]:
     errors = list(_errors(kernel, device))
     if not errors:
@@ -115,11 +131,13 @@ def examine(kernel: Kernel, device: torch.device) -> tuple[str, Traits]:
         keeps_inputs=_keeps_inputs(kernel, call),
         follows_stream=_follows_stream(kernel, call),
         repairable=kernel.lossy and _repairable(call),
+        varlen=_takes_segments(kernel, device),
     )
     limits = {
         "weighs key padding": traits.masks_key_tail,
         "alters its inputs, so it gets copies": traits.keeps_inputs,
         "runs on the default stream only": traits.follows_stream,
+        "fails on variable lengths": traits.varlen,
     }
     notes = [text for text, fine in limits.items() if not fine]
     return "; ".join([f"passed its self-test with error {max(errors):.1g}", *notes]), traits

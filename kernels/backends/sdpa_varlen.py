@@ -1,0 +1,75 @@
+"""Variable lengths on torch alone: one launch where its fused kernels allow, otherwise a loop."""
+
+from __future__ import annotations
+
+from functools import partial
+from itertools import pairwise
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from ..call import CAUSAL, NO_MASK, Bias, Call, Mask, Runner
+from ..contract import GRID_LIMIT
+from ..layout import aligned, expand_kv
+from ..segments import Segments, as_one_item, packed
+from ..signature import Signature
+from ..stock import efficient_takes, flash_takes
+
+
+def _on_flash(call: Call) -> Tensor:
+    segments = cast(Segments, call.mask)
+    q, k, v = (packed(aligned(tensor)) for tensor in call.qkv)
+    lengths = *segments.on(q.device), segments.q.longest, segments.k.longest
+    out = torch.ops.aten._flash_attention_forward(
+        q, k, v, *lengths, 0.0, segments.causal, False, scale=call.scale
+    )[0]
+    return as_one_item(segments.with_idle_rows_cleared(out))
+
+
+def _on_efficient(call: Call) -> Tensor:
+    segments = cast(Segments, call.mask)
+    inputs = call.q, *expand_kv(call.k, call.v, call.q.shape[1])
+    q, k, v = (aligned(tensor).transpose(1, 2) for tensor in inputs)
+    lengths = *segments.on(q.device), segments.q.longest, segments.k.longest
+    out = torch.ops.aten._efficient_attention_forward(
+        q, k, v, None, *lengths, 0.0, int(segments.causal), False, scale=call.scale
+    )[0]
+    return as_one_item(segments.with_idle_rows_cleared(out[0]))
+
+
+def _mask_for(segments: Segments, rows: int, keys: int, device: torch.device) -> Mask:
+    if not segments.from_end or rows == keys:
+        return CAUSAL if segments.causal else NO_MASK
+    return Bias(torch.ones(rows, keys, dtype=torch.bool, device=device).tril_(keys - rows))
+
+
+def _one_by_one(attend: Runner, call: Call) -> Tensor:
+    segments, q = cast(Segments, call.mask), call.q
+    k, v = expand_kv(call.k, call.v, q.shape[1])
+    out = as_one_item(q.new_zeros(q.shape[2], q.shape[1], v.shape[3]))
+    for (first, end), (first_key, end_key) in zip(*map(pairwise, segments.bounds()), strict=True):
+        count = end_key - first_key
+        if segments.from_end:
+            first = max(first, end - count)  # earlier rows see no key
+        if count and end > first:
+            rows, keys = slice(first, end), slice(first_key, end_key)
+            mask = _mask_for(segments, end - first, count, q.device)
+            part = {"q": q[:, :, rows], "k": k[:, :, keys], "v": v[:, :, keys]}
+            out[:, :, rows] = attend(call.replace(**part, mask=mask, gqa=False))
+    return out
+
+
+def prepare(signature: Signature, attend: Runner) -> Runner:
+    """`attend` runs one segment, whose heads are not grouped."""
+    is_plain = not (signature.irregular or signature.dropout) and signature.batch <= GRID_LIMIT
+    if is_plain and signature.device.is_cuda:
+        # With one query a segment, flash reshapes the call as if none were empty.
+        fits_flash = signature.q_len > 1 and not signature.head_dim % 8
+        aligns_as_flash = not signature.causal or signature.shares_offsets or signature.from_end
+        dense = signature.as_one_segment()
+        if fits_flash and aligns_as_flash and flash_takes(dense):
+            return _on_flash
+        if not signature.from_end and efficient_takes(dense):
+            return _on_efficient
+    return partial(_one_by_one, attend)

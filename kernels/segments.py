@@ -1,0 +1,128 @@
+"""Variable lengths: one run of tokens, cut into segments that each attend only to themselves."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .call import Call, Mask
+
+Bounds = tuple[list[int], list[int]]  # the offsets of the queries and of the keys, on the host
+
+
+class BadOffsets(ValueError):
+    """The caller's mistake, whichever kernel meets it."""
+
+
+class Cuts(NamedTuple):
+    """Of the queries, or of the keys."""
+
+    side: str  # "q" or "k"
+    offsets: Tensor
+    tokens: int
+    longest: int
+
+    def checked(self, offsets: list[int]) -> list[int]:
+        name = f"cu_seqlens_{self.side}"
+        if offsets[0] != 0:
+            raise BadOffsets(f"{name} starts at {offsets[0]}, but must start at 0")
+        for index, (start, end) in enumerate(pairwise(offsets), 1):
+            if end < start:
+                raise BadOffsets(f"{name} falls from {start} to {end} at index {index}")
+            if end > self.tokens:
+                raise BadOffsets(
+                    f"{name} reaches {end} at index {index}, "
+                    f"but {self.side} has only {self.tokens} tokens"
+                )
+            if end - start > self.longest:
+                raise BadOffsets(
+                    f"{name} gives a segment of {end - start} tokens at index {index}, "
+                    f"but max_seqlen_{self.side} is {self.longest}"
+                )
+        return offsets
+
+
+class Segments(Mask):
+    """For a call of one batch item. A query with no key to see, or in no segment, gives zeros."""
+
+    __slots__ = ("causal", "from_end", "k", "known", "q")
+
+    def __init__(self, q: Cuts, k: Cuts, causal: bool, from_end: bool = False) -> None:
+        """`from_end` aligns a causal mask to each segment's bottom right, as flash-attn does."""
+        self.q, self.k, self.causal = q, k, causal
+        self.from_end = from_end and causal and not self.are_shared
+        self.known: Bounds | None = None  # once read and checked
+
+    @property
+    def count(self) -> int:
+        return self.q.offsets.shape[0] - 1
+
+    @property
+    def are_shared(self) -> bool:
+        return self.q.offsets is self.k.offsets
+
+    def key(self) -> tuple[Any, ...]:
+        sizes = self.count, self.q.longest, self.k.longest
+        return (), sizes, self.causal, self.from_end, self.are_shared
+
+    def bounds(self) -> Bounds:
+        """Waits for the GPU unless they are known. Raises BadOffsets."""
+        if self.known is None:
+            queries = self.q.offsets.tolist()
+            keys = queries if self.are_shared else self.k.offsets.tolist()
+            self.known = self.q.checked(queries), self.k.checked(keys)
+        return self.known
+
+    def on(self, device: torch.device, made_safe: bool = True) -> tuple[Tensor, Tensor]:
+        """As int32. Those not yet checked are forced into range, for kernels that trust them."""
+
+        def ready(cuts: Cuts) -> Tensor:
+            offsets = cuts.offsets.to(device)
+            if made_safe and self.known is None:
+                offsets = offsets.clamp(0, cuts.tokens).cummax(0).values
+            return offsets.int().contiguous()
+
+        queries = ready(self.q)
+        return queries, queries if self.are_shared else ready(self.k)
+
+    def visible_range(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The first key that each of these query rows sees, and the one after its last."""
+        queries, keys = self.on(rows.device)
+        index = torch.searchsorted(queries[1:], rows.int(), right=True)
+        following = (index + 1).clamp_max(self.count)
+        first, end = keys[index], keys[following]
+        if self.from_end:
+            end = end - (queries[following] - 1 - rows).clamp_min(0)
+        elif self.causal:
+            end = torch.minimum(end, first + rows - queries[index] + 1)
+        return first, end
+
+    def with_idle_rows_cleared(self, out: Tensor) -> Tensor:
+        """Other people's kernels leave such rows unwritten. `out` has its tokens first."""
+        if self.known is not None and (self.are_shared or _all_rise(self.known[1])):
+            if self.known[0][-1] < len(out):
+                out[self.known[0][-1] :] = 0
+            return out
+        first, end = self.visible_range(torch.arange(len(out), device=out.device))
+        return out.masked_fill_((end <= first)[:, None, None], 0)
+
+
+def _all_rise(offsets: list[int]) -> bool:
+    return all(start < end for start, end in pairwise(offsets))
+
+
+def packed(tensor: Tensor) -> Tensor:
+    """A call's (1, heads, tokens, head_dim) as (tokens, heads, head_dim)."""
+    return tensor[0].transpose(0, 1)
+
+
+def as_one_item(tensor: Tensor) -> Tensor:
+    """The other way."""
+    return tensor.transpose(0, 1)[None]
+
+
+def segments_of(call: Call) -> Segments | None:
+    return call.mask if type(call.mask) is Segments else None
