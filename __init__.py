@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .runtime.api import (
         UnsupportedAttention,
         attention,
+        attention_varlen,
         explain,
         install,
         report,
@@ -23,7 +24,16 @@ if TYPE_CHECKING:
         use,
     )
 
-__all__ = ["UnsupportedAttention", "attention", "explain", "install", "report", "uninstall", "use"]
+__all__ = [
+    "UnsupportedAttention",
+    "attention",
+    "attention_varlen",
+    "explain",
+    "install",
+    "report",
+    "uninstall",
+    "use",
+]
 WEB_DIRECTORY = "./web"
 _NAME = "attention_router"
 

@@ -1,4 +1,4 @@
-"""Attention Backend Select. It only passes its value on: the queued graph is what gets read."""
+"""Attention Backend Select. It only passes its value on: the router follows its wire."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..runtime import api
-from ..runtime.hooks.comfy import selection
+from ..runtime.hooks.comfy import widgets
 from ..runtime.system.names import BACKENDS, ON_UNSUPPORTED, SELECTOR_ID
 
 VALUE_TIP = "Anything: a model, CLIP, VAE or image. It comes out unchanged."
@@ -40,6 +40,7 @@ class AttentionBackendSelect(io.ComfyNode):
             node_id=SELECTOR_ID,
             display_name="Attention Backend Select",
             category="attention router",
+            not_idempotent=True,  # so its id is in the cache key, and what we remember names it
             description="Chooses the attention backend for the nodes that it feeds.",
             inputs=[
                 value_in,
@@ -69,11 +70,8 @@ class AttentionBackendSelect(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, value: Any, **widgets: Any) -> Any:
-        selection.parse_choice(
-            widgets, ""
-        )  # a bad value fails here, not in the node that it governs
-        graph, node_id = api.current().hooks.nodes.graph, api.current().router.scope.node_id
-        if graph is not None and node_id is not None:
-            graph.remember(node_id, widgets)
+    def execute(cls, value: Any, **given: Any) -> Any:
+        widgets.parse_choice(given, "")  # a bad value fails here, not in the node that it governs
+        nodes = api.current().hooks.nodes
+        nodes.reporting_faults(nodes.note_widgets, given)
         return io.NodeOutput(value)

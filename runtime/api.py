@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..kernels.backends.sdpa import as_given
 from ..kernels.call import Call
-from .calls.scope import DIRECT, use
+from .calls.inputs import varlen_call
+from .calls.scope import DIRECT, VARLEN, use
 from .hooks.lifecycle import Hooks
 from .reporting.live_report import Reporter
 from .routing import compiled
@@ -18,7 +20,16 @@ from .routing.request import Route
 from .routing.router import Router
 from .system import paths
 
-__all__ = ["UnsupportedAttention", "attention", "explain", "install", "report", "uninstall", "use"]
+__all__ = [
+    "UnsupportedAttention",
+    "attention",
+    "attention_varlen",
+    "explain",
+    "install",
+    "report",
+    "uninstall",
+    "use",
+]
 
 
 class Runtime:
@@ -88,6 +99,37 @@ def attention(
     call = Call(*given, scale=scale, enable_gqa=enable_gqa)
     out = _runtime.router.run(call, DIRECT)
     return as_given(call) if out is None else out
+
+
+def attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
+    """Attention within each segment of (tokens, heads, head_dim) tensors, as one call.
+
+    Segment i has queries cu_seqlens_q[i] up to cu_seqlens_q[i + 1], and keys likewise. So offsets
+    [0, 3, 10] with max_seqlen 7 give two segments. is_causal starts at each one's top left.
+    """
+    lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    if is_dynamo_compiling() and compiled.can_take(q, k, v):
+        return compiled.trace_library("", q, k, v, None, lengths, is_causal, scale)
+    if is_dynamo_compiling():
+        return torch.compiler.disable(_varlen)(q, k, v, lengths, is_causal, scale)
+    return _varlen(q, k, v, lengths, is_causal, scale)
+
+
+def _varlen(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
+    out = _runtime.router.run_varlen(varlen_call((q, k, v), *rest), VARLEN)
+    assert out is not None  # only a hook's caller has a function of its own
+    return out
 
 
 def explain(*args: Any, **kwargs: Any) -> Route:

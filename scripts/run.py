@@ -32,6 +32,8 @@ OLDEST_TESTS = (
     "files",
     "fastest",
     "triton_kernel",
+    "libraries",
+    "technicalities",
 )
 # Python compiles the few modules that get imported; pip would compile them all.
 QUICKLY = ("--quiet", "--disable-pip-version-check", "--no-compile")
@@ -104,7 +106,7 @@ def lint(_words: list[str]) -> None:
         # mypy needs the package under its import name.
         for name in SOURCE:
             shutil.copytree(ROOT / name, Path(folder, "attention_router", name))
-        for file in ROOT.glob("__*__.py"):
+        for file in ROOT.glob("*.py"):
             shutil.copy(file, Path(folder, "attention_router"))
         for name in ("scripts", "benchmarks"):
             shutil.copytree(ROOT / name, Path(folder, name))

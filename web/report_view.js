@@ -26,6 +26,8 @@ function shapeText(call) {
 
 function callView(call) {
   const node = call.node_id ? `${call.node_type} #${call.node_id}` : "outside any node";
+  const lost = call.lost ? `; ${call.lost} lost` : "";
+  const decider = `${call.requested}, by ${call.override ?? call.decided_by}${lost}`;
   return element(
     "div",
     "ar-call",
@@ -35,12 +37,9 @@ function callView(call) {
       element("b", "", node),
       element("span", "", element("span", "ar-chip", call.backend), ` ${call.count} ${t("calls")}`),
     ),
+    call.pack && element("div", "ar-quiet", [call.pack, call.function].filter(Boolean).join(": ")),
     element("div", "", shapeText(call)),
-    element(
-      "div",
-      "ar-quiet",
-      `${call.reasons.join("; ")} (${call.requested}, by ${call.decided_by})`,
-    ),
+    element("div", "ar-quiet", `${call.reasons.join("; ")} (${decider})`),
   );
 }
 

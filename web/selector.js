@@ -5,7 +5,7 @@ import { element } from "./elements.js";
 import { latest, watch } from "./service.js";
 import { t } from "./strings.js";
 
-const lastRan = new Map(); // by workflow id and node id
+const statuses = new Map(); // by workflow id and node id
 const redraws = new Set();
 
 function whyLacking(name) {
@@ -13,22 +13,36 @@ function whyLacking(name) {
   return backend && !backend.usable ? backend.detail : "";
 }
 
-async function noteWhatRan({ calls, run }) {
+// A selector in a subgraph is "selector 12:4", and its findings go on with ":" and a node's id.
+const shortId = (id) => id.split(":").at(-1);
+
+function statusOf(id, { calls, findings }) {
   const counts = {};
   for (const { decided_by, backend, count } of calls) {
-    const selector = decided_by.match(/^selector (?:.*:)?(.+)$/)?.[1];
-    if (selector) (counts[selector] ??= {})[backend] = (counts[selector][backend] ?? 0) + count;
+    if (decided_by === `selector ${id}`) counts[backend] = (counts[backend] ?? 0) + count;
   }
-  if (!Object.keys(counts).length) return;
+  const isAbout = (finding) =>
+    finding.id.replace(/^selector-\w+:/, "").startsWith(`selector ${id}:`);
+  const ran = Object.entries(counts).map(([backend, count]) => `${backend} x ${count}`);
+  return { ran: ran.join(", "), notes: findings.filter(isAbout) };
+}
+
+async function noteWhatRan(content) {
+  const { prompt_id } = content.run;
+  if (!prompt_id) return;
   // The prompt may have come from another tab, whose nodes have the same ids.
-  const history = await (
-    await api.fetchApi(`/history/${encodeURIComponent(run.prompt_id)}`)
-  ).json();
-  const workflow = history[run.prompt_id]?.prompt[3].extra_pnginfo?.workflow?.id;
-  for (const [selector, byBackend] of Object.entries(counts)) {
-    const text = Object.entries(byBackend).map(([backend, count]) => `${backend} x ${count}`);
-    lastRan.set(`${workflow}/${selector}`, text.join(", "));
+  const history = await (await api.fetchApi(`/history/${encodeURIComponent(prompt_id)}`)).json();
+  const [, , nodes = {}, extra] = history[prompt_id]?.prompt ?? [];
+  for (const [id, { class_type }] of Object.entries(nodes)) {
+    if (class_type !== "AttentionBackendSelect") continue;
+    statuses.set(`${extra.extra_pnginfo?.workflow?.id}/${shortId(id)}`, statusOf(id, content));
   }
+}
+
+function ranText(status) {
+  if (!status) return t("Not run yet");
+  if (status.ran) return `${t("Last ran")}: ${status.ran}`;
+  return status.notes.length ? "" : t("No attention ran under it last time.");
 }
 
 export function redrawSelectors() {
@@ -45,10 +59,13 @@ export function decorateSelector(node, panel) {
   widget.options.getOptionLabel = (name) =>
     whyLacking(name) ? `${name} (${whyLacking(name)})` : name;
   const redraw = () => {
-    const ran = lastRan.get(`${app.graph.id}/${node.id}`);
+    const status = statuses.get(`${app.graph.id}/${node.id}`);
     const lacking = whyLacking(widget.value);
     panel.replaceChildren(
-      element("div", "", ran ? `${t("Last ran")}: ${ran}` : t("Not run yet")),
+      element("div", "", ranText(status)),
+      ...(status?.notes ?? []).map(({ severity, summary }) =>
+        element("div", `ar-finding ar-${severity}`, summary),
+      ),
       lacking ? element("div", "ar-finding ar-warning", `${widget.value}: ${lacking}`) : "",
     );
   };

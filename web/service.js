@@ -25,7 +25,7 @@ export function toast(severity, detail) {
 function toastWhatIsNew(findings) {
   const known = JSON.parse(sessionStorage.getItem(TOASTED) ?? "[]");
   const urgent = findings.filter(
-    ({ id, severity }) => severity === "error" || /^(demoted|self-test):/.test(id),
+    ({ id, severity }) => severity === "error" || /^(demoted|self-test|override-failed):/.test(id),
   );
   const fresh = urgent.filter(({ id }) => !known.includes(id));
   sessionStorage.setItem(TOASTED, JSON.stringify(urgent.map(({ id }) => id)));

@@ -41,6 +41,12 @@ function setting(key, entry) {
 }
 
 export const SETTINGS = [
+  setting("provide_flash_attn", {
+    name: "Stand in for flash-attn (provide_flash_attn)",
+    tooltip: "Node packs that demand flash-attn run on the router. Restart ComfyUI afterwards.",
+    type: "boolean",
+    defaultValue: false,
+  }),
   setting("allow_cudnn", {
     name: "Allow cuDNN as a last resort (allow_cudnn)",
     tooltip: "One guarded call at a time, where nothing else keeps up with stock ComfyUI.",

@@ -21,6 +21,8 @@ const CHINESE = {
   Error: "误差",
   calls: "次调用",
   "Last ran": "上次运行",
+  "No problem found in what the router can see.": "在路由器能看到的范围内未发现问题。",
+  "No attention ran under it last time.": "上次运行时，没有注意力计算由它决定。",
   "Not run yet": "尚未运行",
   "No attention has run yet.": "尚未运行任何注意力计算。",
   "Run the workflow to see the result here.": "运行工作流后，结果会显示在这里。",

@@ -9,8 +9,10 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Literal, Protocol
 
+import torch
 from torch import Tensor
 
+from ...kernels.contract import AsCalled
 from ..system import settings
 from ..system.names import ON_UNSUPPORTED
 
@@ -29,6 +31,17 @@ class Choice:
     recorded: bool = True
 
 
+@dataclass(frozen=True)
+class Library:
+    """A pack's own call of SageAttention or flash-attn."""
+
+    backend: str
+    called: AsCalled
+    pack: str = ""
+    passes: str = ""  # why only the library's own function can run it, if so
+    is_provided: bool = False  # the library is the router's stand-in for flash-attn
+
+
 @dataclass(frozen=True, eq=False)
 class Origin:
     """The hook that a call came through, and what its caller asked for."""
@@ -38,10 +51,14 @@ class Origin:
     host_exact: bool = False  # ComfyUI deliberately sends the call to exact attention
     text_encoder: bool = False
     any_layout: bool = False  # the hook reshapes the result, so its strides do not matter
-    compiled: bool = False  # the call comes from a graph, which cannot call the host's function
+    routed_only: bool = False  # the host's function cannot be called, as from a compiled graph
     model_exact: str = ""  # how the model asked for exact attention, if it did
     model_choice: str = ""  # why only the host's function may run the call, if so
     wrapper: str = ""  # the pack whose wrapper was on SDPA before the router
+    override: str = ""  # the node whose function the model runs in place of ComfyUI's
+    library: Library | None = None
+    mended: tuple[str, ...] = ()  # what torch had refused the call for
+    no_lossy: str = ""  # why the caller must get exact attention, if it must
 
 
 class Step(Protocol):
@@ -59,14 +76,34 @@ class Scope:
 
     node_id: str | None = None
     node_type: str | None = None
-    selected: Choice | None = None
-    choice: Choice | None = None  # `selected`, as it applies at this step
+    title: str | None = None
+    pack: str | None = None  # that the node comes from; None for ComfyUI's own
+    choice: Choice | None = None  # the selector's, as it applies at this step
     step: Step | None = None
     lengths: dict[object, Any] = field(default_factory=dict)  # seen so far, by family of call
     guards: dict[object, Any] = field(default_factory=dict)  # of the kernels that ran in it
+    has_steps: bool = False
+    has_fault_flags: bool = False  # a repair was launched outside those guards
+    # Attention that no guard covered, by name: the sum of its results, where that is known.
+    unchecked: dict[str, Tensor | None] = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        return f"{self.title or self.node_type} #{self.node_id}" if self.node_id else "the program"
+
+    def move_to(self, step: Step | None) -> None:
+        self.step = step
+        self.has_steps |= step is not None
+
+    def note_unchecked(self, name: str, out: Tensor) -> None:
+        """Nothing waits: the sum is read only if the node's own result turns out not finite."""
+        if not (out.is_cuda and torch.cuda.is_current_stream_capturing()):
+            total, before = out.detach().sum(dtype=torch.float32), self.unchecked.get(name)
+            self.unchecked[name] = total if before is None else total + before.to(total.device)
 
 
 DIRECT = Origin()
+VARLEN = Origin(any_layout=True)
 # In force while a hook runs someone else's function: calls from inside it are already recorded.
 NESTED = Choice("comfy", "the outer call", recorded=False)
 # The same inside another pack's wrapper of SDPA, which must not be entered again.
@@ -75,7 +112,19 @@ CHOSEN: ContextVar[Choice | None] = ContextVar("attention_router_choice", defaul
 INSIDE_NODE: ContextVar[Scope | None] = ContextVar("attention_router_node", default=None)
 
 
-def nested(marker: Choice, function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+@dataclass
+class Overridden:
+    """A call that the model's own function is running."""
+
+    label: str  # of the node that set that function
+    outer_choice: Choice | None
+    recorded_inside: bool = False  # it came back to the router, which recorded what really ran
+
+
+OVERRIDDEN: ContextVar[Overridden | None] = ContextVar("attention_router_override", default=None)
+
+
+def nested(marker: Choice, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Run someone else's attention function. Hooks below it do not record the call again."""
     token = CHOSEN.set(marker)
     try:

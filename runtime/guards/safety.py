@@ -16,6 +16,7 @@ from .builds import Builds
 from .crashes import Crashes
 from .demotions import Demotion, Demotions, pairing
 from .fault_flags import FaultFlags
+from .offsets import OffsetAudit
 from .verdicts import Verdicts
 from .watch import Watch
 
@@ -33,6 +34,8 @@ class Safety:
         self.crashes = Crashes(home, self.builds, changed)
         self.layers = Layers()
         self.fault_flags = FaultFlags()
+        self.offsets = OffsetAudit()
+        self.non_finite_inputs = 0  # how often attention was given a NaN or an infinity
         self.pairings_run: dict[object, None] = {}
         self._watches: dict[object, Watch] = {}  # outside any layer
 
@@ -67,6 +70,7 @@ class Safety:
             self.demote_by_data(kernel, signature, watch, NON_FINITE)
 
     def blame_upstream(self, signature: Signature) -> None:
+        self.non_finite_inputs += 1
         summary = (
             f"Attention received inputs that already give NaN or infinity ({signature}). The fault "
             "is upstream of attention, so no backend was demoted. Expect a black or noisy result."
@@ -85,7 +89,7 @@ class Safety:
 
     def after_node(self, scope: Scope, error: BaseException | None) -> None:
         """GPU errors surface late, often in the next layer and outside any guard."""
-        if not scope.guards or isinstance(error, RestartNeeded):
+        if not (scope.guards or scope.has_fault_flags) or isinstance(error, RestartNeeded):
             return
         if error is None or not is_sticky(error):
             try:

@@ -76,6 +76,16 @@ def namespaces() -> Iterator[dict[str, Any]]:
             yield object.__getattribute__(module, "__dict__")
 
 
+@contextmanager
+def replaced(owner: Any, name: str, new: object) -> Iterator[None]:
+    old = vars(owner)[name]
+    setattr(owner, name, new)
+    try:
+        yield
+    finally:
+        setattr(owner, name, old)
+
+
 def rebind(name: str, old: object, new: object) -> None:
     """In every module that holds `old` under this name."""
     for namespace in namespaces():

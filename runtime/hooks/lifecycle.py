@@ -3,31 +3,28 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 from typing import Any
 
 from ..routing import compiled
 from ..routing.router import Router
-from ..system import paths
 from ..system.findings import Finding, brief
 from ..system.host import is_cancellation
 from ..system.locks import Lock
+from ..system.settings import is_switched_off
 from .base import Hook
 from .comfy.node_context import NodeContext
+from .comfy.node_outputs import NodeOutputs
 from .comfy.ops import ComfyOps
 from .comfy.optimized_attention import OptimizedAttention
 from .comfy.sampling_steps import SamplingSteps
 from .comfy.services import ComfyServices
+from .packs.flash_provider import FlashProvider
+from .packs.libraries import Libraries
 from .torch.causal_bias import CausalBias
 from .torch.cudnn import Cudnn
 from .torch.ptxas_variables import PtxasVariables
 from .torch.sdpa import TorchSdpa
-
-
-def is_switched_off() -> bool:
-    value = paths.unquoted(os.environ.get("ATTENTION_ROUTER", ""))
-    return value.lower() in ("off", "0", "false", "no")
 
 
 class Hooks:
@@ -45,6 +42,9 @@ class Hooks:
             OptimizedAttention(router),
             self.nodes,
             SamplingSteps(router, self.recheck),
+            NodeOutputs(router, self.nodes),
+            Libraries(router),
+            FlashProvider(router),
         )
         compiled.serve(router)
 

@@ -86,6 +86,23 @@ def _demotion_findings(router: Router) -> Iterator[Finding]:
         yield Finding(f"demoted:{demotion.backend}:{demotion.call}", "warning", summary, fix)
 
 
+def _route_findings(rows: list[Row]) -> Iterator[Finding]:
+    for row in rows:
+        route, node = row.route, f"{row.node[1]} #{row.node[0]}" if row.node[0] else "the program"
+        library, override = route.origin.library, route.origin.override
+        if route.lost:
+            summary = f"In {node}, {route.lost} had no effect on some calls: {route.reasons[0]}."
+            if override:
+                summary = f"{override} overrides {route.lost}, in {node}."
+            fix = "Bypass that node to let the selector decide." if override else ""
+            yield Finding(f"selector-lost:{route.lost}:{row.node[0]}", "warning", summary, fix)
+        if route.untouched and library and not library.is_provided:
+            function, pack = library.called.function, library.pack or row.pack or "its caller"
+            summary = f"In {node}, {pack} called {function} with no guard: {route.reasons[0]}."
+            fix = "If results are black, switch that pack's attention option to sdpa."
+            yield Finding(f"unseen:{row.node[0]}:{function}", "info", summary, fix)
+
+
 def _host_findings(router: Router, is_earlier: bool) -> Iterator[Finding]:
     host = router.host
     if host.launch_flag:
@@ -130,10 +147,12 @@ class Reporter:
         settings, device = router.settings_file.read(), router.hardware.main_device()
         run, prompt_id = router.ledger.latest(), router.host.prompt_id()
         rows = run.rows()
-        is_earlier = prompt_id is not None and (run.prompt_id != prompt_id or not rows)
+        is_earlier = prompt_id is not None and (run.prompt_id != prompt_id or run.is_empty())
         found = [
             *_self_test_findings(router, device),
             *_demotion_findings(router),
+            *run.findings.listed(),
+            *{finding.id: finding for finding in _route_findings(rows)}.values(),
             *_host_findings(router, is_earlier),
             *bench.advice(router, rows),
             *authors.planted_stubs(),

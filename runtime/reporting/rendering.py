@@ -76,16 +76,27 @@ def shape_text(call: dict[str, Any]) -> str:
     return f"{size('batch')} x {heads} heads of {call['head_dim']}, {tokens}, {call['dtype']}{mask}"
 
 
+def _why(call: dict[str, Any]) -> str:
+    lost = f"; {call['lost']} lost" if call["lost"] else ""
+    decider = call["override"] or call["decided_by"]
+    return f"{'; '.join(call['reasons'])} ({call['requested']}, by {decider}{lost})"
+
+
+def _node(call: dict[str, Any]) -> str:
+    node = f"{call['node_type']} {call['node_id']}" if call["node_id"] else "outside any node"
+    return f"{node} ({call['pack']})" if call["pack"] else node
+
+
 def _calls(style: Markdown, report: dict[str, Any]) -> list[str]:
     if not report["calls"]:
         return []
     shares = ", ".join(f"{share['backend']} {share['share']:.0%}" for share in report["shares"])
     rows = [
         (
-            f"{call['node_type']} {call['node_id']}" if call["node_id"] else "outside any node",
+            _node(call),
             shape_text(call),
             call["backend"],
-            f"{'; '.join(call['reasons'])} ({call['requested']}, by {call['decided_by']})",
+            _why(call),
             call["count"],
         )
         for call in report["calls"]

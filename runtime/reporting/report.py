@@ -17,6 +17,7 @@ from ..system.settings import SettingsFile
 
 FORMAT = 1
 SURVEY_TIME_LIMIT = 900.0
+NOT_SEEN = ("unseen:", "node-failed:")
 
 
 def _verdict(listed: list[dict[str, Any]]) -> dict[str, str]:
@@ -27,6 +28,8 @@ def _verdict(listed: list[dict[str, Any]]) -> dict[str, str]:
                 "severity": severity,
                 "summary": f"{what} to {'fix' if noun == 'problem' else 'look at'}.",
             }
+    if any(finding["id"].startswith(NOT_SEEN) for finding in listed):
+        return {"severity": "ok", "summary": "No problem found in what the router can see."}
     return {"severity": "ok", "summary": "All clear."}
 
 

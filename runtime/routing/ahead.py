@@ -9,6 +9,8 @@ from ...kernels.contract import Kernel
 from . import auto, fastest, never_slower
 from .router import Router
 
+CALLED_BY_PACKS = ("sage", "flash", "sage3", "sage_fp8", "sage_fp16_cuda", "sage_fp16_triton")
+
 
 def kernels_in_order_of_need(router: Router) -> list[Kernel]:
     settings = router.settings
@@ -23,6 +25,7 @@ def kernels_in_order_of_need(router: Router) -> list[Kernel]:
     if settings.backend == "fastest":
         bits = fastest.FEWEST_BITS if lossy_allowed else 16
         names += [name for name, kernel in router.kernels.items() if kernel.bits >= bits]
+    names += CALLED_BY_PACKS
     allowed = {kernel.name: kernel for kernel in router.allowed_kernels()}
     return [allowed[name] for name in dict.fromkeys(names) if name in allowed]
 

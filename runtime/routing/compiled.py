@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from ast import literal_eval
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -15,7 +17,8 @@ from ...kernels.layout import Layout, empty_laid_out, expand_kv, laid_out
 from ...kernels.stock import LAYOUTS
 from ..calls.circumstances import is_transformed
 from ..calls.describe import autocast
-from ..calls.scope import Origin
+from ..calls.inputs import varlen_call
+from ..calls.scope import VARLEN, Origin
 from .router import Router
 from .stock import torch_kernel_for
 
@@ -23,12 +26,23 @@ _SCHEMA = (
     "(Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float? scale, bool gqa, int origin)"
     " -> Tensor"
 )
+_LIBRARY_SCHEMA = (
+    "(str function, Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? cu_q, Tensor? cu_k,"
+    " SymInt max_q, SymInt max_k, bool causal, float? scale, bool tokens_first, str tuning)"
+    " -> Tensor"
+)
+_library_functions: dict[str, Callable[..., Tensor]] = {}
 _router: Router  # torch has one table of operators, so one router at a time serves this one
 
 
 def serve(router: Router) -> None:
     global _router
     _router = router
+
+
+def serve_library(name: str, attend: Callable[..., Tensor]) -> None:
+    """`attend` takes trace_library's arguments, without the name."""
+    _library_functions[name] = attend
 
 
 def _as_number(origin: Origin) -> int:
@@ -52,7 +66,7 @@ def _from_number(number: int) -> Origin:
         any_layout=bool(number & 8),
         model_exact="in a compiled graph" if number & 16 else "",
         host_runs="xformers" if number & 32 else "sdpa",
-        compiled=True,
+        routed_only=True,
     )
 
 
@@ -84,6 +98,27 @@ torch.library.custom_op(
 ).register_fake(_result_like)
 
 
+def _run_library(function: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
+    """With no function's name, it is attention_varlen."""
+    mask, cu_q, cu_k, max_q, max_k, causal, scale, tokens_first, tuning = rest
+    lengths: Any = None if cu_q is None else (cu_q, cu_k, max_q, max_k)
+    if function:
+        options = causal, scale, tokens_first, literal_eval(tuning)
+        out: Any = _library_functions[function](q, k, v, mask, lengths, *options)
+    else:
+        out = _router.run_varlen(varlen_call((q, k, v), lengths, causal, scale), VARLEN)
+    return (
+        out.clone(memory_format=torch.contiguous_format)
+        if out.data_ptr() % 16
+        else out.contiguous()
+    )
+
+
+torch.library.custom_op(
+    "attention_router::library", _run_library, mutates_args=(), schema=_LIBRARY_SCHEMA
+).register_fake(lambda _, q, k, v, *rest: q.new_empty(*q.shape[:-1], v.shape[-1]))
+
+
 def _is_exporting() -> bool:
     """is_exporting() came in torch 2.7, and up to 2.11 it is true under any compile."""
     with suppress(AttributeError):
@@ -104,13 +139,56 @@ def _may_route_on(device: torch.device) -> bool:
 _may_route_on._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def _suits_operator(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
-    for tensor in (q, k, v) if mask is None else (q, k, v, mask):
+def _are_plain(*tensors: Tensor) -> bool:
+    for tensor in tensors:
         if type(tensor) is not Tensor or tensor.is_nested:
             return False
         if torch.is_grad_enabled() and tensor.requires_grad:
             return False
-    if not q.ndim == k.ndim == v.ndim == 4 or not _may_route_on(q.device):
+    return True
+
+
+def can_take(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    return _are_plain(q, k, v) and _may_route_on(q.device)
+
+
+def trace_library(
+    function: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    lengths: tuple[Any, ...] | None,
+    causal: bool,
+    scale: float | None,
+    tokens_first: bool = True,
+    tuning: tuple[Any, ...] = (),
+) -> Tensor:
+    """A call of Sage, flash-attn or attention_varlen, in its own layout."""
+    cu_q, cu_k, max_q, max_k = lengths or (None, None, 0, 0)
+    options = "".join([f"({name!r}, {value!r})," for name, value in tuning])
+    out: Tensor = torch.ops.attention_router.library(
+        function,
+        q,
+        k,
+        v,
+        mask,
+        cu_q,
+        cu_k,
+        max_q,
+        max_k,
+        causal,
+        scale,
+        tokens_first,
+        f"({options})",
+    )
+    return out
+
+
+def _suits_operator(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
+    if mask is not None and not _are_plain(mask):
+        return False
+    if not can_take(q, k, v) or not q.ndim == k.ndim == v.ndim == 4:
         return False
     return q.shape[0] == k.shape[0] == v.shape[0] and q.shape[1] >= k.shape[1]
 

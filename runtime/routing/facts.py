@@ -29,7 +29,7 @@ class Facts:
     settings: Settings
     kernels: Sequence[str]
     standings: Mapping[str, Standing]
-    stock: str = "sdpa"  # the backend that does what stock ComfyUI would do with the call
+    stock: str = "sdpa"  # the backend that does what stock ComfyUI would do with the call, if any
     lengths_are_growing: bool = False
     timings: Mapping[str, float] = field(default_factory=dict)  # milliseconds, by contender
     cannot_time: str = ""  # why no further timing is to be had, if none is

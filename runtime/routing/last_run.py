@@ -23,7 +23,7 @@ class LastRun:
         shapes: dict[Shape, None] = {}
         rows = self._ledger.latest().rows()
         for row in sorted(rows, key=lambda row: -row.count * row.signature.flops):
-            seen, mask = row.signature, row.signature.mask_label
+            seen, mask = row.signature, "causal" if row.signature.causal else None
             if seen.mask:
                 mask = "causal_additive" if seen.mask_per_query else "key_padding"
             sizes = (seen.batch, seen.heads, seen.kv_heads, seen.q_len, seen.kv_len, seen.head_dim)

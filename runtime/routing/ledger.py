@@ -9,6 +9,7 @@ from typing import Any
 
 from ...kernels.signature import Signature
 from ..calls.scope import Scope
+from ..system.findings import Finding, Findings
 from ..system.locks import Lock
 from .request import Route
 
@@ -34,6 +35,7 @@ class Row(Count):
     route: Route
     least: tuple[int, int, int]  # batch, q_len, kv_len
     most: tuple[int, int, int]
+    pack: str | None
     count: int = 0
 
     def covers(self, sizes: tuple[int, int, int]) -> bool:
@@ -58,7 +60,7 @@ class Row(Count):
             self.most = (*self.most[:2], kv_len)
 
     def as_dict(self) -> dict[str, Any]:
-        signature, route = self.signature, self.route
+        signature, route, library = self.signature, self.route, self.route.origin.library
         return {
             "node_id": self.node[0],
             "node_type": self.node[1],
@@ -75,6 +77,11 @@ class Row(Count):
             "reasons": list(route.reasons),
             "count": self.count,
             "decided_by": route.decided_by,
+            "pack": (library and library.pack) or self.pack,
+            "function": library and library.called.function,
+            "override": route.origin.override or None,
+            "lost": route.lost or None,
+            "guarded": not route.untouched,
             "device": signature.device.kind,
             "ranges": {
                 name: [low, high]
@@ -93,6 +100,13 @@ class Run:
     prompt_id: str | None = None
     groups: dict[tuple[object, ...], list[Row]] = field(default_factory=dict)
     dropped_calls: int = 0
+    findings: Findings = field(default_factory=Findings)  # those that are about this run alone
+
+    def has_calls_in(self, node_id: str | None) -> bool:
+        return any(row.node[0] == node_id for row in self.rows())
+
+    def is_empty(self) -> bool:
+        return not self.rows() and not self.findings.listed()
 
     def rows(self) -> list[Row]:
         groups = list(self.groups.values())  # the prompt's thread may be adding to them
@@ -111,8 +125,12 @@ class Ledger:
         self._rows_dropped()
 
     def latest(self) -> Run:
-        """The most recent run in which any attention ran."""
-        return self.current if self.current.rows() or not self._earlier.rows() else self._earlier
+        """The most recent run in which any attention ran, or anything went wrong."""
+        is_earlier = self.current.is_empty() and not self._earlier.is_empty()
+        return self._earlier if is_earlier else self.current
+
+    def note(self, finding: Finding) -> None:
+        self.current.findings.note(finding)
 
     def _make_room(self) -> None:
         run = self.current
@@ -123,7 +141,8 @@ class Ledger:
     def row(self, scope: Scope, signature: Signature, route: Route) -> Row:
         sizes = signature.sizes
         why = tuple(_NUMBER.sub("", reason) for reason in route.reasons)
-        who = (route.backend, route.requested, route.decided_by)
+        who: tuple[object, ...] = (route.backend, route.requested, route.decided_by, route.lost)
+        who += (route.origin.library, route.origin.override)
         key = (scope.node_id, signature.device, signature.family, who, why)
         with self._lock:
             groups = self.current.groups
@@ -132,7 +151,8 @@ class Ledger:
             group = groups.setdefault(key, [])
             row = next((row for row in group if row.covers(sizes) or row.continues_to(sizes)), None)
             if row is None and len(group) < ROWS_PER_GROUP:
-                group.append(Row((scope.node_id, scope.node_type), signature, route, sizes, sizes))
+                node = scope.node_id, scope.node_type
+                group.append(Row(node, signature, route, sizes, sizes, scope.pack))
             row = row or group[-1]
             row.widen(signature, route)
             return row

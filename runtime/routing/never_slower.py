@@ -18,7 +18,7 @@ def _applies(route: Route, signature: Signature, request: Request, facts: Facts)
     origin = request.origin
     if not facts.settings.never_slower or not signature.device.is_nvidia:
         return False
-    if signature.irregular or signature.dropout or request.backend == "fastest":
+    if signature.irregular or signature.dropout or route.untouched:
         return False
     if route.backend == "comfy":  # ComfyUI's own function has lost cuDNN too, if it calls torch
         return origin.host_runs == "sdpa" and not (origin.model_choice or origin.wrapper)
@@ -26,7 +26,7 @@ def _applies(route: Route, signature: Signature, request: Request, facts: Facts)
         return request.backend == "auto"  # a kernel that the user named runs at any speed
     if request.backend == "sdpa":
         return request.by_flag
-    return not request.must_run_as_asked
+    return request.backend != "fastest" and not request.must_run_as_asked
 
 
 def _why_not_cudnn(signature: Signature, request: Request, facts: Facts) -> str:
@@ -39,7 +39,7 @@ def _why_not_cudnn(signature: Signature, request: Request, facts: Facts) -> str:
 
 
 def _stock_if_usable(signature: Signature, request: Request, facts: Facts) -> str | None:
-    if facts.stock == "cudnn" and _why_not_cudnn(signature, request, facts):
+    if not facts.stock or (facts.stock == "cudnn" and _why_not_cudnn(signature, request, facts)):
         return None
     return None if refusals(facts.stock, request, facts) else facts.stock
 
@@ -72,8 +72,16 @@ def _measured(
     return request.route(best, *why_exact, f"never_slower: {slower}")
 
 
+def _is_lossy_decoding(route: Route, signature: Signature, request: Request, facts: Facts) -> bool:
+    """Where a pack calls Sage for one token, the guards would cost more than the attention."""
+    is_called = request.origin.library and not request.explicit and not route.untouched
+    return bool(is_called and signature.q_len == 1 and facts.standings[route.backend].lossy)
+
+
 def keep_up(route: Route, signature: Signature, request: Request, facts: Facts) -> Route:
     """The rule's route, or an exact one where the rule's would be slower than stock."""
+    if facts.settings.never_slower and _is_lossy_decoding(route, signature, request, facts):
+        return request.route("sdpa", f"{route.backend}: one query is too few for it to pay")
     if not _applies(route, signature, request, facts):
         return route
     ruled = "sdpa" if route.backend == "comfy" else route.contender

@@ -39,6 +39,7 @@ class Plan:
     route: Route
     run: Runner | None  # None: the host's own function
     count: Count
+    signature: Signature
     retry_at: float | None = None  # it was made under trouble that may have passed by then
     is_reused: bool = False  # it holds under any circumstances, and its exact shape came again
 
@@ -62,9 +63,9 @@ class Planner:
         route = inquiry.decide()
         policy.enforce(self.signature, self.request, route)
         if route.unmasked:
-            return Plan(route, _Unmasked(self, route), Count(), inquiry.retry_at)
+            return Plan(route, _Unmasked(self, route), Count(), self.signature, inquiry.retry_at)
         count = self.record(route)
-        return Plan(route, self._runner(route, count), count, inquiry.retry_at)
+        return Plan(route, self._runner(route, count), count, self.signature, inquiry.retry_at)
 
     def explain(self, call: Call) -> Route:
         """Starts no self-test, times nothing and writes nothing."""
@@ -77,8 +78,23 @@ class Planner:
             notes.append("it has yet to pass its self-test")
         return replace(route, reasons=(*route.reasons, *notes))
 
+    def _unguarded(self, route: Route) -> str:
+        """Names what runs the call, if that may turn finite inputs into NaN unnoticed."""
+        origin, kernel = route.origin, self.router.kernels.get(route.backend)
+        if route.untouched or (origin.override and self.router.settings.guards):
+            return ""  # their hooks look at each result
+        if kernel:
+            is_open = kernel.lossy and not self.router.settings.guards
+            return f"{kernel.name}, with the guards off" if is_open else ""
+        if route.backend == "sdpa" or not (origin.override or origin.wrapper):
+            is_other = route.backend == "comfy" and origin.host_runs == "other"
+            return "ComfyUI's own attention" if is_other and self.signature.device.is_nvidia else ""
+        return origin.override or f"the wrapper of SDPA from {origin.wrapper}"
+
     def _runner(self, route: Route, count: Count) -> Runner | None:
-        if route.backend == "comfy":
+        if unguarded := self._unguarded(route):
+            self.scope.unchecked.setdefault(unguarded, None)
+        if route.backend == "comfy" or route.untouched:
             return None
         if route.backend == "sdpa":
             return sdpa.prepare(self.signature, self.layout)
@@ -92,6 +108,8 @@ class Planner:
         verdict = safety.verdicts.known(kernel, self.signature.device)
         traits = verdict.traits if verdict else Traits()
         job = Job(kernel, traits, self.signature, self.layout, self.scope, self.router.settings)
+        if (library := self.request.origin.library) and library.backend == kernel.name:
+            job = replace(job, as_called=library.called)
         return Guard(safety, job, _Detours(self, kernel, count))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ...kernels.registry import ADAPTERS
 from ..calls.scope import DIRECT, WRAPPED, Choice, Origin
@@ -18,6 +18,9 @@ class Route:
     decided_by: str
     exact: bool = False  # lossy kernels were ruled out
     unmasked: bool = False  # the keys that the mask hides are dropped, and the mask with them
+    untouched: bool = False  # the library that a pack called runs it, with no guard
+    lost: str = ""  # the selector that something outranked
+    origin: Origin = field(default=DIRECT, compare=False, repr=False)
 
     @property
     def contender(self) -> str:
@@ -33,6 +36,7 @@ class Request:
     exact_because: str = ""  # why lossy kernels are ruled out, if they are
     explicit: bool = False  # from a selector or use()
     by_flag: bool = False
+    lost: str = ""
 
     @property
     def names_a_kernel(self) -> bool:
@@ -45,8 +49,8 @@ class Request:
 
     def route(self, contender: str, *reasons: str) -> Route:
         backend, unmasked = split_contender(contender)
-        exact = bool(self.exact_because)
-        return Route(backend, reasons, self.backend, self.decided_by, exact, unmasked)
+        route = Route(backend, reasons, self.backend, self.decided_by, bool(self.exact_because))
+        return replace(route, unmasked=unmasked, lost=self.lost, origin=self.origin)
 
 
 # A contender is a way to run a call: a backend's name, alone or with this ending.
@@ -64,9 +68,17 @@ def _flag_governs(backend: str, origin: Origin) -> bool:
 
 
 def request_for(choice: Choice | None, origin: Origin, host: Host, settings: Settings) -> Request:
-    """The model decides first, then a selector or use(), then a launch flag, then the setting."""
+    """First the model, then a selector or use(), the library called, a flag, and the setting."""
     if choice is WRAPPED and origin.wrapper:
         origin = DIRECT
+    library = origin.library
+    if origin.model_choice or origin.override:
+        backend = library.backend if library else "comfy"
+        lost = choice.source if choice and choice.backend not in (backend, "comfy") else ""
+        return Request(backend, "model", origin, lost=lost)
+    if library and (choice is None or choice.backend == "comfy"):
+        caller = f" in {library.pack}" if library.pack else ""
+        return Request(library.backend, f"{library.called.function}{caller}", origin)
     if choice:
         request = Request(
             choice.backend, choice.source, origin, choice.strict, choice.exact_because, True
@@ -76,9 +88,11 @@ def request_for(choice: Choice | None, origin: Origin, host: Host, settings: Set
         request = Request(host.launch_backend, flag, origin, by_flag=True)
     else:
         request = Request(settings.backend, "setting", origin)
-    if origin.model_choice or origin.model_exact:
+    if origin.model_exact:
         because = f"the model asks for exact attention ({origin.model_exact})"
         return replace(request, decided_by="model", strict=False, exact_because=because)
+    if origin.no_lossy and not (request.explicit and request.names_a_kernel):
+        return replace(request, exact_because=origin.no_lossy)
     if origin.host_exact and not (request.explicit and request.names_a_kernel):
         because = "ComfyUI keeps text encoders and VAEs on exact attention"
         return replace(request, exact_because=because)

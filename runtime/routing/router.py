@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import partial
-from typing import Any
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from ...kernels.backends import sdpa
 from ...kernels.call import NO_MASK, Call
 from ...kernels.contract import Kernel
 from ...kernels.registry import all_kernels
+from ...kernels.segments import Segments, packed
 from ...kernels.signature import Signature
 from ..calls.circumstances import circumstances_of, under
 from ..calls.describe import describe_foreign, has_plain_options, has_plain_tensors, under_autocast
@@ -20,10 +22,12 @@ from ..calls.hardware import Hardware
 from ..calls.scope import CHOSEN, DIRECT, INSIDE_NODE, Choice, Origin, Scope
 from ..guards.safety import Safety
 from ..system import retries
+from ..system.findings import Finding
 from ..system.home import Home, Store
 from ..system.host import Host
 from ..system.locks import Lock
 from ..system.settings import Settings, SettingsFile
+from . import technicalities
 from .last_run import LastRun
 from .ledger import Count, Ledger
 from .planner import Plan, Planner
@@ -44,6 +48,16 @@ def _decoding_key(key: Key) -> Key | None:
         return None
     keys = (k[0], k[1], k[3], k[2] // DECODED_TOKENS_PER_PLAN, k[2] > 1, "decoding")
     return q, keys, mask and (mask[0][:-1], *mask[1:]), *rest
+
+
+@lru_cache(maxsize=64)  # plans compare origins by identity
+def _as_mended(origin: Origin, faults: tuple[str, ...]) -> Origin:
+    """Only the router has the mended call, so neither ComfyUI nor a wrapper can run it."""
+    no_lossy = "the caller asked for exact kernels" * (technicalities.KERNEL_LIST in faults)
+    mended = (*origin.mended, *faults)
+    return replace(
+        origin, mended=mended, no_lossy=no_lossy or origin.no_lossy, wrapper="", routed_only=True
+    )
 
 
 class Router:
@@ -107,7 +121,30 @@ class Router:
         if shortcut and run and plan.is_reused and len(shortcuts) < MOST_PLANS:
             if sdpa.leaves_alone(run, given) and given.q.dtype is call.q.dtype:
                 shortcuts[shortcut] = plan.count
-        return run and run(call)
+        try:
+            return run and run(call)
+        except (IndexError, RuntimeError) as error:
+            if (mended := technicalities.mend(call, error)) is None:
+                raise
+        plan.count.count -= 1
+        return self._run_mended(mended, origin)
+
+    def _run_mended(self, mended: technicalities.Mended, origin: Origin) -> Tensor | None:
+        with mended.kernels():
+            out = self.run(mended.call, _as_mended(origin, mended.faults))
+        faults, label = " and ".join(mended.faults), self.scope.label
+        summary = f"torch refused an attention call of {label}, as {faults}. The router ran it."
+        self.ledger.note(Finding(f"mended:{label}:{faults}", "info", summary))
+        return out
+
+    def run_varlen(self, call: Call, origin: Origin) -> Tensor | None:
+        """The same for a call with Segments. The result is (tokens, heads, head_dim)."""
+        segments = cast(Segments, call.mask)
+        self.safety.offsets.admit(segments)
+        if not (segments.count and segments.q.longest and segments.k.longest and call.q.numel()):
+            return call.q.new_zeros(*packed(call.q).shape[:2], call.v.shape[3])
+        out = self.run(call, origin)
+        return None if out is None else packed(out).contiguous()
 
     def plan_for(self, call: Call, origin: Origin) -> Plan:
         q, k, mask = call.q, call.k, call.mask

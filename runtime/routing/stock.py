@@ -22,7 +22,9 @@ def layout_for(signature: Signature, origin: Origin, host: Host) -> Layout | Non
 
 
 def backend_for(signature: Signature, origin: Origin, host: Host) -> str:
-    """Of our backends, the one that runs the same kernel."""
+    """Of our backends, the one that runs the same kernel. Empty for a pack's own."""
+    if signature.varlen or origin.library:
+        return ""
     if origin.host_runs == "xformers":
         return "xformers"
     return "cudnn" if torch_kernel_for(signature, origin, host) == "cudnn" else "sdpa"

@@ -61,12 +61,12 @@ def _share_that_fits(call: Call, signature: Signature) -> float:
 
 def part_for_timing(call: Call, signature: Signature, share: float) -> Call:
     """Views of about that share of the call: fewer items, then fewer heads, then fewer rows."""
-    items = max(1, int(signature.batch * share))
-    share *= signature.batch / items
+    items = max(1, int(call.q.shape[0] * share))
+    share *= call.q.shape[0] / items
     kv_heads = max(1, min(signature.kv_heads, int(signature.kv_heads * share)))
     share *= signature.kv_heads / kv_heads
     part = part_of(call, slice(0, items), slice(0, kv_heads))
-    if signature.causal:
+    if signature.causal or signature.varlen:
         return part
     rows, bias = max(FEWEST_ROWS, int(signature.q_len * share)), part.mask.tensor
     mask = part.mask if bias is None else Bias(bias[:, :, :rows])

@@ -5,7 +5,9 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
 
 NOTICEABLE_SECONDS = 1.0
 
@@ -27,6 +29,8 @@ class Host:
     # Newer ComfyUI records a model's allocations, and one that fails spoils the recording.
     is_recording: Callable[[], bool] = bool
     unrecorded: Callable[[], AbstractContextManager[object]] = nullcontext
+    # The node that set each attention override, by the function that it set.
+    override_nodes: WeakKeyDictionary[Any, str] = field(default_factory=WeakKeyDictionary)
 
     @contextmanager
     def explaining_delay(self, text: str) -> Iterator[None]:

@@ -29,6 +29,12 @@ class Settings:
     capture_max_mb: int = 128
     never_slower: bool = True
     allow_cudnn: bool = True
+    provide_flash_attn: bool = False
+
+
+def is_switched_off() -> bool:
+    value = paths.unquoted(os.environ.get("ATTENTION_ROUTER", ""))
+    return value.lower() in ("off", "0", "false", "no")
 
 
 def _one_of(*allowed: str) -> Callable[[object], str]:
@@ -67,6 +73,7 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "capture_max_mb": _whole_number(1, 2048),
     "never_slower": _switch,
     "allow_cudnn": _switch,
+    "provide_flash_attn": _switch,
 }
 
 
@@ -107,6 +114,10 @@ class SettingsFile:
             summary = f"In {self.path}, {len(rest)} more entries are ignored."
             problems[MOST_PROBLEMS:] = [Finding("settings:more", "warning", summary)]
         return replace(Settings(), **values), problems
+
+    def peek(self) -> Settings:
+        """Without reporting what is wrong with the file."""
+        return self._read()[0]
 
     def read(self) -> Settings:
         settings, problems = self._read()

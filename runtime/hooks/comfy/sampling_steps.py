@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from ...calls.scope import Choice
 from ...routing.router import Router
 from ..base import Hook, rebind
 
@@ -29,20 +28,6 @@ class SamplerStep:
         """A sampler may also evaluate the model inside a step."""
         sigma = float(self.timestep.flatten()[0]) * (1 - 1e-4)
         return min(self.count - 1, sum(later >= sigma for later in self.sigmas.tolist()[1:]))
-
-
-@lru_cache(maxsize=16)  # the router compares choices by identity
-def _outside_window(choice: Choice) -> Choice:
-    start, end = choice.window
-    reason = f"the step is outside start_percent {start:g} to end_percent {end:g}"
-    return replace(choice, exact_because=reason)
-
-
-def _for_step(choice: Choice | None, step: SamplerStep | None) -> Choice | None:
-    if choice is None or step is None or choice.window == (0.0, 1.0):
-        return choice
-    done = step.index / step.count + 1e-9
-    return choice if choice.window[0] <= done < choice.window[1] else _outside_window(choice)
 
 
 class SamplingSteps(Hook):
@@ -75,13 +60,12 @@ class SamplingSteps(Hook):
             self.recheck_hooks()  # some packs patch attention as sampling starts
             scope = self.router.scope
             sigmas = model_options.get("transformer_options", {}).get("sample_sigmas")
-            step = None if sigmas is None else SamplerStep(timestep, sigmas)
-            before = scope.choice, scope.step
-            scope.choice, scope.step = _for_step(scope.selected, step), step
+            before = scope.step
+            scope.move_to(None if sigmas is None else SamplerStep(timestep, sigmas))
             try:
                 return original(model, conds, x_in, timestep, model_options, *args, **kwargs)
             finally:
-                scope.choice, scope.step = before
+                scope.move_to(before)
 
         self.ours = calc_cond_batch
         rebind(NAME, original, self.ours)

@@ -1,143 +1,154 @@
-"""Finds the selector that governs a node, from the queued graph alone."""
+"""Finds the selectors that govern a node. Each link is looked at once in a prompt."""
 
 from __future__ import annotations
 
-import hashlib
-import json
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ...calls.scope import Choice
-from ...system import settings
-from ...system.names import ON_UNSUPPORTED, SELECTOR_ID
+from ...system.names import SELECTOR_ID
+from .graph import SWITCHES, Graph, Item, at, bottom_up, is_link
+from .widgets import WIDGETS, parse_choice
 
-WIDGETS = {
-    "backend": "auto",
-    "on_unsupported": "fallback",
-    "start_percent": 0.0,
-    "end_percent": 1.0,
-}
 WILDCARDS = ("*", "COMFY_MATCHTYPE_V3")
 CARRIERS = ("CLIP", "CLIP_VISION", "GUIDER", "CONTROL_NET", "AUDIO_ENCODER")
-MOST_REMEMBERED = 1024
-
-Link = tuple[str, int]
+VAE, TEXT_ENCODER = "VAE", "text encoder"
 
 
 def carries_model(kind: str) -> bool:
     return kind in CARRIERS or kind.startswith("SEEDVR2_") or kind.endswith(("MODEL", "VAE"))
 
 
-def parse_choice(values: Mapping[str, Any], source: str) -> Choice:
-    """Raises ValueError with the cause."""
-    backend, on_unsupported, start, end = (
-        values.get(name, usual) for name, usual in WIDGETS.items()
-    )
-    if on_unsupported not in ON_UNSUPPORTED:
-        raise ValueError(f"on_unsupported is {on_unsupported!r:.60}, but must be fallback or error")
-    if not 0 <= float(start) <= float(end) <= 1:
-        raise ValueError(f"start_percent {start} and end_percent {end} must rise, within 0 to 1")
-    window = (float(start), float(end))
-    return Choice(settings.parse("backend", backend), source, on_unsupported == "error", window)
+def _role(kind: str) -> str:
+    return VAE if kind.endswith("VAE") else TEXT_ENCODER if kind == "CLIP" else ""
 
 
-def _is_link(value: object) -> bool:
-    return isinstance(value, list) and len(value) == 2 and isinstance(value[0], str)
+class Carried(NamedTuple):
+    """What one value on a link brings with it."""
+
+    kind: str
+    choice: Choice | None = None
+    distance: int = 0  # in nodes, from the selector
+    replaced: Choice | None = None  # the selector before that one, on the same wire
+    doubt: str = ""  # why a selector upstream cannot apply, if so
 
 
-class Graph:
-    def __init__(
-        self,
-        prompt: Any,
-        output_types: Callable[[str], Sequence[str]],
-        linked_values: dict[str, dict[str, Any]],
-    ) -> None:
-        """`linked_values` outlives the graph, and remember() adds to it."""
-        self._linked_values = linked_values
-        self.prompt, self.output_types = prompt, output_types
-        self._types: dict[Link, str] = {}
-        self._digests: dict[str, str] = {}
+@dataclass
+class Selection:
+    """What governs one run of a node."""
 
-    def _node(self, node_id: str) -> dict[str, Any]:
-        return self.prompt.get_node(node_id) if self.prompt.has_node(node_id) else {}
+    main: Choice | None = None
+    by_role: dict[str, Choice] = field(default_factory=dict)  # where they differ from `main`
+    lost: dict[Choice, Choice] = field(default_factory=dict)  # each to a nearer one
+    doubts: list[str] = field(default_factory=list)
 
-    def class_of(self, node_id: str) -> str | None:
-        return self._node(node_id).get("class_type")
 
-    def _links(self, node_id: str) -> list[Link]:
-        inputs = self._node(node_id).get("inputs", {})
-        if self.class_of(node_id) == SELECTOR_ID:
-            inputs = {"value": inputs.get("value")}
-        elif self.class_of(node_id) == "ComfySwitchNode" and isinstance(inputs.get("switch"), bool):
-            inputs = {"taken": inputs.get("on_true" if inputs["switch"] else "on_false")}
-        return [(value[0], int(value[1])) for value in inputs.values() if _is_link(value)]
+def _nearest(found: Sequence[Carried]) -> Carried | None:
+    chosen = (each for each in found if each.choice)
+    return min(chosen, key=lambda each: (each.distance, not carries_model(each.kind)), default=None)
 
-    def _type_of(self, link: Link) -> str:
-        """A wildcard output carries what went into its node."""
-        if link not in self._types:
-            kinds = self.output_types(self.class_of(link[0]) or "")
-            kind = self._types[link] = kinds[link[1]] if link[1] < len(kinds) else ""
-            if kind in WILDCARDS:
-                incoming = map(self._type_of, self._links(link[0]))
-                self._types[link] = next(filter(carries_model, incoming), kind)
-        return self._types[link]
 
-    def _onward(self, link: Link) -> list[Link]:
-        """A LoRA loader's MODEL comes from its MODEL input, not from its CLIP."""
-        carriers = [inner for inner in self._links(link[0]) if carries_model(self._type_of(inner))]
-        return [
-            inner for inner in carriers if self._type_of(inner) == self._type_of(link)
-        ] or carriers
+def _selection(wired: list[Carried]) -> Selection:
+    """A selector on the VAE or the CLIP of a node that also takes a model governs that alone."""
+    found = [each for each in wired if carries_model(each.kind) or not each.distance]
+    has_model = any(carries_model(each.kind) and not _role(each.kind) for each in found)
+    main = _nearest([each for each in found if not (has_model and _role(each.kind))])
+    selection = Selection(main and main.choice, doubts=[each.doubt for each in found if each.doubt])
+    for role in (VAE, TEXT_ENCODER):
+        own = _nearest([each for each in found if _role(each.kind) == role])
+        if own and own.choice and own.choice is not selection.main:
+            selection.by_role[role] = own.choice
+    in_force = [selection.main, *selection.by_role.values()]
+    for each in found:
+        winner = selection.by_role.get(_role(each.kind), selection.main)
+        for choice in (each.choice, each.replaced):
+            if choice and winner and choice not in in_force and choice.backend != winner.backend:
+                selection.lost[choice] = winner
+    return selection
 
-    def _nearest_selector(self, node_id: str) -> str | None:
-        level = sorted(
-            self._links(node_id), key=lambda link: not carries_model(self._type_of(link))
-        )
-        seen = set(level)
-        while level:
-            for source, _ in level:
-                if self.class_of(source) == SELECTOR_ID:
-                    return source
-            carriers = [link for link in level if carries_model(self._type_of(link))]
-            onward = dict.fromkeys(inner for link in carriers for inner in self._onward(link))
-            level = [link for link in onward if link not in seen]
-            seen.update(level)
-        return None
 
-    def _digest(self, value: Any) -> str:
-        """Of a value, or of everything upstream of a link."""
-        if not _is_link(value):
-            return json.dumps(value, default=repr)
-        if value[0] not in self._digests:
-            inputs = sorted(self._node(value[0]).get("inputs", {}).items())
-            text = repr(
-                (self.class_of(value[0]), [(name, self._digest(inner)) for name, inner in inputs])
-            )
-            self._digests[value[0]] = hashlib.sha256(text.encode()).hexdigest()
-        return f"{self._digests[value[0]]}:{value[1]}"
+class Selectors:
+    def __init__(self, graph: Graph, output_types: Callable[[str], Sequence[str]]) -> None:
+        self._graph, self._output_types = graph, output_types
+        self._carried: dict[Item, Carried] = {}
 
-    def _links_key(self, selector: str) -> str | None:
-        inputs = self._node(selector).get("inputs", {})
-        linked = [
-            (name, self._digest(inputs[name])) for name in WIDGETS if _is_link(inputs.get(name))
-        ]
-        return repr(linked) if linked else None
+    def _evaluated(self, node_id: str, place: int) -> dict[str, Item]:
+        deeds, links = self._graph.deeds_of(node_id), self._graph.links(node_id)
+        skipped = deeds.skipped if deeds else ()
+        return {name: Item(*link, place) for name, link in links.items() if name not in skipped}
 
-    def remember(self, selector: str, values: Mapping[str, Any]) -> None:
-        if key := self._links_key(selector):
-            if len(self._linked_values) >= MOST_REMEMBERED:
-                del self._linked_values[next(iter(self._linked_values))]
-            inputs = self._node(selector)["inputs"]
-            self._linked_values[key] = {
-                name: values[name] for name in WIDGETS if _is_link(inputs.get(name))
-            }
+    def _returned(self, item: Item) -> Item | Carried | None:
+        deeds = self._graph.deeds_of(item.node)
+        values = deeds.returned.get(item.slot) if deeds else None
+        return at(values, item.place) if values else None
 
-    def choice_for(self, node_id: str | None) -> Choice | None:
-        while node_id is not None:
-            if selector := self._nearest_selector(node_id):
-                linked = self._linked_values.get(self._links_key(selector) or "", {})
-                return parse_choice(
-                    {**self._node(selector)["inputs"], **linked}, f"selector {selector}"
-                )
-            node_id = self.prompt.get_parent_node_id(node_id)  # of a node that was expanded
-        return None
+    def _passed(self, item: Item) -> list[tuple[str, int]]:
+        """The inputs that are known to have become this output."""
+        graph, deeds = self._graph, self._graph.deeds_of(item.node)
+        if graph.class_of(item.node) == SELECTOR_ID:
+            return [("value", item.place)]
+        if deeds and deeds.passed.get(item.slot):
+            return at(deeds.passed[item.slot], item.place)
+        switch = graph.inputs(item.node).get("switch")
+        if graph.class_of(item.node) == SWITCHES[0] and isinstance(switch, bool):
+            return [("on_true" if switch else "on_false", item.place)]
+        return []
+
+    def _sources(self, item: Item) -> list[Item]:
+        if returned := self._returned(item):
+            return [returned] if isinstance(returned, Item) else []
+        inputs = self._evaluated(item.node, item.place)
+        if passed := self._passed(item):
+            return [inputs[name]._replace(place=n) for name, n in passed if name in inputs]
+        return list(inputs.values())
+
+    def _from_selector(self, item: Item, kind: str, before: Choice | None) -> Carried:
+        values, deeds = self._graph.inputs(item.node), self._graph.deeds_of(item.node)
+        if deeds and deeds.widgets:
+            values = dict(at(deeds.widgets, item.place))
+        if any(is_link(values.get(name)) for name in WIDGETS):
+            return Carried(kind, doubt=f"the linked values of selector {item.node} are not known")
+        return Carried(kind, parse_choice(values, f"selector {item.node}"), 0, before)
+
+    def _carried_by(self, item: Item) -> Carried:
+        graph, returned = self._graph, self._returned(item)
+        inner = [self._carried[each] for each in self._sources(item) if each in self._carried]
+        if returned:
+            return returned if isinstance(returned, Carried) else inner[0]
+        kinds = self._output_types(graph.class_of(item.node))
+        kind = kinds[item.slot] if item.slot < len(kinds) else ""
+        carriers = [each for each in inner if carries_model(each.kind)]
+        if kind in WILDCARDS and carriers:
+            kind = carriers[0].kind
+        if graph.class_of(item.node) == SELECTOR_ID:
+            return self._from_selector(item, kind, carriers[0].choice if carriers else None)
+        if not carries_model(kind):
+            return Carried(kind)
+        # A LoRA loader's MODEL comes from its MODEL input, not from its CLIP.
+        carriers = [each for each in carriers if each.kind == kind] or carriers
+        picks_one = graph.class_of(item.node) in SWITCHES or self._passed(item)
+        if picks_one and len({each.choice for each in carriers}) > 1:
+            return Carried(kind, doubt=f"it is not known which input {graph.label(item.node)} took")
+        if nearest := _nearest(carriers):
+            return nearest._replace(kind=kind, distance=nearest.distance + 1)
+        return Carried(kind, doubt=next((each.doubt for each in carriers if each.doubt), ""))
+
+    def _on(self, item: Item) -> Carried:
+        return bottom_up(item, self._carried, self._sources, self._carried_by)
+
+    def of(self, node_id: str, place: int = 0) -> Selection:
+        """A node that was expanded from another, and has no selector, takes that one's."""
+        while True:
+            selection = _selection(list(map(self._on, self._evaluated(node_id, place).values())))
+            parent = self._graph.prompt.get_parent_node_id(node_id)
+            if selection.main or selection.by_role or selection.doubts or parent is None:
+                return selection
+            run = node_id.removeprefix(f"{parent}.").partition(".")[0]  # as GraphBuilder names it
+            node_id, place = parent, int(run) if run.isdecimal() else 0
+
+    def settle(self) -> None:
+        """At the end of a prompt, since a cached node's subgraph is not in the next one."""
+        for deeds in self._graph.fresh.values():
+            for values in deeds.returned.values():
+                values[:] = [self._on(each) if isinstance(each, Item) else each for each in values]

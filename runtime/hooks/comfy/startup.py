@@ -11,7 +11,8 @@ from ...routing.request import Request, request_for
 from ...routing.router import Router
 from ...system.findings import log
 from ...system.names import VERSION
-from ..lifecycle import Hooks, is_switched_off
+from ...system.settings import is_switched_off
+from ..lifecycle import Hooks
 
 AHEAD_DELAY = 2.0  # seconds; the server's start comes first
 

@@ -8,8 +8,10 @@ import sys
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
+from ...calls.scope import INSIDE_NODE
 from ...system.findings import Finding
 from ...system.paths import PACK
 from ..base import namespaces
@@ -17,11 +19,23 @@ from ..base import namespaces
 MOST_SOURCE_BYTES = 2**20
 
 
-def _pack_holding(file: object) -> str | None:
-    parts = Path(file).parts if isinstance(file, str) else ()
-    if "custom_nodes" not in parts[:-1] or Path(str(file)).is_relative_to(PACK):
+@lru_cache(maxsize=8192)
+def _pack_of(file: str) -> str | None:
+    parts = Path(file).parts
+    if "custom_nodes" not in parts[:-1] or Path(file).is_relative_to(PACK):
         return None
     return parts[len(parts) - parts[::-1].index("custom_nodes")]
+
+
+def pack_holding(file: object) -> str | None:
+    return _pack_of(file) if isinstance(file, str) else None
+
+
+def pack_running(frame: FrameType) -> str:
+    """Outside ComfyUI's nodes, the caller's package stands for a pack."""
+    if pack := _pack_of(frame.f_code.co_filename):
+        return pack
+    return "" if INSIDE_NODE.get() else str(frame.f_globals.get("__name__", "")).partition(".")[0]
 
 
 @lru_cache(maxsize=4096)
@@ -36,8 +50,8 @@ def source_holds(file: str, name: str, pattern: str) -> bool:
 
 def suspects(name: str, pattern: str) -> str:
     """The loaded packs whose source has the pattern. Nothing else records who changed a global."""
-    files = [str(file) for space in namespaces() if _pack_holding(file := space.get("__file__"))]
-    packs = {str(_pack_holding(file)) for file in files if source_holds(file, name, pattern)}
+    files = [str(file) for space in namespaces() if pack_holding(file := space.get("__file__"))]
+    packs = {str(pack_holding(file)) for file in files if source_holds(file, name, pattern)}
     return " or ".join(sorted(packs)) or "Other code"
 
 
@@ -56,9 +70,7 @@ def planted_stubs() -> Iterator[Finding]:
 def culprit(function: Any, name: str) -> str:
     inner = getattr(function, "func", function)
     for candidate in (inner, inspect.unwrap(inner)):
-        if pack := _pack_holding(
-            getattr(getattr(candidate, "__code__", None), "co_filename", None)
-        ):
+        if pack := pack_holding(getattr(getattr(candidate, "__code__", None), "co_filename", None)):
             return pack
     pack = suspects(name, rf"\.{name}\s*=[^=]|setattr\([^)\n]*\b{name}\b")
     label = getattr(inner, "__name__", type(inner).__name__)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ....kernels.call import Call
+from ....kernels.unrouted import unrouted
 from ...calls.hardware import main_torch_device
 from ...calls.reference import error_against_float64
 from ...calls.samples import Shape, random_call
@@ -41,7 +42,7 @@ def try_out(
     device = main_torch_device() if gpu.is_nvidia else torch.device("cpu")
 
     def is_right(call: Call) -> bool:
-        out = nested(NESTED, attend, *call.with_copied_inputs().qkv, call.mask.tensor)
+        out = nested(NESTED, unrouted, attend, *call.with_copied_inputs().qkv, call.mask.tensor)
         return error_against_float64(out.reshape(call.q.shape), call) <= TOLERANCE
 
     with hook.on_trial() as reached, hook.router.host.unrecorded():

@@ -83,12 +83,17 @@ class StandIn:
                 count = known_by = None
             if count and not (starts & 15 or is_cudnn_on()):
                 count.count += 1
-                if scale is not None or enable_gqa is not False:
-                    given = query, key, value, attn_mask, dropout_p, is_causal
-                    return as_given(Call(*given, scale=scale, enable_gqa=enable_gqa))
-                if attn_mask is None and is_causal is False and not dropout_p:
-                    return NATIVE(query, key, value)
-                return NATIVE(query, key, value, attn_mask, dropout_p, is_causal)
+                try:
+                    if scale is not None or enable_gqa is not False:
+                        given = query, key, value, attn_mask, dropout_p, is_causal
+                        return as_given(Call(*given, scale=scale, enable_gqa=enable_gqa))
+                    if is_causal is not False or dropout_p:
+                        return NATIVE(query, key, value, attn_mask, dropout_p, is_causal)
+                    if attn_mask is None:
+                        return NATIVE(query, key, value)
+                    return NATIVE(query, key, value, attn_mask)
+                except (IndexError, RuntimeError):  # the router may know how to run it
+                    count.count -= 1
         options: dict[str, Any] = {
             "attn_mask": attn_mask,
             "dropout_p": dropout_p,

@@ -1,0 +1,5 @@
+"""Models import these wherever they find flash-attn."""
+
+from . import rotary
+
+__all__ = ["rotary"]

@@ -1,0 +1,167 @@
+"""The queued graph, and what its nodes did that the graph alone does not show."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+MOST_REMEMBERED = 16384
+SWITCHES = ("ComfySwitchNode", "ComfySoftSwitchNode")
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+
+
+class Item(NamedTuple):
+    """One value on a link. ComfyUI runs a node once for each item of a list."""
+
+    node: str
+    slot: int
+    place: int
+
+
+@dataclass
+class Deeds:
+    """Of a node's latest run. A cached node does not run again to tell."""
+
+    widgets: list[Mapping[str, Any]] = field(default_factory=list)  # a selector's, by item
+    skipped: frozenset[str] = frozenset()  # lazy inputs that it did not ask for
+    # By output slot and item: the inputs, with their places, that came out as they went in.
+    passed: dict[int, list[list[tuple[str, int]]]] = field(default_factory=dict)
+    # The same for a node that expanded: the item of its subgraph, and later what that carried.
+    returned: dict[int, list[Any]] = field(default_factory=dict)
+
+
+def is_link(value: object) -> bool:
+    if not isinstance(value, list) or len(value) != 2:
+        return False
+    return isinstance(value[0], str) and isinstance(value[1], int | float)
+
+
+def at(items: Sequence[Value], place: int) -> Value:
+    """As in ComfyUI, a short list repeats its last item."""
+    return items[min(place, len(items) - 1)]
+
+
+def bottom_up(
+    start: Key,
+    known: dict[Key, Value],
+    needs: Callable[[Key], Iterable[Key]],
+    make: Callable[[Key], Value],
+) -> Value:
+    """Makes each value once, after those that it needs. Chains outgrow Python's recursion."""
+    stack, opened = [start], set()
+    while stack:
+        key = stack[-1]
+        if key not in known and key not in opened:
+            opened.add(key)
+            stack += (inner for inner in needs(key) if inner not in known and inner not in opened)
+        elif stack.pop() not in known:
+            known[key] = make(key)
+    return known[start]
+
+
+class Graph:
+    def __init__(self, prompt: Any, remembered: dict[str, Deeds]) -> None:
+        """`remembered` outlives the graph. Its keys, like ComfyUI's cache's, cover all upstream."""
+        self.prompt, self._remembered = prompt, remembered
+        self.fresh: dict[str, Deeds] = {}  # of the nodes that ran in this prompt
+        self._digests: dict[str, str] = {}
+
+    def node(self, node_id: str) -> dict[str, Any]:
+        return self.prompt.get_node(node_id) if self.prompt.has_node(node_id) else {}
+
+    def class_of(self, node_id: str) -> str:
+        return str(self.node(node_id).get("class_type", ""))
+
+    def title_of(self, node_id: str) -> str | None:
+        meta = self.node(node_id).get("_meta")
+        title = meta.get("title") if isinstance(meta, dict) else None
+        return title[:100] if isinstance(title, str) else None
+
+    def label(self, node_id: str) -> str:
+        return f"{self.title_of(node_id) or self.class_of(node_id)} #{node_id}"
+
+    def inputs(self, node_id: str) -> dict[str, Any]:
+        inputs: dict[str, Any] = self.node(node_id).get("inputs", {})
+        return inputs
+
+    def links(self, node_id: str) -> dict[str, tuple[str, int]]:
+        pairs = self.inputs(node_id).items()
+        return {name: (value[0], int(value[1])) for name, value in pairs if is_link(value)}
+
+    def sources(self, node_id: str) -> list[str]:
+        return [source for source, _ in self.links(node_id).values()]
+
+    def _digest_from_known(self, node_id: str) -> str:
+        inputs = {
+            name: [self._digests.get(value[0]), value[1]] if is_link(value) else value
+            for name, value in sorted(self.inputs(node_id).items())
+        }
+        # An expansion may put any object in a graph, and printing a tensor is slow.
+        text = json.dumps([self.class_of(node_id), inputs], default=id, skipkeys=True)
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    def _digest(self, node_id: str) -> str:
+        return bottom_up(node_id, self._digests, self.sources, self._digest_from_known)
+
+    def deeds_of(self, node_id: str) -> Deeds | None:
+        if node_id in self.fresh or not self._remembered:
+            return self.fresh.get(node_id)
+        if deeds := self._remembered.pop(digest := self._digest(node_id), None):
+            self._remembered[digest] = deeds  # the last to be forgotten
+        return deeds
+
+    def new_deeds(self, node_id: str) -> Deeds:
+        """The record of this prompt's run of the node."""
+        if node_id not in self.fresh:
+            if len(self._remembered) >= MOST_REMEMBERED:
+                del self._remembered[next(iter(self._remembered))]
+            self.fresh[node_id] = self._remembered[self._digest(node_id)] = Deeds()
+        return self.fresh[node_id]
+
+    def note_inputs(self, node_id: str, inputs: Mapping[str, Sequence[Any]]) -> None:
+        """ComfyUI gives a tuple, not a list, for an input that was never evaluated."""
+        skipped = [name for name in self.links(node_id) if type(inputs.get(name)) is tuple]
+        if skipped:
+            self.new_deeds(node_id).skipped = frozenset(skipped)
+
+    def note_outputs(
+        self, node_id: str, inputs: Mapping[str, Sequence[Any]], outputs: Sequence[Sequence[Any]]
+    ) -> None:
+        """Any pack's switch shows which side it took by returning that very object."""
+        linked = {name: inputs[name] for name in self.links(node_id) if inputs.get(name)}
+        if self.class_of(node_id) in SWITCHES and inputs.get("switch"):
+            # Both sides may hold one model, behind two selectors.
+            sides = ["on_true" if switch else "on_false" for switch in inputs["switch"]]
+            taken = [[(at(sides, place), place)] for place in range(len(outputs[0]))]
+            if all(side in linked and linked[side][0] is not None for side in sides):
+                self.new_deeds(node_id).passed = {0: taken}
+                return
+        if len(linked) < 2:
+            return
+        origins: dict[int, dict[str, int]] = {}
+        for name, values in linked.items():
+            for place, value in enumerate(values):
+                if value is not None:
+                    origins.setdefault(id(value), {}).setdefault(name, place)
+        for slot, values in enumerate(outputs):
+            found = [
+                [
+                    (name, place if at(linked[name], place) is value else first)
+                    for name, first in origins.get(id(value), {}).items()
+                ]
+                for place, value in enumerate(values)
+            ]
+            if any(found):
+                self.new_deeds(node_id).passed[slot] = found
+
+    def note_expansion(self, node_id: str, results: Sequence[tuple[Any, Any]]) -> None:
+        returned = self.new_deeds(node_id).returned
+        for subgraph, values in results:
+            for slot, value in enumerate(values or ()):
+                is_inner = subgraph is not None and is_link(value)
+                item = Item(value[0], int(value[1]), 0) if is_inner else None
+                returned.setdefault(slot, []).append(item)

@@ -1,0 +1,47 @@
+"""Between the arguments of ComfyUI's attention functions and SDPA's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from ....kernels.call import Call
+
+HostAttention = Callable[..., Tensor]
+
+
+def as_sdpa(
+    q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Tensor | None, skip_reshape: bool, gqa: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    if not skip_reshape:
+        batch, width = q.shape[0], q.shape[-1] // heads
+        kv_heads = k.shape[-1] // width if gqa else heads
+        q = q.reshape(batch, -1, heads, width).transpose(1, 2)
+        k = k.reshape(batch, -1, kv_heads, width).transpose(1, 2)
+        v = v.reshape(batch, -1, kv_heads, width).transpose(1, 2)
+    if mask is not None and mask.ndim in (2, 3):  # ComfyUI's 3-D masks are per batch item
+        mask = mask[None, None] if mask.ndim == 2 else mask[:, None]
+    return q, k, v, mask
+
+
+def heads_merged(out: Tensor) -> Tensor:
+    batch, heads, tokens, width = out.shape
+    return (out if tokens == 1 else out.transpose(1, 2)).reshape(batch, -1, heads * width)
+
+
+def call_of(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    heads: int,
+    mask: Tensor | None = None,
+    attn_precision: object = None,
+    skip_reshape: bool = False,
+    *_: object,
+    **kwargs: Any,
+) -> Call:
+    gqa = bool(kwargs.get("enable_gqa"))
+    inputs = as_sdpa(q, k, v, heads, mask, skip_reshape, gqa)
+    return Call(*inputs, scale=kwargs.get("scale"), enable_gqa=gqa)

@@ -1,0 +1,88 @@
+"""One run of a node, whose selector is looked up only if the node makes an attention call."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from types import FrameType
+from typing import Any
+
+from ...calls.scope import Choice, Scope, Step
+from .selection import TEXT_ENCODER, VAE, Selection
+
+WHOLE_RUN = (0.0, 1.0)
+
+
+@lru_cache(maxsize=16)  # the router compares choices by identity
+def _outside_window(choice: Choice) -> Choice:
+    start, end = choice.window
+    reason = f"the step is outside start_percent {start:g} to end_percent {end:g}"
+    return replace(choice, exact_because=reason)
+
+
+def _for_step(choice: Choice | None, step: Step | None) -> Choice | None:
+    if choice is None or step is None or choice.window == WHOLE_RUN:
+        return choice
+    done = step.index / step.count + 1e-9
+    return choice if choice.window[0] <= done < choice.window[1] else _outside_window(choice)
+
+
+@lru_cache(maxsize=4096)
+def _role_of_file(file: str) -> str:
+    folder, name = os.path.split(file.lower())
+    if "vae" in name or "autoencoder" in name:
+        return VAE
+    is_text = os.path.basename(folder) == "text_encoders" or name in ("sd1_clip.py", "t5.py")
+    return TEXT_ENCODER if is_text else ""
+
+
+def _calling_role() -> str:
+    """Packs such as SeedVR2 pass settings, not models, so only the code shows which one runs."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if role := _role_of_file(frame.f_code.co_filename):
+            return role
+        frame = frame.f_back
+    return ""
+
+
+class _ChoiceNow:
+    """Where one choice holds for the whole step, it becomes a plain attribute."""
+
+    def __get__(self, scope: NodeScope | None, owner: type) -> Any:
+        if scope is None:
+            return None
+        selection = scope.selection
+        if selection.by_role:
+            return _for_step(selection.by_role.get(_calling_role(), selection.main), scope.step)
+        choice = vars(scope)["choice"] = _for_step(selection.main, scope.step)
+        return choice
+
+
+class NodeScope(Scope):
+    choice: Any = _ChoiceNow()
+
+    def __init__(self, place: int, select: Callable[[NodeScope], Selection], **node: Any) -> None:
+        """`place` is the item of a list that the node runs on."""
+        super().__init__(**node)
+        self.place, self._select = place, select
+        self.move_to(None)
+
+    @cached_property
+    def selection(self) -> Selection:
+        return self._select(self)
+
+    def move_to(self, step: Step | None) -> None:
+        super().move_to(step)
+        vars(self).pop("choice", None)
+
+    def windows_without_steps(self) -> list[Choice]:
+        """Selectors whose step range came to nothing, though attention ran under them."""
+        selection = vars(self).get("selection")
+        if selection is None or self.has_steps:
+            return []
+        choices = selection.main, *selection.by_role.values()
+        return [choice for choice in choices if choice and choice.window != WHOLE_RUN]

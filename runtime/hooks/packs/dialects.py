@@ -1,0 +1,110 @@
+"""Reads the arguments of SageAttention's and flash-attn's functions, whatever their release.
+
+torch.compile traces this, so it keeps to plain Python.
+"""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+LENGTHS = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+TUNING = (
+    "pv_accum_dtype",
+    "qk_quant_gran",
+    "quantization_backend",
+    "smooth_k",
+    "smooth_v",
+    "per_block_mean",
+)
+UNDERSTOOD = (
+    *LENGTHS,
+    *TUNING,
+    *("cu_seqlens", "max_seqlen", "tensor_layout", "attn_mask"),
+    *("is_causal", "causal", "sm_scale", "softmax_scale"),
+    # These change nothing in the result of a forward pass.
+    *("deterministic", "num_splits", "pack_gqa", "sm_margin"),
+)
+
+
+class Asked(NamedTuple):
+    """One call of a library, in that library's layout."""
+
+    q: Any
+    k: Any
+    v: Any
+    mask: Any
+    lengths: tuple[Any, Any, Any, Any] | None  # as in LENGTHS
+    causal: bool
+    scale: float | None
+    tokens_first: bool
+    tuning: tuple[tuple[str, Any], ...]
+    passes: str  # why only the library can run it, if so
+
+
+def _differs(value: Any, usual: Any) -> bool:
+    if isinstance(value, Tensor):
+        return True
+    return bool((tuple(value) if isinstance(value, list) else value) != usual)
+
+
+class Dialect:
+    def __init__(self, function: str, signature: inspect.Signature, is_flash: bool) -> None:
+        parameters = signature.parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self.names = tuple(p.name for p in named if p.kind is not p.KEYWORD_ONLY) or tuple("qkv")
+        self.declared = tuple(p.name for p in named)
+        self.takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self.is_flash, self.is_varlen = is_flash, "varlen" in function
+        count = 1 if "qkvpacked" in function else 2 if "kvpacked" in function else 3
+        self.inputs = self.names[:count]
+        others = [p for p in named if p.name not in (*self.inputs, *UNDERSTOOD)]
+        self.usual = tuple({"return_lse": False, **{p.name: p.default for p in others}}.items())
+        self.always_passes = ""
+        if "kvcache" in function:
+            self.always_passes = "it updates a cache of keys"
+        elif is_flash and named and not {"dropout_p", "return_attn_probs"} & set(self.declared):
+            if "num_splits" in self.declared:
+                self.always_passes = "this flash-attn 3 always returns the log-sum-exp too"
+
+    def _given(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+        if len(args) > len(self.names):
+            return None
+        given = {self.names[index]: args[index] for index in range(len(args))}
+        for name in kwargs:
+            if name in given or not (self.takes_any or name in self.declared):
+                return None
+            given[name] = kwargs[name]
+        return given
+
+    def _passes(self, given: dict[str, Any]) -> str:
+        for name, usual in self.usual:
+            if name in given and _differs(given[name], usual):
+                return self.always_passes or f"only the library can honour {name}"
+        return self.always_passes
+
+    def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Asked | None:
+        """None where the arguments do not fit, so that the library says so in its own words."""
+        given = self._given(args, kwargs)
+        if given is None:
+            return None
+        inputs = [given.get(name) for name in self.inputs]
+        for tensor in inputs:
+            if type(tensor) is not Tensor or tensor.ndim < 3:
+                return None
+        if len(inputs) < 3:
+            inputs = inputs[:-1] + list(inputs[-1].unbind(-3))  # type: ignore[union-attr]
+        layout = given.get("tensor_layout", "NHD" if self.is_flash else "HND")
+        if len(inputs) != 3 or not isinstance(layout, str) or layout not in ("NHD", "HND"):
+            return None
+        lengths: Any = None
+        if self.is_varlen:
+            lengths = tuple([given.get(name, given.get(name[:-2])) for name in LENGTHS])
+        causal = bool(given.get("causal", given.get("is_causal", False)))
+        scale = given.get("softmax_scale", given.get("sm_scale"))
+        tuning = tuple([(name, given[name]) for name in TUNING if name in given])
+        q, k, v = inputs
+        mask, passes = given.get("attn_mask"), self._passes(given)
+        return Asked(q, k, v, mask, lengths, causal, scale, layout == "NHD", tuning, passes)

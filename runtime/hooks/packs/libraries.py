@@ -1,0 +1,112 @@
+"""The hook on the attention functions that packs call without going through ComfyUI or torch."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from types import FunctionType, ModuleType
+
+from ...routing import compiled
+from ...system.findings import Finding, brief
+from ..base import Hook
+from . import unseen, window_loop
+from .dialects import Dialect
+from .flash_import import PROVIDED_FLASH
+from .import_watch import ImportWatch
+from .in_place import Handler, Redirection, is_redirected
+from .library_calls import LibraryFunction, library_of
+
+_SAGE = {
+    "sageattn": "sage",
+    "sageattn_varlen": "sage",
+    "sageattn_qk_int8_pv_fp16_cuda": "sage_fp16_cuda",
+    "sageattn_qk_int8_pv_fp16_triton": "sage_fp16_triton",
+    "sageattn_qk_int8_pv_fp8_cuda": "sage_fp8",
+    "sageattn_qk_int8_pv_fp8_cuda_sm90": "sage_fp8",
+}
+_FLASH = {
+    **{
+        f"flash_attn{varlen}{packed}_func": "flash"
+        for varlen in ("", "_varlen")
+        for packed in ("", "_qkvpacked", "_kvpacked")
+    },
+    "flash_attn_with_kvcache": "flash",
+}
+_PROVIDED = f"{PROVIDED_FLASH}.flash_attn_interface"
+# The backend that each function asks for. A module comes before the package that re-exports it.
+BACKENDS = {
+    **dict.fromkeys(("sageattention.core", "sageattention"), _SAGE),
+    **dict.fromkeys(("sageattn3.api", "sageattn3"), {"sageattn3_blackwell": "sage3"}),  # noqa: RUF024
+    **dict.fromkeys(("flash_attn.flash_attn_interface", "flash_attn", _PROVIDED), _FLASH),
+    **dict.fromkeys(("flash_attn_3.flash_attn_interface", "flash_attn_interface"), _FLASH),
+}
+_NAMES = tuple({**BACKENDS, **unseen.BY_MODULE})
+
+
+def _is_wanted(name: str) -> bool:
+    return name in _NAMES or name.endswith(window_loop.MODULES)
+
+
+class Libraries(Hook):
+    name = "SageAttention and flash-attn, where packs call them"
+
+    def install(self) -> None:
+        self._redirections: list[Redirection] = []
+        self._packages: dict[str, None] = {}
+        self._watch = ImportWatch(_is_wanted, self._take_over)
+        self.recheck()
+        self._watch.start()
+
+    def _library_function(self, module: str, name: str, redirection: Redirection) -> Handler:
+        backend = BACKENDS[module][name]
+        library = library_of(backend, module, name, is_provided=module == _PROVIDED)
+        dialect = Dialect(name, redirection.signature, is_flash=backend == "flash")
+        function = LibraryFunction(self, library, dialect, redirection.original)
+        compiled.serve_library(function.name, function.attend_compiled)
+        self._packages[
+            "the flash_attn stand-in" if library.is_provided else module.split(".")[0]
+        ] = None
+        self.detail = f"routing {', '.join(self._packages)}"
+        return function
+
+    def _handlers(self, module: str) -> Iterator[tuple[str, Callable[[Redirection], Handler]]]:
+        for name in BACKENDS.get(module, ()):
+            yield name, partial(self._library_function, module, name)
+        if kind := unseen.BY_MODULE.get(module):
+            for name in kind.functions:
+                yield name, lambda each: unseen.UnseenFunction(self, kind, each.original)
+        if module.endswith(window_loop.MODULES):
+            yield (
+                window_loop.NAME,
+                lambda each: window_loop.WindowLoop(self, each.signature, each.original),
+            )
+
+    def _take_over(self, module: ModuleType) -> None:
+        """It runs inside other people's imports, so it must not raise."""
+        for name, handler_for in self._handlers(module.__name__):
+            function = vars(module).get(name)
+            try:
+                if type(function) is FunctionType and not is_redirected(function):
+                    redirection = Redirection(function)
+                    redirection.to(handler_for(redirection))
+                    self._redirections.append(redirection)
+                elif callable(function) and type(function) is not FunctionType:
+                    raise TypeError(f"it is a {type(function).__name__}, not a Python function")
+            except Exception as error:
+                summary = f"The router cannot see calls of {module.__name__}.{name}."
+                finding = Finding(f"unseen:{module.__name__}.{name}", "info", summary)
+                self.router.findings.note(replace(finding, detail=brief(error)))
+
+    def recheck(self) -> None:
+        """Packs also plant modules, and replace functions in them."""
+        for name in _NAMES:
+            if type(module := sys.modules.get(name)) is ModuleType and module.__name__ == name:
+                self._take_over(module)
+
+    def undo(self) -> None:
+        self._watch.stop()
+        self.detail = ""
+        while self._redirections:
+            self._redirections.pop().undo()

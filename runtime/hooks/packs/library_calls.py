@@ -1,0 +1,155 @@
+"""Runs a pack's own call of SageAttention or flash-attn on the router."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from ....kernels.call import CAUSAL, NO_MASK, Bias, Call
+from ....kernels.contract import AsCalled
+from ....kernels.layout import laid_out
+from ....kernels.segments import as_one_item
+from ....kernels.unrouted import UNROUTED, unrouted
+from ...calls.inputs import check_tensors, varlen_call
+from ...calls.scope import CHOSEN, NESTED, OVERRIDDEN, Library, Origin, nested
+from ...routing import compiled
+from ...routing.technicalities import mended_mask
+from ..base import Hook
+from . import authors
+from .dialects import Asked, Dialect
+
+_autocasting = torch._C._is_any_autocast_enabled
+TOKENS_FIRST = ("batch", "tokens", "heads", "head_dim")
+HEADS_FIRST = ("batch", "heads", "tokens", "head_dim")
+
+
+@lru_cache(maxsize=1024)  # plans compare origins by identity
+def _origin(library: Library, override: str) -> Origin:
+    return Origin(any_layout=True, library=library, override=override)
+
+
+def _with_mask(call: Call, mask: Tensor, causal: bool) -> Call:
+    mask, _ = mended_mask(mask, call.q)
+    if causal and mask.shape[-1] == call.k.shape[2]:
+        later = torch.ones(call.q.shape[2], mask.shape[-1], dtype=torch.bool, device=mask.device)
+        hidden = float("-inf") if mask.is_floating_point() else False
+        mask = torch.where(later.triu_(1), hidden, mask)
+    return call.replace(mask=Bias(mask))
+
+
+def _needs_gradients(asked: Asked) -> bool:
+    return torch.is_grad_enabled() and (
+        asked.q.requires_grad or asked.k.requires_grad or asked.v.requires_grad
+    )
+
+
+class LibraryFunction:
+    """Takes the calls of one function of a library."""
+
+    def __init__(
+        self, hook: Hook, library: Library, dialect: Dialect, original: Callable[..., Any]
+    ) -> None:
+        self._hook, self._library, self._dialect, self._original = hook, library, dialect, original
+        self.name = f"{library.called.module}.{library.called.function}"
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_dynamo_compiling():
+            return self._trace(args, kwargs)
+        asked = None if UNROUTED.get() else self._dialect.read(args, kwargs)
+        if asked is None:
+            return unrouted(self._original, *args, **kwargs)
+        out = self.attend(asked, authors.pack_running(sys._getframe(2)))
+        return self._pass_on(args, kwargs) if out is None else out
+
+    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        asked = self._dialect.read(args, kwargs)
+        if asked is None or asked.passes or not compiled.can_take(asked.q, asked.k, asked.v):
+            return self._original(*args, **kwargs)
+        return compiled.trace_library(self.name, *asked[:-1])
+
+    def _pass_on(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = nested(NESTED, unrouted, self._original, *args, **kwargs)
+        scope, out = self._hook.router.scope, result[0] if isinstance(result, tuple) else result
+        if scope.node_id and isinstance(out, Tensor) and not self._library.is_provided:
+            scope.note_unchecked(f"{self._library.called.function}, called unguarded", out)
+        return result
+
+    def attend(self, asked: Asked, pack: str) -> Tensor | None:
+        """None where the library's own function is to run the call. It is recorded either way."""
+        passes, overridden = asked.passes, OVERRIDDEN.get()
+        if self._dialect.is_flash and not passes and _needs_gradients(asked):
+            passes = "an input requires gradients"
+        called = self._library.called._replace(tokens_first=asked.tokens_first, tuning=asked.tuning)
+        library = Library(self._library.backend, called, pack, passes, self._library.is_provided)
+        if overridden is None:
+            return self._run(asked, _origin(library, ""))
+        overridden.recorded_inside = True
+        token = CHOSEN.set(overridden.outer_choice)
+        try:
+            return self._run(asked, _origin(library, overridden.label))
+        finally:
+            CHOSEN.reset(token)
+
+    def _run(self, asked: Asked, origin: Origin) -> Tensor | None:
+        router, inputs = self._hook.router, asked[:3]
+        # Unlike SDPA, these libraries keep their inputs' dtype under autocast.
+        with torch._C._DisableAutocast() if _autocasting() else nullcontext():
+            if origin.library and origin.library.passes:
+                return router.run(self._dense(asked), origin)
+            if asked.lengths is not None:
+                from_end = self._dialect.is_flash
+                call = varlen_call(inputs, asked.lengths, asked.causal, asked.scale, from_end)
+                return router.run_varlen(call, origin)
+            check_tensors(*inputs, TOKENS_FIRST if asked.tokens_first else HEADS_FIRST)
+            if self._dialect.is_flash and asked.causal and 1 < asked.q.shape[1] != asked.k.shape[1]:
+                return self._causal_from_end(asked, origin)
+            call = self._dense(asked)
+            out = router.run(call, origin)
+        if out is None:
+            return None
+        if self._dialect.is_flash:
+            return laid_out(out, call.q, "like the query").transpose(1, 2)
+        return (out.transpose(1, 2) if asked.tokens_first else out).contiguous()
+
+    def _dense(self, asked: Asked) -> Call:
+        q, k, v = asked[:3]
+        if asked.lengths is not None:
+            q, k, v = map(as_one_item, (q, k, v))
+        elif asked.tokens_first:
+            q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        scale = None if asked.scale is None else float(asked.scale)
+        call = Call(q, k, v, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
+        if type(asked.mask) is Tensor:
+            return _with_mask(call, asked.mask, asked.causal)
+        sees_all = self._dialect.is_flash and q.shape[2] == 1  # as the last of its sequence
+        call.mask = CAUSAL if asked.causal and not sees_all else NO_MASK
+        return call
+
+    def _causal_from_end(self, asked: Asked, origin: Origin) -> Tensor | None:
+        """Only segments can say this, so each batch item becomes one."""
+        (batch, q_len), kv_len = asked.q.shape[:2], asked.k.shape[1]
+        items = torch.arange(batch + 1, dtype=torch.int32, device=asked.q.device)
+        q, k, v = (tensor.flatten(0, 1) for tensor in asked[:3])
+        lengths = items * q_len, items * kv_len, q_len, kv_len
+        call = varlen_call((q, k, v), lengths, True, asked.scale, from_end=True)
+        out = self._hook.router.run_varlen(call, origin)
+        return None if out is None else out.unflatten(0, (batch, q_len))
+
+    def attend_compiled(self, *arguments: Any) -> Tensor:
+        """From the operator, which cannot call the library. It would ignore an unfit mask too."""
+        asked = Asked(*arguments, passes="")  # type: ignore[misc]
+        out = self.attend(asked, "")
+        out = self.attend(asked._replace(mask=None), "") if out is None else out
+        assert out is not None
+        return out
+
+
+def library_of(backend: str, module: str, function: str, is_provided: bool) -> Library:
+    return Library(backend, AsCalled(module, function, False), is_provided=is_provided)

@@ -1,0 +1,65 @@
+"""Kernels that cannot be routed. The router only notices that they ran, and says so."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch.compiler import is_dynamo_compiling
+
+from ....kernels.unrouted import UNROUTED
+from ...calls.scope import CHOSEN, OVERRIDDEN
+from ...system.findings import Finding
+from ..base import Hook
+from . import authors
+
+
+class Unseen(NamedTuple):
+    what: str
+    is_lossy: bool
+    functions: tuple[str, ...]
+
+
+_QUANTISERS = ("per_thread_int8_triton", "per_warp_int8_cuda", "per_block_int8_triton")
+_SPARGE = (
+    "spas_sage_attn_meansim_cuda",
+    "spas_sage2_attn_meansim_cuda",
+    "block_sparse_sage2_attn_cuda",
+)
+BY_MODULE = {
+    # The kernels themselves are compiled code, but none runs without these.
+    "sageattention.core": Unseen("SageAttention's private kernels", True, _QUANTISERS),
+    "sageattention": Unseen("an early build of SageAttention 3", True, ("sageattn_blackwell",)),
+    "sageattn": Unseen("an early build of SageAttention 3", True, ("sageattn_blackwell",)),
+    "spas_sage_attn.core": Unseen("SpargeAttention", True, _SPARGE),
+    "sparse_sageattn.core": Unseen("Sparse SageAttention", True, ("sparse_sageattn",)),
+    "xformers.ops.fmha": Unseen("xformers", False, ("memory_efficient_attention",)),
+    "comfy.ldm.modules.diffusionmodules.model": Unseen(
+        "ComfyUI's split attention for VAEs", False, ("slice_attention",)
+    ),
+}
+
+
+class UnseenFunction:
+    def __init__(self, hook: Hook, kind: Unseen, original: Callable[..., Any]) -> None:
+        self._router, self._kind, self._original = hook.router, kind, original
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not is_dynamo_compiling() and not UNROUTED.get() and OVERRIDDEN.get() is None:
+            choice = CHOSEN.get()
+            if choice is None or choice.recorded:  # otherwise an outer call stands for this one
+                self._note(authors.pack_running(sys._getframe(2)))
+        return self._original(*args, **kwargs)
+
+    def _note(self, pack: str) -> None:
+        scope, (what, is_lossy, _) = self._router.scope, self._kind
+        who = f"{pack} ran" if pack else "It ran"
+        if (name := f"{what}, from {pack}" if pack else what) in scope.unchecked:
+            return
+        scope.unchecked[name] = None
+        summary = f"The router cannot see some attention of {scope.label}. {who} {what} directly."
+        fix = "No guard or selector applies there. If results are black, turn that option off."
+        severity: Any = "warning" if is_lossy else "info"
+        found = Finding(f"unseen:{scope.node_id}:{name}", severity, summary, fix * is_lossy)
+        self._router.ledger.note(found)
