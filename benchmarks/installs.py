@@ -15,6 +15,7 @@ pack: Any = importlib.import_module("support.pack")
 api, Hardware = pack.module("runtime.api"), pack.module("runtime.calls.hardware").Hardware
 Router = pack.module("runtime.routing.router").Router
 Home = pack.module("runtime.system.home").Home
+WithoutFlash = importlib.import_module("support.described").WithoutFlash
 COMFYUI_ORDER = ("flash", "cudnn", "efficient", "math")
 _set_flash = torch._C._set_sdp_use_flash
 _folder = tempfile.TemporaryDirectory()
@@ -50,15 +51,10 @@ def set_platform(windows: bool) -> None:
     torch._C._get_flash_sdp_enabled = lambda: True
 
 
-class _Windows(Hardware):  # type: ignore[misc, valid-type]
-    def _examine(self, device: torch.device) -> Any:
-        return replace(super()._examine(device), has_flash=False)
-
-
 def new_router(install: Install, folder: Path) -> Any:
     kernels = pack.module("kernels.registry").all_kernels()
     present = [kernel for kernel in kernels if not set(kernel.packages) & set(install.lacks)]
-    router = Router(Home(folder), _Windows() if install.windows else Hardware(), present)
+    router = Router(Home(folder), WithoutFlash() if install.windows else Hardware(), present)
     router.host.sdpa_order = COMFYUI_ORDER
     return router
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import re
 import statistics
 import tempfile
 from collections import defaultdict
@@ -33,11 +34,17 @@ comfy.ops.SDPA_BACKEND_PRIORITY = [b for b in order if {0} or b != B.CUDNN_ATTEN
 torch.backends.cuda.enable_cudnn_sdp({0})
 """
 SAGE_FLAG, NO_CUDNN = "--use-sage-attention", "cuDNN removed by hand"
+CHOSEN: dict[str, dict[str, Any]] = {
+    "comfy": {"backend": "comfy"},
+    "--use-pytorch-cross-attention": {"flag": True},
+}
 Figures = dict[str, list[float]]
 
 
-def _switch(name: str, **settings: object) -> str:
+def _switch(name: str, flag: bool = False, **settings: object) -> str:
+    """`flag` is --use-pytorch-cross-attention, which is what stock does on NVIDIA anyway."""
     undo = FLAG.format("attention_sage", "attention_pytorch") + CUDNN_BY_HAND.format(True)
+    undo += f"comfy.cli_args.args.use_pytorch_cross_attention = {flag}\n"
     return f"installs.api.uninstall()\n{undo}installs.switch_to({name!r}, **{settings!r})\n"
 
 
@@ -46,6 +53,11 @@ STEP_SET_UPS = {
     SAGE_FLAG: _switch("stock, Linux") + FLAG.format("attention_pytorch", "attention_sage"),
     "Linux, Sage, guards off": _switch("Linux, Sage", guards=False),
     "Linux, Sage, fastest": _switch("Linux, Sage", backend="fastest"),
+    **{
+        f"{name}, {label}": _switch(name, **how)
+        for name in ("Linux, no Sage", "as Windows, no Sage")
+        for label, how in CHOSEN.items()
+    },
 }
 TOKEN_SET_UPS = {
     f"Linux, {NO_CUDNN}": _switch("stock, Linux") + CUDNN_BY_HAND.format(False),
@@ -60,10 +72,16 @@ def _step_seconds(comfy: Any, graph: Any) -> float:
     return float(statistics.mean(comfy.run(graph)["out"]["seen"][0]["step_seconds"]))
 
 
+def _overridden(graph: Any) -> Any:
+    """With core's Model Attention Backend, whose results the router checks."""
+    core = ("ModelAttentionBackend", {"model": ["model", 0], "attention": "pytorch attention"})
+    return graph | {"core": core, "sampler": graphs.sampler("core", steps=8)}
+
+
 def _token_seconds(comfy: Any) -> float:
-    text = comfy.run(graphs.text_generate(tokens=256))["out"]["seen"][0]["value"]
-    start, end = (comfy.events[f"execution_{at}"]["timestamp"] for at in ("start", "success"))
-    return float(end - start) / 1e3 / len(text.split())
+    """The median, since this is bound by the host, whose other work comes in bursts."""
+    seen = comfy.run(graphs.text_generate(tokens=128))["out"]["seen"][0]
+    return float(statistics.median(seen["step_seconds"]))
 
 
 def _in_turns(
@@ -98,7 +116,8 @@ def _print(results: dict[str, tuple[Figures, dict[str, str]]]) -> None:
     for work, (seen, ran) in results.items():
         for name, times in seen.items():
             ms = (f"{f(times) * 1e3:.4g}" for f in (statistics.median, min, max))
-            speed = statistics.median(seen[_baseline(work, name)]) / statistics.median(times)
+            pairs = zip(seen[_baseline(work, name)], times, strict=False)
+            speed = statistics.median(theirs / ours for theirs, ours in pairs)
             rows.append((work, name, *ms, f"{speed:.3f}", ran[name]))
     print(table(("Work", "Set-up", "Median ms", "Least", "Most", "Speed", "Ran"), rows))
     print(hardware())
@@ -108,8 +127,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("comfyui", type=Path, help="a ComfyUI checkout, 0.33 or later")
     parser.add_argument("--json", type=Path, help="where to write every figure")
-    parser.add_argument("--only", nargs="+", choices=("wan", "flux", "token"))
+    parser.add_argument("--only", nargs="+", choices=("wan", "flux", "override", "token"))
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--set-ups", default="", help="a pattern for those to run beside stock")
     arguments, results = parser.parse_args(), {}
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -118,11 +138,19 @@ def main() -> None:
         works = {
             "wan": (STEP_SET_UPS, lambda: _step_seconds(comfy, wan(4)), arguments.rounds),
             "flux": (STEP_SET_UPS, lambda: _step_seconds(comfy, flux(8)), arguments.rounds),
-            "token": (TOKEN_SET_UPS, lambda: _token_seconds(comfy), arguments.rounds * 4),
+            "override": (
+                {name: _switch(name) for name in (*STOCKS, *INSTALLS) if "Windows" in name},
+                lambda: _step_seconds(comfy, _overridden(flux(8))),
+                arguments.rounds,
+            ),
+            "token": (TOKEN_SET_UPS, lambda: _token_seconds(comfy), arguments.rounds * 8),
         }
         try:
             for work in arguments.only or works:
-                results[work] = _in_turns(comfy, *works[work])
+                set_ups, measure, rounds = works[work]
+                wanted = f"{arguments.set_ups}|^stock|{NO_CUDNN}"
+                set_ups = {name: code for name, code in set_ups.items() if re.search(wanted, name)}
+                results[work] = _in_turns(comfy, set_ups, measure, rounds)
         finally:
             _print(results)
             if arguments.json:

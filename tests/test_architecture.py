@@ -22,6 +22,7 @@ ORDER = (
     "kernels.registry",
     "kernels.backends",
     "kernels.tiled",
+    "kernels.provided",
     "kernels",
 )
 WITHOUT_TORCH = ("runtime.system", "runtime.doctor", "runtime.cli")

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+from attention_router.runtime.hooks.comfy.graph import Graph
 from attention_router.runtime.hooks.comfy.sampling_steps import SamplerStep
-from attention_router.runtime.hooks.comfy.selection import Graph
+from attention_router.runtime.hooks.comfy.selection import Selectors
 from support.graphs import link, select
 
 OUTPUTS = {
@@ -26,6 +27,11 @@ class Queued(dict):
         return None
 
 
+def selectors(queued, remembered=None):
+    graph = queued if isinstance(queued, Graph) else Graph(queued, remembered or {})
+    return Selectors(graph, lambda kind: OUTPUTS.get(kind, []))
+
+
 def backend_of(name, **nodes):
     queued = Queued(
         load=("Checkpoint", {}),
@@ -33,7 +39,7 @@ def backend_of(name, **nodes):
         clip=select(link("load", 1), "triton"),
         **nodes,
     )
-    choice = Graph(queued, lambda kind: OUTPUTS.get(kind, []), {}).choice_for(name)
+    choice = selectors(queued).of(name).main
     return choice and choice.backend
 
 
@@ -76,3 +82,63 @@ def test_evaluations_inside_a_step_belong_to_that_step():
     sigmas = torch.tensor([8.0, 4.0, 2.0, 1.0, 0.0])
     steps = [SamplerStep(torch.tensor([sigma]), sigmas) for sigma in (8.0, 6.0, 4.0, 1.0, 0.0)]
     assert [step.index for step in steps] == [0, 0, 1, 3, 3] and steps[0].count == 4
+
+
+def test_a_linked_switch_whose_side_is_unknown_applies_neither_and_says_why():
+    either = {"switch": link("flag"), "on_true": link("model"), "on_false": link("load")}
+    queued = Queued(
+        load=("Checkpoint", {}),
+        model=select(link("load"), "sage"),
+        either=("ComfySwitchNode", either),
+        sampler=("Sampler", {"model": link("either")}),
+    )
+    selection = selectors(queued).of("sampler")
+    assert selection.main is None
+    assert selection.doubts == ["it is not known which input ComfySwitchNode #either took"]
+
+
+def test_any_packs_switch_is_followed_by_what_it_returns_also_once_cached():
+    queued = Queued(
+        load=("Checkpoint", {}),
+        other=("Checkpoint", {"name": "other"}),
+        first=select(link("load"), "sage"),
+        second=select(link("other"), "sdpa"),
+        either=("Lora", {"a": link("first"), "b": link("second")}),
+        sampler=("Sampler", {"model": link("either")}),
+    )
+    remembered, models = {}, [object(), object()]
+    inputs = {"a": models[:1], "b": models[1:]}
+    Graph(queued, remembered).note_outputs("either", inputs, [models[::-1]])
+    later = selectors(Graph(queued, remembered))
+    assert [later.of("sampler", place).main.backend for place in (0, 1)] == ["sdpa", "sage"]
+
+
+def test_a_selector_that_a_nearer_one_replaces_has_lost():
+    queued = Queued(
+        load=("Checkpoint", {}),
+        far=select(link("load"), "sage"),
+        near=select(link("far"), "sdpa"),
+        sampler=("Sampler", {"model": link("near")}),
+    )
+    ((loser, winner),) = selectors(queued).of("sampler").lost.items()
+    assert (loser.source, winner.source) == ("selector far", "selector near")
+
+
+@pytest.mark.parametrize("kind", ["Lora", "ComfySwitchNode"])
+def test_resolving_every_node_of_a_long_chain_reads_each_a_few_times(kind):
+    def reads(length):
+        class Counting(Queued):
+            count = 0
+
+            def get_node(self, name):
+                self.count += 1
+                return super().get_node(name)
+
+        queued = Counting(load=("Checkpoint", {}), **{"0": select(link("load"), "sage")})
+        for n in range(length):
+            queued[str(n + 1)] = (kind, {"switch": True, "on_true": link(str(n))})
+        found = selectors(queued, {"something": "remembered"})
+        assert all(found.of(str(n)).main.backend == "sage" for n in range(length, 0, -1))
+        return queued.count
+
+    assert reads(3000) <= 2.01 * reads(1500)

@@ -22,3 +22,10 @@ def newest(request):
 def comfy(checkout, tmp_path_factory):
     with servers.Server(checkout, tmp_path_factory.mktemp("comfy")) as running:
         yield running
+
+
+@pytest.fixture(scope="package")
+def described(newest, tmp_path_factory):
+    """For tests that give its router a described GPU."""
+    with servers.Server(newest, tmp_path_factory.mktemp("described")) as running:
+        yield running

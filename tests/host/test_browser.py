@@ -138,6 +138,40 @@ def test_the_sidebar_refreshes_toasts_once_and_clears_demotions(page, site):
     sidebar.get_by_text("Backends", exact=True).click()
 
 
+def test_a_selector_that_lost_says_so_on_its_node(page):
+    core = {"core": ["ModelAttentionBackend", [0, 560]]}
+    links = [["model", 0, "core", "model"], ["core", 0, "pick", "value"], *LINKS[1:]]
+    browser.build(page, NODES | core, links)
+    queue(page)
+    status = page.locator(".ar-status:visible")
+    expect(status).to_contain_text("ModelAttentionBackend #7 overrides selector 4")
+    expect(status).not_to_contain_text("Last ran")
+
+
+@pytest.mark.parametrize("page", [{"Comfy.VueNodes.Enabled": True}], ids=["nodes2"], indirect=True)
+def test_a_wait_is_explained_on_the_node_and_cancel_ends_it(page, site):
+    def in_server(code):
+        code = f"from support import described, faulty, pack\n{code}"
+        site.run({"code": graphs.script(code), "out": graphs.inspect("code")})
+
+    in_server(
+        "described.start([faulty.Hangs()]); pack.module('runtime.guards.verdicts').TIME_LIMIT = 15"
+    )
+    try:
+        browser.build(page, NODES, LINKS)
+        page.evaluate("app.graph.nodes[4].widgets[0].value = Date.now()")
+        queue(page)
+        expect(page.get_by_text("Self-testing sage (once for this install)")).to_be_visible()
+        if folder := os.environ.get("SCREENSHOTS"):
+            page.screenshot(path=Path(folder, "waiting.png"))
+        (running,) = site.get("/queue")["queue_running"]
+        page.get_by_role("button", name="Cancel current run").click()
+        site.wait(running[1])
+        assert site.events["execution_interrupted"]["node_type"] == "KSampler"
+    finally:
+        in_server("described.api.start_over(described.Router())")
+
+
 def test_settings_come_from_the_file_and_the_dialog_changes_them(site):
     site.request("/attention_router/settings", {"backend": "sdpa"})
     with browser.opened(site, **look(**{"AttentionRouter.backend": "sage"})) as page:

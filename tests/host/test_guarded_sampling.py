@@ -6,19 +6,12 @@ import pytest
 import torch
 from support import graphs
 from support.graphs import link, sampler, script, select
-from support.server import Server
 
 aiohttp = pytest.importorskip("aiohttp")
 ENLIST = """
 from support import described, faulty
-described.start([faulty.{}()]).settings_file.save({{"never_slower": False}})
+described.start([faulty.{}()]).settings_file.save({{"never_slower": False, "guards": True}})
 """
-
-
-@pytest.fixture(scope="module")
-def described(newest, tmp_path_factory):
-    with Server(newest, tmp_path_factory.mktemp("described")) as comfy:
-        yield comfy
 
 
 def enlist(comfy, kernel):

@@ -1,56 +1,124 @@
-"""Beside the real KJNodes and SeedVR2 packs, where their checkouts are."""
+"""Beside real packs, on a described GPU with a stand-in for Sage. tests/gpu has the real one."""
+
+import shutil
 
 import pytest
-from support import graphs, server, skips
+from support import browser, graphs, libraries, peers, skips
 from support.graphs import link, sampler, script, select
+from support.peers import KJ, QWEN, SEEDVR2, WAN, ran
 
-KJ, SEEDVR2 = "ComfyUI-KJNodes", "ComfyUI-SeedVR2_VideoUpscaler"
-WINDOWS_OF_THE_DIT = """
-import sys
-(module,) = [m for name, m in sys.modules.items() if name.endswith("models.dit_3b.attention")]
-x, bounds = torch.randn(60, 20, 128), torch.tensor([0, 10, 60])
-module.FlashAttentionVarlen(value["attention_mode"])(x, x, x, bounds, bounds, 50, 50)
-"""
+START = "from support import libraries; libraries.start()"
+FAIL = f"{START}\nimport sageattention.core as core; core.FAULT[:] = {{}}"
 
 
 @pytest.fixture(scope="module")
 def beside(newest, tmp_path_factory):
-    if not {KJ, SEEDVR2} <= server.peers().keys():
-        pytest.skip(skips.NO_PEERS)
     folder = tmp_path_factory.mktemp("peers")
-    packs = [server.peers()[KJ], server.seedvr2_with_a_described_gpu(folder)]
-    with server.Server(newest, folder / "base", packs=packs) as comfy:
+    shutil.copytree(libraries.SITE / "sageattention", folder / "site/sageattention")
+    options = {"env": {"PYTHONPATH": str(folder / "site")}, "frontend": True}
+    with peers.serve(newest, folder, **options) as comfy:
+        peers.prepare(comfy)
         yield comfy
 
 
-def test_seedvr2s_own_attention_follows_a_selector_on_its_dit(beside):
-    inputs = {"model": "seedvr2_ema_3b_fp16.safetensors", "device": "cpu"}
-    graph = {"dit": ("SeedVR2LoadDiTModel", inputs), "pick": select(link("dit"), "sage")}
-    beside.run(
-        graph
-        | {"run": script(WINDOWS_OF_THE_DIT, value=link("pick")), "out": graphs.inspect("run")}
-    )
-    report = beside.report()
-    assert [(call["q_len"], call["requested"]) for call in report["calls"]] == [
-        (10, "sage"),
-        (50, "sage"),
-    ]
-    (stub,) = [f for f in report["findings"] if f["id"] == "stub-planted:flash_attn"]
-    assert stub["summary"].startswith("seedvr2 planted")
+def run(comfy, graph, fault=None):
+    code = FAIL.format([fault] if fault else [])
+    comfy.run({"code": script(code), "out": graphs.inspect("code")})
+    seen = comfy.run(graph)["out"]["seen"][0]
+    assert seen.get("finite", True)
+    return seen
 
 
-def test_kjnodes_sage_patch_decides_and_is_recorded_once(beside):
-    # Sage cannot run on a CPU, so the function that the patch imports is swapped.
-    swap = """
-import sageattention
-def sageattn(q, k, v, **_):
-    return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
-sageattention.sageattn, result = sageattn, value
-"""
-    patch = ("PathchSageAttentionKJ", {"model": link("swap"), "sage_attention": "auto"})
-    graph = graphs.wan(
-        swap=script(swap, value=link("model")), patch=patch, sampler=sampler("patch")
-    )
-    assert beside.run(graph)["out"]["seen"][0]["finite"]
-    calls = beside.report()["calls"]
-    assert [(call["decided_by"], call["count"]) for call in calls] == [("model", 4), ("model", 4)]
+def findings(comfy):
+    return {finding["id"]: finding for finding in comfy.report()["findings"]}
+
+
+@pytest.mark.parametrize(
+    ("mode", "function", "backend"),
+    [
+        ("sdpa", None, "sdpa"),
+        ("flash_attn_2", "flash_attn_varlen_func", "sdpa"),
+        ("sageattn_2", "sageattn_varlen", "sage"),
+    ],
+)
+def test_seedvr2s_windows_are_one_call_a_layer(beside, mode, function, backend):
+    run(beside, peers.seedvr2(beside, mode, "cpu", 64))
+    (windows,) = [call for call in beside.report()["calls"] if call["mask"] == "varlen"]
+    assert (windows["function"], windows["backend"]) == (function, backend)
+    assert (windows["pack"], windows["count"]) == (SEEDVR2, 2)
+    assert "stub-planted:flash_attn" not in findings(beside)
+
+
+def test_seedvr2s_dit_and_vae_follow_their_own_selectors(beside):
+    run(beside, peers.seedvr2(beside, "sageattn_2", "cpu", 64, "sdpa", "sage"), fault="nan")
+    assert ran(beside, "mask", "decided_by") == {
+        ("varlen", "selector on_dit"),
+        (None, "selector on_vae"),
+    }
+    run(beside, peers.seedvr2(beside, "sdpa", "cpu", 64, vae="sdpa"))
+    assert ran(beside, "mask", "requested") == {("varlen", "auto"), (None, "sdpa")}
+
+
+def test_wan_video_wrapper_on_a_sage_that_gives_nan(beside):
+    run(beside, peers.wan(beside, "sageattn", 64), fault="nan")
+    assert ran(beside, "pack", "function", "backend") >= {(WAN, "sageattn", "sdpa")}
+    assert any(name.startswith("demoted:sage") for name in findings(beside))
+
+
+def test_wan_video_wrapper_follows_a_selector_but_not_its_step_range(beside):
+    run(beside, peers.wan(beside, "sageattn", 64, "sdpa", start_percent=0.5), fault="nan")
+    assert ran(beside, "backend", "decided_by") == {("sdpa", "selector pick")}
+    assert "ran sdpa throughout" in findings(beside)["selector-range:selector pick:run"]["summary"]
+
+
+def test_wan_video_wrapper_runs_on_the_stand_in_for_flash_attn(beside):
+    flash = run(beside, peers.wan(beside, "flash_attn_2", 64))
+    assert ran(beside, "function", "backend") >= {("flash_attn_varlen_func", "sdpa")}
+    exact = run(beside, peers.wan(beside, "sdpa", 64))
+    assert flash["sample"] == pytest.approx(exact["sample"], abs=0.05)
+
+
+def test_qwen_vl_follows_a_selector_on_its_image(beside):
+    run(beside, peers.qwen(beside, "auto", 64, "sdpa"))
+    assert ran(beside, "pack", "decided_by") == {(QWEN, "selector pick")}
+
+
+def test_kjnodes_sage_patch_is_guarded_and_the_selector_says_that_it_lost(beside):
+    patch = ("PathchSageAttentionKJ", {"model": link("model"), "sage_attention": "auto"})
+    graph = graphs.wan(patch=patch, pick=select(link("patch"), "sdpa"), sampler=sampler("pick"))
+    run(beside, graph)
+    label = "PathchSageAttentionKJ #patch"
+    assert ran(beside, "backend", "decided_by", "pack", "override", "lost", "count") == {
+        ("sage", "model", KJ, label, "selector pick", 4)
+    }
+    assert label in findings(beside)["selector-lost:selector pick:sampler"]["summary"]
+    run(beside, graph | {"sampler": sampler("pick")}, fault="nan")
+    assert beside.report()["demotions"]
+
+
+@pytest.mark.skipif(not browser.chromium(), reason=skips.NO_BROWSER)
+def test_the_seedvr2_and_qwen3_vl_examples_run_from_the_page(beside):
+    shutil.copy(beside.checkout / "input/example.png", beside.base / "input")
+    beside.run({"code": script(FAIL.format([])), "out": graphs.inspect("code")})
+    smaller = {"device": "cpu", "resolution": 64, "max_length": 4}
+    with browser.opened(beside) as page:
+        for name, node in (
+            ("SeedVR2", "SeedVR2VideoUpscaler"),
+            ("Qwen3-VL TextGenerate", "TextGenerate"),
+        ):
+            page.evaluate("(saved) => app.loadGraphData(saved)", peers.example(name))
+            graph = {}
+            for key, each in page.evaluate("app.graphToPrompt()")["output"].items():
+                inputs = {name: smaller.get(name, value) for name, value in each["inputs"].items()}
+                is_loader = each["class_type"] == "CLIPLoader"
+                graph[key] = ("TestQwen", {}) if is_loader else (each["class_type"], inputs)
+            outputs = beside.run(graph).values()
+            (report,) = [
+                out["attention_router"][0]["content"]
+                for out in outputs
+                if "attention_router" in out
+            ]
+            assert {(call["node_type"], call["requested"]) for call in report["calls"]} == {
+                (node, "fastest")
+            }
+            assert not any(f["id"].startswith(("non-finite", "unseen")) for f in report["findings"])

@@ -144,3 +144,41 @@ def test_text_generate_is_governed_and_its_growing_lengths_share_a_row(comfy):
         (32, 8, "additive", False, 2),
         (32, 8, None, True, 10),
     ]
+
+
+def test_a_linked_switch_takes_its_own_sides_selector_also_when_cached(comfy):
+    if not comfy.get("/object_info/ComfySwitchNode"):
+        pytest.skip(f"ComfyUI {comfy.checkout.name} has no Switch")
+    sides = {"on_true": link("yes"), "on_false": link("no")}
+    for taken, expected in ((True, "sdpa"), (True, "sdpa"), (False, "sage"), (True, "sdpa")):
+        graph = graphs.wan(
+            flag=("TestScript", {"code": f"result = {taken}"}),
+            yes=select(link("model"), "sdpa"),
+            no=select(link("model"), "sage", "error" if taken else "fallback"),
+            either=("ComfySwitchNode", {"switch": link("flag"), **sides}),
+            sampler=sampler("either"),
+        )
+        comfy.run(graph)
+        assert requested(comfy) == {"sampler": {expected}}
+
+
+def test_each_item_of_a_list_of_backends_gets_its_own(comfy):
+    for _ in range(2):  # the second time, the selector is cached
+        comfy.run(selected(link("names")) | {"names": ("TestList", {"words": "sdpa triton sage"})})
+        calls = comfy.report()["calls"]
+        assert sorted((c["requested"], c["count"]) for c in calls) == [
+            (name, 4) for name in ("sage", "sdpa", "triton") for _ in range(2)
+        ]
+
+
+def test_a_selector_that_an_expansion_returns_holds_also_when_cached(comfy):
+    for _ in range(2):
+        made = ("TestExpandToSelector", {"model": link("model"), "backend": "sdpa"})
+        comfy.run(graphs.wan(made=made, sampler=sampler("made")))
+        assert requested(comfy) == {"sampler": {"sdpa"}}
+    assert "made" in comfy.events["execution_cached"]["nodes"]
+
+
+def test_a_linked_percent_that_is_no_number_is_named(comfy):
+    with pytest.raises(PromptFailed, match="start_percent is 'abc', but must be a number"):
+        comfy.run(selected(start_percent=link("bad")) | {"bad": ("TestText", {"text": "abc"})})

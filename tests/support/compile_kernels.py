@@ -17,6 +17,7 @@ pack.load()
 from attention_router.kernels import tiled
 from attention_router.kernels.call import Call
 from attention_router.kernels.tiled import launch, tiles
+from attention_router.runtime.calls import samples
 
 HALF, BRAIN, FULL = torch.float16, torch.bfloat16, torch.float32
 # name: heads, kv_heads, q_len, kv_len, head_dim, dtype, mask shape, mask dtype, causal
@@ -35,6 +36,7 @@ CALLS = {
     "wide": (1, 1, 600, 600, 512, BRAIN, None, None, False),
     "wide fp32 masked": (1, 1, 600, 600, 384, FULL, (600, 600), torch.bool, False),
     "repair": (2, 2, 600, 600, 128, HALF, None, None, False),
+    "varlen": (2, 2, 600, 600, 128, HALF, None, None, False),
 }
 
 
@@ -70,6 +72,8 @@ def call(name, heads, kv_heads, q_len, kv_len, head_dim, dtype, mask_shape, mask
     mask = torch.empty(mask_shape, dtype=mask_dtype) if mask_shape else None
     if name == "repair":
         tiled.repair(q, Call(q, k, k, mask, is_causal=causal), torch.zeros(4, dtype=torch.int32))
+    elif name == "varlen":
+        tiled.attend(samples.random_varlen(samples.Shape("", 1, 2, 2, 0, 0, 128), [90, 600], "cpu"))
     else:
         tiled.attend(Call(q, k, k, mask, is_causal=causal))
 

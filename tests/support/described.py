@@ -1,6 +1,6 @@
 """Hardware that we lack: CPU tensors count as lying on it. And clocks that tests set."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from . import pack
 
@@ -18,6 +18,17 @@ class DescribedGpu(pack.module("runtime.calls.hardware").Hardware):
 
     def _examine(self, device):
         return self.described
+
+
+class WithoutFlash(pack.module("runtime.calls.hardware").Hardware):
+    """The real GPU, as the router sees it on Windows."""
+
+    def _examine(self, device):
+        return replace(super()._examine(device), has_flash=False)
+
+
+def start_without_flash():
+    api.start_over(Router(hardware=WithoutFlash())).hooks.install()
 
 
 def trust(router, kernels, **traits):

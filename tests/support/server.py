@@ -128,16 +128,3 @@ class Server:
     def run(self, graph):
         """Takes {id: (class, inputs)} and returns each output node's `ui`."""
         return self.wait(self.queue(graph))
-
-
-def peers():
-    """Checkouts of other node packs, by folder name."""
-    return {path.name: path for path in (Path.home() / ".cache/attention-router/peers").glob("*")}
-
-
-def seedvr2_with_a_described_gpu(folder):
-    """The pack registers no node unless it sees a GPU."""
-    copy = Path(shutil.copytree(peers()["ComfyUI-SeedVR2_VideoUpscaler"], folder / "seedvr2"))
-    with (copy / "src/optimization/memory_manager.py").open("a") as source:
-        source.write("\ndef get_device_list(**_): return ['cuda:0', 'cpu', 'none']\n")
-    return copy

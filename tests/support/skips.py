@@ -4,7 +4,9 @@ from collections import Counter
 
 NO_GPU = "an NVIDIA GPU (run tests/gpu on a machine that has one)"
 NO_HOST = "ComfyUI (clone it under ~/.cache/attention-router/hosts/, or set COMFYUI_PATH)"
-NO_PEERS = "other packs (clone KJNodes and SeedVR2 under ~/.cache/attention-router/peers/)"
+NO_PEERS = (
+    "other packs (clone those in tests/support/peers.py under ~/.cache/attention-router/peers/)"
+)
 NO_BROWSER = "Chromium (install it, or set CHROMIUM)"
 NO_WINE = "Wine and Windows programs (install wine, then run .ci/windows-binaries)"
 _NEEDS = (NO_GPU, NO_HOST, NO_PEERS, NO_BROWSER, NO_WINE)

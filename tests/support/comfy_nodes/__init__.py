@@ -152,6 +152,8 @@ def TestQwen():
     )
     clip = comfy.sd.CLIP(target)
     clip.cond_stage_model.load_state_dict(random_weights(clip.cond_stage_model, torch.float32))
+    (model,) = [m for m in clip.cond_stage_model.modules() if type(m).__name__ == "Llama2_"]
+    model.norm.register_forward_hook(lambda *_: STEP_TIMES.append(time.perf_counter()))
     return (clip,)
 
 
@@ -197,3 +199,19 @@ def TestText(text):
 def TestExpand(code, value=None):
     graph = GraphBuilder()
     return {"result": (graph.node("TestScript", code=code).out(0),), "expand": graph.finalize()}
+
+
+@node(("MODEL",), model="MODEL", backend="STRING")
+def TestExpandToSelector(model, backend):
+    graph = GraphBuilder()
+    options = {"value": model, "backend": backend, "on_unsupported": "fallback"}
+    selector = graph.node("AttentionBackendSelect", **options)
+    return {"result": (selector.out(0),), "expand": graph.finalize()}
+
+
+@node((ANY,), words="STRING")
+def TestList(words):
+    return (words.split(),)
+
+
+NODE_CLASS_MAPPINGS["TestList"].OUTPUT_IS_LIST = (True,)

@@ -1,0 +1,176 @@
+"""Overrides, failed nodes and NaN in a real ComfyUI: none of them is ever "All clear"."""
+
+import pytest
+from support import graphs
+from support.graphs import link, sampler, script, select
+from support.server import PromptFailed
+
+OVERRIDE = """
+def override(ours, q, k, v, *args, **kwargs):
+    {}
+result = value.clone()
+result.model_options["transformer_options"]["optimized_attention_override"] = override
+"""
+SPOIL = "result = {'samples': value['samples'] * float('nan')}"
+
+
+@pytest.fixture(autouse=True)
+def described_gpu(described):
+    start(described, "faulty.Lossy()")
+
+
+def start(comfy, kernels, **settings):
+    code = f"""
+from support import calls, described, faulty, pack
+kernels = [{kernels}]
+described.trust(described.start(kernels), kernels)
+calls.configure(**{ {"never_slower": False, "guards": True, **settings} })
+"""
+    comfy.run({"code": script(code), "out": graphs.inspect("code")})
+
+
+def only(comfy, prefix):
+    report = comfy.report()
+    (finding,) = [each for each in report["findings"] if each["id"].startswith(prefix)]
+    assert report["verdict"]["summary"] != "All clear."
+    assert "nothing-ran" not in [each["id"] for each in report["findings"]]
+    return finding
+
+
+def overridden(body):
+    patch = script(OVERRIDE.format(body), value=link("model"))
+    return graphs.wan(patch=patch, sampler=sampler("patch", seed=1))
+
+
+@pytest.mark.parametrize(
+    ("body", "trouble"),
+    [
+        ("raise RuntimeError('SM89 kernel is not available')", "it raised RuntimeError: SM89"),
+        ("return q * float('nan')", "it made a NaN"),
+        ("return ours(q, k, v, *args, **kwargs) * float('inf')", "it made a NaN"),
+    ],
+)
+def test_a_failing_override_falls_back_and_its_node_is_named(described, body, trouble):
+    plain = described.run(graphs.wan(sampler=sampler(seed=1)))["out"]["seen"][0]
+    assert described.run(overridden(body))["out"]["seen"][0]["digest"] == plain["digest"]
+    summary = only(described, "override-failed")["summary"]
+    assert summary.startswith(f"The attention that TestScript #patch sets failed, as {trouble}")
+
+
+def test_with_triton_an_overrides_nan_is_mended_without_waiting(described):
+    start(described, "pack.module('kernels.backends.triton_exact').Triton()")
+    graph = overridden("return q * float('nan')") | {"model": ("TestWan", {"dtype": "float16"})}
+    assert described.run(graph)["out"]["seen"][0]["finite"]
+    assert "it made a NaN" in only(described, "override-failed")["summary"]
+    assert {call["backend"] for call in described.report()["calls"]} == {"comfy"}
+
+
+def test_an_override_may_change_the_picture(described):
+    plain = described.run(graphs.wan(sampler=sampler(seed=1)))["out"]["seen"][0]
+    assert described.run(overridden("return q"))["out"]["seen"][0]["digest"] != plain["digest"]
+    assert described.report()["verdict"]["summary"] == "All clear."
+
+
+def test_a_selector_under_cores_node_says_that_it_lost(described):
+    core = ("ModelAttentionBackend", {"model": link("model"), "attention": "pytorch attention"})
+    described.run(graphs.wan(core=core, pick=select(link("core"), "sage"), sampler=sampler("pick")))
+    assert "ModelAttentionBackend #core overrides" in only(described, "selector-lost")["summary"]
+    calls = described.report()["calls"]
+    assert {(call["requested"], call["lost"]) for call in calls} == {("comfy", "selector pick")}
+
+
+@pytest.mark.parametrize(
+    ("code", "cause", "fix"),
+    [
+        ("import flash_attn", "needs flash-attn", "provide_flash_attn"),
+        ("raise ImportError('FlashAttention2 has been toggled on')", "flash-attn", "Choose sdpa"),
+        ("assert 0, 'SM89 kernel is not available'", "no kernel for this GPU", "sdpa"),
+        ("import triton; triton.compile(None)", "Triton could not", "findings on Triton"),
+        ("import sageattention as s; s.sageattn(1, 2, 3)", "its attention library failed", "sdpa"),
+        (
+            "x = torch.ones(1, 2, 8, 8); F.scaled_dot_product_attention(x, x[..., :4], x)",
+            "an attention call that cannot run",
+            "belong together",
+        ),
+    ],
+)
+def test_a_failed_node_gets_its_pack_cause_and_fix(described, code, cause, fix):
+    with pytest.raises(PromptFailed):
+        described.run({"node": script(code), "out": graphs.inspect("node")})
+    finding = only(described, "node-failed")
+    assert finding["summary"].startswith("TestScript #node failed in comfy_nodes: ")
+    assert finding["severity"] == "error" and cause in finding["summary"] and fix in finding["fix"]
+
+
+def test_the_fix_names_the_option_that_chose_flash_attn(described):
+    loader = ("TestText", {"text": "", "attention_mode": "flash_attn_2"})
+    graph = {"load": loader, "node": script("import flash_attn", value=link("load"))}
+    with pytest.raises(PromptFailed):
+        described.run(graph | {"out": graphs.inspect("node")})
+    assert only(described, "node-failed")["fix"].startswith("Set attention_mode on TestText #load")
+
+
+def test_another_failure_is_not_blamed_on_attention_and_a_good_run_clears_it(described):
+    with pytest.raises(PromptFailed):
+        described.run({"node": script("open('/no such file')"), "out": graphs.inspect("node")})
+    assert only(described, "node-failed")["severity"] == "info"
+    described.run(graphs.wan())
+    assert described.report()["verdict"]["summary"] == "All clear."
+
+
+def test_a_selector_that_stops_the_run_is_a_problem(described):
+    graph = graphs.wan(pick=select(link("model"), "flash", "error"), sampler=sampler("pick"))
+    with pytest.raises(PromptFailed):
+        described.run(graph)
+    assert only(described, "node-failed")["summary"].startswith("A selector stopped KSampler")
+
+
+def test_the_node_that_first_made_a_nan_is_named_also_when_it_is_cached(described):
+    graph = graphs.wan(spoil=script(SPOIL, value=link("latent")), sampler=sampler(latent="spoil"))
+    described.run(graph)
+    summary = only(described, "non-finite-output")["summary"]
+    assert summary.startswith("TestScript #spoil was the first to make a latent with NaN")
+    assert summary.endswith("not the cause: the router saw none in that node.")
+    described.run(graph | {"sampler": sampler(latent="spoil")})
+    assert "NaN or infinity by TestScript #spoil" in only(described, "non-finite-output")["summary"]
+
+
+def test_one_black_frame_of_a_long_video_is_found(described):
+    code = "result = torch.zeros(40, 256, 256, 3); result[33] = float('nan')"
+    described.run({"video": script(code), "out": graphs.inspect("video")})
+    assert "first to make an image" in only(described, "non-finite-output")["summary"]
+
+
+def test_whether_attention_made_the_nan(described):
+    def cause(**nodes):
+        model = ("TestWan", {"dead_channel": True})
+        described.run(graphs.wan(pick=select(link("model"), "sage")) | {"model": model, **nodes})
+        return only(described, "non-finite-output")["summary"].partition("noise. ")[2]
+
+    text = script("result = [[value[0][0] * float('nan'), value[0][1]]]", value=link("good"))
+    spoilt = {"good": ("TestConditioning", {}), "text": text}
+    assert cause(**spoilt, sampler=sampler("pick")).endswith("its inputs already held NaN.")
+    assert cause(**spoilt).endswith("not the cause: each call was exact, or was checked.")
+    start(described, "faulty.DividesByChannelPeak()", guards=False)
+    assert cause(sampler=sampler("pick")) == (
+        "Attention may be the cause: nothing checked sage, with the guards off."
+    )
+
+
+def test_a_nan_from_a_call_that_passed_through_is_traced_to_it(described):
+    code = """
+from support import libraries
+with libraries.standing_in():
+    import sageattention
+    sageattention.core.FAULT.append("nan")
+    x = torch.ones(1, 2, 8, 64).half()
+    result = {"samples": sageattention.sageattn(x, x, x, return_lse=True)[0]}
+"""
+    described.run({"node": script(code), "out": graphs.inspect("node")})
+    assert "the likely cause: sageattn, called" in only(described, "non-finite-output")["summary"]
+
+
+def test_a_model_whose_attention_never_reaches_the_router_is_named(described):
+    code = "result = value.clone(); result.set_model_unet_function_wrapper(lambda _, a: a['input'])"
+    described.run(graphs.wan(own=script(code, value=link("model")), sampler=sampler("own")))
+    assert "KSampler #sampler sampled a model whose" in only(described, "unseen")["summary"]

@@ -1,0 +1,272 @@
+"""Packs that call SageAttention or flash-attn themselves. Real Sage is in gpu/test_direct.py."""
+
+import functools
+import importlib
+import inspect
+import sys
+
+import pytest
+import torch
+from support import by_hand, calls, libraries, pack
+from support.by_hand import error, offsets, randn
+
+public = pack.load()
+Q, K, V = randn(3, 2, 40, 4, 64)  # each is (batch, tokens, heads, head_dim)
+EXACT = by_hand.batched(Q, K, V)
+
+
+@pytest.fixture(autouse=True)
+def stand_ins():
+    with libraries.standing_in():
+        yield
+
+
+@pytest.fixture
+def sage():
+    libraries.start()
+    return importlib.import_module("sageattention")
+
+
+@pytest.fixture
+def flash():
+    libraries.start()
+    return importlib.import_module("flash_attn")
+
+
+def seen(*keys):
+    return [tuple(row[key] for key in keys) for row in calls.rows()]
+
+
+def is_sages(out, exact=EXACT):
+    return 0.008 < error(out, exact) < 0.012
+
+
+def test_every_way_of_holding_the_function_is_routed_and_restored():
+    from sageattention import sageattn as early
+
+    def in_a_closure(function=early):
+        return lambda *inputs: function(*inputs, "NHD")
+
+    @torch.library.custom_op("tests::sage", mutates_args=())
+    def operator(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        return early(q, k, v, attn_mask=None, dropout_p=0.0, tensor_layout="NHD")
+
+    holders = [in_a_closure(), functools.partial(early, tensor_layout="NHD"), operator]
+    code, signature, finders = early.__code__, inspect.signature(early), list(sys.meta_path)
+    libraries.start()
+    assert inspect.signature(early) == signature
+    assert all(is_sages(holder(Q, K, V)) for holder in holders)
+    assert seen("function", "pack", "requested", "backend", "decided_by", "count") == [
+        ("sageattn", "test_libraries", "sage", "sage", "sageattn in test_libraries", 3)
+    ]
+    public.uninstall()
+    assert early.__code__ is code and not vars(early) and sys.meta_path == finders
+    assert is_sages(holders[0](Q, K, V)) and calls.counts() == {"sage": 3}
+
+
+@pytest.mark.parametrize("fault", ["nan", RuntimeError("SM89 kernel is not available")], ids=str)
+@pytest.mark.parametrize("kind", ["dense", "varlen"])
+def test_a_failing_sage_is_replaced_and_demoted(sage, fault, kind):
+    sage.core.FAULT.append(fault)
+    cuts = offsets(40, 40)
+    for _ in range(2):
+        if kind == "dense":
+            out = sage.sageattn(Q, K, V, "NHD")
+        else:
+            inputs = (x.flatten(0, 1) for x in (Q, K, V))
+            out = sage.sageattn_varlen(*inputs, cuts, cuts, 40, 40).view(Q.shape)
+        assert error(out, EXACT) < 0.002 or calls.counts().get("sage_fp16_cuda")
+    assert "sage" not in calls.counts() and calls.demotions()[0].backend == "sage"
+
+
+def test_a_selector_outranks_the_library_and_comfy_leaves_it(sage):
+    with public.use("sdpa", "error"):
+        assert error(sage.sageattn(Q, K, V, "NHD"), EXACT) < 0.002
+    assert sage.core.RAN == []
+    calls.configure(backend="sdpa", precision="exact")
+    with public.use("comfy"):
+        assert is_sages(sage.sageattn(Q, K, V, "NHD"))
+    assert seen("backend", "decided_by") == [
+        ("sdpa", "use()"),
+        ("sage", "sageattn in test_libraries"),
+    ]
+
+
+@pytest.mark.parametrize("backend", ["sage", "sdpa"])
+@pytest.mark.parametrize("layout", ["HND", "NHD"])
+def test_the_result_has_the_librarys_layout_and_dtype(sage, backend, layout):
+    inputs = [x if layout == "NHD" else x.transpose(1, 2) for x in (Q, K[:, :, :2], V[:, :, :2])]
+    with public.use(backend), torch.autocast("cpu", torch.bfloat16):
+        out = sage.sageattn(*inputs, layout, True, 0.1)
+    exact = by_hand.batched(Q, K[:, :, :2], V[:, :, :2], causal=True, scale=0.1)
+    assert out.is_contiguous() and out.dtype == Q.dtype and calls.counts() == {backend: 1}
+    assert error(out if layout == "NHD" else out.transpose(1, 2), exact) < 0.012
+
+
+@pytest.mark.parametrize(("dtype", "head_dim"), [(torch.float32, 64), (torch.float16, 512)])
+def test_a_call_that_would_crash_sage_runs_exactly(sage, dtype, head_dim):
+    q = randn(1, 9, 2, head_dim, dtype=dtype)
+    assert error(sage.sageattn(q, q, q, "NHD"), by_hand.batched(q, q, q)) < 0.002
+    assert calls.counts() == {"sdpa": 1} and not calls.demotions()
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("shape", [(1, 1, 1, 40), (40, 40)], ids=["keys", "dense"])
+def test_a_mask_that_sage_would_drop_is_honoured(sage, shape, causal):
+    mask = randn(*shape) > -0.5
+    mask[..., 0] = True
+    out = sage.sageattn(Q, K, V, "NHD", causal, attn_mask=mask)
+    assert error(out, by_hand.batched(Q, K, V, causal=causal, mask=mask.view(-1, 40))) < 0.012
+    assert calls.counts() == {"sage" if len(shape) == 4 and not causal else "sdpa": 1}
+
+
+def test_a_mask_that_fits_nothing_is_ignored_as_before_and_reported(sage):
+    assert is_sages(sage.sageattn(Q, K, V, "NHD", attn_mask=torch.ones(7, 7, dtype=torch.bool)))
+    assert seen("backend", "guarded") == [("sage", False)]
+
+
+def test_a_variant_runs_with_its_callers_options(sage):
+    sage.sageattn_qk_int8_pv_fp8_cuda(Q, K, V, "NHD", qk_quant_gran="per_warp")
+    sage.sageattn_qk_int8_pv_fp16_cuda(Q, K, V, tensor_layout="NHD", pv_accum_dtype="fp16")
+    assert sage.core.RAN == [
+        ("fp8", {"grain": "per_warp", "sums": "fp32+fp16"}),
+        ("fp16", {"sums": "fp16"}),
+    ]
+    assert calls.counts() == {"sage_fp8": 1, "sage_fp16_cuda": 1} and not calls.notes()
+
+
+def test_a_variant_for_another_gpu_is_not_run():
+    libraries.start(arch=86)
+    from sageattention import core
+
+    assert error(core.sageattn_qk_int8_pv_fp8_cuda(Q, K, V, "NHD"), EXACT) < 0.002
+    assert core.RAN == [] and "older than sm89" in calls.rows()[0]["reasons"][0]
+
+
+def test_sage_3_keeps_its_option_and_no_longer_alters_k():
+    libraries.start(arch=120)
+    import sageattn3
+
+    q, k, v = (x.transpose(1, 2).clone() for x in (Q, K + 1, V))
+    out = sageattn3.sageattn3_blackwell(q, k, v, per_block_mean=False)
+    assert error(out.transpose(1, 2), EXACT) < 0.005 and torch.equal(k.transpose(1, 2), K + 1)
+    assert sageattn3.RAN == [False] and calls.counts() == {"sage3": 1}
+
+
+def test_one_token_decoding_is_not_worth_a_guarded_sage(sage):
+    sage.sageattn(Q[:, :1], K, V, "NHD")
+    calls.configure(never_slower=False)
+    sage.sageattn(Q[:, :1], K, V, "NHD")
+    assert calls.counts() == {"sdpa": 1, "sage": 1}
+
+
+def test_sage_varlen_leaves_no_row_unwritten(sage):
+    q, k, v = (x.flatten(0, 1) for x in (Q, K, V))
+    cu_q, cu_k = offsets(30, 0, 20), offsets(10, 5, 65)
+    out = sage.sageattn_varlen(q, k, v, cu_q, cu_k, 30, 65, False, 0.1)
+    assert is_sages(out, by_hand.varlen(q, k, v, cu_q, cu_k, scale=0.1))
+    assert seen("backend", "mask", "batch", "kv_len") == [("sage", "varlen", 3, 65)]
+
+
+@pytest.mark.parametrize("backend", ["flash", "sdpa"])
+@pytest.mark.parametrize("lengths", [(40, 40), (7, 40), (40, 7), (1, 40)], ids=str)
+def test_flashs_causal_mask_ends_at_the_bottom_right(flash, backend, lengths):
+    q, k, v = Q[:, : lengths[0]], K[:, : lengths[1]], V[:, : lengths[1]]
+    with public.use(backend, "error"):
+        out = flash.flash_attn_func(q, k, v, 0.0, 0.2, True, window_size=[-1, -1])
+    assert error(out, by_hand.batched(q, k, v, causal=True, from_end=True, scale=0.2)) < 0.002
+    assert calls.counts() == {backend: 1} and len(flash.RAN) == (backend == "flash")
+
+
+def test_flashs_packed_and_varlen_functions(flash):
+    assert error(flash.flash_attn_qkvpacked_func(torch.stack((Q, K, V), 2)), EXACT) < 0.002
+    given = dict(zip("qkv", (x.flatten(0, 1) for x in (Q, K, V)), strict=True))
+    cuts = {"cu_seqlens_q": offsets(30, 50), "cu_seqlens_k": offsets(60, 20)}
+    out = flash.flash_attn_varlen_func(
+        **given, **cuts, max_seqlen_q=50, max_seqlen_k=60, causal=True, deterministic=True
+    )
+    exact = by_hand.varlen(*given.values(), *cuts.values(), causal=True, from_end=True)
+    assert error(out, exact) < 0.002 and calls.counts() == {"flash": 2}
+
+
+def test_what_the_router_cannot_honour_passes_through_and_is_not_all_clear(sage):
+    import flash_attn
+
+    cuts, flat = offsets(80), Q.flatten(0, 1)
+    with public.use("sdpa"):
+        assert sage.sageattn(Q, K, V, "NHD", return_lse=True)[1] == "lse"
+    windowed = flash_attn.flash_attn_func(Q, K, V, window_size=(3, 3))
+    flash_attn.flash_attn_varlen_func(flat, K, V, cuts, cuts, 80, 80, block_table=cuts)
+    flash_attn.flash_attn_with_kvcache(Q, K, V)
+    flash_attn.flash_attn_func(Q, K, V, dropout_p=0.1)
+    assert flash_attn.flash_attn_func(Q.clone().requires_grad_(), K, V).requires_grad
+    assert error(windowed, by_hand.batched(Q, K, V, window=(3, 3))) < 0.002
+    assert [(row["guarded"], row["reasons"][0].split()[-1]) for row in calls.rows()] == [
+        (False, word)
+        for word in ("return_lse", "window_size", "block_table", "keys", "dropout_p", "gradients")
+    ]
+    found = [finding["id"].split(":")[0] for finding in calls.live_report()["findings"]]
+    assert found.count("unseen") == 4 and "selector-lost" in found
+    with public.use("sdpa", "error"), pytest.raises(public.UnsupportedAttention, match="lse"):
+        sage.sageattn(Q, K, V, "NHD", return_lse=True)
+
+
+def test_on_another_vendors_gpu_the_library_runs_as_before():
+    libraries.described.start(kind="rocm")
+    import sageattention
+
+    assert is_sages(sageattention.sageattn(Q, K, V, "NHD"))
+    assert seen("backend", "guarded") == [("sage", False)]
+
+
+def test_private_kernels_are_named_but_not_when_sage_itself_uses_them(sage):
+    sage.sageattn(Q, K, V, "NHD")
+    assert calls.live_report()["findings"] == []
+    sage.core.per_thread_int8_triton(Q, K)
+    (finding,) = calls.live_report()["findings"]
+    assert finding["severity"] == "warning"
+    assert "test_libraries ran SageAttention's private kernels" in finding["summary"]
+
+
+def test_a_function_that_cannot_be_redirected_is_named(sage):
+    sage.sageattn = functools.partial(sage.core.sageattn)
+    public.install()
+    assert [note.id for note in calls.notes()] == ["unseen:sageattention.sageattn"]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "text"),
+    [
+        ((Q, K[:, :, :3], V[:, :, :3]), "4 heads, which is no multiple of k's 3"),
+        ((Q, K, V[:, :9]), "does not match"),
+        ((Q, K[:1], V[:1]), "batch is 2 in q, but 1 in k"),
+        ((Q, K[..., :8], V), "head_dim is 64 in q, but 8 in k"),
+        ((Q, K.float(), V), "need one floating-point dtype"),
+    ],
+)
+def test_bad_input_gets_a_clear_error_and_reaches_no_kernel(sage, inputs, text):
+    with pytest.raises(ValueError, match=text):
+        sage.sageattn(*inputs, "NHD")
+    assert sage.core.RAN == []
+
+
+def test_arguments_that_do_not_fit_get_the_librarys_own_error(flash):
+    for arguments in ({"q": Q}, {"q": Q, "k": K, "v": V, "scale": 1.0}):
+        with pytest.raises(TypeError, match="flash_attn_func"):
+            flash.flash_attn_func(**arguments)
+
+
+def test_in_a_compiled_graph_the_call_is_still_guarded_and_governed(sage):
+    attend, cuts = sage.sageattn_qk_int8_pv_fp8_cuda, offsets(80)
+
+    def model(q, k, v):
+        dense = attend(q, k, v, tensor_layout="NHD", pv_accum_dtype="fp32")
+        packed = (x.flatten(0, 1) for x in (q, k, v))
+        return dense, sage.sageattn_varlen(*packed, cuts, cuts, 80, 80)
+
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    assert is_sages(compiled(Q, K, V)[0]) and sage.core.RAN[0][1]["sums"] == "fp32"
+    with public.use("sdpa"):
+        assert error(compiled(Q, K, V)[0], EXACT) < 0.002
+    sage.core.FAULT.append("nan")
+    assert all(out.isfinite().all() for out in compiled(Q, K, V))

@@ -1,0 +1,199 @@
+"""provide_flash_attn. This file counts as a pack, since pip did not install it."""
+
+import builtins
+import importlib
+import importlib.metadata
+import importlib.util
+import json
+import subprocess
+import sys
+import types
+
+import pytest
+import torch
+from support import by_hand, calls, libraries, pack
+from support.by_hand import error, offsets, randn
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+Q, K, V = randn(3, 2, 40, 4, 32, device=DEVICE)
+pytestmark = pytest.mark.skipif(
+    bool(importlib.util.find_spec("flash_attn")), reason="a real flash-attn is installed"
+)
+
+
+@pytest.fixture
+def provided():
+    calls.configure(provide_flash_attn=True)
+    pack.load().install()
+
+
+def test_it_is_off_by_default_and_goes_with_uninstall(public):
+    before = builtins.__import__, importlib.import_module
+    with pytest.raises(ImportError):
+        import flash_attn
+    calls.configure(provide_flash_attn=True)
+    public.install()
+    import flash_attn.bert_padding
+    import flash_attn_2_cuda  # noqa: F401
+
+    assert flash_attn.bert_padding is importlib.import_module("flash_attn.bert_padding")
+    assert importlib.util.find_spec("flash_attn") and "flash_attn" not in sys.modules
+    assert importlib.metadata.version("flash-attn") == flash_attn.__version__
+    with pytest.raises(ImportError, match="stand-in for flash_attn lacks it"):
+        import flash_attn.ops
+    public.uninstall()
+    assert (builtins.__import__, importlib.import_module) == before
+    assert importlib.util.find_spec("flash_attn") is None
+
+
+def test_a_working_install_wins(provided):
+    with libraries.standing_in():
+        import flash_attn
+
+        assert flash_attn.RAN == []
+
+
+def test_a_broken_install_and_a_planted_stub_do_not(provided, tmp_path, monkeypatch):
+    (tmp_path / "flash_attn").mkdir()
+    (tmp_path / "flash_attn/__init__.py").write_text("raise ImportError('DLL load failed')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "flash_attn", types.ModuleType("flash_attn"))
+    from flash_attn import flash_attn_func
+
+    assert error(flash_attn_func(Q, K, V), by_hand.batched(Q, K, V)) < 2e-3
+
+
+OPTIONS = {
+    "plain": ({}, {}),
+    "causal": ({"causal": True, "softmax_scale": 0.1}, {"causal": True, "scale": 0.1}),
+    "window": ({"window_size": (5, 2)}, {"window": (5, 2)}),
+    "causal window": ({"window_size": (5, 5), "causal": True}, {"window": (5, 5), "causal": True}),
+    "softcap": ({"softcap": 1.5}, {"softcap": 1.5}),
+    "alibi": ({"alibi_slopes": (slopes := torch.rand(4, device=DEVICE))}, {"slopes": slopes}),
+}
+
+
+@pytest.mark.parametrize(("given", "meant"), OPTIONS.values(), ids=OPTIONS)
+def test_the_six_functions(provided, given, meant, monkeypatch):
+    import flash_attn as fa
+
+    monkeypatch.setattr(pack.module("kernels.provided.by_definition"), "SCORES_AT_ONCE", 1)
+    meant = {**meant, "from_end": True}
+    few, kv, qkv = Q[:, :9], torch.stack((K, V), 2)[:, :, :, :2], torch.stack((Q, K, V), 2)
+    q, flat, cu_q, cu_k = Q.flatten(0, 1), kv.flatten(0, 1), offsets(50, 30), offsets(20, 60)
+    grouped = by_hand.varlen(q, *flat.unbind(1), cu_q, cu_k, **meant)
+    pairs = [
+        (
+            fa.flash_attn_func(Q, *kv[:, :9].unbind(2), **given),
+            by_hand.batched(Q, *kv[:, :9].unbind(2), **meant),
+        ),
+        (
+            fa.flash_attn_kvpacked_func(few, kv, **given),
+            by_hand.batched(few, *kv.unbind(2), **meant),
+        ),
+        (fa.flash_attn_qkvpacked_func(qkv, **given), by_hand.batched(Q, K, V, **meant)),
+        (fa.flash_attn_varlen_func(q, *flat.unbind(1), cu_q, cu_k, 50, 60, **given), grouped),
+        (fa.flash_attn_varlen_kvpacked_func(q, flat, cu_q, cu_k, 50, 60, **given), grouped),
+        (
+            fa.flash_attn_varlen_qkvpacked_func(qkv.flatten(0, 1), cu_q, 50, **given),
+            by_hand.varlen(*qkv.flatten(0, 1).unbind(1), cu_q, cu_q, **meant),
+        ),
+    ]
+    assert max(error(*pair) for pair in pairs) < 2e-3
+    assert calls.counts() == {"sdpa": 6} and len({row["function"] for row in calls.rows()}) == 6
+
+
+def test_what_it_cannot_do_says_so(provided):
+    import flash_attn
+
+    with pytest.raises(NotImplementedError, match="no return_attn_probs"):
+        flash_attn.flash_attn_func(Q, K, V, return_attn_probs=True)
+    with pytest.raises(NotImplementedError, match="no flash_attn_with_kvcache"):
+        flash_attn.flash_attn_with_kvcache(Q, K, V)
+
+
+def test_padding_helpers(provided):
+    from flash_attn import bert_padding as padding
+
+    states, mask = torch.arange(8.0).view(2, 4, 1), torch.tensor([[1, 1, 0, 0], [0, 1, 1, 1]])
+    tokens, indices, cuts, longest, used = padding.unpad_input(states, mask)
+    assert tokens[:, 0].tolist() == indices.tolist() == [0, 1, 5, 6, 7]
+    assert (cuts.tolist(), cuts.dtype, longest, used.tolist()) == (
+        [0, 2, 5],
+        torch.int32,
+        3,
+        [2, 3],
+    )
+    assert torch.equal(padding.pad_input(tokens, indices, 2, 4), states * mask[..., None])
+    assert torch.equal(padding.index_first_axis(states.flatten(0, 1), indices), tokens)
+    lengths = torch.tensor([[1, 2, 0, 0], [4, 0, 0, 0]])
+    _, indices, cuts, longest = padding.unpad_input_for_concatenated_sequences(states, lengths)
+    assert (indices.tolist(), cuts.tolist(), longest) == ([0, 1, 2, 4, 5, 6, 7], [0, 1, 3, 7], 4)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rotary_turns_each_pair_by_its_angle(provided, interleaved):
+    from flash_attn.layers.rotary import apply_rotary_emb
+
+    x, angles = randn(2, 5, 3, 10, dtype=torch.float32), randn(7, 4, dtype=torch.float32)
+    out = apply_rotary_emb(x, angles.cos(), angles.sin(), interleaved, seqlen_offsets=2)
+    parts = (slice(0, 8, 2), slice(1, 8, 2)) if interleaved else (slice(0, 4), slice(4, 8))
+    before, after = (torch.complex(*(each[..., part] for part in parts)) for each in (x, out))
+    torch.testing.assert_close(after, before * torch.exp(1j * angles[2:, None]))
+    packed = apply_rotary_emb(
+        x.flatten(0, 1), angles.cos(), angles.sin(), interleaved, False, 2, offsets(5, 5)
+    )
+    assert torch.equal(packed, out.flatten(0, 1)) and torch.equal(out[..., 8:], x[..., 8:])
+
+
+BESIDE_LIBRARIES = """
+import json, os, sys, torch
+from support import calls, pack
+calls.configure(provide_flash_attn=True)
+pack.load().install()
+import flash_attn
+import diffusers.models.attention_dispatch as dispatch, diffusers.utils, transformers
+from transformers.utils import is_flash_attn_2_available
+device = "cuda" if torch.cuda.is_available() else "cpu"
+sizes = dict(hidden_size=64, intermediate_size=64, num_attention_heads=4, num_key_value_heads=2)
+ids = torch.randint(5, 50, (2, 12), generator=torch.Generator().manual_seed(0)).to(device)
+mask = (torch.arange(12) >= torch.tensor([[0], [4]])).long().to(device)
+def logits(**asked):
+    torch.manual_seed(0)
+    config = transformers.Qwen2Config(vocab_size=50, num_hidden_layers=1, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config, **asked).half().to(device).eval()
+    text = model.generate(
+        ids, attention_mask=mask, max_new_tokens=2, min_new_tokens=2, do_sample=False,
+        output_logits=True, return_dict_in_generate=True, pad_token_id=0,
+    )
+    return model.config._attn_implementation, torch.stack(text.logits)
+(usual, exact), (asked, ours) = logits(), logits(attn_implementation="flash_attention_2")
+print(json.dumps({
+    "pack": is_flash_attn_2_available(),
+    "libraries": [
+        transformers.utils.is_flash_attn_2_available(),
+        diffusers.utils.is_flash_attn_available(),
+        dispatch.flash_attn_func is not None,
+        "flash_attn" in sys.modules,
+    ],
+    "implementations": [usual, asked],
+    "error": float((ours - exact).norm() / exact.norm()),
+    "functions": sorted({str(row["function"]) for row in calls.rows()}),
+}))
+"""
+
+
+@pytest.mark.slow
+def test_libraries_find_none_and_yet_transformers_runs_on_it_when_asked():
+    pytest.importorskip("diffusers")
+    ran = subprocess.run(
+        [sys.executable, "-c", BESIDE_LIBRARIES], cwd=pack.ROOT / "tests", capture_output=True
+    )
+    assert ran.returncode == 0, ran.stderr.decode()
+    found = json.loads(ran.stdout.splitlines()[-1])
+    assert found.pop("error") < 5e-3 and found == {
+        "pack": True,
+        "libraries": [False] * 4,
+        "implementations": ["sdpa", "flash_attention_2"],
+        "functions": ["None", "flash_attn_varlen_func"],
+    }
