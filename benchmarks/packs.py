@@ -18,6 +18,7 @@ from installs import INSTALLS, api, router_for, set_platform
 ON_GPU = DEVICE.type == "cuda"  # the CPU only rehearses
 HEADS, HEAD_DIM, TEXT_TOKENS = 20 if ON_GPU else 1, 128, 58
 PATCHES = (68, 120) if ON_GPU else (8, 8)  # of a 1920x1080 frame
+LAYERS = 8
 ROUTED = ("as Windows, no Sage", "as Windows, no Sage or Triton")
 segments, unrouted = pack.module("kernels.segments"), pack.module("kernels.unrouted").unrouted
 VARLEN = pack.module("runtime.calls.scope").VARLEN
@@ -42,10 +43,23 @@ def _on(windows: bool, run: Callable[..., Any], *arguments: Any) -> Any:
     return run(*arguments)
 
 
+class _Layers(torch.nn.Module):
+    """As in a model, where a layer's check is not read until its next step."""
+
+    def __init__(self, run: Callable[[], Any]) -> None:
+        super().__init__()
+        self.run = run
+
+    def forward(self) -> None:
+        for _ in range(LAYERS):
+            self.run()
+
+
 def _rows(case: str, runs: Runs, error_of: Callable[[Any], float]) -> list[tuple[str, ...]]:
     """Speeds are against the first."""
     errors = {name: error_of(run()) for name, run in runs.items()}
-    times = race(runs)
+    layers = {name: _Layers(run) for name, run in runs.items()}
+    times = {name: ms / LAYERS for name, ms in race(layers).items()}
     first = next(iter(times.values()))
     return [
         (case, name, f"{ms:.3f}", f"{first / ms:.2f}", f"{errors[name]:.1e}")

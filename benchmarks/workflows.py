@@ -73,8 +73,12 @@ def _step_seconds(comfy: Any, graph: Any) -> float:
 
 
 def _overridden(graph: Any) -> Any:
-    """With core's Model Attention Backend, whose results the router checks."""
-    core = ("ModelAttentionBackend", {"model": ["model", 0], "attention": "pytorch attention"})
+    """With ComfyUI's Sage function as the model's override, much as KJNodes' patch sets it."""
+    code = "result = value.clone()\nsage = comfy.ldm.modules.attention.attention_sage\n"
+    core = (
+        "TestScript",
+        {"code": f"{code}result.set_model_optimized_attention(sage)", "value": ["model", 0]},
+    )
     return graph | {"core": core, "sampler": graphs.sampler("core", steps=8)}
 
 
@@ -139,9 +143,9 @@ def main() -> None:
             "wan": (STEP_SET_UPS, lambda: _step_seconds(comfy, wan(4)), arguments.rounds),
             "flux": (STEP_SET_UPS, lambda: _step_seconds(comfy, flux(8)), arguments.rounds),
             "override": (
-                {name: _switch(name) for name in (*STOCKS, *INSTALLS) if "Windows" in name},
+                {name: _switch(name) for name in ("stock, as Windows", "as Windows, Sage")},
                 lambda: _step_seconds(comfy, _overridden(flux(8))),
-                arguments.rounds,
+                arguments.rounds * 2,
             ),
             "token": (TOKEN_SET_UPS, lambda: _token_seconds(comfy), arguments.rounds * 8),
         }

@@ -19,6 +19,7 @@ HEADER = (
     "Mask",
     "Causal",
     "GQA",
+    "Varlen",
     "Run on",
 )
 
@@ -35,6 +36,7 @@ def row(kernel: Any) -> list[str]:
         "yes" if support.masks else "no",
         "yes" if support.causal_unequal else "equal lengths" if support.causal else "no",
         "yes" if support.gqa else "no",
+        "yes" if support.varlen_up_to else "no",
         kernel.run_on or "no real hardware",
     ]
 

@@ -362,7 +362,7 @@ def test_never_slower_leaves_alone_what_it_cannot_time(machine):
     assert pc.router.plan_for(Call(q, q, q, dropout_p=0.1), VAE).route.backend == "sdpa"
     amd = described.start(pc.router.kernels.values(), kind="rocm")
     assert amd.plan_for(
-        Call(q, q, q), Origin(hosted=True, host_runs="xformers", compiled=True)
+        Call(q, q, q), Origin(hosted=True, host_runs="xformers", routed_only=True)
     ).route.reasons == ("device rocm is not an NVIDIA GPU",)
     assert pc.raced == []
 

@@ -387,3 +387,25 @@ def test_flags_wait_for_the_gpu_only_when_asked_and_never_in_a_capture(
     assert seen == [0] * waits and table.find("owner") is not None
     table.lease("another", 0, print, in_graph=False)
     assert len(seen) == waits
+
+
+def test_no_failure_is_saved_unless_the_user_asked(enlist, home):
+    enlist(faulty.Unwritten())
+    calls.run(calls.make())
+    assert calls.demotions() and not (home / "captures").exists()
+
+
+def test_a_layer_demoted_under_fallback_does_not_stop_the_run(enlist, public):
+    enlist(faulty.Unwritten())
+    layer = type("Layer", (torch.nn.Module,), {"forward": lambda _, call: calls.run(call)})()
+    with public.use("sage"):
+        outputs = [layer(calls.make()) for _ in range(2)]
+    assert torch.equal(outputs[1], exact(calls.make())) and calls.demotions()[0].layers
+
+
+def test_a_safer_kernel_that_is_not_installed_is_not_offered(enlist):
+    absent = faulty.Timed("triton", packages=("no_such_package",))
+    enlist(faulty.Timed(safer="triton", spoil=lambda out, *_: out * 2), absent)
+    for _ in range(2):
+        calls.run(calls.make())
+    assert not any("triton" in reason for row in calls.rows() for reason in row["reasons"])

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 import pytest
 import torch
 from attention_router.kernels.backends import sage
-from attention_router.kernels.contract import Traits
+from attention_router.kernels.contract import Kernel, Traits
 from attention_router.kernels.registry import ADAPTERS, all_kernels
 from attention_router.kernels.signature import Device, Signature
 from attention_router.runtime.calls.scope import DIRECT, NESTED, WRAPPED, Choice, Origin
@@ -275,7 +275,7 @@ def test_the_policy_asks_for_what_it_lacks_and_only_where_that_could_matter():
         (WRAPPED, HOSTED, CALL, "comfy"),
         ("comfy", HOSTED, CALL, "comfy"),
         ("comfy", DIRECT, CALL, "sdpa"),
-        ("comfy", Origin(hosted=True, compiled=True), CALL, "sdpa"),
+        ("comfy", Origin(hosted=True, routed_only=True), CALL, "sdpa"),
         ("sdpa", HOSTED, CALL, "sdpa"),
         (None, HOSTED, ON_AMD, "comfy"),
         ("fastest", HOSTED, ON_AMD, "comfy"),
@@ -341,7 +341,7 @@ REFUSED, UNMASKED = Standing(refusals=("no",), takes_masks=False), "sage unmaske
             ("launch flag --quad", True),
         ),
         (Origin(hosted=True, host_exact=True), Host(), Settings("sage"), ("setting", True)),
-        (Origin(hosted=True, model_choice="an override"), Host(), Settings(), ("model", True)),
+        (Origin(hosted=True, model_choice="an override"), Host(), Settings(), ("model", False)),
         (HOSTED, Host(), Settings("sage", "exact"), ("setting", False)),
     ],
 )
@@ -432,3 +432,11 @@ def test_the_kind_of_mask_is_part_of_the_class_of_shape():
     kinds = ({}, {"causal": True}, {"mask": "bool"}, {"mask": "additive"})
     others = (*kinds, {"device": Device("nvidia", 1)}, {"heads": 16}, {"kv_heads": 2})
     assert len({replace(CALL, **changes).shape_class for changes in others}) == len(others)
+
+
+def test_a_list_of_gpus_outranks_the_least_and_bfloat16_is_judged_on_nvidia_alone():
+    kernel = faulty.Lossy()
+    kernel.support = replace(kernel.support, min_arch=80, archs=(75,), vendors=("nvidia", "rocm"))
+    assert Kernel.device_refusals(kernel, Device("nvidia", arch=75)) == []
+    amd = replace(calls.signature(calls.make(dtype="bfloat16")), device=Device("rocm"))
+    assert kernel.refusals(amd) == []

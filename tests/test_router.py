@@ -16,7 +16,7 @@ from attention_router.runtime.calls.scope import DIRECT, INSIDE_NODE, Choice, Or
 from attention_router.runtime.routing import ledger
 from attention_router.runtime.routing import router as router_module
 from attention_router.runtime.system.locks import Lock
-from support import calls, described, faulty
+from support import calls, described, faulty, pack
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 BASE = calls.make(heads=4, kv_heads=2)
@@ -320,3 +320,40 @@ def test_any_list_of_kernels_that_a_direct_caller_narrows_is_its_own_choice(left
     with sdpa_kernel([getattr(SDPBackend, name) for name in names]):
         direct, hosted = (circumstances.circumstances_of(BASE, each) for each in (True, False))
     assert "sdpa_kernel" in direct[0] and hosted == ()
+
+
+def test_explain_follows_the_nodes_selector_and_leaves_no_trace(enlist, public):
+    enlist(faulty.Lossy(), trusted=False)
+    router = calls.router()
+    router.running = Scope("7", "KSampler", choice=Choice("sage", "selector 3"))
+    route = calls.run(calls.make(4096, heads=8), public.explain)
+    assert (route.decided_by, route.reasons[-1]) == (
+        "selector 3",
+        "it has yet to pass its self-test",
+    )
+    assert not router.running.lengths and not router.safety.verdicts.store.entries()
+
+
+def test_a_plan_that_removes_a_mask_is_not_used_where_gradients_are_needed(enlist):
+    kernel, call = enlist(faulty.Lossy()), calls.make(mask="key_padding")
+    calls.run(call)
+    assert calls.run(call.replace(q=call.q.clone().requires_grad_())).requires_grad
+    assert kernel.calls == 1
+
+
+def test_a_mask_that_does_more_than_hide_keys_is_read_only_once(enlist, monkeypatch):
+    enlist(faulty.Lossy())
+    call, unmasking = calls.make(mask="key_padding"), pack.module("runtime.routing.unmasking")
+    calls.run(call)
+    reads, read = [], unmasking.visible_keys
+    monkeypatch.setattr(unmasking, "visible_keys", lambda each: reads.append(1) or read(each))
+    graded = calls.with_bias(call, torch.rand_like(call.mask.tensor))
+    assert all(torch.equal(calls.run(graded), calls.exact(graded)) for _ in range(3))
+    assert len(reads) == 1
+
+
+def test_a_shortcut_is_not_made_from_a_call_that_autocast_changed(public):
+    with torch.autocast("cpu", torch.bfloat16):
+        for _ in range(4):
+            calls.run(calls.make(dtype="float32"))
+    assert not calls.router().shortcuts

@@ -106,8 +106,8 @@ def test_a_callers_own_kernel_choice_is_honoured(hooked):
     call = calls.make()
     with sdpa_kernel(SDPBackend.MATH):
         assert torch.equal(calls.run(call), calls.run(call, NATIVE))
-    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION), pytest.raises(RuntimeError):
-        calls.run(call)  # the CPU has no such kernel
+        in_math = calls.run(call, NATIVE)
+    assert not torch.equal(in_math, calls.run(call, NATIVE))  # so the first assertion can fail
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from ...kernels.backends import sdpa
 from ...kernels.call import NO_MASK, Bias, Call
+from ...kernels.segments import segments_of
 from ...kernels.signature import Signature
 from ..calls.reference import mask_of_rows
 
@@ -24,6 +26,18 @@ def rows_for(length: int, turn: int) -> slice:
     latest = length - 1 - (count - 1) * step
     start = latest - (turn * 37 % (latest + 1) if turn % 4 else 0)
     return slice(start, start + (count - 1) * step + 1, step)
+
+
+def _part_for(call: Call, turn: int) -> tuple[slice, slice | None]:
+    """The rows, and the keys if not all. Of segments one will do, the last on turn 0."""
+    segments = segments_of(call)
+    spans = zip(*map(pairwise, segments.known), strict=True) if segments and segments.known else ()
+    filled = [(rows, keys) for rows, keys in spans if rows[0] < rows[1] and keys[0] < keys[1]]
+    if not filled:
+        return rows_for(call.q.shape[2], turn), None
+    (first, end), keys = filled[-1 - turn % len(filled)]
+    rows = rows_for(end - first, turn)
+    return slice(first + rows.start, first + rows.stop, rows.step), slice(*keys)
 
 
 class Reading:
@@ -63,8 +77,13 @@ class SampledCheck:
         self._exact = sdpa.prepare(signature)
 
     def start(self, out: Tensor, call: Call, turn: int) -> Reading:
-        rows = rows_for(call.q.shape[2], turn)
-        bias = mask_of_rows(call, rows)
+        rows, keys = _part_for(call, turn)
+        bias = mask_of_rows(call, rows, keys)
         mask = NO_MASK if bias is None else Bias(bias)
-        exact = self._exact(call.replace(q=call.q[:, :, rows].contiguous(), mask=mask))
+        part = call.replace(q=call.q[:, :, rows].contiguous(), mask=mask)
+        if keys is not None:
+            part.k, part.v = call.k[:, :, keys], call.v[:, :, keys]
+        exact = self._exact(part)
+        if bias is not None and segments_of(call):  # torch 2.4 gives NaN for a row with no key
+            exact = exact.masked_fill(~bias.any(3, keepdim=True), 0)
         return Reading(out[:, :, rows], exact)

@@ -77,7 +77,7 @@ class Verdicts:
             return True
         return verdict.state == "unverified" and retries.has_come(self.retry_at(kernel, device))
 
-    def start(self, kernels: Iterable[Kernel], device: Device) -> None:
+    def start(self, kernels: Iterable[Kernel], device: Device) -> threading.Thread | None:
         """Tests those that are due, in this order, in the background."""
         testable = [kernel for kernel in kernels if self.is_testable(kernel, device)]
         with self._lock:
@@ -87,6 +87,8 @@ class Verdicts:
                     self._awaited[self.key(kernel, device)] = thread, threading.Event()
                     self._retries.postpone(self.key(kernel, device))
                 thread.start()
+                return thread
+        return None
 
     def wait_for(self, kernels: Iterable[Kernel], device: Device) -> None:
         """Waiting, rather than routing elsewhere meanwhile, gives the same pixels each time."""

@@ -25,7 +25,6 @@ def kernels_in_order_of_need(router: Router) -> list[Kernel]:
     if settings.backend == "fastest":
         bits = fastest.FEWEST_BITS if lossy_allowed else 16
         names += [name for name, kernel in router.kernels.items() if kernel.bits >= bits]
-    names += CALLED_BY_PACKS
     allowed = {kernel.name: kernel for kernel in router.allowed_kernels()}
     return [allowed[name] for name in dict.fromkeys(names) if name in allowed]
 
@@ -35,7 +34,7 @@ def get_ready(router: Router) -> None:
     verdicts, device = router.safety.verdicts, router.hardware.main_device()
     kernels = [k for k in kernels_in_order_of_need(router) if verdicts.is_testable(k, device)]
     verdicts.may_compile_ahead = router.ledger.current.prompt_id is None
-    verdicts.start(kernels, device)
+    child = verdicts.start(kernels, device)
     for kernel in kernels:
         verdicts.wait_quietly(kernel, device)
         verdict = verdicts.known(kernel, device)
@@ -46,3 +45,7 @@ def get_ready(router: Router) -> None:
         ):
             with suppress(Exception):  # the guard will meet it again, and report it
                 tiled().start_triton()
+    if child is not None:
+        child.join()
+    if router.ledger.current.prompt_id is None:  # a prompt needs the GPU's memory more
+        verdicts.start([k for k in router.allowed_kernels() if k.name in CALLED_BY_PACKS], device)

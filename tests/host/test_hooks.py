@@ -1,6 +1,7 @@
 """The hooks inside a real ComfyUI, alone and beside other packs."""
 
 import json
+from contextlib import nullcontext
 
 import pytest
 from support import graphs, pack
@@ -57,17 +58,23 @@ def test_route_node_and_command_give_the_same_report(comfy):
 @pytest.mark.parametrize(
     "flags", [("--cpu",), ("--cpu", "--use-pytorch-cross-attention")], ids=" ".join
 )
-def test_cpu_output_is_bit_identical_with_and_without_the_pack(checkout, tmp_path, flags):
+def test_cpu_output_is_bit_identical_with_and_without_the_pack(comfy, tmp_path, flags):
     decode = ("VAEDecode", {"samples": link("sampler"), "vae": link("vae")})
     nodes = {"sampler": sampler(seed=1), "vae": ("TestVae", {}), "decode": decode}
     graph = graphs.wan(32, 32, 1, **nodes, out=graphs.inspect("decode"))
     digests = []
     for router in (False, True):
-        with Server(checkout, tmp_path / str(router), flags, router) as comfy:
-            (seen,) = comfy.run(graph)["out"]["seen"]
+        is_running = router and len(flags) == 1
+        server = (
+            Server(comfy.checkout, tmp_path / str(router), flags, router)
+            if not is_running
+            else nullcontext(comfy)
+        )
+        with server as running:
+            (seen,) = running.run(graph)["out"]["seen"]
             digests.append(seen["digest"])
             if router:
-                deciders = {call["decided_by"] for call in comfy.report()["calls"]}
+                deciders = {call["decided_by"] for call in running.report()["calls"]}
     assert seen["finite"] and digests[0] == digests[1]
     assert deciders == {"setting" if len(flags) == 1 else f"launch flag {flags[1]}"}
 

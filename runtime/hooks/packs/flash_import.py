@@ -25,7 +25,11 @@ from ...system.settings import SettingsFile, is_switched_off
 
 PROVIDED_FLASH = f"{installed.__package__}.provided"
 PACKAGE, EXTENSION = "flash_attn", "flash_attn_2_cuda"
-_NOT_PACKS = (PROVIDED_FLASH.partition(".")[0], "comfy", "comfy_extras", "comfy_api")
+# Wherever they lie, as in an editable install.
+_NOT_PACKS = (
+    *(PROVIDED_FLASH.partition(".")[0], "comfy", "comfy_extras", "comfy_api"),
+    *("torch", "xformers", "diffusers", "transformers"),
+)
 _PROBES = ("is_flash_attn_2_available", "is_flash_attn_greater_or_equal", "is_flash_attn_available")
 
 
@@ -134,9 +138,6 @@ class FlashImports:
         name = str(getattr(context, "name", "")).lower().replace("-", "_")
         is_served = name == PACKAGE and self._serves(name, _asker(sys._getframe(1)))
         return iter([_Distribution()] if is_served else [])
-
-    def invalidate_caches(self) -> None:
-        """Part of a finder's protocol. Nothing here goes stale."""
 
 
 def current() -> FlashImports | None:

@@ -55,6 +55,7 @@ class Libraries(Hook):
     def install(self) -> None:
         self._redirections: list[Redirection] = []
         self._packages: dict[str, None] = {}
+        self._module_count = 0
         self._watch = ImportWatch(_is_wanted, self._take_over)
         self.recheck()
         self._watch.start()
@@ -76,23 +77,32 @@ class Libraries(Hook):
             yield name, partial(self._library_function, module, name)
         if kind := unseen.BY_MODULE.get(module):
             for name in kind.functions:
-                yield name, lambda each: unseen.UnseenFunction(self, kind, each.original)
+                yield name, partial(self._watcher, kind)
         if module.endswith(window_loop.MODULES):
             yield (
                 window_loop.NAME,
                 lambda each: window_loop.WindowLoop(self, each.signature, each.original),
             )
 
+    def _watcher(self, kind: unseen.Unseen, redirection: Redirection) -> Handler:
+        return unseen.UnseenFunction(self, kind, redirection.original)
+
+    def _redirect(
+        self, function: FunctionType, handler_for: Callable[[Redirection], Handler]
+    ) -> None:
+        if not is_redirected(function):
+            redirection = Redirection(function)
+            redirection.to(handler_for(redirection))
+            self._redirections.append(redirection)
+
     def _take_over(self, module: ModuleType) -> None:
         """It runs inside other people's imports, so it must not raise."""
         for name, handler_for in self._handlers(module.__name__):
             function = vars(module).get(name)
             try:
-                if type(function) is FunctionType and not is_redirected(function):
-                    redirection = Redirection(function)
-                    redirection.to(handler_for(redirection))
-                    self._redirections.append(redirection)
-                elif callable(function) and type(function) is not FunctionType:
+                if type(function) is FunctionType:
+                    self._redirect(function, handler_for)
+                elif callable(function):
                     raise TypeError(f"it is a {type(function).__name__}, not a Python function")
             except Exception as error:
                 summary = f"The router cannot see calls of {module.__name__}.{name}."
@@ -104,6 +114,10 @@ class Libraries(Hook):
         for name in _NAMES:
             if type(module := sys.modules.get(name)) is ModuleType and module.__name__ == name:
                 self._take_over(module)
+        if "sageattention" in sys.modules and self._module_count != len(sys.modules):
+            self._module_count = len(sys.modules)  # going through them all takes milliseconds
+            for function in unseen.callers_of_sages_extensions():
+                self._redirect(function, partial(self._watcher, unseen.PRIVATE_SAGE))
 
     def undo(self) -> None:
         self._watch.stop()

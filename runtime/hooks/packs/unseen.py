@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from torch.compiler import is_dynamo_compiling
@@ -11,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from ....kernels.unrouted import UNROUTED
 from ...calls.scope import CHOSEN, OVERRIDDEN
 from ...system.findings import Finding
-from ..base import Hook
+from ..base import Hook, namespaces
 from . import authors
 
 
@@ -21,15 +22,22 @@ class Unseen(NamedTuple):
     functions: tuple[str, ...]
 
 
-_QUANTISERS = ("per_thread_int8_triton", "per_warp_int8_cuda", "per_block_int8_triton")
+_QUANTISERS = (
+    "per_thread_int8_triton",
+    "per_warp_int8_cuda",
+    "per_block_int8_triton",
+    "per_channel_fp8",
+)
 _SPARGE = (
     "spas_sage_attn_meansim_cuda",
     "spas_sage2_attn_meansim_cuda",
     "block_sparse_sage2_attn_cuda",
 )
+# The kernels themselves are compiled code, but few callers quantise without these.
+PRIVATE_SAGE = Unseen("SageAttention's private kernels", True, _QUANTISERS)
+_SAGE_EXTENSIONS = frozenset(("_qattn_sm80", "_qattn_sm89", "_qattn_sm90"))
 BY_MODULE = {
-    # The kernels themselves are compiled code, but none runs without these.
-    "sageattention.core": Unseen("SageAttention's private kernels", True, _QUANTISERS),
+    "sageattention.core": PRIVATE_SAGE,
     "sageattention": Unseen("an early build of SageAttention 3", True, ("sageattn_blackwell",)),
     "sageattn": Unseen("an early build of SageAttention 3", True, ("sageattn_blackwell",)),
     "spas_sage_attn.core": Unseen("SpargeAttention", True, _SPARGE),
@@ -39,6 +47,16 @@ BY_MODULE = {
         "ComfyUI's split attention for VAEs", False, ("slice_attention",)
     ),
 }
+
+
+def callers_of_sages_extensions() -> Iterator[FunctionType]:
+    """Such as KJNodes' memory-efficient patches, which bring their own quantisers."""
+    for namespace in namespaces():
+        holds_one = any(name in namespace for name in _SAGE_EXTENSIONS)
+        if holds_one and authors.pack_holding(namespace.get("__file__")):
+            for value in list(namespace.values()):
+                if type(value) is FunctionType and _SAGE_EXTENSIONS & {*value.__code__.co_names}:
+                    yield value
 
 
 class UnseenFunction:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, float32
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function
 from torch.overrides import has_torch_function_variadic as _is_intercepted
@@ -56,20 +56,22 @@ class StandIn:
             try:
                 # Safety needs the strides, and with the sizes they stand in for the shapes. Two
                 # shapes that shared all this would both still get torch's own result.
+                dtype = query.dtype
                 known_by = (
                     query.stride(),
                     key.stride(),
                     value.stride(),
                     query.numel(),
                     key.numel(),
-                    query.dtype,
+                    dtype,
                     query.is_cuda,
-                    attn_mask is None or (attn_mask.shape, attn_mask.dtype),
+                    attn_mask is None or attn_mask.shape,
+                    attn_mask is None or attn_mask.dtype,
                     dropout_p,
                     is_causal,
                     scale,
                     enable_gqa,
-                    _autocasting(),
+                    dtype is float32 and _autocasting(),
                     scope,
                     CHOSEN.get() or scope.choice,
                     self._origin,
