@@ -59,12 +59,18 @@ class Ambiguous(Mask):
 NO_MASK, CAUSAL = Mask(), Causal()
 
 
+class Sparsity(NamedTuple):
+    keep: float  # the share of the blocks of keys that are computed
+    values: str  # the variant of the 8-bit kernel that computes them
+
+
 class Context(NamedTuple):
     """Where in a workflow a call is made. Each part is None where it is not known."""
 
     node: str | None = None
     layer: Any = None  # the same object for the same layer of a model, at every step
     step: Any = None  # has `index` and `count`
+    sparsity: Sparsity | None = None  # this layer's, at this step
 
 
 class Call:

@@ -27,6 +27,7 @@ class Support:
     min_arch: int = 80
     archs: tuple[int, ...] = ()  # when given, only these
     masks: bool = False
+    dense_masks: bool = True  # if it takes masks: also those that differ by query or head
     causal: bool = False
     causal_unequal: bool = False  # causal from the top left where q_len != kv_len
     causal_from_end: bool = False  # the same from the bottom right, for variable lengths
@@ -71,6 +72,7 @@ class Kernel:
     bits = 16  # of its narrowest operands; in a tie on time, more bits win
     tolerance = EXACT_TOLERANCE  # relative error against exact attention
     safer: str | None = None  # the backend to try once this one is demoted
+    variants: tuple[str, ...] = ()  # if any, its name stands for the quickest of these backends
     slow_on_new_lengths = False  # each new length costs it a slow set-up
     switch: str | None = None  # a setting that must be on for it to run at all
     compiles = False  # its first call of each dtype and head_dim waits for Triton's compiler
@@ -151,6 +153,8 @@ class Kernel:
         support, reasons = self.support_on(signature.device), []
         if signature.mask and not support.masks:
             reasons.append(f"the {signature.mask} mask would be ignored")
+        elif (signature.mask_per_query or signature.mask_per_head) and not support.dense_masks:
+            reasons.append(f"the {signature.mask} mask differs by query or by head")
         if signature.causal and not support.causal:
             reasons.append("is_causal=True would be ignored")
         elif signature.varlen:

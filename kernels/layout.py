@@ -36,11 +36,11 @@ def tokens_first_strides(tensor: Tensor) -> tuple[int, int, int, int]:
     return tokens * heads * width, width, heads * width, 1
 
 
-def empty_output(q: Tensor) -> Tensor:
+def empty_output(q: Tensor, device: str | None = None) -> Tensor:
     """An output in the query's order, so that the caller's reshape copies nothing."""
     if not is_tokens_first(q):
-        return q.new_empty(q.shape)
-    return q.new_empty_strided(q.shape, tokens_first_strides(q))
+        return q.new_empty(q.shape, device=device)
+    return q.new_empty_strided(q.shape, tokens_first_strides(q), device=device)
 
 
 def empty_laid_out(q: Tensor, width: int, layout: Layout, device: str | None = None) -> Tensor:

@@ -21,6 +21,11 @@ ADAPTERS = {
     "sage_fp16_cuda": "sage.SageFp16Cuda",
     "sage_fp16_triton": "sage.SageFp16Triton",
     "sage_fp8": "sage.SageFp8",
+    "int8": "int8.Int8",
+    "sparse": "sparse.Sparse",
+    "int8_pv_fp16": "int8.Int8PvFp16",
+    "int8_pv_int8": "int8.Int8PvInt8",
+    "int8_pv_fp8": "int8.Int8PvFp8",
 }
 
 

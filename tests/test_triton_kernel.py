@@ -20,9 +20,9 @@ SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
 def interpreter_knows_bfloat16(monkeypatch, request):
     if DEVICE == "cpu" and "arch" not in request.fixturenames:
         pytest.importorskip("triton", minversion="3.8")
-        from support.interpreter import teach_bfloat16
+        from support.interpreter import teach_narrow_floats
 
-        teach_bfloat16(monkeypatch)
+        teach_narrow_floats(monkeypatch)
 
 
 def make(*sizes, **more):

@@ -20,6 +20,7 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
     depth: int = 0  # channels per step or per program, in the kernels for wide heads
+    registers: int = 0  # a cap for each thread, so that one more program fits on a processor
 
 
 def jit(function: Callable[..., None]) -> Any:
@@ -52,6 +53,7 @@ def bind(
     key = (id(kernel), device, tiles, constants, *dtypes)
     if key not in _compiled:
         options = {"grid": grid, "num_warps": tiles.warps, "num_stages": tiles.stages}
+        options |= {"maxnreg": tiles.registers} if tiles.registers else {}
         _compiled[key] = kernel.warmup(*dtypes, *numbers, *constants, **options)
     return _launcher(_compiled[key], grid, device, len(like), numbers, constants)
 

@@ -73,3 +73,22 @@ def segment_span(
     first = tl.minimum(tl.maximum(tl.load(offsets + segment), 0), tokens)
     end = tl.minimum(tl.maximum(tl.load(offsets + segment + 1), first), tokens)
     return first.to(tl.int64), end - first
+
+
+@triton.jit
+def clear_tail(
+    out: tl.tensor,
+    token_stride: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """The last program of a head zeroes the tokens after its segment, which is the last."""
+    if tl.program_id(0) == tl.num_programs(0) - 1:
+        channels = tl.arange(0, WIDTH)[None, :]
+        for start in range(first.to(tl.int32), end, ROWS):
+            tokens = start + tl.arange(0, ROWS).to(tl.int64)[:, None]
+            zeros = tl.zeros([ROWS, WIDTH], out.dtype.element_ty)
+            tl.store(out + tokens * token_stride + channels, zeros, (tokens < end) & (channels < HEAD_DIM))

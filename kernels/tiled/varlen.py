@@ -8,7 +8,7 @@ from ..segments import Segments
 from .exact_kernel import attend_keys
 from .launch import Launch, Tiles, bind, ceil_div, jit
 from .operands import Operands
-from .primitives import has_non_finite, normalised, segment_span
+from .primitives import clear_tail, has_non_finite, normalised, segment_span
 from .tiles import Chip, exact_tiles, with_tiles_that_fit
 
 SHORT_SEGMENT = 2048  # up to here, a program spends much of its time starting and ending
@@ -87,12 +87,7 @@ def varlen_kernel(
         if REPAIR:
             tl.store(fault_flags + has_non_finite(result).to(tl.int32), 1)
 
-    if tl.program_id(0) == tl.num_programs(0) - 1:  # it clears the tokens after the last segment
-        for start in range((q_first + q_len).to(tl.int32), q_tokens, ROWS):
-            tokens = start + tl.arange(0, ROWS).to(tl.int64)
-            tail = out + (tokens * out_token * UNIT)[:, None] + channels[None, :]
-            zeros = tl.zeros([ROWS, WIDTH], out.dtype.element_ty)
-            tl.store(tail, zeros, (tokens < q_tokens)[:, None] & in_head)
+    clear_tail(out, out_token * UNIT, q_first + q_len, q_tokens, HEAD_DIM, WIDTH, ROWS)
 
 
 def bind_varlen(

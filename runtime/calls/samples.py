@@ -62,6 +62,22 @@ def random_call(shape: Shape, device: torch.device | str, seed: int = 0) -> Call
     return Call(q, k, v, _mask(shape, q), is_causal=causal, enable_gqa=grouped)
 
 
+def with_long_tail(call: Call) -> Call:
+    """As in trained models: four early keys dominate, and thousands of slight ones agree on V.
+
+    A kernel that sums in too few bits drops the slight ones, which random inputs never show.
+    Every other key is ignored and has the opposite V, so that centring V hides nothing.
+    """
+    call = call.with_copied_inputs()
+    step = call.q.shape[3] ** -0.25  # of every channel, for a score of one
+    call.q += step
+    call.k[:, :, 1::2] -= 3 * step
+    call.k[:, :, :4] = 8 * step
+    call.v[:, :, ::2] += 2
+    call.v[:, :, 1::2] -= 2
+    return call
+
+
 def random_varlen(
     shape: Shape, lengths: Sequence[int], device: torch.device | str, seed: int = 0
 ) -> Call:

@@ -11,6 +11,9 @@ sage = pack.module("kernels.backends.sage")
 
 
 def _to_float(handle):
+    if handle.dtype.scalar == tl.float8e4nv:
+        values = torch.from_numpy(np.array(handle.data)).view(torch.float8_e4m3fn).float()
+        return interpreter.TensorHandle(values.numpy(), tl.float32)
     if handle.dtype.scalar != tl.bfloat16:
         return handle
     values = (handle.data.astype(np.uint32) << 16).view(np.float32)
@@ -22,13 +25,20 @@ def _to_bfloat(values):
     return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
 
-def teach_bfloat16(monkeypatch):
-    """The interpreter stores bf16 as integers, and would compute on those."""
+def _to_fp8(values):
+    rounded = torch.from_numpy(np.array(values)).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return interpreter.TensorHandle(rounded.view(torch.uint8).numpy(), tl.float8e4nv)
+
+
+def teach_narrow_floats(monkeypatch):
+    """The interpreter stores bf16 and FP8 as integers, and computes on them or rounds wrongly."""
     builder = interpreter.InterpreterBuilder
     cast, dot, binary = builder.cast_impl, builder.create_dot, builder.binary_op
 
     def cast_impl(self, source, kind):
         source = _to_float(source)
+        if kind.scalar == tl.float8e4nv:
+            return _to_fp8(source.data)
         return _to_bfloat(source.data) if kind.scalar == tl.bfloat16 else cast(self, source, kind)
 
     def binary_op(self, left, right, *rest):
@@ -37,6 +47,7 @@ def teach_bfloat16(monkeypatch):
         return _to_bfloat(out.data) if is_bfloat else out
 
     monkeypatch.setattr(builder, "cast_impl", cast_impl)
+    monkeypatch.setattr(builder, "create_fp_to_fp", lambda *given: cast_impl(*given[:3]))
     monkeypatch.setattr(builder, "binary_op", binary_op)
     monkeypatch.setattr(
         builder,

@@ -1,0 +1,37 @@
+"""The 8-bit kernel over a share of the blocks of keys. The router chooses that share."""
+
+from __future__ import annotations
+
+import importlib
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+
+from ..call import Call, Runner, Sparsity
+from ..contract import Support
+from ..signature import Signature
+from .int8 import Int8PvFp16
+
+EVERY_BLOCK = Sparsity(keep=1.0, values=Int8PvFp16.values)
+
+
+@cache
+def _kernels() -> Any:
+    return importlib.import_module("..tiled.sparse", __package__)
+
+
+def _attend(call: Call) -> Tensor:
+    """With no share given, as in the self-test, it must be as right as a dense kernel."""
+    keep, values = (call.context and call.context.sparsity) or EVERY_BLOCK
+    out: Tensor = _kernels().attend(call, values, keep)
+    return out
+
+
+class Sparse(Int8PvFp16):
+    name = "sparse"
+    support = Support(archs=Int8PvFp16.support.archs, gqa=True, custom_scale=True)
+    quality = "sparse"
+
+    def prepare(self, signature: Signature) -> Runner:
+        return _attend

@@ -1,0 +1,90 @@
+"""Attention with 8-bit Q and K, over every key."""
+
+import torch
+from torch import Tensor
+
+from ...call import Call
+from ...layout import additive_mask, empty_output, unbroadcast
+from ...segments import Segments, segments_of
+from .. import tiles
+from ..launch import Launch, bind, ceil_div
+from ..operands import Operands, prepare
+from ..primitives import LOG2_E
+from ..varlen import readable_offsets
+from . import variants
+from .dense_kernel import dense_kernel
+from .packing import QUERY_TYPES, Packer, Source
+
+MOST_BOUND = 256
+
+
+class _Dense:
+    def __init__(self, call: Call, operands: Operands, values: str) -> None:
+        variant, arch = variants.VARIANTS[values], tiles.chip_of(call.q.device).arch
+        packer = Packer(operands, variant, variants.tiles_for(variant, arch, call.q.shape[3]))
+        source = packer.source(is_masked=call.mask.tensor is not None)
+        if segments := segments_of(call):
+            source = source._replace(segments=segments.count, longest=segments.k.longest)
+        self.packer, self.source, slices = packer, source, packer.slices(source)
+        self.half_sums, self.most_units = variants.sums_in_half(variant, arch), len(slices[0])
+        self.launches = [
+            (
+                packer.bind_survey(units, source),
+                packer.bind_queries(units, call.scale),
+                packer.bind_pack(units, source),
+                self._bind(units, source, call, segments),
+            )
+            for units in slices
+        ]
+
+    def _bind(self, units: range, source: Source, call: Call, segments: Segments | None) -> Launch:
+        packer, (rows, keys, *_) = self.packer, self.packer.tiles
+        row_blocks = ceil_div(segments.q.longest if segments else packer.q_len, rows)
+        optional = torch.float32, torch.int32, torch.int32
+        sizes = packer.kv_heads, packer.group, packer.q_len, packer.kv_len, source.blocks(keys)
+        masks = source.is_masked, bool(segments), call.mask.causal, bool(segments and segments.from_end)
+        return bind(
+            dense_kernel,
+            (row_blocks * max(1, source.segments), len(units) * packer.group, 1),
+            packer.tiles,
+            packer.types(*optional, torch.float32, *QUERY_TYPES, *packer.packed_types),
+            (*packer.strides[9:12], units.start, *sizes, row_blocks),
+            (packer.unit, packer.head_dim, packer.width, *masks, rows, keys, self.half_sums),
+        )
+
+    def __call__(self, call: Call, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
+        survey = self.packer.new_survey(self.most_units)
+        queries = self.packer.new_queries(self.most_units)
+        packed = self.packer.new_packed(self.most_units, self.source)
+        unused, segments = survey.statistics, segments_of(call)
+        bias = unused if call.mask.tensor is None else _key_bias(call.mask.tensor, k)
+        offsets = readable_offsets(segments, q.device) if segments else (unused, unused)
+        for look, round_queries, pack, attend in self.launches:
+            look(q, k, v, bias, *offsets, *survey)
+            round_queries(q, unused, survey.rotations, *queries)
+            pack(k, v, bias, offsets[1], unused, *survey, *packed, unused, unused)
+            attend(out, bias, *offsets, survey.statistics, *queries, *packed)
+
+
+def _key_bias(mask: Tensor, k: Tensor) -> Tensor:
+    """(batch, keys) in powers of two, with each item's highest at zero."""
+    bias = additive_mask(unbroadcast(mask)[:, 0, 0], torch.float32).expand(len(k), k.shape[2])
+    highest = bias.amax(1, keepdim=True).clamp_min(torch.finfo(torch.float32).min)
+    return ((bias - highest) * LOG2_E.value).contiguous()
+
+
+_bound: dict[tuple[object, ...], _Dense] = {}
+
+
+def attend(call: Call, values: str) -> Tensor:
+    """`values` names a variant. A mask must be the same for every query and head."""
+    operands = prepare(*call.qkv, empty_output(call.q), None)
+    q, k, v, out, _ = operands.tensors
+    layout = q.shape, k.shape, *operands.strides, operands.unit, q.dtype, q.get_device()
+    key = *layout, call.mask.key(), call.scale, values
+    if (dense := _bound.get(key)) is None:
+        if len(_bound) >= MOST_BOUND:
+            _bound.clear()
+        dense = _bound[key] = _Dense(call, operands, values)
+    dense(call, q, k, v, out)
+    return out

@@ -1,0 +1,93 @@
+"""8-bit attention over every block of keys."""
+
+import triton.language as tl
+
+from ..launch import jit
+from ..primitives import clear_tail, segment_span
+from .packing_kernels import STATISTICS
+from .softmax import NO_PEAK, fold_block, load_queries, store_result
+
+
+@jit
+def dense_kernel(
+    out: tl.tensor,
+    bias: tl.tensor,
+    q_offsets: tl.tensor,
+    k_offsets: tl.tensor,
+    statistics: tl.tensor,
+    q_rows: tl.tensor,
+    q_steps: tl.tensor,
+    k_blocks: tl.tensor,
+    k_steps: tl.tensor,
+    v_blocks: tl.tensor,
+    out_batch: tl.int64,
+    out_head: tl.int64,
+    out_token: tl.int64,
+    first_unit: tl.int32,
+    kv_heads: tl.int32,
+    group: tl.int32,
+    q_tokens: tl.int32,
+    k_tokens: tl.int32,
+    blocks: tl.int32,
+    row_blocks: tl.int32,  # of the longest segment
+    UNIT: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    MASK: tl.constexpr,
+    VARLEN: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    FROM_END: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    HALF_SUMS: tl.constexpr,
+) -> None:
+    unit = (tl.program_id(1) // group).to(tl.int64)
+    batch = (first_unit + unit) // kv_heads
+    head = (first_unit + unit) % kv_heads * group + tl.program_id(1) % group
+    row_block = tl.program_id(0) % row_blocks
+    if CAUSAL:
+        row_block = row_blocks - 1 - row_block  # the longest rows start first
+    place, q_first, q_len, kv_len = tl.program_id(1) // group * blocks, 0, q_tokens, k_tokens
+    out += (batch * out_batch + head * out_head) * UNIT
+    if VARLEN:
+        segment = tl.program_id(0) // row_blocks
+        q_first, q_len = segment_span(q_offsets, segment, q_tokens)
+        k_first, kv_len = segment_span(k_offsets, segment, k_tokens)
+        q_len, kv_len = q_len.to(tl.int32), kv_len.to(tl.int32)
+        place += k_first.to(tl.int32) // KEYS + segment
+        clear_tail(out, out_token * UNIT, q_first + q_len, q_tokens, HEAD_DIM, WIDTH, ROWS)
+    if row_block * ROWS < q_len:
+        rows = row_block * ROWS + tl.arange(0, ROWS)
+        at = tl.program_id(1).to(tl.int64) * q_tokens + q_first + rows
+        queries, steps = load_queries(q_rows, q_steps, at, rows < q_len, WIDTH)
+        bias += batch * k_tokens
+        acc = tl.zeros([ROWS, WIDTH], tl.float32)
+        total = tl.zeros([ROWS], tl.float32)
+        peak = tl.full([ROWS], NO_PEAK, tl.float32)
+        last, whole, diagonal = kv_len, kv_len // KEYS, row_block * ROWS
+        if FROM_END:
+            diagonal += kv_len - q_len
+        if CAUSAL:
+            last = tl.maximum(tl.minimum(last, diagonal + ROWS), 0)
+            whole = tl.minimum(whole, tl.maximum(diagonal, 0) // KEYS)
+        lanes = tl.arange(0, KEYS)[None, :]
+        # fmt: off
+        for block in tl.range(whole, tl.cdiv(last, KEYS), num_stages=1):
+            keys = block * KEYS + lanes
+            edge = tl.where(keys < last, 0.0, float("-inf"))
+            if MASK:
+                edge += tl.load(bias + keys, keys < last, other=0.0)
+            if CAUSAL:
+                edge = tl.where(keys <= diagonal + tl.arange(0, ROWS)[:, None], edge, float("-inf"))
+            acc, total, peak = fold_block(
+                acc, total, peak, queries, steps, k_blocks, k_steps, v_blocks, place + block, edge, KEYS,
+                HALF_SUMS)
+        # The long loop comes last, so that the others hold none of its registers.
+        for block in range(whole):
+            acc, total, peak = fold_block(
+                acc, total, peak, queries, steps, k_blocks, k_steps, v_blocks, place + block,
+                tl.load(bias + block * KEYS + lanes) if MASK else None, KEYS, HALF_SUMS)
+        # fmt: on
+        out_rows = out + (q_first + rows) * out_token * UNIT
+        statistics += unit * STATISTICS * WIDTH
+        store_result(out_rows, rows < q_len, acc, total, statistics, HEAD_DIM)

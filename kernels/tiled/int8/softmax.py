@@ -1,0 +1,114 @@
+"""The running softmax over packed blocks, which the dense and the sparse kernel share."""
+
+import triton
+import triton.language as tl
+
+from .packing_kernels import V_MEAN, V_STEP, grid_of, in_operand_order, to_int8
+
+NO_PEAK = tl.constexpr(-1e30)  # finite, so that a row with no key yet gives no NaN
+
+
+@triton.jit
+def load_queries(
+    q_rows: tl.tensor, q_steps: tl.tensor, rows: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    at = q_rows + rows[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
+    return tl.load(at, inside[:, None], other=0), tl.load(q_steps + rows, inside, other=0.0)
+
+
+@triton.jit
+def products(queries: tl.tensor, k_blocks: tl.tensor, block: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+    WIDTH: tl.constexpr = queries.shape[1]
+    keys = tl.load(k_blocks + tl.cast(block, tl.int64) * (KEYS * WIDTH) + grid_of(KEYS, WIDTH))
+    return tl.dot(queries, tl.trans(keys))
+
+
+@triton.jit
+def _fold(
+    acc: tl.tensor,
+    total: tl.tensor,
+    peak: tl.tensor,
+    scores: tl.tensor,
+    factor: tl.tensor,  # of each row, to powers of two
+    top: tl.tensor,  # each row's highest score, times its factor
+    v_blocks: tl.tensor,
+    block: tl.tensor,
+    HALF_SUMS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    KEYS: tl.constexpr = scores.shape[1]
+    WIDTH: tl.constexpr = acc.shape[1]
+    new_peak = tl.maximum(peak, top)
+    decay = tl.exp2(peak - new_peak)
+    acc_decay = tl.broadcast_to(decay[:, None], acc.shape)
+    at = v_blocks + tl.cast(block, tl.int64) * (KEYS * WIDTH) + grid_of(WIDTH, KEYS)
+    values = tl.trans(tl.load(at))
+    if values.dtype == tl.int8:
+        # Seven bits are too few to share with a higher peak, so each block has its own.
+        weights = tl.exp2(scores * factor[:, None] - (top - 6.98)[:, None])
+        share = tl.exp2(top - new_peak)
+        total = total * decay + tl.sum(weights, 1) * share
+        part = tl.dot(to_int8(in_operand_order(weights)), values).to(tl.float32)
+        acc = tl.fma(acc, acc_decay, part * share[:, None])
+    elif values.dtype == tl.float16:
+        weights = tl.exp2(scores * factor[:, None] - new_peak[:, None])
+        total = total * decay + tl.sum(weights, 1)
+        if HALF_SUMS:
+            part = tl.dot(weights.to(tl.float16), values, out_dtype=tl.float16)
+            acc = tl.fma(acc, acc_decay, part.to(tl.float32))
+        else:
+            acc = tl.dot(weights.to(tl.float16), values, acc * acc_decay)
+    else:
+        weights = tl.exp2(scores * factor[:, None] - (new_peak - 8.8)[:, None])  # up to 448
+        total = total * decay + tl.sum(weights, 1)
+        # FP8 tensor cores sum in about 14 bits, and would drop small terms from a long sum.
+        # The compiler folds a + into them, but not an fma.
+        acc = tl.fma(acc, acc_decay, tl.dot(in_operand_order(weights).to(values.dtype), values))
+    return acc, total, new_peak
+
+
+@triton.jit
+def fold_block(
+    acc: tl.tensor,
+    total: tl.tensor,
+    peak: tl.tensor,
+    queries: tl.tensor,
+    q_steps: tl.tensor,
+    k_blocks: tl.tensor,
+    k_steps: tl.tensor,
+    v_blocks: tl.tensor,
+    block: tl.tensor,
+    bias: tl.tensor,  # in powers of two, or None
+    KEYS: tl.constexpr,
+    HALF_SUMS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    factor = q_steps * tl.load(k_steps + block)
+    whole = products(queries, k_blocks, block, KEYS)
+    if bias is None:
+        scores, top = whole.to(tl.float32), tl.max(whole, 1).to(tl.float32) * factor
+    else:
+        scores = whole.to(tl.float32) * factor[:, None] + bias
+        top = tl.maximum(tl.max(scores, 1), NO_PEAK)
+        factor = tl.full(factor.shape, 1.0, tl.float32)
+    return _fold(acc, total, peak, scores, factor, top, v_blocks, block, HALF_SUMS)
+
+
+@triton.jit
+def store_result(
+    rows: tl.tensor,
+    wanted: tl.tensor,
+    acc: tl.tensor,
+    total: tl.tensor,
+    statistics: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+) -> None:
+    """Fully masked rows give zeros, as in SDPA."""
+    WIDTH: tl.constexpr = acc.shape[1]
+    channels = tl.arange(0, WIDTH)[None, :]
+    result = acc * (1.0 / tl.where(total == 0.0, 1.0, total))[:, None]
+    result *= tl.load(statistics + V_STEP * WIDTH + channels)
+    result += tl.load(statistics + V_MEAN * WIDTH + channels)
+    result = tl.where(total[:, None] == 0.0, 0.0, result)
+    if rows.dtype.element_ty == tl.float16:  # rounding may carry the largest value over the edge
+        result = tl.clamp(result, -65504.0, 65504.0, tl.PropagateNan.ALL)
+    inside = wanted[:, None] & (channels < HEAD_DIM)
+    tl.store(rows[:, None] + channels, result.to(rows.dtype.element_ty), inside)

@@ -1,0 +1,129 @@
+"""8-bit attention over a share of the blocks of keys."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...call import Call
+from ...layout import empty_output
+from .. import tiles
+from ..int8 import variants
+from ..int8.packing import Packer, Source
+from ..launch import Launch, Tiles, bind, ceil_div
+from ..operands import Operands, prepare
+from .grouping import Grouping, stray_count
+from .sparse_kernels import choose_kernel, rank_kernel, sparse_kernel
+
+MOST_BOUND = 32
+USUAL_COLUMNS = 1024  # the chooser is compiled again only for each doubling of this
+FP32, INT32 = torch.float32, torch.int32
+
+
+class _Slice(NamedTuple):
+    units: range
+    look: Launch
+    round_queries: Launch
+    pack: Launch
+    pack_means: Launch
+    rank: Launch
+
+
+class _Sparse:
+    def __init__(self, call: Call, operands: Operands, values: str) -> None:
+        variant, arch = variants.VARIANTS[values], tiles.chip_of(call.q.device).arch
+        chosen = variants.tiles_for(variant, arch, call.q.shape[3], sparse=True)
+        packer = self.packer = Packer(operands, variant, chosen)
+        self.half_sums, self.grouping = variants.sums_in_half(variant, arch), Grouping(packer)
+        self.source = packer.source(is_grouped=True)
+        self.blocks, self.whole = self.source.blocks(chosen.keys), packer.kv_len // chosen.keys
+        pair = packer.width // 4  # of a block's two means, in eights
+        self.means = Source((self.blocks * pair, 0, pair) * 2, 8, 1, self.blocks, self.blocks)
+        self.row_blocks = ceil_div(packer.q_len, chosen.rows)
+        self.columns = self.means.blocks(chosen.keys) * chosen.keys
+        self.stray_rows = ceil_div(stray_count(packer.q_len), chosen.rows)
+        self.stray_blocks = stray_count(packer.kv_len) // chosen.keys
+        more = 8 * packer.group * (self.row_blocks * self.columns + packer.q_len)
+        self.slices = [
+            _Slice(
+                units,
+                packer.bind_survey(units, self.source),
+                packer.bind_queries(units, call.scale, grouped=True),
+                packer.bind_pack(units, self.source),
+                packer.bind_pack(range(len(units)), self.means),
+                self._bind_rank(units),
+            )
+            for units in packer.slices(self.source, more + 8 * packer.width * self.columns)
+        ]
+
+    def _bind_rank(self, units: range) -> Launch:
+        packer = self.packer
+        return bind(
+            rank_kernel,
+            (self.row_blocks, len(units) * packer.group, 1),
+            packer.tiles._replace(stages=2, registers=0),
+            (packer.empty(0, dtype=torch.int8), FP32, torch.int8, FP32, FP32, FP32),
+            (packer.group, packer.q_len, packer.kv_len),
+            (packer.width, *packer.tiles[:2]),
+        )
+
+    def _choose(self, units: range, kept: int, table: Tensor, chosen: Tensor) -> None:
+        most = max(USUAL_COLUMNS, 1 << (self.columns - 1).bit_length())
+        bind(
+            choose_kernel,
+            (self.row_blocks, len(units) * self.packer.group, 1),
+            Tiles(0, 0, warps=min(8, most // USUAL_COLUMNS), stages=1),
+            (table, chosen),
+            (self.columns, self.whole, kept, self.stray_rows, self.stray_blocks),
+            (most, float(self.packer.tiles.keys.bit_length() - 1)),
+        )(table, chosen)
+
+    def _attend(self, units: range, kept: int, *tensors: Tensor) -> None:
+        packer = self.packer
+        sizes = units.start, packer.kv_heads, packer.group, packer.q_len, packer.kv_len
+        bind(
+            sparse_kernel,
+            (self.row_blocks * len(units) * packer.group, 1, 1),
+            packer.tiles,
+            tensors,
+            (*packer.strides[9:12], *sizes, kept, self.stray_rows),
+            (packer.unit, packer.head_dim, packer.width, *packer.tiles[:2], self.half_sums),
+        )(*tensors)
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, call: Call, keep: float) -> Tensor:
+        packer, most = self.packer, len(self.slices[0].units)
+        with torch.autocast(q.device.type, enabled=False):
+            q_order, k_order = self.grouping(q, k)
+        out, survey = empty_output(call.q), packer.new_survey(most)
+        packed, pooled = packer.new_packed(most, self.source), packer.new_packed(most, self.means)
+        queries = packer.new_queries(most)
+        means = packer.empty(most, self.blocks, 2, packer.width, dtype=q.dtype)
+        k_means, v_means = means.unbind(2)
+        spreads = unused = packer.empty(most, self.blocks)
+        table = packer.empty(most * packer.group, self.row_blocks, self.columns)
+        chosen = torch.empty_like(table, dtype=INT32)
+        kept = min(self.whole, max(self.stray_blocks + 1, round(keep * self.whole)))
+        for units, look, round_queries, pack, pack_means, rank in self.slices:
+            look(q, k, v, unused, unused, unused, *survey)
+            round_queries(q, q_order, survey.rotations, *queries)
+            pack(k, v, unused, unused, k_order, *survey, *packed, means, spreads)
+            pack_means(k_means, v_means, unused, unused, unused, *survey, *pooled, unused, unused)
+            rank(*queries, pooled.k_blocks, pooled.k_steps, spreads, table)
+            self._choose(units, kept, table, chosen)
+            self._attend(units, kept, out, q_order, table, chosen, survey.statistics, *queries, *packed, *pooled)
+        return out
+
+
+_bound: dict[tuple[object, ...], _Sparse] = {}
+
+
+def attend(call: Call, values: str, keep: float) -> Tensor:
+    """Each block of queries computes that share of the blocks of keys. It takes no mask."""
+    operands = prepare(*call.qkv, empty_output(call.q, "meta"), None)
+    q, k, v, *_ = operands.tensors
+    key = q.shape, k.shape, *operands.strides, operands.unit, q.dtype, q.device, call.scale, values
+    if (sparse := _bound.get(key)) is None:
+        if len(_bound) >= MOST_BOUND:
+            _bound.clear()
+        sparse = _bound[key] = _Sparse(call, operands, values)
+    return sparse(q, k, v, call, keep)

@@ -1,0 +1,113 @@
+"""Orders each head's tokens so that like ones share a block.
+
+Two keys are alike if the queries score them alike, and the other way round. So each side is
+measured under the other's second moments. Strays, which no centre is near, come first.
+"""
+
+import torch
+from torch import Tensor
+
+from ..int8.packing import Packer
+from ..launch import Launch, Tiles, bind, ceil_div
+from . import grouping_kernels as kernels
+
+MOMENT_SAMPLE = 512
+SAMPLE_STRIDE = 5  # the centres are fitted to every fifth token
+ROUNDS = 2
+TOKENS_PER_CENTRE = 128
+TOKENS_PER_STRAY = 128
+STRAY_BLOCK = 128  # a multiple of every tile's rows and keys
+CENTRES, TOKENS, MOST_CENTRES = kernels.CENTRES.value, kernels.TOKENS.value, kernels.MOST_CENTRES.value
+MATRIX, ONE_WARP = Tiles(0, 0, warps=8, stages=2), Tiles(0, 0, warps=1, stages=1)
+BF16, FP32, INT32 = torch.bfloat16, torch.float32, torch.int32
+
+
+def stray_count(tokens: int) -> int:
+    return min(tokens, max(1, round(tokens / TOKENS_PER_STRAY / STRAY_BLOCK)) * STRAY_BLOCK)
+
+
+class _Side:
+    """The queries or the keys."""
+
+    def __init__(self, packer: Packer, heads: int, tokens: int, strides: list[int]) -> None:
+        self.packer, self.tokens, self.strides = packer, tokens, strides
+        self.heads, self.all_heads = heads, packer.units // packer.kv_heads * heads
+        tiles = round(tokens / TOKENS_PER_CENTRE / CENTRES)
+        self.count = min(max(1, tiles) * CENTRES, MOST_CENTRES)
+        stride = SAMPLE_STRIDE if tokens >= self.count * TOKENS_PER_CENTRE // 2 else 1
+        self.seed = self._bind_centres(0, 1, seeding=True)
+        self.rounds = [
+            (self._bind_assign(first, stride, False), self._bind_centres(first, stride, False))
+            for first in (turn * 2 % stride for turn in range(ROUNDS))
+        ]
+        self.label = self._bind_assign(0, 1, final=True)
+        types = packer.empty(0), INT32, INT32
+        self.line_up = bind(
+            kernels.chain_kernel, (self.all_heads, 1, 1), ONE_WARP, types, (self.count,), ()
+        )
+
+    def _numbers(self, first: int, stride: int) -> tuple[int, ...]:
+        samples = len(range(first, self.tokens, stride))
+        return *self.strides, self.heads, self.count, first, stride, samples
+
+    def _bind_centres(self, first: int, stride: int, seeding: bool) -> Launch:
+        packer = self.packer
+        return bind(
+            kernels.centres_kernel,
+            (self.count // CENTRES, self.all_heads, 1),
+            MATRIX._replace(warps=4),
+            packer.types(FP32, BF16, INT32, BF16, BF16, FP32),
+            self._numbers(first, stride),
+            (packer.unit, packer.head_dim, packer.width, seeding),
+        )
+
+    def _bind_assign(self, first: int, stride: int, final: bool) -> Launch:
+        packer, numbers = self.packer, self._numbers(first, stride)
+        return bind(
+            kernels.assign_kernel,
+            (ceil_div(numbers[-1], TOKENS), self.all_heads, 1),
+            MATRIX,
+            packer.types(FP32, BF16, BF16, FP32, INT32, INT32, INT32, FP32),
+            numbers,
+            (packer.unit, packer.head_dim, packer.width, final),
+        )
+
+    def order(self, x: Tensor, mean: Tensor, metric: Tensor) -> Tensor:
+        empty, heads, count = self.packer.empty, self.all_heads, self.count
+        centres, directions = empty(2, heads, count, self.packer.width, dtype=BF16)
+        offsets, (chain, places) = empty(heads, 1, count), empty(2, heads, count, dtype=INT32)
+        labels, distances = empty(heads, self.tokens, dtype=INT32), empty(heads, self.tokens)
+        fitted = x, mean, metric, labels, centres, directions, offsets
+        assigned = x, mean, metric, directions, offsets, chain, places, labels, distances
+        self.seed(*fitted)
+        for assign, fit in self.rounds:
+            assign(*assigned)
+            fit(*fitted)
+        self.line_up(torch.baddbmm(offsets, centres.float(), directions.float().mT), chain, places)
+        self.label(*assigned)
+        labels.scatter_(1, distances.topk(stray_count(self.tokens), sorted=False).indices, -1)
+        return labels.sort(stable=True).indices.int()
+
+
+class Grouping:
+    def __init__(self, packer: Packer) -> None:
+        self.packer, heads = packer, packer.kv_heads * packer.group
+        self.queries = _Side(packer, heads, packer.q_len, packer.strides[:3])
+        self.keys = _Side(packer, packer.kv_heads, packer.kv_len, packer.strides[3:6])
+
+    def _sample(self, x: Tensor) -> Tensor:
+        sample = x[:, :, :: x.shape[2] // MOMENT_SAMPLE | 1].flatten(0, 1).float()
+        padding = self.packer.width - x.shape[3]
+        return torch.nn.functional.pad(sample, (0, padding)) if padding else sample
+
+    def __call__(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        """Each order is (batch * heads, tokens)."""
+        group, queries, keys = self.packer.group, self._sample(q), self._sample(k)
+        q_mean, k_mean = queries.mean(1), keys.mean(1)
+        keys -= k_mean[:, None]
+        queries = queries.reshape(len(keys), -1, self.packer.width)
+        for_keys, for_queries = (torch.bmm(x.mT, x).to(BF16) for x in (queries, keys))
+        del queries, keys
+        if group > 1:
+            for_queries = for_queries.repeat_interleave(group, 0)
+        return self.queries.order(q, q_mean, for_queries), self.keys.order(k, k_mean, for_keys)

@@ -1,0 +1,165 @@
+"""k-means under a metric M, with no atomics, so that the same tokens give the same groups.
+
+A token x is nearest the centre c with the highest x . Mc - c . Mc / 2. Mc is the centre's
+direction, and the second term its offset.
+"""
+
+import triton
+import triton.language as tl
+
+from ..int8.packing_kernels import grid_of, load_rows
+from ..launch import jit
+
+MOST_CENTRES = tl.constexpr(512)
+CENTRES = tl.constexpr(64)  # in a tile
+TOKENS = tl.constexpr(128)
+# A centre with fewer sampled tokens is dropped, so that those tokens stand out as strays.
+FEWEST_MEMBERS = tl.constexpr(3)
+DROPPED = tl.constexpr(-1e30)
+
+
+@triton.jit
+def _centred(
+    rows: tl.tensor, wanted: tl.tensor, mean: tl.tensor, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    tile = load_rows(rows, wanted, HEAD_DIM, WIDTH).to(tl.float32)
+    return (tile - tl.load(mean + tl.arange(0, WIDTH))[None, :]).to(tl.bfloat16)
+
+
+@triton.jit
+def _with_index(closeness: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """In the lowest bits, so that a plain maximum finds both."""
+    bits = closeness.to(tl.int32, bitcast=True) & -MOST_CENTRES | index
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _index_in(marked: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """A NaN may hold any."""
+    return tl.minimum(marked.to(tl.int32, bitcast=True) & (MOST_CENTRES - 1), count - 1)
+
+
+@jit
+def centres_kernel(
+    x: tl.tensor,
+    means: tl.tensor,
+    metrics: tl.tensor,
+    labels: tl.tensor,
+    centres: tl.tensor,
+    directions: tl.tensor,
+    offsets: tl.tensor,
+    x_batch: tl.int64,
+    x_head: tl.int64,
+    x_token: tl.int64,
+    heads: tl.int32,
+    count: tl.int32,
+    first: tl.int32,
+    stride: tl.int32,
+    samples: tl.int32,
+    UNIT: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SEEDING: tl.constexpr,
+) -> None:
+    """The mean of the sampled tokens with each label, or to begin with, evenly spread tokens."""
+    head = tl.program_id(1).to(tl.int64)
+    x += (head // heads * x_batch + head % heads * x_head + first * x_token) * UNIT
+    means += head * WIDTH
+    index = tl.program_id(0) * CENTRES + tl.arange(0, CENTRES)
+    if SEEDING:
+        tokens = (2 * index.to(tl.int64) + 1) * samples // (2 * count) * stride
+        centre = _centred(x + tokens * x_token * UNIT, index >= 0, means, HEAD_DIM, WIDTH)
+        is_kept = index >= 0
+    else:
+        sums = tl.zeros([CENTRES, WIDTH], tl.float32)
+        members = tl.zeros([CENTRES, TOKENS], tl.float32)
+        for start in range(0, samples, TOKENS):
+            picks = start + tl.arange(0, TOKENS)
+            label = tl.load(labels + head * samples + picks, picks < samples, other=-1)
+            belongs = tl.where(label[None, :] == index[:, None], 1.0, 0.0)
+            tile = load_rows(x + picks * stride * x_token * UNIT, picks < samples, HEAD_DIM, WIDTH)
+            sums = tl.dot(belongs.to(tile.dtype), tile, sums)
+            members += belongs
+        size = tl.sum(members, 1)
+        mean = tl.load(means + tl.arange(0, WIDTH))[None, :]
+        centre = (sums / tl.maximum(size, 1.0)[:, None] - mean).to(tl.bfloat16)
+        is_kept = size >= FEWEST_MEMBERS
+    metric = tl.load(metrics + head * WIDTH * WIDTH + grid_of(WIDTH, WIDTH))
+    direction = tl.dot(centre, metric).to(tl.bfloat16)
+    at = (head * count + index)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
+    tl.store(centres + at, centre)
+    tl.store(directions + at, direction)
+    offset = -0.5 * tl.sum(centre.to(tl.float32) * direction.to(tl.float32), 1)
+    tl.store(offsets + head * count + index, tl.where(is_kept, offset, DROPPED))
+
+
+@jit
+def chain_kernel(closeness: tl.tensor, chain: tl.tensor, places: tl.tensor, count: tl.int32) -> None:
+    """Lines the centres up, each followed by the nearest that is left. Most blocks straddle two
+    groups, so this halves the error."""
+    head = tl.program_id(0).to(tl.int64)
+    index = tl.arange(0, MOST_CENTRES)
+    is_left = index < count
+    centre = 0
+    for place in range(count):
+        tl.store(chain + head * count + place, centre)
+        tl.store(places + head * count + centre, place)
+        is_left &= index != centre
+        row = tl.load(closeness + (head * count + centre) * count + index, is_left, other=0.0)
+        row = tl.where(tl.abs(row) < -DROPPED, row, DROPPED)  # so that even a NaN gets its turn
+        centre = _index_in(tl.max(_with_index(tl.where(is_left, row, 2 * DROPPED), index)), count)
+
+
+@jit
+def assign_kernel(
+    x: tl.tensor,
+    means: tl.tensor,
+    metrics: tl.tensor,
+    directions: tl.tensor,
+    offsets: tl.tensor,
+    chain: tl.tensor,
+    places: tl.tensor,
+    labels: tl.tensor,
+    distances: tl.tensor,
+    x_batch: tl.int64,
+    x_head: tl.int64,
+    x_token: tl.int64,
+    heads: tl.int32,
+    count: tl.int32,
+    first: tl.int32,
+    stride: tl.int32,
+    samples: tl.int32,
+    UNIT: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    FINAL: tl.constexpr,
+) -> None:
+    """Labels tokens with their nearest centres. FINAL labels sort them along the chain."""
+    head = tl.program_id(1).to(tl.int64)
+    x += (head // heads * x_batch + head % heads * x_head + first * x_token) * UNIT
+    picks = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
+    inside = picks < samples
+    tile = _centred(x + picks * stride * x_token * UNIT, inside, means + head * WIDTH, HEAD_DIM, WIDTH)
+    directions += head * count * WIDTH
+    offsets += head * count
+    best = tl.full([TOKENS], float("-inf"), tl.float32)
+    for start in range(0, count, CENTRES):
+        index = start + tl.arange(0, CENTRES)[None, :]
+        direction = tl.load(directions + start * WIDTH + grid_of(CENTRES, WIDTH))
+        closeness = tl.dot(tile, tl.trans(direction)) + tl.load(offsets + index)
+        best = tl.maximum(best, tl.max(_with_index(closeness, index), 1))
+    label = _index_in(best, count)
+    if FINAL:
+        metric = tl.load(metrics + head * WIDTH * WIDTH + grid_of(WIDTH, WIDTH))
+        length = tl.sum(tl.dot(tile, metric) * tile.to(tl.float32), 1)
+        tl.store(distances + head * samples + picks, 0.5 * length - best, inside)
+        place = tl.load(places + head * count + label)
+        before = tl.load(chain + head * count + tl.maximum(place - 1, 0))
+        after = tl.load(chain + head * count + tl.minimum(place + 1, count - 1))
+        channels = directions + tl.arange(0, WIDTH)[None, :]
+        onward = tl.load(channels + after[:, None] * WIDTH).to(tl.float32)
+        onward -= tl.load(channels + before[:, None] * WIDTH).to(tl.float32)
+        along = tl.sum(tile.to(tl.float32) * onward, 1).to(tl.int32, bitcast=True)
+        along = ((along ^ (along >> 31 & 0x7FFFFFFF)) >> 12) + (1 << 19)  # sorts as the float does
+        label = place << 20 | along
+    tl.store(labels + head * samples + picks, label, inside)
