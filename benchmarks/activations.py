@@ -56,7 +56,9 @@ def _output_with(encoder: vjepa.Encoder, clip: Tensor, run: Callable[[Any], Tens
     return encoder(clip, attend)
 
 
-def _under_budgets(encoder: vjepa.Encoder, clip: Tensor, exact: Tensor, budgets: list[float]) -> str:
+def _under_budgets(
+    encoder: vjepa.Encoder, clip: Tensor, exact: Tensor, budgets: list[float]
+) -> str:
     """Through the router, beside the error that all the rows really have."""
     rows = []
     for budget in budgets:
@@ -70,7 +72,7 @@ def _under_budgets(encoder: vjepa.Encoder, clip: Tensor, exact: Tensor, budgets:
 
         with api.use("sparse", error_budget=budget):
             at_output = reference.relative_error(encoder(clip, attend), exact)
-        layers = [layer.as_dict() for layer in router.ledger.current.sparse_layers]
+        layers = [layer.as_dict() for layer in router.ledger.current.sparse_layers.values()]
         shares = torch.tensor([layer["share"] for layer in layers] or [1.0])
         figures = shares.min(), shares.mean(), shares.max(), torch.tensor(errors).median()
         rows.append([budget, *(f"{x:.3f}" for x in (*figures, max(errors), at_output))])
@@ -98,10 +100,26 @@ def main() -> None:
         exact, found = _by_head(encoder, clip, runs)
         for name, run in runs.items():
             heads, checks = torch.tensor(found[name]["heads"]), torch.tensor(found[name]["checks"])
-            found[name]["output"] = reference.relative_error(_output_with(encoder, clip, run), exact)
-            figures = heads.median(), heads.quantile(0.9), heads.max(), checks.median(), checks.max()
+            found[name]["output"] = reference.relative_error(
+                _output_with(encoder, clip, run), exact
+            )
+            figures = (
+                heads.median(),
+                heads.quantile(0.9),
+                heads.max(),
+                checks.median(),
+                checks.max(),
+            )
             rows.append([name, *(f"{x:.4f}" for x in (*figures, found[name]["output"]))])
-        titles = "Backend", "Median head", "90%", "Worst", "Median check", "Worst check", "At output"
+        titles = (
+            "Backend",
+            "Median head",
+            "90%",
+            "Worst",
+            "Median check",
+            "Worst check",
+            "At output",
+        )
         print(table(titles, rows), flush=True)
         if arguments.json:
             arguments.json.write_text(json.dumps(found))

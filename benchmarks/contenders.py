@@ -13,7 +13,9 @@ from torch import Tensor
 fp8_summed_in_tensor_cores = importlib.import_module("support.faulty").fp8_summed_in_tensor_cores
 Runs = dict[str, Callable[[Any], Tensor]]
 _hardware = pack.module("runtime.calls.hardware").Hardware()
-_builds = pack.module("runtime.guards.builds").Builds(pack.module("runtime.system.findings").Findings())
+_builds = pack.module("runtime.guards.builds").Builds(
+    pack.module("runtime.system.findings").Findings()
+)
 
 
 def _run(kernel: Any, call: Any) -> Tensor:
@@ -27,7 +29,9 @@ def dense_kernels(head_dim: int) -> Runs:
     signature, runs = _hardware.signature_of(samples.random_call(shape, DEVICE)), {}
     for kernel in pack.module("kernels.registry").all_kernels():
         if kernel.quality != "sparse" and not kernel.variants:
-            if not (_builds.device_refusals(kernel, signature.device) or kernel.refusals(signature)):
+            if not (
+                _builds.device_refusals(kernel, signature.device) or kernel.refusals(signature)
+            ):
                 runs[kernel.name] = partial(_run, kernel)
     return {"sdpa": natively, **runs}
 

@@ -7,6 +7,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..runtime import api
+from ..runtime.calls.sparse_options import LEAST_BUDGET, USUAL_OPTIONS
 from ..runtime.hooks.comfy import widgets
 from ..runtime.system.names import BACKENDS, ON_UNSUPPORTED, SELECTOR_ID
 
@@ -26,9 +27,9 @@ def _any_type_sockets() -> tuple[Any, Any]:
     return sockets
 
 
-def _percent(name: str, default: float, tooltip: str) -> Any:
+def _percent(name: str, default: float, tooltip: str, least: float = 0.0) -> Any:
     return io.Float.Input(
-        name, default=default, min=0.0, max=1.0, step=0.01, optional=True, tooltip=tooltip
+        name, default=default, min=least, max=1.0, step=0.01, optional=True, tooltip=tooltip
     )
 
 
@@ -49,7 +50,7 @@ class AttentionBackendSelect(io.ComfyNode):
                     options=list(BACKENDS),
                     default="auto",
                     tooltip="auto: an 8-bit kernel such as Sage where it is safe and quick. "
-                    "fastest: measured on your GPU. "
+                    "fastest: measured on your GPU. sparse: quicker on long video, and less exact. "
                     "sdpa: PyTorch's exact attention. comfy: ComfyUI's own choice.",
                 ),
                 io.Combo.Input(
@@ -64,6 +65,22 @@ class AttentionBackendSelect(io.ComfyNode):
                 ),
                 _percent(
                     "end_percent", 1.0, "Sampling steps from this share of the run on are exact."
+                ),
+                _percent(
+                    "error_budget",
+                    USUAL_OPTIONS.error_budget,
+                    "For sparse: the error that each layer may have. More is quicker.",
+                    LEAST_BUDGET,
+                ),
+                _percent(
+                    "keep",
+                    USUAL_OPTIONS.keep,
+                    "For sparse: a fixed share of the work to do. With 0, error_budget decides.",
+                ),
+                _percent(
+                    "dense_percent",
+                    USUAL_OPTIONS.dense_percent,
+                    "For sparse: this first share of the steps runs as under auto.",
                 ),
             ],
             outputs=[value_out],

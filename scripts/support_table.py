@@ -29,11 +29,11 @@ def row(kernel: Any) -> list[str]:
     return [
         f"`{kernel.name}`",
         f"{kernel.bits}-bit" if kernel.lossy else "exact",
-        f"{kernel.tolerance:g}",
+        "the budget" if kernel.quality == "sparse" else f"{kernel.tolerance:g}",
         ", ".join(f"sm{arch}" for arch in support.archs) or f"sm{support.min_arch}+",
         ", ".join(name.replace("bfloat", "bf").replace("float", "fp") for name in support.dtypes),
         pack.module("kernels.contract").describe_values(support.head_dims),
-        "yes" if support.masks else "no",
+        ("yes" if support.dense_masks else "by key") if support.masks else "no",
         "yes" if support.causal_unequal else "equal lengths" if support.causal else "no",
         "yes" if support.gqa else "no",
         "yes" if support.varlen_up_to else "no",

@@ -53,6 +53,19 @@ function callsView({ calls, shares }) {
   return [table(null, rows), ...calls.map(callView)];
 }
 
+function sparseView({ sparse_layers: layers = [] }) {
+  const header = ["Layer", "Share", "Error", "Worst", "Sparse calls", "Dense calls"];
+  const rows = layers.map((each) => [
+    [each.node_id && `#${each.node_id}`, each.layer].filter(Boolean).join(" "),
+    `${Math.round(each.share * 100)}%`,
+    each.error?.toFixed(3) ?? "-",
+    each.worst_error?.toFixed(3) ?? "-",
+    each.sparse_calls,
+    each.dense_calls,
+  ]);
+  return rows.length ? [folded("Sparse layers", table(header, rows))] : [];
+}
+
 function stateView({ name, state, detail }) {
   const head = element("div", "ar-spread", element("b", "", name), element("span", "", state));
   return element("div", "ar-call", head, element("div", "ar-quiet", detail));
@@ -91,6 +104,7 @@ export function reportView({ content, bug_report }, ...buttons) {
     ...content.findings.map(findingView),
     element("h4", "", t("What ran")),
     element("div", "", callsView(content)),
+    ...sparseView(content),
     folded("Backends", ...content.backends.map(stateView)),
     folded("Hooks", ...content.hooks.map(stateView)),
     folded("Environment", table(null, environmentRows(content))),

@@ -65,6 +65,13 @@ export const SETTINGS = [
     type: "boolean",
     defaultValue: true,
   }),
+  setting("sparse_min_tokens", {
+    name: "Shortest sequence for sparse (sparse_min_tokens)",
+    tooltip: "Under sparse, calls with fewer queries or keys run as under auto.",
+    type: "number",
+    attrs: { min: 0, max: 10000000, step: 1024 },
+    defaultValue: 12288,
+  }),
   setting("sage_min_tokens", {
     name: "Shortest sequence for Sage (sage_min_tokens)",
     tooltip: "Under auto, calls with fewer queries or keys stay on PyTorch's attention.",

@@ -91,4 +91,8 @@ def clear_tail(
         for start in range(first.to(tl.int32), end, ROWS):
             tokens = start + tl.arange(0, ROWS).to(tl.int64)[:, None]
             zeros = tl.zeros([ROWS, WIDTH], out.dtype.element_ty)
-            tl.store(out + tokens * token_stride + channels, zeros, (tokens < end) & (channels < HEAD_DIM))
+            tl.store(
+                out + tokens * token_stride + channels,
+                zeros,
+                (tokens < end) & (channels < HEAD_DIM),
+            )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cache
+from functools import lru_cache
 from typing import Any, Literal, Protocol
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 from ...kernels.contract import AsCalled
 from ..system import settings
 from ..system.names import ON_UNSUPPORTED
+from .sparse_options import USUAL_OPTIONS, SparseOptions, parse_options
 
 # Choice, Origin and Scope are compared by identity, which keeps the router's cache key quick.
 
@@ -29,6 +30,7 @@ class Choice:
     window: tuple[float, float] = (0.0, 1.0)  # the share of sampling steps that may be lossy
     exact_because: str = ""  # why lossy kernels are ruled out, if they are
     recorded: bool = True
+    sparse: SparseOptions = USUAL_OPTIONS
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,7 @@ class Scope:
     step: Step | None = None
     lengths: dict[object, Any] = field(default_factory=dict)  # seen so far, by family of call
     guards: dict[object, Any] = field(default_factory=dict)  # of the kernels that ran in it
+    shares: dict[object, Any] = field(default_factory=dict)  # of blocks, in each sparse layer
     has_steps: bool = False
     has_fault_flags: bool = False  # a repair was launched outside those guards
     # Attention that no guard covered, by name: the sum of its results, where that is known.
@@ -133,17 +136,34 @@ def nested(marker: Choice, function: Callable[..., Any], /, *args: Any, **kwargs
         CHOSEN.reset(token)
 
 
-@cache
-def _choice(backend: str, strict: bool) -> Choice:
-    return Choice(backend, "use()", strict)
+@lru_cache(maxsize=256)
+def _choice(backend: str, strict: bool, sparse: SparseOptions) -> Choice:
+    return Choice(backend, "use()", strict, sparse=sparse)
 
 
 @contextmanager
-def use(backend: str, on_unsupported: str = "fallback") -> Iterator[None]:
-    """Send the attention calls that this thread makes inside the block to `backend`."""
+def use(
+    backend: str,
+    on_unsupported: str = "fallback",
+    *,
+    error_budget: float | None = None,
+    keep: float | None = None,
+) -> Iterator[None]:
+    """Send the attention calls that this thread makes inside the block to `backend`.
+
+    "sparse" takes an `error_budget`, 0.08 by default, or else a fixed share of blocks to `keep`.
+    """
     if on_unsupported not in ON_UNSUPPORTED:
         raise ValueError(f"on_unsupported is {on_unsupported!r}, but must be fallback or error")
-    token = CHOSEN.set(_choice(settings.parse("backend", backend), on_unsupported == "error"))
+    backend, sparse = settings.parse("backend", backend), USUAL_OPTIONS
+    if error_budget is not None or keep is not None:
+        if backend != "sparse":
+            raise ValueError(f"error_budget and keep are for sparse, and the backend is {backend}")
+        if error_budget is not None and keep:
+            raise ValueError("give error_budget or keep, not both: a fixed share has no budget")
+        given = {"error_budget": error_budget, "keep": keep}
+        sparse = parse_options({name: x for name, x in given.items() if x is not None})
+    token = CHOSEN.set(_choice(backend, on_unsupported == "error", sparse))
     try:
         yield
     finally:

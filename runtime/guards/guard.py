@@ -70,9 +70,9 @@ class Guard:
         self.run = (
             kernel.prepare_as_called(signature, called) if called else kernel.prepare(signature)
         )
-        self.check = (
-            SampledCheck(signature) if settings.guards and not signature.capturing else None
-        )
+        # A sparse kernel's error is the user's own choice, and is measured where it is chosen.
+        is_checked = settings.guards and not signature.capturing and kernel.quality != "sparse"
+        self.check = SampledCheck(signature) if is_checked else None
         self.scans = settings.guards and kernel.lossy
         # To save a failing call, the fault must be seen while its inputs still exist.
         self.repairs = job.traits.repairable and (

@@ -52,6 +52,9 @@ class Reading:
             torch.cuda.current_stream(out.device).record_event() if out.is_cuda else None
         )
 
+    def has_arrived(self) -> bool:
+        return self._arrived is None or bool(self._arrived.query())
+
     def error(self) -> float:
         """The relative error, except that one wrong row, such as a wrong tail, cannot hide in it.
 

@@ -24,6 +24,7 @@ from ..tools import bench
 from .report import assemble
 
 NAMED_LAYERS = 4
+ROUGH_ERROR = 0.25
 
 
 def _shares(rows: list[Row]) -> list[dict[str, Any]]:
@@ -41,6 +42,10 @@ def _shares(rows: list[Row]) -> list[dict[str, Any]]:
 
 
 def _backend(router: Router, kernel: Kernel, device: Device) -> dict[str, Any]:
+    if kernel.variants and kernel.variants[0] in router.kernels:  # only they are ever tested
+        rows = [_backend(router, router.kernels[name], device) for name in kernel.variants]
+        best = next((row for row in rows if row["usable"]), rows[0])
+        return {**best, "name": kernel.name}
     build, usable = router.safety.builds.of(kernel), False
     if build.problem:
         state, detail = "broken" if build.is_installed else "absent", build.problem
@@ -103,6 +108,18 @@ def _route_findings(rows: list[Row]) -> Iterator[Finding]:
             yield Finding(f"unseen:{row.node[0]}:{function}", "info", summary, fix)
 
 
+def _sparse_findings(layers: list[dict[str, Any]]) -> Iterator[Finding]:
+    rough = [each["worst_error"] for each in layers if not each["error_budget"]]
+    if rough := [error for error in rough if error and error > ROUGH_ERROR]:
+        summary = f"At a fixed keep, the error of sparse reached {max(rough):.2f} in {len(rough)}"
+        summary += f" of {len(layers)} layers. Expect a visible loss."
+        fix = "Raise keep, or set it to 0 so that error_budget decides."
+        yield Finding("sparse:rough", "warning", summary, fix)
+    if layers and not any(each["sparse_calls"] for each in layers):
+        summary = "sparse saved no time: no layer met the error budget with a share that pays."
+        yield Finding("sparse:dense", "info", summary, "Raise error_budget, or choose auto.")
+
+
 def _host_findings(router: Router, is_earlier: bool) -> Iterator[Finding]:
     host = router.host
     if host.launch_flag:
@@ -131,7 +148,8 @@ class Reporter:
 
     def self_test_all(self) -> None:
         router = self._router
-        router.safety.verdicts.wait_for(router.allowed_kernels(), router.hardware.main_device())
+        kernels = [kernel for kernel in router.allowed_kernels() if not kernel.variants]
+        router.safety.verdicts.wait_for(kernels, router.hardware.main_device())
 
     def test_everything_again(self) -> None:
         self._router.safety.verdicts.forget(self._router.kernels.values())
@@ -148,11 +166,13 @@ class Reporter:
         run, prompt_id = router.ledger.latest(), router.host.prompt_id()
         rows = run.rows()
         is_earlier = prompt_id is not None and (run.prompt_id != prompt_id or run.is_empty())
+        sparse_layers = [layer.as_dict() for layer in list(run.sparse_layers.values())]
         found = [
             *_self_test_findings(router, device),
             *_demotion_findings(router),
             *run.findings.listed(),
             *{finding.id: finding for finding in _route_findings(rows)}.values(),
+            *_sparse_findings(sparse_layers),
             *_host_findings(router, is_earlier),
             *bench.advice(router, rows),
             *authors.planted_stubs(),
@@ -166,6 +186,7 @@ class Reporter:
             "backends": [{**native, "usable": True}, *kernels],
             "calls": [row.as_dict() for row in rows],
             "shares": _shares(rows),
+            "sparse_layers": sparse_layers,
             "run": {
                 "prompt_id": run.prompt_id,
                 "is_earlier": is_earlier,

@@ -105,6 +105,26 @@ def _calls(style: Markdown, report: dict[str, Any]) -> list[str]:
     return [style.heading("What ran"), style.text(f"Share of the work: {shares}"), table]
 
 
+def _sparse_layers(style: Markdown, report: dict[str, Any]) -> list[str]:
+    def error(value: float | None) -> str:
+        return "" if value is None else f"{value:.3f}"
+
+    rows = [
+        (
+            each["node_id"],
+            each["layer"],
+            f"{each['share']:.0%}",
+            error(each["error"]),
+            error(each["worst_error"]),
+            each["sparse_calls"],
+            each["dense_calls"],
+        )
+        for each in report["sparse_layers"]
+    ]
+    header = "Node", "Layer", "Share", "Error", "Worst", "Sparse calls", "Dense calls"
+    return [style.heading("Sparse layers"), style.table(header, rows)] if rows else []
+
+
 def flat(value: object) -> str:
     if isinstance(value, dict):
         return " ".join(flat(inner) for inner in value.values() if inner)
@@ -142,7 +162,7 @@ def _toolchain_rows(report: dict[str, Any]) -> list[tuple[str, str]]:
 def report(content: dict[str, Any], style: Markdown) -> str:
     parts = [style.heading(f"Attention Router: {content['verdict']['summary']}")]
     parts += [part for finding in content["findings"] for part in _finding(style, finding)]
-    parts += _calls(style, content)
+    parts += _calls(style, content) + _sparse_layers(style, content)
     for title, key in (("Backends", "backends"), ("Hooks", "hooks")):
         rows = [(row["name"], row["state"], row["detail"]) for row in content[key]]
         parts += [style.heading(title), style.table(("Name", "State", "Detail"), rows)]

@@ -58,6 +58,7 @@ def _without_torch(cause: str, found: list[Finding]) -> dict[str, Any]:
         ],
         "calls": [],
         "shares": [],
+        "sparse_layers": [],
         "run": {"prompt_id": None, "is_earlier": False, "dropped_calls": 0},
         "demotions": [],
         "hooks": [],

@@ -18,14 +18,16 @@ def kernels_in_order_of_need(router: Router) -> list[Kernel]:
         [router.host.launch_backend, settings.backend],
         settings.precision != "exact",
     )
-    if settings.backend in ("auto", "fastest") and lossy_allowed:
-        names += auto.EIGHT_BIT_KERNELS
+    if settings.backend in ("auto", "fastest", "sparse") and lossy_allowed:
+        sage, device = router.kernels.get("sage"), router.hardware.main_device()
+        has_sage = sage is not None and router.safety.verdicts.is_testable(sage, device)
+        names += ["sage", "kitchen"] if has_sage else auto.IN_PLACE_OF_SAGE
     if settings.never_slower and (settings.backend != "sdpa" or router.host.launch_backend):
         names += ["cudnn", *never_slower.OWN_EXACT_KERNELS]
     if settings.backend == "fastest":
-        bits = fastest.FEWEST_BITS if lossy_allowed else 16
-        names += [name for name, kernel in router.kernels.items() if kernel.bits >= bits]
+        names += [k.name for k in fastest.entrants(router.kernels.values(), not lossy_allowed)]
     allowed = {kernel.name: kernel for kernel in router.allowed_kernels()}
+    names = [each for name in names if name in allowed for each in allowed[name].variants or [name]]
     return [allowed[name] for name in dict.fromkeys(names) if name in allowed]
 
 

@@ -22,6 +22,8 @@ class Standing:
     demotion: Demotion | None = None
     obstacle: str = ""  # a reason that holds only for now
     safer: str | None = None  # a different kernel to try, where the user's data defeated this one
+    variants: tuple[str, ...] = ()  # the kernels that its name stands for, if any
+    is_sparse: bool = False
 
 
 @dataclass(frozen=True)

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
+from ...kernels.contract import Kernel
 from ...kernels.signature import Signature
-from .facts import Facts, known_refusals, mask_is_removable, timed, usable
+from .facts import Facts, Standing, known_refusals, mask_is_removable, timed, usable
 from .request import UNMASKED, Request, Route
 
 FEWEST_BITS = 8
 TIE = 1.02
 GUARD_MS = 0.005  # what the guard adds to a call beyond the part that is timed
 UNMASK_FROM_FLOPS = 5e10  # below this, waiting to read the mask costs more than it can gain
+
+
+def entrants(kernels: Iterable[Kernel], exact: bool) -> list[Kernel]:
+    """Those that it would time, if they take the call."""
+    bits = 16 if exact else FEWEST_BITS
+    return [k for k in kernels if k.bits >= bits and k.quality != "sparse" and not k.variants]
 
 
 def quickest(timings: Mapping[str, float], facts: Facts) -> str:
@@ -25,8 +32,12 @@ def quickest(timings: Mapping[str, float], facts: Facts) -> str:
     return min((name for name in times if times[name] <= best * TIE), key=preference)
 
 
+def _may_enter(standing: Standing) -> bool:
+    return standing.bits >= FEWEST_BITS and not (standing.is_sparse or standing.variants)
+
+
 def _contenders(signature: Signature, request: Request, facts: Facts) -> list[str]:
-    names = [name for name in facts.kernels if facts.standings[name].bits >= FEWEST_BITS]
+    names = [name for name in facts.kernels if _may_enter(facts.standings[name])]
     if signature.mask and signature.flops >= UNMASK_FROM_FLOPS and not signature.irregular:
         # Without a mask, torch's own operator can take its flash kernel.
         helped = ["sdpa", *(name for name in names if not facts.standings[name].takes_masks)]

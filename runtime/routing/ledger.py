@@ -8,13 +8,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...kernels.signature import Signature
+from ..calls.layers import Layer
 from ..calls.scope import Scope
 from ..system.findings import Finding, Findings
 from ..system.locks import Lock
 from .request import Route
+from .sparse_layers import SparseLayer
 
 MOST_GROUPS = 128
 ROWS_PER_GROUP = 8
+MOST_SPARSE_LAYERS = 512
 GROWTH_STEP = 16  # a length within this of the last one continues its row, as in decoding
 _NUMBER = re.compile(r"\d+")
 
@@ -101,6 +104,7 @@ class Run:
     groups: dict[tuple[object, ...], list[Row]] = field(default_factory=dict)
     dropped_calls: int = 0
     findings: Findings = field(default_factory=Findings)  # those that are about this run alone
+    sparse_layers: dict[tuple[object, ...], SparseLayer] = field(default_factory=dict)
 
     def has_calls_in(self, node_id: str | None) -> bool:
         return any(row.node[0] == node_id for row in self.rows())
@@ -131,6 +135,18 @@ class Ledger:
 
     def note(self, finding: Finding) -> None:
         self.current.findings.note(finding)
+
+    def sparse_layer(
+        self, scope: Scope, layer: Layer | None, tokens: int, budget: float | None
+    ) -> SparseLayer:
+        layers, key = self.current.sparse_layers, (scope.node_id, layer, tokens, budget)
+        if (record := layers.get(key)) is None:
+            record = SparseLayer(scope.node_id, layer.name if layer else "", tokens, budget)
+            with self._lock:
+                if len(layers) >= MOST_SPARSE_LAYERS:
+                    del layers[next(iter(layers))]
+                layers[key] = record
+        return record
 
     def _make_room(self) -> None:
         run = self.current

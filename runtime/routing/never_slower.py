@@ -26,7 +26,7 @@ def _applies(route: Route, signature: Signature, request: Request, facts: Facts)
         return request.backend == "auto"  # a kernel that the user named runs at any speed
     if request.backend == "sdpa":
         return request.by_flag
-    return request.backend != "fastest" and not request.must_run_as_asked
+    return request.backend not in ("fastest", "sparse") and not request.must_run_as_asked
 
 
 def _why_not_cudnn(signature: Signature, request: Request, facts: Facts) -> str:

@@ -22,6 +22,7 @@ from .facts import Facts, Need, NeedsSelfTest, NeedsTiming
 from .ledger import Count
 from .lengths import lengths_in
 from .request import Request, Route, split_contender
+from .sparse_calls import SparseCalls
 from .standings import Standings
 
 if TYPE_CHECKING:
@@ -64,8 +65,17 @@ class Planner:
         policy.enforce(self.signature, self.request, route)
         if route.unmasked:
             return Plan(route, _Unmasked(self, route), Count(), self.signature, inquiry.retry_at)
+        if route.sparse:
+            self._note_unguarded(route)
+            run = SparseCalls(self, route, route.sparse)
+            return Plan(route, run, Count(), self.signature, inquiry.retry_at)
         count = self.record(route)
         return Plan(route, self._runner(route, count), count, self.signature, inquiry.retry_at)
+
+    def run_counted(self, plan: Plan, call: Call, calls: int = 1) -> Tensor:
+        """For a plan inside another, where the host's own function is out of reach."""
+        plan.count.count += calls
+        return (plan.run or sdpa.prepare(self.signature, self.layout))(call)
 
     def explain(self, call: Call) -> Route:
         """Starts no self-test, times nothing and writes nothing."""
@@ -91,9 +101,12 @@ class Planner:
             return "ComfyUI's own attention" if is_other and self.signature.device.is_nvidia else ""
         return origin.override or f"the wrapper of SDPA from {origin.wrapper}"
 
-    def _runner(self, route: Route, count: Count) -> Runner | None:
+    def _note_unguarded(self, route: Route) -> None:
         if unguarded := self._unguarded(route):
             self.scope.unchecked.setdefault(unguarded, None)
+
+    def _runner(self, route: Route, count: Count) -> Runner | None:
+        self._note_unguarded(route)
         if route.backend == "comfy" or route.untouched:
             return None
         if route.backend == "sdpa":
@@ -200,11 +213,6 @@ class _Inquiry:
         self.retry_at = moment if self.retry_at is None else min(moment, self.retry_at)
 
 
-def _run_counted(plan: Plan, planner: Planner, call: Call, calls: int = 1) -> Tensor:
-    plan.count.count += calls
-    return (plan.run or sdpa.prepare(planner.signature, planner.layout))(call)
-
-
 class _Detours:
     """Moves a call's count to the route that really ran it."""
 
@@ -227,7 +235,7 @@ class _Detours:
             request = replace(request, strict=request.strict and demotion.by_data)
             plan = replace(self._planner, request=request, passed_over=demoted).plan(call)
             self._without_kernel[demotion] = plan
-        return _run_counted(plan, self._planner, call)
+        return self._planner.run_counted(plan, call)
 
 
 class _Unmasked:
@@ -243,7 +251,7 @@ class _Unmasked:
         if kept is None:
             # This mask does more than hide keys, and the model's later ones will too.
             self._masked = self._masked or replace(self._planner, may_unmask=False).plan(call)
-            return _run_counted(self._masked, self._planner, call)
+            return self._planner.run_counted(self._masked, call)
         counts = iter([1])  # once, though the batch may run item by item
         attend = partial(self._attend, lambda: next(counts, 0))
         return unmasking.attend_visible(attend, call, kept, self._planner.layout)
@@ -265,4 +273,4 @@ class _Unmasked:
                 signature=replace(planner.signature.without_mask(), batch=batch, kv_len=kv_len),
                 record=self._record,
             ).plan(call)
-        return _run_counted(plan, planner, call, calls())
+        return planner.run_counted(plan, call, calls())

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from ...kernels.signature import Signature
 from ..calls.scope import Library
-from . import auto, fastest, never_slower
+from . import auto, fastest, never_slower, sparse, variants
 from .facts import Facts, Need, known_refusals, mask_is_removable, refusals
 from .request import UNMASKED, Request, Route
 
@@ -79,6 +79,10 @@ def _on_named_kernel(signature: Signature, request: Request, facts: Facts) -> Ro
     contender = _contender_for(name, signature, request, facts)
     if (library := request.origin.library) and library.is_provided and name == library.backend:
         return request.route("sdpa", "the router stands in for flash-attn, with exact attention")
+    if (family := variants.of(contender, facts)) != [contender]:
+        if best := variants.quickest(family, signature, request, facts):
+            return replace(request.route(best, f"{name} was chosen"), is_as_asked=True)
+        contender = family[0]
     if not (reasons := [f"{name}: {text}" for text in refusals(contender, request, facts)]):
         is_called = request.origin.library and not request.explicit
         return request.route(contender, f"{name} was {'called' if is_called else 'chosen'}")
@@ -98,6 +102,8 @@ def _by_the_rule(signature: Signature, request: Request, facts: Facts) -> Route:
         return fastest.route(signature, request, facts)
     if request.backend == "auto":
         return auto.route(signature, request, facts)
+    if request.backend == sparse.NAME:
+        return sparse.route(signature, request, facts)
     return _on_named_kernel(signature, request, facts)
 
 
@@ -114,7 +120,7 @@ def decide(signature: Signature, request: Request, facts: Facts) -> Route | Need
 def enforce(signature: Signature, request: Request, route: Route) -> None:
     """For on_unsupported=error."""
     must_run = request.must_run_as_asked or (request.strict and route.untouched)
-    if must_run and route.backend != request.backend:
+    if must_run and route.backend != request.backend and not route.is_as_asked:
         raise UnsupportedAttention(
             f"The attention backend {request.backend}, chosen by {request.decided_by}, cannot run "
             f"this call ({signature}): {'; '.join(route.reasons)}. "

@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from ...kernels.registry import ADAPTERS
 from ..calls.scope import DIRECT, WRAPPED, Choice, Origin
+from ..calls.sparse_options import USUAL_OPTIONS, SparseOptions
 from ..system.host import Host
 from ..system.settings import Settings
+
+
+class SparseRoute(NamedTuple):
+    variant: str  # the dense kernel whose arithmetic it uses
+    most_that_pays: float  # as a share of the blocks
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,8 @@ class Route:
     untouched: bool = False  # the library that a pack called runs it, with no guard
     lost: str = ""  # the selector that something outranked
     origin: Origin = field(default=DIRECT, compare=False, repr=False)
+    is_as_asked: bool = False  # another backend is what the requested name means for this call
+    sparse: SparseRoute | None = None
 
     @property
     def contender(self) -> str:
@@ -37,6 +46,8 @@ class Request:
     explicit: bool = False  # from a selector or use()
     by_flag: bool = False
     lost: str = ""
+    sparse: SparseOptions = USUAL_OPTIONS
+    dense_because: str = ""  # why `sparse` is ruled out, if it is
 
     @property
     def names_a_kernel(self) -> bool:
@@ -83,6 +94,7 @@ def request_for(choice: Choice | None, origin: Origin, host: Host, settings: Set
         request = Request(
             choice.backend, choice.source, origin, choice.strict, choice.exact_because, True
         )
+        request = replace(request, sparse=choice.sparse)
     elif host.launch_backend and _flag_governs(host.launch_backend, origin):
         flag = f"launch flag {host.launch_flag}"
         request = Request(host.launch_backend, flag, origin, by_flag=True)
@@ -91,6 +103,15 @@ def request_for(choice: Choice | None, origin: Origin, host: Host, settings: Set
     if origin.model_exact:
         because = f"the model asks for exact attention ({origin.model_exact})"
         return replace(request, decided_by="model", strict=False, exact_because=because)
+    return _kept_exact(request, settings)
+
+
+def as_dense(request: Request, settings: Settings) -> Request:
+    return _kept_exact(replace(request, backend="auto", strict=False), settings)
+
+
+def _kept_exact(request: Request, settings: Settings) -> Request:
+    origin = request.origin
     if origin.no_lossy and not (request.explicit and request.names_a_kernel):
         return replace(request, exact_because=origin.no_lossy)
     if origin.host_exact and not (request.explicit and request.names_a_kernel):

@@ -41,7 +41,10 @@ class Standings(dict[str, Standing]):
 
     def _of(self, kernel: Kernel, signature: Signature) -> Standing:
         device = signature.device
-        standing = Standing(kernel.lossy, kernel.bits, kernel.support.masks)
+        is_dense_mask = signature.mask_per_query or signature.mask_per_head
+        takes_mask = kernel.support.masks and (kernel.support.dense_masks or not is_dense_mask)
+        standing = Standing(kernel.lossy, kernel.bits, takes_mask, variants=kernel.variants)
+        standing = replace(standing, is_sparse=kernel.quality == "sparse")
         if kernel not in self.router.allowed_kernels():
             return replace(standing, refusals=(f"the setting {kernel.switch} is off",))
         if reasons := self.safety.builds.device_refusals(kernel, device):

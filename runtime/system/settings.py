@@ -30,6 +30,7 @@ class Settings:
     never_slower: bool = True
     allow_cudnn: bool = True
     provide_flash_attn: bool = False
+    sparse_min_tokens: int = 12288
 
 
 def is_switched_off() -> bool:
@@ -74,6 +75,7 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "never_slower": _switch,
     "allow_cudnn": _switch,
     "provide_flash_attn": _switch,
+    "sparse_min_tokens": _whole_number(0, 10**7),
 }
 
 

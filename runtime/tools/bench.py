@@ -18,7 +18,7 @@ from ..calls.errors import is_out_of_memory
 from ..calls.samples import TYPICAL, Shape, random_call
 from ..calls.scope import DIRECT, Choice, Scope
 from ..guards.fingerprint import digest
-from ..routing.fastest import FEWEST_BITS
+from ..routing.fastest import entrants
 from ..routing.ledger import Count, Row
 from ..routing.planner import Planner
 from ..routing.request import Route, request_for
@@ -110,7 +110,9 @@ def run(
     progress: Callable[[int, int], None],
 ) -> dict[str, Any]:
     described, verdicts = router.hardware.device(device), router.safety.verdicts
-    kernels = [k for k in router.allowed_kernels() if verdicts.is_testable(k, described)]
+    # Random inputs have nothing that a sparse kernel could skip.
+    dense = [k for k in router.allowed_kernels() if k.quality != "sparse" and not k.variants]
+    kernels = [k for k in dense if verdicts.is_testable(k, described)]
     verdicts.start(kernels, described)
     names = ["sdpa", *(kernel.name for kernel in kernels), *(["fastest"] if kernels else [])]
     shapes = list(dict.fromkeys(_sized_for(device, shape) for shape in shapes))
@@ -129,8 +131,8 @@ def _times(router: Router, row: Row) -> tuple[float, float] | None:
     times = sound_times(router.benchmarks.entries().get(_key(router, row.signature)))
     if row.route.backend not in times:
         return None
-    bits = 16 if row.route.exact or router.settings.precision == "exact" else FEWEST_BITS
-    allowed = ["sdpa", *(k.name for k in router.kernels.values() if k.bits >= bits)]
+    exact = row.route.exact or router.settings.precision == "exact"
+    allowed = ["sdpa", *(kernel.name for kernel in entrants(router.kernels.values(), exact))]
     best = min((times[name] for name in allowed if name in times), default=math.inf)
     return row.count * times[row.route.backend], row.count * best
 

@@ -152,7 +152,9 @@ def fp8_summed_in_tensor_cores(call, in_tensor_cores=True):
         else:
             sums = torch.zeros(q.shape)
             for first in range(0, len(k), 32):
-                terms = left[:, first : first + 32, None].float() * right[first : first + 32].float()
+                terms = (
+                    left[:, first : first + 32, None].float() * right[first : first + 32].float()
+                )
                 unit = torch.exp2(sums.abs().clamp_min(1e-9).log2().floor() - 13)
                 sums += (terms / unit[:, None]).trunc().sum(1) * unit
         out[0, head] = sums * step / weights.sum(1, keepdim=True)

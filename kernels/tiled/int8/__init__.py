@@ -42,7 +42,12 @@ class _Dense:
         row_blocks = ceil_div(segments.q.longest if segments else packer.q_len, rows)
         optional = torch.float32, torch.int32, torch.int32
         sizes = packer.kv_heads, packer.group, packer.q_len, packer.kv_len, source.blocks(keys)
-        masks = source.is_masked, bool(segments), call.mask.causal, bool(segments and segments.from_end)
+        masks = (
+            source.is_masked,
+            bool(segments),
+            call.mask.causal,
+            bool(segments and segments.from_end),
+        )
         return bind(
             dense_kernel,
             (row_blocks * max(1, source.segments), len(units) * packer.group, 1),

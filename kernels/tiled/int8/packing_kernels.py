@@ -231,7 +231,9 @@ def pack_kernel(
         v_step = tl.maximum(reach, 0.0) * (1 / V_RANGE)
         tl.store(statistics + V_STEP * WIDTH + channels, v_step)
         v_tile = (v_tile - v_mean[None, :]) * inverse(v_step)[None, :]
-        v_tile = tl.where(seen[:, None], tl.clamp(v_tile, -V_RANGE, V_RANGE, tl.PropagateNan.ALL), 0.0)
+        v_tile = tl.where(
+            seen[:, None], tl.clamp(v_tile, -V_RANGE, V_RANGE, tl.PropagateNan.ALL), 0.0
+        )
         spoilt = tl.sum(v_tile * 0.0)  # rounding would hide a NaN, so K's step carries it
         v_tile = tl.trans(v_tile)
         if v_blocks.dtype.element_ty != tl.float16:
@@ -243,7 +245,9 @@ def pack_kernel(
         tl.store(v_blocks + place * KEYS * WIDTH + grid_of(WIDTH, KEYS), rounded)
 
         rotation = tl.load(rotations + (unit * 2 + 1) * WIDTH * WIDTH + grid_of(WIDTH, WIDTH))
-        turned = tl.dot(k_tile, rotation) - tl.load(statistics + K_SHIFT * WIDTH + channels)[None, :]
+        turned = (
+            tl.dot(k_tile, rotation) - tl.load(statistics + K_SHIFT * WIDTH + channels)[None, :]
+        )
         turned = tl.where(seen[:, None], turned, 0.0)
         step = tl.max(tl.max(tl.abs(turned), 1), 0) * (1 / 127)
         tl.store(k_steps + place, step + spoilt + tl.sum(tl.sum(turned * 0.0, 1), 0))

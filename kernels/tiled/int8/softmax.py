@@ -17,7 +17,9 @@ def load_queries(
 
 
 @triton.jit
-def products(queries: tl.tensor, k_blocks: tl.tensor, block: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+def products(
+    queries: tl.tensor, k_blocks: tl.tensor, block: tl.tensor, KEYS: tl.constexpr
+) -> tl.tensor:
     WIDTH: tl.constexpr = queries.shape[1]
     keys = tl.load(k_blocks + tl.cast(block, tl.int64) * (KEYS * WIDTH) + grid_of(KEYS, WIDTH))
     return tl.dot(queries, tl.trans(keys))

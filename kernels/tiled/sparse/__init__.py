@@ -110,7 +110,18 @@ class _Sparse:
             pack_means(k_means, v_means, unused, unused, unused, *survey, *pooled, unused, unused)
             rank(*queries, pooled.k_blocks, pooled.k_steps, spreads, table)
             self._choose(units, kept, table, chosen)
-            self._attend(units, kept, out, q_order, table, chosen, survey.statistics, *queries, *packed, *pooled)
+            self._attend(
+                units,
+                kept,
+                out,
+                q_order,
+                table,
+                chosen,
+                survey.statistics,
+                *queries,
+                *packed,
+                *pooled,
+            )
         return out
 
 

@@ -17,7 +17,11 @@ ROUNDS = 2
 TOKENS_PER_CENTRE = 128
 TOKENS_PER_STRAY = 128
 STRAY_BLOCK = 128  # a multiple of every tile's rows and keys
-CENTRES, TOKENS, MOST_CENTRES = kernels.CENTRES.value, kernels.TOKENS.value, kernels.MOST_CENTRES.value
+CENTRES, TOKENS, MOST_CENTRES = (
+    kernels.CENTRES.value,
+    kernels.TOKENS.value,
+    kernels.MOST_CENTRES.value,
+)
 MATRIX, ONE_WARP = Tiles(0, 0, warps=8, stages=2), Tiles(0, 0, warps=1, stages=1)
 BF16, FP32, INT32 = torch.bfloat16, torch.float32, torch.int32
 

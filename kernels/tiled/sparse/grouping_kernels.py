@@ -94,7 +94,9 @@ def centres_kernel(
 
 
 @jit
-def chain_kernel(closeness: tl.tensor, chain: tl.tensor, places: tl.tensor, count: tl.int32) -> None:
+def chain_kernel(
+    closeness: tl.tensor, chain: tl.tensor, places: tl.tensor, count: tl.int32
+) -> None:
     """Lines the centres up, each followed by the nearest that is left. Most blocks straddle two
     groups, so this halves the error."""
     head = tl.program_id(0).to(tl.int64)
@@ -139,7 +141,9 @@ def assign_kernel(
     x += (head // heads * x_batch + head % heads * x_head + first * x_token) * UNIT
     picks = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     inside = picks < samples
-    tile = _centred(x + picks * stride * x_token * UNIT, inside, means + head * WIDTH, HEAD_DIM, WIDTH)
+    tile = _centred(
+        x + picks * stride * x_token * UNIT, inside, means + head * WIDTH, HEAD_DIM, WIDTH
+    )
     directions += head * count * WIDTH
     offsets += head * count
     best = tl.full([TOKENS], float("-inf"), tl.float32)

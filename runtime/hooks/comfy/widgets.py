@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...calls.scope import Choice
+from ...calls.sparse_options import USUAL_OPTIONS, parse_options
 from ...system import settings
 from ...system.names import ON_UNSUPPORTED
 
@@ -14,6 +15,7 @@ WIDGETS = {
     "on_unsupported": "fallback",
     "start_percent": 0.0,
     "end_percent": 1.0,
+    **USUAL_OPTIONS._asdict(),
 }
 
 
@@ -33,4 +35,5 @@ def parse_choice(values: Mapping[str, Any], source: str) -> Choice:
     if not 0 <= start <= end <= 1:
         raise ValueError(f"start_percent {start} and end_percent {end} must rise, within 0 to 1")
     backend = settings.parse("backend", given["backend"])
-    return Choice(backend, source, on_unsupported == "error", (start, end))
+    sparse = parse_options(given) if backend == "sparse" else USUAL_OPTIONS
+    return Choice(backend, source, on_unsupported == "error", (start, end), sparse=sparse)

@@ -1,0 +1,75 @@
+"""The policy for `sparse`: which calls get it, on which variant, and up to what share it pays."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ...kernels.signature import Signature
+from . import auto, never_slower, variants
+from .facts import Facts, known_refusals, mask_is_removable, refusals, timed
+from .request import UNMASKED, Request, Route, SparseRoute, as_dense
+from .shares import LEAST_KEEP
+
+NAME, DENSE_TWIN = "sparse", "int8"
+MOST_KEEP = 0.75
+# Grouping, ranking and pooling take this share of the dense twin's time, and a further
+# OVERHEAD_TOKENS / tokens of it. Measured: see docs/sparse.md.
+OVERHEAD, OVERHEAD_TOKENS = 0.13, 4300
+WORTHWHILE = 0.9  # of the dense route's time
+
+
+def _dense(signature: Signature, request: Request, facts: Facts) -> Route:
+    dense = as_dense(request, facts.settings)
+    return never_slower.keep_up(auto.route(signature, dense, facts), signature, dense, facts)
+
+
+def _reasons_to_stay_dense(signature: Signature, request: Request, facts: Facts) -> list[str]:
+    floor = facts.settings.sparse_min_tokens
+    lengths = ("q_len", signature.q_len), ("kv_len", signature.kv_len)
+    reasons = [
+        f"{axis} {n} is under sparse_min_tokens ({floor})" for axis, n in lengths if n < floor
+    ]
+    return list(filter(None, [request.exact_because, request.dense_because, *reasons]))
+
+
+def _contender(signature: Signature, request: Request, facts: Facts) -> str:
+    if not signature.mask or known_refusals(NAME + UNMASKED, request, facts):
+        return NAME
+    return NAME + UNMASKED * mask_is_removable(facts)
+
+
+def _most_that_pays(variant: str, signature: Signature, request: Request, facts: Facts) -> float:
+    if not facts.settings.never_slower:
+        return MOST_KEEP
+    dense = _dense(signature, request, facts).contender
+    times = timed([variant, dense], facts)
+    ratio = times[dense] / times[variant] if {variant, dense} <= times.keys() else 1.0
+    overhead = OVERHEAD + OVERHEAD_TOKENS / min(signature.q_len, signature.kv_len)
+    return min(MOST_KEEP, WORTHWHILE * ratio - overhead)
+
+
+def route(signature: Signature, request: Request, facts: Facts) -> Route:
+    """What is not sparse runs as under `auto`."""
+
+    def dense(reasons: list[str], by_design: bool) -> Route:
+        found = _dense(signature, request, facts)
+        why = *(f"{NAME}: {text}" for text in reasons), *found.reasons
+        return replace(found, requested=NAME, reasons=why, is_as_asked=by_design)
+
+    if reasons := _reasons_to_stay_dense(signature, request, facts):
+        return dense(reasons, by_design=True)
+    if signature.capturing:
+        return dense(["its error cannot be measured during graph capture"], by_design=False)
+    contender = _contender(signature, request, facts)
+    if reasons := refusals(contender, request, facts):
+        return dense(reasons, by_design=False)
+    chosen = request.route(contender, f"{NAME} was chosen")
+    if chosen.unmasked:  # what is left of the call gets a route of its own
+        return chosen
+    variant = variants.quickest(variants.of(DENSE_TWIN, facts), signature, request, facts)
+    if variant is None:
+        return dense([f"no variant of {DENSE_TWIN} takes the call"], by_design=False)
+    most = 1.0 if request.sparse.keep else _most_that_pays(variant, signature, request, facts)
+    if most < LEAST_KEEP:
+        return dense(["at this length it would save no time on this GPU"], by_design=True)
+    return replace(chosen, sparse=SparseRoute(variant, most))

@@ -1,0 +1,60 @@
+"""What `sparse` did in each layer, for the report."""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from ..guards.sampled_check import Reading
+
+
+@dataclass(eq=False)
+class SparseLayer:
+    node_id: str | None
+    name: str
+    tokens: int
+    budget: float | None  # None with a fixed share
+    sparse_calls: int = 0
+    dense_calls: int = 0  # because no share that pays met the budget
+    repeated_calls: int = 0  # runs that were thrown away
+    share_total: float = 0.0
+    errors: int = 0
+    error_total: float = 0.0
+    worst_error: float = 0.0
+    unread: Reading | None = None
+
+    def note_sparse(self, share: float) -> None:
+        self.sparse_calls += 1
+        self.share_total += share
+
+    def note_error(self, error: float) -> None:
+        if not math.isnan(error):  # the guard reports that
+            self.errors += 1
+            self.error_total += error
+            self.worst_error = max(self.worst_error, error)
+
+    def note_reading(self, reading: Reading | None) -> None:
+        """It is read when the next one comes, so that no call waits for the GPU."""
+        earlier, self.unread = self.unread, reading
+        if earlier:
+            self.note_error(earlier.error())
+
+    def as_dict(self) -> dict[str, Any]:
+        """The share and the error are means over the sparse calls."""
+        with suppress(RuntimeError):  # after a crash on the GPU, the report must still open
+            if self.unread and self.unread.has_arrived():
+                self.note_reading(None)
+        return {
+            "node_id": self.node_id,
+            "layer": self.name,
+            "tokens": self.tokens,
+            "error_budget": self.budget,
+            "share": self.share_total / self.sparse_calls if self.sparse_calls else 1.0,
+            "error": self.error_total / self.errors if self.errors else None,
+            "worst_error": self.worst_error if self.errors else None,
+            "sparse_calls": self.sparse_calls,
+            "dense_calls": self.dense_calls,
+            "repeated_calls": self.repeated_calls,
+        }
