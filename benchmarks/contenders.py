@@ -10,7 +10,7 @@ from typing import Any
 from common import DEVICE, natively, pack, samples
 from torch import Tensor
 
-fp8_summed_in_tensor_cores = importlib.import_module("support.faulty").fp8_summed_in_tensor_cores
+fp8_summed_in_tensor_cores = importlib.import_module("support.fp8_fault").attend
 Runs = dict[str, Callable[[Any], Tensor]]
 _hardware = pack.module("runtime.calls.hardware").Hardware()
 _builds = pack.module("runtime.guards.builds").Builds(

@@ -134,28 +134,3 @@ class StarvedWhileFlagged(Lossy):
         if os.path.exists(os.environ["FULL_GPU"]):
             raise torch.cuda.OutOfMemoryError("CUDA out of memory")
         return out
-
-
-def fp8_summed_in_tensor_cores(call, in_tensor_cores=True):
-    """A real fault of sm89 and later, with all else exact. On the CPU their rounding is imitated."""
-    out, fp8, one = torch.empty_like(call.q), torch.float8_e4m3fn, call.q.new_ones(()).float()
-    for head in range(call.q.shape[1]):
-        q, k, v = (x[0, head] for x in call.qkv)
-        weights = (q @ k.T).float().mul_(q.shape[1] ** -0.5)
-        weights = weights.sub_(weights.amax(1, keepdim=True)).exp_().mul_(448)
-        step = v.abs().amax(0).float() / 448
-        left, right = weights.to(fp8), (v / step).to(fp8).T.contiguous().T
-        if not in_tensor_cores:
-            sums = left.float() @ right.float()
-        elif q.is_cuda:
-            sums = torch._scaled_mm(left, right, one, one, None, None, torch.float32, True)
-        else:
-            sums = torch.zeros(q.shape)
-            for first in range(0, len(k), 32):
-                terms = (
-                    left[:, first : first + 32, None].float() * right[first : first + 32].float()
-                )
-                unit = torch.exp2(sums.abs().clamp_min(1e-9).log2().floor() - 13)
-                sums += (terms / unit[:, None]).trunc().sum(1) * unit
-        out[0, head] = sums * step / weights.sum(1, keepdim=True)
-    return out

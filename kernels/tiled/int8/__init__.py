@@ -21,7 +21,9 @@ MOST_BOUND = 256
 class _Dense:
     def __init__(self, call: Call, operands: Operands, values: str) -> None:
         variant, arch = variants.VARIANTS[values], tiles.chip_of(call.q.device).arch
-        packer = Packer(operands, variant, variants.tiles_for(variant, arch, call.q.shape[3]))
+        purpose = "masked" if call.mask.key() else "plain"
+        chosen = variants.tiles_for(variant, arch, call.q.shape[3], purpose)
+        packer = Packer(operands, variant, chosen)
         source = packer.source(is_masked=call.mask.tensor is not None)
         if segments := segments_of(call):
             source = source._replace(segments=segments.count, longest=segments.k.longest)
@@ -41,7 +43,7 @@ class _Dense:
         packer, (rows, keys, *_) = self.packer, self.packer.tiles
         row_blocks = ceil_div(segments.q.longest if segments else packer.q_len, rows)
         optional = torch.float32, torch.int32, torch.int32
-        sizes = packer.kv_heads, packer.group, packer.q_len, packer.kv_len, source.blocks(keys)
+        sizes = packer.kv_heads, packer.group, packer.q_len, packer.kv_len, source.blocks
         masks = (
             source.is_masked,
             bool(segments),

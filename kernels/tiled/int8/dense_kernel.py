@@ -1,11 +1,30 @@
 """8-bit attention over every block of keys."""
 
+import triton
 import triton.language as tl
 
 from ..launch import jit
 from ..primitives import clear_tail, segment_span
 from .packing_kernels import STATISTICS
 from .softmax import NO_PEAK, fold_block, load_queries, store_result
+
+
+@triton.jit
+def _edge(
+    bias: tl.tensor,
+    keys: tl.tensor,
+    end: tl.tensor,
+    limits: tl.tensor,  # the last key that each row sees
+    MASK: tl.constexpr,
+    CAUSAL: tl.constexpr,
+) -> tl.tensor:
+    """The bias of a block that the end of the keys or the diagonal runs through."""
+    edge = tl.where(keys < end, 0.0, float("-inf"))
+    if MASK:
+        edge += tl.load(bias + keys, keys < end, other=0.0)
+    if CAUSAL:
+        edge = tl.where(keys <= limits, edge, float("-inf"))
+    return edge
 
 
 @jit
@@ -70,19 +89,19 @@ def dense_kernel(
         if CAUSAL:
             last = tl.maximum(tl.minimum(last, diagonal + ROWS), 0)
             whole = tl.minimum(whole, tl.maximum(diagonal, 0) // KEYS)
-        lanes = tl.arange(0, KEYS)[None, :]
+        lanes, limits = tl.arange(0, KEYS)[None, :], diagonal + tl.arange(0, ROWS)[:, None]
         # fmt: off
-        for block in tl.range(whole, tl.cdiv(last, KEYS), num_stages=1):
-            keys = block * KEYS + lanes
-            edge = tl.where(keys < last, 0.0, float("-inf"))
-            if MASK:
-                edge += tl.load(bias + keys, keys < last, other=0.0)
-            if CAUSAL:
-                edge = tl.where(keys <= diagonal + tl.arange(0, ROWS)[:, None], edge, float("-inf"))
+        if CAUSAL or VARLEN:
+            for block in tl.range(whole, tl.cdiv(last, KEYS), num_stages=1):
+                edge = _edge(bias, block * KEYS + lanes, last, limits, MASK, CAUSAL)
+                acc, total, peak = fold_block(
+                    acc, total, peak, queries, steps, k_blocks, k_steps, v_blocks, place + block,
+                    edge, KEYS, HALF_SUMS)
+        else:  # as a loop, the last block would make the long one spill registers
+            whole = (kv_len - 1) // KEYS
             acc, total, peak = fold_block(
-                acc, total, peak, queries, steps, k_blocks, k_steps, v_blocks, place + block, edge, KEYS,
-                HALF_SUMS)
-        # The long loop comes last, so that the others hold none of its registers.
+                acc, total, peak, queries, steps, k_blocks, k_steps, v_blocks, place + whole,
+                _edge(bias, whole * KEYS + lanes, last, limits, MASK, CAUSAL), KEYS, HALF_SUMS)
         for block in range(whole):
             acc, total, peak = fold_block(
                 acc, total, peak, queries, steps, k_blocks, k_steps, v_blocks, place + block,

@@ -42,13 +42,15 @@ class Source(NamedTuple):
     kv_heads: int
     tokens: int
     longest: int
+    keys: int  # in a block
     segments: int = 0
     is_masked: bool = False
     is_grouped: bool = False
 
-    def blocks(self, keys: int) -> int:
+    @property
+    def blocks(self) -> int:
         """Each segment starts a new block."""
-        return ceil_div(self.tokens, keys) + self.segments
+        return ceil_div(self.tokens, self.keys) + self.segments
 
 
 class Packer:
@@ -66,12 +68,12 @@ class Packer:
 
     def source(self, **changes: int) -> Source:
         strides = tuple(self.strides[3:9])
-        plain = Source(strides, self.unit, self.kv_heads, self.kv_len, self.kv_len)
+        plain = Source(strides, self.unit, self.kv_heads, self.kv_len, self.kv_len, self.tiles.keys)
         return plain._replace(**changes)  # type: ignore[arg-type]
 
     def slices(self, source: Source, more_bytes: int = 0) -> list[range]:
         """Of about equal size. `more_bytes` is other scratch that each unit needs."""
-        tokens = source.blocks(self.tiles.keys) * self.tiles.keys
+        tokens = source.blocks * source.keys
         each = self.width * (tokens * (1 + self.variant.dtype.itemsize) + 4 * self.width + 256)
         each += self.group * self.q_len * (self.width + 4)
         most = max(1, min(int(self._budget // (each + more_bytes)), GRID_LIMIT // self.group))
@@ -90,7 +92,7 @@ class Packer:
         return Queries(self.empty(rows, self.width, dtype=torch.int8), self.empty(rows))
 
     def new_packed(self, units: int, source: Source) -> Packed:
-        blocks, size = units * source.blocks(self.tiles.keys), self.tiles.keys * self.width
+        blocks, size = units * source.blocks, source.keys * self.width
         return Packed(
             self.empty(blocks, size, dtype=torch.int8),
             self.empty(blocks),
@@ -136,9 +138,9 @@ class Packer:
 
     def bind_pack(self, units: range, source: Source) -> Launch:
         """Takes K, V, the bias, K's offsets, the order, a Survey, a Packed, means and spreads."""
-        keys, optional = self.tiles.keys, (torch.float32, torch.int32, torch.int32)
+        keys, optional = source.keys, (torch.float32, torch.int32, torch.int32)
         blocks_each = ceil_div(source.longest, keys)
-        sizes = source.kv_heads, source.tokens, source.blocks(keys), blocks_each
+        sizes = source.kv_heads, source.tokens, source.blocks, blocks_each
         results = *self.packed_types, self.dtype, torch.float32
         modes = source.is_masked, bool(source.segments), source.is_grouped
         return bind(

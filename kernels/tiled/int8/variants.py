@@ -26,10 +26,14 @@ def sums_in_half(variant: Variant, arch: int) -> bool:
     return variant.dtype == torch.float16 and arch in HALF_SUM_ARCHS
 
 
-def tiles_for(variant: Variant, arch: int, head_dim: int, sparse: bool = False) -> Tiles:
-    """Measured for sm90. The others are sized to fit their registers and shared memory."""
+def tiles_for(variant: Variant, arch: int, head_dim: int, purpose: str) -> Tiles:
+    """For "plain", "masked" or "sparse" calls. Measured for sm90, and sized to fit for the rest."""
     if arch != 90:
         return Tiles(128, 64, warps=4 if head_dim <= 64 else 8, stages=3)
+    if head_dim <= 64 and purpose == "plain":
+        return Tiles(128, 128, warps=8, stages=3, registers=128)
     if variant.dtype == torch.float16:
         return Tiles(128, 64, warps=4, stages=3)
-    return Tiles(64, 128, warps=4, stages=3 if sparse else 2, registers=168)
+    if purpose == "masked":  # a cap would make it spill
+        return Tiles(64, 128, warps=4, stages=3)
+    return Tiles(64, 128, warps=4, stages=3 if purpose == "sparse" else 2, registers=168)

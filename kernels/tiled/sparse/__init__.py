@@ -13,7 +13,7 @@ from ..int8.packing import Packer, Source
 from ..launch import Launch, Tiles, bind, ceil_div
 from ..operands import Operands, prepare
 from .grouping import Grouping, stray_count
-from .sparse_kernels import choose_kernel, rank_kernel, sparse_kernel
+from .sparse_kernels import POOL, choose_kernel, rank_kernel, sparse_kernel
 
 MOST_BOUND = 32
 USUAL_COLUMNS = 1024  # the chooser is compiled again only for each doubling of this
@@ -32,15 +32,15 @@ class _Slice(NamedTuple):
 class _Sparse:
     def __init__(self, call: Call, operands: Operands, values: str) -> None:
         variant, arch = variants.VARIANTS[values], tiles.chip_of(call.q.device).arch
-        chosen = variants.tiles_for(variant, arch, call.q.shape[3], sparse=True)
+        chosen = variants.tiles_for(variant, arch, call.q.shape[3], "sparse")
         packer = self.packer = Packer(operands, variant, chosen)
         self.half_sums, self.grouping = variants.sums_in_half(variant, arch), Grouping(packer)
         self.source = packer.source(is_grouped=True)
-        self.blocks, self.whole = self.source.blocks(chosen.keys), packer.kv_len // chosen.keys
+        self.blocks, self.whole = self.source.blocks, self.source.blocks - 1
         pair = packer.width // 4  # of a block's two means, in eights
-        self.means = Source((self.blocks * pair, 0, pair) * 2, 8, 1, self.blocks, self.blocks)
+        self.means = Source((self.blocks * pair, 0, pair) * 2, 8, 1, self.blocks, self.blocks, POOL.value)
         self.row_blocks = ceil_div(packer.q_len, chosen.rows)
-        self.columns = self.means.blocks(chosen.keys) * chosen.keys
+        self.columns = self.means.blocks * POOL.value
         self.stray_rows = ceil_div(stray_count(packer.q_len), chosen.rows)
         self.stray_blocks = stray_count(packer.kv_len) // chosen.keys
         more = 8 * packer.group * (self.row_blocks * self.columns + packer.q_len)

@@ -2,6 +2,7 @@
 
 The blocks' means are packed like any keys, so one softmax takes both. The first blocks of each
 side hold the strays: every query computes those keys, and those queries compute every key.
+The last block of keys, which may be ragged, is always computed too.
 """
 
 import triton.language as tl
@@ -9,6 +10,9 @@ import triton.language as tl
 from ..int8.packing_kernels import STATISTICS, grid_of
 from ..int8.softmax import NO_PEAK, fold_block, load_queries, products, store_result
 from ..launch import jit
+
+# Means in a tile. With more, their bias would make the long loop spill registers.
+POOL = tl.constexpr(64)
 
 
 @jit
@@ -18,7 +22,7 @@ def rank_kernel(
     pooled_keys: tl.tensor,
     pooled_steps: tl.tensor,
     spreads: tl.tensor,
-    table: tl.tensor,  # (heads, blocks of queries, blocks of keys rounded up to KEYS)
+    table: tl.tensor,  # (heads, blocks of queries, blocks of keys rounded up to POOL)
     group: tl.int32,
     q_len: tl.int32,
     kv_len: tl.int32,
@@ -29,29 +33,30 @@ def rank_kernel(
     """What pooling a block would cost: its share of each row's softmax, times its spread."""
     slot = tl.program_id(1).to(tl.int64)
     unit = slot // group
-    whole, blocks = kv_len // KEYS, tl.cdiv(kv_len, KEYS)
-    pools = tl.cdiv(blocks, KEYS)
+    blocks = tl.cdiv(kv_len, KEYS)
+    whole = blocks - 1
+    pools = tl.cdiv(blocks, POOL)
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     queries, steps = load_queries(q_rows, q_steps, slot * q_len + rows, rows < q_len, WIDTH)
-    pooled_keys += unit * pools * KEYS * WIDTH
+    pooled_keys += unit * pools * POOL * WIDTH
     pooled_steps += unit * pools
     total = tl.zeros([ROWS], tl.float32)
     peak = tl.full([ROWS], NO_PEAK, tl.float32)
     for pool in range(pools):
         factor = steps * tl.load(pooled_steps + pool)
-        scores = products(queries, pooled_keys, pool, KEYS).to(tl.float32) * factor[:, None]
-        scores = tl.where(pool * KEYS + tl.arange(0, KEYS)[None, :] < whole, scores, float("-inf"))
+        scores = products(queries, pooled_keys, pool, POOL).to(tl.float32) * factor[:, None]
+        scores = tl.where(pool * POOL + tl.arange(0, POOL)[None, :] < whole, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         total = total * tl.exp2(peak - new_peak) + tl.sum(tl.exp2(scores - new_peak[:, None]), 1)
         peak = new_peak
     level = tl.where(rows < q_len, peak + tl.log2(total), float("inf"))
-    table += (slot * tl.num_programs(0) + tl.program_id(0)) * pools * KEYS
+    table += (slot * tl.num_programs(0) + tl.program_id(0)) * pools * POOL
     for pool in range(pools):
         # With the keys as rows, the sum over queries stays within each warp.
-        keys = tl.load(pooled_keys + pool * KEYS * WIDTH + grid_of(KEYS, WIDTH))
+        keys = tl.load(pooled_keys + pool * POOL * WIDTH + grid_of(POOL, WIDTH))
         turned = tl.dot(keys, tl.trans(queries)).to(tl.float32) * tl.load(pooled_steps + pool)
         shares = tl.sum(tl.exp2(turned * steps[None, :] - level[None, :]), 1)
-        index = pool * KEYS + tl.arange(0, KEYS)
+        index = pool * POOL + tl.arange(0, POOL)
         spread = tl.load(spreads + unit * blocks + index, index < whole, other=0.0)
         tl.store(table + index, shares * spread)
 
@@ -118,8 +123,8 @@ def sparse_kernel(
     KEYS: tl.constexpr,
     HALF_SUMS: tl.constexpr,
 ) -> None:
-    row_blocks, whole, blocks = tl.cdiv(q_len, ROWS), kv_len // KEYS, tl.cdiv(kv_len, KEYS)
-    pools = tl.cdiv(blocks, KEYS)
+    row_blocks, blocks = tl.cdiv(q_len, ROWS), tl.cdiv(kv_len, KEYS)
+    whole, pools = blocks - 1, tl.cdiv(blocks, POOL)
     # The strays of all heads start first, since they take longest.
     later = tl.program_id(0) - tl.num_programs(0) // row_blocks * stray_rows
     if later < 0:
@@ -133,22 +138,21 @@ def sparse_kernel(
     rows = row_block * ROWS + tl.arange(0, ROWS)
     at = slot.to(tl.int64) * q_len + rows
     queries, steps = load_queries(q_rows, q_steps, at, rows < q_len, WIDTH)
-    row = (slot.to(tl.int64) * row_blocks + row_block) * pools * KEYS
+    row = (slot.to(tl.int64) * row_blocks + row_block) * pools * POOL
     first = slot // group * blocks
     acc = tl.zeros([ROWS, WIDTH], tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     peak = tl.full([ROWS], NO_PEAK, tl.float32)
-    lanes = tl.arange(0, KEYS)[None, :]
+    edge = tl.where(whole * KEYS + tl.arange(0, KEYS)[None, :] < kv_len, 0.0, float("-inf"))
     # fmt: off
-    for block in tl.range(whole, blocks, num_stages=1):
-        acc, total, peak = fold_block(
-            acc, total, peak, queries, steps, k_blocks, k_steps, v_blocks, first + block,
-            tl.where(block * KEYS + lanes < kv_len, 0.0, float("-inf")), KEYS, HALF_SUMS)
+    acc, total, peak = fold_block(
+        acc, total, peak, queries, steps, k_blocks, k_steps, v_blocks, first + whole, edge, KEYS,
+        HALF_SUMS)
     for pool in tl.range(pools, num_stages=2):
+        bias = tl.load(table + row + pool * POOL + tl.arange(0, POOL)[None, :])
         acc, total, peak = fold_block(
             acc, total, peak, queries, steps, pooled_keys, pooled_steps, pooled_values,
-            slot // group * pools + pool, tl.load(table + row + pool * KEYS + lanes), KEYS, HALF_SUMS)
-    # The long loop comes last, so that the others hold none of its registers.
+            slot // group * pools + pool, bias, POOL, HALF_SUMS)
     for place in range(kept):
         acc, total, peak = fold_block(
             acc, total, peak, queries, steps, k_blocks, k_steps, v_blocks,
