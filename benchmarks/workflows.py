@@ -34,6 +34,7 @@ comfy.ops.SDPA_BACKEND_PRIORITY = [b for b in order if {0} or b != B.CUDNN_ATTEN
 torch.backends.cuda.enable_cudnn_sdp({0})
 """
 SAGE_FLAG, NO_CUDNN = "--use-sage-attention", "cuDNN removed by hand"
+SPARSE = "as Windows, no Sage, sparse"
 CHOSEN: dict[str, dict[str, Any]] = {
     "comfy": {"backend": "comfy"},
     "--use-pytorch-cross-attention": {"flag": True},
@@ -52,6 +53,7 @@ STEP_SET_UPS = {
     **{name: _switch(name) for name in (*STOCKS, *INSTALLS)},
     SAGE_FLAG: _switch("stock, Linux") + FLAG.format("attention_pytorch", "attention_sage"),
     "Linux, Sage, guards off": _switch("Linux, Sage", guards=False),
+    SPARSE: _switch("as Windows, no Sage"),
     "Linux, Sage, fastest": _switch("Linux, Sage", backend="fastest"),
     **{
         f"{name}, {label}": _switch(name, **how)
@@ -72,6 +74,13 @@ def _step_seconds(comfy: Any, graph: Any) -> float:
     return float(statistics.mean(comfy.run(graph)["out"]["seen"][0]["step_seconds"]))
 
 
+def _wan(set_up: str, keep: float) -> Any:
+    """Random weights have nothing to skip, so the share is fixed, and holds in every step."""
+    pick = graphs.select(["model", 0], "sparse", keep=keep, dense_percent=0)
+    sparse = {"pick": pick, "sampler": graphs.sampler("pick", steps=4)}
+    return wan(4) | (sparse if set_up == SPARSE else {})
+
+
 def _overridden(graph: Any) -> Any:
     """With ComfyUI's Sage function as the model's override, much as KJNodes' patch sets it."""
     code = "result = value.clone()\nsage = comfy.ldm.modules.attention.attention_sage\n"
@@ -89,7 +98,7 @@ def _token_seconds(comfy: Any) -> float:
 
 
 def _in_turns(
-    comfy: Any, set_ups: dict[str, str], measure: Callable[[], float], rounds: int
+    comfy: Any, set_ups: dict[str, str], measure: Callable[[str], float], rounds: int
 ) -> tuple[Figures, dict[str, str]]:
     """The first round warms up. Also gives each set-up's backends."""
     seen: Figures = defaultdict(list)
@@ -97,7 +106,7 @@ def _in_turns(
     for round_ in range(rounds + 1):
         for name, code in set_ups.items():
             in_server(comfy, code)
-            seconds = measure()
+            seconds = measure(name)
             seen[name] += [seconds] if round_ else []
             ran[name] = in_server(comfy, RAN)
     return seen, ran
@@ -133,6 +142,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="where to write every figure")
     parser.add_argument("--only", nargs="+", choices=("wan", "flux", "override", "token"))
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--keep", type=float, default=0.15, help="the share for sparse")
     parser.add_argument("--set-ups", default="", help="a pattern for those to run beside stock")
     arguments, results = parser.parse_args(), {}
     with (
@@ -140,14 +150,22 @@ def main() -> None:
         start_server(arguments.comfyui, Path(folder), keep_models=True) as comfy,
     ):
         works = {
-            "wan": (STEP_SET_UPS, lambda: _step_seconds(comfy, wan(4)), arguments.rounds),
-            "flux": (STEP_SET_UPS, lambda: _step_seconds(comfy, flux(8)), arguments.rounds),
+            "wan": (
+                STEP_SET_UPS,
+                lambda name: _step_seconds(comfy, _wan(name, arguments.keep)),
+                arguments.rounds,
+            ),
+            "flux": (
+                {name: code for name, code in STEP_SET_UPS.items() if name != SPARSE},
+                lambda _: _step_seconds(comfy, flux(8)),
+                arguments.rounds,
+            ),
             "override": (
                 {name: _switch(name) for name in ("stock, as Windows", "as Windows, Sage")},
-                lambda: _step_seconds(comfy, _overridden(flux(8))),
+                lambda _: _step_seconds(comfy, _overridden(flux(8))),
                 arguments.rounds * 2,
             ),
-            "token": (TOKEN_SET_UPS, lambda: _token_seconds(comfy), arguments.rounds * 8),
+            "token": (TOKEN_SET_UPS, lambda _: _token_seconds(comfy), arguments.rounds * 8),
         }
         try:
             for work in arguments.only or works:

@@ -31,7 +31,7 @@ OLDEST_TESTS = (
     "layers",
     "files",
     "fastest",
-    "triton_kernel",
+    "compiling",
     "libraries",
     "technicalities",
 )

@@ -71,3 +71,13 @@ def pass_time(monkeypatch):
     now = [1000.0]
     monkeypatch.setattr(retries, "monotonic", lambda: now[0])
     return lambda seconds: now.__setitem__(0, now[0] + seconds)
+
+
+@pytest.fixture
+def runs_triton(monkeypatch):
+    """On the GPU where there is one, else in Triton's interpreter."""
+    if not torch.cuda.is_available():
+        pytest.importorskip("triton", minversion="3.8")
+        from support.interpreter import teach_narrow_floats
+
+        teach_narrow_floats(monkeypatch)

@@ -4,85 +4,28 @@ from dataclasses import replace
 
 import pytest
 import torch
-from attention_router.kernels.backends import sage
 from attention_router.kernels.call import Call
 from attention_router.kernels.contract import Support, Traits
-from attention_router.kernels.registry import all_kernels
-from attention_router.runtime.calls.samples import TYPICAL, Shape
+from attention_router.runtime.calls.samples import Shape
 from attention_router.runtime.calls.scope import DIRECT, NESTED, Choice, Origin
 from attention_router.runtime.guards import compile_ahead
-from attention_router.runtime.routing import ahead, never_slower, tuner, unmasking
+from attention_router.runtime.routing import ahead, never_slower, unmasking
 from attention_router.runtime.routing import router as router_module
 from attention_router.runtime.system import host as host_module
 from support import calls, described, faulty
-
-SHAPES = {shape.name: shape for shape in TYPICAL}
-WAN, FLUX, PADDED = SHAPES["wan-480p-self"], SHAPES["flux-1024px"], SHAPES["qwen-image-padded"]
-PREFILL = SHAPES["qwen3-vl-prefill"]
-SAMPLER, VAE = Origin(hosted=True), Origin(hosted=True, host_exact=True)
-TEXT_ENCODER = replace(VAE, text_encoder=True)
-ORDER = ("flash", "cudnn", "efficient", "math")
-PORTABLE, WITH_TRITON = ("kitchen", "cudnn"), ("kitchen", "cudnn", "triton")
-WITH_SAGE = (*WITH_TRITON, "sage")
-# Made-up times that rank the kernels differently on each card. No decision may assume a ranking.
-CARDS = {
-    "RTX 2060": (75, {"sdpa": 10, "kitchen": 6, "sage": 7}),
-    "RTX 3060": (86, {"sdpa": 10, "cudnn": 8, "triton": 8.2, "kitchen": 5, "sage": 4.5}),
-    "RTX 4090": (89, {"sdpa": 10, "cudnn": 6, "triton": 6.2, "kitchen": 3.5, "sage": 3}),
-    "RTX 5090": (120, {"sdpa": 10, "cudnn": 5, "triton": 6, "kitchen": 3, "sage": 2.5}),
-}
-
-
-class Machine:
-    """The real backends' declarations, on calls whose tensors hold no data."""
-
-    def __init__(self, monkeypatch, card, installed, windows=True, **times):
-        arch, usual = CARDS[card]
-        self.times, self.raced = {**usual, **times}, []
-        monkeypatch.setattr(sage, "installed_build", lambda: sage.Build("2.2.0", 2, fork=True))
-        monkeypatch.setattr(tuner.Race, "run", lambda race, call: self.race(race))
-        monkeypatch.setattr(unmasking, "visible_keys", self.visible_keys)
-        monkeypatch.setattr(
-            "attention_router.kernels.backends.cudnn.torch.__version__",
-            type(torch.__version__)("2.9.0"),
-        )
-        kernels = [kernel for kernel in all_kernels() if kernel.name in installed]
-        for kernel in kernels:
-            kernel.packages, kernel.load = ("torch",), str
-            kernel.prepare = lambda signature: None
-            if kernel.name in ("kitchen", "triton"):  # without asking the library that is here
-                kernel.device_refusals = faulty.contract.Kernel.device_refusals.__get__(kernel)
-        self.router = described.start(kernels, arch=arch, has_flash=not windows, name=card)
-        self.router.host.sdpa_order = ORDER
-        described.trust(self.router, kernels)
-
-    def visible_keys(self, call):
-        return None if call.mask.tensor.shape[2] > 1 else [slice(0, 1)]
-
-    def race(self, race):
-        self.raced += race.contenders
-        return tuner.Result({n: self.times[n.split()[0]] for n in race.contenders})
-
-    def route(self, shape, origin=SAMPLER, choice=None, **changes):
-        shape = replace(shape, **changes)
-        dtype = getattr(torch, shape.dtype)
-
-        def tensor(*sizes):
-            return torch.empty(sizes, dtype=dtype, device="meta")
-
-        q = tensor(shape.batch, shape.heads, shape.q_len, shape.head_dim)
-        k = tensor(shape.batch, shape.kv_heads, shape.kv_len, shape.head_dim)
-        rows = {"key_padding": 1, "causal_additive": shape.q_len}.get(shape.mask)
-        mask = rows and tensor(1, 1, rows, shape.kv_len)
-        grouped = shape.heads != shape.kv_heads
-        call = Call(q, k, k, mask, is_causal=shape.mask == "causal", enable_gqa=grouped)
-        self.router.scope.choice = (
-            Choice(choice, "a selector") if isinstance(choice, str) else choice
-        )
-        return self.router.plan_for(call, origin).route
-
-    def runs(self, *args, **kwargs):
-        return self.route(*args, **kwargs).contender
+from support.geforce import (
+    FLUX,
+    PADDED,
+    PORTABLE,
+    PREFILL,
+    SHAPES,
+    TEXT_ENCODER,
+    VAE,
+    WAN,
+    WITH_SAGE,
+    WITH_TRITON,
+    Machine,
+)
 
 
 @pytest.fixture
@@ -311,10 +254,17 @@ def test_the_whole_path_from_timing_to_a_guarded_cudnn_call(enlist, monkeypatch)
     ],
     ids=str,
 )
-def test_start_up_tests_what_the_first_prompt_will_need(settings, flag, expected):
+def test_start_up_tests_what_the_first_prompt_will_need(monkeypatch, settings, flag, expected):
     calls.configure(**settings)
     calls.router().host.launch_backend = flag
+    monkeypatch.setattr(calls.router().safety.verdicts, "is_testable", lambda *_: True)
     assert [k.name for k in ahead.kernels_in_order_of_need(calls.router())] == expected.split()
+
+
+def test_without_sage_start_up_tests_each_kernel_that_may_take_its_place(monkeypatch):
+    monkeypatch.setattr(calls.router().safety.verdicts, "is_testable", lambda *_: False)
+    names = [kernel.name for kernel in ahead.kernels_in_order_of_need(calls.router())]
+    assert names == ["kitchen", "int8_pv_fp16", "int8_pv_int8", "int8_pv_fp8", "cudnn", "triton"]
 
 
 @pytest.mark.slow

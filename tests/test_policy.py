@@ -181,7 +181,7 @@ def test_gradients_and_a_callers_own_kernel_choice_stay_with_torch(public, insta
 
 
 def test_a_missing_or_broken_sage_is_named_in_the_reason(public, monkeypatch):
-    described.start()
+    described.start([sage.Sage()])
 
     def fail():
         raise ImportError("DLL load failed while importing _fused")

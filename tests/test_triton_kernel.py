@@ -1,10 +1,5 @@
 """The pack's own kernel: on the GPU where there is one, else in Triton's interpreter."""
 
-import json
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 from support import calls, pack
@@ -13,16 +8,7 @@ pytest.importorskip("triton")
 tiled, wide = pack.module("kernels.tiled"), pack.module("kernels.tiled.wide")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LIMITS = {"float16": 6e-4, "bfloat16": 5e-3, "float32": 1.5e-5}
-SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
-
-
-@pytest.fixture(autouse=True)
-def interpreter_knows_bfloat16(monkeypatch, request):
-    if DEVICE == "cpu" and "arch" not in request.fixturenames:
-        pytest.importorskip("triton", minversion="3.8")
-        from support.interpreter import teach_narrow_floats
-
-        teach_narrow_floats(monkeypatch)
+pytestmark = pytest.mark.usefixtures("runs_triton")
 
 
 def make(*sizes, **more):
@@ -127,22 +113,3 @@ def test_repair_recomputes_only_tiles_that_are_not_finite():
     out = tiled.repair(out, call, flags)
     torch.testing.assert_close(out[0, 1, 200], attend(call)[0, 1, 200], atol=1e-3, rtol=1e-2)
     assert (out[0, 0] == 1).all() and (out[0, 1, :128] == 1).all() and flags[:2].tolist() == [1, 0]
-
-
-@pytest.mark.parametrize("arch", SHARED_KIB)
-def test_it_compiles_for_each_gpu_within_its_shared_memory_and_once_for_all_lengths(arch):
-    if arch >= 90:  # where the backend refuses older releases
-        pytest.importorskip("triton", minversion="3.3")
-    done = subprocess.run(
-        [sys.executable, "-m", "support.compile_kernels", str(arch)],
-        cwd=pack.ROOT / "tests",
-        env={**os.environ, "TRITON_INTERPRET": "0"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    found = json.loads(done.stdout.splitlines()[-1])
-    assert {
-        name: size for name, size in found["shared"].items() if size > SHARED_KIB[arch] * 1024
-    } == {}
-    assert found["variants"] == 1

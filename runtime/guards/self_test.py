@@ -16,7 +16,7 @@ from ...kernels.contract import Kernel, Traits
 from ..calls.errors import is_out_of_memory, is_sticky
 from ..calls.hardware import Hardware
 from ..calls.reference import error_against_float64
-from ..calls.samples import Shape, random_call, random_varlen
+from ..calls.samples import Shape, random_call, random_varlen, with_long_tail
 from ..system.findings import brief
 from ..system.process import answer
 from . import compile_ahead
@@ -28,6 +28,7 @@ OTHERS = (
     Shape("a key mask", 1, 2, 2, 256, 256, 128, mask="key_padding"),
     Shape("a dense mask", 1, 2, 2, 512, 512, 128, mask="causal_additive"),
 )
+LONG_TAIL = Shape("a few dominant and many slight keys", 1, 1, 1, 128, 32768, 64)
 RAGGED = replace(BASIC, kv_len=77)
 SEGMENTS = (200, 77, 130)
 STREAM_DELAY_CYCLES = 100_000_000
@@ -54,11 +55,12 @@ def _error(kernel: Kernel, call: Call) -> float:
 def _sample(kernel: Kernel, shape: Shape, device: torch.device, seed: int) -> Call:
     if shape.dtype not in kernel.support.dtypes:
         shape = replace(shape, dtype=kernel.support.dtypes[0])
-    return random_call(shape, device, seed)
+    call = random_call(shape, device, seed)
+    return with_long_tail(call) if shape.name == LONG_TAIL.name else call
 
 
 def _errors(kernel: Kernel, device: torch.device) -> Iterator[float]:
-    for seed, shape in enumerate((BASIC, *OTHERS)):
+    for seed, shape in enumerate((BASIC, *OTHERS, *[LONG_TAIL] * kernel.lossy)):
         call = _sample(kernel, shape, device, seed)
         if not kernel.refusals(_signature_of(call)):
             error = _error(kernel, call)

@@ -160,6 +160,7 @@ class Reporter:
         router = self._router
         if wait_for_gpu:
             router.safety.fault_flags.collect()
+            router.ledger.latest().collect()
         if not self._hooks.nodes.active:  # in ComfyUI, settings apply from the next prompt
             router.apply_settings()
         settings, device = router.settings_file.read(), router.hardware.main_device()

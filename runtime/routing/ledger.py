@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import Any
 
 from ...kernels.signature import Signature
@@ -12,6 +13,7 @@ from ..calls.layers import Layer
 from ..calls.scope import Scope
 from ..system.findings import Finding, Findings
 from ..system.locks import Lock
+from .meter import Meter
 from .request import Route
 from .sparse_layers import SparseLayer
 
@@ -26,6 +28,7 @@ class Count:
     """Of the calls on one route. On its own, it is for calls that are recorded elsewhere."""
 
     count = 0
+    meter: Meter | None = None
 
     def note_keys(self, kv_len: int) -> None:
         """A call in decoding has more keys than the one that the route was made for."""
@@ -39,7 +42,9 @@ class Row(Count):
     least: tuple[int, int, int]  # batch, q_len, kv_len
     most: tuple[int, int, int]
     pack: str | None
+    title: str | None = None
     count: int = 0
+    meter: Meter = field(default_factory=Meter)
 
     def covers(self, sizes: tuple[int, int, int]) -> bool:
         return all(
@@ -67,6 +72,7 @@ class Row(Count):
         return {
             "node_id": self.node[0],
             "node_type": self.node[1],
+            "title": self.title,
             "batch": self.most[0],
             "heads": signature.heads,
             "kv_heads": signature.kv_heads,
@@ -79,6 +85,7 @@ class Row(Count):
             "backend": route.backend,
             "reasons": list(route.reasons),
             "count": self.count,
+            "seconds": self.meter.seconds(),
             "decided_by": route.decided_by,
             "pack": (library and library.pack) or self.pack,
             "function": library and library.called.function,
@@ -105,6 +112,18 @@ class Run:
     dropped_calls: int = 0
     findings: Findings = field(default_factory=Findings)  # those that are about this run alone
     sparse_layers: dict[tuple[object, ...], SparseLayer] = field(default_factory=dict)
+    started: float = field(default_factory=perf_counter)
+    seconds: float | None = None  # until its latest node began or ended
+
+    def note_progress(self) -> None:
+        self.seconds = perf_counter() - self.started
+
+    def collect(self) -> None:
+        """Takes in the times and errors that have arrived from the GPU."""
+        for row in self.rows():
+            row.meter.collect()
+        for layer in list(self.sparse_layers.values()):
+            layer.collect()
 
     def has_calls_in(self, node_id: str | None) -> bool:
         return any(row.node[0] == node_id for row in self.rows())
@@ -168,7 +187,7 @@ class Ledger:
             row = next((row for row in group if row.covers(sizes) or row.continues_to(sizes)), None)
             if row is None and len(group) < ROWS_PER_GROUP:
                 node = scope.node_id, scope.node_type
-                group.append(Row(node, signature, route, sizes, sizes, scope.pack))
+                group.append(Row(node, signature, route, sizes, sizes, scope.pack, scope.title))
             row = row or group[-1]
             row.widen(signature, route)
             return row

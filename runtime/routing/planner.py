@@ -67,10 +67,18 @@ class Planner:
             return Plan(route, _Unmasked(self, route), Count(), self.signature, inquiry.retry_at)
         if route.sparse:
             self._note_unguarded(route)
-            run = SparseCalls(self, route, route.sparse)
-            return Plan(route, run, Count(), self.signature, inquiry.retry_at)
+            sparse = SparseCalls(self, route, route.sparse)
+            return Plan(route, sparse, Count(), self.signature, inquiry.retry_at)
         count = self.record(route)
-        return Plan(route, self._runner(route, count), count, self.signature, inquiry.retry_at)
+        run = self._runner(route, count)
+        metered = run and self.metered(run, count, count)
+        return Plan(route, metered, count, self.signature, inquiry.retry_at)
+
+    def metered(self, run: Runner, row: Count, counted: Count) -> Runner:
+        flops = self.signature.flops
+        if row.meter is None or flops < never_slower.SMALLEST_TIMED_FLOPS:
+            return run
+        return run if self.signature.irregular else row.meter.around(run, counted, flops)
 
     def run_counted(self, plan: Plan, call: Call, calls: int = 1) -> Tensor:
         """For a plan inside another, where the host's own function is out of reach."""

@@ -53,9 +53,10 @@ class SparseCalls:
         self._planner, self._most, self._tally = planner, sparse.most_that_pays, Count()
         self._values = router.kernels[sparse.variant].values  # type: ignore[attr-defined]
         self._count = planner.record(route)
-        self._guard = planner.guard(router.kernels[route.backend], self._tally)
+        guard = planner.guard(router.kernels[route.backend], self._tally)
+        self._guard = planner.metered(guard, self._count, self._tally)
         # Our kernel spreads a few rows over the whole GPU, where torch's may not.
-        is_sound = self._guard.job.traits.repairable
+        is_sound = guard.job.traits.repairable
         self._exact = tiled().attend if is_sound else sdpa.prepare(planner.signature)
         self._dense_plans: dict[str, Plan] = {}
 

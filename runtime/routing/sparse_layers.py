@@ -41,11 +41,13 @@ class SparseLayer:
         if earlier:
             self.note_error(earlier.error())
 
-    def as_dict(self) -> dict[str, Any]:
-        """The share and the error are means over the sparse calls."""
+    def collect(self) -> None:
         with suppress(RuntimeError):  # after a crash on the GPU, the report must still open
             if self.unread and self.unread.has_arrived():
                 self.note_reading(None)
+
+    def as_dict(self) -> dict[str, Any]:
+        """The share and the error are means over the sparse calls."""
         return {
             "node_id": self.node_id,
             "layer": self.name,

@@ -25,6 +25,15 @@ def make(q_len=64, kv_len=None, head_dim=64, dtype="float16", device="cpu", seed
     return samples.random_call(shape, device, seed)
 
 
+def like_video(tokens, topics=8, noise=0.5, **more):
+    """Tokens attend to their own topic, and the topics are shuffled, so order tells nothing."""
+    call, generator = make(tokens, **more), torch.Generator().manual_seed(1)
+    centres = torch.randn(topics, 64, generator=generator).to(call.q)
+    for x in call.q, call.k:
+        x.mul_(noise).add_(centres[torch.randint(topics, [tokens], generator=generator)])
+    return call
+
+
 def with_bias(call, tensor):
     return call.replace(mask=Bias(tensor))
 

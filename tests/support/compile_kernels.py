@@ -5,9 +5,12 @@ Usage: python -m support.compile_kernels ARCH
 
 import json
 import sys
+from dataclasses import replace
+from functools import partial
 
 import torch
 import triton
+from packaging.version import Version
 from triton.backends.compiler import GPUTarget
 
 from . import pack
@@ -15,8 +18,9 @@ from . import pack
 pack.load()
 
 from attention_router.kernels import tiled
+from attention_router.kernels.backends.int8 import OLDEST_TRITON
 from attention_router.kernels.call import Call
-from attention_router.kernels.tiled import launch, tiles
+from attention_router.kernels.tiled import int8, launch, sparse, tiles
 from attention_router.runtime.calls import samples
 
 HALF, BRAIN, FULL = torch.float16, torch.bfloat16, torch.float32
@@ -61,7 +65,7 @@ def compile_only(arch, on_compiled):
 
     triton.runtime.driver.set_active(AbsentGpu(arch))
     launch._launcher = launcher
-    tiled.chip_of = lambda device: tiles.Chip(arch, 100)
+    tiled.chip_of = tiles.chip_of = lambda device: tiles.Chip(arch, 100)
 
 
 def call(name, heads, kv_heads, q_len, kv_len, head_dim, dtype, mask_shape, mask_dtype, causal):
@@ -78,6 +82,19 @@ def call(name, heads, kv_heads, q_len, kv_len, head_dim, dtype, mask_shape, mask
         tiled.attend(Call(q, k, k, mask, is_causal=causal))
 
 
+def eight_bit_calls(arch):
+    """Each variant at the width that needs most, and with each kind of mask that changes tiles."""
+    plain = samples.Shape("", 1, 2, 2, 600, 600, 128)
+    for values in ("fp16", "int8", "fp8")[: 2 + (arch >= 89)]:
+        dense = partial(int8.attend, values=values)
+        masked = replace(plain, mask="key_padding" if values == "int8" else "causal")
+        for name, shape in ("", plain), ("narrow", replace(plain, head_dim=64)), ("masked", masked):
+            yield f"int8 {values} {name}", dense, samples.random_call(shape, "cpu")
+        some = partial(sparse.attend, values=values, keep=0.5)
+        yield f"sparse {values}", some, samples.random_call(plain, "cpu")
+    yield "int8 varlen", dense, samples.random_varlen(plain, [90, 600], "cpu")
+
+
 def main(arch):
     compiled, shared = [], {}
     compile_only(arch, compiled.append)
@@ -85,6 +102,11 @@ def main(arch):
         compiled.clear()
         call(name, *spec)
         shared[name] = max(kernel.metadata.shared for kernel in compiled)
+    if Version(triton.__version__).release >= OLDEST_TRITON:
+        for name, attend, given in eight_bit_calls(arch):
+            compiled.clear()
+            attend(given)
+            shared[name] = max(kernel.metadata.shared for kernel in compiled)
     compiled.clear()
     for length in (513, 527, 528, 1024, 1025, 4097):
         call("lengths", 2, 2, length, length + 3, 40, HALF, None, None, False)

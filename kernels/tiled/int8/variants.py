@@ -33,7 +33,8 @@ def tiles_for(variant: Variant, arch: int, head_dim: int, purpose: str) -> Tiles
     if head_dim <= 64 and purpose == "plain":
         return Tiles(128, 128, warps=8, stages=3, registers=128)
     if variant.dtype == torch.float16:
-        return Tiles(128, 64, warps=4, stages=3)
+        is_plain = purpose == "plain"
+        return Tiles(128, 64, warps=8 if is_plain else 4, stages=3, registers=128 * is_plain)
     if purpose == "masked":  # a cap would make it spill
         return Tiles(64, 128, warps=4, stages=3)
     return Tiles(64, 128, warps=4, stages=3 if purpose == "sparse" else 2, registers=168)

@@ -38,7 +38,9 @@ class _Sparse:
         self.source = packer.source(is_grouped=True)
         self.blocks, self.whole = self.source.blocks, self.source.blocks - 1
         pair = packer.width // 4  # of a block's two means, in eights
-        self.means = Source((self.blocks * pair, 0, pair) * 2, 8, 1, self.blocks, self.blocks, POOL.value)
+        self.means = Source(
+            (self.blocks * pair, 0, pair) * 2, 8, 1, self.blocks, self.blocks, POOL.value
+        )
         self.row_blocks = ceil_div(packer.q_len, chosen.rows)
         self.columns = self.means.blocks * POOL.value
         self.stray_rows = ceil_div(stray_count(packer.q_len), chosen.rows)

@@ -45,7 +45,7 @@ def rank_kernel(
     for pool in range(pools):
         factor = steps * tl.load(pooled_steps + pool)
         scores = products(queries, pooled_keys, pool, POOL).to(tl.float32) * factor[:, None]
-        scores = tl.where(pool * POOL + tl.arange(0, POOL)[None, :] < whole, scores, float("-inf"))
+        scores = tl.where(tl.arange(0, POOL)[None, :] + pool * POOL < whole, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         total = total * tl.exp2(peak - new_peak) + tl.sum(tl.exp2(scores - new_peak[:, None]), 1)
         peak = new_peak
@@ -56,7 +56,7 @@ def rank_kernel(
         keys = tl.load(pooled_keys + pool * POOL * WIDTH + grid_of(POOL, WIDTH))
         turned = tl.dot(keys, tl.trans(queries)).to(tl.float32) * tl.load(pooled_steps + pool)
         shares = tl.sum(tl.exp2(turned * steps[None, :] - level[None, :]), 1)
-        index = pool * POOL + tl.arange(0, POOL)
+        index = tl.arange(0, POOL) + pool * POOL
         spread = tl.load(spreads + unit * blocks + index, index < whole, other=0.0)
         tl.store(table + index, shares * spread)
 

@@ -99,6 +99,7 @@ class NodeContext(Hook):
             return  # the server is validating a prompt that has yet to run
         graph, node_id = self.follow_prompt(context.prompt_id), str(context.node_id)
         self.recheck_hooks()
+        self.router.ledger.current.note_progress()
         kind, title = graph.class_of(node_id), graph.title_of(node_id)
         node = {"node_id": node_id, "node_type": kind, "title": title, "pack": _pack_of(kind)}
         self.router.running = NodeScope(context.list_index or 0, self._select, **node)
@@ -110,6 +111,8 @@ class NodeContext(Hook):
             INSIDE_NODE.reset(manager.attention_router_token)
             router.running = INSIDE_NODE.get() or router.outside_nodes
             router.safety.after_node(left, error)
+            router.ledger.current.note_progress()
+            router.ledger.current.collect()
             router.last_run.save_soon()
             self.unchecked.update(left.unchecked)
             for finding in self._findings_after(left, error):

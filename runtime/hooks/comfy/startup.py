@@ -6,7 +6,7 @@ import threading
 
 from ...calls.scope import Origin
 from ...routing import ahead
-from ...routing.auto import EIGHT_BIT_KERNELS
+from ...routing.auto import IN_PLACE_OF_SAGE
 from ...routing.request import Request, request_for
 from ...routing.router import Router
 from ...system.findings import log
@@ -22,7 +22,7 @@ def _eight_bit_kernel(router: Router) -> str:
     causes: list[str] = []
     if not device.is_nvidia:
         return "no Sage, as there is no NVIDIA GPU"
-    for kernel in filter(None, map(router.kernels.get, EIGHT_BIT_KERNELS)):
+    for kernel in filter(None, map(router.kernels.get, ("sage", *IN_PLACE_OF_SAGE))):
         if not (reasons := builds.device_refusals(kernel, device)):
             return "; ".join(
                 [*causes, f"{kernel.name} {builds.of(kernel).version} on {device.name}"]

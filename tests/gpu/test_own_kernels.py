@@ -1,0 +1,72 @@
+"""What only a real GPU shows of `int8` and `sparse`."""
+
+import pytest
+import torch
+from attention_router.runtime.guards import self_test
+from support import calls
+
+VARIANTS = ("int8_pv_fp16", "int8_pv_int8", "int8_pv_fp8")
+
+
+def choose(public, name):
+    calls.configure(sparse_min_tokens=0)
+    return public.use(name, "error", **({"keep": 1.0} if name == "sparse" else {}))
+
+
+@pytest.mark.parametrize("name", [*VARIANTS, "sparse"])
+def test_offsets_past_2_to_the_31(working, public, name):
+    working(name)
+    if torch.cuda.mem_get_info()[0] < 6 * 2**30:
+        pytest.skip("it needs 6 GiB of free GPU memory")
+    call = calls.make(1100, head_dim=128, device="cuda")
+    store = call.q.new_empty(1100, 2**21).narrow(1, 0, 768).view(1, 1100, 3, 2, 128)
+    q, k, v = (x.transpose(1, 2).copy_(y) for x, y in zip(store.unbind(2), call.qkv, strict=True))
+    with choose(public, name):
+        assert calls.error(calls.run(call.replace(q=q, k=k, v=v)), call, 4096) < 0.045
+    assert calls.counts() == {name: 1}
+
+
+@pytest.mark.parametrize("name", ["int8", "sparse"])
+def test_peak_memory_on_video_is_at_most_one_and_a_half_times_sdpas(working, public, name):
+    working(name)
+    call = calls.make(32760, head_dim=128, heads=40, device="cuda")
+
+    def peak(backend):
+        with choose(public, backend):
+            calls.run(call)
+            before = torch.cuda.memory_allocated()
+            torch.cuda.reset_peak_memory_stats()
+            calls.run(call)
+        return torch.cuda.max_memory_allocated() - before
+
+    assert peak(name) <= 1.5 * peak("sdpa")
+
+
+def test_the_self_test_finds_fp8_that_is_summed_in_the_tensor_cores(gpu):
+    if gpu.arch not in (89, 90):
+        pytest.skip("only sm89 and sm90 are known to sum FP8 in few bits")
+    from support import fp8_fault
+
+    assert self_test.examine(fp8_fault.SumsInFloat32(), torch.device("cuda"))[0].startswith("pass")
+    with pytest.raises(self_test.WrongResult, match="slight keys"):
+        self_test.examine(fp8_fault.SumsInTensorCores(), torch.device("cuda"))
+
+
+def test_random_weights_have_nothing_to_skip_so_the_budget_keeps_them_dense(working, public):
+    working("sparse")
+    call = calls.make(16384, head_dim=128, heads=8, device="cuda")
+    with public.use("sparse"):
+        assert calls.error(calls.run(call), call) < 0.045
+    assert "sparse" not in calls.counts()
+
+
+@pytest.mark.parametrize("budget", [0.04, 0.08])
+def test_the_budget_holds_on_all_rows_and_the_same_inputs_repeat(working, public, budget):
+    working("sparse")
+    calls.configure(never_slower=False)
+    call = calls.like_video(32000, heads=4, device="cuda", topics=40, noise=0.7)
+    with public.use("sparse", error_budget=budget):
+        first, again = calls.run(call), calls.run(call)
+    (layer,) = calls.live_report()["sparse_layers"]
+    assert torch.equal(first, again) and calls.counts() == {"sparse": 2} and layer["share"] < 0.7
+    assert calls.error(first, call, 4096) < budget * 1.2

@@ -1,0 +1,146 @@
+"""How `sparse` finds and follows each layer's share, on a kernel whose error a test sets."""
+
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+from attention_router.runtime.calls.scope import INSIDE_NODE, Scope
+from support import calls, faulty
+
+
+class Sparse(faulty.Lossy):
+    """Its error is the layer's difficulty times -log(share), in all rows or only in the last."""
+
+    name, quality, rows = "sparse", "sparse", slice(None)
+
+    def __init__(self):
+        self.shares = []
+
+    def run(self, call):
+        self.shares.append(keep := call.context.sparsity.keep)
+        out = calls.exact(call)
+        out[:, :, self.rows] *= 1 - float(call.v[0, 0, 0, 0]) * math.log(keep)
+        return out
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, difficulty):
+        super().__init__()
+        self.difficulty = difficulty
+
+    def forward(self, seed):
+        call = calls.make(256, seed=seed)
+        call.v[0, 0, 0, 0] = self.difficulty
+        return calls.error(calls.run(call), call)
+
+
+@pytest.fixture
+def kernel(enlist):
+    kernel = enlist(Sparse(), faulty.Timed("int8", values="fp16"), faulty.Timed("sage"))
+    calls.configure(sparse_min_tokens=0)
+    return kernel
+
+
+def sample(public, layers, steps=10, on_step=None, **options):
+    """One run of a sampler node. Gives each step's true errors."""
+    calls.next_prompt()
+    scope, errors = Scope("7", "KSampler"), []
+    token = INSIDE_NODE.set(scope)
+    with public.use("sparse", **options):
+        for index in range(steps):
+            scope.move_to(SimpleNamespace(index=index, count=steps))
+            on_step and on_step(index)
+            errors.append([layer(index) for layer in layers])
+    INSIDE_NODE.reset(token)
+    return errors
+
+
+def layers_in_report():
+    return calls.live_report()["sparse_layers"]
+
+
+def findings():
+    return [f["id"] for f in calls.live_report()["findings"] if f["id"].startswith("sparse")]
+
+
+@pytest.mark.parametrize("budget", [0.04, 0.08])
+def test_each_layer_gets_its_own_share_and_no_step_exceeds_the_budget(kernel, public, budget):
+    errors = sample(public, [Layer(0.015), Layer(0.08), Layer(5)], error_budget=budget)
+    easy, harder, hopeless = layers_in_report()
+    assert max(map(max, errors)) <= budget * 1.02
+    assert easy["share"] < harder["share"] / 2 and harder["error"] > budget * 0.75
+    assert errors[-1][1] == pytest.approx(harder["error"], rel=0.1)
+    assert (easy["sparse_calls"], hopeless["sparse_calls"], hopeless["dense_calls"]) == (8, 0, 8)
+    assert calls.counts() == {"sage": 2 * 3 + 8, "sparse": 16} and calls.demotions() == []
+
+
+def test_the_share_follows_a_layer_both_ways_and_seldom_runs_twice(kernel, public):
+    layer = Layer(0)
+
+    def harden_then_ease(index):
+        layer.difficulty = 0.04 + 0.008 * min(index, 30 - index)
+
+    errors = sample(public, [layer], 30, harden_then_ease)
+    assert max(map(max, errors)) <= 0.082
+    assert kernel.shares[-1] < max(kernel.shares) * 0.6 and len(kernel.shares) < 24 + 8
+
+
+def test_a_hopeless_layer_is_tried_again_ever_more_seldom_and_can_come_back(kernel, public):
+    layer = Layer(5)
+    sample(public, [layer], 40, lambda index: setattr(layer, "difficulty", 5 * (index < 20)))
+    (row,) = layers_in_report()
+    assert row["repeated_calls"] <= 4 and row["sparse_calls"] >= 10
+
+
+def test_where_every_layer_ran_dense_the_report_says_so(kernel, public):
+    sample(public, [Layer(5)])
+    assert findings() == ["sparse:dense"]
+
+
+def test_a_few_rows_at_the_end_are_not_sacrificed_to_the_average(kernel, public):
+    kernel.rows = slice(-2, None)
+    sample(public, [Layer(0.3)])
+    assert 0.3 * -math.log(kernel.shares[-1]) < 3.3 * 0.08
+
+
+def test_a_second_run_of_the_node_repeats_the_first(kernel, public):
+    layers = [Layer(0.03), Layer(0.1)]
+    assert sample(public, layers) == sample(public, layers)
+
+
+def test_outside_comfyui_the_same_inputs_get_the_same_share(kernel, public):
+    layer = Layer(0.02)
+    with public.use("sparse"):
+        first, _, _, again = (layer(seed) for seed in (0, 1, 2, 0))
+    assert first == again and 0.05 < first <= 0.08
+
+
+def test_a_fixed_share_is_kept_whatever_the_error_which_is_reported(kernel, public):
+    sample(public, [Layer(0.3)], keep=0.25)
+    (row,) = layers_in_report()
+    assert kernel.shares == [0.25] * 8 and (row["share"], row["error_budget"]) == (0.25, None)
+    assert row["error"] == pytest.approx(0.3 * math.log(4), rel=0.05)
+    assert findings() == ["sparse:rough"]
+
+
+def test_a_kernel_that_raises_is_demoted_and_the_run_goes_on_dense(kernel, public):
+    kernel.run = faulty.Raises().run
+    assert max(map(max, sample(public, [Layer(0.02)]))) < 0.01
+    assert "sparse" not in calls.counts() and sum(calls.counts().values()) == 10
+    assert calls.demotions()[0].backend == "sparse"
+
+
+@pytest.mark.parametrize(
+    ("backend", "options", "message"),
+    [
+        ("sparse", {"error_budget": 8}, "error_budget is 8, but must be a number from 0.01 to 1"),
+        ("sparse", {"keep": float("nan")}, "keep is nan"),
+        ("sparse", {"keep": "a lot"}, "keep is 'a lot'"),
+        ("sparse", {"keep": 0.2, "error_budget": 0.1}, "not both"),
+        ("sage", {"keep": 0.2}, "are for sparse, and the backend is sage"),
+    ],
+)
+def test_bad_options_are_named(public, backend, options, message):
+    with pytest.raises(ValueError, match=message), public.use(backend, **options):
+        pass

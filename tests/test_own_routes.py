@@ -1,0 +1,95 @@
+"""Who gets `int8` and `sparse`, on described GeForce machines with injected timings."""
+
+import pytest
+from attention_router.kernels import installed
+from attention_router.runtime.calls.scope import Choice
+from attention_router.runtime.calls.sparse_options import SparseOptions
+from support import calls
+from support.geforce import FLUX, PADDED, SHAPES, VAE, WAN, WITH_SAGE, WITH_TRITON, Machine
+
+OWN = ("int8", "int8_pv_fp16", "int8_pv_int8", "int8_pv_fp8", "sparse")
+TIMES = {"int8_pv_fp16": 3.3, "int8_pv_int8": 2.8, "int8_pv_fp8": 2.4}
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def machine(card="RTX 4090", others=WITH_TRITON, **times):
+        return Machine(monkeypatch, card, (*others, *OWN), **TIMES | times)
+
+    return machine
+
+
+@pytest.mark.parametrize(
+    ("card", "times", "expected"),
+    [
+        ("RTX 2060", {}, "kitchen"),
+        ("RTX 3060", {}, "int8_pv_int8"),  # it has no FP8
+        ("RTX 4090", {}, "int8_pv_fp8"),
+        ("RTX 4090", {"int8_pv_fp16": 2.42}, "int8_pv_fp16"),  # a tie goes to the more exact
+        ("RTX 5090", {"kitchen": 2}, "kitchen"),
+    ],
+    ids=str,
+)
+def test_without_sage_auto_takes_the_quickest_8_bit_kernel(machine, card, times, expected):
+    assert machine(card, **times).runs(WAN) == expected
+
+
+def test_with_sage_auto_times_none_of_them_and_fastest_times_them_all(machine):
+    pc = machine(others=WITH_SAGE)
+    assert pc.runs(WAN) == "sage" and not set(pc.raced) & set(OWN)
+    assert pc.runs(WAN, choice="fastest") == "int8_pv_fp8"
+    assert set(pc.raced) & set(OWN) == set(TIMES)
+
+
+def test_the_name_int8_means_its_quickest_variant_and_is_no_fallback(machine):
+    pc, strictly = machine(), Choice("int8", "a selector", strict=True)
+    assert pc.runs(PADDED, choice=strictly) == pc.runs(WAN, choice=strictly) == "int8_pv_fp8"
+    with pytest.raises(RuntimeError, match="head_dim 512 is not from 1 to 128"):
+        pc.route(SHAPES["vae-1024px"], choice=strictly)
+
+
+def test_other_cards_and_old_tritons_are_refused_with_the_reason(machine, monkeypatch):
+    real = calls.router().kernels["int8_pv_fp16"]
+    pc = machine("RTX 2060")
+    for name in "int8", "sparse":
+        assert "sm75 is not one of sm80, sm86, sm89" in pc.route(WAN, choice=name).reasons[0]
+    monkeypatch.setattr(installed, "version", lambda _: "3.2.0.post21")
+    device = machine().router.hardware.main_device()
+    assert real.device_refusals(device) == ["it needs Triton 3.3 or later, not 3.2.0.post21"]
+
+
+def test_sparse_runs_only_where_it_is_chosen(machine):
+    pc = machine(sparse=0.001)
+    assert "sparse" not in {pc.runs(WAN), pc.runs(WAN, choice="fastest"), *pc.raced}
+    route = pc.route(WAN, choice="sparse")
+    assert (route.backend, route.sparse.variant) == ("sparse", "int8_pv_fp8")
+
+
+def test_short_calls_run_as_under_auto_even_where_a_refusal_is_an_error(machine):
+    pc, strictly = machine(others=WITH_SAGE), Choice("sparse", "a selector", strict=True)
+    route = pc.route(FLUX, choice=strictly)
+    assert route.backend == "sage"
+    assert route.reasons[0] == "sparse: q_len 4608 is under sparse_min_tokens (12288)"
+    assert pc.runs(SHAPES["wan-480p-cross"], choice=strictly) == "triton"
+    with pytest.raises(RuntimeError, match="is_causal=True would be ignored"):
+        pc.route(WAN, choice=strictly, mask="causal")
+
+
+def test_as_the_setting_it_leaves_vaes_exact(machine):
+    pc = machine()
+    calls.configure(backend="sparse")
+    assert (pc.runs(WAN), pc.runs(WAN, VAE)) == ("sparse", "triton")
+
+
+def test_padded_keys_are_dropped_for_it(machine):
+    assert machine().runs(WAN, choice="sparse", mask="key_padding") == "sparse unmasked"
+
+
+def test_the_quicker_the_dense_route_the_smaller_the_share_that_pays(machine):
+    pc = machine(others=WITH_SAGE, sage=1.2)
+    assert 0.1 < pc.route(WAN, choice="sparse").sparse.most_that_pays < 0.25
+    pc.times["sage"] = 0.5
+    route = pc.route(WAN, choice="sparse", heads=12, kv_heads=12)
+    assert route.backend == "sage" and "it would save no time" in route.reasons[0]
+    fixed = Choice("sparse", "a selector", sparse=SparseOptions(keep=0.9))
+    assert pc.runs(WAN, choice=fixed, heads=12, kv_heads=12) == "sparse"

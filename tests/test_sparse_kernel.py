@@ -1,0 +1,77 @@
+"""The sparse kernel: on the GPU where there is one, else in Triton's interpreter."""
+
+import pytest
+import torch
+from support import calls, pack
+
+pytest.importorskip("triton", minversion="3.3")
+pytestmark = pytest.mark.usefixtures("runs_triton")
+sparse, packing = pack.module("kernels.tiled.sparse"), pack.module("kernels.tiled.int8.packing")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TOKENS = 16_000 if DEVICE == "cuda" else 1100
+
+
+def make(*sizes, **more):
+    return calls.make(*sizes, device=DEVICE, **{"heads": 1, **more})
+
+
+def error(call, keep, values="fp16"):
+    return calls.error(sparse.attend(call, values, keep), call, 4096)
+
+
+@pytest.mark.parametrize(
+    ("values", "sizes", "more"),
+    [
+        ("fp16", (130, 333, 40), {"heads": 2, "kv_heads": 1, "dtype": "bfloat16"}),
+        ("int8", (260, 256, 128), {}),
+        ("fp16", (1, 1, 64), {"batch": 2}),
+    ],
+    ids=str,
+)
+def test_with_every_block_it_is_the_dense_kernel_at_any_length(values, sizes, more):
+    assert error(make(*sizes, **more).replace(scale=0.07), 1.0, values) < 0.025
+
+
+def test_grouping_finds_the_blocks_that_matter_and_the_same_inputs_give_the_same_output():
+    call = calls.like_video(TOKENS, heads=1, device=DEVICE)
+    before = call.with_copied_inputs()
+    out = sparse.attend(call, "fp16", 0.5)
+    assert calls.error(out, call, 4096) < 0.05 and all(map(torch.equal, call.qkv, before.qkv))
+    assert torch.equal(sparse.attend(before, "fp16", 0.5), out)
+
+
+def test_a_smaller_share_really_skips_blocks():
+    call = make(256, TOKENS)
+    assert error(call, 0.3) > 10 * error(call, 1.0)
+
+
+def test_skipped_blocks_still_count_as_their_means():
+    call = make(256, TOKENS)
+    call.q.mul_(0.01)
+    call.v.add_(3 * call.k)  # blocks of like keys then differ in V
+    assert error(call, 0.05) < 0.2
+
+
+def test_a_few_text_tokens_among_the_video_are_not_sacrificed():
+    call, few = calls.like_video(TOKENS, heads=1, device=DEVICE), slice(500, 506)
+    call.q[:, :, few] = make(6, seed=2).q * 3  # they read from all over the video
+    call.k[:, :, few] = make(6, seed=3).k * 4  # and some of the video reads each of them
+    out, exact = sparse.attend(call, "fp16", 0.4).float(), calls.exact(call).float()
+    assert (out - exact)[:, :, few].norm() < 0.04 * exact[:, :, few].norm()
+    assert (out - exact).norm() < 0.06 * exact.norm()
+
+
+@pytest.mark.parametrize("spoilt", range(2))
+def test_a_nan_comes_out_as_nan_and_reads_nothing_out_of_bounds(spoilt):
+    call = make(140, 400)
+    call.qkv[spoilt][0, 0, 0, 7] = float("nan")
+    assert sparse.attend(call, "int8", 0.3)[0, 0, 0].isnan().any()
+
+
+def test_slices_of_heads_give_what_one_launch_gives(monkeypatch):
+    call = make(140, 400, heads=2)
+    whole = sparse.attend(call, "int8", 0.5)
+    monkeypatch.setattr(sparse, "_bound", {})
+    monkeypatch.setattr(packing, "SMALLEST_BUDGET", 1)
+    assert torch.equal(sparse.attend(call, "int8", 0.5), whole)
+    assert len(next(iter(sparse._bound.values())).slices) == 2
