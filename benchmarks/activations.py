@@ -86,7 +86,7 @@ def main() -> None:
     parser.add_argument("--frames", type=int, default=96)
     parser.add_argument("--side", type=int, default=384, help="in pixels, a multiple of 16")
     parser.add_argument("--model", default=vjepa.MODEL, help="a name, or a folder")
-    parser.add_argument("--keep", type=float, nargs="*", default=[0.125, 0.15, 0.25, 0.5])
+    parser.add_argument("--keep", type=float, nargs="*", default=[0.15, 0.17, 0.25, 0.55])
     parser.add_argument("--budgets", type=float, nargs="*", default=[0.04, 0.08, 0.12])
     parser.add_argument("--json", type=Path, help="where to write every head's error")
     arguments = parser.parse_args()

@@ -14,13 +14,7 @@ from comfyui import in_server, start_server, wan
 from common import hardware, table
 from installs import INSTALLS
 
-SET_UPS = (
-    "stock, as Windows",
-    "as Windows, Sage",
-    "as Windows, no Sage",
-    "stock, Linux",
-    "Linux, Sage",
-)
+USUAL_INSTALLS = ("as Windows, Sage", "as Windows, no Sage", "Linux, Sage")
 # The pack starts switched off, and then starts as it does in ComfyUI, but on that install.
 START = """
 import os, threading
@@ -41,11 +35,13 @@ def _prompt_seconds(comfy: Any) -> float:
     return float(end - start) / 1e3
 
 
-def _one_start(checkout: Path, folder: Path, idle: float) -> dict[str, tuple[float, float]]:
+def _one_start(
+    checkout: Path, folder: Path, idle: float, names: list[str]
+) -> dict[str, tuple[float, float]]:
     """Seconds for each set-up's first prompt, and for its second."""
     with ExitStack() as stack:
         servers = {}
-        for number, name in enumerate(SET_UPS):
+        for number, name in enumerate(names):
             own = folder / str(number)
             env = {"ATTENTION_ROUTER": "off", "TRITON_CACHE_DIR": os.fspath(own / "triton")}
             servers[name] = start_server(checkout, own, env=env)
@@ -61,10 +57,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("comfyui", type=Path, help="a ComfyUI checkout, 0.33 or later")
     parser.add_argument("--idle", type=float, default=60, help="seconds before the first prompt")
+    parser.add_argument("--installs", nargs="+", choices=INSTALLS, default=USUAL_INSTALLS)
     arguments, rows = parser.parse_args(), []
+    names = list(
+        dict.fromkeys(x for name in arguments.installs for x in (INSTALLS[name].stock, name))
+    )
     with tempfile.TemporaryDirectory() as folder:
         for start, idle in (("first", arguments.idle), ("later", arguments.idle / 6)):
-            seen = _one_start(arguments.comfyui, Path(folder), idle)
+            seen = _one_start(arguments.comfyui, Path(folder), idle, names)
             extra = {name: first - second for name, (first, second) in seen.items()}
             for name, times in seen.items():
                 added = (

@@ -62,7 +62,8 @@ def new_router(install: Install, folder: Path) -> Any:
 @cache
 def _tested() -> Any:
     router = new_router(Install(False), pack.ROOT / "build" / "benchmark-self-tests")
-    router.safety.verdicts.wait_for(router.kernels.values(), router.hardware.main_device())
+    kernels = [kernel for kernel in router.kernels.values() if not kernel.variants]
+    router.safety.verdicts.wait_for(kernels, router.hardware.main_device())
     return router
 
 

@@ -68,8 +68,8 @@ def _rows(shape: Any, ways: Runs) -> list[tuple[str, ...]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", default=["wan-480p-self", "wan-720p-self"])
-    parser.add_argument("--keep", type=float, nargs="*", default=[0.15, 0.25])
-    parser.add_argument("--kitchen-keep", type=float, nargs="*", default=[0.15, 0.5])
+    parser.add_argument("--keep", type=float, nargs="*", default=[0.17])
+    parser.add_argument("--kitchen-keep", type=float, nargs="*", default=[0.17, 0.55])
     arguments = parser.parse_args()
     api.start_over(router_for("Linux, Sage"))
     ways = _peers(arguments.kitchen_keep) | {name: partial(_routed, name) for name in OURS}

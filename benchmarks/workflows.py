@@ -142,7 +142,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="where to write every figure")
     parser.add_argument("--only", nargs="+", choices=("wan", "flux", "override", "token"))
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--keep", type=float, default=0.15, help="the share for sparse")
+    parser.add_argument("--keep", type=float, default=0.17, help="the share for sparse")
     parser.add_argument("--set-ups", default="", help="a pattern for those to run beside stock")
     arguments, results = parser.parse_args(), {}
     with (

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from attention_router.runtime.calls.scope import INSIDE_NODE, Scope
+from attention_router.runtime.routing import sparse_calls
 from support import calls, faulty
 
 
@@ -102,6 +103,13 @@ def test_a_few_rows_at_the_end_are_not_sacrificed_to_the_average(kernel, public)
     kernel.rows = slice(-2, None)
     sample(public, [Layer(0.3)])
     assert 0.3 * -math.log(kernel.shares[-1]) < 3.3 * 0.08
+
+
+@pytest.mark.parametrize(("frames", "places"), [(48, 576), (21, 1560), (112, 256)])
+def test_the_sampled_rows_cover_the_frames_and_the_places_in_them(frames, places):
+    rows = sparse_calls.sampled_rows(frames * places, torch.device("cpu"))
+    assert len(set((rows % places * 8 // places).tolist())) == 8
+    assert len(set((rows // places * 8 // frames).tolist())) == 8
 
 
 def test_a_second_run_of_the_node_repeats_the_first(kernel, public):

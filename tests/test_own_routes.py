@@ -85,6 +85,14 @@ def test_padded_keys_are_dropped_for_it(machine):
     assert machine().runs(WAN, choice="sparse", mask="key_padding") == "sparse unmasked"
 
 
+def test_on_a_call_of_a_millisecond_its_fixed_cost_keeps_it_away(machine):
+    pc, small = machine(others=WITH_SAGE, sage=1, int8_pv_fp8=1), {"heads": 1, "kv_heads": 1}
+    assert (pc.runs(WAN, choice="sparse", **small), pc.runs(WAN, choice="sparse")) == (
+        "sage",
+        "sparse",
+    )
+
+
 def test_the_quicker_the_dense_route_the_smaller_the_share_that_pays(machine):
     pc = machine(others=WITH_SAGE, sage=1.2)
     assert 0.1 < pc.route(WAN, choice="sparse").sparse.most_that_pays < 0.25

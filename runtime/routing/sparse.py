@@ -9,12 +9,13 @@ from . import auto, never_slower, variants
 from .facts import Facts, known_refusals, mask_is_removable, refusals, timed
 from .request import UNMASKED, Request, Route, SparseRoute, as_dense
 from .shares import LEAST_KEEP
+from .tuner import timed_share
 
 NAME, DENSE_TWIN = "sparse", "int8"
 MOST_KEEP = 0.75
-# Grouping, ranking and pooling take this share of the dense twin's time, and a further
-# OVERHEAD_TOKENS / tokens of it. Measured: see docs/sparse.md.
-OVERHEAD, OVERHEAD_TOKENS = 0.13, 4300
+# Grouping, ranking and pooling take this share of the dense twin's time, a further
+# OVERHEAD_TOKENS / tokens of it, and a fixed time. Measured: see docs/sparse.md.
+OVERHEAD, OVERHEAD_TOKENS, OVERHEAD_MS = 0.08, 5600, 0.9
 WORTHWHILE = 0.9  # of the dense route's time
 
 
@@ -43,9 +44,11 @@ def _most_that_pays(variant: str, signature: Signature, request: Request, facts:
         return MOST_KEEP
     dense = _dense(signature, request, facts).contender
     times = timed([variant, dense], facts)
-    ratio = times[dense] / times[variant] if {variant, dense} <= times.keys() else 1.0
-    overhead = OVERHEAD + OVERHEAD_TOKENS / min(signature.q_len, signature.kv_len)
-    return min(MOST_KEEP, WORTHWHILE * ratio - overhead)
+    worthwhile = WORTHWHILE - OVERHEAD - OVERHEAD_TOKENS / min(signature.q_len, signature.kv_len)
+    if {variant, dense} <= times.keys():
+        worthwhile += WORTHWHILE * (times[dense] / times[variant] - 1)
+        worthwhile -= OVERHEAD_MS * timed_share(signature) / times[variant]
+    return min(MOST_KEEP, worthwhile)
 
 
 def route(signature: Signature, request: Request, facts: Facts) -> Route:

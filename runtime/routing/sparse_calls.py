@@ -21,7 +21,8 @@ from .sparse_layers import SparseLayer
 if TYPE_CHECKING:
     from .planner import Plan, Planner
 
-SPREAD_ROWS, END_ROWS = 48, 8  # models put text and reference tokens first or last
+SPREAD_ROWS, END_ROWS = 112, 8  # models put text and reference tokens first or last
+GOLDEN_RATIO = (1 + 5**0.5) / 2
 MOST_TRIES = 4
 MOST_SHARES = 4096
 OVER_BUDGET = "in some layers, no share that saves time met the error budget"
@@ -34,11 +35,12 @@ class _Detoured(Exception):
         self.out = out
 
 
-def _sampled_rows(q: Tensor) -> Tensor:
-    length = q.shape[2]
-    ends = torch.arange(-END_ROWS, END_ROWS, device=q.device) % length
-    spread = torch.arange(1, 2 * SPREAD_ROWS, 2, device=q.device) * length // (2 * SPREAD_ROWS)
-    return torch.cat((ends, spread))
+def sampled_rows(length: int, device: torch.device) -> Tensor:
+    """Each lies anywhere in its stretch, since even steps can hit one place in every frame."""
+    ends = torch.arange(-END_ROWS, END_ROWS, device=device) % length
+    stretches = torch.arange(SPREAD_ROWS, device=device, dtype=torch.float64)
+    places = stretches + (stretches.square() * GOLDEN_RATIO).frac_()
+    return torch.cat((ends, (places * (length / SPREAD_ROWS)).long()))
 
 
 def _mark_of(call: Call) -> float:
@@ -104,7 +106,7 @@ class SparseCalls:
 
     def _measure(self, out: Tensor, call: Call) -> Reading:
         with self._planner.router.host.unrecorded(), torch.cuda.device_of(out):
-            rows = _sampled_rows(call.q)
+            rows = sampled_rows(call.q.shape[2], call.q.device)
             return Reading(out[:, :, rows], self._exact(call.replace(q=call.q[:, :, rows])))
 
     def _accept(self, keep: float, record: SparseLayer) -> None:

@@ -47,16 +47,21 @@ class Result:
         return any(map(is_out_of_memory, self.errors.values()))
 
 
+def timed_share(signature: Signature) -> float:
+    """Of a call, where memory allows."""
+    return min(1.0, FLOPS_PER_PROCESSOR * signature.device.processors / signature.flops)
+
+
 def _share_that_fits(call: Call, signature: Signature) -> float:
-    share = FLOPS_PER_PROCESSOR * signature.device.processors / signature.flops
+    share = timed_share(signature)
     if not call.q.is_cuda:
-        return min(1.0, share)
+        return share
     # Windows raises no error on a full card, but spills to system memory and spoils the times.
     device = call.q.device
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     free = torch.cuda.mem_get_info(device)[0] + cached
     size = max(call.q.numel(), call.k.numel()) * call.q.element_size()
-    return min(1.0, share, free / (size * BYTES_PER_QUERY_BYTE))
+    return min(share, free / (size * BYTES_PER_QUERY_BYTE))
 
 
 def part_for_timing(call: Call, signature: Signature, share: float) -> Call:
