@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import io
 import json
+import logging
+import shlex
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +17,7 @@ from .doctor import machine
 from .reporting import rendering
 from .reporting.rendering import Plain
 from .system import process
-from .system.findings import brief
+from .system.findings import brief, progress
 from .system.names import VERSION
 
 
@@ -34,10 +38,49 @@ def _installed_router() -> tuple[Any, Any]:
     return api.current().router, main_torch_device()
 
 
+@contextlib.contextmanager
+def _showing_slow_steps(wanted: bool) -> Iterator[None]:
+    handler = logging.StreamHandler(sys.stderr) if wanted else logging.NullHandler()
+    progress.addHandler(handler)
+    progress.setLevel(logging.DEBUG)
+    try:
+        yield
+    finally:
+        progress.setLevel(logging.NOTSET)
+        progress.removeHandler(handler)
+
+
+def _write_script(wanted: Path) -> int:
+    from .doctor import install_script
+
+    try:
+        script = install_script.for_this_machine()
+        path = install_script.save(script, wanted)
+    except install_script.NoScript as reason:
+        print(f"No script was written, and nothing was changed. {reason}")
+        return 1
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+    print(f"The script is in {path}. It asks first, and then does this:")
+    print("\n".join(f"  - {step}" for step in script.steps))
+    if sys.platform == "win32":
+        print("Close ComfyUI, then double-click the script.")
+    else:
+        print(f"Close ComfyUI, then run: sh {shlex.quote(str(path))}")
+    return 0
+
+
 def _doctor(arguments: argparse.Namespace) -> int:
+    from .doctor import install_script
     from .reporting import report
 
-    content = report.from_outside()
+    if arguments.script and (arguments.json or arguments.full):
+        raise UsageError("--script prints no report, so it does not go with --json or --full.")
+    machine.hide_what_comfyui_does_not_see()
+    with _showing_slow_steps(sys.stderr.isatty() or not arguments.json):
+        if arguments.script:
+            return _write_script(arguments.script)
+        content = report.from_outside()
     if arguments.json:
         print(json.dumps(content, indent=2))
     else:
@@ -47,7 +90,11 @@ def _doctor(arguments: argparse.Namespace) -> int:
             else rendering.short_report(content),
             end="",
         )
-    return int(content["verdict"]["severity"] == "error")
+    if arguments.expect_sage is None:
+        return int(content["verdict"]["severity"] == "error")
+    if failure := install_script.failure(content, arguments.expect_sage):
+        print(f"\n{failure}", file=sys.stderr if arguments.json else sys.stdout)
+    return int(failure is not None)
 
 
 def _check(_arguments: argparse.Namespace) -> int:
@@ -98,18 +145,25 @@ def _bench(arguments: argparse.Namespace) -> int:
 def _wheel(arguments: argparse.Namespace) -> int:
     from .doctor import wheel_names
 
-    here = machine.in_full()
+    machine.hide_what_comfyui_does_not_see()
+    with _showing_slow_steps(sys.stderr.isatty()):
+        here = machine.in_full()
     try:
         package, judgements = wheel_names.judge(here, " ".join(arguments.filename))
     except ValueError as error:
         raise UsageError(str(error)) from error
-    fits = all(judgement.fits for judgement in judgements)
-    print(f"This wheel {'fits' if fits else 'does not fit'} this machine.\n")
-    rows = [(j.tag, "yes" if j.fits else "NO", j.reason) for j in judgements]
-    print(Plain().table(("Tag", "Fits", "Why"), rows))
+    fits = wheel_names.overall(judgements)
+    status, verdict = {
+        True: (0, "This wheel fits this machine."),
+        False: (1, "This wheel does not fit this machine."),
+        None: (3, "The doctor cannot tell whether this wheel fits this machine."),
+    }[fits]
+    answers = {True: "yes", False: "NO", None: "cannot tell"}
+    rows = [(j.tag, answers[j.fits], j.reason) for j in judgements]
+    print(f"{verdict}\n\n{Plain().table(('Tag', 'Fits', 'Why'), rows)}")
     if not fits and (package, here.windows) in wheel_names.PUBLISHERS:
         print(f"\n{wheel_names.what_to_look_for(here, package)}")
-    return int(not fits)
+    return status
 
 
 def _replay(arguments: argparse.Namespace) -> int:
@@ -143,6 +197,16 @@ def _parser() -> argparse.ArgumentParser:
     doctor = command("doctor", _doctor, "explain what is wrong with this install, and the fix")
     doctor.add_argument("--json", action="store_true", help="print the whole report as JSON")
     doctor.add_argument("--full", action="store_true", help="print the whole report as text")
+    either = doctor.add_mutually_exclusive_group()
+    either.add_argument(
+        "--script", type=Path, metavar="FILE", help="write a script that installs SageAttention"
+    )
+    either.add_argument(
+        "--expect-sage",
+        nargs="*",
+        metavar="ID",
+        help="exit with 0 only if SageAttention works, and no problem is found but these",
+    )
     command("check", _check, "run the known crash cases against a reference")
     bench = command("bench", _bench, "time every backend, by default on the last workflow's shapes")
     bench.add_argument(

@@ -1,9 +1,12 @@
 """The doctor's checks, on described machines and on really broken packages: field cases 25, 26."""
 
 import json
+import os
 import shutil
 import struct
+import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from attention_router.kernels import installed
@@ -11,34 +14,37 @@ from attention_router.runtime.doctor import (
     building,
     hand_patches,
     imports,
+    inventory,
+    launchers,
     shell,
     toolkits,
-    triton_causes,
-    versions,
-    wheel_names,
-    wheels,
+    triton_cache,
+    triton_needs,
 )
+from attention_router.runtime.doctor.imports import Package
+from attention_router.runtime.doctor.launchers import Launch
 from attention_router.runtime.doctor.triton_stages import Progress
-from support import pack, server
-from support.machines import PYTHON, linux, windows
+from attention_router.runtime.system.driver import Gpu
+from support import installing, pack, server
+from support.machines import PYTHON, advice, linux, windows
 
 
 def by_id(findings):
     return {finding.id: finding for finding in findings}
 
 
+def serious(found):
+    return [name for name, finding in found.items() if finding.severity != "info"]
+
+
 def test_a_healthy_machine_has_no_finding():
-    machine = windows()
-    assert [
-        *versions.findings(machine),
-        *wheels.findings(machine, {"sageattention": ("working", "")}),
-    ] == []
+    assert advice(windows()) == {}
 
 
 @pytest.mark.parametrize(
     ("machine", "finding", "says"),
     [
-        (windows(torch={"cuda": None, "gpus": ()}), "torch-cpu-only", "whl/cu130"),
+        (windows(torch={"cuda": None, "gpus": ()}), "torch-cpu-only", "torch==2.8.0+cu128"),
         (windows(torch={"cuda": "13.0", "gpus": ()}, driver_cuda=(12, 6)), "driver-old", "580"),
         (
             windows(120, {"kernels_for": ("sm_80", "sm_90")}),
@@ -51,18 +57,18 @@ def test_a_healthy_machine_has_no_finding():
         (windows(torch={"has_flash": False}), "torch-no-flash", "slower"),
         (windows(torch={"error": "OSError: c10.dll"}), "torch-broken", "Visual C++"),
         (
-            windows(packages={}),
+            windows(torch={"version": "2.4.1"}, packages={}),
             "triton-absent",
-            f'{PYTHON} -m pip install "triton-windows>=3.4,<3.5"',
+            f'{PYTHON} -s -m pip install "triton-windows>=3.1,<3.2"',
         ),
         (windows(packages={"triton-windows": "3.6.0"}), "triton-mismatch", "needs 3.4"),
-        (windows(packages={"triton": "3.4.0"}), "triton-wrong-package", "uninstall -y triton"),
-        (windows(75), "triton-turing", "3.2"),
+        (windows(75), "triton-turing", "comfy-kitchen"),
+        (windows(torch={"error": "OSError: c10.dll"}), "torch-broken", "torch==2.8.0+cu128"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_each_misfit_of_versions_gets_its_cause_and_fix(machine, finding, says):
-    found = by_id(versions.findings(machine))[finding]
+    found = advice(machine)[finding]
     assert says in f"{found.summary} {found.fix} {found.command}" and found.fix
 
 
@@ -80,105 +86,162 @@ def test_commands_are_quoted_for_the_users_shell(on_windows, environ, expected):
     )
 
 
-SAGE = "sageattention-2.2.0+cu128torch2.8.0.post3-cp39-abi3-win_amd64.whl"
-FLASH = "flash_attn-2.8.3+cu12torch2.8cxx11abi{}-cp312-cp312-linux_x86_64.whl"
-
-
-def misfits(machine, name):
-    return [
-        judgement.tag for judgement in wheel_names.judge(machine, name)[1] if not judgement.fits
-    ]
+@pytest.mark.parametrize(
+    ("machine", "name", "label"),
+    [
+        (windows(packages={}), "cmd", "into Command Prompt"),
+        (windows(packages={}, environ={}), "PowerShell", "into PowerShell"),
+        (linux(), "sh", "into a terminal"),
+    ],
+)
+def test_a_command_is_labelled_with_its_shell(machine, name, label):
+    finding = advice(machine)["sage-2-absent"]
+    assert finding.offers_script and finding.shell == name and label in finding.fix
 
 
 @pytest.mark.parametrize(
-    "pasted",
+    "machine",
     [
-        SAGE,
-        f' "C:\\Users\\Ann Lee\\Downloads\\{SAGE}" ',
-        f"https://example.org/v2.2.0/{SAGE.replace('+', '%2B')}?download=true",
-        SAGE.replace(".whl", " (1).whl"),
-        SAGE.replace("+", " "),
-        SAGE.removesuffix(".whl"),
+        windows(torch={"version": "2.9.1+rocm7.2", "cuda": None, "hip": "7.2"}, packages={}),
+        windows(torch={"version": "2.9.1+xpu", "cuda": None}, packages={"triton": "3.5.0"}),
+        windows(torch={"version": "2.4.1", "cuda": None}, packages={"torch-directml": "0.2"}),
+        windows(gpus=(Gpu("Radeon RX 6800 [ZLUDA]", 88),), packages={"triton": "3.3.0"}),
+        windows(torch={"cuda": None}, packages={}, launch=Launch(("--cpu",))),
+        windows(gpus=(Gpu("GT 1030", 61), Gpu("RTX 5090", 120))),
+        windows(packages={"triton": "3.4.0", "sageattention": "2.2.0"}),
+        windows(75, packages={"triton-windows": "3.2.0", "sageattention": "2.2.0"}),
     ],
+    ids=["ROCm", "XPU", "DirectML", "ZLUDA", "--cpu", "old 2nd card", "early wheel", "RTX 20"],
 )
-def test_names_are_taken_as_people_paste_them(pasted):
-    assert wheel_names.file_name(pasted) == SAGE and misfits(windows(), pasted) == []
+def test_an_unusual_set_up_that_works_is_left_alone(machine):
+    found = advice(machine)
+    assert serious(found) == [] and not any(finding.command for finding in found.values())
 
 
-@pytest.mark.parametrize(
-    ("machine", "name", "expected"),
-    [
-        (windows(), SAGE.replace("2.8.0", "2.9.0"), ["torch"]),
-        (windows(), SAGE.replace("2.8.0", "2.7.1andhigher"), []),
-        (windows(), SAGE.replace("2.8.0", "2.10.0andhigher"), ["torch"]),
-        (windows(), SAGE.replace("cu128", "cu126"), []),
-        (windows(120), SAGE.replace("cu128", "cu126"), ["CUDA"]),
-        (windows(), SAGE.replace("cu128", "cu130").replace("cp39", "cp313"), ["Python", "CUDA"]),
-        (windows(), SAGE.replace("cp39-abi3", "cp311-cp311"), ["Python"]),
-        (windows(), FLASH.format("TRUE"), ["platform"]),
-        (linux(), FLASH.format("TRUE"), ["C++ ABI"]),
-        (linux(), FLASH.format("FALSE"), []),
-        (windows(), "sageattention-1.0.6-py3-none-any.whl", []),
-        (windows(), "triton_windows-3.6.0.post26-cp312-cp312-win_amd64.whl", ["torch"]),
-    ],
-)
-def test_each_tag_is_judged(machine, name, expected):
-    assert misfits(machine, name) == expected
+def test_a_triton_from_the_wrong_package_is_replaced_where_it_fails():
+    found = advice(windows(packages={"triton": "3.4.0"}), triton=Progress((), "import"))
+    remove, install = found["triton-wrong-package"].command.splitlines()
+    assert remove.endswith("uninstall -y triton triton-windows") and "windows>=3.4" in install
 
 
-@pytest.mark.parametrize(
-    ("name", "code", "says"),
-    [
-        ("six-1.0-py3-none-any.whl", 0, "fits"),
-        ("six-1.0-cp27-cp27m-win32.whl", 1, "does not fit"),
-        ("notes.txt", 2, "not the name"),
-    ],
-)
-def test_the_wheel_commands_exit_code(name, code, says):
-    printed = pack.command("wheel", name)
-    assert printed.returncode == code and says in printed.stdout + printed.stderr
+def test_a_full_gpu_is_no_reason_to_reinstall_triton():
+    full = Progress(("import", "C helper", "ptxas"), "launch", "out of memory", ran_out=True)
+    assert list(advice(windows(), triton=full)) == ["unseen:triton"]
+
+
+def test_flags_are_read_from_the_files_that_start_comfyui(tmp_path):
+    start = ".\\python_embeded\\python.exe -s ComfyUI\\main.py"
+    desktop = {"Comfy.Server.LaunchArgs": {"use-flash-attention": "", "port": "8000"}}
+    files = {
+        "run_nvidia_gpu.bat": f"{start} ^\n  --use-sage-attention\npause",
+        "run_cpu.bat": f"REM {start} --use-sage-attention\n{start} --cpu",
+        "notes.bat": "pip install sageattention & echo --use-sage-attention",
+        "base/user/default/comfy.settings.json": json.dumps(desktop),
+    }
+    installing.write(tmp_path, files)
+    (tmp_path / "start.ps1").write_text(f"{start} --use-ck-attention", "utf-16")
+    python, router = tmp_path / "python_embeded/python.exe", tmp_path / "base/custom_nodes/router"
+    launch = replace(launchers.find(None, python, router), running_with=None)
+    assert {os.path.basename(each.path): each.flags for each in launch.launchers} == {
+        "run_cpu.bat": (),
+        "run_nvidia_gpu.bat": ("--use-sage-attention",),
+        "start.ps1": ("--use-ck-attention",),
+        "comfy.settings.json": ("--use-flash-attention",),
+    }
+    found = advice(windows(launch=launch))  # its Sage works
+    assert serious(found) == [f"flag-blocks-start:--use-{x}-attention" for x in ("flash", "ck")]
+    assert "Comfy.Server.LaunchArgs" in found["flag-blocks-start:--use-flash-attention"].fix
+
+
+def test_where_it_cannot_see_the_flags_it_says_so():
+    found = advice(windows(packages={}, launch=Launch(is_installed=True)))
+    assert "--use-sage-attention" in found["unseen:launch-flags"].fix
 
 
 @pytest.fixture
 def site(tmp_path, monkeypatch):
-    """Installs a package with the given source, ahead of the real ones."""
+    """Installs a package ahead of the real ones. The child that imports it gets an empty torch."""
+    installing.write(tmp_path / "site", {"torch/__init__.py": ""})
+    monkeypatch.syspath_prepend(tmp_path / "site")
 
-    def install(name, source, version=None):
-        (tmp_path / "site" / name).mkdir(parents=True)
-        (tmp_path / "site" / name / "__init__.py").write_text(source)
+    def install(name, source, version=None, more=(), requires=()):
+        files = {f"{name}/__init__.py": source, **dict(more)}
         if version:
-            (info := tmp_path / "site" / f"{name}-{version}.dist-info").mkdir()
-            (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
-        monkeypatch.syspath_prepend(tmp_path / "site")
+            files = installing.package(name, version, source, requires=requires) | files
+            files[f"{name}-{version}.dist-info/RECORD"] = "".join(f"{f},,\n" for f in files)
+        installing.write(tmp_path / "site", files)
+        monkeypatch.syspath_prepend(tmp_path / "site")  # which also clears Python's caches
         return tmp_path / "site"
 
     return install
 
 
-def test_a_wheel_for_another_torch_is_broken_with_the_mismatch_and_the_wheel_that_fits(site):
+def probed(machine, *names):
+    return imports.probe([inventory.describe(machine, name, name) for name in names])
+
+
+def test_a_wheel_for_another_torch_is_broken_with_the_mismatch_and_the_way_to_one_that_fits(site):
     version = "2.2.0+cu128torch2.9.0.post3"
-    site("sageattention", "raise ImportError('DLL load failed while importing _fused')", version)
-    states = {"sageattention": imports.probe("sageattention")}
-    (finding,) = wheels.findings(windows(packages={"sageattention": version}), states)
-    assert states["sageattention"][0] == "broken" and "DLL load failed" in finding.detail
-    assert "it is for torch 2.9 only; this is torch 2.8.0" in finding.summary
-    assert all(
-        tag in finding.fix for tag in ("cu128", "torch2.8", "cp312", "win_amd64", "woct0rdho")
-    )
+    site("sageattention", installing.BROKEN_SAGE, version, {"sageattention/_fused.pyd": ""})
+    (sage,) = probed(windows(), "sageattention")
+    (finding,) = advice(windows(), sage).values()
+    assert sage.state == "broken" and "DLL load failed" in finding.detail
+    assert "It is for torch 2.9 only, and this is torch 2.8.0" in finding.summary
+    assert finding.offers_script and "doctor --script" in finding.command
+    finding = advice(windows(torch={"version": "2.4.1"}), sage)["wheel-broken:sageattention"]
+    wanted = "cu128", "torch2.4", "cp312", "win_amd64", "woct0rdho", "--use-sage-attention"
+    assert all(word in finding.fix for word in wanted) and "uninstall" in finding.command
+
+
+def test_a_crash_a_stub_and_a_lack_of_memory_are_told_apart_and_hide_nothing_after_them(site):
+    site("natten", "import os; os.abort()", "0.21")
+    site("flash_attn", "flash_attn_func = None", "2.8.3")
+    site("torchao", "raise OSError('[WinError 1455] The paging file is too small')", "0.9")
+    site("hqq", "", "1.0")
+    found = probed(windows(), "natten", "flash_attn", "torchao", "hqq")
+    assert [package.state for package in found] == ["broken", "stub", "unknown", "working"]
+    assert not advice(windows(), *found)["unseen:torchao"].command
+
+
+def test_packages_that_triton_or_a_backend_breaks_are_found_with_the_culprit(site):
+    site("triton", "")
+    site("bitsandbytes", "from triton.ops.matmul_perf_model import x", "0.45.0")
+    site("peft", "import bitsandbytes", "0.17")
+    site("unheard_of", "import triton; triton.gone", "1.0", requires=["triton>=2"])
+    site("unconcerned", "1 / 0", "1.0", requires=['triton; extra == "gpu"'])
+    site("xformers", "", "0.0.32", {"xformers/ops.py": "memory_efficient_attention = 1"})
+    site("kornia", "from xformers import gone", "0.8")
+    listed = inventory.take(windows())
+    assert "unconcerned" not in listed
+    names = "bitsandbytes", "peft", "unheard_of", "xformers", "kornia"
+    found = advice(windows(), *imports.probe([listed[name] for name in names]))
+    assert {name: finding.command.partition("pip ")[2] for name, finding in found.items()} == {
+        "wheel-broken:bitsandbytes": "install --no-deps --upgrade bitsandbytes",
+        "wheel-broken:unheard_of": "install --no-deps --upgrade unheard_of",
+        "wheel-broken:kornia": "uninstall -y xformers",
+    }
+    assert "No module named 'triton.ops'" in found["wheel-broken:bitsandbytes"].detail
 
 
 @pytest.mark.parametrize(
-    ("source", "state"), [("import os; os.abort()", "broken"), ("flash_attn_func = None", "stub")]
+    ("machine", "command"),
+    [
+        (linux(), "mslk --index-url https://download.pytorch.org/whl/cu128"),
+        (linux(packages={"mslk": "1.1.0"}), "uninstall -y xformers"),
+        (windows(), "uninstall -y xformers"),
+    ],
 )
-def test_an_aborting_package_and_a_stub_are_told_apart(site, source, state):
-    site("flash_attn", source, "2.8.3")
-    assert imports.probe("flash_attn")[0] == state
+def test_xformers_without_mslk_is_told_what_it_lacks(machine, command):
+    finding = advice(machine, Package("xformers", "stub", "0.0.36", "xformers"))[
+        "wheel-stub:xformers"
+    ]
+    assert "mslk" in finding.summary and finding.command.endswith(command)
 
 
 def test_a_source_folder_that_hides_the_installed_package(site):
     pytest.importorskip("sageattention")
     folder = site("sageattention", "")
-    found = by_id(wheels.findings(windows(), {"sageattention": ("stub", "")}))
+    found = advice(windows(), *probed(windows(), "sageattention"))
     assert str(folder) in found["wheel-shadowed:sageattention"].summary
 
 
@@ -218,17 +281,17 @@ def test_toolkits_and_readiness_to_compile(tmp_path):
         toolkit(tmp_path, "12.8", "cl.exe"),
         toolkit(tmp_path, "13.1", "x64/cudart64_13.dll"),
     )
-    tools = {"setuptools": "74.0", "wheel": "0.43.0", "packaging": "23.2"}
+    tools = {"setuptools": "80.9"}
 
     def machine_using(kit, packages):
         environ = {"PROGRAMFILES": str(tmp_path), "CUDA_PATH": str(kit), "PATH": str(kit / "bin")}
         return windows(environ=environ, packages=packages)
 
-    machine = machine_using(newest, {**tools, "setuptools": "80.9"})
+    machine = machine_using(newest, {"setuptools": "65.5"})
     kits = toolkits.find(machine)
-    nvcc, compiler, cap = building.obstacles(machine, kits)
+    nvcc, compiler, lack = building.obstacles(machine, kits)
     assert "would use CUDA 13.1" in nvcc and f"CUDA_PATH to {fitting}" in nvcc
-    assert "cl.exe" in compiler and "setuptools>=62,<75" in cap
+    assert "cl.exe" in compiler and "wheel is not installed" in lack
     assert list(by_id(building.toolkit_findings(machine, kits))) == ["toolkit-no-cudart:v12.8"]
     assert building.obstacles(machine_using(fitting, tools), kits) == []
 
@@ -237,21 +300,55 @@ def test_an_old_vc_runtime_beside_python_is_named(tmp_path):
     for name, minor in (("msvcp140.dll", 29), ("vcruntime140.dll", 44), ("vcruntime140_1.dll", 44)):
         (tmp_path / name).write_bytes(b"MZ" + struct.pack("<IIHH", 0xFEEF04BD, 0x10000, minor, 14))
     machine = windows(executable=str(tmp_path / "python.exe"))
-    (finding,) = triton_causes.findings(machine, Progress((), "import", "DLL load failed"))
-    assert (
-        "msvcp140.dll is version 14.29" in finding.summary and finding.detail == "DLL load failed"
-    )
+    failed = Progress((), "import", "DLL load failed")
+    found = advice(machine, triton=failed, needs=triton_needs.look(machine))
+    finding = found["vc-runtime:msvcp140.dll"]
+    assert "is version 14.29" in finding.summary and finding.detail == "DLL load failed"
+    assert serious(found) == [finding.id, "python-headers"] and str(tmp_path) in finding.fix
 
 
 def test_awkward_paths_are_suspected_only_when_triton_fails():
     machine = windows(executable="D:\\AI 工具\\python.exe", environ={"TEMP": "C:\\My Temp"})
-    assert triton_causes.findings(machine, Progress(("import",))) == []
-    found = triton_causes.findings(machine, Progress(("import",), "ptxas", "Internal error"))
-    assert ["outside ASCII" in f.summary for f in found] == [
-        False,
-        True,
-        False,
-    ] and "a space" in found[2].summary
+    assert advice(machine) == {}
+    failed = Progress(("import", "C helper"), "ptxas", "Internal error")
+    reinstall, python, temp = advice(machine, triton=failed).values()
+    assert reinstall.command and "outside ASCII" in python.summary and "the space" in temp.summary
+
+
+@pytest.mark.skipif(not shutil.which("gcc"), reason="it needs gcc")
+@pytest.mark.parametrize(
+    ("cc", "is_bad"), [("/bin/false", True), ("/bin/true", True), ("/", True), ("gcc", False)]
+)
+def test_cc_is_tried_and_not_only_found(cc, is_bad):
+    machine = linux(environ={"CC": cc, "PATH": os.environ["PATH"]})
+    assert bool(triton_needs.look(machine).cc_fails) is is_bad
+
+
+def test_a_stale_cache_is_found_where_the_variable_puts_it(tmp_path):
+    cache = tmp_path / "cache"
+
+    def found(triton):
+        machine = linux(triton=triton, environ={"TRITON_CACHE_DIR": str(cache)})
+        return by_id(triton_cache.findings(machine))
+
+    entries = {f"{'A' * 52}/k.json": "{}", f"{'B' * 52}/cuda_utils.pyd": "MZ python312.dll"}
+    installing.write(cache, entries)
+    assert found("3.2.0") == {}
+    installing.write(cache, {f"{'C' * 52}/__triton_launcher.pyd": "MZ python311.dll"})
+    assert found("3.6.0") == {} and f"the folder {cache}." in found("3.2.0")["stale-cache"].fix
+    installing.write(cache, {f"{'D' * 52}/k.json": "\0\0", "my models/a.json": ""})
+    finding = found("3.6.0")["stale-cache"]
+    assert "nothing else" in finding.fix and finding.detail == str(cache / ("D" * 52))
+
+
+def test_a_cache_that_triton_cannot_use(tmp_path):
+    (tmp_path / "file").touch()
+    machine = windows(
+        packages={"triton-windows": "3.6.0"}, environ={"TRITON_HOME": f"{tmp_path}/file/缓存"}
+    )
+    assert {"cache-unwritable", "cache-unreadable-name"} <= set(
+        by_id(triton_cache.findings(machine))
+    )
 
 
 def test_the_command_gives_a_short_all_clear_and_writes_nothing(home, tmp_path):
@@ -259,6 +356,7 @@ def test_the_command_gives_a_short_all_clear_and_writes_nothing(home, tmp_path):
     printed = pack.command("doctor", folder=copy, env={"TRITON_CACHE_DIR": str(home)})
     assert printed.returncode == 0 and printed.stdout.startswith("Attention Router: All clear.")
     assert not home.exists()
+    assert printed.stderr.startswith("Loading torch.") and "Testing each backend" in printed.stderr
 
 
 @pytest.mark.parametrize(
@@ -268,11 +366,22 @@ def test_the_command_works_when_torch_does_not_import(site, source):
     broken = {"PYTHONPATH": str(site("torch", source))}
     printed = pack.command("doctor", env=broken)
     assert printed.returncode == 1 and "torch does not import" in printed.stdout
-    assert sys.executable in printed.stdout and printed.stderr == ""
+    assert sys.executable in printed.stdout and "Traceback" not in printed.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux")
+def test_the_real_torch_under_a_memory_cap_is_not_to_be_reinstalled():
+    capped = ["sh", "-c", 'ulimit -v 600000 && "$@"', "sh", sys.executable, pack.ROOT]
+    printed = subprocess.run([*capped, "doctor", "--json"], capture_output=True, text=True)
+    findings = json.loads(printed.stdout)["findings"]
+    assert findings[0]["id"] == "torch-ran-out" and printed.stderr == ""
+    assert not any(finding["command"] for finding in findings)
 
 
 @pytest.mark.skipif(not installed.location("triton"), reason="Triton is not installed")
-def test_the_real_triton_with_cc_naming_a_folder(tmp_path):
-    report = json.loads(pack.command("doctor", "--json", env={"CC": str(tmp_path)}).stdout)
+def test_the_real_triton_with_a_cc_that_is_no_compiler(site):
+    environment = {"CC": "/bin/false", "PYTHONPATH": str(site("torch", "raise OSError"))}
+    report = json.loads(pack.command("doctor", "--json", env=environment).stdout)
     assert report["environment"]["triton_stages"] == {"passed": ["import"], "failed": "C helper"}
-    assert "bad-cc" in [finding["id"] for finding in report["findings"]]
+    found = [finding["id"] for finding in report["findings"]]
+    assert "bad-cc" in found and "triton-fails" not in found

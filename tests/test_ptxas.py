@@ -63,11 +63,8 @@ def test_a_ptxas_that_does_not_know_the_gpu_is_replaced(tmp_path, triton, variab
     slots = ptxas.choose(machine, triton_with(tmp_path, "12.9"))
     assert Path(ptxas.variables(slots)[variable]).resolve() == REAL["12.9"].resolve()
     (finding,) = ptxas.findings(machine, slots)
-    assert (
-        "was replaced" in finding.summary
-        and "12.6" in finding.summary
-        and "sm_120" in finding.summary
-    )
+    assert "was replaced" in finding.summary and str(REAL["12.6"]) in finding.summary
+    assert "12.6" in finding.detail and "sm_120" in finding.detail
 
 
 @pytest.mark.parametrize(
@@ -94,6 +91,11 @@ def test_pips_cuda_package_comes_before_path(tmp_path):
     place(tmp_path / "site/nvidia/cuda_nvcc/bin/ptxas", "12.6")
     machine = machines.linux(environ={"PATH": str(place(tmp_path / "bin/ptxas", "12.9").parent)})
     assert ptxas.choose(machine, triton_with(tmp_path, "exit 1"))[0].source == "pip package"
+
+
+def test_tritons_own_ptxas_is_not_named_in_letters_that_it_cannot_read(tmp_path):
+    (slot,) = slots = ptxas.choose(machines.linux(), triton_with(tmp_path / "工具", "12.9"))
+    assert "工具" in slot.path and ptxas.variables(slots) == {}
 
 
 def test_hanging_silent_and_missing_candidates_are_each_reported(tmp_path, monkeypatch):

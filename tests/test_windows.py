@@ -1,13 +1,14 @@
-"""Windows Python, triton-windows and ptxas.exe under Wine: field cases 23 and 25."""
+"""Windows Python, triton-windows and ptxas.exe and the install script under Wine."""
 
 import json
 import os
 import shutil
 import subprocess
+import zipfile
 from pathlib import Path
 
 import pytest
-from support import pack, skips
+from support import installing, pack, skips
 
 BINARIES = Path.home() / ".cache" / "attention-router" / "windows"
 BUNDLED = "Lib/site-packages/triton/backends/nvidia/bin/ptxas.exe"
@@ -41,7 +42,10 @@ class Portable:
         self.folder, self.home, self.prefix = folder, folder / "python_embeded", prefix
         packages = self.home / "Lib" / "site-packages"
         shutil.copytree(BINARIES / "python", self.home, copy_function=os.symlink)
-        shutil.copytree(BINARIES / triton, packages, copy_function=os.symlink, dirs_exist_ok=True)
+        if triton:
+            shutil.copytree(
+                BINARIES / triton, packages, copy_function=os.symlink, dirs_exist_ok=True
+            )
         # As in the portable build, this file puts Python in isolated mode.
         (self.home / "python312._pth").write_text("Lib\nDLLs\n.\nimport site\n")
         # Wine 8 crashes in _wmi, and sets ProgramFiles itself.
@@ -51,7 +55,7 @@ class Portable:
         )
         self.variables = {"TRITON_CACHE_DIR": "C:\\" + folder.name[-12:], "PROMPT": "$P$G"}
 
-    def wine(self, program, *words):
+    def wine(self, program, *words, typed=""):
         basics = {"HOME": str(self.folder), "PATH": os.environ["PATH"], "LANG": "C.UTF-8"}
         environment = {
             **basics,
@@ -59,7 +63,7 @@ class Portable:
             "WINEDEBUG": "-all",
             **self.variables,
         }
-        options = {"input": "", "capture_output": True, "errors": "replace", "cwd": self.folder}
+        options = {"input": typed, "capture_output": True, "errors": "replace", "cwd": self.folder}
         return subprocess.run(["wine", str(program), *words], env=environment, **options)
 
     def python(self, *words):
@@ -130,7 +134,7 @@ def test_with_a_broken_ptxas_triton_fails_alone_and_compiles_with_the_pack(porta
     )
     assert (
         "3221225794 (0xC0000142: a DLL failed to initialise)"
-        in findings["ptxas-replaced:ptxas"]["summary"]
+        in findings["ptxas-replaced:ptxas"]["detail"]
     )
     assert report["environment"]["triton_stages"] == {
         "passed": ["import", "C helper", "ptxas"],
@@ -139,21 +143,18 @@ def test_with_a_broken_ptxas_triton_fails_alone_and_compiles_with_the_pack(porta
     assert len(report["environment"]["toolkits"]) == 4 and "toolkit-no-cudart:v12.8" in findings
 
 
-def test_a_portable_python_without_headers_and_libs(portable):
+def test_missing_headers_a_bad_cc_and_a_long_cache_path_all_show_at_once_with_no_torch(portable):
     shutil.rmtree(portable.home / "include")
     shutil.rmtree(portable.home / "libs")
-    _, findings = portable.doctor()
-    cause = findings["python-headers"]
-    assert all(name in cause["summary"] for name in ("Python.h", "pyconfig.h", "python312.lib"))
-    assert "python_embeded" in cause["fix"] and "Python.h" in cause["detail"]
-
-
-def test_cc_naming_a_folder_and_a_long_cache_path_with_no_torch(portable):
     portable.variables |= {"CC": "C:\\windows", "TRITON_CACHE_DIR": "C:\\" + "long\\" * 45}
     report, findings = portable.doctor()
-    assert "which is a folder" in findings["bad-cc"]["summary"] and "long-cache-path" in findings
-    assert "python_embeded\\python.exe -m pip install" in findings["torch-broken"]["command"]
-    assert report["verdict"]["severity"] == "error"
+    cause = findings["python-headers"]
+    assert all(name in cause["summary"] for name in ("Python.h", "pyconfig.h", "python312.lib"))
+    assert "python_embeded" in cause["fix"] and "python_3.12.7_include_libs.zip" in cause["fix"]
+    assert "a folder" in findings["bad-cc"]["detail"] and "long-cache-path" in findings
+    assert "python.exe is the Python that ComfyUI uses" in findings["torch-broken"]["fix"]
+    assert report["environment"]["triton_stages"]["failed"] == "C helper"
+    assert report["verdict"]["severity"] == "error" and "triton-fails" not in findings
 
 
 def test_a_command_runs_in_cmd_from_an_awkward_folder(tmp_path, prefix):
@@ -172,6 +173,101 @@ def test_a_command_runs_in_cmd_from_an_awkward_folder(tmp_path, prefix):
 
 
 def test_the_version_of_a_real_runtime_dll_is_read():
-    from attention_router.runtime.doctor.triton_causes import dll_version
+    from attention_router.runtime.doctor.triton_needs import dll_version
 
     assert (14, 20) < dll_version(BINARIES / "python" / "vcruntime140.dll") < (15, 0)
+
+
+SAGE = "2.2.0+cu130torch2.10.0andhigher.post6"
+SAGE_PATH = (
+    "/woct0rdho/SageAttention/releases/download/v2.2.0-windows.post6/"
+    f"sageattention-{SAGE}-cp310-abi3-win_amd64.whl"
+)
+HEADERS_PATH = (
+    "/woct0rdho/triton-windows/releases/download/v3.0.0-windows.post1/"
+    "python_3.12.7_include_libs.zip"
+)
+TRITON_PATH = "/triton_windows-3.6.0.post26-cp312-cp312-win_amd64.whl"
+
+
+def stock_portable(folder, prefix):
+    """No Triton and no headers, but another package's header and a Sage that cannot import."""
+    folder.mkdir()
+    portable = Portable(folder, None, prefix)
+    site = portable.home / "Lib/site-packages"
+    for name in ("include", "libs"):
+        shutil.rmtree(portable.home / name)
+    installing.write(portable.home, {"Include/greenlet/greenlet.h": "another package's"})
+    installing.write(site, installing.package("sageattention", "1.0.6", installing.WORKING_SAGE))
+    installing.describe_torch(site, "2.10.0+cu130", "13.0")
+    with (site / "sitecustomize.py").open("a") as file:
+        file.write(installing.SELF_TEST)
+    with zipfile.ZipFile(next(portable.home.glob("Lib/ensurepip/_bundled/pip-*"))) as pip:
+        pip.extractall(site)
+    return portable
+
+
+def chinese(folder):
+    """The variables that make Wine a Chinese Windows. It goes by the name of the locale alone."""
+    (folder / "locales").mkdir()
+    (folder / "locales/zh_CN.UTF-8").symlink_to("/usr/lib/locale/C.utf8")
+    return {"LOCPATH": str(folder / "locales"), "LANG": "zh_CN.UTF-8"}
+
+
+def test_the_install_script_from_stock_to_sage_past_each_failure(tmp_path, prefix):
+    portable = stock_portable(tmp_path / installing.AWKWARD, prefix)
+    router = pack.copy_to(portable.folder / "ComfyUI/custom_nodes/attention-router")
+    asking = portable.home / "python.exe", windows_path(router), "doctor", "--script", "安装"
+    refused = portable.wine(*asking)  # the compiler in Triton could not read this folder's name
+    assert refused.returncode == 1 and "Move ComfyUI to a folder" in refused.stdout
+    assert not list(portable.folder.glob("*.bat"))
+
+    portable.variables |= chinese(tmp_path)
+    with (portable.home / "Lib/site-packages/sitecustomize.py").open("a") as file:
+        file.write(f"import tempfile; tempfile.tempdir = {windows_path(portable.folder)!a}")
+    written = portable.wine(*asking)
+    assert written.returncode == 0 and "double-click" in written.stdout, written
+    script = portable.folder / "安装.bat"
+
+    def run(answer):
+        return portable.wine("cmd", "/c", script.name, typed=f"{answer}\r\n")
+
+    def sage(source):
+        tag = "cp310-abi3-win_amd64"
+        return installing.zipped(installing.package("sageattention", SAGE, source, tag))
+
+    with installing.serving() as server:
+        server.redirect(script)
+        portable.variables |= server.pip_variables("nul")
+        before = installing.snapshot(portable.home)
+
+        declined = run("no")
+        assert declined.returncode == 1 and server.asked == []
+        assert all(word in declined.stdout for word in ("Triton 3.6", SAGE, "Python headers"))
+
+        hollow = installing.package("triton_windows", "3.6.0.post26", "")
+        server.files[TRITON_PATH] = installing.zipped(hollow | {"triton/__init__.py": ""})
+        server.files[SAGE_PATH] = sage(installing.BROKEN_SAGE)
+        failed = run("y")
+        assert failed.returncode == 1 and "The download failed" in failed.stdout, failed
+        assert server.asked[-1] == HEADERS_PATH and installing.snapshot(portable.home) == before
+
+        headers = installing.files_in(BINARIES / "python", "include", "libs")
+        server.files[HEADERS_PATH] = installing.zipped(headers)
+        undone = run("y")
+        assert undone.returncode == 1 and "importing _fused" in undone.stdout, undone
+        assert "back as it was" in undone.stdout and installing.snapshot(portable.home) == before
+
+        triton = installing.files_in(BINARIES / "triton-3.6", "triton", "triton_windows-*")
+        server.files[TRITON_PATH] = installing.zipped(triton)
+        server.files[SAGE_PATH] = sage(installing.WORKING_SAGE)
+        done = run("Y")
+    assert done.returncode == 0 and "installed and works" in done.stdout, done
+    after = installing.snapshot(portable.home)
+    changed = {name for name in before if before[name] != after.get(name)}
+    assert changed and all("sageattention" in name for name in changed)
+    assert {"include/python.h", "libs/python312.lib"} <= after.keys()
+    assert [path.name for path in sorted(portable.home.glob("Lib/site-packages/sage*"))] == [
+        "sageattention",
+        f"sageattention-{SAGE}.dist-info",
+    ]

@@ -13,13 +13,6 @@ from . import toolkits
 from .machine import Machine, dotted, numbers
 from .toolkits import Toolkit
 
-# SageAttention 2.2's own build requirements: name, least, first that is too new.
-BUILD_TOOLS = (
-    ("setuptools", (62,), (75,)),
-    ("wheel", (0, 38), (0, 44)),
-    ("packaging", (21,), (24,)),
-)
-
 
 def toolkit_for_builds(machine: Machine) -> tuple[Path, str] | None:
     """The toolkit that torch's extension builder takes, and why."""
@@ -66,20 +59,20 @@ def _nvcc_problems(
     wanted = numbers(machine.torch.cuda)[:1]
     fitting = next((kit for kit in installed if kit.nvcc and kit.version[:1] == wanted), None)
     remedy = (
-        f"set CUDA_HOME and CUDA_PATH to {fitting.folder} and put its bin folder first on PATH"
+        f"Set CUDA_HOME and CUDA_PATH to {fitting.folder}, and put its bin folder first on PATH."
         if fitting
-        else f"install CUDA Toolkit {machine.torch.cuda}"
+        else f"Install CUDA Toolkit {machine.torch.cuda}."
     )
     if used is None or used.nvcc is None:
-        yield f"No nvcc would be found: {remedy}."
+        yield f"No nvcc would be found. {remedy}"
     elif used.version[:1] != wanted:
         yield (
             f"The build would use CUDA {dotted(used.version)} from {used.folder}, but torch is "
-            f"built with {machine.torch.cuda}: {remedy}."
+            f"built with {machine.torch.cuda}. {remedy}"
         )
     elif first := toolkits.on_path(machine, "nvcc")[:1]:
         if (winner := first[0].resolve().parent.parent) != used.folder.resolve():
-            yield f"The nvcc of {winner} wins on PATH over that of {used.folder}: {remedy}."
+            yield f"The nvcc of {winner} wins on PATH over that of {used.folder}. {remedy}"
 
 
 def obstacles(machine: Machine, installed: list[Toolkit]) -> list[str]:
@@ -89,11 +82,11 @@ def obstacles(machine: Machine, installed: list[Toolkit]) -> list[str]:
     source = toolkit_for_builds(machine)
     used = toolkits.describe(machine, source[0]) if source else None
     found = [*_nvcc_problems(machine, installed, used), _compiler_problem(machine, used)]
-    for name, least, too_new in BUILD_TOOLS:
-        if not least <= numbers(machine.packages.get(name)) < too_new:
-            has = machine.packages.get(name, "none")
-            bounds = f"{name}>={dotted(least)},<{dotted(too_new)}"
-            found.append(f"SageAttention's build asks for {bounds}, and this Python has {has}.")
+    # Without build isolation pip ignores the versions that the source asks for, and installs none.
+    if not (setuptools := numbers(machine.packages.get("setuptools"))):
+        found.append("The package setuptools is not installed.")
+    elif setuptools < (70, 1) and "wheel" not in machine.packages:
+        found.append("The package wheel is not installed, and this setuptools needs it.")
     return [text for text in found if text]
 
 
@@ -103,8 +96,8 @@ def toolkit_findings(machine: Machine, installed: list[Toolkit]) -> Iterator[Fin
             summary = (
                 f"{variable} is {value}, which is not a CUDA toolkit. Builds look there first."
             )
-            fix = f"Set it to {installed[0].folder}, or remove it." if installed else "Remove it."
-            yield Finding(f"toolkit-variable:{variable}", "warning", summary, fix)
+            fix = "This matters only if you compile packages. If you do, remove the variable."
+            yield Finding(f"toolkit-variable:{variable}", "info", summary, fix)
     for kit in installed if machine.windows else ():
         # CUDA 13 moved its DLLs into bin\x64.
         if not [*kit.folder.glob("bin/cudart64_*.dll"), *kit.folder.glob("bin/x64/cudart64_*.dll")]:
@@ -112,18 +105,20 @@ def toolkit_findings(machine: Machine, installed: list[Toolkit]) -> Iterator[Fin
                 f"The toolkit in {kit.folder} has no cudart64_*.dll, so extensions built with it "
                 'can fail with "DLL load failed".'
             )
-            fix = "Run that toolkit's installer again with Runtime selected, or uninstall it."
-            yield Finding(f"toolkit-no-cudart:{kit.folder.name}", "warning", summary, fix)
+            fix = "If you compile packages, run that toolkit's installer again with Runtime."
+            yield Finding(f"toolkit-no-cudart:{kit.folder.name}", "info", summary, fix)
 
 
 def readiness(machine: Machine, problems: list[str]) -> Finding:
-    state = "is not ready" if problems else "is ready"
+    summary = "This machine is ready to compile SageAttention 2."
+    if problems:
+        summary = "This machine is not ready to compile SageAttention 2."
     return Finding(
         "build-readiness",
         "info",
-        f"This machine {state} to compile SageAttention 2. A prebuilt wheel needs none of that.",
-        "Try a prebuilt wheel first. To compile, run this in SageAttention's source folder; "
-        "with pip's build isolation on, the build cannot see your torch.",
+        summary,
+        "You can do without it. To compile it, fix whatever is listed below, get the source from "
+        "https://github.com/thu-ml/SageAttention, and run this command in its folder.",
         machine.pip("install", "--no-build-isolation", "--no-deps", "."),
         "\n".join(problems),
     )

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..system.findings import Finding
@@ -11,16 +11,21 @@ from ..system.names import VERSION
 from . import (
     building,
     hand_patches,
-    imports,
+    install_plan,
+    launch_flags,
     ptxas,
+    sage_releases,
     shell,
     toolkits,
+    torch_advice,
+    triton_cache,
     triton_causes,
-    triton_stages,
     versions,
     wheels,
 )
-from .machine import Machine, dotted
+from .evidence import Evidence, gather
+from .imports import ENTRIES, Package
+from .machine import Machine, dotted, numbers
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class Examination:
     environment: dict[str, Any]
     findings: list[Finding]
     ptxas: list[ptxas.Slot]
+    evidence: Evidence
 
 
 def _versions(machine: Machine) -> dict[str, Any]:
@@ -53,34 +59,75 @@ def _versions(machine: Machine) -> dict[str, Any]:
     }
 
 
+def _packages(tried: Mapping[str, Package]) -> dict[str, Any]:
+    def entry(package: Package, state: str) -> dict[str, Any]:
+        return {"name": package.name, "state": state, "version": package.version or None}
+
+    others = [p for p in tried.values() if p.name not in ENTRIES and p.state != "absent"]
+    return {
+        "wheels": [entry(p, p.state) for p in tried.values() if p.name in ENTRIES],
+        # Whether comfy-kitchen has attention for this GPU is told among the backends.
+        "other_packages": [entry(p, "working" if p.state == "stub" else p.state) for p in others],
+    }
+
+
+def _with_its_shell(machine: Machine, finding: Finding) -> Finding:
+    if not finding.command:
+        return finding
+    name = shell.name(machine.windows, machine.environ)
+    return replace(finding, fix=f"{finding.fix} {shell.WHERE_TO_PASTE[name]}", shell=name)
+
+
+def advise(machine: Machine, evidence: Evidence) -> list[Finding]:
+    """Where torch has to change, all else is judged against the new one, so one look is enough."""
+    try:
+        install_plan.make(machine, evidence)
+        no_script = None
+    except install_plan.NoScript as reason:
+        no_script = str(reason)
+    new_torch = None if machine.torch.ran_out else torch_advice.replacement(machine)
+    planned, changes = replace(machine, torch=new_torch or machine.torch), new_torch is not None
+    # Compiled packages care for torch's release and its CUDA's major version, and nothing else.
+    before, after = (
+        (numbers(t.version), numbers(t.cuda, 1)) for t in (machine.torch, planned.torch)
+    )
+    found = [
+        *torch_advice.findings(machine),
+        *triton_causes.findings(planned, evidence, changes, has_script=no_script is None),
+        *wheels.findings(planned, evidence, before != after, no_script),
+    ]
+    commands = {finding.command for finding in found}
+    removed = [n for n, p in evidence.packages.items() if wheels.removal(machine, p) in commands]
+    found += launch_flags.findings(machine.launch, evidence.packages, removed)
+    return [_with_its_shell(machine, finding) for finding in found]
+
+
+def _would_compile_sage(machine: Machine) -> bool:
+    suited = machine.torch.cuda and machine.arch > versions.TURING
+    lacks_it = numbers(machine.packages.get("sageattention")) < (2,)
+    return bool(suited and lacks_it and not sage_releases.windows_wheel(machine))
+
+
 def examine(machine: Machine, chosen: list[ptxas.Slot] | None = None) -> Examination:
     """`chosen` is the ptxas in force, where the router has set one."""
-    slots = ptxas.choose(machine) if chosen is None else chosen
-    packages = [] if machine.torch.error else list(imports.ENTRIES)  # they would only echo torch
-    with ThreadPoolExecutor() as pool:
-        staged = pool.submit(triton_stages.run, machine, ptxas.variables(slots)) if slots else None
-        states = dict(zip(packages, pool.map(imports.probe, packages), strict=True))
-        progress = staged.result() if staged else triton_stages.Progress()
-    kits = toolkits.find(machine)
+    evidence, kits = gather(machine, chosen), toolkits.find(machine)
     obstacles = building.obstacles(machine, kits)
-    found = [*versions.findings(machine), *ptxas.findings(machine, slots)]
-    if staged and not (progress.failed == "ptxas" and any(slot.path is None for slot in slots)):
-        found += triton_causes.findings(machine, progress)
-    found += [*wheels.findings(machine, states), *building.toolkit_findings(machine, kits)]
-    found += hand_patches.findings(machine)
-    if wheels.wants_sage_2(machine):
-        found.append(building.readiness(machine, obstacles))
+    others = [*versions.findings(machine), *hand_patches.findings(machine)]
+    if evidence.slots and triton_causes.is_in_use(machine):
+        others += triton_cache.findings(machine)
+    if not machine.other_vendor:
+        others += building.toolkit_findings(machine, kits)
+    if _would_compile_sage(machine):
+        others.append(building.readiness(machine, obstacles))
+    found = advise(machine, evidence) + [_with_its_shell(machine, finding) for finding in others]
     environment = {
         **_versions(machine),
-        "triton_stages": {"passed": list(progress.passed), "failed": progress.failed},
-        "wheels": [
-            {"name": name, "state": state, "version": machine.packages.get(name)}
-            for name, (state, _) in states.items()
-        ],
+        "triton_stages": {"passed": list(evidence.triton.passed), "failed": evidence.triton.failed},
+        **_packages({} if machine.torch.error else evidence.packages),
         "toolkits": [{"folder": str(kit.folder), "version": dotted(kit.version)} for kit in kits],
         "nvcc": next(map(str, toolkits.on_path(machine, "nvcc")), None),
         "cuda_home": machine.variable("CUDA_HOME") or None,
         "cuda_path": machine.variable("CUDA_PATH") or None,
         "build_obstacles": obstacles,
     }
-    return Examination(machine, environment, found, slots)
+    return Examination(machine, environment, found, evidence.slots, evidence)

@@ -3,32 +3,39 @@
 from __future__ import annotations
 
 import importlib.metadata
+import importlib.util
 import os
 import re
+import site
 import sys
 import sysconfig
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from ..system import driver, paths
 from ..system.driver import Gpu
-from . import shell, torch_facts
+from . import launchers, shell, torch_facts
+from .launchers import Launch
 from .torch_facts import Torch
 
+TRITONS = ("triton-windows", "triton", "pytorch-triton")
 DISTRIBUTIONS = (
-    "triton",
-    "triton-windows",
+    *TRITONS,
+    "torch-directml",
+    "bitsandbytes",
+    "mslk",
     "sageattention",
     "flash_attn",
     "xformers",
     "comfy-kitchen",
     "setuptools",
     "wheel",
-    "packaging",
 )
 
 
+@lru_cache(256)
 def numbers(version: str | None, count: int = 2) -> tuple[int, ...]:
     """The leading numbers of a version; empty where there is none."""
     found = re.match(r"\D*(\d+(?:\.\d+)*)", version or "")
@@ -51,6 +58,10 @@ class Machine:
     packages: Mapping[str, str] = field(default_factory=dict)  # versions, by distribution
     environ: Mapping[str, str] = field(default_factory=dict)
     comfyui: Path | None = None
+    portable: bool = False  # an embedded Python, as in ComfyUI's portable build
+    site_packages: str = ""
+    has_pip: bool = True
+    launch: Launch = field(default_factory=Launch)
 
     @property
     def windows(self) -> bool:
@@ -58,13 +69,38 @@ class Machine:
 
     @property
     def triton(self) -> str | None:
-        return self.packages.get("triton-windows") or self.packages.get("triton")
+        return next(filter(None, map(self.packages.get, TRITONS)), None)
+
+    @cached_property
+    def other_vendor(self) -> bool:
+        """Whether torch is set up for AMD, Intel or Apple, where NVIDIA's advice does harm."""
+        return bool(
+            self.torch.hip
+            or re.search(r"\+(rocm|xpu|cxx11\.abi)", self.torch.version or "")
+            or "torch-directml" in self.packages
+            or self.platform.startswith("macosx")
+            or any("ZLUDA" in gpu.name for gpu in self.gpus)
+        )
+
+    @cached_property
+    def arch(self) -> int:
+        """That of the newest NVIDIA GPU, which the advice is for. 0 where there is none."""
+        return 0 if self.other_vendor else max((gpu.arch for gpu in self.gpus), default=0)
+
+    @property
+    def python_words(self) -> list[str]:
+        # The portable build starts with -s, so it never sees packages in the user's own folder.
+        return [self.executable, "-s"] if self.portable else [self.executable]
 
     def variable(self, name: str) -> str:
         return paths.unquoted(self.environ.get(name, ""))
 
+    def python_command(self, *arguments: str) -> str:
+        return shell.command([*self.python_words, *arguments], self.windows, self.environ)
+
     def pip(self, *arguments: str) -> str:
-        return shell.command([self.executable, "-m", "pip", *arguments], self.windows, self.environ)
+        command = self.python_command("-m", "pip", *arguments)
+        return command if self.has_pip else f"{self.python_command('-m', 'ensurepip')}\n{command}"
 
     def comfyui_version(self) -> str | None:
         try:
@@ -85,6 +121,17 @@ def _packages(names: tuple[str, ...]) -> dict[str, str]:
     return versions
 
 
+def _is_portable() -> bool:
+    return any(Path(sys.executable).parent.glob("python*._pth"))
+
+
+def hide_what_comfyui_does_not_see() -> None:
+    """For a command that was started without the -s that the portable ComfyUI has."""
+    if _is_portable() and site.ENABLE_USER_SITE:
+        own = site.getusersitepackages()
+        sys.path[:] = [entry for entry in sys.path if not entry.startswith(own)]
+
+
 def _this(
     torch: Torch, gpus: tuple[Gpu, ...], version: str | None, names: tuple[str, ...]
 ) -> Machine:
@@ -99,15 +146,19 @@ def _this(
         _packages(names),
         dict(os.environ),
         paths.comfyui_root(),
+        _is_portable(),
+        sysconfig.get_paths()["platlib"],
+        importlib.util.find_spec("pip") is not None,
     )
 
 
 def at_a_glance() -> Machine:
     """Enough to choose a ptxas, and quick enough for ComfyUI's start."""
     gpus = torch_facts.usable_gpus() if "torch" in sys.modules else driver.gpus()
-    return _this(torch_facts.on_disk(), gpus, None, DISTRIBUTIONS[:2])
+    return _this(torch_facts.on_disk(), gpus, None, (*TRITONS, "torch-directml"))
 
 
 def in_full() -> Machine:
     torch = torch_facts.gather()
-    return _this(torch, torch.gpus or driver.gpus(), driver.version(), DISTRIBUTIONS)
+    here = _this(torch, torch.gpus or driver.gpus(), driver.version(), DISTRIBUTIONS)
+    return replace(here, launch=launchers.find(here.comfyui, Path(sys.executable)))

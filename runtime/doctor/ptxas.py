@@ -132,7 +132,7 @@ def _trial(machine: Machine, slot: Slot, path: Path) -> tuple[tuple[int, ...], s
 def choose(machine: Machine, triton: Path | None = None) -> list[Slot]:
     """Empty where there is no Triton for NVIDIA to serve."""
     triton = triton or installed.location("triton")
-    slots = _slots(machine) if triton and not machine.torch.hip else []
+    slots = _slots(machine) if triton and not machine.other_vendor else []
     for slot in slots:
         tried = set()
         for path, source in _candidates(machine, slot, triton):
@@ -151,8 +151,16 @@ def choose(machine: Machine, triton: Path | None = None) -> list[Slot]:
     return slots
 
 
+def _value(slot: Slot) -> str | None:
+    if slot.path is None or slot.path.isascii():
+        return slot.path
+    if slot.source == BUNDLED and not slot.rejected:
+        return None  # Triton finds it alone, and might not be able to read the variable
+    return process.for_a_variable(slot.path)
+
+
 def variables(slots: list[Slot]) -> dict[str, str]:
-    return {name: slot.path for slot in slots if slot.path for name in slot.variables}
+    return {name: value for slot in slots if (value := _value(slot)) for name in slot.variables}
 
 
 def status(slots: list[Slot]) -> list[dict[str, Any]]:
@@ -166,24 +174,19 @@ def findings(machine: Machine, slots: list[Slot]) -> Iterator[Finding]:
     for slot in slots:
         detail = "\n".join(f"{r.path} ({r.source}): {r.reason}" for r in slot.rejected)
         if slot.path is None:
-            newest = "12.8 or 12.9" if max(slot.archs, default=0) >= 100 else "12.x"
             yield Finding(
                 f"ptxas-none:{slot.program}",
                 "error" if machine.gpus else "warning",
                 "No ptxas works here, so Triton cannot compile and SageAttention cannot run.",
-                f"Install a ptxas from CUDA {newest} with this command, then restart ComfyUI.",
+                "Install one with this command, then restart ComfyUI.",
                 machine.pip("install", "--upgrade", "nvidia-cuda-nvcc-cu12"),
                 detail,
             )
         elif slot.rejected:
             first = slot.rejected[0]
-            fix = (
-                "Nothing is needed."
-                if first.source == BUNDLED
-                else f"You can remove {first.source}."
-            )
             summary = (
-                f"{first.path} ({first.source}) was replaced by {slot.path} "
-                f"(CUDA {slot.version}), because {first.reason}."
+                f"Triton cannot use {first.path}, so it was replaced by {slot.path} "
+                f"(CUDA {slot.version})."
             )
+            fix = "Nothing is needed."
             yield Finding(f"ptxas-replaced:{slot.program}", "info", summary, fix, detail=detail)

@@ -1,4 +1,4 @@
-"""Quotes a command for the user's own shell."""
+"""Quotes a command for the user's own shell, and says which shell that is."""
 
 from __future__ import annotations
 
@@ -6,7 +6,12 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 
-_PLAIN = re.compile(r"[\w.:\\/=+-]+")
+_PLAIN = re.compile(r"[\w.:\\/-]+")
+WHERE_TO_PASTE = {
+    "cmd": "Paste the command into Command Prompt, not PowerShell.",
+    "PowerShell": "Paste the command into PowerShell, not Command Prompt.",
+    "sh": "Paste the command into a terminal.",
+}
 
 
 def name(windows: bool, environ: Mapping[str, str]) -> str:
@@ -18,11 +23,12 @@ def name(windows: bool, environ: Mapping[str, str]) -> str:
 
 def _for_cmd(word: str) -> str:
     # Quotes do not stop %NAME% from expanding, and a caret works only outside them.
-    return "^%".join(f'"{part}"' for part in word.split("%"))
+    # A backslash before a quote would escape it, so those are doubled.
+    return "^%".join('"' + re.sub(r"(\\+)$", r"\1\1", part) + '"' for part in word.split("%"))
 
 
 def _for_powershell(word: str) -> str:
-    return "'" + re.sub("(['\u2018\u2019])", r"\1\1", word) + "'"
+    return "'" + re.sub("(['\u2018-\u201b])", r"\1\1", word) + "'"
 
 
 def command(words: Sequence[str], windows: bool, environ: Mapping[str, str]) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib.metadata
 import re
 import sys
 from dataclasses import asdict, dataclass, replace
@@ -11,6 +13,7 @@ from ...kernels import installed
 from ..system import process
 from ..system.driver import Gpu
 from ..system.findings import brief
+from . import shortage
 
 TIME_LIMIT = 120.0
 
@@ -26,6 +29,7 @@ class Torch:
     cxx11_abi: bool | None = None
     gpus: tuple[Gpu, ...] = ()  # the NVIDIA GPUs that it can use
     error: str = ""  # why it does not import
+    ran_out: bool = False  # of memory or time, so the error says nothing about the install
 
 
 def on_disk() -> Torch:
@@ -36,7 +40,11 @@ def on_disk() -> Torch:
     except OSError:
         text = ""
     found = dict(re.findall(r"^(__version__|cuda|hip)\b[^=\n]*= *['\"](.+)['\"]", text, re.M))
-    return Torch(found.get("__version__"), found.get("cuda"), found.get("hip"))
+    version = found.get("__version__")
+    if folder and not version:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            version = importlib.metadata.version("torch")
+    return Torch(version, found.get("cuda"), found.get("hip"))
 
 
 def usable_gpus() -> tuple[Gpu, ...]:
@@ -82,6 +90,7 @@ def gather() -> Torch:
         outcome.answers[0] if outcome.answers else {"error": f"Python {outcome.ending}"}
     )
     if found["error"]:
-        return replace(on_disk(), error=found["error"])
+        ran_out = shortage.explains(outcome, found["error"])
+        return replace(on_disk(), error=found["error"], ran_out=ran_out)
     gpus = tuple(Gpu(**gpu) for gpu in found["gpus"])
     return replace(Torch(**found), gpus=gpus, kernels_for=tuple(found["kernels_for"]))

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..system import process
+from . import shortage
 from .machine import Machine
 
 TIME_LIMIT = 180.0
@@ -28,6 +29,7 @@ class Progress:
     passed: tuple[str, ...] = ()
     failed: str | None = None
     message: str = ""  # the failing tool's own words
+    ran_out: bool = False  # of memory or time, so the failure says nothing about Triton
 
 
 def _import(_arch: int) -> None:
@@ -83,9 +85,9 @@ def main(job: dict[str, Any]) -> None:
         process.answer({"passed": name})
 
 
-def run(machine: Machine, ptxas_variables: Mapping[str, str]) -> Progress:
-    stages = STAGES if machine.torch.gpus else STAGES[:-1]
-    job = {"stages": stages, "arch": machine.gpus[0].arch if machine.gpus else 80}
+def run(machine: Machine, ptxas_variables: Mapping[str, str], launch: bool) -> Progress:
+    stages = STAGES if launch else STAGES[:-1]
+    job = {"stages": stages, "arch": machine.arch or 80}
     # An empty cache makes each stage really run, and leaves the user's own untouched.
     with tempfile.TemporaryDirectory(prefix="ar", ignore_cleanup_errors=True) as cache:
         environment = {**ptxas_variables, "TRITON_CACHE_DIR": cache, "TRITON_INTERPRET": "0"}
@@ -94,6 +96,6 @@ def run(machine: Machine, ptxas_variables: Mapping[str, str]) -> Progress:
     if passed == stages:
         return Progress(passed)
     error = next((a["error"] for a in outcome.answers if "error" in a), f"Python {outcome.ending}")
-    return Progress(
-        passed, stages[len(passed)], f"{outcome.output[-1500:]}\n{error[-1000:]}".strip()
-    )
+    printed = "" if error.startswith("PTXASError") else outcome.output  # it is the whole PTX
+    message = f"{printed[-1500:]}\n{error[-1000:]}".strip()
+    return Progress(passed, stages[len(passed)], message, shortage.explains(outcome, error))

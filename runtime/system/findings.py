@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 log = logging.getLogger("attention_router")
+progress = log.getChild("progress")  # slow steps, at debug level, which the command line shows
 Severity = Literal["info", "warning", "error"]
 SEVERITIES = ("error", "warning", "info")
 MOST_FINDINGS = 100
@@ -21,6 +22,8 @@ class Finding:
     fix: str = ""
     command: str = ""  # ready to paste into the user's shell
     detail: str = ""  # the failing tool's own words
+    shell: str = ""  # what the command is quoted for: "cmd", "PowerShell" or "sh"
+    offers_script: bool = False  # the install script is the fix
 
 
 class Findings:

@@ -17,6 +17,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from .findings import progress
 from .paths import PACK
 
 JOB_FLAG = "--job"
@@ -27,6 +28,11 @@ _JOBS = {
     "torch": "..doctor.torch_facts",
     "import": "..doctor.imports",
     "triton": "..doctor.triton_stages",
+}
+_SLOW_JOBS = {
+    "torch": "Loading torch.",
+    "triton": "Compiling a small kernel with Triton.",
+    "backends": "Testing each backend. This can take a minute.",
 }
 WINDOWS_STATUS = {
     0xC0000005: "access violation",
@@ -62,6 +68,22 @@ def describe_exit(code: int) -> str:
         meaning = WINDOWS_STATUS.get(status, "a Windows error")
         return f"exited with status {status} (0x{status:08X}: {meaning})"
     return f"exited with status {code}"
+
+
+def short_path(path: str) -> str:
+    """Windows' 8.3 spelling of an existing path, where the disk keeps one. Else the same text."""
+    if sys.platform != "win32":
+        return path
+    import ctypes
+
+    short = ctypes.create_unicode_buffer(32768)
+    ctypes.windll.kernel32.GetShortPathNameW(path, short, len(short))
+    return short.value or path
+
+
+def for_a_variable(path: str) -> str:
+    """From 3.5, Triton on Windows fails on a variable that holds letters outside ASCII."""
+    return path if path.isascii() else short_path(path)
 
 
 @contextlib.contextmanager
@@ -166,8 +188,12 @@ def run_job(
 
         paths = [os.path.abspath(entry) for entry in sys.path]
         order.write_text(json.dumps({"name": name, "job": job, "path": paths, "limit": time_limit}))
-        environment = {"ATTENTION_ROUTER": "off", "PYTHONIOENCODING": "utf-8", **(extra_env or {})}
-        command: list[str | Path] = [sys.executable, PACK, JOB_FLAG, order]
+        environment = {"ATTENTION_ROUTER": "off", "PYTHONIOENCODING": "utf-8"}
+        environment |= {key: for_a_variable(value) for key, value in (extra_env or {}).items()}
+        python = [sys.executable, "-s"] if sys.flags.no_user_site else [sys.executable]
+        command: list[str | Path] = [*python, PACK, JOB_FLAG, order]
+        if name in _SLOW_JOBS:
+            progress.debug(_SLOW_JOBS[name])
         outcome = run_tool(command, time_limit, environment, read_answers)
         with contextlib.suppress(Stop):
             read_answers()

@@ -2,11 +2,17 @@
 
 from dataclasses import replace
 
+from attention_router.runtime.doctor import examination, inventory
+from attention_router.runtime.doctor.evidence import Evidence
+from attention_router.runtime.doctor.imports import ENTRIES, Package
 from attention_router.runtime.doctor.machine import Machine
+from attention_router.runtime.doctor.ptxas import Slot
 from attention_router.runtime.doctor.torch_facts import Torch
+from attention_router.runtime.doctor.triton_stages import STAGES, Progress
 from attention_router.runtime.system.driver import Gpu
 
 PYTHON = r"C:\ComfyUI_windows_portable\python_embeded\python.exe"
+SAGE = "2.2.0+cu128torch2.8.0.post3"
 
 
 def windows(arch=89, torch=None, **changes):
@@ -22,8 +28,10 @@ def windows(arch=89, torch=None, **changes):
         gpus,
         "581.15",
         (13, 0),
-        {"triton-windows": "3.4.0.post21", "sageattention": "2.2.0+cu128torch2.8.0.post3"},
+        {"triton-windows": "3.4.0.post21", "sageattention": SAGE},
         {"PROMPT": "$P$G"},
+        portable=True,
+        site_packages=PYTHON.replace("python.exe", r"Lib\site-packages"),
     )
     return replace(healthy, **changes)
 
@@ -34,7 +42,27 @@ def linux(arch=89, triton="3.8.0", **changes):
         **{
             "platform": "linux_x86_64",
             "executable": "python",
+            "portable": False,
             "packages": {"triton": triton},
             **changes,
         },
     )
+
+
+def evidence(machine, *packages, **changes):
+    """All that the machine has works, but for the packages given and the changes."""
+    found = {}
+    for name in (*ENTRIES, *inventory.NEIGHBOURS):
+        version = machine.packages.get(name, "")
+        build = version.partition("+")[2]
+        state = "working" if version else "absent"
+        found[name] = Package(name, state, version, name, build, bool(build))
+    healthy = Evidence(found | {package.name: package for package in packages})
+    if machine.triton:
+        healthy = replace(healthy, triton=Progress(STAGES), slots=[Slot("ptxas", (), (), "ptxas")])
+    return replace(healthy, **changes)
+
+
+def advice(machine, *packages, **changes):
+    found = examination.advise(machine, evidence(machine, *packages, **changes))
+    return {finding.id: finding for finding in found}

@@ -1,0 +1,209 @@
+"""What the install script does on each machine, and real runs of it under sh."""
+
+import os
+import signal
+import subprocess
+import sysconfig
+import venv
+from dataclasses import replace
+from importlib.metadata import distribution
+from pathlib import Path
+
+import pytest
+from attention_router.kernels import installed
+from attention_router.runtime import cli
+from attention_router.runtime.doctor import install_plan, install_script, sage_releases, wheel_names
+from attention_router.runtime.doctor.examination import Examination
+from attention_router.runtime.doctor.install_script import NoScript
+from attention_router.runtime.doctor.triton_needs import Needs
+from support import installing, machines, pack
+from support.machines import windows
+
+NO_HEADERS = Needs("python_embeded", ("Python.h",))
+
+
+def stock(arch=89, version="2.10.0", cuda="13.0", **changes):
+    torch = {"version": f"{version}+cu{cuda.replace('.', '')}", "cuda": cuda}
+    return windows(arch, torch, **{"packages": {"setuptools": "80.9"}, **changes})
+
+
+def plan_for(machine, needs=NO_HEADERS):
+    return install_plan.make(machine, machines.evidence(machine, needs=needs))
+
+
+@pytest.mark.parametrize(
+    ("machine", "triton", "wheel"),
+    [
+        (stock(120, "2.14.1"), ">=3.8,<3.9", "cu130torch2.10.0andhigher.post6-cp310"),
+        (stock(89, "2.11.0", "12.6"), ">=3.6,<3.7", "cu128torch2.10.0andhigher.post6-cp310"),
+        (stock(86, "2.9.0"), ">=3.5,<3.6", "cu130torch2.9.1.post6-cp310"),
+        (stock(120, "2.8.0", "12.9"), ">=3.4,<3.5", "cu128torch2.8.0.post3-cp39"),
+        (stock(75, "2.6.0", "12.4"), ">=3.2,<3.3", "cu126torch2.6.0.post3-cp39"),
+    ],
+)
+def test_each_machine_gets_its_triton_its_wheel_and_the_headers(machine, triton, wheel):
+    plan = plan_for(machine)
+    first, link = (install.requirement for install in plan.installs)
+    assert first == f"triton-windows{triton}" and link.endswith(f"%2B{wheel}-abi3-win_amd64.whl")
+    assert link.startswith(f"{sage_releases.WINDOWS_RELEASES}/download/v2.2.0-windows.post")
+    assert wheel_names.overall(wheel_names.judge(machine, link)[1]) is True
+    assert plan.headers.endswith("/python_3.12.7_include_libs.zip")
+
+
+def test_a_package_that_triton_would_break_is_updated_with_it():
+    machine = stock(86, "2.7.1", "12.8", packages={"bitsandbytes": "0.45.0"})
+    wanted = [install.requirement for install in plan_for(machine).installs]
+    assert wanted[1:3] == ["setuptools", "bitsandbytes>=0.45.1"]
+
+
+@pytest.mark.parametrize(
+    ("machine", "needs", "reason"),
+    [
+        (stock(version="2.4.1", cuda="12.4"), Needs(), "No known wheel"),
+        (stock(version="2.7.1", cuda="11.8"), Needs(), "No known wheel"),
+        (stock(version="2.99.0"), Needs(), "not known which Triton"),
+        (stock(75), Needs(), "comfy-kitchen"),
+        (stock(61), Needs(), "RTX 20"),
+        (windows(torch={"hip": "7.2", "cuda": None}), Needs(), "NVIDIA GPU"),
+        (windows(torch={"cuda": None}), Needs(), "built without CUDA"),
+        (stock(python=(3, 14, 0)), NO_HEADERS, "from a full Python 3.14"),
+        (stock(environ={"CC": "cl"}), Needs(cc_fails="no such program"), "Remove CC"),
+        (windows(), Needs(), "installed already"),
+    ],
+)
+def test_where_nothing_fits_it_says_why(machine, needs, reason):
+    with pytest.raises(NoScript, match=reason):
+        plan_for(machine, needs)
+
+
+@pytest.fixture
+def ask(monkeypatch, capsys):
+    """Runs `doctor --script` on a described machine."""
+
+    def run(machine, *words):
+        examined = Examination(machine, {}, [], [], machines.evidence(machine))
+        monkeypatch.setattr(install_script.machine, "in_full", lambda: machine)
+        monkeypatch.setattr(install_script, "examine", lambda _: examined)
+        return cli.main(["doctor", "--script", *map(str, words)]), "".join(capsys.readouterr())
+
+    return run
+
+
+def test_the_command_writes_a_bat_file_and_replaces_only_its_own(ask, tmp_path):
+    assert ask(stock(), tmp_path)[0] == ask(stock(), tmp_path / "install-sage")[0] == 0
+    (script,) = tmp_path.glob("install*")
+    lines = script.read_bytes().split(b"\r\n")
+    assert script.name == "install-sage.bat" and lines[0] == b"@echo off" and len(lines) < 100
+    script.write_text("python main.py")
+    status, said = ask(stock(), script)
+    assert status == 2 and "exists already" in said and script.read_text() == "python main.py"
+    status, said = ask(stock(), tmp_path / "absent" / "a.bat")
+    assert status == 2 and "cannot be written" in said
+
+
+def test_the_command_writes_nothing_where_no_wheel_fits(ask, tmp_path):
+    status, said = ask(stock(version="2.4.1", cuda="12.4"), tmp_path / "a.bat")
+    assert status == 1 and "No known wheel" in said and not (tmp_path / "a.bat").exists()
+
+
+@pytest.mark.parametrize(
+    ("state", "known", "says"),
+    [
+        ("working", ["old"], None),
+        ("working", [], "new problem"),
+        ("unverified", ["old"], "not work"),
+    ],
+)
+def test_the_check_asks_for_a_working_sage_and_no_new_problem(state, known, says):
+    report = {
+        "backends": [{"name": "sage", "state": state, "detail": ""}],
+        "findings": [{"id": "old", "severity": "error", "summary": ""}],
+    }
+    failure = install_script.failure(report, known)
+    assert says in failure if says else failure is None
+
+
+class Linux:
+    """A virtual environment in an awkward folder, with the real Triton and a broken Sage."""
+
+    def __init__(self, folder, server):
+        venv.create(folder / "venv", symlinks=True)
+        self.python, self.script = folder / "venv/bin/python", folder / "install-sage.sh"
+        self.site = Path(sysconfig.get_path("platlib", vars={"platbase": folder / "venv"}))
+        for name in ("pip", "packaging", "triton"):
+            metadata = next(f for f in distribution(name).files if f.name == "METADATA")
+            for path in (installed.location(name), Path(metadata.locate()).parent):
+                (self.site / path.name).symlink_to(path)
+        installing.describe_torch(self.site, "2.14.1+cu130", "13.0")
+        installing.write(self.site, installing.package("sageattention", "2.2.0", "1 / 0"))
+        described = {"described.py": installing.SELF_TEST, "described.pth": "import described"}
+        installing.write(self.site, described)
+        self.server = server
+        basics = {"PATH": os.environ["PATH"], "HOME": str(folder)}
+        self.environment = basics | server.pip_variables(os.devnull)
+        router = pack.copy_to(folder / "attention-router")
+        self.written = self.start(self.python, router, "doctor", "--script", folder).communicate()
+
+    def start(self, *command):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        return subprocess.Popen(
+            command, env=self.environment, text=True, start_new_session=True, **pipes
+        )
+
+    def offer(self, source):
+        wheel = installing.zipped(installing.package("sageattention", "1.0.6", source))
+        self.server.files["/sageattention-1.0.6-py3-none-any.whl"] = wheel
+
+    def run(self, answer="y\n"):
+        child = self.start(self.script)
+        return child.communicate(answer)[0], child.returncode
+
+    def stop_while_checking(self, how):
+        with self.start(self.script) as child:
+            print("y", file=child.stdin, flush=True)
+            assert any(line.startswith("Checking") for line in child.stdout)
+            os.killpg(child.pid, how)
+            return child.stdout.read()
+
+
+@pytest.mark.skipif(
+    os.name == "nt" or not installed.version("triton").startswith("3.8"),
+    reason="it needs Linux and Triton 3.8",
+)
+def test_under_sh_each_failure_leaves_all_as_it_was_and_then_it_succeeds(tmp_path):
+    with installing.serving() as server:
+        linux = Linux(tmp_path / f"{installing.AWKWARD} `id`", server)
+        assert "SageAttention 1.0.6" in linux.written[0], linux.written
+        before = installing.snapshot(linux.site)
+
+        def assert_unchanged(outcome, *words):
+            assert outcome[1] == 1 and all(word in outcome[0] for word in words), outcome
+            assert installing.snapshot(linux.site) == before
+
+        assert_unchanged(linux.run(""), "never changes torch", str(linux.python))
+        assert server.asked == []
+        assert_unchanged(linux.run(), "The download failed")
+        linux.offer(installing.BROKEN_SAGE)
+        assert_unchanged(linux.run(), "importing _fused", "back as it was")
+        linux.offer(installing.WORKING_SAGE)
+        assert_unchanged((linux.stop_while_checking(signal.SIGHUP), 1), "back as it was")
+        linux.stop_while_checking(signal.SIGKILL)
+        assert installing.snapshot(linux.site) != before
+        assert_unchanged(linux.run(), "was cut off", "back as it was")
+        said, status = linux.run()
+    assert status == 0 and "installed and works" in said, said
+    after = installing.snapshot(linux.site)
+    changed = {name.split("/")[0] for name, _ in before.items() ^ after.items()}
+    assert changed == {
+        f"sageattention{end}" for end in ("", "-2.2.0.dist-info", "-1.0.6.dist-info")
+    }
+
+
+@pytest.mark.parametrize("make", [windows, machines.linux])
+def test_a_python_without_pip_gets_a_temporary_one(make):
+    machine = replace(make(), packages={}, has_pip=False)
+    script = install_script.for_this_machine(
+        Examination(machine, {}, [], [], machines.evidence(machine))
+    )
+    (line,) = [line for line in script.content.splitlines() if b"pip install" in line]
+    assert b"-m venv" in script.content and b'PYTHON" -I -m pip' not in line.replace(b"%", b"")
