@@ -64,6 +64,15 @@ def test_a_lossy_kernel_is_charged_for_its_checks(race, monkeypatch):
     assert winner() == "triton"
 
 
+@pytest.mark.parametrize(("seconds", "expected"), [(1e-3, "triton"), (0.1, "sage")])
+def test_a_lossy_kernel_is_charged_for_its_launches_which_tell_on_short_calls(
+    race, monkeypatch, seconds, expected
+):
+    race(Timed("sage", seconds), Timed("triton", seconds * 1.3, bits=16))
+    monkeypatch.setattr(described.timing, "launch_seconds", lambda *_: seconds)
+    assert winner() == expected
+
+
 def test_a_quick_but_wrong_kernel_gives_way_to_the_runner_up_until_cleared(race):
     kernel, _ = race(Unwritten(), Timed("triton", 0.5, bits=16))
     assert (winner(), winner()) == ("sdpa", "triton")

@@ -357,3 +357,12 @@ def test_a_shortcut_is_not_made_from_a_call_that_autocast_changed(public):
         for _ in range(4):
             calls.run(calls.make(dtype="float32"))
     assert not calls.router().shortcuts
+
+
+@pytest.mark.parametrize("tokens_first", [True, False])
+def test_a_call_takes_a_shortcut_only_if_torch_gives_the_strides_that_cudnn_would(tokens_first):
+    router, call = described.start([], prefers_cudnn=True), calls.make(mask="key_padding")
+    router.host.had_cudnn = True
+    call = call if tokens_first else call.replace(q=call.q.contiguous())
+    assert [calls.run(call).stride() for _ in range(4)] == [call.q.stride()] * 4
+    assert len(router.shortcuts) == tokens_first

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..call import Bias, Call, Runner
-from ..layout import Layout, aligned_bias, expand_kv, laid_out
+from ..layout import Layout, aligned_bias, expand_kv, laid_out, tokens_first_strides
 from ..signature import Signature
 from ..slicing import part_of
 from ..stock import HAS_GQA, LAYOUTS, WITHOUT_CUDNN, first_to_take, flash_takes
@@ -100,6 +100,7 @@ class FusedKernels:
 
     def __init__(self, signature: Signature, attend: Runner, layout: Layout | None) -> None:
         self._attend, self._layout, self._needs_cast = attend, layout, signature.mask_needs_cast
+        self._own_layout = LAYOUTS[first_to_take(signature, WITHOUT_CUDNN)]
 
     def _readable(self, call: Call) -> Call | None:
         """None where torch would take its math kernel, which reads anything."""
@@ -131,7 +132,11 @@ class FusedKernels:
         return call
 
     def leaves_alone(self, call: Call) -> bool:
-        return self._attend is as_given and self._layout is None and self._readable(call) is call
+        is_laid_out = self._layout is None or (
+            (self._layout, self._own_layout) == ("like the query", "tokens first")
+            and call.q.stride() == tokens_first_strides(call.q)
+        )
+        return self._attend is as_given and is_laid_out and self._readable(call) is call
 
     def __call__(self, call: Call) -> Tensor:
         if (readable := self._readable(call)) is None:

@@ -22,6 +22,16 @@ def seconds_per_call(run: Callable[[], object], device: torch.device, repeats: i
     return (time.perf_counter() - start) / repeats
 
 
+def launch_seconds(run: Callable[[], object], device: torch.device) -> float:
+    """What the host spends on one call before the GPU takes over."""
+    if device.type != "cuda":
+        return 0.0
+    wait_for(device)
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
 def repeats_for(seconds_each: float, batch_seconds: float) -> int:
     return max(1, min(200, round(batch_seconds / seconds_each)))
 

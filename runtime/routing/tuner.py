@@ -30,6 +30,7 @@ TIME_LIMIT = 3.0  # seconds of timing after which no further round starts
 ROUNDS = 5
 BATCH_SECONDS = 0.004
 HOPELESS = 1.25
+MOST_LAUNCH_SECONDS = 5e-4  # more than this means that the call waits for the GPU
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,11 @@ def _with_random_inputs(call: Call) -> Call:
     return call.replace(q=like(call.q), k=like(call.k), v=like(call.v))
 
 
+def _launch_seconds(run: Callable[[], object], device: torch.device) -> float:
+    """Back-to-back calls hide the host's work, but a model that keeps the host busy does not."""
+    return min(MOST_LAUNCH_SECONDS, *(timing.launch_seconds(run, device) for _ in range(3)))
+
+
 class Race:
     def __init__(
         self, host: Host, signature: Signature, contenders: Mapping[str, Contender]
@@ -134,7 +140,8 @@ class Race:
             check = partial(SampledCheck(self.signature).start, sample.q, sample, 0)
             once = min(timing.seconds_per_call(check, sample.q.device, 2) for _ in range(3))
             for name in checked:
-                seconds[name] += once * SHARE_CHECKED * sample.q.numel() / call.q.numel()
+                extra = once * SHARE_CHECKED + _launch_seconds(runs[name], sample.q.device)
+                seconds[name] += extra * sample.q.numel() / call.q.numel()
         self.result.ms = {name: value * 1e3 for name, value in seconds.items()}
 
     def _seconds(self, name: str, run: Callable[[], object], sample: Call, repeats: int) -> float:

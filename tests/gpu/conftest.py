@@ -36,6 +36,8 @@ def verdicts_from_earlier_tests(home, shared_verdicts):
 def working(gpu, public):
     def require(name):
         kernel, verdicts = calls.router().kernels[name], calls.router().safety.verdicts
+        if kernel.variants:
+            return require(kernel.variants[0])
         if not verdicts.is_testable(kernel, gpu):
             pytest.skip(f"{name} is not installed, or not for this GPU")
         verdicts.wait_for([kernel], gpu)

@@ -8,7 +8,8 @@ from attention_router.kernels.registry import all_kernels
 from support import calls, pack, views
 from support.calls import NATIVE
 
-KERNELS = {kernel.name: kernel for kernel in all_kernels()}
+KERNELS = {kernel.name: kernel for kernel in all_kernels() if not kernel.variants}
+DENSE = [name for name, kernel in KERNELS.items() if kernel.quality != "sparse"]
 CALLS = (
     {"q_len": 1024, "head_dim": 128},
     {"q_len": 333, "kv_len": 1280, "head_dim": 64, "dtype": "bfloat16", "batch": 2},
@@ -19,7 +20,7 @@ CALLS = (
 )
 
 
-@pytest.mark.parametrize("name", list(KERNELS))
+@pytest.mark.parametrize("name", DENSE)
 def test_a_backend_is_right_on_all_that_it_declares(working, public, name):
     kernel, taken = working(name), 0
     for sizes in CALLS:
@@ -31,7 +32,9 @@ def test_a_backend_is_right_on_all_that_it_declares(working, public, name):
     assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
-@pytest.mark.parametrize("name", [name for name, kernel in KERNELS.items() if kernel.support.masks])
+@pytest.mark.parametrize(
+    "name", [name for name, k in KERNELS.items() if k.support.masks and k.support.dense_masks]
+)
 @pytest.mark.parametrize("hidden", [False, float("-inf"), "least"], ids=str)
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_a_fully_masked_row_gives_sdpas_result(working, public, name, hidden, dtype):
@@ -116,12 +119,14 @@ def test_a_real_failure_is_captured_and_replays(sage, home):
 @pytest.mark.parametrize("name", ["sdpa", "auto", *KERNELS])
 def test_every_route_takes_any_offset_and_strides(working, public, name):
     tolerance = 0.01 if name == "sdpa" else working("sage" if name == "auto" else name).tolerance
-    calls.configure(sage_min_tokens=0, never_slower=False)
+    calls.configure(sage_min_tokens=0, sparse_min_tokens=0, never_slower=False)
+    options = {"keep": 1.0} if name == "sparse" else {}
     # The more that a backend compiles for each kind of view, the fewer it gets.
-    for seed in range({"sdpa": 1500, "cudnn": 120, "kitchen": 120, "triton": 24}.get(name, 40)):
+    seeds = {"sdpa": 1500, "cudnn": 120, "kitchen": 120, "triton": 24, "sparse": 16}
+    for seed in range(seeds.get(name, 12 if name.startswith("int8") else 40)):
         call = views.random_call(seed, "cuda", lengths=(1, 77, 256, 988))
         calls.router().scope.lengths.clear()  # or cuDNN would soon be refused
-        with public.use(name):
+        with public.use(name, **options):
             assert calls.error(calls.run(call), call) < tolerance, (seed, calls.rows()[-1])
     assert [d for d in calls.demotions() if not d.by_data] == []
 

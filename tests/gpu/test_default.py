@@ -49,12 +49,26 @@ def test_we_know_which_of_its_kernels_torch_would_take(order):
 
 
 @pytest.mark.parametrize("mask", [None, "key_padding"])
-def test_with_no_sage_a_long_call_runs_on_kitchen(working, mask):
-    kernel, router = working("kitchen"), without("sageattention")
+@pytest.mark.parametrize(("name", "lacking"), [("kitchen", "triton"), ("int8", "comfy_kitchen")])
+def test_with_no_sage_a_long_call_runs_on_another_8_bit_kernel(working, mask, name, lacking):
+    kernel, router = working(name), without("sageattention", lacking)
     calls.configure(never_slower=False)
     call = calls.make(4096, head_dim=128, heads=8, device="cuda", mask=mask)
     assert 0.005 < calls.error(router.run(call, COMFYUI), call) < kernel.tolerance
-    assert calls.counts() == {"kitchen": 1}
+    assert [backend.partition("_")[0] for backend in calls.counts()] == [name]
+
+
+def test_the_time_in_the_report_is_of_the_gpus_work_and_not_of_the_launch(public):
+    def seconds(tokens):
+        calls.next_prompt()
+        call = calls.make(tokens, head_dim=128, heads=16, device="cuda")
+        with public.use("sdpa"):
+            for _ in range(6):
+                calls.run(call)
+        torch.cuda.synchronize()
+        return calls.live_report()["calls"][0]["seconds"]
+
+    assert 0 < seconds(1024) < seconds(65536)
 
 
 def test_a_key_mask_does_not_keep_a_call_from_sage(sage):
