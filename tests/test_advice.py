@@ -57,6 +57,7 @@ STATES = {
     "newest Triton": (windows_triton(8),),
     "old bitsandbytes": (OLD_BITSANDBYTES,),
     "old driver": (with_sage, setting(driver_cuda=12)),
+    "newer ComfyUI": (with_sage, setting(is_new_comfyui=True)),
     "bad CC": (setting(cc="/bin/false"),),
     "everything at once": (
         triton,

@@ -264,7 +264,10 @@ def test_an_edited_ops_file_is_found_and_a_stock_one_is_not(checkout, tmp_path):
         "".join("#" * ("CUDNN_ATT" in line) + line for line in lines), "utf-8"
     )
     assert "hand-patch:ops" not in by_id(hand_patches.findings(windows(comfyui=checkout)))
-    assert "hand-patch:ops" in by_id(hand_patches.findings(windows(comfyui=tmp_path)))
+    assert not by_id(hand_patches.findings(windows(comfyui=tmp_path)))["hand-patch:ops"].command
+    installing.write(tmp_path, {".git/HEAD": "", "bin/git.exe": ""})
+    with_git = windows(comfyui=tmp_path, environ={"PATH": str(tmp_path / "bin")})
+    assert "checkout" in by_id(hand_patches.findings(with_git))["hand-patch:ops"].command
 
 
 def toolkit(base, version, *files):
@@ -313,6 +316,8 @@ def test_awkward_paths_are_suspected_only_when_triton_fails():
     failed = Progress(("import", "C helper"), "ptxas", "Internal error")
     reinstall, python, temp = advice(machine, triton=failed).values()
     assert reinstall.command and "outside ASCII" in python.summary and "the space" in temp.summary
+    quoted = advice(linux(executable='/srv/"new"/python'), triton=failed)
+    assert serious(quoted) == ["awkward-path:Python"]
 
 
 @pytest.mark.skipif(not shutil.which("gcc"), reason="it needs gcc")
@@ -385,3 +390,14 @@ def test_the_real_triton_with_a_cc_that_is_no_compiler(site):
     assert report["environment"]["triton_stages"] == {"passed": ["import"], "failed": "C helper"}
     found = [finding["id"] for finding in report["findings"]]
     assert "bad-cc" in found and "triton-fails" not in found
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("toggled on", "SM89 kernel is not available", "No available kernel", "triton.ops"),
+        *("cuda_utils", "__triton_launcher", "must be installed first", "No operator found"),
+    ],
+)
+def test_searching_the_troubleshooting_page_finds_a_common_error(text):
+    assert text in (pack.ROOT / "docs/troubleshooting.md").read_text("utf-8")

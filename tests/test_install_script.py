@@ -68,6 +68,7 @@ def test_a_package_that_triton_would_break_is_updated_with_it():
         (windows(torch={"cuda": None}), Needs(), "built without CUDA"),
         (stock(python=(3, 14, 0)), NO_HEADERS, "from a full Python 3.14"),
         (stock(environ={"CC": "cl"}), Needs(cc_fails="no such program"), "Remove CC"),
+        (stock(), Needs(unspellable_python="D:\\工具"), "Move ComfyUI"),
         (windows(), Needs(), "installed already"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import zipfile
@@ -16,11 +17,18 @@ pytestmark = pytest.mark.skipif(
     not (shutil.which("wine") and (BINARIES / "complete").exists()),
     reason=skips.NO_WINE,
 )
-COMPILE = """
+LOAD = """
 import importlib.util, sys
 spec = importlib.util.spec_from_file_location("attention_router", sys.argv[1] + "/__init__.py")
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules[spec.name])
+"""
+LOOK = f"""{LOAD}
+from attention_router.runtime.doctor import machine, triton_needs
+here = machine.Machine("win_amd64", (3, 12), "D:/工具/python_embeded/python.exe")
+print(bool(triton_needs.look(here).unspellable_python))
+"""
+COMPILE = f"""{LOAD}
 import triton.compiler
 if sys.argv[2] == "with the pack":
     from attention_router.runtime.hooks.torch.ptxas_variables import PtxasVariables
@@ -161,7 +169,7 @@ def test_a_command_runs_in_cmd_from_an_awkward_folder(tmp_path, prefix):
     from attention_router.runtime.doctor import shell
 
     (folder := tmp_path / "My AI & (x86)").mkdir()
-    portable = Portable(folder, "triton-3.2", prefix)
+    portable = Portable(folder, None, prefix)
     words = [
         windows_path(portable.home / "python.exe"),
         "-c",
@@ -170,6 +178,15 @@ def test_a_command_runs_in_cmd_from_an_awkward_folder(tmp_path, prefix):
     ]
     (folder / "fix.bat").write_text("@" + shell.command(words, True, {"PROMPT": "$P$G"}))
     assert portable.wine("cmd", "/c", "fix.bat").stdout.strip() == "a>=3.2,<3.3"
+
+
+def test_letters_that_tritons_compiler_cannot_read_depend_on_the_language(tmp_path, prefix):
+    portable = Portable(tmp_path, None, prefix)
+    (tmp_path / "look.py").write_text(LOOK, "utf-8")
+    english = portable.python("look.py", windows_path(pack.ROOT))
+    portable.variables |= chinese(tmp_path)
+    in_chinese = portable.python("look.py", windows_path(pack.ROOT))
+    assert (english.stdout.strip(), in_chinese.stdout.strip()) == ("True", "False"), english
 
 
 def test_the_version_of_a_real_runtime_dll_is_read():
@@ -217,15 +234,13 @@ def chinese(folder):
 def test_the_install_script_from_stock_to_sage_past_each_failure(tmp_path, prefix):
     portable = stock_portable(tmp_path / installing.AWKWARD, prefix)
     router = pack.copy_to(portable.folder / "ComfyUI/custom_nodes/attention-router")
-    asking = portable.home / "python.exe", windows_path(router), "doctor", "--script", "安装"
-    refused = portable.wine(*asking)  # the compiler in Triton could not read this folder's name
-    assert refused.returncode == 1 and "Move ComfyUI to a folder" in refused.stdout
-    assert not list(portable.folder.glob("*.bat"))
-
     portable.variables |= chinese(tmp_path)
     with (portable.home / "Lib/site-packages/sitecustomize.py").open("a") as file:
+        # A Chinese user name puts such letters in the temporary folder's path too.
         file.write(f"import tempfile; tempfile.tempdir = {windows_path(portable.folder)!a}")
-    written = portable.wine(*asking)
+    written = portable.wine(
+        portable.home / "python.exe", windows_path(router), "doctor", "--script", "安装"
+    )
     assert written.returncode == 0 and "double-click" in written.stdout, written
     script = portable.folder / "安装.bat"
 
@@ -252,14 +267,23 @@ def test_the_install_script_from_stock_to_sage_past_each_failure(tmp_path, prefi
         assert failed.returncode == 1 and "The download failed" in failed.stdout, failed
         assert server.asked[-1] == HEADERS_PATH and installing.snapshot(portable.home) == before
 
-        headers = installing.files_in(BINARIES / "python", "include", "libs")
-        server.files[HEADERS_PATH] = installing.zipped(headers)
+        server.files[HEADERS_PATH] = installing.zipped({"include/Python.h": "", "libs/a.lib": ""})
         undone = run("y")
         assert undone.returncode == 1 and "importing _fused" in undone.stdout, undone
         assert "back as it was" in undone.stdout and installing.snapshot(portable.home) == before
 
+        site = portable.home / "Lib/site-packages"
+        work = re.search(rb"WORK=([\w.-]+)", script.read_bytes())[1].decode()
+        (site / work / "old").mkdir(parents=True)  # as if the window was closed during the check
+        for old in (*site.glob("sageattention*"), *portable.home.glob("[Ii]nclude")):
+            old.rename(site / work / "old" / old.name)
+        installing.write(portable.home, {"Lib/site-packages/triton/a.py": "", "libs/a.lib": ""})
+        assert "was cut off" in run("y").stdout and installing.snapshot(portable.home) == before
+
         triton = installing.files_in(BINARIES / "triton-3.6", "triton", "triton_windows-*")
+        headers = installing.files_in(BINARIES / "python", "include", "libs")
         server.files[TRITON_PATH] = installing.zipped(triton)
+        server.files[HEADERS_PATH] = installing.zipped(headers)
         server.files[SAGE_PATH] = sage(installing.WORKING_SAGE)
         done = run("Y")
     assert done.returncode == 0 and "installed and works" in done.stdout, done

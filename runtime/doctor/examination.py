@@ -80,6 +80,8 @@ def _with_its_shell(machine: Machine, finding: Finding) -> Finding:
 
 def advise(machine: Machine, evidence: Evidence) -> list[Finding]:
     """Where torch has to change, all else is judged against the new one, so one look is enough."""
+    if evidence.packages[wheels.KITCHEN].state == "broken":
+        machine = replace(machine, oldest_torch=(2, 7))  # which ComfyUI's comfy-kitchen asks for
     try:
         install_plan.make(machine, evidence)
         no_script = None

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 
 from ..system.findings import Finding
-from . import shell
+from . import shell, toolkits
 from .machine import Machine
 
 _WORKAROUNDS = re.compile(r"enable_cudnn_sdp\(\s*False|TRITON_PTXAS|sageattn|CUDNN_SDPA_ENABLED")
@@ -38,12 +38,17 @@ def findings(machine: Machine) -> Iterator[Finding]:
     ops = machine.comfyui / "comfy" / "ops.py" if machine.comfyui else None
     if ops and ops.is_file() and _ops_is_edited(ops.read_text("utf-8", errors="replace")):
         words = ["git", "-C", str(machine.comfyui), "checkout", "--", "comfy/ops.py"]
+        fix = "This command restores the file, and discards every edit in it."
+        command = shell.command(words, machine.windows, machine.environ)
+        # The portable build has a repository, but no git.
+        if not (toolkits.on_path(machine, "git") and (ops.parents[1] / ".git").exists()):
+            fix, command = "Replace it with the original, from a new download of ComfyUI.", ""
         yield Finding(
             "hand-patch:ops",
             "info",
             f"{ops} looks edited by hand. That is needless now, and can block updates.",
-            "This command restores the file, and discards every edit in it.",
-            shell.command(words, machine.windows, machine.environ),
+            fix,
+            command,
         )
     if core := _edited_sage_core():
         yield Finding(

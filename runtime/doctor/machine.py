@@ -62,6 +62,7 @@ class Machine:
     site_packages: str = ""
     has_pip: bool = True
     launch: Launch = field(default_factory=Launch)
+    oldest_torch: tuple[int, ...] = (2, 4)  # the router's, unless ComfyUI is seen to need more
 
     @property
     def windows(self) -> bool:

@@ -54,11 +54,11 @@ def _downloads(machine: Machine, plan: Plan) -> Iterator[str]:
 def _move_in(plan: Plan, folder: str, otherwise: str) -> Iterator[str]:
     yield rf"cd %WORK%\{folder}"
     if plan.installs:
-        yield r"for /d %%F in (%PACKAGES%) do if exist %%F move %%F ..\.. >nul"
+        yield r'for /d %%F in (%PACKAGES%) do if exist "%%F" move "%%F" ..\.. >nul'
     if plan.headers:
         yield r"for %%F in (include libs) do if exist %%F move %%F ..\..\..\.. >nul"
     left = "%PACKAGES% include libs" if plan.headers else "%PACKAGES%"
-    yield f"for /d %%F in ({left}) do if exist %%F goto {otherwise}"
+    yield f'for /d %%F in ({left}) do if exist "%%F" goto {otherwise}'
     yield 'pushd "%SITE%"'
 
 
@@ -98,8 +98,8 @@ def render(machine: Machine, plan: Plan, work: str, check: Sequence[str]) -> byt
         "",
         "rem Set the old folders aside, and move the new ones in.",
         r"mkdir %WORK%\moving",
-        rf"for /d %%F in ({replaced}) do if exist %%F move %%F %WORK%\moving >nul",
-        f"for /d %%F in ({replaced}) do if exist %%F goto in_use",
+        rf'for /d %%F in ({replaced}) do if exist "%%F" move "%%F" %WORK%\moving >nul',
+        f'for /d %%F in ({replaced}) do if exist "%%F" goto in_use',
         r"ren %WORK%\moving old",
         r"if not exist %WORK%\old goto in_use",
         *_move_in(plan, "new", "undo"),
@@ -119,8 +119,8 @@ def render(machine: Machine, plan: Plan, work: str, check: Sequence[str]) -> byt
         ":undo",
         'pushd "%SITE%"',
         "if %errorlevel% neq 0 goto stuck",
-        f"for /d %%F in ({replaced}) do if exist %%F rmdir /s /q %%F",
-        f"for /d %%F in ({replaced}) do if exist %%F goto stuck",
+        f'for /d %%F in ({replaced}) do if exist "%%F" rmdir /s /q "%%F"',
+        f'for /d %%F in ({replaced}) do if exist "%%F" goto stuck',
         r"ren %WORK%\old moving",
         "goto put_back",
         ":in_use",

@@ -47,7 +47,8 @@ def replacement(machine: Machine) -> Torch | None:
     """The torch to change to, where this one cannot serve the GPU. It keeps its release if it can,
     since Triton and every compiled package are tied to that."""
     torch = machine.torch
-    fits = numbers(torch.version) >= (2, 4) and torch.cuda and _has_kernels(torch, machine.arch)
+    is_recent = numbers(torch.version) >= machine.oldest_torch
+    fits = is_recent and torch.cuda and _has_kernels(torch, machine.arch)
     if fits or machine.arch < OLDEST_ARCH or (_wants_the_cpu(machine) and not torch.cuda):
         return None
     if machine.arch < 75:
@@ -158,8 +159,10 @@ def findings(machine: Machine) -> Iterator[Finding]:
     change = _change_to(machine, better) if better else ""
     if torch.error:
         yield _does_not_import(machine, change)
-    elif numbers(torch.version) < (2, 4):
-        summary = f"torch {torch.version} is older than 2.4, so the router stays off."
+    elif numbers(torch.version) < machine.oldest_torch:
+        summary = f"torch {torch.version} is too old for this ComfyUI, which needs 2.7 or later."
+        if numbers(torch.version) < (2, 4):
+            summary = f"torch {torch.version} is older than 2.4, so the router stays off."
         fix = CLOSE_AND_INSTALL if change else AS_COMFYUI_SAYS
         yield Finding("torch-old", "error", summary, fix, change)
     elif machine.other_vendor:

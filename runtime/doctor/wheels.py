@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..system.findings import Finding
+from ..system.findings import Finding, Severity
 from ..system.paths import PACK
 from . import inventory, torch_advice, triton_causes, versions, wheel_names, wheel_tags
 from .evidence import Evidence
@@ -85,7 +85,9 @@ def _by_update(machine: Machine, package: Package, finding: Finding) -> Finding:
 
 def _broken(machine: Machine, evidence: Evidence, package: Package) -> Finding | None:
     summary = f"{_label(package)} does not import, which can stop ComfyUI or packs that use it."
-    finding = Finding(f"wheel-broken:{package.name}", "error", summary, detail=package.cause)
+    is_ours = package.through or package.name in (*ENTRIES, KITCHEN, "sageattn3")
+    severity: Severity = "error" if is_ours else "warning"
+    finding = Finding(f"wheel-broken:{package.name}", severity, summary, detail=package.cause)
     others = [evidence.packages[name] for name in package.through if name in evidence.packages]
     triton_is_down = evidence.triton.failed == "import" or triton_causes.breaks_torch(evidence)
     # Where Triton stops the import early, only its tags could vouch for the compiled parts.
@@ -124,6 +126,8 @@ def _of_package(
     if package.shadow and package.distribution:
         summary = f"{package.shadow} hides the installed {name}, so its parts are not found."
         return Finding(f"wheel-shadowed:{name}", "error", summary, "Move or rename that folder.")
+    if torch_changes and name == KITCHEN:
+        return None  # the new torch is the likely cure
     if torch_changes and package.links_torch:
         finding = _after_a_change_of_torch(machine, package)
         if finding or "triton" not in package.through:
@@ -171,8 +175,13 @@ def _offer_of_sage(machine: Machine, sage: Package, no_script: str | None) -> It
     finding = Finding("sage-2-absent", "info", summary, no_script or "")
     if sage.state == "working" and not machine.windows:
         yield replace(finding, fix="On Linux, version 2 has to be compiled.")
+    elif no_script:
+        yield finding
+    elif machine.windows:
+        yield _by_script(machine, finding)
     else:
-        yield finding if no_script else _by_script(machine, finding)
+        caveat = "Linux has a wheel of version 1 only. It is no faster, but some packs demand it."
+        yield _by_script(machine, replace(finding, summary=f"{summary} {caveat}"))
 
 
 def findings(

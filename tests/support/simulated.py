@@ -69,6 +69,7 @@ class Install:
     cc: str | None = None
     old_runtime: bool = False
     has_pip: bool = True
+    is_new_comfyui: bool = False
     added: set = field(default_factory=set)  # by advice
 
     def __post_init__(self):
@@ -130,6 +131,8 @@ class Install:
             return NO_DLL, "triton"
         if name == "bitsandbytes" and version == "0.45.0" and has_triton and self.triton >= 2:
             return "ModuleNotFoundError: No module named 'triton.ops'", "triton"
+        if name == "comfy-kitchen" and self.is_new_comfyui and minor(self.torch) < 7:
+            return "ValueError: infer_schema", None
         if built := re.search(r"\+cu(\d\d)\dtorch2\.(\d+)[.\d]*(andhigher)?", version):
             own, wanted = minor(self.torch), int(built[2])
             fits = own >= wanted if built[3] else own == wanted
