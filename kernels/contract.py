@@ -67,6 +67,7 @@ def describe_values(values: Collection[int]) -> str:
 
 class Kernel:
     name: str
+    about = ""  # for users who do not know the name
     packages: tuple[str, ...] = ()  # import names; any one of them provides the kernel
     support = Support()
     quality: Literal["exact", "quantised", "sparse"] = "exact"

@@ -9,7 +9,7 @@ import comfy.utils
 from comfy_api.latest import io
 
 from ..runtime import api
-from ..runtime.reporting import rendering
+from ..runtime.reporting import page, rendering
 from ..runtime.tools import bench
 from .reporting import ReportingNode
 
@@ -45,4 +45,7 @@ class AttentionBenchmark(ReportingNode):
         )
         comfy.model_management.free_memory(needed, device)
         content = bench.run(router, chosen, device, comfy.utils.ProgressBar(1).update_absolute)
-        return cls.output(rendering.benchmark(content, rendering.Markdown()), content)
+        return cls.output(
+            rendering.benchmark(content, rendering.Markdown()),
+            page.with_chinese({"content": content}),
+        )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..runtime import api
-from ..runtime.reporting import rendering
+from ..runtime.reporting import page, rendering
 from .reporting import ReportingNode
 
 
@@ -25,4 +25,4 @@ class AttentionDiagnostics(ReportingNode):
     def execute(cls, after: Any = None) -> Any:
         content = api.report()
         markdown = rendering.report(content, rendering.Markdown())
-        return cls.output(markdown, content, bug_report=rendering.bug_report(content))
+        return cls.output(markdown, page.of_report(content))

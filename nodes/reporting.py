@@ -28,6 +28,6 @@ class ReportingNode(io.ComfyNode):
         )
 
     @staticmethod
-    def output(markdown: str, content: dict[str, Any], **for_page: Any) -> Any:
-        ui = {"text": [markdown], "attention_router": [{"content": content, **for_page}]}
-        return io.NodeOutput(markdown, json.dumps(content, indent=2), ui=ui)
+    def output(markdown: str, for_page: dict[str, Any]) -> Any:
+        ui = {"text": [markdown], "attention_router": [for_page]}
+        return io.NodeOutput(markdown, json.dumps(for_page["content"], indent=2), ui=ui)

@@ -6,57 +6,37 @@ import asyncio
 import json
 import sys
 from collections.abc import Awaitable, Callable
-from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from aiohttp import web
 
 from ..runtime import api
-from ..runtime.reporting import rendering
+from ..runtime.reporting.page import Page, Payload, with_chinese
 
 MOST_BODY_BYTES = 4096
 Handler = Callable[[web.Request], Awaitable[web.Response]]
 
 
-def _report() -> dict[str, Any]:
-    return api.current().reporter.report(wait_for_gpu=False)  # a prompt may be using the GPU
+def _page() -> Page:
+    return Page(api.current().reporter, api.current().router)
 
 
-def _page() -> dict[str, Any]:
-    content = _report()
-    return {"content": content, "bug_report": rendering.bug_report(content)}
+def _refusal(status: int, cause: str) -> web.Response:
+    return web.json_response(with_chinese({"error": cause}), status=status)
 
 
-def _settings() -> dict[str, Any]:
-    return asdict(api.current().router.settings_file.read())
-
-
-def _save_settings(changes: dict[str, Any]) -> dict[str, Any]:
-    return asdict(api.current().router.settings_file.save(changes))
-
-
-def _self_test(_body: dict[str, Any]) -> dict[str, Any]:
-    api.current().reporter.test_everything_again()
-    return _page()
-
-
-def _clear_demotions(_body: dict[str, Any]) -> dict[str, Any]:
-    api.current().router.safety.clear_demotions()
-    return _page()
-
-
-def _get(work: Callable[[], dict[str, Any]]) -> Handler:
+def _get(work: Callable[[], Payload]) -> Handler:
     async def handle(_request: web.Request) -> web.Response:
-        return web.json_response(await asyncio.to_thread(work))
+        try:
+            return web.json_response(await asyncio.to_thread(work))
+        except ValueError as error:
+            return _refusal(409, str(error))
 
     return handle
 
 
-def _refusal(status: int, cause: str) -> web.Response:
-    return web.json_response({"error": cause}, status=status)
-
-
-def _post(work: Callable[[dict[str, Any]], dict[str, Any]]) -> Handler:
+def _post(work: Callable[[Payload], Payload], tell_every_tab: Callable[[], None]) -> Handler:
     async def handle(request: web.Request) -> web.Response:
         # A form on another site cannot send this type without the browser asking first.
         if request.content_type != "application/json":
@@ -70,22 +50,36 @@ def _post(work: Callable[[dict[str, Any]], dict[str, Any]]) -> Handler:
             body = json.loads(raw or "{}")
             if not isinstance(body, dict):
                 raise ValueError("The body must be a JSON object.")
-            return web.json_response(await asyncio.to_thread(work, body))
+            answer = await asyncio.to_thread(work, body)
         except (ValueError, RecursionError) as error:
             return _refusal(400, str(error))
+        tell_every_tab()
+        return web.json_response(answer)
 
     return handle
 
 
 def register() -> None:
-    server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
+    server: Any = getattr(
+        getattr(sys.modules.get("server"), "PromptServer", None), "instance", None
+    )
     if server is None:
         return  # a script is using ComfyUI as a library
-    for name, read in (("report", _report), ("page", _page), ("settings", _settings)):
+    changed = partial(server.send_sync, "attention_router.changed", {})
+    progress = partial(server.send_sync, "attention_router.progress")
+    reads: dict[str, Callable[[], Payload]] = {
+        "report": lambda: api.current().reporter.report(wait_for_gpu=False),
+        "page": lambda: _page().report(),
+        "settings": lambda: _page().settings(),
+        "script": lambda: _page().script(),
+    }
+    changes: dict[str, Callable[[Payload], Payload]] = {
+        "settings": lambda body: _page().save_settings(body),
+        "self_test": lambda _: _page().self_test(progress),
+        "clear_demotions": lambda _: _page().clear_demotions(),
+        "offer": lambda body: _page().answer_offer(body),
+    }
+    for name, read in reads.items():
         server.routes.get(f"/attention_router/{name}")(_get(read))
-    for name, change in (
-        ("settings", _save_settings),
-        ("self_test", _self_test),
-        ("clear_demotions", _clear_demotions),
-    ):
-        server.routes.post(f"/attention_router/{name}")(_post(change))
+    for name, change in changes.items():
+        server.routes.post(f"/attention_router/{name}")(_post(change, changed))

@@ -77,7 +77,7 @@ def uninstall() -> None:
 
 
 def report() -> dict[str, Any]:
-    """The environment, findings, each backend's state and the calls that ran."""
+    """The environment, findings, each backend's state and the calls that ran. It prints as text."""
     return _in_the_present_home().reporter.report(wait_for_gpu=True)
 
 

@@ -25,6 +25,11 @@ class UsageError(Exception):
     pass
 
 
+def _show_wait(text: str) -> None:
+    if text:
+        print("\r" * sys.stderr.isatty() + text.ljust(48), file=sys.stderr, flush=True)
+
+
 def _installed_router() -> tuple[Any, Any]:
     """The router, and the device to compute on."""
     try:
@@ -35,6 +40,7 @@ def _installed_router() -> tuple[Any, Any]:
             f"This needs a working torch 2.4 or later ({brief(error)}). Run doctor."
         ) from error
     api.install()
+    api.current().router.host.show_progress = _show_wait
     return api.current().router, main_torch_device()
 
 
@@ -101,7 +107,10 @@ def _check(_arguments: argparse.Namespace) -> int:
     router, device = _installed_router()
     from .tools import check
 
-    outcomes = list(check.run_all(router, device))
+    outcomes = []
+    for outcome in check.run_all(router, device):
+        outcomes.append(outcome)
+        _show_progress(len(outcomes), len(check.CASES))
     rows = [
         (o.case, f"WRONG: {o.fault}" if o.fault else "right", f"{o.error:.1e}", o.route)
         for o in outcomes
@@ -114,13 +123,10 @@ def _check(_arguments: argparse.Namespace) -> int:
 
 def _show_progress(done: int, total: int) -> None:
     if sys.stderr.isatty():
-        bar = ("=" * (30 * done // total)).ljust(30)
-        print(
-            f"\r[{bar}] {done}/{total}",
-            end="\n" if done == total else "",
-            file=sys.stderr,
-            flush=True,
-        )
+        bar, end = ("=" * (30 * done // total)).ljust(30), "\n" * (done == total)
+        print(f"\r[{bar}] {done}/{total}", end=end, file=sys.stderr, flush=True)
+    elif 10 * done // total > 10 * (done - 1) // total:
+        print(f"{done} of {total} done", file=sys.stderr, flush=True)
 
 
 def _bench(arguments: argparse.Namespace) -> int:

@@ -50,7 +50,7 @@ def test_a_layer_that_is_wrong_from_the_start_never_reaches_the_result(enlist, d
     assert kernel.calls == 3 * (depth - 2) + 2
     names = ("blocks.0", "blocks.13") if style == "blocks" else ("Model", "Model, call 14")
     assert [demotion.layers for demotion in calls.demotions()] == [names]
-    assert f"only in {'; '.join(names)}:" in calls.live_report()["findings"][0]["summary"]
+    assert f"these layers: {'; '.join(names)}." in calls.live_report()["findings"][0]["summary"]
 
 
 @pytest.mark.parametrize(

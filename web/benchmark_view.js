@@ -1,26 +1,42 @@
 // The Benchmark node's table and bar chart.
-import { bar, element, table } from "./elements.js";
+import { bar, chip, element, folded, quiet, table } from "./elements.js";
+import { t } from "./strings.js";
 
-function shapeView({ name, call, results }) {
+const HEADER = ["Backend", "Time (shorter is better)", "ms", "Error", "Memory, MiB"];
+
+const digits = (value, most) => value.toLocaleString("en", { maximumSignificantDigits: most });
+
+function answer(timed) {
+  const quickest = timed.find(({ backend }) => backend !== "fastest");
+  const native = timed.find(({ backend }) => backend === "sdpa");
+  if (!native || timed.length < 2) return null;
+  if (quickest === native) return t("sdpa is the quickest.");
+  const times = (native.ms / quickest.ms).toFixed(1);
+  return t("{0} is the quickest, at {1} times the speed of sdpa.", quickest.backend, times);
+}
+
+function shapeView({ name, call, results }, place, page) {
   const timed = results.filter(({ ms }) => ms !== null).sort((a, b) => a.ms - b.ms);
   const rows = timed.map(({ backend, ms, error, scratch_mib, note }) => [
-    note ? `${backend} (${note})` : backend,
+    [chip(backend, page), note && quiet(t(note))],
     bar(ms / timed.at(-1).ms),
-    ms.toPrecision(3),
-    error.toExponential(1),
+    digits(ms, 3),
+    `${digits(error * 100, 2)}%`,
     scratch_mib?.toFixed(0) ?? "-",
   ]);
-  const refusals = results.filter(({ ms }) => ms === null);
+  const refusals = results
+    .filter(({ ms }) => ms === null)
+    .map(({ backend, note }) => quiet(`${backend}: ${t(note)}`));
   return element(
     "div",
     "ar-call",
-    element("b", "", name),
-    element("div", "", call),
-    table(["Backend", "Time", "ms", "Error", "MiB"], rows),
-    refusals.map(({ backend, note }) => element("div", "ar-quiet", `${backend}: ${note}`)),
+    element("div", "", element("b", "", name), " ", answer(timed)),
+    table(HEADER, rows),
+    folded(`shape ${place}`, "Details", element("div", "", t(call)), refusals),
   );
 }
 
-export function benchmarkView({ content }) {
-  return [element("h4", "", content.device), ...content.shapes.map(shapeView)];
+export function benchmarkView({ content }, page) {
+  const shapes = content.shapes.map((shape, place) => shapeView(shape, place, page));
+  return [element("h4", "", content.device), shapes];
 }

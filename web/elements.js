@@ -1,50 +1,56 @@
 // Builds elements from text nodes alone, so that titles, paths and errors stay text.
+import { choiceNamed } from "./choices.js";
 import { t } from "./strings.js";
 
 export function element(tag, className, ...children) {
   const made = document.createElement(tag);
   if (className) made.className = className;
-  made.append(...children.flat().filter((child) => child || child === 0));
+  made.append(...children.flat(Infinity).filter((child) => child || child === 0));
   return made;
 }
+
+export const quiet = (...children) => element("div", "ar-quiet", children);
 
 export function button(label, action) {
   const made = element("button", "ar-button", t(label));
   made.type = "button";
-  made.addEventListener("click", async () => {
-    made.disabled = true;
-    try {
-      await action(made);
-    } finally {
-      made.disabled = false;
-    }
-  });
+  made.addEventListener("click", () => action(made));
+  return made;
+}
+
+export function chip(backend, page) {
+  const made = element("span", "ar-chip", backend);
+  made.title = t(choiceNamed(backend, page)?.about ?? "");
   return made;
 }
 
 async function copy(text) {
   try {
     await navigator.clipboard.writeText(text);
+    return true;
   } catch {
     // The clipboard API is missing on plain HTTP, as when ComfyUI runs on another machine.
     const area = element("textarea", "", text);
     document.body.append(area);
     area.select();
-    document.execCommand("copy");
+    const isCopied = document.execCommand("copy");
     area.remove();
+    return isCopied;
   }
 }
 
 export function copyButton(label, text) {
   return button(label, async (made) => {
-    await copy(text);
-    made.textContent = t("Copied");
+    made.textContent = t((await copy(text)) ? "Copied" : "The browser did not allow it");
     setTimeout(() => (made.textContent = t(label)), 1500);
   });
 }
 
-export function folded(title, ...children) {
-  return element("details", "", element("summary", "", t(title)), ...children);
+// By its name, it stays open when its panel is drawn again.
+export function folded(name, title, ...children) {
+  const made = element("details", "", element("summary", "", t(title)), children);
+  made.dataset.name = name;
+  return made;
 }
 
 export function table(header, rows) {
@@ -57,7 +63,11 @@ export function table(header, rows) {
   return element(
     "table",
     "",
-    header && line("th", header.map(t)),
+    header &&
+      line(
+        "th",
+        header.map((title) => t(title)),
+      ),
     rows.map((row) => line("td", row)),
   );
 }

@@ -1,112 +1,111 @@
-// The report as the Diagnostics node and the sidebar show it.
-import { bar, copyButton, element, folded, table } from "./elements.js";
-import { t } from "./strings.js";
+// The report as the Diagnostics node and the sidebar show it: the answer first.
+import { actionButton, actionStatus } from "./actions.js";
+import { detailsView } from "./details_view.js";
+import { button, chip, copyButton, element, folded, quiet } from "./elements.js";
+import { percent, seconds, t } from "./strings.js";
+import { toast } from "./toasts.js";
+import { showNode } from "./workflows.js";
 
 const LABELS = { error: "Problem", warning: "Warning", info: "Note" };
 
-function findingView({ severity, summary, fix, command, detail }) {
+const buttons = (...each) => element("div", "ar-buttons", each);
+
+function findingView(finding, label, ...more) {
+  const { id, severity, summary, fix, command, detail } = finding;
   return element(
     "div",
     `ar-finding ar-${severity}`,
-    element("div", "", element("b", "", `${t(LABELS[severity])}: `), summary),
-    fix && element("div", "ar-quiet", fix),
+    element("div", "", element("b", "", t(label)), " ", t(summary)),
+    fix && quiet(t(fix)),
     command &&
       element("div", "ar-command", element("code", "", command), copyButton("Copy", command)),
-    detail && folded("Details", element("pre", "", detail)),
+    detail && folded(`details of ${id}`, "Details", element("pre", "", t(detail))),
+    more,
   );
 }
 
-function shapeText(call) {
-  const size = (name) => (call.ranges[name] ?? [call[name]]).join("-");
-  const heads = call.heads === call.kv_heads ? call.heads : `${call.heads}/${call.kv_heads}`;
-  const mask = call.mask ? `, ${call.mask} mask` : "";
-  const tokens = `${size("q_len")} x ${size("kv_len")} tokens`;
-  return `${size("batch")} x ${heads} heads of ${call.head_dim}, ${tokens}, ${call.dtype}${mask}`;
+function findingsView(findings, actions) {
+  const scripted = findings.find(({ offers_script }) => offers_script);
+  return findings.map((finding) =>
+    findingView(
+      finding,
+      LABELS[finding.severity],
+      actions &&
+        finding === scripted && [
+          buttons(actionButton(actions, "script")),
+          actionStatus(actions, "script"),
+        ],
+    ),
+  );
 }
 
-function callView(call) {
-  const node = call.node_id ? `${call.node_type} #${call.node_id}` : "outside any node";
-  const lost = call.lost ? `; ${call.lost} lost` : "";
-  const decider = `${call.requested}, by ${call.override ?? call.decided_by}${lost}`;
-  return element(
-    "div",
-    "ar-call",
+function gainsView({ gains, findings }, actions) {
+  return gains.map(({ id, action }) => {
+    const finding = findings.find((each) => each.id === id);
+    const names = [action, "decline"].filter(Boolean);
+    const row = actions && buttons(names.map((name) => actionButton(actions, name, id)));
+    return findingView({ ...finding, severity: "ok" }, "Faster", row);
+  });
+}
+
+function nodeView({ node_id, title, asked, ran, seconds: took }, page) {
+  const show = async () => {
+    if (await showNode(page.content.run.prompt_id, node_id)) return;
+    toast("info", t("That node is not in a workflow that is open here."));
+  };
+  const name = node_id
+    ? Object.assign(button("", show), { className: "ar-link", textContent: title })
+    : element("b", "", t("Outside any node"));
+  if (node_id) name.title = t("Show node #{0}", node_id);
+  const way = ({ backend, why, share }) =>
     element(
       "div",
-      "ar-spread",
-      element("b", "", node),
-      element("span", "", element("span", "ar-chip", call.backend), ` ${call.count} ${t("calls")}`),
-    ),
-    call.pack && element("div", "ar-quiet", [call.pack, call.function].filter(Boolean).join(": ")),
-    element("div", "", shapeText(call)),
-    element("div", "ar-quiet", `${call.reasons.join("; ")} (${decider})`),
+      "ar-way",
+      element("div", "", chip(backend, page), ran.length > 1 && quiet(percent(share))),
+      element("div", "", t(why)),
+    );
+  return element(
+    "div",
+    "ar-node",
+    element("div", "ar-spread", name, took && element("span", "", t("about {0} s", seconds(took)))),
+    quiet(asked.map((sentence) => t(sentence)).join(" ")),
+    ran.map(way),
   );
 }
 
-function callsView({ calls, shares }) {
-  if (!calls.length) return element("div", "ar-quiet", t("No attention has run yet."));
-  const rows = shares.map(({ backend, share }) => [
-    backend,
-    bar(share),
-    `${Math.round(share * 100)}%`,
-  ]);
-  return [table(null, rows), ...calls.map(callView)];
+function namesView(page) {
+  const ran = new Set(page.content.nodes.flatMap((node) => node.ran.map((way) => way.backend)));
+  const explained = page.choices.filter(({ name }) => ran.has(name));
+  return element(
+    "div",
+    "ar-names",
+    explained.map(({ name, about }) => quiet(element("b", "", name), ": ", t(about))),
+  );
 }
 
-function sparseView({ sparse_layers: layers = [] }) {
-  const header = ["Layer", "Share", "Error", "Worst", "Sparse calls", "Dense calls"];
-  const rows = layers.map((each) => [
-    [each.node_id && `#${each.node_id}`, each.layer].filter(Boolean).join(" "),
-    `${Math.round(each.share * 100)}%`,
-    each.error?.toFixed(3) ?? "-",
-    each.worst_error?.toFixed(3) ?? "-",
-    each.sparse_calls,
-    each.dense_calls,
-  ]);
-  return rows.length ? [folded("Sparse layers", table(header, rows))] : [];
-}
-
-function stateView({ name, state, detail }) {
-  const head = element("div", "ar-spread", element("b", "", name), element("span", "", state));
-  return element("div", "ar-call", head, element("div", "ar-quiet", detail));
-}
-
-function flat(value) {
-  if (Array.isArray(value)) return value.map(flat).join(", ") || "none";
-  if (value && typeof value === "object")
-    return Object.values(value).filter(Boolean).map(flat).join(" ");
-  return String(value ?? "none");
-}
-
-function environmentRows({ environment, cudnn, ptxas }) {
-  const { passed, failed } = environment.triton_stages;
-  const facts = {
-    ...environment,
-    triton_stages: `passed: ${flat(passed)}; failed: ${flat(failed)}`,
-  };
+// Without `actions`, it is a record of an earlier run, and has no button that changes anything.
+export function reportView(page, actions) {
+  const { content } = page;
+  const sentences = (list) => list.map((sentence) => t(sentence)).join(" ");
+  const others = content.findings.filter(({ id }) => !content.gains.some((gain) => gain.id === id));
+  const isUrgent = ({ id, severity }) => severity !== "info" || id === "nothing-ran";
   return [
-    ...Object.entries(facts).map(([name, value]) => [name.replaceAll("_", " "), flat(value)]),
-    ["cuDNN attention", `enabled: ${cudnn.enabled}; ComfyUI's list: ${flat(cudnn.priority_list)}`],
-    ...ptxas.flatMap((slot) => [
-      [
-        slot.program,
-        slot.path ? `${slot.path} (CUDA ${slot.version}, ${slot.source})` : "none works",
-      ],
-      ...slot.rejected.map(({ path, reason }) => ["rejected", `${path}: ${reason}`]),
-    ]),
-  ];
-}
-
-export function reportView({ content, bug_report }, ...buttons) {
-  return [
+    element("div", "ar-lead", sentences(content.lead)),
+    quiet(sentences(content.small_print)),
     element("div", `ar-verdict ar-${content.verdict.severity}`, t(content.verdict.summary)),
-    element("div", "ar-buttons", copyButton("Copy for a bug report", bug_report), buttons),
-    ...content.findings.map(findingView),
-    element("h4", "", t("What ran")),
-    element("div", "", callsView(content)),
-    ...sparseView(content),
-    folded("Backends", ...content.backends.map(stateView)),
-    folded("Hooks", ...content.hooks.map(stateView)),
-    folded("Environment", table(null, environmentRows(content))),
+    gainsView(content, actions),
+    actions && actionStatus(actions, "gain"),
+    findingsView(others.filter(isUrgent), actions),
+    content.nodes.length > 0 && [
+      element("h4", "", t("What ran")),
+      content.nodes.map((node) => nodeView(node, page)),
+      namesView(page),
+    ],
+    findingsView(
+      others.filter((finding) => !isUrgent(finding)),
+      actions,
+    ),
+    detailsView(page),
+    buttons(copyButton("Copy for a bug report", page.bug_report)),
   ];
 }

@@ -1,10 +1,25 @@
-// Talks to the pack's routes, and tells whoever watches about each new report.
+// Talks to the pack's routes, and holds what the server last said.
 import { api } from "../../scripts/api.js";
-import { app } from "../../scripts/app.js";
+import { learn, t } from "./strings.js";
 
-const TOASTED = "AttentionRouter.toasted";
+const RETRY_MS = 3000;
 const watchers = new Set();
-export let latest = null;
+let pageText = "";
+let latestRequest = 0;
+let retry;
+
+// `actions` has each button's progress or result. Its members are replaced, never changed.
+export const state = { page: null, trouble: "", isRunning: false, actions: {} };
+
+export function watch(watcher) {
+  watchers.add(watcher);
+  return () => watchers.delete(watcher);
+}
+
+export function update(changes = {}) {
+  Object.assign(state, changes);
+  for (const watcher of [...watchers]) watcher();
+}
 
 export async function request(name, body) {
   const post = {
@@ -12,42 +27,71 @@ export async function request(name, body) {
     headers: { "Content-Type": "application/json" },
     body: JSON.stringify(body),
   };
-  const response = await api.fetchApi(`/attention_router/${name}`, body ? post : {});
-  const answer = await response.json().catch(() => ({}));
-  if (!response.ok) throw new Error(answer.error ?? `The server answered ${response.status}.`);
-  return answer;
+  const response = await api.fetchApi(`/attention_router/${name}`, body ? post : {}).catch(() => {
+    throw new Error("ComfyUI does not answer.");
+  });
+  const answer = await response.json().catch(() => null);
+  learn(answer?.zh);
+  if (response.ok && answer) return answer;
+  throw new Error(answer?.error ?? t("ComfyUI answered with error {0}.", response.status));
 }
 
-export function toast(severity, detail) {
-  app.extensionManager.toast.add({ severity, summary: "Attention Router", detail, life: 15000 });
+function take(page) {
+  const text = JSON.stringify({ ...page, result: "", zh: {} });
+  update({ page: text === pageText ? state.page : page, trouble: "" });
+  pageText = text;
 }
 
-function toastWhatIsNew(findings) {
-  const known = JSON.parse(sessionStorage.getItem(TOASTED) ?? "[]");
-  const urgent = findings.filter(
-    ({ id, severity }) => severity === "error" || /^(demoted|self-test|override-failed):/.test(id),
-  );
-  const fresh = urgent.filter(({ id }) => !known.includes(id));
-  sessionStorage.setItem(TOASTED, JSON.stringify(urgent.map(({ id }) => id)));
-  if (fresh.length) {
-    const severity = fresh[0].severity === "error" ? "error" : "warn";
-    toast(severity, `${fresh[0].summary} See the Attention tab in the sidebar.`);
-  }
-}
-
-export function watch(watcher) {
-  watchers.add(watcher);
-}
-
-// With a route's name, posts to it first.
-export async function refresh(action) {
+export async function refresh() {
+  const number = ++latestRequest;
+  clearTimeout(retry);
   try {
-    latest = await (action ? request(action, {}) : request("page"));
+    const page = await request("page");
+    if (number === latestRequest) take(page);
   } catch (error) {
-    if (action) toast("error", error.message);
-    else console.warn("Attention Router: the report could not be loaded.", error);
-    return;
+    if (number !== latestRequest) return;
+    update({ trouble: error.message });
+    retry = setTimeout(refresh, RETRY_MS);
   }
-  toastWhatIsNew(latest.content.findings);
-  for (const watcher of watchers) watcher(latest);
+}
+
+export function tell(action, status) {
+  update({ actions: { ...state.actions, [action]: status } });
+}
+
+// `work` gives the sentence that says what came of it.
+export async function act(action, busyText, work) {
+  tell(action, { kind: "busy", text: busyText });
+  try {
+    tell(action, { kind: "ok", text: await work() });
+  } catch (error) {
+    tell(action, { kind: "error", text: error.message });
+  }
+}
+
+export async function post(name, body = {}) {
+  const page = await request(name, body);
+  take(page);
+  return page.result;
+}
+
+export function followServer() {
+  let waiting = null;
+  // Every tab gets a status on connecting and whenever the queue changes, and null on losing touch.
+  api.addEventListener("status", ({ detail }) => {
+    const before = waiting;
+    waiting = detail?.exec_info?.queue_remaining ?? null;
+    const ended = Object.entries(state.actions).filter(([, { kind }]) => kind !== "busy");
+    const actions = { ...state.actions };
+    if (before === null || waiting > before) for (const [name] of ended) delete actions[name];
+    update({ isRunning: waiting > 0, actions });
+    if (before === null || !waiting || waiting < before) refresh();
+  });
+  api.addEventListener("attention_router.changed", refresh);
+  api.addEventListener("attention_router.progress", ({ detail }) => {
+    learn(detail.zh);
+    if (state.actions.selfTest?.kind === "busy") tell("selfTest", { kind: "busy", ...detail });
+  });
+  window.addEventListener("focus", refresh); // the user may have edited settings.json
+  refresh();
 }

@@ -1,105 +1,138 @@
 // The entries in ComfyUI's settings dialog. The pack's settings.json holds the real values.
 import { app } from "../../scripts/app.js";
-import { request, toast } from "./service.js";
+import { choiceLabel } from "./choices.js";
+import { element } from "./elements.js";
+import { live } from "./live.js";
+import { refresh, request, state, watch } from "./service.js";
+import { t } from "./strings.js";
+import { toast } from "./toasts.js";
 
-let stored = null;
+let stored = null; // in the file
+let shown = null; // in the dialog
 let saving = Promise.resolve();
+let unsaved = 0;
+let backends = ["auto"];
 
-async function show(values) {
+function show(values) {
   stored = values;
+  if (unsaved) return;
+  shown = { ...values };
+  const { setting } = app.extensionManager;
   for (const { id, key } of SETTINGS) {
-    if (app.extensionManager.setting.get(id) !== values[key]) {
-      await app.extensionManager.setting.set(id, values[key]);
-    }
+    // ComfyUI also sends its own copy to the server, which may be away.
+    if (key && setting.get(id) !== values[key]) setting.set(id, values[key])?.catch(() => {});
   }
 }
 
 async function save(key, value) {
-  if (value === stored[key]) return;
   try {
     stored = await request("settings", { [key]: value });
-    if (stored[key] !== value)
-      throw new Error("ATTENTION_ROUTER_BACKEND is set, and overrides this.");
   } catch (error) {
-    toast("error", error.message);
-    await show(stored);
+    toast("error", `${t("The setting was not changed.")} ${t(error.message)}`);
   }
+  unsaved -= 1;
+  show(stored);
+  refresh();
 }
 
-function setting(key, entry) {
+function setting(group, key, entry) {
   // ComfyUI also calls this at start with its own remembered value, which must not be saved.
-  const onChange = (value) => {
-    if (stored && value !== null) saving = saving.then(() => save(key, value));
+  const onChange = (given) => {
+    const value = given ?? entry.defaultValue; // which is what an emptied field shows
+    if (!shown || value === shown[key]) return;
+    shown[key] = value;
+    unsaved += 1;
+    saving = saving.then(() => save(key, value));
   };
-  return {
-    id: `AttentionRouter.${key}`,
-    key,
-    category: ["Attention Router", "Routing", key],
-    onChange,
-    ...entry,
-  };
+  const category = ["Attention Router", group, key];
+  const sortOrder = group === "Main" ? 1 : 0;
+  return { id: `AttentionRouter.${key}`, key, category, sortOrder, onChange, ...entry };
 }
 
+function inForceView(page, trouble) {
+  const ofFile = page?.content.findings.filter(({ id }) => id.startsWith("settings:")) ?? [];
+  const notes = trouble
+    ? [trouble]
+    : [...(page?.outranking ?? []), ...ofFile.map((f) => f.summary)];
+  if (!page && !trouble) return t("Checking the install");
+  if (!notes.length) return t("Only a selector, or a node's own attention option.");
+  return notes.map((text) => element("div", "ar-finding ar-warning", t(text)));
+}
+
+// The dialog lists each group from its last entry to its first.
 export const SETTINGS = [
-  setting("provide_flash_attn", {
+  setting("Advanced", "provide_flash_attn", {
     name: "Stand in for flash-attn (provide_flash_attn)",
     tooltip: "Node packs that demand flash-attn run on the router. Restart ComfyUI afterwards.",
     type: "boolean",
     defaultValue: false,
   }),
-  setting("allow_cudnn", {
+  setting("Advanced", "allow_cudnn", {
     name: "Allow cuDNN as a last resort (allow_cudnn)",
     tooltip: "One guarded call at a time, where nothing else keeps up with stock ComfyUI.",
     type: "boolean",
     defaultValue: true,
   }),
-  setting("never_slower", {
+  setting("Advanced", "never_slower", {
     name: "Never slower than stock ComfyUI (never_slower)",
     tooltip: "Time each large kind of call once, and take an exact kernel where that is quicker.",
     type: "boolean",
     defaultValue: true,
   }),
-  setting("guards", {
+  setting("Advanced", "guards", {
     name: "Guards",
     tooltip: "Check lossy kernels on real data, and repair NaN and infinity.",
     type: "boolean",
     defaultValue: true,
   }),
-  setting("sparse_min_tokens", {
+  setting("Advanced", "sparse_min_tokens", {
     name: "Shortest sequence for sparse (sparse_min_tokens)",
     tooltip: "Under sparse, calls with fewer queries or keys run as under auto.",
     type: "number",
     attrs: { min: 0, max: 10000000, step: 1024 },
     defaultValue: 12288,
   }),
-  setting("sage_min_tokens", {
+  setting("Advanced", "sage_min_tokens", {
     name: "Shortest sequence for Sage (sage_min_tokens)",
     tooltip: "Under auto, calls with fewer queries or keys stay on PyTorch's attention.",
     type: "number",
     attrs: { min: 0, max: 10000000, step: 64 },
     defaultValue: 1024,
   }),
-  setting("precision", {
+  {
+    id: "AttentionRouter.outranking",
+    name: "What outranks these settings",
+    category: ["Attention Router", "Main", "outranking"],
+    sortOrder: 1,
+    type: () => live("ar-in-force", () => [state.page, state.trouble], inForceView),
+    defaultValue: null,
+  },
+  setting("Main", "precision", {
     name: "Precision",
     tooltip: "For auto and fastest: balanced allows 8-bit kernels on long calls; exact does not.",
     type: "combo",
     options: ["balanced", "exact"],
     defaultValue: "balanced",
   }),
-  setting("backend", {
+  setting("Main", "backend", {
     name: "Default backend",
     tooltip:
       "For nodes with no selector before them. ComfyUI does not rerun cached nodes for this.",
     type: "combo",
-    options: ["auto"],
+    options: () => backends.map((value) => ({ value, text: choiceLabel(value) })),
     defaultValue: "auto",
   }),
 ];
 
 export function offerBackends(names) {
-  SETTINGS.at(-1).options.splice(0, Infinity, ...names);
+  backends = names;
 }
 
-export async function loadSettings() {
-  await show(await request("settings"));
+export function followSettings() {
+  let seen = null;
+  watch(() => {
+    if (state.page !== seen) show((seen = state.page).content.settings);
+  });
+  // The first report takes some seconds. If this fails, that brings the settings.
+  request("settings").then(show, () => {});
 }

@@ -31,6 +31,7 @@ def attend(call: Call) -> Tensor:
 
 class Cudnn(Kernel):
     name = "cudnn"
+    about = "NVIDIA's exact kernel, which fails on some calls"
     packages = ("torch",)
     support = Support(
         head_dims=range(8, 129, 8),

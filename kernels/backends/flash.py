@@ -57,6 +57,7 @@ def _attend_varlen(library: Any, call: Call) -> Tensor:
 
 class Flash(Kernel):
     name = "flash"
+    about = "FlashAttention, an exact kernel that is installed separately"
     packages = ("flash_attn", "flash_attn_3", "flash_attn_interface")
     # Its causal mask ends at the bottom right, so only equal lengths agree with SDPA.
     support = Support(

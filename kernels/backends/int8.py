@@ -24,6 +24,7 @@ def _kernels() -> Any:
 
 class Int8PvFp16(Kernel):
     name = "int8_pv_fp16"
+    about = "The most exact variant of int8"
     values = "fp16"  # the form in which the weights meet V
     packages = ("triton",)
     support = Support(
@@ -62,12 +63,14 @@ class Int8PvFp16(Kernel):
 
 class Int8PvInt8(Int8PvFp16):
     name = "int8_pv_int8"
+    about = "The variant of int8 that is 8-bit throughout"
     values = "int8"
     safer = Int8PvFp16.name
 
 
 class Int8PvFp8(Int8PvFp16):
     name = "int8_pv_fp8"
+    about = "The variant of int8 for RTX 40 and later"
     values = "fp8"
     support = replace(Int8PvFp16.support, archs=(89, 90, 120))
     safer = Int8PvFp16.name
@@ -75,4 +78,5 @@ class Int8PvFp8(Int8PvFp16):
 
 class Int8(Int8PvFp16):
     name = "int8"
+    about = "This pack's quick 8-bit kernel, which needs only Triton"
     variants = (Int8PvFp16.name, Int8PvInt8.name, Int8PvFp8.name)

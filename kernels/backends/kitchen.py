@@ -37,6 +37,7 @@ def _attend(call: Call) -> Tensor:
 
 class Kitchen(Kernel):
     name = "kitchen"
+    about = "The quick 8-bit kernel that ships with ComfyUI"
     packages = ("comfy_kitchen",)
     support = Support(
         dtypes=(*HALF, "float32"),

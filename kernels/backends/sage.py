@@ -88,6 +88,7 @@ def _first_generation(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor
 
 class Sage(Kernel):
     name = "sage"
+    about = "SageAttention, a quick 8-bit kernel that is installed separately"
     packages = ("sageattention",)
     support = Support(min_arch=75, causal=True, varlen_up_to=128, gqa=True, custom_scale=True)
     quality = "quantised"
@@ -165,6 +166,7 @@ class _SingleKernel(Sage):
 
 class SageFp16Cuda(_SingleKernel):
     name = "sage_fp16_cuda"
+    about = "Sage's most careful kernel"
     support = replace(_SingleKernel.support, min_arch=80)
     safer = None
 
@@ -182,6 +184,7 @@ class SageFp16Cuda(_SingleKernel):
 
 class SageFp16Triton(_SingleKernel):
     name = "sage_fp16_triton"
+    about = "Sage's kernel that is written in Triton"
 
     def function(self, arch: int) -> Callable[..., Tensor]:
         return partial(core().sageattn_qk_int8_pv_fp16_triton)
@@ -189,6 +192,7 @@ class SageFp16Triton(_SingleKernel):
 
 class SageFp8(_SingleKernel):
     name = "sage_fp8"
+    about = "Sage's kernel for RTX 40 and later"
     support = replace(_SingleKernel.support, min_arch=89)
 
     def function(self, arch: int) -> Callable[..., Tensor]:

@@ -33,6 +33,7 @@ def _attend(call: Call, **tuning: Any) -> Tensor:
 
 class Sage3(Kernel):
     name = "sage3"
+    about = "Sage's 4-bit kernel for RTX 50, which is much less exact"
     packages = ("sageattn3",)
     support = Support(head_dims=(64, 128), archs=(120, 121), causal=True)
     quality = "quantised"

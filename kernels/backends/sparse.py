@@ -30,6 +30,7 @@ def _attend(call: Call) -> Tensor:
 
 class Sparse(Int8PvFp16):
     name = "sparse"
+    about = "Quicker on long video by skipping work, and less exact"
     support = Support(archs=Int8PvFp16.support.archs, gqa=True, custom_scale=True)
     quality = "sparse"
 

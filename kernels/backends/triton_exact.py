@@ -19,6 +19,7 @@ def tiled() -> Any:
 
 class Triton(Kernel):
     name = "triton"
+    about = "This pack's exact kernel, which needs Triton"
     packages = ("triton",)
     support = Support(
         dtypes=(*HALF, "float32"),

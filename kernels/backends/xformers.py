@@ -35,6 +35,7 @@ def _attend(call: Call) -> Tensor:
 
 class Xformers(Kernel):
     name = "xformers"
+    about = "An exact kernel that is installed separately"
     packages = ("xformers",)
     support = Support(
         dtypes=(*HALF, "float32"),

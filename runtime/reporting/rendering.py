@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-import getpass
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
+
+from . import privacy
 
 BAR_WIDTH = 20
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&$#!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|@")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_HOME_FOLDER = re.compile(r"(?i)(?:\b[a-z]:[\\/]+users|/home|/users)[\\/]+[^\\/\n\"']+")
 
 
 def _line(value: object) -> str:
@@ -87,6 +85,21 @@ def _node(call: dict[str, Any]) -> str:
     return f"{node} ({call['pack']})" if call["pack"] else node
 
 
+def _nodes(style: Markdown, report: dict[str, Any]) -> list[str]:
+    rows = [
+        (
+            f"{node['title']} #{node['node_id']}" if node["node_id"] else "outside any node",
+            way["backend"],
+            f"{way['share']:.0%}",
+            " ".join([*node["asked"], way["why"]]),
+        )
+        for node in report["nodes"]
+        for way in node["ran"]
+    ]
+    table = style.table(("Node", "Backend", "Share", "Why"), rows)
+    return [style.heading("What ran"), table] if rows else []
+
+
 def _calls(style: Markdown, report: dict[str, Any]) -> list[str]:
     if not report["calls"]:
         return []
@@ -102,7 +115,7 @@ def _calls(style: Markdown, report: dict[str, Any]) -> list[str]:
         for call in report["calls"]
     ]
     table = style.table(("Node", "Shape", "Backend", "Why", "Calls"), rows)
-    return [style.heading("What ran"), style.text(f"Share of the work: {shares}"), table]
+    return [style.heading("Calls"), style.text(f"Share of the work: {shares}"), table]
 
 
 def _sparse_layers(style: Markdown, report: dict[str, Any]) -> list[str]:
@@ -161,8 +174,11 @@ def _toolchain_rows(report: dict[str, Any]) -> list[tuple[str, str]]:
 
 def report(content: dict[str, Any], style: Markdown) -> str:
     parts = [style.heading(f"Attention Router: {content['verdict']['summary']}")]
+    parts += [style.text(" ".join(content["lead"] + content["small_print"]))] * bool(
+        content["nodes"]
+    )
     parts += [part for finding in content["findings"] for part in _finding(style, finding)]
-    parts += _calls(style, content) + _sparse_layers(style, content)
+    parts += _nodes(style, content) + _calls(style, content) + _sparse_layers(style, content)
     for title, key in (("Backends", "backends"), ("Hooks", "hooks")):
         rows = [(row["name"], row["state"], row["detail"]) for row in content[key]]
         parts += [style.heading(title), style.table(("Name", "State", "Detail"), rows)]
@@ -198,38 +214,13 @@ def short_report(content: dict[str, Any]) -> str:
     )
 
 
-def _anonymous(value: Any, private: list[tuple[re.Pattern[str], str]]) -> Any:
-    if isinstance(value, dict):
-        return {key: _anonymous(inner, private) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [_anonymous(inner, private) for inner in value]
-    for pattern, stand_in in private if isinstance(value, str) else ():
-        value = pattern.sub(stand_in, value)
-    return value
-
-
 def bug_report(content: dict[str, Any]) -> str:
-    """Markdown with user names and home folders removed."""
-    private = []
-    with contextlib.suppress(RuntimeError):
-        if len((home := Path.home()).parts) > 1:
-            private.append(
-                (
-                    re.compile(
-                        r"[\\/]+".join(map(re.escape, re.split(r"[\\/]", str(home)))) + r"(?!\w)",
-                        re.I,
-                    ),
-                    "~",
-                )
-            )
-    private.append((_HOME_FOLDER, "~"))
-    with contextlib.suppress(OSError, KeyError, ImportError):
-        # Only beside a path separator, since a name such as "user" or "sage" is also a word.
-        name = re.escape(getpass.getuser())
-        private.append(
-            (re.compile(rf"(?<=[\\/]){name}(?![^\W_])|(?<![^\W_]){name}(?=[\\/])", re.I), "(user)")
-        )
-    return report(_anonymous(content, private), Markdown())
+    """Markdown in English, with user names and home folders removed."""
+    return report(privacy.anonymous(content), Markdown())
+
+
+def _milliseconds(ms: float) -> str:
+    return f"{ms:,.0f}" if ms >= 1000 else f"{ms:.4g}"
 
 
 def bench_table(results: list[dict[str, Any]], style: Markdown) -> str:
@@ -240,7 +231,7 @@ def bench_table(results: list[dict[str, Any]], style: Markdown) -> str:
         if result["ms"] is not None:
             scratch = "" if result["scratch_mib"] is None else f"{result['scratch_mib']:.0f}"
             bar = "=" * max(1, round(BAR_WIDTH * result["ms"] / slowest))
-            figures = [f"{result['ms']:.4g}", bar, f"{result['error']:.1e}", scratch]
+            figures = [_milliseconds(result["ms"]), bar, f"{result['error']:.1e}", scratch]
         rows.append((result["backend"], *figures, result["note"]))
     return style.table(("Backend", "ms", "Time", "Error", "MiB", "Note"), rows)
 

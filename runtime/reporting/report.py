@@ -14,36 +14,51 @@ from ..system.findings import SEVERITIES, Finding
 from ..system.home import Home
 from ..system.names import BACKENDS
 from ..system.settings import SettingsFile
+from . import rendering
 
 FORMAT = 1
 SURVEY_TIME_LIMIT = 900.0
 NOT_SEEN = ("unseen:", "node-failed:")
 
 
+class Report(dict[str, Any]):
+    """A dict that prints as text."""
+
+    def __str__(self) -> str:
+        return rendering.report(self, rendering.Plain())
+
+
 def _verdict(listed: list[dict[str, Any]]) -> dict[str, str]:
-    for severity, noun in (("error", "problem"), ("warning", "warning")):
-        if count := sum(finding["severity"] == severity for finding in listed):
-            what = f"{count} {noun}{'s' if count > 1 else ''}"
-            return {
-                "severity": severity,
-                "summary": f"{what} to {'fix' if noun == 'problem' else 'look at'}.",
-            }
-    if any(finding["id"].startswith(NOT_SEEN) for finding in listed):
+    errors, warnings = (sum(f["severity"] == kind for f in listed) for kind in SEVERITIES[:2])
+    names, counted = [finding["id"] for finding in listed], []
+    if errors:
+        counted.append(f"{errors} problems to fix." if errors > 1 else "1 problem to fix.")
+    if warnings:
+        counted.append(
+            f"{warnings} warnings to look at." if warnings > 1 else "1 warning to look at."
+        )
+    if "switched-off" in names:
+        counted.insert(0, "The router is switched off.")
+    if counted:
+        return {"severity": "error" if errors else "warning", "summary": " ".join(counted)}
+    if any(name.startswith(NOT_SEEN) for name in names):
         return {"severity": "ok", "summary": "No problem found in what the router can see."}
     return {"severity": "ok", "summary": "All clear."}
 
 
-def assemble(examination: Examination, live: dict[str, Any]) -> dict[str, Any]:
+def assemble(examination: Examination, live: dict[str, Any]) -> Report:
     listed = [*map(asdict, examination.findings), *live["findings"]]
     listed.sort(key=lambda finding: SEVERITIES.index(finding["severity"]))
-    return {
-        "format": FORMAT,
-        "verdict": _verdict(listed),
-        "environment": examination.environment,
-        **live,
-        "findings": listed,
-        "ptxas": ptxas.status(examination.ptxas),
-    }
+    return Report(
+        {
+            "format": FORMAT,
+            "verdict": _verdict(listed),
+            "environment": examination.environment,
+            **live,
+            "findings": listed,
+            "ptxas": ptxas.status(examination.ptxas),
+        }
+    )
 
 
 def _without_torch(cause: str, found: list[Finding]) -> dict[str, Any]:
@@ -51,15 +66,20 @@ def _without_torch(cause: str, found: list[Finding]) -> dict[str, Any]:
     chosen = SettingsFile(home).read()
     kernels = [name for name in BACKENDS if name not in ("auto", "comfy", "fastest")]
     return {
+        "lead": [],
+        "small_print": [],
+        "times": {"run": None, "attention": None, "stock": None, "untimed_calls": 0},
+        "gains": [],
+        "nodes": [],
         "findings": [asdict(finding) for finding in (*found, *home.findings.listed())],
         "backends": [
-            {"name": name, "state": "unverified", "detail": cause, "usable": False}
+            {"name": name, "about": "", "state": "unverified", "detail": cause, "usable": False}
             for name in kernels
         ],
         "calls": [],
         "shares": [],
         "sparse_layers": [],
-        "run": {"prompt_id": None, "is_earlier": False, "dropped_calls": 0},
+        "run": {"prompt_id": None, "is_earlier": False, "dropped_calls": 0, "selectors": []},
         "demotions": [],
         "hooks": [],
         "cudnn": {"enabled": None, "priority_list": None},

@@ -46,6 +46,10 @@ class Row(Count):
     count: int = 0
     meter: Meter = field(default_factory=Meter)
 
+    @property
+    def label(self) -> str:
+        return Scope(*self.node, self.title).label
+
     def covers(self, sizes: tuple[int, int, int]) -> bool:
         return all(
             low <= size <= high
@@ -114,14 +118,15 @@ class Run:
     sparse_layers: dict[tuple[object, ...], SparseLayer] = field(default_factory=dict)
     started: float = field(default_factory=perf_counter)
     seconds: float | None = None  # until its latest node began or ended
+    selectors: tuple[str, ...] = ()  # the ids of those in the prompt
 
     def note_progress(self) -> None:
         self.seconds = perf_counter() - self.started
 
-    def collect(self) -> None:
+    def collect(self, wait: bool = False) -> None:
         """Takes in the times and errors that have arrived from the GPU."""
         for row in self.rows():
-            row.meter.collect()
+            row.meter.collect(wait)
         for layer in list(self.sparse_layers.values()):
             layer.collect()
 

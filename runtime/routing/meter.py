@@ -30,6 +30,8 @@ class _HostEvent:
     def query(self) -> bool:
         return True
 
+    synchronize = query
+
     def elapsed_time(self, end: _HostEvent) -> float:
         return (end._at - self._at) * 1e3
 
@@ -74,11 +76,13 @@ class Meter:
 
         return metered
 
-    def collect(self) -> None:
+    def collect(self, wait: bool = False) -> None:
         """Not from the page's thread: a query would spoil a graph capture in the prompt's."""
         if not self._unread:
             return
         with self._lock, suppress(RuntimeError):  # after a crash on the GPU, the report must open
+            if wait and self._unread:
+                self._unread[-1][1].synchronize()
             while self._unread and self._unread[0][1].query():
                 start, end = self._unread.popleft()
                 seconds = start.elapsed_time(end) / 1e3

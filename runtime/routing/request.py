@@ -72,7 +72,7 @@ def split_contender(contender: str) -> tuple[str, bool]:
     return contender.removesuffix(UNMASKED), contender.endswith(UNMASKED)
 
 
-def _flag_governs(backend: str, origin: Origin) -> bool:
+def flag_governs(backend: str, origin: Origin) -> bool:
     """As in stock ComfyUI: never torch's own function, and only the exact flags reach text
     encoders and VAEs."""
     return origin.hosted and (backend in ("sdpa", "comfy") or not origin.host_exact)
@@ -95,7 +95,7 @@ def request_for(choice: Choice | None, origin: Origin, host: Host, settings: Set
             choice.backend, choice.source, origin, choice.strict, choice.exact_because, True
         )
         request = replace(request, sparse=choice.sparse)
-    elif host.launch_backend and _flag_governs(host.launch_backend, origin):
+    elif host.launch_backend and flag_governs(host.launch_backend, origin):
         flag = f"launch flag {host.launch_flag}"
         request = Request(host.launch_backend, flag, origin, by_flag=True)
     else:

@@ -76,6 +76,7 @@ class Router:
         self.timings = Timings(self.home, self.safety.builds, self.kernels)
         self.timing_retries, self.timing_lock = retries.Retries(FIRST_TIMING_RETRY_SECONDS), Lock()
         self.benchmarks = Store(self.home, "benchmarks.json")
+        self.offers = Store(self.home, "offers.json")  # those that the user has answered
         self.ledger = Ledger(self.invalidate)
         self.last_run = LastRun(self.home, self.ledger)
         self.outside_nodes = Scope()

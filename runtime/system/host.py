@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,6 +25,7 @@ class Host:
     had_cudnn: bool = True  # by torch's flag
     raise_if_cancelled: Callable[[], None] = _nothing
     prompt_id: Callable[[], str | None] = _nothing
+    prompt: Callable[[], Mapping[str, Any]] = dict  # the latest, by node id
     show_progress: Callable[[str], None] = _nothing
     # Newer ComfyUI records a model's allocations, and one that fails spoils the recording.
     is_recording: Callable[[], bool] = bool

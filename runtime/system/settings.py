@@ -38,6 +38,12 @@ def is_switched_off() -> bool:
     return value.lower() in ("off", "0", "false", "no")
 
 
+def backend_variable() -> str:
+    """The backend that the environment sets, if it names one."""
+    chosen = paths.unquoted(os.environ.get(BACKEND_VARIABLE, "")).strip().lower()
+    return chosen if chosen in BACKENDS else ""
+
+
 def _one_of(*allowed: str) -> Callable[[object], str]:
     def parse(value: object) -> str:
         if isinstance(value, str) and value.strip().lower() in allowed:
@@ -131,6 +137,11 @@ class SettingsFile:
     def save(self, changes: dict[str, object]) -> Settings:
         """Change these settings and keep every other entry. Raises ValueError with the cause."""
         parsed = {name: parse(name, value) for name, value in changes.items()}
+        if (chosen := backend_variable()) and parsed.get("backend", chosen) != chosen:
+            raise ValueError(
+                f"{BACKEND_VARIABLE} is set to {chosen}, and outranks this setting, so it was not "
+                "changed. Remove that variable and restart."
+            )
         try:
             with locked(self.path.parent):
                 stored = read_object(self.path, MOST_BYTES).items()

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,17 +17,14 @@ from ..calls.errors import is_out_of_memory
 from ..calls.samples import TYPICAL, Shape, random_call
 from ..calls.scope import DIRECT, Choice, Scope
 from ..guards.fingerprint import digest
-from ..routing.fastest import entrants
-from ..routing.ledger import Count, Row
+from ..routing.ledger import Count
 from ..routing.planner import Planner
 from ..routing.request import Route, request_for
 from ..routing.router import Router
 from ..routing.timings import sound_times
-from ..system.findings import Finding
 
 BATCH_SECONDS = 0.02
 SECONDS_PER_BACKEND = 1.0
-CLEARLY_QUICKER = 1.15
 CPU_TOKENS = 256
 
 Result = dict[str, Any]  # backend, ms, error, scratch_mib, note
@@ -82,6 +78,12 @@ def _key(router: Router, signature: Signature) -> str:
     return digest(machine, replace(signature, mask=mask).shape_class)
 
 
+def stored_times(router: Router, signature: Signature) -> dict[str, float]:
+    """Milliseconds by backend, if a call of this class of shape has been measured."""
+    entries = router.benchmarks.entries()
+    return sound_times(entries.get(_key(router, signature))) if entries else {}
+
+
 def _measure_shape(
     router: Router, shape: Shape, device: torch.device, names: list[str], tick: Callable[[], None]
 ) -> Result:
@@ -124,28 +126,3 @@ def run(
             for shape in shapes
         ]
     return {"format": 1, "device": described.name or device.type, "shapes": rows}
-
-
-def _times(router: Router, row: Row) -> tuple[float, float] | None:
-    """Milliseconds as the row ran, and on the quickest backend that it may use."""
-    times = sound_times(router.benchmarks.entries().get(_key(router, row.signature)))
-    if row.route.backend not in times:
-        return None
-    exact = row.route.exact or router.settings.precision == "exact"
-    allowed = ["sdpa", *(kernel.name for kernel in entrants(router.kernels.values(), exact))]
-    best = min((times[name] for name in allowed if name in times), default=math.inf)
-    return row.count * times[row.route.backend], row.count * best
-
-
-def advice(router: Router, rows: list[Row]) -> Iterator[Finding]:
-    if not router.benchmarks.entries():
-        return
-    found = (_times(router, row) for row in rows if row.route.requested != "fastest")
-    pairs = list(filter(None, found))
-    ran, best = sum(pair[0] for pair in pairs), sum(pair[1] for pair in pairs)
-    if best and ran / best >= CLEARLY_QUICKER:
-        summary = (
-            f"By the benchmark, fastest would run this workflow's attention {ran / best:.1f} times "
-            f"as fast, saving about {(ran - best) / 1e3:.2g} s."
-        )
-        yield Finding("fastest-is-quicker", "info", summary, "Set the backend to fastest.")

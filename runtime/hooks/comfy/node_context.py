@@ -12,6 +12,7 @@ from ...calls.scope import INSIDE_NODE
 from ...routing.router import Router
 from ...system.findings import Finding, brief
 from ...system.host import Host, is_cancellation
+from ...system.names import SELECTOR_ID
 from ..base import Hook
 from . import node_failures
 from .graph import Deeds, Graph
@@ -77,6 +78,8 @@ class NodeContext(Hook):
             self.graph = Graph(prompt, self._remembered)
             self._selectors = Selectors(self.graph, _output_types)
             self.router.begin_prompt(prompt_id)
+            kinds = ((node_id, self.graph.class_of(node_id)) for node_id in prompt.all_node_ids())
+            self.router.ledger.current.selectors = tuple(n for n, k in kinds if k == SELECTOR_ID)
         return self.graph
 
     def _select(self, scope: NodeScope) -> Selection:
@@ -161,8 +164,9 @@ class NodeContext(Hook):
 
         self.owner.__enter__, self.owner.__exit__ = entering, leaving
         self.router.host.prompt_id = lambda: self.progress().prompt_id or None
+        self.router.host.prompt = lambda: self.progress().dynprompt.get_original_prompt()
 
     def undo(self) -> None:
         self.owner.__enter__, self.owner.__exit__ = self.originals
         self.graph, self.router.running = None, self.router.outside_nodes
-        self.router.host.prompt_id = Host().prompt_id
+        self.router.host.prompt_id, self.router.host.prompt = Host().prompt_id, Host().prompt

@@ -1,0 +1,117 @@
+"""What a run's attention took, and would have taken on other backends. All from this machine."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ...kernels.signature import Signature
+from ..routing import fastest, stock
+from ..routing.ledger import Row
+from ..routing.request import flag_governs, split_contender
+from ..routing.router import Router
+from ..tools import bench
+
+LEAST_COVERED = 0.8  # of the arithmetic by timed calls, and of their time by those with a rival's
+
+
+@dataclass(frozen=True)
+class Times:
+    """In seconds. None where too little was measured to say."""
+
+    run: float | None
+    attention: float | None
+    stock: float | None
+    untimed_calls: int
+
+
+class Estimates:
+    def __init__(self, router: Router, rows: list[Row], run_seconds: float | None) -> None:
+        self._router, self.rows, self.run_seconds = router, rows, run_seconds
+        alike: dict[Signature, list[Row]] = defaultdict(list)
+        for row in rows:
+            alike[row.signature].append(row)
+        self._prices = {row: self._prices_of(row, alike[row.signature]) for row in rows}
+
+    def _prices_of(self, row: Row, alike: list[Row]) -> dict[str, float]:
+        """Seconds a call, by contender. The tuner times only a sample, so it gives only ratios."""
+        router, signature = self._router, row.signature
+        if signature.irregular:
+            return {}
+        prices = {name: ms / 1e3 for name, ms in bench.stored_times(router, signature).items()}
+        tuned = router.timings.of(signature) if signature.device.is_nvidia else {}
+        for each in (*alike, row):  # its own time has the last word
+            if (usual := each.meter.usual_seconds()) is not None:
+                ran = each.route.contender
+                for known in (dict(prices), tuned):
+                    if ran in known:
+                        prices |= {name: usual * x / known[ran] for name, x in known.items()}
+                prices[ran] = usual
+        return prices
+
+    def _extra_on(self, contender: str, row: Row) -> float | None:
+        """Seconds that the row would have taken more on that contender."""
+        prices, ran = self._prices[row], row.route.contender
+        if contender == ran:
+            return 0.0
+        if contender not in prices or ran not in prices:
+            return None
+        as_run = prices[ran] * (row.count if row.meter.seconds() is None else row.meter.calls)
+        return prices[contender] * row.count - as_run
+
+    def _stock_backend(self, row: Row) -> str:
+        """A pack's own call and a launch flag would hold without the router too."""
+        origin, host = row.route.origin, self._router.host
+        asked = origin.library.backend if origin.library else host.launch_backend or ""
+        kernel = self._router.kernels.get(asked)
+        if kernel and (origin.library or flag_governs(asked, origin)):
+            is_there = self._router.safety.verdicts.is_testable(kernel, row.signature.device)
+            if is_there and not kernel.refusals(row.signature):
+                return asked
+        if not row.signature.device.is_nvidia or origin.host_runs == "other":
+            return ""
+        return stock.backend_for(row.signature, origin, host)
+
+    def seconds_in(self, rows: Iterable[Row]) -> float:
+        return sum(row.meter.seconds() or 0.0 for row in rows)
+
+    def times(self) -> Times:
+        timed = [row for row in self.rows if row.meter.seconds() is not None]
+        untimed_calls = sum(row.count for row in self.rows) - sum(row.count for row in timed)
+        work, all_work = (sum(r.count * r.signature.flops for r in x) for x in (timed, self.rows))
+        if not timed or work < LEAST_COVERED * all_work:
+            return Times(self.run_seconds, None, None, untimed_calls)
+        total = self.seconds_in(timed)
+        extras = {row: self._extra_on(self._stock_backend(row), row) for row in timed}
+        known = {row: extra for row, extra in extras.items() if extra is not None}
+        is_known = self.seconds_in(known) >= LEAST_COVERED * total
+        as_stock = total + sum(known.values()) if is_known else None
+        return Times(self.run_seconds, total, as_stock, untimed_calls)
+
+    def _open_to_fastest(self, row: Row) -> set[str]:
+        router = self._router
+        exact = row.route.exact or router.settings.precision == "exact"
+        kernels = fastest.entrants(router.allowed_kernels(), exact)
+        sound = (k.name for k in kernels if not router.safety.demotion_of(k, row.signature))
+        return {"sdpa", *sound}
+
+    def with_fastest(self, rows: Iterable[Row]) -> tuple[float, float]:
+        """Seconds as they ran, and on the quickest backends that have been measured."""
+        as_run = at_best = 0.0
+        for row in rows:
+            prices, ran = self._prices[row], row.route.contender
+            if ran in prices:
+                allowed = self._open_to_fastest(row)
+                rivals = (x for name, x in prices.items() if split_contender(name)[0] in allowed)
+                as_run += row.count * prices[ran]
+                at_best += row.count * min([prices[ran], *rivals])
+        return as_run, at_best
+
+    def is_benchmarked(self, row: Row) -> bool:
+        return bool(bench.stored_times(self._router, row.signature))
+
+
+def seconds_text(seconds: float) -> str:
+    decimals = 0 if seconds >= 10 else 1 if seconds >= 1 else 2
+    return f"{max(seconds, 0.01):,.{decimals}f}"

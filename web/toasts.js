@@ -1,0 +1,34 @@
+// Tells the user of what cannot wait for a look at the sidebar, each thing once.
+import { app } from "../../scripts/app.js";
+import { state, watch } from "./service.js";
+import { t } from "./strings.js";
+
+const URGENT = /^(demoted|self-test|override-failed|settings):/;
+
+export function toast(severity, detail) {
+  app.extensionManager.toast.add({ severity, summary: "Attention Router", detail, life: 15000 });
+}
+
+function toastNew(storage, key, findings, forgetsTheRest) {
+  const known = JSON.parse(storage.getItem(key) ?? "[]");
+  const ids = findings.map(({ id }) => id);
+  storage.setItem(key, JSON.stringify(forgetsTheRest ? ids : [...new Set([...known, ...ids])]));
+  const fresh = findings.find(({ id }) => !known.includes(id));
+  if (!fresh) return;
+  const severity = { error: "error", warning: "warn", info: "info" }[fresh.severity];
+  toast(severity, `${t(fresh.summary)} ${t("See the Attention tab in the sidebar.")}`);
+}
+
+export function toastWhatIsNew() {
+  let seen = null;
+  watch(() => {
+    if (state.page === seen) return;
+    seen = state.page;
+    const { findings, gains } = seen.content;
+    const urgent = findings.filter(({ id, severity }) => severity === "error" || URGENT.test(id));
+    const offered = gains.filter(({ action }) => action === "switch").map(({ id }) => id);
+    const offers = findings.filter(({ id }) => offered.includes(id));
+    toastNew(sessionStorage, "AttentionRouter.toasted", urgent, true);
+    toastNew(localStorage, "AttentionRouter.offered", offers, false);
+  });
+}
