@@ -90,6 +90,15 @@ def test_the_variable_beats_the_file(home, monkeypatch):
     assert written(home, CLEAN.encode()).backend == "sdpa"
 
 
+def test_a_choice_that_the_variable_outranks_is_refused_and_not_written(home, monkeypatch):
+    monkeypatch.setenv("ATTENTION_ROUTER_BACKEND", "sdpa")
+    with pytest.raises(ValueError, match="is set to sdpa, and outranks this setting"):
+        calls.configure(backend="sage", guards=False)
+    assert not (home / "settings.json").exists()
+    calls.configure(guards=False)
+    assert not calls.router().settings.guards
+
+
 def test_a_folder_that_cannot_be_written_keeps_results_in_memory(home):
     home.write_text("a file where the folder should be")
     cache = store()

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from attention_router.runtime import cli
 from attention_router.runtime.calls.scope import Scope
-from attention_router.runtime.reporting import rendering
+from attention_router.runtime.reporting import privacy, rendering
 from attention_router.runtime.system.findings import Finding
 from attention_router.runtime.tools import check
 from support import calls, faulty
@@ -57,10 +57,27 @@ def test_a_bug_report_has_no_user_name_or_home_folder(public, monkeypatch):
     assert "~\\AppData\\a\n~\\\\b\n~/c\nD:\\(user)\\d\n~/e" in text and str(Path.home()) not in text
 
 
+@pytest.mark.parametrize("home", ["/srv/O'Brien", "/home/O'Brien", r"C:\Users\O'Brien"])
+@pytest.mark.parametrize("quoted", ["'", "''", "'\"'\"'", "\\'"])
+def test_nor_any_part_of_a_name_that_a_shell_has_quoted(monkeypatch, home, quoted):
+    monkeypatch.setattr(getpass, "getuser", lambda: "O'Brien")
+    command = f"& '{home.replace(chr(39), quoted)}/python' -m pip"
+    cleaned = privacy.anonymous({"command": command})["command"]
+    assert cleaned in ("& '~/python' -m pip", "& '/srv/(user)/python' -m pip")
+
+
+def test_the_report_prints_as_text(public):
+    calls.run(calls.make())
+    printed = str(public.report())
+    assert printed.startswith("Attention Router: ") and "The setting asked for auto." in printed
+
+
 def test_check_passes_on_a_sound_kernel_and_really_reaches_it(enlist, capsys):
     kernel = enlist(faulty.Lossy())
     assert cli.main(["check"]) == 0 and kernel.calls >= 9
-    assert f"{len(check.CASES)} of {len(check.CASES)} cases are right" in capsys.readouterr().out
+    printed, total = capsys.readouterr(), len(check.CASES)
+    assert f"{total} of {total} cases are right" in printed.out
+    assert printed.err.count(f" of {total} done") == 10
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,9 @@ import { followServer, update } from "./service.js";
 import { SETTINGS, followSettings, offerBackends } from "./settings.js";
 import { addSidebarTab } from "./sidebar.js";
 import { toastWhatIsNew } from "./toasts.js";
-import { followPrompts, lookForOwnersAgain } from "./workflows.js";
+import { followPrompts } from "./workflows.js";
 
-// ComfyUI tells of a new graph before it has made that graph's tab the active one.
-const soon = (action) => () => setTimeout(action);
+const LOOK_EVERY_MS = 200;
 
 app.registerExtension({
   name: "AttentionRouter",
@@ -24,7 +23,6 @@ app.registerExtension({
     offerBackends(options);
   },
   nodeCreated: decorate,
-  afterConfigureGraph: soon(lookForOwnersAgain),
   setup() {
     const href = new URL("style.css", import.meta.url);
     document.head.append(Object.assign(element("link"), { rel: "stylesheet", href }));
@@ -33,9 +31,7 @@ app.registerExtension({
     followSettings();
     addSidebarTab();
     followServer();
-    const redraw = soon(() => update());
-    api.addEventListener("graphChanged", redraw);
-    app.canvas.canvas.addEventListener("litegraph:set-graph", redraw);
-    app.ui.settings.addEventListener("Comfy.Locale.change", redraw);
+    // No event tells of a change of workflow tab once it is complete. Looking draws nothing anew.
+    setInterval(() => document.hidden || update(), LOOK_EVERY_MS);
   },
 });

@@ -1,5 +1,6 @@
 // The page's own labels in Simplified Chinese.
 export const LABELS = {
+  "{0}: ": "{0}：",
   Problem: "问题",
   Warning: "警告",
   Note: "提示",

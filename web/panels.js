@@ -6,7 +6,7 @@ import { element, quiet } from "./elements.js";
 import { live } from "./live.js";
 import { reportView } from "./report_view.js";
 import { selectorView } from "./selector_view.js";
-import { state, update } from "./service.js";
+import { state } from "./service.js";
 import { t } from "./strings.js";
 import { lastReport, resultOf } from "./workflows.js";
 
@@ -67,13 +67,7 @@ function addPanel(node, leastHeight) {
 
 export function decorate(node) {
   if (node.comfyClass === SELECTOR) {
-    const widget = backendWidget(node);
-    const { callback } = widget;
-    widget.options.getOptionLabel = choiceLabel;
-    widget.callback = function (...args) {
-      callback?.apply(this, args);
-      update();
-    };
+    backendWidget(node).options.getOptionLabel = choiceLabel;
     addPanel(node, 96);
   } else if ([DIAGNOSTICS, BENCHMARK].includes(node.comfyClass)) {
     addPanel(node, 260);

@@ -10,32 +10,31 @@ const LABELS = { error: "Problem", warning: "Warning", info: "Note" };
 
 const buttons = (...each) => element("div", "ar-buttons", each);
 
-function findingView(finding, label, ...more) {
+// Where a button does the same as the command, the command goes under the fold.
+function findingView(finding, label, controls) {
   const { id, severity, summary, fix, command, detail } = finding;
+  const commandRow =
+    command &&
+    element("div", "ar-command", element("code", "", command), copyButton("Copy", command));
+  const hidden = [controls && commandRow, detail && element("pre", "", t(detail))].filter(Boolean);
   return element(
     "div",
     `ar-finding ar-${severity}`,
-    element("div", "", element("b", "", t(label)), " ", t(summary)),
+    element("div", "", element("b", "", t("{0}: ", t(label))), t(summary)),
     fix && quiet(t(fix)),
-    command &&
-      element("div", "ar-command", element("code", "", command), copyButton("Copy", command)),
-    detail && folded(`details of ${id}`, "Details", element("pre", "", t(detail))),
-    more,
+    controls || commandRow,
+    hidden.length > 0 && folded(`details of ${id}`, "Details", hidden),
   );
 }
 
 function findingsView(findings, actions) {
-  const scripted = findings.find(({ offers_script }) => offers_script);
+  const scripted = actions && findings.find(({ offers_script }) => offers_script);
+  const download = () => [
+    buttons(actionButton(actions, "script")),
+    actionStatus(actions, "script"),
+  ];
   return findings.map((finding) =>
-    findingView(
-      finding,
-      LABELS[finding.severity],
-      actions &&
-        finding === scripted && [
-          buttons(actionButton(actions, "script")),
-          actionStatus(actions, "script"),
-        ],
-    ),
+    findingView(finding, LABELS[finding.severity], finding === scripted && download()),
   );
 }
 

@@ -49,6 +49,14 @@ function setting(group, key, entry) {
   return { id: `AttentionRouter.${key}`, key, category, sortOrder, onChange, ...entry };
 }
 
+const backendOptions = () => backends.map((value) => ({ value, text: choiceLabel(value) }));
+
+// An open dialog asks for the options again only if they are another function.
+function relabelBackends() {
+  const entry = app.extensionManager.setting.settings?.["AttentionRouter.backend"];
+  if (entry) entry.options = () => backendOptions();
+}
+
 function inForceView(page, trouble) {
   const ofFile = page?.content.findings.filter(({ id }) => id.startsWith("settings:")) ?? [];
   const notes = trouble
@@ -119,7 +127,7 @@ export const SETTINGS = [
     tooltip:
       "For nodes with no selector before them. ComfyUI does not rerun cached nodes for this.",
     type: "combo",
-    options: () => backends.map((value) => ({ value, text: choiceLabel(value) })),
+    options: backendOptions,
     defaultValue: "auto",
   }),
 ];
@@ -131,7 +139,10 @@ export function offerBackends(names) {
 export function followSettings() {
   let seen = null;
   watch(() => {
-    if (state.page !== seen) show((seen = state.page).content.settings);
+    if (state.page === seen) return;
+    seen = state.page;
+    show(seen.content.settings);
+    relabelBackends();
   });
   // The first report takes some seconds. If this fails, that brings the settings.
   request("settings").then(show, () => {});

@@ -9,7 +9,7 @@ const owners = new Map(); // by prompt id
 const early = new Map(); // results that came before the answer that names their prompt
 const results = new WeakMap(); // by workflow, then by the id that a node ran under
 const reports = new WeakMap(); // of each workflow's latest run
-const looked = new Set();
+let lookedFor = "";
 let queueing = 0;
 
 const tabs = () => app.extensionManager.workflow;
@@ -63,15 +63,11 @@ function noteReport() {
   if (!content?.run.prompt_id) return;
   const workflow = owners.get(content.run.prompt_id);
   if (workflow) reports.set(workflow, content);
-  const key = `${content.run.prompt_id} ${content.times.run} ${content.run.is_earlier}`;
-  if (workflow || queueing || state.isRunning || looked.has(key)) return;
-  looked.add(key);
-  adoptLatest().catch(() => looked.delete(key));
-}
-
-export function lookForOwnersAgain() {
-  looked.clear();
-  update();
+  const loaded = tabs().openWorkflows.map((each) => each.activeState?.id);
+  const key = [content.run.prompt_id, content.times.run, loaded].join();
+  if (workflow || queueing || state.isRunning || key === lookedFor) return;
+  lookedFor = key;
+  adoptLatest().catch((error) => console.warn("Attention Router: no history.", error));
 }
 
 export function followPrompts() {

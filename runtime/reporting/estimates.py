@@ -42,7 +42,7 @@ class Estimates:
         prices = {name: ms / 1e3 for name, ms in bench.stored_times(router, signature).items()}
         tuned = router.timings.of(signature) if signature.device.is_nvidia else {}
         for each in (*alike, row):  # its own time has the last word
-            if (usual := each.meter.usual_seconds()) is not None:
+            if usual := each.meter.usual_seconds():
                 ran = each.route.contender
                 for known in (dict(prices), tuned):
                     if ran in known:

@@ -40,11 +40,14 @@ class Reporter:
         self._examination: Examination | None = None
 
     def report(self, wait_for_gpu: bool) -> Report:
+        return assemble(self.examination(), self.live_part(wait_for_gpu))
+
+    def examination(self) -> Examination:
         """The toolchain is examined once, which takes some seconds."""
         with self._lock:
             examination = self._examination or examine(machine.in_full(), self._hooks.ptxas.slots)
             self._examination = examination
-        return assemble(examination, self.live_part(wait_for_gpu))
+        return examination
 
     def self_test_all(self, show: Callable[[str], object] = progress.debug) -> dict[str, bool]:
         """Whether each backend that this machine has passed."""
@@ -87,7 +90,11 @@ class Reporter:
             *run_findings.of_choices(router, settings.backend, rows, backends),
             *run_findings.of_sparse(sparse_layers),
             *run_findings.of_launch_flag(router.host),
-            *[run_findings.nothing_ran(router.host.prompt(), not run.is_empty())] * is_earlier,
+            *(
+                run_findings.nothing_ran(router.host.prompt(), not run.is_empty())
+                if is_earlier
+                else ()
+            ),
             *(Finding(gain.id, "info", gain.summary, gain.fix) for gain in open_gains),
             *authors.planted_stubs(),
             *router.findings.listed(),

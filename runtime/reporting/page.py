@@ -83,7 +83,7 @@ class Page:
 
     def script(self) -> Payload:
         try:
-            script = install_script.for_this_machine()  # afresh, as the user may have acted
+            script = install_script.for_this_machine(self._reporter.examination())
         except install_script.NoScript as reason:
             raise ValueError(str(reason)) from reason
         if script.name.endswith(".bat"):

@@ -112,8 +112,10 @@ def _how_to_see_attention(prompt: Mapping[str, Any]) -> str:
     return ""
 
 
-def nothing_ran(prompt: Mapping[str, Any], shows_earlier: bool) -> Finding:
-    summary = "No attention ran in the latest prompt."
+def nothing_ran(prompt: Mapping[str, Any], shows_earlier: bool) -> Iterator[Finding]:
+    kinds = {node.get("class_type") for node in prompt.values()}
+    summary, fix = "No attention ran in the latest prompt.", _how_to_see_attention(prompt)
     if shows_earlier:
         summary += " What is shown here is from an earlier one."
-    return Finding("nothing-ran", "info", summary, _how_to_see_attention(prompt))
+    if not (shows_earlier and kinds <= set(REPORTING_IDS)):  # such a prompt asks about that one
+        yield Finding("nothing-ran", "info", summary, fix)

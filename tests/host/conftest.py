@@ -1,4 +1,5 @@
 import pytest
+from support import browser
 from support import server as servers
 from support.skips import NO_HOST
 
@@ -29,3 +30,21 @@ def described(newest, tmp_path_factory):
     """For tests that give its router a described GPU."""
     with servers.Server(newest, tmp_path_factory.mktemp("described")) as running:
         yield running
+
+
+@pytest.fixture(scope="package")
+def site(newest, tmp_path_factory):
+    """With the real frontend."""
+    with servers.Server(newest, tmp_path_factory.mktemp("site"), frontend=True) as running:
+        yield running
+
+
+@pytest.fixture
+def page(site, request):
+    """SCREENSHOTS may name a folder for a picture of how each test left it."""
+    with browser.opened(site, **getattr(request, "param", {})) as opened:
+        try:
+            yield opened
+        finally:
+            browser.photograph(opened, request.node.name)
+        assert opened.errors == []

@@ -3,6 +3,7 @@
 import os
 import shutil
 from contextlib import contextmanager
+from pathlib import Path
 
 QUIET = [
     "--disable-gpu",
@@ -10,7 +11,30 @@ QUIET = [
     "--disable-component-update",
     "--disable-sync",
 ]
-SETTINGS = {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False, "Comfy.Locale": "en"}
+SETTINGS = {
+    "Comfy.TutorialCompleted": True,
+    "Comfy.Minimap.Visible": False,
+    "Comfy.Locale": "en",
+    "Comfy.VueNodes.Enabled": False,
+    "Comfy.ColorPalette": "dark",
+}
+NODES_2 = {"Comfy.VueNodes.Enabled": True, "Comfy.ColorPalette": "light"}
+NODES = {
+    "model": ["TestWan", [0, 0], {"dim": 256, "ffn": 256, "layers": 2, "dtype": "bfloat16"}],
+    "text": ["TestConditioning", [0, 290], {"tokens": 16}],
+    "latent": ["EmptyHunyuanLatentVideo", [0, 400], {"width": 64, "height": 64, "length": 5}],
+    "pick": ["AttentionBackendSelect", [300, 0], {"backend": "sage"}],
+    "sampler": ["KSampler", [300, 380], {"steps": 2, "cfg": 1}],
+    "report": ["AttentionDiagnostics", [620, 0]],
+}
+LINKS = [
+    ["model", 0, "pick", "value"],
+    ["pick", 0, "sampler", "model"],
+    ["text", 0, "sampler", "positive"],
+    ["text", 0, "sampler", "negative"],
+    ["latent", 0, "sampler", "latent_image"],
+    ["sampler", 0, "report", "after"],
+]
 BUILD = """([nodes, links]) => {
     const made = {};
     for (const [name, [type, pos, values = {}, size]] of Object.entries(nodes)) {
@@ -61,20 +85,60 @@ def build(page, nodes, links=()):
     page.evaluate(BUILD, [nodes, list(links)])
 
 
+def command(page, name):
+    page.evaluate("(name) => app.extensionManager.command.execute(name)", name)
+
+
+def queue(page):
+    """With a new seed, so that nothing is cached."""
+    page.evaluate("""() => {
+        for (const node of app.graph.nodes) {
+            if (node.type === "KSampler") node.widgets[0].value = Date.now();
+        }
+        return app.queuePrompt(0);
+    }""")
+
+
+def open_sidebar(page):
+    page.locator(".attention-router-tab-button").click()
+    return page.locator(".ar-sidebar")
+
+
+def open_settings(page):
+    command(page, "Comfy.ShowSettingsDialog")
+    page.get_by_role("dialog").get_by_text("Attention Router").click()
+
+
+def photograph(page, name):
+    if folder := os.environ.get("SCREENSHOTS"):
+        page.screenshot(path=Path(folder, f"{name}.png"))
+
+
+def new_tab(context, comfy):
+    page = context.new_page()
+    page.errors = []
+    page.on("pageerror", lambda error: page.errors.append(error.stack or str(error)))
+    page.goto(comfy.url)
+    wait_until_ready(page)
+    return page
+
+
 @contextmanager
-def opened(comfy, **settings):
+def opened(comfy, before=None, **settings):
+    """`before` is given the browser's context before the page loads."""
     from playwright.sync_api import sync_playwright
 
     comfy.request("/settings", {**SETTINGS, **settings})
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium(), args=QUIET)
         permissions = ["clipboard-read", "clipboard-write"]
-        page = browser.new_page(viewport={"width": 1500, "height": 900}, permissions=permissions)
-        page.set_default_timeout(45_000)
-        page.errors = []
-        page.on("pageerror", lambda error: page.errors.append(error.stack or str(error)))
-        page.goto(comfy.url)
-        wait_until_ready(page)
+        context = browser.new_context(
+            viewport={"width": 1500, "height": 900}, permissions=permissions
+        )
+        context.set_default_timeout(45_000)
+        if before:
+            before(context)
+        page = new_tab(context, comfy)
         clear(page)
         yield page
         browser.close()

@@ -11,6 +11,7 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+from . import graphs
 from .pack import ROOT, copy_to
 
 START_SECONDS = 240
@@ -63,9 +64,13 @@ class Server:
         }
         paths = [str(ROOT / "tests"), environment.get("PYTHONPATH")]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        self.command, self.environment = command, environment
+        self.start()
+
+    def start(self):
         with (self.base / "log.txt").open("wb") as log:
             self.process = subprocess.Popen(
-                command, cwd=checkout, env=environment, stdout=log, stderr=log
+                self.command, cwd=self.checkout, env=self.environment, stdout=log, stderr=log
             )
 
     def __enter__(self):
@@ -124,6 +129,9 @@ class Server:
         if failure := self.events.get("execution_error"):
             raise PromptFailed(failure["exception_message"] + "".join(failure["traceback"][-6:]))
         return entry["outputs"]
+
+    def run_code(self, code):
+        self.run({"code": graphs.script(code), "out": graphs.inspect("code")})
 
     def run(self, graph):
         """Takes {id: (class, inputs)} and returns each output node's `ui`."""

@@ -2,7 +2,9 @@
 
 import hashlib
 import itertools
+import runpy
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import comfy.ldm.flux.model
@@ -16,6 +18,7 @@ from comfy_execution.graph_utils import GraphBuilder
 
 NODE_CLASS_MAPPINGS = {}
 STEP_TIMES = []
+SCRIPT_NUMBERS = itertools.count()
 
 
 class AnyType(str):
@@ -174,15 +177,11 @@ def TestInspect(value):
 
 @node((ANY,), code="STRING", value=ANY)
 def TestScript(code, value=None):
-    names = {
-        "torch": torch,
-        "F": torch.nn.functional,
-        "comfy": comfy,
-        "value": value,
-        "result": None,
-    }
-    exec(compile(code, __file__, "exec"), names)
-    return (names["result"],)
+    # In this pack's folder, so that the router takes the code for the pack's own.
+    file = Path(__file__).with_name(f"script_{next(SCRIPT_NUMBERS)}.py")
+    file.write_text(code, "utf-8")
+    names = {"torch": torch, "F": torch.nn.functional, "comfy": comfy, "value": value}
+    return (runpy.run_path(str(file), names).get("result"),)
 
 
 @node(("SEEDVR2_DIT",))

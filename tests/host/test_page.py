@@ -1,0 +1,274 @@
+"""The page in Chromium, on a described GPU: it gives the answer, and is never stale or wrong."""
+
+import getpass
+import json
+import re
+
+import pytest
+from support import browser, skips
+from support.browser import LINKS, NODES, command, open_sidebar, queue
+
+expect = pytest.importorskip("playwright.sync_api").expect
+pytest.importorskip("comfyui_frontend_package")
+pytestmark = pytest.mark.skipif(not browser.chromium(), reason=skips.NO_BROWSER)
+expect.set_options(timeout=30_000)
+
+MARKUP = "<img src=x> <b>{0}</b>"
+ANSWER = "Attention took about 16 s of this 24 s run. Stock ComfyUI would have taken about 28 s"
+START = """
+import pytest
+from support import calls, clocked, described, faulty
+clocked.patches = getattr(clocked, "patches", None) or pytest.MonkeyPatch()
+clocked.patches.undo()
+for file in calls.router().home.folder.glob("*.json"):
+    file.unlink()
+"""
+BOTH_LOOKS = pytest.mark.parametrize(
+    "page", [{}, browser.NODES_2], ids=["classic", "nodes2"], indirect=True
+)
+
+
+@pytest.fixture
+def on_gpu(site):
+    def on_gpu(arguments="", then=""):
+        site.run_code(f"{START}clocked.start(clocked.patches, {arguments})\n{then}")
+
+    yield on_gpu
+    site.run_code(f"{START}described.api.start_over(described.Router())")
+
+
+def panels(page):
+    return page.locator(".ar-result:visible"), page.locator(".ar-status:visible")
+
+
+def build(page, title="High noise"):
+    browser.build(page, NODES | {"pick": [*NODES["pick"][:2], {"backend": "auto"}]}, LINKS)
+    page.evaluate("(title) => { app.graph.nodes[4].title = title }", title)
+
+
+def selected(page):
+    return page.evaluate("Object.values(app.canvas.selected_nodes).map((node) => node.title)")
+
+
+def stored(site):
+    return json.loads((site.home / "settings.json").read_text())
+
+
+def test_from_the_answer_to_a_quicker_run_in_two_clicks(page, site, on_gpu):
+    on_gpu()
+    plain = {name: NODES[name] for name in NODES if name not in ("pick", "report")}
+    links = [["model", 0, "sampler", "model"], *LINKS[2:5], ["sampler", 0, "out", "value"]]
+    browser.build(page, plain | {"out": ["TestInspect", [700, 0]]}, links)
+    page.evaluate("(title) => { app.graph.nodes[3].title = title }", MARKUP)
+    sidebar = open_sidebar(page)
+    queue(page)
+    expect(sidebar.locator(".ar-lead")).to_contain_text(ANSWER)
+    expect(sidebar.locator(".ar-names")).to_contain_text("sage: SageAttention, a quick 8-bit")
+    expect(sidebar.get_by_text("32 queries, 32 keys")).to_be_hidden()
+    sidebar.get_by_text("Shapes and reasons").click()
+    browser.photograph(page, "answer")
+
+    browser.clear(page)
+    sidebar.get_by_role("button", name=MARKUP).click()
+    page.wait_for_function("Object.keys(app.canvas.selected_nodes).length")
+    assert selected(page) == [MARKUP] and page.locator("img[src=x]").count() == 0
+
+    sidebar.get_by_text("Time them now").click()
+    expect(sidebar).to_contain_text("a quicker one was found")
+    expect(sidebar).to_contain_text("would save an estimated 6.0 s")
+    expect(page.locator(".p-toast-message").filter(has_text="would save")).to_have_count(1)
+    browser.photograph(page, "offer")
+    sidebar.get_by_text("Switch to fastest").click()
+    expect(sidebar).to_contain_text("The default backend is now fastest")
+    assert stored(site)["backend"] == "fastest"
+    page.wait_for_function(
+        "app.extensionManager.setting.get('AttentionRouter.backend') == 'fastest'"
+    )
+    queue(page)
+    expect(sidebar.locator(".ar-lead")).to_contain_text("Attention took about 10 s")
+    expect(sidebar.get_by_text("32 queries, 32 keys")).to_be_visible()  # the fold stayed open
+    expect(sidebar).not_to_contain_text("Switch to fastest")
+    sidebar.get_by_text("Copy for a bug report").click()
+    copied = page.evaluate("navigator.clipboard.readText()")
+    assert "| setting backend | fastest |" in copied and f"/{getpass.getuser()}/" not in copied
+
+
+def test_a_demotion_a_failed_self_test_the_script_and_a_second_tab(page, site, on_gpu):
+    demote = "calls.router().safety.demotions.add(clocked.Sage(), calls.signature(calls.make()), "
+    then = f"{demote}{MARKUP!r})\nclocked.without_sage_or_triton()"
+    on_gpu("clocked.Sage, broken=True", then)
+    sidebar = open_sidebar(page)
+    expect(sidebar.locator(".ar-verdict")).to_have_text("2 warnings to look at.")
+    expect(sidebar).to_contain_text(MARKUP)
+    expect(page.locator(".p-toast-message").filter(has_text="failed its self-test")).to_have_count(
+        1
+    )
+    with page.expect_download() as download:
+        sidebar.get_by_text("Download the install script").click()
+    assert download.value.suggested_filename.endswith(".bat")
+    assert b"sageattention-2.2.0" in download.value.path().read_bytes()
+    expect(sidebar).to_contain_text("Close ComfyUI, then double-click")
+    browser.photograph(page, "trouble")
+
+    other = browser.new_tab(page.context, site)
+    beside = open_sidebar(other)
+    beside.get_by_text("Clear demotions").click()
+    expect(beside).to_contain_text("Cleared. These will be tried again: sage.")
+    expect(sidebar.locator(".ar-verdict")).to_have_text("1 warning to look at.")
+    other.evaluate("app.extensionManager.setting.set('AttentionRouter.guards', false)")
+    page.wait_for_function("app.extensionManager.setting.get('AttentionRouter.guards') === false")
+    other.close()
+
+    sidebar.get_by_role("button", name="Run the self-test again").click()
+    expect(sidebar.locator(".ar-busy")).to_have_text("Self-testing sage (1 of 2)")
+    expect(sidebar).to_contain_text("These did not pass: xformers.", timeout=120_000)
+
+
+@BOTH_LOOKS
+def test_panels_follow_an_undo_other_workflows_and_subgraphs(page, on_gpu):
+    on_gpu()
+    build(page)
+    result, status = panels(page)
+    queue(page)
+    expect(result).to_contain_text(ANSWER)
+    expect(status).to_have_text("In the last run, sage did the work.")
+    assert page.evaluate("app.graph.serialize().nodes[5].widgets_values ?? []") == []
+
+    page.reload()
+    expect(result).to_contain_text(ANSWER)
+    expect(status).to_have_text("In the last run, sage did the work.")
+    page.evaluate("Object.assign(app.canvas.ds, { offset: [100, 130], scale: 1 })")
+
+    box = result.locator("..").bounding_box()
+    result.get_by_text("Backends", exact=True).click()
+    result.locator("..").evaluate("(panel) => { panel.scrollTop = 0; panel.blur() }")
+    page.mouse.move(box["x"] - 40, box["y"] + 60)
+    page.mouse.move(box["x"] + 60, box["y"] + 60)
+    page.mouse.wheel(0, 200)
+    page.wait_for_function(
+        "(panel) => panel.scrollTop > 0", arg=result.locator("..").element_handle()
+    )
+    assert page.evaluate("app.canvas.ds.scale") == 1
+
+    page.evaluate("""() => {
+        const { changeTracker } = app.extensionManager.workflow.activeWorkflow;
+        changeTracker.checkState();
+        app.graph.nodes[0].widgets[2].value = 3;
+        changeTracker.checkState();
+    }""")
+    command(page, "Comfy.Undo")
+    page.wait_for_function("app.graph.nodes[0]?.widgets[2].value === 2")
+    expect(result).to_contain_text(ANSWER)
+    page.evaluate("""() => {
+        app.graph.nodes[4].widgets[2].value = 4;
+        Object.assign(app.graph.nodes[3].widgets[0], { value: "kitchen" }).callback("kitchen");
+    }""")
+    expect(status).to_have_text("It last ran with auto chosen.")
+    queue(page)
+    expect(result).to_contain_text("Attention took about 20 s")
+    expect(status).to_have_text("In the last run, kitchen did the work.")
+
+    # A copy has the same id and the same node ids, but another kind of node in one place.
+    saved = page.evaluate("JSON.parse(JSON.stringify(app.graph.serialize()))")
+    saved["nodes"][5] |= {"type": "AttentionBenchmark", "widgets_values": ["last workflow"]}
+    page.evaluate("(saved) => app.loadGraphData(saved, true, true, 'Copy')", saved)
+    expect(result).to_have_text("Run the workflow to see the result here.")
+    expect(status).to_have_text("Not run yet.")
+    queue(page)
+    command(page, "Workspace.PreviousOpenedWorkflow")
+    expect(result).to_contain_text("The Attention tab in the sidebar is up to date.")
+    expect(result).to_contain_text("Attention took about 20 s")
+    command(page, "Workspace.NextOpenedWorkflow")
+    expect(result).to_contain_text("kitchen is the quickest, at 4.8 times the speed of sdpa.")
+    expect(result.locator("tr").filter(has_text="cudnn").first).to_contain_text("3,500")
+    expect(result.locator("th").nth(1)).to_have_text("Time (shorter is better)")
+    browser.photograph(page, "chart")
+
+    command(page, "Workspace.PreviousOpenedWorkflow")
+    expect(result).to_contain_text("Attention took about 20 s")
+    page.evaluate(
+        "void app.graph.convertToSubgraph(new Set([3, 5].map((n) => app.graph.nodes[n])))"
+    )
+    queue(page)
+    enter = "app.canvas.setGraph(app.graph.nodes.find((node) => node.subgraph).subgraph)"
+    for _ in range(2):
+        page.evaluate(f"{enter}; app.canvas.centerOnNode(app.canvas.graph.nodes[1])")
+        expect(result).to_contain_text("Attention took about 20 s")
+        expect(status).to_have_text("In the last run, kitchen did the work.")
+        command(page, "Workspace.NextOpenedWorkflow")
+        expect(result).to_contain_text("kitchen is the quickest")
+        command(page, "Workspace.PreviousOpenedWorkflow")
+
+
+def test_settings_and_the_sidebar_through_a_stop_and_a_restart(site, on_gpu):
+    on_gpu(then="calls.configure(backend='sdpa', sage_min_tokens=2048)")
+
+    def before(context):
+        context.route("**/attention_router/page", lambda route: route.abort(), times=2)
+
+    with browser.opened(site, before, **{"AttentionRouter.backend": "sage"}) as page:
+        sidebar, value = (
+            open_sidebar(page),
+            "app.extensionManager.setting.get('AttentionRouter.{}')",
+        )
+        expect(sidebar.locator(".ar-verdict")).to_have_text("All clear.")
+        assert page.evaluate(value.format("backend")) == "sdpa"
+        browser.open_settings(page)
+        backend = page.locator("[id='AttentionRouter.backend']")
+
+        def choose(name):
+            backend.click()
+            page.get_by_role("option", name=re.compile(f"^{name}:")).click()
+
+        number = page.locator(
+            "[id='AttentionRouter.sage_min_tokens'] input, input[id$='sage_min_tokens']"
+        )
+        number.fill("")
+        with page.expect_response("**/attention_router/settings"):
+            number.blur()
+        expect(number).to_have_value("1,024")
+        assert stored(site)["sage_min_tokens"] == 1024
+
+        site.__exit__()
+        try:
+            expect(sidebar).to_contain_text("ComfyUI does not answer.")
+            choose("fastest")
+            expect(page.get_by_text("The setting was not changed.")).to_be_visible()
+            expect(backend).to_contain_text("sdpa")
+        finally:
+            site.command.append("--use-pytorch-cross-attention")
+            site.start()
+            site.command.pop()
+            site.__enter__()
+        expect(page.locator(".ar-in-force")).to_contain_text(
+            "--use-pytorch-cross-attention outranks"
+        )
+        expect(sidebar).to_contain_text("No attention has run yet.")
+        with page.expect_response("**/attention_router/settings"):
+            choose("fastest")
+        assert stored(site)["backend"] == "fastest"
+        backend.click()
+        expect(page.get_by_role("option", name="sage (not available here)")).to_be_visible()
+        page.keyboard.press("Escape")
+        browser.photograph(page, "settings")
+
+        (site.home / "settings.json").write_text('{"backend": "sage",}')
+        page.evaluate("window.dispatchEvent(new Event('focus'))")
+        expect(page.locator(".p-toast-message").filter(has_text="was ignored")).to_have_count(1)
+        expect(backend).to_contain_text("auto")
+        assert (site.home / "settings.json").read_text() == '{"backend": "sage",}'
+    site.run_code("import comfy.cli_args as c; c.args.use_pytorch_cross_attention = False")
+
+
+@pytest.mark.parametrize("page", [{"Comfy.Locale": "zh"}], ids=["zh"], indirect=True)
+def test_in_chinese_no_english_sentence_is_left_but_in_the_bug_report(page, on_gpu):
+    on_gpu("broken=True", "clocked.without_sage_or_triton()")
+    build(page, "采样")
+    sidebar = open_sidebar(page)
+    queue(page)
+    expect(sidebar.locator(".ar-lead")).to_contain_text("16")
+    sidebar.evaluate("(all) => all.querySelectorAll('details').forEach((x) => { x.open = true })")
+    text = "\n".join(page.locator(".ar-panel:visible").all_inner_texts())
+    assert re.findall(r"(?:\b[a-z']+[,.]? ){3}[a-z]+", text) == []
+    sidebar.get_by_text("复制为错误报告").click()
+    assert "Attention took about 16 s" in page.evaluate("navigator.clipboard.readText()")

@@ -1,0 +1,252 @@
+"""What the report opens with: the times, each node in plain words, and the next gain."""
+
+import json
+
+import pytest
+import torch
+from attention_router.runtime import api
+from attention_router.runtime.calls.samples import Shape
+from attention_router.runtime.calls.scope import Choice, Origin, Scope
+from attention_router.runtime.reporting import run_findings
+from attention_router.runtime.reporting.page import Page
+from attention_router.runtime.routing import meter
+from attention_router.runtime.system.findings import Finding
+from attention_router.runtime.tools import bench
+from support import calls, clocked, faulty, machines
+from support.clocked import Cudnn, Kitchen, Sage, Sparse
+
+COMFYUI = Origin(hosted=True)
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def machine(*kinds, **more):
+        router = clocked.start(monkeypatch, *kinds, **more)
+        pc = machines.windows()
+        found = machines.examination.Examination(pc, {}, [], [], machines.evidence(pc))
+        monkeypatch.setattr(api.current().reporter, "examination", lambda: found)
+        return router
+
+    return machine
+
+
+def sample(count=10, backend=None, origin=COMFYUI, fresh=True, **sizes):
+    router = calls.router()
+    if fresh:
+        calls.next_prompt()
+    choice = backend and Choice(backend, "selector 3")
+    router.running = Scope("4", "KSampler", "High noise", choice=choice)
+    for _ in range(count):
+        router.run(calls.make(**sizes), origin)
+    router.ledger.current.note_progress()
+    return api.report()
+
+
+def benchmark():
+    bench.run(calls.router(), [Shape("", 1, 2, 2, 64, 64, 64)], torch.device("cpu"), lambda *_: 0)
+    return api.report()
+
+
+def gains(report):
+    return {gain["id"]: gain["action"] for gain in report["gains"]}
+
+
+def test_it_opens_with_the_time_and_what_stock_would_have_taken(machine):
+    machine()
+    report = sample()
+    assert report["lead"] == [
+        "Attention took about 20 s of this 30 s run.",
+        "Stock ComfyUI would have taken about 35 s for it.",
+    ]
+    assert report["small_print"] == ["These are estimates, from calls timed on this machine."]
+    assert report["nodes"] == [
+        {
+            "node_id": "4",
+            "title": "High noise",
+            "asked": ["The setting asked for auto."],
+            "ran": [
+                {
+                    "backend": "sage",
+                    "why": "These calls are long enough to gain from a quick 8-bit kernel.",
+                    "share": 1.0,
+                    "calls": 10,
+                }
+            ],
+            "seconds": 20.0,
+        }
+    ]
+
+
+def test_where_stocks_own_kernel_ran_it_claims_no_gain(machine):
+    machine(Cudnn)
+    assert sample()["lead"][1] == "Stock ComfyUI would have taken about as long for it."
+
+
+def test_with_sages_flag_stock_would_have_run_sage_too(machine):
+    host = machine().host
+    sample()
+    host.launch_flag, host.launch_backend = "--use-sage-attention", "sage"
+    report = sample()
+    assert report["times"]["stock"] == report["times"]["attention"] == 20
+    assert report["nodes"][0]["asked"] == ["The launch flag --use-sage-attention asked for sage."]
+
+
+def test_a_choice_that_is_slower_than_stock_is_shown_as_slower(machine, monkeypatch):
+    monkeypatch.setattr(Kitchen, "seconds", 7.0)
+    machine()
+    benchmark()
+    assert sample(backend="kitchen")["times"] == {
+        "run": 105,
+        "attention": 70,
+        "stock": pytest.approx(35),
+        "untimed_calls": 0,
+    }
+
+
+def test_with_no_measurement_there_is_no_figure(machine, monkeypatch):
+    machine()
+    assert api.report()["lead"] == ["No attention has run yet."]
+    unraced = sample(backend="sage")
+    assert unraced["lead"] == ["Attention took about 20 s of this 30 s run."]
+    assert "stock would run has not been timed" in unraced["small_print"][1]
+    monkeypatch.setattr(clocked.never_slower, "SMALLEST_TIMED_FLOPS", 1e6)
+    sample(1)
+    assert sample(3, fresh=False, q_len=8)["small_print"][-1].endswith("left out: 3.")
+    assert sample(40, fresh=False, q_len=8)["times"]["attention"] is None
+
+
+def test_a_first_call_that_waited_for_a_compiler_is_not_multiplied(machine):
+    kernel = machine().kernels["sage"]
+    sample()
+    kernel.seconds = 50
+    sample(1)
+    kernel.seconds = 2
+    calls.router().invalidate()
+    assert sample(99, fresh=False)["times"]["attention"] == 50 + 99 * 2
+
+
+def test_a_call_that_another_kernel_took_over_is_not_timed_twice(machine):
+    kernel = machine().kernels["sage"]
+    sample()
+    kernel.spoil = faulty.Raises().spoil
+    report = sample()
+    assert report["times"]["attention"] == 9 * Kitchen.seconds
+    assert report["nodes"][0]["ran"][0]["why"].startswith("The usual kernel went wrong")
+
+
+def test_only_a_sample_of_short_calls_is_timed(machine, monkeypatch):
+    machine()
+    marks, mark = [], meter._mark
+    monkeypatch.setattr(meter, "_mark", lambda tensor: marks.append(1) or mark(tensor))
+    assert sample(50)["times"]["attention"] == 100 and len(marks) == 8
+
+
+def test_it_offers_to_measure_and_then_to_switch_and_only_once(machine):
+    page = Page(None, machine())
+    page.report = lambda result: result
+    assert gains(sample()) == {"measure": "measure"}
+    report = benchmark()
+    (finding,) = [each for each in report["findings"] if each["id"] == "fastest-is-quicker"]
+    assert gains(report) == {"fastest-is-quicker": "switch"} and "7.5 s" in finding["summary"]
+    assert "now fastest" in page.answer_offer({"id": "fastest-is-quicker", "accept": True})
+    assert sample()["nodes"][0]["ran"][0]["backend"] == "kitchen"
+    calls.configure(backend="auto")
+    assert gains(sample()) == {}
+    with pytest.raises(ValueError, match="needs an id, one of fastest-is-quicker"):
+        page.answer_offer({"id": ["x"], "accept": True})
+
+
+@pytest.mark.parametrize(
+    ("seconds", "settings", "backend", "expected"),
+    [
+        (1.65, {}, None, "switch"),
+        (1.75, {}, None, None),  # under a tenth of the run
+        (1.0, {"precision": "exact"}, None, None),
+        (1.0, {}, "sage", ""),  # the setting would change nothing
+    ],
+    ids=str,
+)
+def test_the_switch_is_offered_only_where_it_would_help(
+    machine, monkeypatch, seconds, settings, backend, expected
+):
+    monkeypatch.setattr(Kitchen, "seconds", seconds)
+    machine()
+    calls.configure(**settings)
+    benchmark()
+    assert gains(sample(backend=backend)).get("fastest-is-quicker") == expected
+
+
+def test_sparse_is_suggested_only_where_long_calls_dominate(machine, monkeypatch):
+    machine(Sage, Cudnn, Sparse)
+    assert "try-sparse" not in gains(sample())
+    calls.configure(sparse_min_tokens=64)
+    assert "try-sparse" in gains(sample())
+    assert "try-sparse" not in gains(sample(origin=Origin(hosted=True, host_exact=True)))
+    monkeypatch.setattr(clocked, "REST_OF_THE_RUN", 3)
+    assert "try-sparse" not in gains(sample())
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        ({"origin": Origin(hosted=True, host_exact=True)}, "Text encoders and VAEs stay exact"),
+        ({"mask": "causal"}, "Language models stay exact"),
+        ({"head_dim": 40}, "It measured quicker on your GPU"),
+        ({"head_dim": 160}, "These calls do not suit the 8-bit kernels"),
+        ({"backend": "sage"}, "It was asked for"),
+        ({"backend": "sage", "head_dim": 160}, "sage cannot run these calls here"),
+        ({"backend": "fastest"}, "It measured quickest on your GPU"),
+    ],
+    ids=str,
+)
+def test_each_reason_has_a_plain_sentence(machine, call, expected):
+    machine()
+    assert sample(1, **call)["nodes"][0]["ran"][0]["why"].startswith(expected)
+
+
+def test_comfy_outside_its_step_range_is_not_said_to_be_sdpa(machine):
+    router = machine(Sage)
+    router.running = Scope("4", choice=Choice("comfy", "selector 3", exact_because="the step is"))
+    router.run(calls.make(), COMFYUI)
+    assert api.report()["nodes"][0]["asked"] == ["Selector #3 asked for comfy."]
+    assert "sdpa was chosen" not in json.dumps(calls.rows())
+
+
+def test_it_is_not_all_clear_while_the_chosen_backend_is_lacking_or_the_router_is_off(
+    machine, monkeypatch
+):
+    machine()
+    calls.configure(allow_cudnn=False)
+    assert sample()["verdict"]["summary"] == "All clear."
+    assert sample(backend="cudnn")["verdict"]["summary"] == "1 warning to look at."
+    sample()
+    monkeypatch.setenv("ATTENTION_ROUTER", "off")
+    api.install()
+    assert api.report()["verdict"] == {
+        "severity": "warning",
+        "summary": "The router is switched off.",
+    }
+
+
+def test_the_verdict_counts_problems_and_warnings(machine):
+    findings = machine().findings
+    for number, severity in enumerate(["error", "warning", "warning", "info"]):
+        findings.note(Finding(str(number), severity, "Text."))
+    assert api.report()["verdict"]["summary"] == "1 problem to fix. 2 warnings to look at."
+
+
+@pytest.mark.parametrize(
+    ("others", "wired", "expected"),
+    [
+        (None, False, "Run one of your own workflows"),
+        ({"seed": 1}, False, "Wire a late output"),
+        ({"noise_seed": 1}, True, "Change the seed"),
+        ({"image": "a.png"}, True, None),
+    ],
+)
+def test_where_nothing_ran_the_advice_fits_the_workflow(others, wired, expected):
+    prompt = {"1": {"class_type": "AttentionDiagnostics", "inputs": {"after": 0} if wired else {}}}
+    prompt |= {"2": {"class_type": "Other", "inputs": others}} if others else {}
+    (finding,) = run_findings.nothing_ran(prompt, shows_earlier=False)
+    assert expected in finding.fix if expected else not finding.fix
+    assert any(run_findings.nothing_ran(prompt, shows_earlier=True)) == bool(others)
