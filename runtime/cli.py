@@ -78,7 +78,7 @@ def _write_script(wanted: Path) -> int:
 
 def _doctor(arguments: argparse.Namespace) -> int:
     from .doctor import install_script
-    from .reporting import report
+    from .reporting import chinese, report
 
     if arguments.script and (arguments.json or arguments.full):
         raise UsageError("--script prints no report, so it does not go with --json or --full.")
@@ -93,7 +93,9 @@ def _doctor(arguments: argparse.Namespace) -> int:
         print(
             rendering.report(content, Plain())
             if arguments.full
-            else rendering.short_report(content),
+            else rendering.short_report(
+                content, chinese.translate if arguments.language == "zh" else str
+            ),
             end="",
         )
     if arguments.expect_sage is None:
@@ -203,6 +205,9 @@ def _parser() -> argparse.ArgumentParser:
     doctor = command("doctor", _doctor, "explain what is wrong with this install, and the fix")
     doctor.add_argument("--json", action="store_true", help="print the whole report as JSON")
     doctor.add_argument("--full", action="store_true", help="print the whole report as text")
+    doctor.add_argument(
+        "--language", choices=("en", "zh"), default="en", help="of the short report"
+    )
     either = doctor.add_mutually_exclusive_group()
     either.add_argument(
         "--script", type=Path, metavar="FILE", help="write a script that installs SageAttention"

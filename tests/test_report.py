@@ -2,6 +2,7 @@
 
 import getpass
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -64,6 +65,15 @@ def test_nor_any_part_of_a_name_that_a_shell_has_quoted(monkeypatch, home, quote
     command = f"& '{home.replace(chr(39), quoted)}/python' -m pip"
     cleaned = privacy.anonymous({"command": command})["command"]
     assert cleaned in ("& '~/python' -m pip", "& '/srv/(user)/python' -m pip")
+
+
+def test_the_doctor_speaks_chinese_on_request(public, monkeypatch, capsys):
+    calls.router().findings.note(Finding("x", "warning", "There was nothing to clear."))
+    monkeypatch.setattr("attention_router.runtime.reporting.report.from_outside", public.report)
+    monkeypatch.setattr(cli.machine, "hide_what_comfyui_does_not_see", bool)
+    assert cli.main(["doctor", "--language", "zh"]) == 0
+    printed = capsys.readouterr().out
+    assert "警告" in printed and not re.search("Working|nothing|warning", printed)
 
 
 def test_the_report_prints_as_text(public):

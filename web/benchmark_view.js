@@ -30,7 +30,7 @@ function shapeView({ name, call, results }, place, page) {
   return element(
     "div",
     "ar-call",
-    element("div", "", element("b", "", name), " ", answer(timed)),
+    element("div", "", element("b", "", t("{0}: ", name)), answer(timed)),
     table(HEADER, rows),
     folded(`shape ${place}`, "Details", element("div", "", t(call)), refusals),
   );

@@ -10,8 +10,9 @@ export function inOrderOfNeed(names) {
   return [...new Set([...MOST_NEEDED.filter((name) => names.includes(name)), ...names])];
 }
 
-export function choiceLabel(name) {
+export function choiceLabel(name, isExplained = true) {
   const choice = choiceNamed(name, state.page);
   if (!choice) return name;
-  return `${name}${choice.lacking && ` (${t("not available here")})`}: ${t(choice.about)}`;
+  const marked = choice.lacking ? `${name} (${t("not available here")})` : name;
+  return isExplained ? `${marked}: ${t(choice.about)}` : marked;
 }

@@ -67,7 +67,9 @@ function addPanel(node, leastHeight) {
 
 export function decorate(node) {
   if (node.comfyClass === SELECTOR) {
-    backendWidget(node).options.getOptionLabel = choiceLabel;
+    const widget = backendWidget(node);
+    // The chosen one must leave room for the widget's name, so the panel explains it.
+    widget.options.getOptionLabel = (name) => choiceLabel(name, name !== widget.value);
     addPanel(node, 96);
   } else if ([DIAGNOSTICS, BENCHMARK].includes(node.comfyClass)) {
     addPanel(node, 260);

@@ -24,9 +24,11 @@ function lastRun(node, backend, report) {
 }
 
 export function selectorView(node, backend, report, page) {
-  const lacking = choiceNamed(backend, page)?.lacking;
+  const { lacking, about } = choiceNamed(backend, page) ?? {};
   return [
-    lacking && note("warning", t("This machine cannot run {0}: {1}.", backend, t(lacking))),
-    lastRun(node, backend, report),
+    lacking
+      ? note("warning", t("This machine cannot run {0}: {1}.", backend, t(lacking)))
+      : about && quiet(t(about)),
+    element("div", "ar-last-run", lastRun(node, backend, report)),
   ];
 }

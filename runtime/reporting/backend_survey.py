@@ -13,5 +13,5 @@ from .live_report import Reporter
 
 def main(_job: dict[str, Any]) -> None:
     reporter = Reporter(Hooks(Router(Home(read_only=True))))
-    reporter.self_test_all()
+    reporter.self_test_all(lambda text: answer({"progress": text}))
     answer(reporter.live_part(wait_for_gpu=False))

@@ -13,7 +13,7 @@ from ..hooks.lifecycle import Hooks
 from ..hooks.packs import authors
 from ..hooks.torch import cudnn
 from ..routing.ledger import Row
-from ..system.findings import Finding, progress
+from ..system.findings import Finding
 from ..system.locks import Lock
 from . import backend_states, by_node, gains, lead, run_findings
 from .estimates import Estimates
@@ -49,7 +49,7 @@ class Reporter:
             self._examination = examination
         return examination
 
-    def self_test_all(self, show: Callable[[str], object] = progress.debug) -> dict[str, bool]:
+    def self_test_all(self, show: Callable[[str], object] = bool) -> dict[str, bool]:
         """Whether each backend that this machine has passed."""
         verdicts, device = self._router.safety.verdicts, self._router.hardware.main_device()
         allowed = self._router.allowed_kernels()

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from . import privacy
 
+Say = Callable[[str], str]  # puts a sentence into the reader's language
 BAR_WIDTH = 20
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&$#!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|@")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -54,9 +55,9 @@ class Plain(Markdown):
         return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def _finding(style: Markdown, finding: dict[str, Any]) -> list[str]:
+def _finding(style: Markdown, finding: dict[str, Any], say: Say = str) -> list[str]:
     label = {"error": "Problem", "warning": "Warning", "info": "Note"}[finding["severity"]]
-    parts = [style.text(f"{label}: {finding['summary']} {finding['fix']}")]
+    parts = [style.text(f"{say(label)}: {say(finding['summary'])} {say(finding['fix'])}")]
     return parts + [style.block(finding[key]) for key in ("command", "detail") if finding[key]]
 
 
@@ -189,7 +190,7 @@ def report(content: dict[str, Any], style: Markdown) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def short_report(content: dict[str, Any]) -> str:
+def short_report(content: dict[str, Any], say: Say = str) -> str:
     """For the terminal: the verdict, the machine in a line, and the findings."""
     facts, style = content["environment"], Plain()
     names = {
@@ -199,16 +200,16 @@ def short_report(content: dict[str, Any]) -> str:
         "comfyui": "ComfyUI",
         "driver": "driver",
     }
-    versions = [f"{label} {facts[key]}" for key, label in names.items() if facts[key]]
+    versions = [f"{say(label)} {facts[key]}" for key, label in names.items() if facts[key]]
     working = [row["name"] for row in content["backends"] if row["state"] == "working"]
     head = [
-        f"Attention Router: {content['verdict']['summary']}",
+        f"Attention Router: {say(content['verdict']['summary'])}",
         ", ".join([*map(flat, facts["gpus"]), *versions]),
-        f"Working backends: {flat(working)}",
+        say(f"Working backends: {flat(working)}"),
     ]
     return (
         "\n\n".join(
-            ["\n".join(head), *("\n".join(_finding(style, f)) for f in content["findings"])]
+            ["\n".join(head), *("\n".join(_finding(style, f, say)) for f in content["findings"])]
         )
         + "\n"
     )

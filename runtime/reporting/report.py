@@ -10,7 +10,7 @@ from ..doctor import machine, ptxas
 from ..doctor.examination import Examination, examine
 from ..doctor.machine import numbers
 from ..system import process
-from ..system.findings import SEVERITIES, Finding
+from ..system.findings import SEVERITIES, Finding, progress
 from ..system.home import Home
 from ..system.names import BACKENDS
 from ..system.settings import SettingsFile
@@ -87,6 +87,12 @@ def _without_torch(cause: str, found: list[Finding]) -> dict[str, Any]:
     }
 
 
+def _show_progress(answers: list[dict[str, Any]]) -> None:
+    for answer in answers:
+        if "progress" in answer:
+            progress.debug("%s", answer["progress"])
+
+
 def from_outside() -> dict[str, Any]:
     """The same report with all of torch in child processes, so that it survives a broken one."""
     examination = examine(machine.in_full())
@@ -95,9 +101,9 @@ def from_outside() -> dict[str, Any]:
         return assemble(examination, _without_torch("it needs a working torch 2.4 or later", []))
     with tempfile.TemporaryDirectory(prefix="ar", ignore_cleanup_errors=True) as cache:
         environment = {**ptxas.variables(examination.ptxas), "TRITON_CACHE_DIR": cache}
-        outcome = process.run_job("backends", {}, SURVEY_TIME_LIMIT, environment)
-    if outcome.answers:
-        return assemble(examination, outcome.answers[0])
+        outcome = process.run_job("backends", {}, SURVEY_TIME_LIMIT, environment, _show_progress)
+    if outcome.answers and "backends" in outcome.answers[-1]:
+        return assemble(examination, outcome.answers[-1])
     summary = (
         f"While loading the attention backends, Python {outcome.ending}. ComfyUI may do the same."
     )

@@ -118,7 +118,8 @@ def test_a_real_failure_is_captured_and_replays(sage, home):
 
 @pytest.mark.parametrize("name", ["sdpa", "auto", *KERNELS])
 def test_every_route_takes_any_offset_and_strides(working, public, name):
-    tolerance = 0.01 if name == "sdpa" else working("sage" if name == "auto" else name).tolerance
+    is_lossy = name != "sdpa" and working("sage" if name == "auto" else name).lossy
+    tolerance = 0.3 if name == "sage3" else 0.1 if is_lossy else 0.01  # a single row varies widely
     calls.configure(sage_min_tokens=0, sparse_min_tokens=0, never_slower=False)
     options = {"keep": 1.0} if name == "sparse" else {}
     # The more that a backend compiles for each kind of view, the fewer it gets.

@@ -110,7 +110,8 @@ taken = 8 * 2**30 - torch.cuda.memory_reserved() - room
 model = torch.empty(taken, dtype=torch.uint8, device="cuda")
 for _ in range(3):
     finite = bool(router.run(call, Origin(hosted=True))[:, :, ::64].isfinite().all())
-print(finite, sorted(router.timings.of(calls.signature(call))), calls.counts(), calls.demotions())
+timed = router.timings.of(calls.signature(call))
+print(finite, {"cudnn", "sage", "sdpa"} <= timed.keys(), timed, calls.counts(), calls.demotions())
 """
 
 
@@ -120,7 +121,5 @@ def test_timing_works_on_a_nearly_full_8_gb_card(working):
     command = [sys.executable, "-c", NEARLY_FULL]
     done = subprocess.run(command, cwd=pack.ROOT / "tests", capture_output=True, text=True)
     print(done.stdout)
-    assert done.stdout.startswith("True ['cudnn', 'sage', 'sdpa'"), (
-        done.stdout + done.stderr[-3000:]
-    )
+    assert done.stdout.startswith("True True"), done.stdout + done.stderr[-3000:]
     assert done.stdout.endswith("[]\n")

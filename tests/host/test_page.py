@@ -38,7 +38,7 @@ def on_gpu(site):
 
 
 def panels(page):
-    return page.locator(".ar-result:visible"), page.locator(".ar-status:visible")
+    return page.locator(".ar-result:visible"), page.locator(".ar-last-run:visible")
 
 
 def build(page, title="High noise"):
