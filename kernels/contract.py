@@ -60,9 +60,10 @@ class AsCalled(NamedTuple):
 
 def describe_values(values: Collection[int]) -> str:
     if not isinstance(values, range):
-        return "one of " + ", ".join(map(str, values))
-    bounds = f"from {values[0]} to {values[-1]}"
-    return bounds if values.step == 1 else f"a multiple of {values.step} {bounds}"
+        return f"one of {', '.join(map(str, values))}"
+    if values.step == 1:
+        return f"from {values[0]} to {values[-1]}"
+    return f"a multiple of {values.step} from {values[0]} to {values[-1]}"
 
 
 class Kernel:
@@ -193,8 +194,10 @@ class Kernel:
         elif not support.custom_scale and abs(relative - 1) > 1e-6:
             yield f"scale {signature.scale:g} would be ignored"
         elif self.lossy and relative > LOSSY_SCALE_LIMIT:
-            times = f"{relative:.1f} times the default"
-            yield f"scale {signature.scale:g} is {times} and magnifies rounding"
+            yield (
+                f"scale {signature.scale:g} is {relative:.1f} times the default "
+                "and magnifies rounding"
+            )
 
     def _trait_refusals(self, signature: Signature, traits: Traits) -> Iterator[str]:
         if (signature.side_stream or signature.capturing) and not traits.follows_stream:

@@ -95,8 +95,8 @@ class Signature:
 
     def __str__(self) -> str:
         heads = self.heads if self.heads == self.kv_heads else f"{self.heads}/{self.kv_heads}"
-        mask = f", {self.mask_label} mask" if self.mask_label else ""
-        return (
+        shape = (
             f"{self.batch} x {heads} heads of {self.head_dim}, "
-            f"{self.q_len} x {self.kv_len} tokens, {self.dtype}{mask}"
+            f"{self.q_len} x {self.kv_len} tokens, {self.dtype}"
         )
+        return f"{shape}, {self.mask_label} mask" if self.mask_label else shape

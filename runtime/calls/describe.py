@@ -52,7 +52,8 @@ def _malformations(call: Call) -> Iterator[str]:
         if q.shape[axis] != k.shape[axis] and not (axis == 1 and _is_grouped(call)):
             yield f"{name} differs between query ({q.shape[axis]}) and key ({k.shape[axis]})"
     if not q.dtype == k.dtype == v.dtype:
-        yield "dtypes differ: " + ", ".join(dtype_name(tensor.dtype) for tensor in (q, k, v))
+        dtypes = ", ".join(dtype_name(tensor.dtype) for tensor in (q, k, v))
+        yield f"dtypes differ: {dtypes}"
     if call.mask.tensor is not None:
         yield from _mask_malformations(call.mask.tensor, call)
 

@@ -77,7 +77,7 @@ def _cc_fails(machine: Machine) -> str | None:
         return None
     program = shutil.which(chosen, path=machine.environ.get("PATH", ""))
     if program is None:
-        return f"{chosen}: {'a folder' if os.path.isdir(chosen) else 'no such program'}"
+        return f"{chosen}: a folder" if os.path.isdir(chosen) else f"{chosen}: no such program"
     with tempfile.TemporaryDirectory(prefix="ar", ignore_cleanup_errors=True) as folder:
         source = Path(folder, "probe.c")
         source.write_text("#define JOIN(a, b) a##b\nint JOIN(it_, compiles);\n")
@@ -85,7 +85,8 @@ def _cc_fails(machine: Machine) -> str | None:
         outcome = process.run_tool([program, "-E", source], toolkits.TIME_LIMIT)
     if "it_compiles" in outcome.output or outcome.timed_out:
         return None
-    return f"{program} {outcome.ending}\n{outcome.output[-300:]}".strip()
+    ending = f"{program} {outcome.ending}"
+    return f"{ending}\n{outcome.output[-300:]}".strip()
 
 
 def _unspellable(machine: Machine, folder: str) -> str | None:

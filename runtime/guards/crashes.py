@@ -58,8 +58,8 @@ class Crashes:
         entry = {"backend": kernel.name, "call": str(signature), "reason": reason, "proven": proven}
         self.store.put(self._key(kernel, signature), entry)
 
-    def _ask_for_restart(self, summary: str, afterwards: str, error: BaseException) -> str:
-        summary += ", and cannot recover in this process."
+    def _ask_for_restart(self, crash: str, afterwards: str, error: BaseException) -> str:
+        summary = f"{crash}, and cannot recover in this process."
         fix = f"Restart ComfyUI. {afterwards}".strip()
         self._findings.note(Finding("restart-needed", "error", summary, fix, detail=brief(error)))
         self._changed()
@@ -69,8 +69,8 @@ class Crashes:
         """Returns what to tell the user."""
         self._put(kernel, signature, f"CUDA crashed while it ran ({brief(error)})", proven=True)
         afterwards = f"From then on {kernel.name} does not get calls of this shape."
-        summary = f"CUDA crashed while {kernel.name} ran {signature}"
-        return self._ask_for_restart(summary, afterwards, error)
+        crash = f"CUDA crashed while {kernel.name} ran {signature}"
+        return self._ask_for_restart(crash, afterwards, error)
 
     def suspect(self, earlier: Iterable[tuple[Kernel, Signature]], error: BaseException) -> str:
         """Returns what to tell the user."""

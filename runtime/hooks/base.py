@@ -62,10 +62,10 @@ class Hook:
         )
 
     def report_wrapper(self, pack: str, reaches_router: bool) -> None:
-        effect = (
-            "passes calls on to the router" if reaches_router else "decides what runs its calls"
-        )
-        summary = f"{pack} wraps {self.name}. Its wrapper is left in place, and {effect}."
+        effect = "Its wrapper is left in place, and decides what runs its calls."
+        if reaches_router:
+            effect = "Its wrapper is left in place, and passes calls on to the router."
+        summary = f"{pack} wraps {self.name}. {effect}"
         self.router.findings.note(Finding(f"hook-wrapped:{self.name}:{pack}", "info", summary))
 
 

@@ -41,8 +41,10 @@ def _selection_findings(scope: NodeScope, selection: Selection) -> Iterator[Find
         fix = "Put the selector directly before that node, and run the workflow again."
         yield Finding(f"selector-unclear:{scope.node_id}", "warning", summary, fix)
     for loser, winner in selection.lost.items():
-        summary = f"In {scope.label}, {loser.source} ({loser.backend}) lost to "
-        summary += f"{winner.source} ({winner.backend}), which is nearer."
+        summary = (
+            f"In {scope.label}, {loser.source} ({loser.backend}) lost to "
+            f"{winner.source} ({winner.backend}), which is nearer."
+        )
         yield Finding(f"selector-lost:{loser.source}:{scope.node_id}", "info", summary)
 
 

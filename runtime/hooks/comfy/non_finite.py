@@ -78,12 +78,16 @@ def report(
     )
     if source is None:
         cause, fix = _cause(attention, ledger.current.has_calls_in(node_id))
-        summary = f"{graph.label(node_id)} was the first to make {what} with NaN or infinity, "
-        summary += f"which comes out black or as noise. {cause}"
+        summary = (
+            f"{graph.label(node_id)} was the first to make {what} with NaN or infinity, "
+            f"which comes out black or as noise. {cause}"
+        )
         ledger.note(Finding(f"{PREFIX}{node_id}", "error", summary, fix))
     elif not any(each.id.startswith(PREFIX) for each in ledger.current.findings.listed()):
         earlier = graph.links(node_id)[source][0]
-        summary = f"{graph.label(node_id)} was given NaN or infinity by {graph.label(earlier)}, "
-        summary += "whose making the router did not see in this prompt. It may have been cached."
+        summary = (
+            f"{graph.label(node_id)} was given NaN or infinity by {graph.label(earlier)}, "
+            "whose making the router did not see in this prompt. It may have been cached."
+        )
         fix = "Change the seed, so that the nodes before it run again and the cause shows."
         ledger.note(Finding(f"{PREFIX}{earlier}", "error", summary, fix))

@@ -64,11 +64,13 @@ class Overrides:
             return f"the model's {PREFERENCE}"
         code = getattr(getattr(override, "func", override), "__code__", None)
         pack = authors.pack_holding(getattr(code, "co_filename", None))
-        return f"an {OVERRIDE}" + (f" from {pack}" if pack else "")
+        return f"an {OVERRIDE} from {pack}" if pack else f"an {OVERRIDE}"
 
     def _note(self, label: str, trouble: str) -> None:
-        summary = f"The attention that {label} sets failed, as {trouble}. "
-        summary += "The router ran those calls itself, so the result lacks what that node adds."
+        summary = (
+            f"The attention that {label} sets failed, as {trouble}. "
+            "The router ran those calls itself, so the result lacks what that node adds."
+        )
         fix = "Bypass that node. The router picks a quick kernel without it."
         self._router.ledger.note(Finding(f"override-failed:{label}", "warning", summary, fix))
 

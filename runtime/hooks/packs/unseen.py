@@ -72,11 +72,11 @@ class UnseenFunction:
 
     def _note(self, pack: str) -> None:
         scope, (what, is_lossy, _) = self._router.scope, self._kind
-        who = f"{pack} ran" if pack else "It ran"
         if (name := f"{what}, from {pack}" if pack else what) in scope.unchecked:
             return
         scope.unchecked[name] = None
-        summary = f"The router cannot see some attention of {scope.label}. {who} {what} directly."
+        deed = f"{pack} ran {what} directly." if pack else f"It ran {what} directly."
+        summary = f"The router cannot see some attention of {scope.label}. {deed}"
         fix = "No guard or selector applies there. If results are black, turn that option off."
         severity: Any = "warning" if is_lossy else "info"
         found = Finding(f"unseen:{scope.node_id}:{name}", severity, summary, fix * is_lossy)
