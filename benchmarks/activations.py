@@ -62,7 +62,8 @@ def _under_budgets(
     """Through the router, beside the error that all the rows really have."""
     rows = []
     for budget in budgets:
-        router, errors = api.start_over(router_for("as Windows, no Sage")).router, []
+        router = api.start_over(router_for("as Windows, no Sage")).router
+        errors: list[float] = []
         router.begin_prompt(str(budget))
 
         def attend(q: Tensor, k: Tensor, v: Tensor, errors: list[float] = errors) -> Tensor:

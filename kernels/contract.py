@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from .call import Runner
 from .signature import Device, Signature
 
+Quality = Literal["exact", "quantised", "sparse"]
 HALF = ("float16", "bfloat16")
 GRID_LIMIT = 65535  # CUDA's bound on grid axes y and z
 EXACT_TOLERANCE = 0.01  # bf16 rounding alone gives 0.002
@@ -71,7 +72,7 @@ class Kernel:
     about = ""  # for users who do not know the name
     packages: tuple[str, ...] = ()  # import names; any one of them provides the kernel
     support = Support()
-    quality: Literal["exact", "quantised", "sparse"] = "exact"
+    quality: Quality = "exact"
     bits = 16  # of its narrowest operands; in a tie on time, more bits win
     tolerance = EXACT_TOLERANCE  # relative error against exact attention
     safer: str | None = None  # the backend to try once this one is demoted

@@ -17,7 +17,7 @@ def test_they_fit_each_gpus_shared_memory_and_compile_once_for_all_lengths(arch)
     done = subprocess.run(
         [sys.executable, "-m", "support.compile_kernels", str(arch)],
         cwd=pack.ROOT / "tests",
-        env={**os.environ, "TRITON_INTERPRET": "0"},
+        env={**os.environ, "TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"},
         capture_output=True,
         text=True,
     )

@@ -11,7 +11,7 @@ from packaging.version import Version
 
 from .. import installed
 from ..call import Runner
-from ..contract import EIGHT_BIT_TOLERANCE, Kernel, Support
+from ..contract import EIGHT_BIT_TOLERANCE, Kernel, Quality, Support
 from ..signature import Device, Signature
 
 OLDEST_TRITON = (3, 3)
@@ -38,7 +38,7 @@ class Int8PvFp16(Kernel):
         gqa=True,
         custom_scale=True,
     )
-    quality = "quantised"
+    quality: Quality = "quantised"
     bits = 8
     tolerance = EIGHT_BIT_TOLERANCE
     compiles = True

@@ -58,7 +58,7 @@ class Plain(Markdown):
 def _finding(style: Markdown, finding: dict[str, Any], say: Say = str) -> list[str]:
     label = {"error": "Problem", "warning": "Warning", "info": "Note"}[finding["severity"]]
     parts = [style.text(f"{say(label)}: {say(finding['summary'])} {say(finding['fix'])}")]
-    return parts + [style.block(finding[key]) for key in ("command", "detail") if finding[key]]
+    return parts + [style.block(x) for x in (finding["command"], say(finding["detail"])) if x]
 
 
 def shape_text(call: dict[str, Any]) -> str:
