@@ -7,6 +7,7 @@ import struct
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from attention_router.kernels import installed
@@ -21,6 +22,7 @@ from attention_router.runtime.doctor import (
     triton_cache,
     triton_needs,
 )
+from attention_router.runtime.doctor import machine as machine_module
 from attention_router.runtime.doctor.imports import Package
 from attention_router.runtime.doctor.launchers import Launch
 from attention_router.runtime.doctor.triton_stages import Progress
@@ -401,3 +403,11 @@ def test_the_real_triton_with_a_cc_that_is_no_compiler(site):
 )
 def test_searching_the_troubleshooting_page_finds_a_common_error(text):
     assert text in (pack.ROOT / "docs/troubleshooting.md").read_text("utf-8")
+
+
+def test_looking_for_pip_asks_no_finder_that_would_act_on_it(monkeypatch):
+    asked = []
+    spy = SimpleNamespace(find_spec=lambda name, *_: asked.append(name))
+    monkeypatch.setattr(sys, "meta_path", [spy, *sys.meta_path])
+    monkeypatch.delitem(sys.modules, "pip", raising=False)
+    assert machine_module.at_a_glance().has_pip and "pip" not in asked

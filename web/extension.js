@@ -1,5 +1,4 @@
 // Registers the node panels, the sidebar tab and the settings with ComfyUI.
-import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { inOrderOfNeed } from "./choices.js";
 import { element } from "./elements.js";

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import importlib.machinery
 import importlib.metadata
-import importlib.util
 import os
 import re
 import site
@@ -149,7 +149,8 @@ def _this(
         paths.comfyui_root(),
         _is_portable(),
         sysconfig.get_paths()["platlib"],
-        importlib.util.find_spec("pip") is not None,
+        # setuptools' own finder, if asked for pip, drops the distutils that torch.compile needs.
+        importlib.machinery.PathFinder.find_spec("pip") is not None,
     )
 
 

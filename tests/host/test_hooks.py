@@ -50,6 +50,7 @@ def test_route_node_and_command_give_the_same_report(comfy):
     ui = comfy.run(graphs.wan(out=graphs.diagnostics("sampler")))["out"]
     routed, shown = comfy.report(), ui["attention_router"][0]["content"]
     printed = json.loads(pack.command("doctor", "--json").stdout)
+    assert 0 < shown["times"].pop("run") <= routed["times"].pop("run")
     assert shown == routed and "| KSampler sampler |" in ui["text"][0]
     assert printed.keys() == routed.keys() and printed["backends"] == routed["backends"]
     assert printed["environment"] == {**routed["environment"], "comfyui": None}
