@@ -75,10 +75,11 @@ class Planner:
         return Plan(route, metered, count, self.signature, inquiry.retry_at)
 
     def metered(self, run: Runner, row: Count, counted: Count) -> Runner:
-        flops = self.signature.flops
-        if row.meter is None or flops < never_slower.SMALLEST_TIMED_FLOPS:
-            return run
-        return run if self.signature.irregular else row.meter.around(run, counted, flops)
+        signature = self.signature
+        is_large = signature.flops >= never_slower.SMALLEST_TIMED_FLOPS
+        if row.meter and is_large and signature.device.is_nvidia and not signature.irregular:
+            return row.meter.around(run, counted, signature.flops)
+        return run
 
     def run_counted(self, plan: Plan, call: Call, calls: int = 1) -> Tensor:
         """For a plan inside another, where the host's own function is out of reach."""
