@@ -7,6 +7,7 @@ import { followServer, update } from "./service.js";
 import { SETTINGS, followSettings, offerBackends } from "./settings.js";
 import { addSidebarTab } from "./sidebar.js";
 import { toastWhatIsNew } from "./toasts.js";
+import { followWaits } from "./waits.js";
 import { followPrompts } from "./workflows.js";
 
 const LOOK_EVERY_MS = 200;
@@ -26,6 +27,7 @@ app.registerExtension({
     const href = new URL("style.css", import.meta.url);
     document.head.append(Object.assign(element("link"), { rel: "stylesheet", href }));
     followPrompts();
+    followWaits();
     toastWhatIsNew();
     followSettings();
     addSidebarTab();

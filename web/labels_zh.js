@@ -25,6 +25,9 @@ export const LABELS = {
   "The backends are timed, and a quicker one was found.": "测速完成，找到了更快的后端。",
   "The backends are timed. None would save a tenth of this run.":
     "测速完成。没有哪个后端能节省本次运行十分之一的时间。",
+  "Self-testing {0} (once for this install)": "正在自检 {0}（本次安装只需一次）",
+  "Compiling {0} (once for this install)": "正在编译 {0}（本次安装只需一次）",
+  "Timing {0} ({1} of {2}), once for this GPU": "正在为 {0} 测速（{1}/{2}），这块显卡只需一次",
   Details: "详情",
   "What ran": "实际运行",
   "Shapes and reasons": "形状与原因",

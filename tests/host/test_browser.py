@@ -42,7 +42,9 @@ def test_a_selector_that_lost_says_so_on_its_node(page):
     expect(status).not_to_contain_text("did the work")
 
 
-@pytest.mark.parametrize("page", [browser.NODES_2], ids=["nodes2"], indirect=True)
+@pytest.mark.parametrize(
+    "page", [{**browser.NODES_2, "Comfy.Locale": "zh"}], ids=["nodes2-zh"], indirect=True
+)
 def test_a_wait_is_explained_on_the_node_and_cancel_ends_it(page, site):
     def in_server(code):
         site.run_code(f"from support import described, faulty, pack\n{code}")
@@ -53,11 +55,13 @@ def test_a_wait_is_explained_on_the_node_and_cancel_ends_it(page, site):
     try:
         browser.build(page, NODES, LINKS)
         queue(page)
-        expect(page.get_by_text("Self-testing sage (once for this install)")).to_be_visible()
+        waiting = page.get_by_text("正在自检 sage（本次安装只需一次）")
+        expect(waiting).to_be_visible()
         (running,) = site.get("/queue")["queue_running"]
-        page.get_by_role("button", name="Cancel current run").click()
+        browser.command(page, "Comfy.Interrupt")
         site.wait(running[1])
         assert site.events["execution_interrupted"]["node_type"] == "KSampler"
+        expect(waiting).to_have_count(0)
     finally:
         in_server("described.api.start_over(described.Router())")
 

@@ -14,6 +14,9 @@ pytestmark = pytest.mark.skipif(not browser.chromium(), reason=skips.NO_BROWSER)
 expect.set_options(timeout=30_000)
 
 MARKUP = "<img src=x> <b>{0}</b>"
+WAIT_SHOWN = "app.graph.nodes.flatMap((n) => n.widgets ?? []).find((w) => w.name[0] == '$')?.value"
+NOTE_FIRST_WAIT = f"""app.api.addEventListener(
+    "progress_text", () => queueMicrotask(() => (window.told ||= {WAIT_SHOWN})))"""
 ANSWER = "Attention took about 16 s of this 24 s run. Stock ComfyUI would have taken about 28 s"
 START = """
 import pytest
@@ -61,8 +64,11 @@ def test_from_the_answer_to_a_quicker_run_in_two_clicks(page, site, on_gpu):
     browser.build(page, plain | {"out": ["TestInspect", [700, 0]]}, links)
     page.evaluate("(title) => { app.graph.nodes[3].title = title }", MARKUP)
     sidebar = open_sidebar(page)
+    page.evaluate(NOTE_FIRST_WAIT)
     queue(page)
     expect(sidebar.locator(".ar-lead")).to_contain_text(ANSWER)
+    assert page.evaluate("window.told").startswith("Timing sdpa (1 of ")
+    assert page.evaluate(WAIT_SHOWN) is None
     expect(sidebar.locator(".ar-names")).to_contain_text("sage: SageAttention, a quick 8-bit")
     expect(sidebar.get_by_text("32 queries, 32 keys")).to_be_hidden()
     sidebar.get_by_text("Shapes and reasons").click()
@@ -265,8 +271,10 @@ def test_in_chinese_no_english_sentence_is_left_but_in_the_bug_report(page, on_g
     on_gpu("broken=True", "clocked.without_sage_or_triton()")
     build(page, "采样")
     sidebar = open_sidebar(page)
+    page.evaluate(NOTE_FIRST_WAIT)
     queue(page)
     expect(sidebar.locator(".ar-lead")).to_contain_text("16")
+    assert page.evaluate("window.told").startswith("正在为 sdpa 测速")
     sidebar.evaluate("(all) => all.querySelectorAll('details').forEach((x) => { x.open = true })")
     text = "\n".join(page.locator(".ar-panel:visible").all_inner_texts())
     assert re.findall(r"(?:\b[a-z']+[,.]? ){3}[a-z]+", text) == []
