@@ -29,6 +29,7 @@ def comfy(checkout, tmp_path_factory):
 def described(newest, tmp_path_factory):
     """For tests that give its router a described GPU."""
     with servers.Server(newest, tmp_path_factory.mktemp("described")) as running:
+        running.remember_probes()
         yield running
 
 

@@ -133,6 +133,9 @@ class Server:
     def run_code(self, code):
         self.run({"code": graphs.script(code), "out": graphs.inspect("code")})
 
+    def remember_probes(self):
+        self.run_code("from support import probes; probes.remember()")
+
     def run(self, graph):
         """Takes {id: (class, inputs)} and returns each output node's `ui`."""
         return self.wait(self.queue(graph))
