@@ -58,7 +58,7 @@ def test_a_wait_is_explained_on_the_node_and_cancel_ends_it(page, site):
         waiting = page.get_by_text("正在自检 sage（本次安装只需一次）")
         expect(waiting).to_be_visible()
         (running,) = site.get("/queue")["queue_running"]
-        browser.command(page, "Comfy.Interrupt")
+        page.get_by_role("button", name="取消当前任务").click()
         site.wait(running[1])
         assert site.events["execution_interrupted"]["node_type"] == "KSampler"
         expect(waiting).to_have_count(0)
