@@ -20,23 +20,20 @@ from support import calls, described
 
 pytest_plugins = ["support.skips"]
 SERVER_FIXTURES = ("comfy", "site", "described", "beside", "prefix")
-LONGEST_FILES = ("test_compiling", "test_packaging", "test_released")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Tests that share a ComfyUI or Wine server go to one process, so that it starts only once.
 
-    Long tests go first, so that no process is left to finish alone.
+    Slow tests go first, so that no process is left to finish alone.
     """
     for item in items:
         if server := next((name for name in SERVER_FIXTURES if name in item.fixturenames), None):
             checkout = getattr(item, "callspec", None) and item.callspec.params.get("checkout")
             group = f"{item.path.parent.name}-{server}-{checkout.name if checkout else ''}"
             item.add_marker(pytest.mark.xdist_group(group))
-    items.sort(
-        key=lambda item: item.path.parent.name != "tests" or item.path.stem not in LONGEST_FILES
-    )
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))
 
 
 @pytest.fixture(autouse=True)

@@ -11,6 +11,7 @@ from support import pack
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", SHARED_KIB)
 def test_they_fit_each_gpus_shared_memory_and_compile_once_for_all_lengths(arch):
     pytest.importorskip("triton", minversion="3.3" if arch >= 90 else None)  # as the backends ask

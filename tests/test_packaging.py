@@ -28,6 +28,7 @@ def run(*command, **options):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_it_installs_and_works_outside_a_checkout(tmp_path, way):
     source, site = pack.copy_to(tmp_path / "source"), tmp_path / "site"

@@ -37,6 +37,7 @@ def described(newest, tmp_path_factory):
 def site(newest, tmp_path_factory):
     """With the real frontend."""
     with servers.Server(newest, tmp_path_factory.mktemp("site"), frontend=True) as running:
+        running.remember_probes()
         yield running
 
 

@@ -15,7 +15,7 @@ described.start([faulty.{}()]).settings_file.save({{"never_slower": False, "guar
 
 
 def enlist(comfy, kernel):
-    comfy.run({"code": script(ENLIST.format(kernel)), "out": graphs.inspect("code")})
+    comfy.run_code(ENLIST.format(kernel))
 
 
 def sample(comfy, backend, seed, steps=2, model=None, **options):
@@ -92,7 +92,7 @@ result = [torch.equal(out, exact) for out in outputs]
 def test_a_wait_for_a_self_test_is_shown_on_the_node_and_can_be_cancelled(described):
     enlist(described, "Hangs")
     limit = 'from support import pack; pack.module("runtime.guards.verdicts").TIME_LIMIT = 8'
-    described.run({"code": script(limit), "out": graphs.inspect("code")})
+    described.run_code(limit)
     graph = graphs.wan(pick=select(link("model"), "sage"), sampler=sampler("pick"))
 
     async def queue_and_listen():

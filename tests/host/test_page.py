@@ -34,7 +34,6 @@ BOTH_LOOKS = pytest.mark.parametrize(
 @pytest.fixture
 def on_gpu(site):
     def on_gpu(arguments="", then=""):
-        site.remember_probes()
         site.run_code(f"{START}clocked.start(clocked.patches, {arguments})\n{then}")
 
     yield on_gpu

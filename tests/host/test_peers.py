@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 from support import browser, graphs, libraries, peers, skips
-from support.graphs import link, sampler, script, select
+from support.graphs import link, sampler, select
 from support.peers import KJ, QWEN, SEEDVR2, WAN, ran
 
 START = "from support import libraries; libraries.start()"
@@ -24,7 +24,7 @@ def beside(newest, tmp_path_factory):
 
 def run(comfy, graph, fault=None):
     code = FAIL.format([fault] if fault else [])
-    comfy.run({"code": script(code), "out": graphs.inspect("code")})
+    comfy.run_code(code)
     seen = comfy.run(graph)["out"]["seen"][0]
     assert seen.get("finite", True)
     return seen
@@ -100,7 +100,7 @@ def test_kjnodes_sage_patch_is_guarded_and_the_selector_says_that_it_lost(beside
 @pytest.mark.skipif(not browser.chromium(), reason=skips.NO_BROWSER)
 def test_the_seedvr2_and_qwen3_vl_examples_run_from_the_page(beside):
     shutil.copy(beside.checkout / "input/example.png", beside.base / "input")
-    beside.run({"code": script(FAIL.format([])), "out": graphs.inspect("code")})
+    beside.run_code(FAIL.format([]))
     smaller = {"device": "cpu", "resolution": 64, "max_length": 4}
     with browser.opened(beside) as page:
         for name, node in (

@@ -26,7 +26,7 @@ kernels = [{kernels}]
 described.trust(described.start(kernels), kernels)
 calls.configure(**{ {"never_slower": False, "guards": True, **settings} })
 """
-    comfy.run({"code": script(code), "out": graphs.inspect("code")})
+    comfy.run_code(code)
 
 
 def only(comfy, prefix):

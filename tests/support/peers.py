@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from . import graphs, server, skips
-from .graphs import link, script
+from .graphs import link
 
 KJ, SEEDVR2 = "ComfyUI-KJNodes", "ComfyUI-SeedVR2_VideoUpscaler"
 WAN, QWEN = "ComfyUI-WanVideoWrapper", "ComfyUI-QwenVL"
@@ -75,7 +75,7 @@ def serve(checkout, folder, **options):
 
 def prepare(comfy, code=""):
     code = f"from support import peers; peers.write_models()\n{code}"
-    comfy.run({"code": script(code), "out": graphs.inspect("code")})
+    comfy.run_code(code)
 
 
 def _loaded(ending):
