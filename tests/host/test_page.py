@@ -125,9 +125,10 @@ def test_a_demotion_a_failed_self_test_the_script_and_a_second_tab(page, site, o
     page.wait_for_function("app.extensionManager.setting.get('AttentionRouter.guards') === false")
     other.close()
 
+    progress = browser.record(page, ".ar-sidebar .ar-busy")
     sidebar.get_by_role("button", name="Run the self-test again").click()
-    expect(sidebar.locator(".ar-busy")).to_have_text("Self-testing sage (1 of 2)")
     expect(sidebar).to_contain_text("These did not pass: xformers.", timeout=120_000)
+    assert progress()[:2] == ["Starting", "Self-testing sage (1 of 2)"]
 
 
 @BOTH_LOOKS
@@ -140,7 +141,7 @@ def test_panels_follow_an_undo_other_workflows_and_subgraphs(page, on_gpu):
     expect(status).to_have_text("In the last run, sage did the work.")
     assert page.evaluate("app.graph.serialize().nodes[5].widgets_values ?? []") == []
 
-    page.reload()
+    browser.reload(page)
     expect(result).to_contain_text(ANSWER)
     expect(status).to_have_text("In the last run, sage did the work.")
     page.evaluate("Object.assign(app.canvas.ds, { offset: [100, 130], scale: 1 })")

@@ -1,5 +1,4 @@
 import json
-import time
 
 import pytest
 from support import graphs, pack
@@ -44,6 +43,12 @@ def test_node_and_command_benchmark_the_shapes_that_ran(comfy):
     expected = [f"1 x 2 heads of 128, 32 x {keys} tokens, bfloat16" for keys in (32, 16)]
     assert [shape["call"] for shape in shapes] == expected
     assert all(0 < shape["results"][0]["error"] < 0.01 for shape in shapes)
-    time.sleep(1.5)  # the shapes are saved a second after a node ends
+
+    def saved():  # a second after a node ends
+        file = comfy.home / "last-run.json"
+        entries = json.loads(file.read_text())["entries"] if file.exists() else {}
+        return [(shape["q_len"], shape["kv_len"]) for shape in entries.get("shapes", ())]
+
+    comfy.wait_until(lambda: saved() == [(32, 32), (32, 16)])
     printed = pack.command("bench", "--json", env={"ATTENTION_ROUTER_HOME": str(comfy.home)})
     assert [shape["call"] for shape in json.loads(printed.stdout)["shapes"]] == expected

@@ -53,6 +53,11 @@ BUILD = """([nodes, links]) => {
     app.canvas.ds.scale = 1;
     app.canvas.setDirty(true, true);
 }"""
+RECORD = """(selector) => {
+    const texts = (window.recorded ??= {})[selector] = new Set();
+    const look = () => document.querySelectorAll(selector).forEach((e) => texts.add(e.textContent));
+    new MutationObserver(look).observe(document.body, { subtree: true, childList: true });
+}"""
 
 
 def chromium():
@@ -79,6 +84,21 @@ def wait_until_ready(page):
 def clear(page):
     page.evaluate("app.extensionManager.command.execute('Comfy.NewBlankWorkflow')")
     page.wait_for_function("app.graph.nodes.length === 0")
+
+
+def reload(page):
+    """Once the frontend has stored its draft, which it does half a second after a change."""
+    page.wait_for_function("""() => {
+        const types = app.graph.nodes.map((node) => node.type);
+        return Object.values(localStorage).some((text) => types.every((t) => text.includes(t)));
+    }""")
+    page.reload()
+
+
+def record(page, selector):
+    """For text that is soon replaced. Gives a function that lists all that has been there."""
+    page.evaluate(RECORD, selector)
+    return lambda: page.evaluate("(selector) => [...window.recorded[selector]]", selector)
 
 
 def build(page, nodes, links=()):

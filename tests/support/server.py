@@ -119,12 +119,15 @@ class Server:
         assert status == 200 and not answer["node_errors"], answer
         return answer["prompt_id"]
 
-    def wait(self, prompt_id):
+    def wait_until(self, look):
         deadline = time.monotonic() + PROMPT_SECONDS
-        while not (history := self.get(f"/history/{prompt_id}")):
+        while not (found := look()):
             assert time.monotonic() < deadline, self.log()[-4000:]
             time.sleep(0.05)
-        entry = history[prompt_id]
+        return found
+
+    def wait(self, prompt_id):
+        entry = self.wait_until(lambda: self.get(f"/history/{prompt_id}"))[prompt_id]
         self.events = dict(entry["status"]["messages"])
         if failure := self.events.get("execution_error"):
             raise PromptFailed(failure["exception_message"] + "".join(failure["traceback"][-6:]))
