@@ -71,6 +71,19 @@ def test_no_entry_is_dead_or_there_twice_and_no_exemption_is_dead():
         assert any(sentences.covers(exemption, place) for place in places), exemption
 
 
+def test_the_page_knows_each_wait_that_the_server_shows_on_a_node():
+    source = (pack.ROOT / "web" / "waits.js").read_text(encoding="utf-8")
+    patterns = re.findall(r"/(\^.*\$)/", source)
+    showing = ("runtime/guards/", "runtime/routing/")
+    waits = [
+        template.format(*"1234")
+        for template, place in sentences.in_source().items()
+        if place.startswith(showing) and "once for this" in template
+    ]
+    matched = [pattern for wait in waits for pattern in patterns if re.match(pattern, wait)]
+    assert sorted(matched) == sorted(patterns) and len(waits) == len(patterns) > 0
+
+
 def test_every_entry_is_reached_with_all_its_values_and_has_chinese_punctuation():
     samples = {
         "word": ("w{}", "w{}"),

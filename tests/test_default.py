@@ -1,6 +1,7 @@
 """`auto` with no setting changed, on described GeForce machines with injected timings."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,11 +9,11 @@ from attention_router.kernels.call import Call
 from attention_router.kernels.contract import Support, Traits
 from attention_router.runtime.calls.samples import Shape
 from attention_router.runtime.calls.scope import DIRECT, NESTED, Choice, Origin
-from attention_router.runtime.guards import compile_ahead
+from attention_router.runtime.guards import compile_ahead, self_test
 from attention_router.runtime.routing import ahead, never_slower, unmasking
 from attention_router.runtime.routing import router as router_module
 from attention_router.runtime.system import host as host_module
-from support import calls, described, faulty
+from support import calls, described, faulty, pack
 from support.geforce import (
     FLUX,
     PADDED,
@@ -287,6 +288,52 @@ def test_compiling_ahead_runs_the_kernels_that_compile_and_survives_their_errors
     kernels[0].compiles = kernels[1].compiles = True
     list(compile_ahead.steps([(kernel, Traits()) for kernel in kernels], torch.device("cpu")))
     assert [kernel.calls for kernel in kernels] == [1, 1, 0]
+
+
+@pytest.fixture
+def rehearsing(monkeypatch):
+    """A backend that notes its calls, but for their lengths, which need no new compile."""
+    triton = pytest.importorskip("triton", minversion="3.5")
+    launch, seen = pack.module("kernels.tiled.launch"), {True: [], False: []}
+
+    class Noting(faulty.Lossy):
+        compiles = rehearses = True
+        support = Support(causal=True, gqa=True, custom_scale=True, varlen_up_to=128)
+
+        def prepare(self, signature):
+            seen[launch._is_rehearsal.get()].append(replace(signature, kv_len=0))
+            return self.run
+
+    monkeypatch.setattr(pack.module("kernels.tiled"), "start_triton", bool)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    return SimpleNamespace(triton=triton, kernel=Noting(), rehearsed=seen[True], ran=seen[False])
+
+
+def test_all_that_a_self_test_runs_is_rehearsed_first(rehearsing):
+    self_test.rehearse(rehearsing.kernel, torch.device("cpu"), threads=2)
+    self_test.examine(rehearsing.kernel, torch.device("cpu"))
+    assert len(rehearsing.rehearsed) > 3 and set(rehearsing.rehearsed) == set(rehearsing.ran)
+
+
+@pytest.mark.parametrize("may_rehearse", [True, False])
+def test_compiling_ahead_rehearses_where_it_may(rehearsing, monkeypatch, may_rehearse):
+    monkeypatch.setattr(compile_ahead, "SHAPES", [Shape("", 1, 1, 1, 8, 8, 64)])
+    list(compile_ahead.steps([(rehearsing.kernel, Traits())], torch.device("cpu"), may_rehearse))
+    assert len(rehearsing.ran) == 1 and rehearsing.rehearsed == rehearsing.ran * may_rehearse
+
+
+@pytest.mark.parametrize(("cores", "threads"), [(1, 0), (2, 0), (4, 3), (32, 6)])
+def test_a_rehearsal_leaves_comfyui_a_core(rehearsing, monkeypatch, cores, threads):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: cores)
+    assert compile_ahead.spare_threads() == threads
+
+
+def test_there_is_no_rehearsal_with_an_older_or_a_broken_triton(rehearsing, monkeypatch):
+    with monkeypatch.context() as older:
+        older.delattr(rehearsing.triton, "AsyncCompileMode")
+        assert compile_ahead.spare_threads() == 0
+    monkeypatch.setattr(pack.module("kernels.tiled"), "start_triton", lambda: 1 / 0)
+    assert compile_ahead.spare_threads() == 0
 
 
 def test_a_wait_for_the_compiler_is_explained_only_once_it_is_noticeable(enlist, monkeypatch):

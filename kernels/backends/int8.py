@@ -42,6 +42,7 @@ class Int8PvFp16(Kernel):
     bits = 8
     tolerance = EIGHT_BIT_TOLERANCE
     compiles = True
+    rehearses = True
     run_on = "H100"
 
     def load(self) -> str:

@@ -33,6 +33,7 @@ class Triton(Kernel):
         custom_scale=True,
     )
     compiles = True
+    rehearses = True
     run_on = "H100"
 
     def load(self) -> str:

@@ -7,13 +7,13 @@ from ..call import Call
 from ..layout import empty_output
 from ..segments import Segments
 from .exact import bind_exact
-from .launch import Launch, start_triton
+from .launch import Launch, rehearsal, remember, start_triton
 from .operands import prepare
 from .tiles import chip_of
 from .varlen import bind_varlen, readable_offsets
 from .wide import bind_wide
 
-__all__ = ["attend", "repair", "start_triton"]
+__all__ = ["attend", "rehearsal", "repair", "start_triton"]
 WIDEST_ONE_PASS_HEAD = 256
 MOST_BOUND = 256
 
@@ -58,9 +58,7 @@ def _run(call: Call, out: Tensor, fault_flags: Tensor | None) -> None:
         a.data_ptr() == b.data_ptr()
         for a, b in zip(operands.tensors, (q, k, v, out, bias), strict=True)
     ):
-        if len(_bound) >= MOST_BOUND:
-            _bound.clear()
-        _bound[key] = launch
+        remember(_bound, key, launch, MOST_BOUND)
     return launch(*operands.tensors[:4], *offsets or (operands.tensors[4], fault_flags))
 
 

@@ -2,9 +2,12 @@
 
 import importlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import triton
@@ -12,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 Launch = Callable[..., None]  # takes the kernel's tensors
+Bound = TypeVar("Bound")
 
 
 class Tiles(NamedTuple):
@@ -35,6 +39,30 @@ def ceil_div(size: int, block: int) -> int:
 
 
 _compiled: dict[tuple[object, ...], Any] = {}
+_is_rehearsal = ContextVar("is_rehearsal", default=False)
+
+
+@contextmanager
+def rehearsal(threads: int) -> Iterator[None]:
+    """Calls made in here launch nothing, and their kernels compile side by side.
+
+    It needs Triton 3.5, whose caches are unfit for use after an error in here.
+    """
+    token = _is_rehearsal.set(True)
+    try:
+        with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool):
+            yield
+    finally:
+        _is_rehearsal.reset(token)
+
+
+def remember(known: dict[Any, Bound], key: object, bound: Bound, most: int) -> Bound:
+    """Keeps launches for later calls of the same shapes, but not a rehearsal's empty ones."""
+    if not _is_rehearsal.get():
+        if len(known) >= most:
+            known.clear()
+        known[key] = bound
+    return bound
 
 
 def bind(
@@ -54,7 +82,11 @@ def bind(
     if key not in _compiled:
         options = {"grid": grid, "num_warps": tiles.warps, "num_stages": tiles.stages}
         options |= {"maxnreg": tiles.registers} if tiles.registers else {}
-        _compiled[key] = kernel.warmup(*dtypes, *numbers, *constants, **options)
+        compiled = kernel.warmup(*dtypes, *numbers, *constants, **options)
+        if not _is_rehearsal.get():
+            _compiled[key] = compiled
+    if _is_rehearsal.get():
+        return lambda *tensors: None
     return _launcher(_compiled[key], grid, device, len(like), numbers, constants)
 
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
+from importlib import import_module
 
 import torch
 
 from ...kernels.backends.triton_exact import tiled
+from ...kernels.call import Call
 from ...kernels.contract import Kernel, Traits
 from ..calls.hardware import Hardware
 from ..calls.samples import Shape, random_call
@@ -24,19 +26,42 @@ SHAPES = (
     *(Shape("", 1, 2, 2, 1024, 1024, width, "bfloat16") for width in (64, 96)),
     Shape("", 1, 2, 2, 1024, 1024, 40),
 )
+MOST_THREADS = 6
+
+_signature_of = Hardware().signature_of
 
 
-def steps(working: list[tuple[Kernel, Traits]], device: torch.device) -> Iterator[None]:
+def spare_threads() -> int:
+    """For a rehearsal, leaving a core to ComfyUI. Zero where one cannot work or would not pay."""
+    try:
+        tiled().start_triton()
+    except Exception:  # the self-test will meet it again, and report it
+        return 0
+    threads = min(MOST_THREADS, torch.get_num_threads() - 1)
+    return threads if threads > 1 and hasattr(import_module("triton"), "AsyncCompileMode") else 0
+
+
+def _compile(kernel: Kernel, traits: Traits, call: Call) -> None:
+    with suppress(Exception):  # the guard will meet it again, and report it
+        if not kernel.refusals(signature := _signature_of(call)):
+            if kernel.compiles:
+                kernel.prepare(signature)(call.with_copied_inputs())
+            if traits.repairable:
+                tiled().repair(call.q.clone(), call, call.q.new_zeros(4, dtype=torch.int32))
+
+
+def steps(
+    working: list[tuple[Kernel, Traits]], device: torch.device, may_rehearse: bool = False
+) -> Iterator[None]:
     """Yields after each, so that the parent can see progress."""
-    signature_of, flags = Hardware().signature_of, torch.zeros(4, dtype=torch.int32, device=device)
+    own = [(kernel, traits) for kernel, traits in working if kernel.rehearses]
+    threads = spare_threads() if own and may_rehearse else 0
     for shape in SHAPES:
         call = random_call(shape, device)
-        signature = signature_of(call)
+        if threads:
+            with tiled().rehearsal(threads):
+                for kernel, traits in own:
+                    _compile(kernel, traits, call)
         for kernel, traits in working:
-            with suppress(Exception):  # the guard will meet it again, and report it
-                if not kernel.refusals(signature):
-                    if kernel.compiles:
-                        kernel.prepare(signature)(call.with_copied_inputs())
-                    if traits.repairable:
-                        tiled().repair(call.q.clone(), call, flags)
+            _compile(kernel, traits, call)
             yield

@@ -59,16 +59,26 @@ def _sample(kernel: Kernel, shape: Shape, device: torch.device, seed: int) -> Ca
     return with_long_tail(call) if shape.name == LONG_TAIL.name else call
 
 
-def _errors(kernel: Kernel, device: torch.device) -> Iterator[float]:
+def _samples(kernel: Kernel, device: torch.device) -> Iterator[tuple[str, Call]]:
     for seed, shape in enumerate((BASIC, *OTHERS, *[LONG_TAIL] * kernel.lossy)):
         call = _sample(kernel, shape, device, seed)
         if not kernel.refusals(_signature_of(call)):
-            error = _error(kernel, call)
-            if not error <= kernel.tolerance:
-                raise WrongResult(
-                    f"its error is {error:.2g} on {shape.name}, over {kernel.tolerance}"
-                )
-            yield error
+            yield shape.name, call
+
+
+def _segmented_samples(kernel: Kernel, device: torch.device) -> list[Call]:
+    """One, or none if it takes no segments."""
+    shapes = replace(BASIC, dtype="bfloat16"), BASIC
+    calls = (random_varlen(shape, SEGMENTS, device) for shape in shapes)
+    return [call for call in calls if not kernel.refusals(_signature_of(call))][:1]
+
+
+def _errors(kernel: Kernel, device: torch.device) -> Iterator[float]:
+    for name, call in _samples(kernel, device):
+        error = _error(kernel, call)
+        if not error <= kernel.tolerance:
+            raise WrongResult(f"its error is {error:.2g} on {name}, over {kernel.tolerance}")
+        yield error
 
 
 def _keeps_inputs(kernel: Kernel, call: Call) -> bool:
@@ -110,17 +120,22 @@ def _repairable(call: Call) -> bool:
 
 def _takes_segments(kernel: Kernel, device: torch.device) -> bool:
     """It is another kernel in the library, so its failure leaves the rest in use."""
-    call = random_varlen(replace(BASIC, dtype="bfloat16"), SEGMENTS, device)
-    if kernel.refusals(_signature_of(call)):
-        call = random_varlen(BASIC, SEGMENTS, device)
+    calls = _segmented_samples(kernel, device)
     try:
-        return (
-            bool(kernel.refusals(_signature_of(call))) or _error(kernel, call) <= kernel.tolerance
-        )
+        return all(_error(kernel, call) <= kernel.tolerance for call in calls)
     except Exception as error:
         if is_out_of_memory(error) or is_sticky(error):
             raise
         return False
+
+
+def rehearse(kernel: Kernel, device: torch.device, threads: int) -> None:
+    """Compiles the backend for the test, which would otherwise do that one call at a time."""
+    with tiled().rehearsal(threads):
+        for _, call in _samples(kernel, device):
+            _run(kernel, call)
+        for call in _segmented_samples(kernel, device):
+            _run(kernel, call)
 
 
 def examine(kernel: Kernel, device: torch.device) -> tuple[str, Traits]:
@@ -176,6 +191,9 @@ def main(job: dict[str, Any]) -> None:
     working = []
     for place, (module, adapter) in enumerate(job["kernels"]):
         kernel = getattr(importlib.import_module(module), adapter)()
+        if job["rehearse"] and kernel.rehearses and (threads := compile_ahead.spare_threads()):
+            answer({"rehearsing": kernel.name})
+            rehearse(kernel, device, threads)  # after any error, the parent tries again without
         answer({"started": kernel.name})
         found = _verdict(kernel, device)
         is_sound = _is_sound(device)
@@ -186,5 +204,5 @@ def main(job: dict[str, Any]) -> None:
         if found["verdict"]["state"] == "working":
             working.append((kernel, Traits(**found["verdict"]["traits"])))
     if job["compile_ahead"] and device.type == "cuda":
-        for _ in compile_ahead.steps(working, device):
+        for _ in compile_ahead.steps(working, device, job["rehearse"]):
             answer({"compiled": True})

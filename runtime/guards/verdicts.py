@@ -47,6 +47,7 @@ class Verdicts:
         self._retries = retries.Retries(FIRST_RETRY_SECONDS)
         self._lock = Lock()
         self.may_compile_ahead = False
+        self._may_rehearse = True
 
     @cached_property
     def _test_code(self) -> str:
@@ -155,7 +156,7 @@ class Verdicts:
                 self._record(kernel, device, Verdict("unverified", brief(error)), lasting=False)
 
     def _run_child(self, queue: list[Kernel], device: Device) -> None:
-        """Takes from the queue each kernel that gets its verdict, and always at least one."""
+        """Takes from the queue each kernel that gets its verdict."""
         first, started = queue[0], []
 
         def listen(answers: list[dict[str, Any]]) -> None:
@@ -170,9 +171,13 @@ class Verdicts:
         job = {
             "kernels": [(type(kernel).__module__, type(kernel).__name__) for kernel in queue],
             "compile_ahead": self.may_compile_ahead,
+            "rehearse": self._may_rehearse,
             "device": f"cuda:{device.index}" if torch.cuda.is_available() else "cpu",
         }
         outcome = process.run_job("self-test", job, TIME_LIMIT, listener=listen)
+        if outcome.answers and "rehearsing" in outcome.answers[-1]:
+            self._may_rehearse = False  # the threads may be at fault, and not the kernel
+            return
         # What follows another kernel in one process may have died of that kernel's damage,
         # so it is blamed only once it has come first in a process of its own.
         if not queue or queue[0] is not first:

@@ -60,6 +60,7 @@ class AbsentGpu:
 
 def compile_only(arch, on_compiled):
     def launcher(compiled, *_):
+        assert isinstance(compiled, triton.compiler.CompiledKernel)  # and not a promise of one
         on_compiled(compiled)
         return lambda *tensors: None
 
@@ -95,22 +96,37 @@ def eight_bit_calls(arch):
     yield "int8 varlen", dense, samples.random_varlen(plain, [90, 600], "cpu")
 
 
+def rehearse(calls):
+    """Returns a list that will hold each kernel that Triton has to compile afterwards."""
+    late = []
+    if hasattr(triton, "AsyncCompileMode"):
+        with tiled.rehearsal(threads=2):
+            for _, attend, given in calls:
+                attend(given)
+        triton.knobs.runtime.jit_cache_hook = lambda fn, **_: late.append(fn.name)
+    return late
+
+
 def main(arch):
-    compiled, shared = [], {}
+    compiled, shared, late = [], {}, []
     compile_only(arch, compiled.append)
     for name, spec in CALLS.items():
         compiled.clear()
         call(name, *spec)
         shared[name] = max(kernel.metadata.shared for kernel in compiled)
+    compiled.clear()
+    for length in (513, 527, 528, 1024, 1025, 4097):
+        call("lengths", 2, 2, length, length + 3, 40, HALF, None, None, False)
+    variants = len({kernel.hash for kernel in compiled})
     if Version(triton.__version__).release >= OLDEST_TRITON:
+        compiled.clear()
+        late = rehearse(eight_bit_calls(arch))
+        assert not compiled, "a rehearsal must load and launch nothing"
         for name, attend, given in eight_bit_calls(arch):
             compiled.clear()
             attend(given)
             shared[name] = max(kernel.metadata.shared for kernel in compiled)
-    compiled.clear()
-    for length in (513, 527, 528, 1024, 1025, 4097):
-        call("lengths", 2, 2, length, length + 3, 40, HALF, None, None, False)
-    print(json.dumps({"shared": shared, "variants": len({kernel.hash for kernel in compiled})}))
+    print(json.dumps({"shared": shared, "variants": variants, "late": late}))
 
 
 if __name__ == "__main__":

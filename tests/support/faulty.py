@@ -1,6 +1,7 @@
 """Backends that really raise, abort, hang or return garbage. They take Sage's place."""
 
 import os
+import sys
 import time
 
 import torch
@@ -9,6 +10,7 @@ from . import pack
 
 contract = pack.module("kernels.contract")
 sdpa = pack.module("kernels.backends.sdpa")
+JOB_FLAG = pack.module("runtime.system.process").JOB_FLAG
 
 
 class Lossy(contract.Kernel):
@@ -48,6 +50,15 @@ class Unwritten(Lossy):
 class Aborts(Lossy):
     def spoil(self, out, q, k, v):
         os.abort()
+
+
+class AbortsInRehearsal(Lossy):
+    rehearses = True
+
+    def __init__(self):
+        if JOB_FLAG in sys.argv:  # in the self-test's child
+            pack.module("runtime.guards.compile_ahead").spare_threads = lambda: 2
+            pack.module("runtime.guards.self_test").rehearse = lambda *_: os.abort()
 
 
 class Hangs(Lossy):

@@ -7,7 +7,7 @@ from ...call import Call
 from ...layout import additive_mask, empty_output, unbroadcast
 from ...segments import Segments, segments_of
 from .. import tiles
-from ..launch import Launch, bind, ceil_div
+from ..launch import Launch, bind, ceil_div, remember
 from ..operands import Operands, prepare
 from ..primitives import LOG2_E
 from ..varlen import readable_offsets
@@ -90,8 +90,6 @@ def attend(call: Call, values: str) -> Tensor:
     layout = q.shape, k.shape, *operands.strides, operands.unit, q.dtype, q.get_device()
     key = *layout, call.mask.key(), call.scale, values
     if (dense := _bound.get(key)) is None:
-        if len(_bound) >= MOST_BOUND:
-            _bound.clear()
-        dense = _bound[key] = _Dense(call, operands, values)
+        dense = remember(_bound, key, _Dense(call, operands, values), MOST_BOUND)
     dense(call, q, k, v, out)
     return out

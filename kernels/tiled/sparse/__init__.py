@@ -10,7 +10,7 @@ from ...layout import empty_output
 from .. import tiles
 from ..int8 import variants
 from ..int8.packing import Packer, Source
-from ..launch import Launch, Tiles, bind, ceil_div
+from ..launch import Launch, Tiles, bind, ceil_div, remember
 from ..operands import Operands, prepare
 from .grouping import Grouping, stray_count
 from .sparse_kernels import POOL, choose_kernel, rank_kernel, sparse_kernel
@@ -136,7 +136,5 @@ def attend(call: Call, values: str, keep: float) -> Tensor:
     q, k, v, *_ = operands.tensors
     key = q.shape, k.shape, *operands.strides, operands.unit, q.dtype, q.device, call.scale, values
     if (sparse := _bound.get(key)) is None:
-        if len(_bound) >= MOST_BOUND:
-            _bound.clear()
-        sparse = _bound[key] = _Sparse(call, operands, values)
+        sparse = remember(_bound, key, _Sparse(call, operands, values), MOST_BOUND)
     return sparse(q, k, v, call, keep)
