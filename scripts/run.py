@@ -21,6 +21,7 @@ CUDA_TORCH = (
     "--index-url",
     "https://download.pytorch.org/whl/cu130",
 )
+XFORMERS = "xformers==0.0.35"  # it looks for flash-attn when it is imported
 OLDEST_TESTS = (
     "stand_in",
     "like_a_builtin",
@@ -80,7 +81,10 @@ def test(words: list[str]) -> None:
     sys.path.insert(0, str(ROOT / "tests"))
     has_host = importlib.import_module("support.server").checkouts()
     host = ["-r", "tests/requirements-host.txt"] if has_host else []
-    pytest(newest("-r", "tests/requirements.txt", *host), words)
+    python = newest("-r", "tests/requirements.txt", *host)
+    # Off the path, or ComfyUI would use it in every test.
+    install(python, "--no-deps", "--upgrade", "--target", ROOT / ".venv" / "apart", XFORMERS)
+    pytest(python, words)
 
 
 def test_oldest(words: list[str]) -> None:

@@ -8,10 +8,11 @@ import json
 import subprocess
 import sys
 import types
+from pathlib import Path
 
 import pytest
 import torch
-from support import by_hand, calls, libraries, pack
+from support import by_hand, calls, libraries, pack, skips
 from support.by_hand import error, offsets, randn
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -197,3 +198,26 @@ def test_libraries_find_none_and_yet_transformers_runs_on_it_when_asked():
         "implementations": ["sdpa", "flash_attention_2"],
         "functions": ["None", "flash_attn_varlen_func"],
     }
+
+
+BESIDE_XFORMERS = """
+import sys, torch
+from support import calls, pack
+sys.path.insert(0, sys.argv[1])
+calls.configure(provide_flash_attn=True)
+pack.load().install()
+import flash_attn
+from xformers.ops.fmha import flash
+assert flash._USE_PT_FLASH_ATTN == flash._TRY_PT_FLASH_ATTN and flash._flash_attn_cuda is None
+assert flash.FLASH_VERSION in ("0.0.0", torch.nn.attention._get_flash_version())
+"""
+
+
+@pytest.mark.slow
+def test_xformers_finds_none_and_keeps_torchs_own_flash_kernel():
+    folder = Path(sys.prefix, "apart")
+    if not (folder / "xformers").is_dir():
+        pytest.skip(skips.NO_XFORMERS)
+    command = [sys.executable, "-c", BESIDE_XFORMERS, folder]
+    ran = subprocess.run(command, cwd=pack.ROOT / "tests", capture_output=True)
+    assert ran.returncode == 0, ran.stderr.decode()

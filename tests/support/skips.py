@@ -9,7 +9,8 @@ NO_PEERS = (
 )
 NO_BROWSER = "Chromium (install it, or set CHROMIUM)"
 NO_WINE = "Wine and Windows programs (install wine, then run .ci/windows-binaries)"
-_NEEDS = (NO_GPU, NO_HOST, NO_PEERS, NO_BROWSER, NO_WINE)
+NO_XFORMERS = "a copy of xformers (run the tests with scripts/run.py test)"
+_NEEDS = (NO_GPU, NO_HOST, NO_PEERS, NO_BROWSER, NO_WINE, NO_XFORMERS)
 
 
 def summary(reasons):
