@@ -40,6 +40,24 @@ def test_grouping_finds_the_blocks_that_matter_and_the_same_inputs_give_the_same
     assert torch.equal(sparse.attend(before, "fp16", 0.5), out)
 
 
+def test_each_side_s_centres_are_chained_to_the_nearest_that_is_left():
+    grouping = pack.module("kernels.tiled.sparse.grouping")
+    generator, tensors = torch.Generator().manual_seed(0), []
+    for heads, count in (2, 64), (1, 128):
+        scores = torch.randperm(heads * count * count, generator=generator) - count * count // 2
+        closeness = scores.float().view(heads, count, count).to(DEVICE)
+        tensors += [closeness, *closeness.new_empty(2, heads, count, dtype=torch.int32)]
+    kernel = grouping.kernels.chain_kernel
+    grouping.bind(kernel, (2, 2, 1), grouping.ONE_WARP, tuple(tensors), (1, 2, 1), ())(*tensors)
+    for closeness, chains, places in tensors[:3], tensors[3:]:
+        assert torch.equal(chains.argsort(), places.long())
+        for rows, chain in zip(closeness.tolist(), chains.tolist(), strict=True):
+            nearest = [
+                max(chain[n + 1 :], key=rows[c].__getitem__) for n, c in enumerate(chain[:-1])
+            ]
+            assert chain == [0, *nearest]
+
+
 def test_a_smaller_share_really_skips_blocks():
     call = make(256, TOKENS)
     assert error(call, 0.3) > 10 * error(call, 1.0)

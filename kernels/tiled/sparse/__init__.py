@@ -9,7 +9,7 @@ from ...call import Call
 from ...layout import empty_output
 from .. import tiles
 from ..int8 import variants
-from ..int8.packing import Packer, Source
+from ..int8.packing import Packer, Source, Survey
 from ..launch import Launch, Tiles, bind, ceil_div, remember
 from ..operands import Operands, prepare
 from .grouping import Grouping, stray_count
@@ -22,7 +22,6 @@ FP32, INT32 = torch.float32, torch.int32
 
 class _Slice(NamedTuple):
     units: range
-    look: Launch
     round_queries: Launch
     pack: Launch
     pack_means: Launch
@@ -46,10 +45,11 @@ class _Sparse:
         self.stray_rows = ceil_div(stray_count(packer.q_len), chosen.rows)
         self.stray_blocks = stray_count(packer.kv_len) // chosen.keys
         more = 8 * packer.group * (self.row_blocks * self.columns + packer.q_len)
+        # A slice has too few heads to fill the GPU with their survey, and all of it is small.
+        self.look = packer.bind_survey(range(packer.units), self.source)
         self.slices = [
             _Slice(
                 units,
-                packer.bind_survey(units, self.source),
                 packer.bind_queries(units, call.scale, grouped=True),
                 packer.bind_pack(units, self.source),
                 packer.bind_pack(range(len(units)), self.means),
@@ -96,7 +96,7 @@ class _Sparse:
         packer, most = self.packer, len(self.slices[0].units)
         with torch.autocast(q.device.type, enabled=False):
             q_order, k_order = self.grouping(q, k)
-        out, survey = empty_output(call.q), packer.new_survey(most)
+        out, surveys = empty_output(call.q), packer.new_survey(packer.units)
         packed, pooled = packer.new_packed(most, self.source), packer.new_packed(most, self.means)
         queries = packer.new_queries(most)
         means = packer.empty(most, self.blocks, 2, packer.width, dtype=q.dtype)
@@ -105,8 +105,9 @@ class _Sparse:
         table = packer.empty(most * packer.group, self.row_blocks, self.columns)
         chosen = torch.empty_like(table, dtype=INT32)
         kept = min(self.whole, max(self.stray_blocks + 1, round(keep * self.whole)))
-        for units, look, round_queries, pack, pack_means, rank in self.slices:
-            look(q, k, v, unused, unused, unused, *survey)
+        self.look(q, k, v, unused, unused, unused, *surveys)
+        for units, round_queries, pack, pack_means, rank in self.slices:
+            survey = Survey(*(part[units.start :] for part in surveys))
             round_queries(q, q_order, survey.rotations, *queries)
             pack(k, v, unused, unused, k_order, *survey, *packed, means, spreads)
             pack_means(k_means, v_means, unused, unused, unused, *survey, *pooled, unused, unused)

@@ -4,6 +4,8 @@ Two keys are alike if the queries score them alike, and the other way round. So 
 measured under the other's second moments. Strays, which no centre is near, come first.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -30,6 +32,20 @@ def stray_count(tokens: int) -> int:
     return min(tokens, max(1, round(tokens / TOKENS_PER_STRAY / STRAY_BLOCK)) * STRAY_BLOCK)
 
 
+class _Fit(NamedTuple):
+    """The tensors of assign_kernel, in its order."""
+
+    x: Tensor
+    mean: Tensor
+    metric: Tensor
+    directions: Tensor
+    offsets: Tensor
+    chain: Tensor
+    places: Tensor
+    labels: Tensor
+    distances: Tensor
+
+
 class _Side:
     """The queries or the keys."""
 
@@ -45,10 +61,6 @@ class _Side:
             for first in (turn * 2 % stride for turn in range(ROUNDS))
         ]
         self.label = self._bind_assign(0, 1, final=True)
-        types = packer.empty(0), INT32, INT32
-        self.line_up = bind(
-            kernels.chain_kernel, (self.all_heads, 1, 1), ONE_WARP, types, (self.count,), ()
-        )
 
     def _numbers(self, first: int, stride: int) -> tuple[int, ...]:
         samples = len(range(first, self.tokens, stride))
@@ -76,28 +88,40 @@ class _Side:
             (packer.unit, packer.head_dim, packer.width, final),
         )
 
-    def order(self, x: Tensor, mean: Tensor, metric: Tensor) -> Tensor:
+    def fit(self, x: Tensor, mean: Tensor, metric: Tensor) -> tuple[_Fit, Tensor]:
+        """Also gives how close each centre is to each other."""
         empty, heads, count = self.packer.empty, self.all_heads, self.count
         centres, directions = empty(2, heads, count, self.packer.width, dtype=BF16)
         offsets, (chain, places) = empty(heads, 1, count), empty(2, heads, count, dtype=INT32)
         labels, distances = empty(heads, self.tokens, dtype=INT32), empty(heads, self.tokens)
-        fitted = x, mean, metric, labels, centres, directions, offsets
-        assigned = x, mean, metric, directions, offsets, chain, places, labels, distances
-        self.seed(*fitted)
-        for assign, fit in self.rounds:
-            assign(*assigned)
-            fit(*fitted)
-        self.line_up(torch.baddbmm(offsets, centres.float(), directions.float().mT), chain, places)
-        self.label(*assigned)
-        labels.scatter_(1, distances.topk(stray_count(self.tokens), sorted=False).indices, -1)
-        return labels.sort(stable=True).indices.int()
+        moved = x, mean, metric, labels, centres, directions, offsets
+        fit = _Fit(x, mean, metric, directions, offsets, chain, places, labels, distances)
+        self.seed(*moved)
+        for assign, move in self.rounds:
+            assign(*fit)
+            move(*moved)
+        return fit, torch.baddbmm(offsets, centres.float(), directions.float().mT)
+
+    def order(self, fit: _Fit) -> Tensor:
+        """Once its centres are lined up."""
+        self.label(*fit)
+        strays = fit.distances.topk(stray_count(self.tokens), sorted=False).indices
+        return fit.labels.scatter_(1, strays, -1).sort(stable=True).indices.int()
 
 
 class Grouping:
     def __init__(self, packer: Packer) -> None:
         self.packer, heads = packer, packer.kv_heads * packer.group
-        self.queries = _Side(packer, heads, packer.q_len, packer.strides[:3])
-        self.keys = _Side(packer, packer.kv_heads, packer.kv_len, packer.strides[3:6])
+        queries = self.queries = _Side(packer, heads, packer.q_len, packer.strides[:3])
+        keys = self.keys = _Side(packer, packer.kv_heads, packer.kv_len, packer.strides[3:6])
+        self.line_up = bind(
+            kernels.chain_kernel,
+            (queries.all_heads, 2, 1),
+            ONE_WARP,
+            (packer.empty(0), INT32, INT32) * 2,
+            (queries.count // CENTRES, keys.count // CENTRES, keys.all_heads),
+            (),
+        )
 
     def _sample(self, x: Tensor) -> Tensor:
         sample = x[:, :, :: x.shape[2] // MOMENT_SAMPLE | 1].flatten(0, 1).float()
@@ -114,4 +138,8 @@ class Grouping:
         del queries, keys
         if group > 1:
             for_queries = for_queries.repeat_interleave(group, 0)
-        return self.queries.order(q, q_mean, for_queries), self.keys.order(k, k_mean, for_keys)
+        q_fit, q_closeness = self.queries.fit(q, q_mean, for_queries)
+        k_fit, k_closeness = self.keys.fit(k, k_mean, for_keys)
+        self.line_up(q_closeness, q_fit.chain, q_fit.places, k_closeness, k_fit.chain, k_fit.places)
+        del q_closeness, k_closeness
+        return self.queries.order(q_fit), self.keys.order(k_fit)

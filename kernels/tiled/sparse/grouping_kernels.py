@@ -93,23 +93,47 @@ def centres_kernel(
     tl.store(offsets + head * count + index, tl.where(is_kept, offset, DROPPED))
 
 
-@jit
-def chain_kernel(
-    closeness: tl.tensor, chain: tl.tensor, places: tl.tensor, count: tl.int32
-) -> None:
-    """Lines the centres up, each followed by the nearest that is left. Most blocks straddle two
-    groups, so this halves the error."""
-    head = tl.program_id(0).to(tl.int64)
+@triton.jit
+def _sortable(bits: tl.tensor) -> tl.tensor:
+    """A float's bits as an integer that sorts as the float does. It is its own inverse."""
+    return bits ^ (bits >> 31 & 0x7FFFFFFF)
+
+
+@triton.jit
+def _line_up(closeness: tl.tensor, chain: tl.tensor, places: tl.tensor, tiles: tl.tensor) -> None:
+    """Each turn waits for the last, so it is kept to wide loads and one integer maximum."""
+    head, count = tl.program_id(0).to(tl.int64), tiles * CENTRES
     index = tl.arange(0, MOST_CENTRES)
     is_left = index < count
     centre = 0
     for place in range(count):
+        row = tl.load(closeness + (head * count + centre) * count + index, index < count)
         tl.store(chain + head * count + place, centre)
         tl.store(places + head * count + centre, place)
         is_left &= index != centre
-        row = tl.load(closeness + (head * count + centre) * count + index, is_left, other=0.0)
         row = tl.where(tl.abs(row) < -DROPPED, row, DROPPED)  # so that even a NaN gets its turn
-        centre = _index_in(tl.max(_with_index(tl.where(is_left, row, 2 * DROPPED), index)), count)
+        marked = _sortable(_with_index(row, index).to(tl.int32, bitcast=True))
+        centre = _sortable(tl.max(tl.where(is_left, marked, -0x7FFFFFFF))) & (MOST_CENTRES - 1)
+
+
+@jit
+def chain_kernel(
+    q_closeness: tl.tensor,
+    q_chain: tl.tensor,
+    q_places: tl.tensor,
+    k_closeness: tl.tensor,
+    k_chain: tl.tensor,
+    k_places: tl.tensor,
+    q_tiles: tl.int32,  # of centres
+    k_tiles: tl.int32,
+    k_heads: tl.int32,
+) -> None:
+    """Lines the centres up, each followed by the nearest that is left. Most blocks straddle two
+    groups, so this halves the error. It is serial, so both sides share a launch."""
+    if tl.program_id(1) == 0:
+        _line_up(q_closeness, q_chain, q_places, q_tiles)
+    elif tl.program_id(0) < k_heads:
+        _line_up(k_closeness, k_chain, k_places, k_tiles)
 
 
 @jit
@@ -164,6 +188,5 @@ def assign_kernel(
         onward = tl.load(channels + after[:, None] * WIDTH).to(tl.float32)
         onward -= tl.load(channels + before[:, None] * WIDTH).to(tl.float32)
         along = tl.sum(tile.to(tl.float32) * onward, 1).to(tl.int32, bitcast=True)
-        along = ((along ^ (along >> 31 & 0x7FFFFFFF)) >> 12) + (1 << 19)  # sorts as the float does
-        label = place << 20 | along
+        label = place << 20 | (_sortable(along) >> 12) + (1 << 19)
     tl.store(labels + head * samples + picks, label, inside)
