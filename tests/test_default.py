@@ -371,7 +371,7 @@ def test_only_cudnn_is_kept_from_masked_gqa(machine):
 
 def test_a_mask_with_a_row_for_each_query_is_removed_for_kitchen_too(machine, monkeypatch):
     pc = machine("RTX 4090", PORTABLE)
-    monkeypatch.setattr(unmasking, "visible_keys", lambda call: [slice(0, 1)])
+    monkeypatch.setattr(unmasking, "visible_keys", lambda *_: [slice(0, 1)])
     assert pc.runs(FLUX, mask="causal_additive") == "kitchen unmasked"
 
 

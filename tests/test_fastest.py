@@ -279,6 +279,25 @@ def test_a_key_mask_is_removed_for_a_quicker_kernel_and_read_anew_on_each_call(r
     assert calls.counts() == {"sage": 3, "triton": 1}
 
 
+def test_cudnn_is_also_timed_without_the_mask(race, monkeypatch):
+    race(Timed("cudnn", 0.5, bits=16, support=MASKS))
+    monkeypatch.setattr(fastest, "UNMASK_FROM_FLOPS", 0)
+    call = calls.make(64, 256, mask="key_padding")
+    calls.run(call)
+    assert {"cudnn", "cudnn unmasked"} <= calls.router().timings.of(calls.signature(call)).keys()
+
+
+def test_the_last_masks_keys_serve_only_while_it_stays_the_same_and_holds_no_gpu_memory():
+    call, last = calls.make(6, mask="key_padding"), unmasking.LastMask()
+    first = unmasking.visible_keys(call, last)
+    assert first == [slice(0, 3)] and unmasking.visible_keys(call, last) is first
+    call.mask.tensor[..., 3] = 0
+    assert unmasking.visible_keys(call, last) == [slice(0, 4)]
+    call.mask.tensor[..., 1] = float("-inf")
+    assert unmasking.visible_keys(call, last)[0].tolist() == [0, 2, 3]
+    assert last.known[1] == [slice(0, 4)]
+
+
 @pytest.mark.parametrize(
     ("mask", "kept"),
     [

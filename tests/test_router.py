@@ -346,7 +346,7 @@ def test_a_mask_that_does_more_than_hide_keys_is_read_only_once(enlist, monkeypa
     call, unmasking = calls.make(mask="key_padding"), pack.module("runtime.routing.unmasking")
     calls.run(call)
     reads, read = [], unmasking.visible_keys
-    monkeypatch.setattr(unmasking, "visible_keys", lambda each: reads.append(1) or read(each))
+    monkeypatch.setattr(unmasking, "visible_keys", lambda *given: reads.append(1) or read(*given))
     graded = calls.with_bias(call, torch.rand_like(call.mask.tensor))
     assert all(torch.equal(calls.run(graded), calls.exact(graded)) for _ in range(3))
     assert len(reads) == 1

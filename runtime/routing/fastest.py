@@ -13,6 +13,7 @@ FEWEST_BITS = 8
 TIE = 1.02
 GUARD_MS = 0.005  # what the guard adds to a call beyond the part that is timed
 UNMASK_FROM_FLOPS = 5e10  # below this, waiting to read the mask costs more than it can gain
+SLOWED_BY_MASKS = ("sdpa", "cudnn")  # a mask rules out the quickest kernel of each
 
 
 def entrants(kernels: Iterable[Kernel], exact: bool) -> list[Kernel]:
@@ -39,8 +40,11 @@ def _may_enter(standing: Standing) -> bool:
 def _contenders(signature: Signature, request: Request, facts: Facts) -> list[str]:
     names = [name for name in facts.kernels if _may_enter(facts.standings[name])]
     if signature.mask and signature.flops >= UNMASK_FROM_FLOPS and not signature.irregular:
-        # Without a mask, torch's own operator can take its flash kernel.
-        helped = ["sdpa", *(name for name in names if not facts.standings[name].takes_masks)]
+        helped = [
+            name
+            for name in ("sdpa", *names)
+            if name in SLOWED_BY_MASKS or not facts.standings[name].takes_masks
+        ]
         more = [n + UNMASKED for n in helped if not known_refusals(n + UNMASKED, request, facts)]
         names += more if mask_is_removable(facts) else []
     return usable(names, request, facts)

@@ -30,15 +30,15 @@ class Trouble(NamedTuple):
     retry_at: float
 
 
-def _unmasked(attend: Runner, call: Call) -> Tensor:
-    return unmasking.attend_visible(attend, call, unmasking.visible_keys(call) or [], None)
+def _unmasked(attend: Runner, last: unmasking.LastMask, call: Call) -> Tensor:
+    return unmasking.attend_visible(attend, call, unmasking.visible_keys(call, last) or [], None)
 
 
 def _contender(planner: Planner, contender: str) -> Contender:
     name, unmasked = split_contender(contender)
     if unmasked:
         inner = _contender(replace(planner, signature=planner.signature.without_mask()), name)
-        return replace(inner, run=partial(_unmasked, inner.run))
+        return replace(inner, run=partial(_unmasked, inner.run, unmasking.LastMask()))
     if name == "sdpa":
         return Contender(sdpa.prepare(planner.signature, planner.layout))
     guard = planner.guard(planner.router.kernels[name], Count())

@@ -42,7 +42,8 @@ class Plan:
     count: Count
     signature: Signature
     retry_at: float | None = None  # it was made under trouble that may have passed by then
-    is_reused: bool = False  # it holds under any circumstances, and its exact shape came again
+    holds_always: bool = False  # under any circumstances
+    is_reused: bool = False  # it holds always, and its exact shape came again
 
 
 @dataclass(frozen=True)
@@ -254,9 +255,10 @@ class _Unmasked:
         self._planner, self._route = planner, route
         self._by_shape: dict[object, Plan] = {}
         self._masked: Plan | None = None
+        self._last = unmasking.LastMask()
 
     def __call__(self, call: Call) -> Tensor:
-        kept = None if self._masked else unmasking.visible_keys(call)
+        kept = None if self._masked else unmasking.visible_keys(call, self._last)
         if kept is None:
             # This mask does more than hide keys, and the model's later ones will too.
             self._masked = self._masked or replace(self._planner, may_unmask=False).plan(call)

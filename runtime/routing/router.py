@@ -86,6 +86,7 @@ class Router:
     def invalidate(self) -> None:
         """Drop every plan. Whatever may change a route calls this, and nothing else."""
         self.shortcuts: dict[Key, Count] = {}
+        self.decoding_shortcuts: dict[Key, Count | None] = {}
         self._plans: dict[Key, Plan] = {}  # those that hold under any circumstances
         self._conditional_plans: dict[Key, Plan] = {}  # by key and circumstances
 
@@ -129,6 +130,16 @@ class Router:
                 raise
         plan.count.count -= 1
         return self._run_mended(mended, origin)
+
+    def decoding_shortcut(self, call: Call, origin: Origin, key: Key) -> Count | None:
+        """Its count, if such calls go to torch untouched for as long as they share a plan."""
+        shortcuts = self.decoding_shortcuts  # planning may invalidate them
+        if len(shortcuts) >= MOST_PLANS:
+            return None
+        plan = self.plan_for(call, origin)
+        is_open = plan.holds_always and plan.run and sdpa.leaves_alone(plan.run, call)
+        count = shortcuts[key] = plan.count if is_open else None
+        return count
 
     def _run_mended(self, mended: technicalities.Mended, origin: Origin) -> Tensor | None:
         with mended.kernels():
@@ -203,7 +214,7 @@ class Router:
             if found or not _holds_always(plan, signature):
                 conditional[shared, found] = plan
             else:
-                plans[shared] = plan
+                plans[shared], plan.holds_always = plan, True
         return plan
 
     def _describe(self, call: Call) -> Signature:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
@@ -14,17 +16,35 @@ MOST_ITEMS = 16
 Keys = slice | Tensor
 
 
-def visible_keys(call: Call) -> list[Keys] | None:
+@dataclass
+class LastMask:
+    """A model's layers share a mask, and the GPU idles while the host works out its keys."""
+
+    known: tuple[Tensor, list[Keys]] | None = None  # a copy on the host, and its slices
+
+
+def visible_keys(call: Call, last: LastMask | None = None) -> list[Keys] | None:
     """The keys to keep for each batch item, or one entry for all. None where the mask does more.
 
     The mask is read on every call: inference tensors have no version to show an edit in place.
+    `last` is for calls of one signature.
     """
     if call.mask.tensor is None:
         return None
-    mask, kv_len = unbroadcast(call.mask.tensor), call.k.shape[2]
+    mask = unbroadcast(call.mask.tensor)
     if mask.shape[1] > 1 or mask.shape[2] > 1:
         mask = torch.stack((mask.amin((1, 2)), mask.amax((1, 2))), 1)
-    bounds = mask.cpu().reshape(mask.shape[0], -1, mask.shape[-1]).expand(-1, -1, kv_len)
+    copy, known = mask.to("cpu", copy=True), last and last.known
+    if known and torch.equal(copy, known[0]):
+        return known[1]
+    kept = _keys_shown_by(copy, call.k.shape[2], mask.device)
+    if last and kept and all(isinstance(keys, slice) for keys in kept):  # so no GPU memory is held
+        last.known = copy, kept
+    return kept
+
+
+def _keys_shown_by(mask: Tensor, kv_len: int, device: torch.device) -> list[Keys] | None:
+    bounds = mask.reshape(mask.shape[0], -1, mask.shape[-1]).expand(-1, -1, kv_len)
     least, most = bounds[:, 0], bounds[:, -1]
     if mask.dtype == torch.bool:
         shown, hidden = least, ~most
@@ -40,21 +60,19 @@ def visible_keys(call: Call) -> list[Keys] | None:
     for row in shown:
         index = row.nonzero()[:, 0]
         first, last = int(index[0]), int(index[-1])
-        kept.append(
-            slice(first, last + 1) if last - first + 1 == len(index) else index.to(mask.device)
-        )
+        kept.append(slice(first, last + 1) if last - first + 1 == len(index) else index.to(device))
     return kept
 
 
 def attend_visible(attend: Runner, call: Call, kept: list[Keys], layout: Layout | None) -> Tensor:
-    def on(items: slice, keys: Keys) -> Tensor:
-        k, v = call.k[items][:, :, keys], call.v[items][:, :, keys]
-        return attend(call.replace(q=call.q[items], k=k, v=v, mask=NO_MASK))
+    def on(q: Tensor, k: Tensor, v: Tensor, keys: Keys) -> Tensor:
+        return attend(call.replace(q=q, k=k[:, :, keys], v=v[:, :, keys], mask=NO_MASK))
 
     if len(kept) == 1:
-        out = on(slice(None), kept[0])
+        out = on(call.q, call.k, call.v, kept[0])
     else:
         out = empty_output(call.q)
         for index, keys in enumerate(kept):
-            out[index : index + 1] = on(slice(index, index + 1), keys)
+            item = slice(index, index + 1)
+            out[item] = on(call.q[item], call.k[item], call.v[item], keys)
     return out if layout is None else laid_out(out, call.q, layout)

@@ -53,7 +53,7 @@ class Machine:
         self.router.host.sdpa_order = ORDER
         described.trust(self.router, kernels)
 
-    def visible_keys(self, call):
+    def visible_keys(self, call, last=None):
         return None if call.mask.tensor.shape[2] > 1 else [slice(0, 1)]
 
     def race(self, race):

@@ -14,6 +14,7 @@ from ....kernels.call import Call
 from ...calls.scope import NESTED, OVERRIDDEN, Origin, nested
 from ...routing import compiled
 from ..base import Hook
+from .decoding import decode
 from .host_call import HostAttention, as_sdpa, heads_merged
 from .overrides import Overrides, override_in, take_back
 
@@ -93,13 +94,19 @@ def routed(module: Any, host_function: HostAttention, hook: Hook, usual: Origin)
             holder.take()  # before the reshape, which may copy the result
         return out if skip_output_reshape else heads_merged(out)
 
+    may_decode = usual.text_encoder and precision_for(None, torch.float16) is None
     overrides = Overrides(router, usual, attend)
     wrapped: Any = module.wrap_attn(attend)
     if container is not None:
         wrapped.container_function = attend
 
     def optimized_attention(*args: Any, **kwargs: Any) -> Tensor:
-        override = None if is_dynamo_compiling() else override_in(kwargs)
+        if is_dynamo_compiling():
+            return wrapped(*args, **kwargs)
+        if may_decode and hook.is_routing:
+            if (out := decode(router, merging_heads.usual, args, kwargs)) is not None:
+                return out
+        override = override_in(kwargs)
         if override is not None and hook.active and "_inside_attn_wrapper" not in kwargs:
             return overrides.run(wrapped, override, args, kwargs)
         return wrapped(*args, **kwargs)
