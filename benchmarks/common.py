@@ -38,8 +38,13 @@ def in_order(order: list[SDPBackend], call: Any) -> Tensor:
         return natively(call)
 
 
-def race(runs: Mapping[str, Callable[[], object]], batch_seconds: float = 0.03) -> dict[str, float]:
-    """Median milliseconds of nine batches, in shuffled turns so that heat hits all alike."""
+def race(
+    runs: Mapping[str, Callable[[], object]], batch_seconds: float = 0.03, settle: bool = False
+) -> dict[str, float]:
+    """Median milliseconds of nine batches, in shuffled turns so that heat hits all alike.
+
+    With `settle`, each follows an untimed one: a GPU's clock depends on what it ran just before.
+    """
     repeats = {
         name: timing.repeats_for(timing.seconds_per_call(run, DEVICE, 1), batch_seconds)
         for name, run in runs.items()
@@ -48,6 +53,8 @@ def race(runs: Mapping[str, Callable[[], object]], batch_seconds: float = 0.03) 
     shuffler = random.Random(0)
     for _ in range(9):
         for name in shuffler.sample(list(runs), len(runs)):
+            if settle:
+                timing.seconds_per_call(runs[name], DEVICE, repeats[name])
             seen[name].append(timing.seconds_per_call(runs[name], DEVICE, repeats[name]))
     return {name: statistics.median(times) * 1e3 for name, times in seen.items()}
 

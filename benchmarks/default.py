@@ -57,7 +57,7 @@ def _measure(shape: Any, installs: dict[str, Install], backend: str) -> dict[str
         start = time.perf_counter()
         errors[name] = reference.error_against_float64(runs[name](), call)
         waits[name] = time.perf_counter() - start
-    times = race(runs, 0.03)
+    times = race(runs, 0.03, settle=True)
     for name in installs:
         ran[name] = "+".join(
             row.route.contender for row in router_for(name, backend=backend).ledger.current.rows()

@@ -54,23 +54,19 @@ class StandIn:
             router = self._router
             scope = INSIDE_NODE.get() or router.running
             try:
+                is_plain = is_causal is enable_gqa is False and scale is None and dropout_p == 0
                 # Safety needs the strides, and with the sizes they stand in for the shapes. Two
                 # shapes that shared all this would both still get torch's own result.
-                dtype = query.dtype
                 known_by = (
                     query.stride(),
                     key.stride(),
                     value.stride(),
                     query.numel(),
                     key.numel(),
-                    dtype,
+                    dtype := query.dtype,
                     query.is_cuda,
-                    attn_mask is None or attn_mask.shape,
-                    attn_mask is None or attn_mask.dtype,
-                    dropout_p,
-                    is_causal,
-                    scale,
-                    enable_gqa,
+                    attn_mask is None or (attn_mask.shape, attn_mask.dtype),
+                    is_plain or (dropout_p, is_causal, scale, enable_gqa),
                     dtype is float32 and _autocasting(),
                     scope,
                     CHOSEN.get() or scope.choice,
@@ -86,14 +82,12 @@ class StandIn:
             if count and not (starts & 15 or is_cudnn_on()):
                 count.count += 1
                 try:
-                    if scale is not None or enable_gqa is not False:
-                        given = query, key, value, attn_mask, dropout_p, is_causal
-                        return as_given(Call(*given, scale=scale, enable_gqa=enable_gqa))
-                    if is_causal is not False or dropout_p:
-                        return NATIVE(query, key, value, attn_mask, dropout_p, is_causal)
-                    if attn_mask is None:
+                    if is_plain and attn_mask is None:
                         return NATIVE(query, key, value)
-                    return NATIVE(query, key, value, attn_mask)
+                    if scale is None and enable_gqa is False:
+                        return NATIVE(query, key, value, attn_mask, dropout_p, is_causal)
+                    given = query, key, value, attn_mask, dropout_p, is_causal
+                    return as_given(Call(*given, scale=scale, enable_gqa=enable_gqa))
                 except (IndexError, RuntimeError):  # the router may know how to run it
                     count.count -= 1
         options: dict[str, Any] = {
