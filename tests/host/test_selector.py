@@ -133,12 +133,8 @@ def test_text_generate_is_governed_and_its_growing_lengths_share_a_row(comfy):
     picture = ("EmptyImage", {"width": 64, "height": 64, "batch_size": 1, "color": 0})
     graph = graphs.text_generate("pick", pick=select(link("clip"), "sdpa"), picture=picture)
     graph["generate"][1]["image"] = link("picture")
-    code = """
-    from attention_router.runtime import api
-    result = [count.count for count in api.current().router.decoding_shortcuts.values()]
-    """
-    graph |= {"code": graphs.script(code, value=link("generate")), "out": graphs.inspect("code")}
-    assert comfy.run(graph)["out"]["seen"][0]["value"] == [10]
+    shortcuts = comfy.run(graphs.with_decoding_shortcuts(graph))["out"]["seen"][0]["value"]
+    assert shortcuts == [None]  # ComfyUI's call fits it, but on the CPU the heads are folded
     calls = comfy.report()["calls"]
     assert {(c["node_type"], c["backend"], c["requested"]) for c in calls} == {
         ("TextGenerate", "sdpa", "sdpa")

@@ -68,6 +68,15 @@ def text_generate(clip="clip", tokens=6, **nodes):
     }
 
 
+def with_decoding_shortcuts(graph):
+    """Its output is then the calls on each shortcut of text generation: None if it is closed."""
+    code = """
+    from support import calls
+    result = [count and count.count for count in calls.router().decoding_shortcuts.values()]
+    """
+    return graph | {"code": script(code, value=link("generate")), "out": inspect("code")}
+
+
 def script(code, **inputs):
     """Runs Python inside a node. It sees `value`, and may set `result`."""
     return "TestScript", {"code": f"{textwrap.dedent(code)}\n# {next(_seeds)}", **inputs}
