@@ -5,7 +5,7 @@ import torch
 from support import calls, pack
 
 pytest.importorskip("triton")
-tiled, wide = pack.module("kernels.tiled"), pack.module("kernels.tiled.wide")
+tiled, wide, halves = (pack.module(f"kernels.tiled{name}") for name in ("", ".wide", ".halves"))
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LIMITS = {"float16": 6e-4, "bfloat16": 5e-3, "float32": 1.5e-5}
 pytestmark = pytest.mark.usefixtures("runs_triton")
@@ -90,6 +90,28 @@ def test_a_cached_launch_serves_new_values_and_misaligned_views():
 
 def test_fp32_stays_within_1e_5_over_thousands_of_keys():
     assert calls.error(attend(call := make(128, 4096, 64, "float32", heads=1)), call) <= 1e-5
+
+
+@pytest.mark.parametrize("head_dim, mask", [(64, None), (72, "causal"), (20, "key_padding")])
+def test_fp32_keys_halved_beforehand_give_what_halving_in_the_loop_gives(
+    head_dim, mask, monkeypatch
+):
+    call = make(150, 131, head_dim, "float32", batch=2, heads=4, kv_heads=2, mask=mask)
+    in_the_loop = attend(call)
+    monkeypatch.setattr(tiled, "_bound", {})
+    monkeypatch.setattr(halves, "FEWEST_ROWS", 300)
+    monkeypatch.setattr(tiled, "bind_exact", None)  # so that only the halved way can run
+    assert_exact(call)
+    torch.testing.assert_close(attend(call), in_the_loop, atol=1e-6, rtol=1e-6)
+
+
+def test_only_long_fp32_calls_of_a_modest_size_are_halved_beforehand():
+    def pays(q_len, kv_len, dtype=torch.float32):
+        q, k = (torch.empty(1, 16, n, 64, dtype=dtype, device="meta") for n in (q_len, kv_len))
+        return halves.halving_pays(q, k)
+
+    assert pays(1024, 16384)
+    assert not (pays(1023, 16384) or pays(1024, 16385) or pays(1024, 16384, torch.float16))
 
 
 def test_strided_and_expanded_inputs():

@@ -7,6 +7,7 @@ from ..call import Call
 from ..layout import empty_output
 from ..segments import Segments
 from .exact import bind_exact
+from .halves import bind_halved, halving_pays
 from .launch import Launch, rehearsal, remember, start_triton
 from .operands import prepare
 from .tiles import chip_of
@@ -51,6 +52,8 @@ def _run(call: Call, out: Tensor, fault_flags: Tensor | None) -> None:
         launch = bind_varlen(operands, call.mask, factor, chip, repairing=fault_flags is not None)
     elif q.shape[3] > WIDEST_ONE_PASS_HEAD:
         launch = bind_wide(operands, causal, factor, chip)
+    elif fault_flags is None and halving_pays(q, k):
+        launch = bind_halved(operands, causal, factor, chip)
     else:
         launch = bind_exact(operands, causal, factor, chip, repairing=fault_flags is not None)
     # A launch bound for copies of the inputs holds the copies' strides.

@@ -8,7 +8,7 @@ from .exact_kernel import exact_kernel, merge_kernel
 from .launch import Launch, Tiles, bind, ceil_div
 from .mask_survey import bind_survey
 from .operands import KEY_MASK, Operands
-from .tiles import Chip, exact_tiles, with_tiles_that_fit
+from .tiles import Chip, exact_tiles, width_for, with_tiles_that_fit
 
 DECODE_ROWS = 64  # up to this many rows for each key head are packed into shared tiles
 MOST_SPLITS = 32
@@ -45,7 +45,7 @@ def bind_exact(
     batch, heads, q_len, head_dim = q.shape
     _, kv_heads, kv_len, _ = k.shape
     group = heads // kv_heads
-    width = max(16, 1 << (head_dim - 1).bit_length())
+    width = width_for(head_dim)
     decoding = q_len * group <= DECODE_ROWS and not repairing
     pack = group if decoding else 1
     mask_kind = operands.mask_kind
@@ -83,6 +83,8 @@ def bind_exact(
         return _launches(kernel, side_size, survey, merge)
 
     purpose = "repair" if repairing else "decode" if decoding else "masked" if mask_kind else "bulk"
+    if purpose == "bulk" and k.dtype != q.dtype:
+        purpose = "halved"
     mask_bytes = mask.element_size() if mask_kind > KEY_MASK else 0
     return with_tiles_that_fit(
         bound_with, exact_tiles(chip, purpose, width, q.element_size(), mask_bytes)

@@ -13,7 +13,34 @@ from .primitives import (
     load_tile,
     normalised,
     product,
+    product_with_halves,
 )
+
+
+@triton.jit
+def _product_with_tile(
+    a: tl.tensor,
+    pointers: tl.tensor,
+    acc: tl.tensor,
+    in_range: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    EDGE: tl.constexpr,
+    TURNED: tl.constexpr,
+) -> tl.tensor:
+    """acc + a @ the tile of keys or values. Beside an fp32 `a`, a bf16 tile is stored in halves."""
+    WIDTH: tl.constexpr = pointers.shape[1]
+    in_head = tl.arange(0, WIDTH) < HEAD_DIM
+    tile = load_tile(pointers, in_range, in_head, EDGE, WIDTH != HEAD_DIM)
+    if TURNED:
+        tile = tl.trans(tile)
+    if a.dtype == tile.dtype:
+        acc = product(a, tile, acc)
+    else:
+        low = load_tile(pointers + WIDTH, in_range, in_head, EDGE, WIDTH != HEAD_DIM)
+        if TURNED:
+            low = tl.trans(low)
+        acc = product_with_halves(a, tile, low, acc)
+    return acc
 
 
 @triton.jit
@@ -42,7 +69,6 @@ def attend_keys(
     WIDTH: tl.constexpr = acc.shape[1]
     lanes = tl.arange(0, KEYS)
     channels = tl.arange(0, WIDTH)
-    in_head = channels < HEAD_DIM
     k_offsets = lanes[:, None] * k_token + channels[None, :]
     v_offsets = lanes[:, None] * v_token + channels[None, :]
     for block in range(first // KEYS, tl.cdiv(last, KEYS)):
@@ -50,10 +76,8 @@ def attend_keys(
         keys = start + lanes
         in_range = keys < last
         far = tl.cast(start, tl.int64)
-        k_tile = load_tile(
-            k + far * k_token + k_offsets, in_range, in_head, EDGE, WIDTH != HEAD_DIM
-        )
-        scores = product(queries, tl.trans(k_tile), tl.zeros([ROWS, KEYS], tl.float32))
+        k_tile, scores = k + far * k_token + k_offsets, tl.zeros([ROWS, KEYS], tl.float32)
+        scores = _product_with_tile(queries, k_tile, scores, in_range, HEAD_DIM, EDGE, True)
         if MASK != 0 or EDGE:
             scores *= scale
             if MASK == 1:
@@ -75,10 +99,9 @@ def attend_keys(
             weights = tl.exp2(scores * (scale * LOG2_E) - (shift * LOG2_E)[:, None])
         decay = tl.exp2((peak - shift) * LOG2_E)
         total = total * decay + tl.sum(weights, 1)
-        v_tile = load_tile(
-            v + far * v_token + v_offsets, in_range, in_head, EDGE, WIDTH != HEAD_DIM
-        )
-        acc = product(weights.to(v_tile.dtype), v_tile, acc * decay[:, None])
+        v_tile, weights = v + far * v_token + v_offsets, weights.to(queries.dtype)
+        acc *= decay[:, None]
+        acc = _product_with_tile(weights, v_tile, acc, in_range, HEAD_DIM, EDGE, False)
         peak = new_peak
     return acc, total, peak
 

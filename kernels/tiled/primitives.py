@@ -7,15 +7,28 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
+def halves_of(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Two bf16 numbers, whose sum keeps 16 bits of an fp32 mantissa."""
+    high = x.to(tl.bfloat16)
+    return high, (x - high.to(tl.float32)).to(tl.bfloat16)
+
+
+@triton.jit
+def product_with_halves(
+    a: tl.tensor, b_high: tl.tensor, b_low: tl.tensor, acc: tl.tensor
+) -> tl.tensor:
+    a_high, a_low = halves_of(a)
+    part = tl.dot(a_high, b_low, tl.dot(a_low, b_high))
+    # Tensor cores truncate as they add, which over thousands of keys would double the error.
+    return acc + tl.dot(a_high, b_high, part)
+
+
+@triton.jit
 def product(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
-    """acc + a @ b. Three bf16 products keep 16 bits of an fp32 mantissa, on tensor cores."""
+    """acc + a @ b, on tensor cores. In fp32 it takes three bf16 products."""
     if a.dtype == tl.float32:
-        a_high = a.to(tl.bfloat16)
-        b_high = b.to(tl.bfloat16)
-        part = tl.dot((a - a_high.to(tl.float32)).to(tl.bfloat16), b_high)
-        part = tl.dot(a_high, (b - b_high.to(tl.float32)).to(tl.bfloat16), part)
-        # Tensor cores truncate as they add, which over thousands of keys would double the error.
-        acc += tl.dot(a_high, b_high, part)
+        b_high, b_low = halves_of(b)
+        acc = product_with_halves(a, b_high, b_low, acc)
     else:
         acc = tl.dot(a, b, acc)
     return acc

@@ -26,6 +26,11 @@ def chip_of(device: torch.device) -> Chip:
     return Chip(properties.major * 10 + properties.minor, properties.multi_processor_count)
 
 
+def width_for(head_dim: int) -> int:
+    """A tile's channels are a power of two."""
+    return max(16, 1 << (head_dim - 1).bit_length())
+
+
 @cache
 def exact_tiles(chip: Chip, purpose: str, width: int, size: int, mask_bytes: int) -> list[Tiles]:
     """Best first. `size` is bytes per element, and `mask_bytes` the same for a dense mask."""
@@ -35,6 +40,8 @@ def exact_tiles(chip: Chip, purpose: str, width: int, size: int, mask_bytes: int
     elif purpose == "repair":
         # Nearly every program only reads its tile and leaves, so many must fit on a processor.
         best = Tiles(64 if row_bytes <= 512 else 32, 32 if row_bytes <= 256 else 16, 4, 1)
+    elif chip.arch == 90 and purpose == "halved" and width <= 128:
+        best = Tiles(128, 64, 8, 2, registers=128 if width <= 64 else 0)
     elif chip.arch == 90 and size == 4:
         best = (
             Tiles(128, 64, 8, 2 if mask_bytes else 3)

@@ -9,7 +9,7 @@ from .exact_kernel import attend_keys
 from .launch import Launch, Tiles, bind, ceil_div, jit
 from .operands import Operands
 from .primitives import clear_tail, has_non_finite, normalised, segment_span
-from .tiles import Chip, exact_tiles, with_tiles_that_fit
+from .tiles import Chip, exact_tiles, width_for, with_tiles_that_fit
 
 SHORT_SEGMENT = 2048  # up to here, a program spends much of its time starting and ending
 
@@ -96,7 +96,7 @@ def bind_varlen(
     """The launch takes Q, K, V, the output, the two int32 offsets and the fault flags."""
     q, k, v, out, _ = operands.tensors
     _, heads, q_tokens, head_dim = q.shape
-    width = max(16, 1 << (head_dim - 1).bit_length())
+    width = width_for(head_dim)
     strides = [stride for axis, stride in enumerate(operands.strides[:12]) if axis % 3]
 
     def bound_with(tiles: Tiles) -> Launch:

@@ -35,6 +35,7 @@ CALLS = {
     "256 channels": (2, 2, 640, 640, 256, BRAIN, (640, 640), BRAIN, False),
     "decode": (8, 2, 1, 4096, 128, BRAIN, (1, 1, 1, 4096), BRAIN, False),
     "fp32": (2, 2, 600, 600, 64, FULL, None, None, False),
+    "fp32 in halves": (2, 1, 600, 600, 128, FULL, None, None, False),
     "fp32 128 channels": (2, 2, 640, 640, 128, FULL, (640, 640), FULL, False),
     "fp32 256 channels": (2, 2, 100, 100, 256, FULL, None, None, False),
     "wide": (1, 1, 600, 600, 512, BRAIN, None, None, False),
