@@ -146,7 +146,7 @@ class Packer:
         return bind(
             pack_kernel,
             (blocks_each * max(1, source.segments), len(units), 1),
-            WIDE,
+            WIDE._replace(warps=4) if source.is_grouped else WIDE,
             self.types(self.dtype, *optional, *self.survey_types, *results),
             (*source.strides, units.start, *sizes),
             (source.unit, self.head_dim, self.width, *modes, keys, self.variant.v_range),

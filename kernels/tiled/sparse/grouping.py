@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .. import tiles
 from ..int8.packing import Packer
 from ..launch import Launch, Tiles, bind, ceil_div
 from . import grouping_kernels as kernels
@@ -52,8 +53,11 @@ class _Side:
     def __init__(self, packer: Packer, heads: int, tokens: int, strides: list[int]) -> None:
         self.packer, self.tokens, self.strides = packer, tokens, strides
         self.heads, self.all_heads = heads, packer.units // packer.kv_heads * heads
-        tiles = round(tokens / TOKENS_PER_CENTRE / CENTRES)
-        self.count = min(max(1, tiles) * CENTRES, MOST_CENTRES)
+        self.tiles = (
+            MATRIX._replace(stages=3) if tiles.chip_of(packer.device).arch == 90 else MATRIX
+        )
+        tile_count = round(tokens / TOKENS_PER_CENTRE / CENTRES)
+        self.count = min(max(1, tile_count) * CENTRES, MOST_CENTRES)
         stride = SAMPLE_STRIDE if tokens >= self.count * TOKENS_PER_CENTRE // 2 else 1
         self.seed = self._bind_centres(0, 1, seeding=True)
         self.rounds = [
@@ -71,7 +75,7 @@ class _Side:
         return bind(
             kernels.centres_kernel,
             (self.count // CENTRES, self.all_heads, 1),
-            MATRIX._replace(warps=4),
+            self.tiles._replace(warps=4),
             packer.types(FP32, BF16, INT32, BF16, BF16, FP32),
             self._numbers(first, stride),
             (packer.unit, packer.head_dim, packer.width, seeding),
@@ -82,7 +86,7 @@ class _Side:
         return bind(
             kernels.assign_kernel,
             (ceil_div(numbers[-1], TOKENS), self.all_heads, 1),
-            MATRIX,
+            self.tiles,
             packer.types(FP32, BF16, BF16, FP32, INT32, INT32, INT32, FP32),
             numbers,
             (packer.unit, packer.head_dim, packer.width, final),
