@@ -21,6 +21,7 @@ from ..base import Hook
 
 NAME = "scaled_dot_product_attention"
 _autocasting = torch._C._is_any_autocast_enabled
+_stride, _address = Tensor.stride, Tensor.data_ptr  # looking them up on each tensor takes longer
 
 
 class StandIn:
@@ -58,11 +59,11 @@ class StandIn:
                 # Safety needs the strides, and with the sizes they stand in for the shapes. Two
                 # shapes that shared all this would both still get torch's own result.
                 known_by = (
-                    query.stride(),
-                    key.stride(),
-                    value.stride(),
-                    query.numel(),
-                    key.numel(),
+                    _stride(query),
+                    _stride(key),
+                    _stride(value),
+                    query.nbytes,
+                    key.nbytes,
                     dtype := query.dtype,
                     query.is_cuda,
                     attn_mask is None or (attn_mask.shape, attn_mask.dtype),
@@ -74,9 +75,9 @@ class StandIn:
                 )
                 count = router.shortcuts.get(known_by)
                 if count:
-                    starts = query.data_ptr() | key.data_ptr() | value.data_ptr()
+                    starts = _address(query) | _address(key) | _address(value)
                     if attn_mask is not None:
-                        starts |= attn_mask.data_ptr()
+                        starts |= _address(attn_mask)
             except (AttributeError, RuntimeError, TypeError):  # no plain tensors or options
                 count = known_by = None
             if count and not (starts & 15 or is_cudnn_on()):
