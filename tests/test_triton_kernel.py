@@ -5,7 +5,8 @@ import torch
 from support import calls, pack
 
 pytest.importorskip("triton")
-tiled, wide, halves = (pack.module(f"kernels.tiled{name}") for name in ("", ".wide", ".halves"))
+tiled = pack.module("kernels.tiled")
+exact, halves, wide = (pack.module(f"kernels.tiled.{name}") for name in ("exact", "halves", "wide"))
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LIMITS = {"float16": 6e-4, "bfloat16": 5e-3, "float32": 1.5e-5}
 pytestmark = pytest.mark.usefixtures("runs_triton")
@@ -66,6 +67,14 @@ def test_hidden_blocks_are_skipped(mask):
     assert_exact(call)
     call.v[:, :, 512:] = float("nan")  # any read of these would show
     assert torch.equal(attend(call), expected)
+
+
+@pytest.mark.parametrize("mask", ["causal", "causal_additive"])
+def test_heads_that_start_in_runs_are_all_computed_when_the_last_run_is_short(mask, monkeypatch):
+    call = make(520, 520, 16, heads=3, mask=mask)
+    monkeypatch.setattr(tiled, "_bound", {})
+    monkeypatch.setattr(exact, "CACHED_BYTES", 4 * call.k[0, 0].nbytes)  # K and V of two heads
+    assert_exact(call)
 
 
 @pytest.mark.parametrize("mask", [None, "key_padding"])

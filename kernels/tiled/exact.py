@@ -16,6 +16,7 @@ FEWEST_KEYS_PER_SPLIT = 256
 SURVEY_FROM = 512  # with fewer queries or keys, the survey's launch costs more than it saves
 # Before 3.2, compiling the loop that skips blocks can abort the process.
 CAN_SKIP = not triton.__version__.startswith(("2.", "3.0.", "3.1."))
+CACHED_BYTES = 4 * 2**20  # of keys and values in use at once: an RTX 3070's L2 cache
 SMALL = Tiles(0, 0, warps=4, stages=1)
 
 
@@ -52,6 +53,9 @@ def bind_exact(
     if pack > 1 and mask_kind == KEY_MASK and mask.shape[1] > 1:
         mask_kind += 1  # packed heads each need their own row of the mask
 
+    head_bytes = 2 * kv_len * k.shape[3] * k.element_size()
+    heads_together = max(1, CACHED_BYTES // head_bytes) * group // pack
+
     def bound_with(tiles: Tiles) -> Launch:
         row_blocks = ceil_div(q_len * pack, tiles.rows)
         mode, side_size, survey, merge = "repair" if repairing else "plain", 0, None, None
@@ -76,7 +80,8 @@ def bind_exact(
             (row_blocks * splits, heads // pack, batch),
             tiles,
             (*operands.tensors, side_type),
-            (*operands.strides, *survey_strides, group, q_len, kv_len, keys_per_split, scale),
+            (*operands.strides, *survey_strides, group, q_len, kv_len)
+            + (keys_per_split, heads_together, scale),
             (operands.unit, operands.mask_unit, mask_kind, causal, head_dim, width)
             + (tiles.rows, tiles.keys, pack, mode),
         )

@@ -106,6 +106,16 @@ def attend_keys(
     return acc, total, peak
 
 
+@triton.jit
+def _last_rows_first(heads_together: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """This program's block of rows and its head. Late rows see most keys, and one that started
+    late would leave the GPU waiting for it, so a run of heads starts with all of theirs."""
+    row_blocks, first_head = tl.num_programs(0), tl.program_id(1) // heads_together * heads_together
+    heads = tl.minimum(heads_together, tl.num_programs(1) - first_head)
+    place = (tl.program_id(1) - first_head) * row_blocks + tl.program_id(0)
+    return row_blocks - 1 - place // heads, first_head + place % heads
+
+
 @jit
 def exact_kernel(
     q: tl.tensor,
@@ -136,6 +146,7 @@ def exact_kernel(
     q_len: tl.int32,
     kv_len: tl.int32,
     keys_per_split: tl.int32,
+    heads_together: tl.int32,
     scale: tl.float32,
     UNIT: tl.constexpr,
     MASK_UNIT: tl.constexpr,
@@ -149,14 +160,13 @@ def exact_kernel(
     MODE: tl.constexpr,
 ) -> None:
     row_blocks = tl.cdiv(q_len * PACK, ROWS)
-    split = tl.program_id(0) // row_blocks
-    row_block = tl.program_id(0) % row_blocks
-    if CAUSAL:
-        row_block = row_blocks - 1 - row_block  # the longest rows start first
-    batch = tl.program_id(2)
-    kv_head = tl.program_id(1) * PACK // group
+    slot, head, batch = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    if CAUSAL or (MODE == "skip" and MASK == 2):  # most masks with blocks to skip are causal
+        slot, head = _last_rows_first(heads_together)
+    split, row_block = slot // row_blocks, slot % row_blocks
+    kv_head = head * PACK // group
     rows = row_block * ROWS + tl.arange(0, ROWS)
-    heads = tl.program_id(1) * PACK + rows % PACK
+    heads = head * PACK + rows % PACK
     positions = tl.minimum(rows // PACK, q_len - 1).to(tl.int64)
     channels = tl.arange(0, WIDTH)
     inside = (rows < q_len * PACK)[:, None] & (channels < HEAD_DIM)[None, :]
@@ -175,7 +185,7 @@ def exact_kernel(
                 mask + (batch * mask_batch + heads * mask_head + positions * mask_token) * MASK_UNIT
             )
         else:
-            bias = mask + (batch * mask_batch + tl.program_id(1) * mask_head) * MASK_UNIT
+            bias = mask + (batch * mask_batch + head * mask_head) * MASK_UNIT
         acc = tl.zeros([ROWS, WIDTH], tl.float32)
         total = tl.zeros([ROWS], tl.float32)
         peak = tl.full([ROWS], float("-inf"), tl.float32)
@@ -189,7 +199,7 @@ def exact_kernel(
 
         # fmt: off
         if MODE == "skip":
-            survey = side + batch * survey_batch + tl.program_id(1) * survey_head
+            survey = side + batch * survey_batch + head * survey_head
             survey += row_block * survey_row
             level = hiding_level(survey, whole // KEYS)
             # Two attention loops inside one while would make ptxas serialise the matrix units.
