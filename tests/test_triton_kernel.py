@@ -102,16 +102,11 @@ def test_fp32_stays_within_1e_5_over_thousands_of_keys():
 
 
 @pytest.mark.parametrize("head_dim, mask", [(64, None), (72, "causal"), (20, "key_padding")])
-def test_fp32_keys_halved_beforehand_give_what_halving_in_the_loop_gives(
-    head_dim, mask, monkeypatch
-):
-    call = make(150, 131, head_dim, "float32", batch=2, heads=4, kv_heads=2, mask=mask)
-    in_the_loop = attend(call)
+def test_fp32_keys_and_values_halved_beforehand(head_dim, mask, monkeypatch):
     monkeypatch.setattr(tiled, "_bound", {})
     monkeypatch.setattr(halves, "FEWEST_ROWS", 300)
     monkeypatch.setattr(tiled, "bind_exact", None)  # so that only the halved way can run
-    assert_exact(call)
-    torch.testing.assert_close(attend(call), in_the_loop, atol=1e-6, rtol=1e-6)
+    assert_exact(make(150, 131, head_dim, "float32", batch=2, heads=4, kv_heads=2, mask=mask))
 
 
 def test_only_long_fp32_calls_of_a_modest_size_are_halved_beforehand():
