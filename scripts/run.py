@@ -55,6 +55,12 @@ def environment(name: str) -> Path:
 
 
 def install(python: Path, *what: object) -> None:
+    """uv unpacks torch several times as fast, but does not read pip's mirrors or certificates."""
+    if uv := shutil.which("uv"):
+        command = [uv, "pip", "install", "--quiet", "--python", python, *what]
+        if subprocess.call([str(word) for word in command], cwd=ROOT) == 0:
+            return
+        print("uv failed, so pip will try.", flush=True)
     run(python, "-m", "pip", "install", *QUICKLY, *what)
 
 
