@@ -76,8 +76,8 @@ def attend_keys(
         keys = start + lanes
         in_range = keys < last
         far = tl.cast(start, tl.int64)
-        k_tile, scores = k + far * k_token + k_offsets, tl.zeros([ROWS, KEYS], tl.float32)
-        scores = _product_with_tile(queries, k_tile, scores, in_range, HEAD_DIM, EDGE, True)
+        k_at, scores = k + far * k_token + k_offsets, tl.zeros([ROWS, KEYS], tl.float32)
+        scores = _product_with_tile(queries, k_at, scores, in_range, HEAD_DIM, EDGE, True)
         if MASK != 0 or EDGE:
             scores *= scale
             if MASK == 1:
@@ -99,9 +99,9 @@ def attend_keys(
             weights = tl.exp2(scores * (scale * LOG2_E) - (shift * LOG2_E)[:, None])
         decay = tl.exp2((peak - shift) * LOG2_E)
         total = total * decay + tl.sum(weights, 1)
-        v_tile, weights = v + far * v_token + v_offsets, weights.to(queries.dtype)
+        v_at, weights = v + far * v_token + v_offsets, weights.to(queries.dtype)
         acc *= decay[:, None]
-        acc = _product_with_tile(weights, v_tile, acc, in_range, HEAD_DIM, EDGE, False)
+        acc = _product_with_tile(weights, v_at, acc, in_range, HEAD_DIM, EDGE, False)
         peak = new_peak
     return acc, total, peak
 

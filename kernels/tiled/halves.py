@@ -8,7 +8,7 @@ from torch import Tensor
 from .exact import bind_exact
 from .launch import Launch, Tiles, bind, ceil_div, jit
 from .operands import Operands
-from .primitives import halves_of
+from .primitives import halves_of, load_tile
 from .tiles import Chip, width_for
 
 FEWEST_ROWS = 1024  # for each key head; fewer do not repay the extra pass
@@ -19,10 +19,11 @@ TILES = Tiles(0, keys=32, warps=4, stages=1)
 @triton.jit
 def _halve(rows: tl.tensor, target: tl.tensor, wanted: tl.tensor, HEAD_DIM: tl.constexpr) -> None:
     WIDTH: tl.constexpr = target.shape[1]
-    channels = tl.arange(0, WIDTH)[None, :]
-    high, low = halves_of(tl.load(rows[:, None] + channels, wanted & (channels < HEAD_DIM), 0.0))
-    tl.store(target, high, wanted)
-    tl.store(target + WIDTH, low, wanted)
+    channels = tl.arange(0, WIDTH)
+    tile = load_tile(rows[:, None] + channels[None, :], wanted, channels < HEAD_DIM, True, True)
+    high, low = halves_of(tile)
+    tl.store(target, high, wanted[:, None])
+    tl.store(target + WIDTH, low, wanted[:, None])
 
 
 @jit
@@ -47,7 +48,7 @@ def halve_kernel(
     keys = tl.program_id(0) * KEYS + tl.arange(0, KEYS)
     slots = (batch * tl.num_programs(1) + head) * kv_len + keys
     at = slots[:, None] * (2 * WIDTH) + tl.arange(0, WIDTH)[None, :]
-    wanted = (keys < kv_len)[:, None]
+    wanted = keys < kv_len
     k_rows = k + (batch * k_batch + head * k_head + keys * k_token) * UNIT
     v_rows = v + (batch * v_batch + head * v_head + keys * v_token) * UNIT
     _halve(k_rows, k_halves + at, wanted, HEAD_DIM)

@@ -53,9 +53,9 @@ class _Side:
     def __init__(self, packer: Packer, heads: int, tokens: int, strides: list[int]) -> None:
         self.packer, self.tokens, self.strides = packer, tokens, strides
         self.heads, self.all_heads = heads, packer.units // packer.kv_heads * heads
-        self.tiles = (
-            MATRIX._replace(stages=3) if tiles.chip_of(packer.device).arch == 90 else MATRIX
-        )
+        is_hopper = tiles.chip_of(packer.device).arch == 90
+        # A third stage is quicker there, and needs more shared memory than GeForce cards have.
+        self.tiles = MATRIX._replace(stages=3) if is_hopper else MATRIX
         tile_count = round(tokens / TOKENS_PER_CENTRE / CENTRES)
         self.count = min(max(1, tile_count) * CENTRES, MOST_CENTRES)
         stride = SAMPLE_STRIDE if tokens >= self.count * TOKENS_PER_CENTRE // 2 else 1
