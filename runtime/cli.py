@@ -16,7 +16,7 @@ from typing import Any
 from .doctor import machine
 from .reporting import rendering
 from .reporting.rendering import Plain
-from .system import process
+from .system import collector, process
 from .system.findings import brief, progress
 from .system.names import VERSION
 
@@ -30,6 +30,7 @@ def _show_wait(text: str) -> None:
         print("\r" * sys.stderr.isatty() + text.ljust(48), file=sys.stderr, flush=True)
 
 
+@collector.spared()
 def _installed_router() -> tuple[Any, Any]:
     """The router, and the device to compute on."""
     try:

@@ -17,6 +17,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from . import collector
 from .findings import progress
 from .paths import PACK
 
@@ -222,4 +223,5 @@ def serve_job(order_file: str) -> None:
     _serving = Path(order_file).with_name("answers"), order["limit"]
     sys.path[:] = order["path"]
     _end_if_hung(order["limit"])
-    importlib.import_module(_JOBS[order["name"]], __package__).main(order["job"])
+    with collector.spared():
+        importlib.import_module(_JOBS[order["name"]], __package__).main(order["job"])
