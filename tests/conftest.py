@@ -1,7 +1,9 @@
+import gc
 import os
 
 # Tests run in several processes, whose threads would only fight over the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+gc.set_threshold(200_000)  # each full collection walks all of torch
 
 import pytest
 import torch
@@ -82,6 +84,6 @@ def runs_triton(monkeypatch):
     """On the GPU where there is one, else in Triton's interpreter."""
     if not torch.cuda.is_available():
         pytest.importorskip("triton", minversion="3.8")
-        from support.interpreter import teach_narrow_floats
+        from support import interpreter
 
-        teach_narrow_floats(monkeypatch)
+        interpreter.prepare(monkeypatch)

@@ -11,9 +11,14 @@ from attention_router.runtime.calls.scope import Scope
 from attention_router.runtime.reporting import privacy, rendering
 from attention_router.runtime.system.findings import Finding
 from attention_router.runtime.tools import check
-from support import calls, faulty
+from support import calls, faulty, probes
 
 MARKUP = "<b>x</b> | ![i](https://example.org) `c` **s** _e_ @name\n# heading"
+
+
+@pytest.fixture(autouse=True)
+def probed_once(monkeypatch):
+    probes.remember(monkeypatch.setattr)
 
 
 def test_the_report_has_its_public_keys_and_is_json(enlist, public):

@@ -27,7 +27,7 @@ def tensors(q_tokens, k_tokens, head_dim=32, dtype=torch.float16):
 @pytest.fixture(params=["triton", "sdpa", "sdpa as on Windows"])
 def backend(request, monkeypatch):
     if DEVICE == "cpu":
-        interpreter.teach_narrow_floats(monkeypatch)
+        interpreter.prepare(monkeypatch)
         if request.param == "sdpa as on Windows":
             pytest.skip(skips.NO_GPU)
         described.start([Triton()])

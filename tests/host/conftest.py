@@ -22,22 +22,24 @@ def newest(request):
 @pytest.fixture(scope="package")
 def comfy(checkout, tmp_path_factory):
     with servers.Server(checkout, tmp_path_factory.mktemp("comfy")) as running:
+        running.run_code("import gc; gc.freeze()")  # or each prompt ends in a long collection
         yield running
 
 
 @pytest.fixture(scope="package")
 def described(newest, tmp_path_factory):
     """For tests that give its router a described GPU."""
-    with servers.Server(newest, tmp_path_factory.mktemp("described")) as running:
-        running.remember_probes()
+    with servers.Server(newest, tmp_path_factory.mktemp("described"), warm=True) as running:
+        running.settle()
         yield running
 
 
 @pytest.fixture(scope="package")
 def site(newest, tmp_path_factory):
     """With the real frontend."""
-    with servers.Server(newest, tmp_path_factory.mktemp("site"), frontend=True) as running:
-        running.remember_probes()
+    folder = tmp_path_factory.mktemp("site")
+    with servers.Server(newest, folder, frontend=True, warm=True) as running:
+        running.settle()
         yield running
 
 

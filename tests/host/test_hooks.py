@@ -2,6 +2,7 @@
 
 import json
 from contextlib import nullcontext
+from functools import cache
 
 import pytest
 from support import graphs, pack
@@ -15,8 +16,12 @@ import comfy.ldm.modules.attention as attention, comfy.ldm.wan.model as wan
 
 
 def evaluate(comfy, code):
-    outputs = comfy.run({"code": script(IMPORTS + code), "out": graphs.inspect("code")})
-    return outputs["out"]["seen"][0]["value"]
+    return comfy.evaluate(IMPORTS + code)
+
+
+def live_report(comfy):
+    """For a server of one test, where examining the toolchain would take most of the time."""
+    return comfy.evaluate("from support import calls; result = calls.live_report()")
 
 
 def total(comfy):
@@ -46,10 +51,15 @@ def test_it_starts_in_one_line_with_every_hook_active(comfy):
     assert report["cudnn"]["enabled"] is False and report["environment"]["comfyui"]
 
 
+@cache
+def printed_by_the_doctor():
+    return pack.command("doctor", "--json").stdout
+
+
 def test_route_node_and_command_give_the_same_report(comfy):
     ui = comfy.run(graphs.wan(out=graphs.diagnostics("sampler")))["out"]
     routed, shown = comfy.report(), ui["attention_router"][0]["content"]
-    printed = json.loads(pack.command("doctor", "--json").stdout)
+    printed = json.loads(printed_by_the_doctor())
     assert 0 < shown["times"].pop("run") <= routed["times"].pop("run")
     assert shown == routed and "| KSampler sampler |" in ui["text"][0]
     assert printed.keys() == routed.keys() and printed["backends"] == routed["backends"]
@@ -67,7 +77,7 @@ def test_cpu_output_is_bit_identical_with_and_without_the_pack(comfy, tmp_path, 
     for router in (False, True):
         is_running = router and len(flags) == 1
         server = (
-            Server(comfy.checkout, tmp_path / str(router), flags, router)
+            Server(comfy.checkout, tmp_path / str(router), flags, router, warm=True)
             if not is_running
             else nullcontext(comfy)
         )
@@ -75,7 +85,7 @@ def test_cpu_output_is_bit_identical_with_and_without_the_pack(comfy, tmp_path, 
             (seen,) = running.run(graph)["out"]["seen"]
             digests.append(seen["digest"])
             if router:
-                deciders = {call["decided_by"] for call in running.report()["calls"]}
+                deciders = {call["decided_by"] for call in live_report(running)["calls"]}
     assert seen["finite"] and digests[0] == digests[1]
     assert deciders == {"setting" if len(flags) == 1 else f"launch flag {flags[1]}"}
 
@@ -239,7 +249,7 @@ def test_packs_that_patch_at_load_are_named_whichever_loads_first(newest, tmp_pa
     source += "F.scaled_dot_product_attention = sageattn\nNODE_CLASS_MAPPINGS = {}\n"
     (tmp_path / "speedy").mkdir()
     (tmp_path / "speedy" / "__init__.py").write_text(source)
-    with Server(newest, tmp_path / "base", packs=[tmp_path / "speedy"]) as comfy:
+    with Server(newest, tmp_path / "base", packs=[tmp_path / "speedy"], warm=True) as comfy:
         call = "x = torch.ones(1, 1, 16, 512)\n"
         call += "result = F.scaled_dot_product_attention(x, x, x).sum().item()"
         assert evaluate(comfy, call) == 16 * 512
@@ -272,7 +282,7 @@ attention.wrap_attn = router.wrap_attn
 
 
 def test_switched_off_it_patches_nothing_and_workflows_still_run(newest, tmp_path):
-    with Server(newest, tmp_path, env={"ATTENTION_ROUTER": "off"}) as comfy:
+    with Server(newest, tmp_path, env={"ATTENTION_ROUTER": "off"}, warm=True) as comfy:
         comfy.run(graphs.wan(pick=select(link("model"), "sage", "error"), sampler=sampler("pick")))
         report = comfy.report()
     assert report["calls"] == [] and {hook["state"] for hook in report["hooks"]} == {
@@ -282,10 +292,14 @@ def test_switched_off_it_patches_nothing_and_workflows_still_run(newest, tmp_pat
 
 def test_a_second_copy_stands_aside(newest, tmp_path):
     with Server(
-        newest, tmp_path / "base", packs=[pack.copy_to(tmp_path / "attention-router-main")]
+        newest,
+        tmp_path / "base",
+        packs=[pack.copy_to(tmp_path / "attention-router-main")],
+        warm=True,
     ) as comfy:
         comfy.run(graphs.wan())
-        assert total(comfy) == 8 and "installed twice" in comfy.log()
+        assert sum(call["count"] for call in live_report(comfy)["calls"]) == 8
+        assert "installed twice" in comfy.log()
 
 
 def test_importing_its_modules_by_name_loads_no_second_runtime(comfy):

@@ -17,7 +17,7 @@ def beside(newest, tmp_path_factory):
     shutil.copytree(libraries.SITE / "sageattention", folder / "site/sageattention")
     options = {"env": {"PYTHONPATH": str(folder / "site")}, "frontend": True}
     with peers.serve(newest, folder, **options) as comfy:
-        comfy.remember_probes()
+        comfy.settle()
         peers.prepare(comfy)
         yield comfy
 

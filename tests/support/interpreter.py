@@ -1,6 +1,9 @@
 """Runs Triton kernels on the CPU, in Triton's own interpreter."""
 
+from dataclasses import replace
+
 import numpy as np
+import pytest
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
@@ -56,6 +59,32 @@ def teach_narrow_floats(monkeypatch):
     )
 
 
+def skip_idle_work(monkeypatch):
+    """Half of the interpreter's time goes on these two, and neither changes a result."""
+    patch, patched = interpreter._patch_lang, set()
+    launch = interpreter.GridExecutor.__call__
+
+    def patch_once(function):  # it is asked at each call of a device function
+        if (module := id(function.__globals__)) not in patched:
+            patched.add(module)
+            return patch(function)
+
+    def launch_anew(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_anew)
+    builder = interpreter.interpreter_builder
+    if not builder.options.debug:  # only then is an overflow that it finds reported
+        monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+
+
+def prepare(monkeypatch):
+    teach_narrow_floats(monkeypatch)
+    skip_idle_work(monkeypatch)
+
+
 class _OnGpu(torch.Tensor):
     is_cuda = True
 
@@ -69,7 +98,9 @@ class InterpretedSage(sage.Sage):
     def prepare(self, signature):
         def attend(call):
             q, k, v = (tensor.as_subclass(_OnGpu) for tensor in call.qkv)
-            out = sage._attend(self.function(86), call.replace(q=q, k=k, v=v))
+            with pytest.MonkeyPatch.context() as patch:  # the self-test has no fixtures
+                skip_idle_work(patch)
+                out = sage._attend(self.function(86), call.replace(q=q, k=k, v=v))
             return out.as_subclass(torch.Tensor)
 
         return attend

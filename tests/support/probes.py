@@ -18,6 +18,6 @@ def _run_each_probe_once(name, job, *more, **options):
     return _outcomes[asked]
 
 
-def remember():
-    """For a process whose tests neither install nor break a package."""
-    process.run_job = _run_each_probe_once
+def remember(patch=setattr):
+    """For tests that neither install nor break a package."""
+    patch(process, "run_job", _run_each_probe_once)

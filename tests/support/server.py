@@ -11,7 +11,7 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
-from . import graphs
+from . import graphs, warm_start
 from .pack import ROOT, copy_to
 
 START_SECONDS = 240
@@ -36,8 +36,17 @@ class PromptFailed(Exception):
 
 class Server:
     def __init__(
-        self, checkout, base, flags=("--cpu",), router=True, packs=(), frontend=False, env=None
+        self,
+        checkout,
+        base,
+        flags=("--cpu",),
+        router=True,
+        packs=(),
+        frontend=False,
+        env=None,
+        warm=False,
     ):
+        self.warm = warm and warm_start.IS_POSSIBLE
         self.checkout, self.base = checkout, Path(base)
         self.home = self.base / "user" / "attention-router"
         nodes = self.base / "custom_nodes"
@@ -68,10 +77,12 @@ class Server:
         self.start()
 
     def start(self):
-        with (self.base / "log.txt").open("wb") as log:
-            self.process = subprocess.Popen(
-                self.command, cwd=self.checkout, env=self.environment, stdout=log, stderr=log
-            )
+        options, path = {"cwd": self.checkout, "env": self.environment}, self.base / "log.txt"
+        with path.open("wb") as log:
+            if self.warm:
+                self.process = warm_start.Fork(self.command, log=path, **options)
+            else:
+                self.process = subprocess.Popen(self.command, stdout=log, stderr=log, **options)
 
     def __enter__(self):
         deadline = time.monotonic() + START_SECONDS
@@ -136,8 +147,14 @@ class Server:
     def run_code(self, code):
         self.run({"code": graphs.script(code), "out": graphs.inspect("code")})
 
-    def remember_probes(self):
-        self.run_code("from support import probes; probes.remember()")
+    def evaluate(self, code):
+        """What the code leaves in `result`."""
+        outputs = self.run({"code": graphs.script(code), "out": graphs.inspect("code")})
+        return outputs["out"]["seen"][0]["value"]
+
+    def settle(self):
+        """For a server of many tests. ComfyUI and its packs often collect all garbage."""
+        self.run_code("import gc; from support import probes; probes.remember(); gc.freeze()")
 
     def run(self, graph):
         """Takes {id: (class, inputs)} and returns each output node's `ui`."""
