@@ -44,6 +44,13 @@ def _patiently(action: Callable[[], Result]) -> Result:
     return action()
 
 
+def _parse(text: str) -> Any:
+    """People write True and FALSE. Mending that is slow, so sound JSON is spared it."""
+    with contextlib.suppress(ValueError):
+        return json.loads(text)
+    return json.loads(_STRING_OR_LITERAL.sub(lambda m: m[0].lower() if m[1] else m[0], text))
+
+
 def read_object(path: Path, most_bytes: int) -> dict[str, Any]:
     """The file's JSON object; empty where the file is missing or blank."""
     try:
@@ -57,8 +64,7 @@ def read_object(path: Path, most_bytes: int) -> dict[str, Any]:
         raise UnreadableFile(f"it is larger than the limit of {most_bytes // 1024} KiB")
     try:
         text = raw.decode(json.detect_encoding(raw))
-        text = _STRING_OR_LITERAL.sub(lambda m: m[0].lower() if m[1] else m[0], text)
-        content = json.loads(text) if text.strip() else {}
+        content = _parse(text) if text.strip() else {}
     except UnicodeDecodeError as error:
         raise UnreadableFile("it is neither UTF-8 nor UTF-16 text") from error
     except (ValueError, RecursionError) as error:
