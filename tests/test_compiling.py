@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from ctypes.util import find_library
 
 import pytest
 from support import pack
@@ -11,14 +12,22 @@ from support import pack
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
 
 
+def with_quicker_allocator(environment):
+    """The compilers take a fifth less time with it."""
+    if sys.platform == "linux" and (library := find_library("tcmalloc_minimal")):
+        return {"LD_PRELOAD": library, **environment}
+    return environment
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", SHARED_KIB)
 def test_they_fit_each_gpus_shared_memory_and_compile_once_for_all_lengths(arch):
     pytest.importorskip("triton", minversion="3.3" if arch >= 90 else None)  # as the backends ask
+    variables = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
     done = subprocess.run(
         [sys.executable, "-m", "support.compile_kernels", str(arch)],
         cwd=pack.ROOT / "tests",
-        env={**os.environ, "TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"},
+        env=with_quicker_allocator(variables),
         capture_output=True,
         text=True,
     )

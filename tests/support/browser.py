@@ -63,6 +63,7 @@ RECORD = """(selector) => {
 def chromium():
     names = (
         os.environ.get("CHROMIUM", ""),
+        "chromium-headless-shell",  # the same engine, at less than half the cost of a page
         "chromium",
         "chromium-browser",
         "google-chrome",
