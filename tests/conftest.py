@@ -32,9 +32,7 @@ def pytest_collection_modifyitems(items):
     """
     for item in items:
         if server := next((name for name in SERVER_FIXTURES if name in item.fixturenames), None):
-            checkout = getattr(item, "callspec", None) and item.callspec.params.get("checkout")
-            group = f"{item.path.parent.name}-{server}-{checkout.name if checkout else ''}"
-            item.add_marker(pytest.mark.xdist_group(group))
+            item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}-{server}"))
     items.sort(key=lambda item: not item.get_closest_marker("slow"))
 
 

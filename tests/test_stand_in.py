@@ -113,13 +113,16 @@ def test_a_callers_own_kernel_choice_is_honoured(hooked):
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_compile_makes_one_graph_once_that_still_reaches_the_kernel(enlist, backend):
     from torch._dynamo.testing import CompileCounterWithBackend
+    from torch._inductor import config
 
     kernel, x = enlist(faulty.Lossy()), calls.make().q
     calls.configure(backend="sage")
     torch._dynamo.reset()
     counter = CompileCounterWithBackend(backend)
     compiled = torch.compile(self_attention, backend=counter, fullgraph=True)
-    outputs = [compiled(x) for _ in range(3)]
+    # Trying out the processor's vector instructions and starting a pool would take half a minute.
+    with config.patch({"cpp.vec_isa_ok": False, "compile_threads": 1}):
+        outputs = [compiled(x) for _ in range(3)]
     assert (counter.frame_count, kernel.calls) == (1, 3)
     torch.testing.assert_close(outputs[-1], self_attention(x))
     calls.configure(backend="sdpa")
