@@ -160,7 +160,11 @@ class Linux:
         return child.communicate(answer)[0], child.returncode
 
     def stop_while_checking(self, how):
-        with self.start(self.script) as child:
+        # Under nohup the script would inherit an ignored SIGHUP, which sh cannot trap.
+        inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        child = self.start(self.script)
+        signal.signal(signal.SIGHUP, inherited)
+        with child:
             print("y", file=child.stdin, flush=True)
             assert any(line.startswith("Checking") for line in child.stdout)
             os.killpg(child.pid, how)
