@@ -3,7 +3,14 @@
 import pytest
 import torch
 from attention_router.kernels.stock import HAS_GQA
-from attention_router.runtime.calls.scope import INSIDE_NODE, OVERRIDDEN, Origin, Overridden, Scope
+from attention_router.runtime.calls.scope import (
+    INSIDE_NODE,
+    OVERRIDDEN,
+    Choice,
+    Origin,
+    Overridden,
+    Scope,
+)
 from attention_router.runtime.hooks.comfy import decoding
 from attention_router.runtime.routing import router as router_module
 from support import calls, described, faulty
@@ -53,6 +60,11 @@ def test_no_other_keyword_takes_it(router, more):
     assert decode(USUAL, **more) is None
 
 
+def test_a_mask_given_by_position_does_not_take_it(router):
+    args = *USUAL.qkv, 2, torch.zeros(1, 9)
+    assert decoding.decode(router, ORIGIN, args, {"skip_reshape": True}) is None
+
+
 @pytest.mark.parametrize(
     "call",
     [
@@ -66,6 +78,12 @@ def test_no_other_keyword_takes_it(router, more):
 )
 def test_no_other_call_takes_it_or_is_counted(router, call):
     assert decode(call) is None and calls.counts() == {"sdpa": 1}
+
+
+def test_a_prompts_many_tokens_never_get_one(router):
+    for _ in range(3):
+        assert decode(calls.make(2, 9, batch=2)) is None
+    assert len(router.decoding_shortcuts) == 1
 
 
 def test_it_is_closed_under_autocast_an_override_or_cudnn(router, monkeypatch):
@@ -87,6 +105,8 @@ def test_a_call_that_the_router_would_reshape_or_give_a_kernel_does_not_take_it(
     assert decode(USUAL) is not None
     with public.use("triton"):
         assert decode(USUAL) is None
+    calls.router().running.choice = Choice("triton", "a selector")
+    assert decode(USUAL) is None
 
 
 def test_each_kind_of_call_has_its_own_and_they_are_bounded(router, monkeypatch):
@@ -100,12 +120,13 @@ def test_each_kind_of_call_has_its_own_and_they_are_bounded(router, monkeypatch)
     for call in others:
         decode(call)
     decode(USUAL, Origin(hosted=True))
+    decode(USUAL.replace(**{name: getattr(USUAL, name).to("meta") for name in "qkv"}))
     token = INSIDE_NODE.set(Scope("7"))
     try:
         decode(USUAL)
     finally:
         INSIDE_NODE.reset(token)
-    assert len(router.decoding_shortcuts) == len(others) + 3
+    assert len(router.decoding_shortcuts) == len(others) + 4
     monkeypatch.setattr(router_module, "MOST_PLANS", len(router.decoding_shortcuts))
     assert decode(calls.make(1, 999)) is None
     calls.next_prompt()

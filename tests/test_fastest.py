@@ -312,6 +312,22 @@ def test_only_masks_that_hide_whole_keys_are_removed(mask, kept):
     assert unmasking.visible_keys(calls.with_bias(calls.make(6), mask)) == kept
 
 
+@pytest.mark.parametrize("shape", [(1, 3, 1, 3), (1, 1, 3, 3)], ids=["head", "row"])
+def test_a_mask_stays_if_it_hides_a_key_from_a_middle_head_or_row_alone(shape):
+    mask = torch.ones(3, 3, dtype=torch.bool)
+    mask[1, 2] = False
+    assert unmasking.visible_keys(calls.with_bias(calls.make(3, heads=3), mask.view(shape))) is None
+
+
+def test_a_large_batch_loses_its_mask_only_if_all_its_items_hide_the_same_keys():
+    batch = unmasking.MOST_ITEMS + 1
+    mask = (torch.arange(6) < 4).repeat(batch, 1, 1, 1)
+    call = calls.with_bias(calls.make(6, batch=batch), mask)
+    assert unmasking.visible_keys(call) == [slice(0, 4)]
+    mask[1, ..., 3] = False
+    assert unmasking.visible_keys(call) is None
+
+
 @pytest.mark.parametrize("sizes", [{"heads": 12}, {"heads": 8, "kv_heads": 4, "batch": 3}])
 def test_head_slices_give_the_whole_result(sizes):
     call, seen = calls.make(dtype="float32", **sizes), []

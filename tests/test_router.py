@@ -11,8 +11,10 @@ import pytest
 import torch
 from attention_router.kernels.call import CAUSAL, Call
 from attention_router.kernels.contract import Support
+from attention_router.kernels.stock import HAS_GQA
 from attention_router.runtime.calls import circumstances
 from attention_router.runtime.calls.scope import DIRECT, INSIDE_NODE, Choice, Origin, Scope
+from attention_router.runtime.hooks.torch.stand_in import StandIn
 from attention_router.runtime.routing import ledger
 from attention_router.runtime.routing import router as router_module
 from attention_router.runtime.system.locks import Lock
@@ -245,6 +247,44 @@ def test_a_shortcut_ends_with_its_node_choice_and_hook(enlist, public):
     calls.run(MASKED, ours)
     seen = [(row["node_id"], row["backend"], row["count"]) for row in calls.rows()]
     assert seen == [(None, "sdpa", 3), (None, "sage", 1), ("7", "sdpa", 1)]
+
+
+def test_a_shortcut_ends_when_the_selectors_choice_changes_within_a_node(enlist):
+    enlist(faulty.Lossy())
+    scope = calls.router().running = Scope("7")
+    for backend in ("sdpa", "sage"):
+        scope.choice = Choice(backend, "a selector")
+        for _ in range(3):
+            calls.run(calls.make())
+    assert calls.counts() == {"sdpa": 3, "sage": 3}
+
+
+def test_a_shortcut_of_torchs_function_does_not_bypass_another_packs_wrapper(public):
+    hook, wrapped = torch.nn.functional.scaled_dot_product_attention._hook, []
+    over_a_wrapper = StandIn(hook, Origin(wrapper="a pack"), lambda *_, **__: wrapped.append(1))
+    for _ in range(3):
+        calls.run(MASKED)
+    assert len(calls.router().shortcuts) == 1
+    calls.run(MASKED, over_a_wrapper)
+    assert wrapped == [1]
+
+
+@pytest.mark.parametrize("usual", [{}, {"scale": 0.5}], ids=["plain", "scaled"])
+def test_calls_that_differ_only_in_an_option_have_shortcuts_of_their_own(public, usual):
+    for call in (calls.make().replace(**usual), calls.make().replace(mask=CAUSAL)):
+        for _ in range(3):
+            calls.run(call)
+    assert [row["count"] for row in calls.rows()] == [3, 3]
+
+
+@pytest.mark.skipif(not HAS_GQA, reason="this torch has no enable_gqa")
+def test_a_shortcut_passes_enable_gqa_on(monkeypatch):
+    router = described.start([])
+    call = BASE.replace(gqa=True)
+    for _ in range(3):
+        calls.run(call)
+    monkeypatch.setattr(router, "run", None)
+    assert torch.equal(calls.run(call), calls.exact(call))
 
 
 def test_under_autocast_fp32_inputs_take_no_shortcut_past_the_kernel(enlist):

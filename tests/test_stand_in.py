@@ -130,6 +130,16 @@ def test_compile_makes_one_graph_once_that_still_reaches_the_kernel(enlist, back
     assert counter.frame_count == 1
 
 
+def test_a_function_kept_from_before_uninstall_compiles_to_torchs_own(enlist, public):
+    kernel, x = enlist(faulty.Lossy()), calls.make().q
+    calls.configure(backend="sage")
+    kept = torch.nn.functional.scaled_dot_product_attention
+    public.uninstall()
+    torch._dynamo.reset()
+    compiled = torch.compile(lambda x: kept(x, x, x), backend="aot_eager", fullgraph=True)
+    assert torch.equal(compiled(x), NATIVE(x, x, x)) and kernel.calls == 0
+
+
 def test_compiled_gradients_equal_natives(hooked):
     torch._dynamo.reset()
     x = calls.make(dtype="float32").q.requires_grad_()
