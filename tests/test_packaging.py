@@ -28,20 +28,25 @@ def run(*command, **options):
     return done.stdout
 
 
+def contents(site):
+    """Without the files that record where from, or when, it was installed."""
+    unlike = "RECORD", "direct_url.json", "attention-router.exe"
+    files = (path for path in site.rglob("*") if path.name not in unlike)
+    return {path.relative_to(site): path.read_bytes() for path in files if path.is_file()}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["wheel", "git"])
-def test_it_installs_and_works_outside_a_checkout(tmp_path, way):
+def test_from_git_or_a_wheel_it_installs_the_same_and_works_outside_a_checkout(tmp_path):
     source, site = pack.copy_to(tmp_path / "source"), tmp_path / "site"
     pip = [sys.executable, "-m", "pip", "-q"]
-    if way == "wheel":
-        run(*pip, "wheel", "--no-deps", "-w", tmp_path, source)
-        (target,) = tmp_path.glob("attention_router-*.whl")
-    else:
-        identity = ["-c", "user.name=Test", "-c", "user.email=test@example.org"]
-        for words in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "All"]):
-            run("git", *words, cwd=source)
-        target = f"git+{source.as_uri()}"
-    run(*pip, "install", "--no-deps", "--target", site, target)
+    identity = ["-c", "user.name=Test", "-c", "user.email=test@example.org"]
+    for words in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "All"]):
+        run("git", *words, cwd=source)
+    run(*pip, "wheel", "--no-deps", "-w", tmp_path, source)
+    (wheel,) = tmp_path.glob("attention_router-*.whl")
+    for target, folder in (wheel, site), (f"git+{source.as_uri()}", tmp_path / "from git"):
+        run(*pip, "install", "--no-deps", "--no-compile", "--target", folder, target)
+    assert contents(site) == contents(tmp_path / "from git")
     options = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}}
     assert (
         run(sys.executable, "-c", USE, **options).strip()
