@@ -108,6 +108,11 @@ def test_a_module_that_holds_it_can_be_pickled_copied_and_scripted(public):
     assert torch.load(io.BytesIO(saved.getvalue()), weights_only=False).attend is NATIVE
 
 
+def test_it_equals_the_builtin_and_itself_and_nothing_else(public):
+    ours = F.scaled_dot_product_attention
+    assert [ours == other for other in (NATIVE, ours, F.softmax)] == [True, True, False]
+
+
 def test_as_a_class_attribute_it_takes_no_self(public):
     x, holder = calls.make().q, type("Holder", (), {"attend": F.scaled_dot_product_attention})()
     assert torch.equal(holder.attend(x, x, x), NATIVE(x, x, x))

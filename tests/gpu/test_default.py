@@ -123,3 +123,13 @@ def test_timing_works_on_a_nearly_full_8_gb_card(working):
     print(done.stdout)
     assert done.stdout.startswith("True True"), done.stdout + done.stderr[-3000:]
     assert done.stdout.endswith("[]\n")
+
+
+def test_the_shortcut_of_a_call_on_the_cpu_does_not_serve_its_twin_on_the_gpu(working):
+    working("triton")
+    calls.configure(backend="triton")
+    for device in ("cpu", "cuda"):
+        for _ in range(3):
+            calls.run(calls.make(device=device))
+        assert len(calls.router().shortcuts) == 1
+    assert calls.counts() == {"sdpa": 3, "triton": 3}
