@@ -15,6 +15,12 @@ KJ, SEEDVR2 = "ComfyUI-KJNodes", "ComfyUI-SeedVR2_VideoUpscaler"
 WAN, QWEN = "ComfyUI-WanVideoWrapper", "ComfyUI-QwenVL"
 DIT, VAE = "seedvr2_ema_3b_fp8_e4m3fn.safetensors", "ema_vae_fp16.safetensors"
 VAE_CONFIG = "src/models/video_vae_v3/s8_c16_t4_inflation_sd3.yaml"
+# A CPU takes tens of seconds over these convolutions in 16 bits.
+CONV3D_IN_FLOAT32 = """if input.is_cpu:
+            with torch.autocast("cpu", enabled=False):
+                wide = [x if x is None else x.float() for x in (input, weight, bias)]
+                return super()._conv_forward(*wide).to(input.dtype)
+        return super()._conv_forward("""
 # Each edit is (file, old, new). With no old text, the new is added at the end.
 EDITS = {
     SEEDVR2: [
@@ -24,6 +30,11 @@ EDITS = {
         ("configs_3b/main.yaml", "mm_layers: 10", "mm_layers: 1"),
         (VAE_CONFIG, "- 128\n  - 256\n  - 512\n  - 512", "- 32\n  - 32\n  - 32\n  - 64"),
         (VAE_CONFIG, "layers_per_block: 2", "layers_per_block: 1"),
+        (
+            "src/models/video_vae_v3/modules/causal_inflation_lib.py",
+            "return super()._conv_forward(",
+            CONV3D_IN_FLOAT32,
+        ),
         ("src/utils/downloads.py", "", "def download_weight(**_): return True"),
         # The pack registers no node unless it sees a GPU.
         (
