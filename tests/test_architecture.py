@@ -82,3 +82,9 @@ def test_a_run_ends_by_saying_what_was_skipped_and_how_to_get_it():
     line = skips.summary([f"Skipped: {skips.NO_GPU}"] * 2 + ["Skipped: triton is too old"])
     assert line.startswith("Skipped 3 tests: 2 need an NVIDIA GPU (run tests/gpu on a machine")
     assert "; 1 do not apply" in line and "\n" not in line
+
+
+def test_a_skip_for_something_that_can_be_had_is_not_said_to_be_inapplicable():
+    reasons = [f"flash: it needs {skips.NO_BACKEND}", "it needs two GPUs", "could not import 'av'"]
+    needs = skips.NO_BACKEND, "two GPUs", skips.NO_PACKAGE
+    assert skips.summary(reasons) == f"Skipped 3 tests: 1 need {'; 1 need '.join(needs)}."

@@ -39,7 +39,7 @@ def working(gpu, public):
         if kernel.variants:
             return require(kernel.variants[0])
         if not verdicts.is_testable(kernel, gpu):
-            pytest.skip(f"{name} is not installed, or not for this GPU")
+            pytest.skip(f"{name}: it needs {skips.NO_BACKEND}")
         verdicts.wait_for([kernel], gpu)
         assert verdicts.known(kernel, gpu).state == "working", verdicts.known(kernel, gpu).detail
         return kernel

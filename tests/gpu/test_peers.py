@@ -19,7 +19,7 @@ def beside(has_gpu, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def second_generation(sage):
     if sage.load().startswith("1."):
-        pytest.skip("these packs' Sage modes need SageAttention 2")
+        pytest.skip("it needs SageAttention 2")
 
 
 def result(comfy, graph):

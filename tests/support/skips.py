@@ -10,23 +10,26 @@ NO_PEERS = (
 NO_BROWSER = "Chromium (install it, or set CHROMIUM)"
 NO_WINE = "Wine and Windows programs (install wine, then run .ci/windows-binaries)"
 NO_XFORMERS = "a copy of xformers (run the tests with scripts/run.py test)"
-_NEEDS = (NO_GPU, NO_HOST, NO_PEERS, NO_BROWSER, NO_WINE, NO_XFORMERS)
+NO_BACKEND = "more attention libraries, on a GPU that they support (install those that -rs names)"
+NO_PACKAGE = "more Python packages (run the tests with scripts/run.py test)"
+_NEEDS = (NO_GPU, NO_HOST, NO_PEERS, NO_BROWSER, NO_WINE, NO_XFORMERS, NO_BACKEND)
+
+
+def _cause(reason):
+    need = next((need for need in _NEEDS if need in reason), reason.partition("it needs ")[2])
+    if "could not import" in reason:
+        need = NO_PACKAGE
+    return (
+        f"need {need}" if need else "do not apply to this torch, Triton, GPU or ComfyUI (see -rs)"
+    )
 
 
 def summary(reasons):
-    def cause(reason):
-        need = next((need for need in _NEEDS if need in reason), None)
-        return (
-            f"need {need}"
-            if need
-            else "do not apply to this torch, Triton, GPU or ComfyUI (see -rs)"
-        )
-
-    causes = Counter(map(cause, reasons)).most_common()
+    causes = Counter(map(_cause, reasons)).most_common()
     return f"Skipped {len(reasons)} tests: " + "; ".join(f"{n} {why}" for why, n in causes) + "."
 
 
 def pytest_unconfigure(config):
     reporter = config.pluginmanager.get_plugin("terminalreporter")
     if reporter and not hasattr(config, "workerinput") and "skipped" in reporter.stats:
-        reporter.write_line(summary([str(report.longrepr) for report in reporter.stats["skipped"]]))
+        reporter.write_line(summary([report.longrepr[-1] for report in reporter.stats["skipped"]]))
