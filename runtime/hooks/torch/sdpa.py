@@ -20,7 +20,7 @@ def _imports_of(function: object) -> Iterator[tuple[dict[str, Any], str]]:
     for namespace in namespaces():
         if str(namespace.get("__name__")).partition(".")[0] == "torch":
             continue
-        for name in [name for name, value in list(namespace.items()) if value is function]:
+        for name in [name for name, value in namespace.copy().items() if value is function]:
             alias = rf"{NAME}\s+as\s+{re.escape(str(name))}\b"
             if name == NAME or authors.source_holds(str(namespace.get("__file__")), NAME, alias):
                 yield namespace, name
