@@ -12,7 +12,7 @@ NO_WINE = "Wine and Windows programs (install wine, then run .ci/windows-binarie
 NO_XFORMERS = "a copy of xformers (run the tests with scripts/run.py test)"
 NO_BACKEND = "more attention libraries, on a GPU that they support (install those that -rs names)"
 NO_PACKAGE = "more Python packages (run the tests with scripts/run.py test)"
-_NEEDS = (NO_GPU, NO_HOST, NO_PEERS, NO_BROWSER, NO_WINE, NO_XFORMERS, NO_BACKEND)
+_NEEDS = (NO_GPU, NO_HOST, NO_PEERS, NO_BROWSER, NO_WINE, NO_XFORMERS)
 
 
 def _cause(reason):
