@@ -411,3 +411,10 @@ def test_a_route_to_torch_that_trouble_forced_is_also_planned_again(race, pass_t
     pass_time(6)
     calls.run(calls.make())
     assert calls.counts() == {"sdpa": 1, "sage": 1}
+
+
+def test_segments_are_timed_on_all_their_rows(monkeypatch):
+    described.start([])
+    monkeypatch.setattr(tuner, "FEWEST_ROWS", 1)
+    call = calls.samples.random_varlen(Shape("", 1, 2, 2, 0, 0, 64), [9, 40], "cpu")
+    assert tuner.part_for_timing(call, calls.signature(call), 0.01).q.shape == (1, 1, 49, 64)

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from attention_router.kernels.segments import BadOffsets
 from attention_router.runtime.guards import demotions, fault_flags, guard, safety, sampled_check
 from attention_router.runtime.routing import router as router_module
 from support import calls, described, faulty, pack
@@ -409,3 +410,50 @@ def test_a_safer_kernel_that_is_not_installed_is_not_offered(enlist):
     for _ in range(2):
         calls.run(calls.make())
     assert not any("triton" in reason for row in calls.rows() for reason in row["reasons"])
+
+
+def test_a_second_failure_keeps_the_first_reason():
+    known, signature = calls.router().safety.demotions, calls.signature(calls.make())
+    for reason in "first", "second":
+        known.add(faulty.Lossy(), signature, reason)
+    assert [demotion.reason for demotion in known.listed()] == ["first"]
+
+
+def test_bad_offsets_that_a_kernel_meets_are_the_callers_fault(enlist):
+    enlist(faulty.Raises(BadOffsets("they fall")))
+    with pytest.raises(BadOffsets, match="they fall"):
+        calls.run(calls.make())
+    assert calls.demotions() == []
+
+
+def test_a_graph_capture_never_waits_even_for_a_kernels_first_call(enlist, monkeypatch):
+    enlist(faulty.Timed(bits=16))
+    calls.configure(backend="sage")
+    monkeypatch.setattr(router_module, "circumstances_of", lambda *_, **__: ("capturing",))
+    monkeypatch.setattr(calls.router().safety, "has_run", lambda *_: True)
+    monkeypatch.setattr(guard, "wait_for", lambda _: pytest.fail("it waited"))
+    calls.router().host.unrecorded = lambda: pytest.fail("it paused the host's recording")
+    calls.run(calls.make())
+    assert calls.counts() == {"sage": 1}
+
+
+def test_only_a_suspect_is_acquitted(enlist, monkeypatch):
+    enlist(faulty.Lossy())
+    monkeypatch.setattr(guard, "CALLS_TO_ACQUIT", 1)
+    monkeypatch.setattr(calls.router().safety.crashes, "acquit", lambda *_: pytest.fail("it was"))
+    for _ in range(3):
+        calls.run(calls.make())
+    assert calls.counts() == {"sage": 3}
+
+
+@pytest.mark.parametrize(
+    ("compiles", "repairable", "notices"), [(False, False, 0), (True, False, 1), (False, True, 1)]
+)
+def test_only_a_call_that_may_compile_explains_a_delay(enlist, compiles, repairable, notices):
+    enlist(faulty.Timed(bits=16, compiles=compiles), repairable=repairable)
+    texts = []
+    calls.router().host.explaining_delay = lambda text: contextlib.nullcontext(texts.append(text))
+    for _ in range(2):
+        calls.run(calls.make())
+        calls.router().invalidate()
+    assert calls.counts() == {"sage": 2} and len(texts) == notices

@@ -5,10 +5,10 @@ from dataclasses import asdict, replace
 import pytest
 import torch
 from attention_router.kernels.backends import sage
-from attention_router.kernels.contract import Kernel, Traits
+from attention_router.kernels.contract import AsCalled, Kernel, Traits
 from attention_router.kernels.registry import ADAPTERS, all_kernels
 from attention_router.kernels.signature import Device, Signature
-from attention_router.runtime.calls.scope import DIRECT, NESTED, WRAPPED, Choice, Origin
+from attention_router.runtime.calls.scope import DIRECT, NESTED, WRAPPED, Choice, Library, Origin
 from attention_router.runtime.guards.demotions import Demotion
 from attention_router.runtime.routing import policy
 from attention_router.runtime.routing.facts import (
@@ -440,3 +440,61 @@ def test_a_list_of_gpus_outranks_the_least_and_bfloat16_is_judged_on_nvidia_alon
     assert Kernel.device_refusals(kernel, Device("nvidia", arch=75)) == []
     amd = replace(calls.signature(calls.make(dtype="bfloat16")), device=Device("rocm"))
     assert kernel.refusals(amd) == []
+
+
+def route_for(origin, backend=None, call=CALL):
+    request = request_for(backend and Choice(backend, "a selector"), origin, Host(), Settings())
+    standings = {"sdpa": Standing(), "sage": LOSSY, "flash": Standing()}
+    facts = Facts(Settings(never_slower=False), ["sage", "flash"], standings)
+    return policy.decide(call, request, facts)
+
+
+def calling(backend="sage", **more):
+    return Origin(library=Library(backend, AsCalled(backend, "attend", False), **more))
+
+
+def test_a_models_own_choice_is_the_reason_and_outranks_the_device():
+    origin = Origin(hosted=True, routed_only=True, model_choice="an override")
+    for call in CALL, ON_AMD:
+        route = route_for(origin, "sage", call)
+        assert (route.backend, route.reasons) == ("comfy", ("an override",))
+
+
+@pytest.mark.parametrize(
+    ("origin", "backend", "call", "untouched"),
+    [
+        (calling(), None, replace(CALL, malformed=True, irregular=("odd",)), False),
+        (calling(), None, ON_AMD, True),
+        (calling(), "auto", ON_AMD, True),
+        (calling(), "fastest", ON_AMD, True),
+        (calling(), "sdpa", ON_AMD, False),
+        (calling(), None, replace(ON_AMD, mask="bool"), False),
+        (calling("flash", is_provided=True), None, ON_AMD, False),
+    ],
+)
+def test_which_calls_of_a_library_are_left_to_it(origin, backend, call, untouched):
+    assert route_for(origin, backend, call).untouched == untouched
+
+
+def test_an_option_that_only_the_library_knows_is_the_reason_before_an_odd_mask():
+    call = replace(CALL, mask="bool", malformed=True, irregular=("odd",))
+    assert route_for(calling(passes="it is private"), call=call).reasons == ("it is private",)
+
+
+def test_only_a_selector_that_asked_for_another_backend_loses_to_a_library():
+    own, provided = calling(passes="private"), calling("flash", passes="odd", is_provided=True)
+    asked = (own, "sdpa"), (own, "sage"), (provided, None)
+    assert [route_for(*each).lost for each in asked] == ["a selector", "", ""]
+
+
+def test_a_selector_takes_a_call_of_the_provided_flash_attn_to_another_kernel():
+    provided = calling("flash", is_provided=True)
+    assert [route_for(provided, name).backend for name in ("flash", "sage")] == ["sdpa", "sage"]
+
+
+def test_a_kernel_is_said_to_be_called_only_where_a_pack_called_it_unasked():
+    by_setting = request_for(None, DIRECT, Host(), Settings(backend="sage"))
+    facts = Facts(Settings(never_slower=False), ["sage"], {"sdpa": Standing(), "sage": LOSSY})
+    assert policy.decide(CALL, by_setting, facts).reasons == ("sage was chosen",)
+    assert route_for(calling(), "sage").reasons == ("sage was chosen",)
+    assert route_for(calling()).reasons == ("sage was called",)

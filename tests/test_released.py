@@ -76,3 +76,21 @@ def test_its_record_of_a_crash_and_its_benchmark_still_count(upgraded):
     calls.configure(backend="sdpa")
     calls.run(calls.make(64))
     assert "5.0 times as fast" in calls.live_report()["findings"][-1]["summary"]
+
+
+def test_its_timings_are_taken_over_once(upgraded, monkeypatch):
+    calls.run(calls.make(64))
+    upgraded.invalidate()
+    monkeypatch.setattr(upgraded.timings, "add", lambda *_: pytest.fail("they were stored again"))
+    calls.run(calls.make(64))
+    assert calls.counts() == {"sage": 2}
+
+
+def test_its_timings_that_lack_sdpas_are_measured_again(upgraded, home):
+    stored = json.loads((home / "tuning.json").read_text())
+    for entry in stored["entries"].values():
+        entry["ms"]["sdpa"] = None
+    (home / "tuning.json").write_text(json.dumps(stored))
+    described.restart()
+    calls.run(calls.make(64))
+    assert calls.counts() == {"triton": 1}
