@@ -238,7 +238,7 @@ ON_AMD = replace(CALL, device=Device("rocm"))
 HOSTED = Origin(hosted=True)
 
 
-def decide(backend=None, origin=DIRECT, call=CALL, host=None, strict=False, **standings):
+def answer_to(backend=None, origin=DIRECT, call=CALL, host=None, strict=False, **standings):
     """The policy alone, on facts that are all given here."""
     choice = Choice(backend, "a selector", strict) if isinstance(backend, str) else backend
     request = request_for(choice, origin, host or Host(), Settings())
@@ -247,6 +247,11 @@ def decide(backend=None, origin=DIRECT, call=CALL, host=None, strict=False, **st
     answer = policy.decide(call, request, Facts(Settings(never_slower=False), kernels, standings))
     if strict:
         policy.enforce(call, request, answer)
+    return answer
+
+
+def decide(*args, **kwargs):
+    answer = answer_to(*args, **kwargs)
     return getattr(answer, "backend", answer)
 
 
@@ -443,10 +448,7 @@ def test_a_list_of_gpus_outranks_the_least_and_bfloat16_is_judged_on_nvidia_alon
 
 
 def route_for(origin, backend=None, call=CALL):
-    request = request_for(backend and Choice(backend, "a selector"), origin, Host(), Settings())
-    standings = {"sdpa": Standing(), "sage": LOSSY, "flash": Standing()}
-    facts = Facts(Settings(never_slower=False), ["sage", "flash"], standings)
-    return policy.decide(call, request, facts)
+    return answer_to(backend, origin, call, flash=Standing())
 
 
 def calling(backend="sage", **more):
