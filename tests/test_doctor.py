@@ -385,7 +385,7 @@ def test_the_real_torch_under_a_memory_cap_is_not_to_be_reinstalled():
     assert not any(finding["command"] for finding in findings)
 
 
-@pytest.mark.skipif(not installed.location("triton"), reason="Triton is not installed")
+@pytest.mark.skipif(not installed.location("triton"), reason="it needs Triton")
 def test_the_real_triton_with_a_cc_that_is_no_compiler(site):
     environment = {"CC": "/bin/false", "PYTHONPATH": str(site("torch", "raise OSError"))}
     report = json.loads(pack.command("doctor", "--json", env=environment).stdout)
