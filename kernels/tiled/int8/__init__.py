@@ -23,10 +23,9 @@ class _Dense:
         variant, arch = variants.VARIANTS[values], tiles.chip_of(call.q.device).arch
         purpose = "masked" if call.mask.key() else "plain"
         chosen = variants.tiles_for(variant, arch, call.q.shape[3], purpose)
-        packer = Packer(operands, variant, chosen)
+        segments = segments_of(call)
+        packer = Packer(operands, variant, chosen, segments)
         source = packer.source(is_masked=call.mask.tensor is not None)
-        if segments := segments_of(call):
-            source = source._replace(segments=segments.count, longest=segments.k.longest)
         self.packer, self.source, slices = packer, source, packer.slices(source)
         self.half_sums, self.most_units = variants.sums_in_half(variant, arch), len(slices[0])
         self.launches = [
@@ -41,7 +40,7 @@ class _Dense:
 
     def _bind(self, units: range, source: Source, call: Call, segments: Segments | None) -> Launch:
         packer, (rows, keys, *_) = self.packer, self.packer.tiles
-        row_blocks = ceil_div(segments.q.longest if segments else packer.q_len, rows)
+        row_blocks = ceil_div(packer.q_longest, rows)
         optional = torch.float32, torch.int32, torch.int32
         sizes = packer.kv_heads, packer.group, packer.q_len, packer.kv_len, source.blocks
         masks = (
@@ -52,7 +51,7 @@ class _Dense:
         )
         return bind(
             dense_kernel,
-            (row_blocks * max(1, source.segments), len(units) * packer.group, 1),
+            (row_blocks * packer.parts, len(units) * packer.group, 1),
             packer.tiles,
             packer.types(*optional, torch.float32, *QUERY_TYPES, *packer.packed_types),
             (*packer.strides[9:12], units.start, *sizes, row_blocks),
@@ -68,7 +67,7 @@ class _Dense:
         offsets = readable_offsets(segments, q.device) if segments else (unused, unused)
         for look, round_queries, pack, attend in self.launches:
             look(q, k, v, bias, *offsets, *survey)
-            round_queries(q, unused, survey.rotations, *queries)
+            round_queries(q, offsets[0], unused, survey.statistics, survey.signs, *queries)
             pack(k, v, bias, offsets[1], unused, *survey, *packed, unused, unused)
             attend(out, bias, *offsets, survey.statistics, *queries, *packed)
 

@@ -68,8 +68,10 @@ def dense_kernel(
         row_block = row_blocks - 1 - row_block  # the longest rows start first
     place, q_first, q_len, kv_len = tl.program_id(1) // group * blocks, 0, q_tokens, k_tokens
     out += (batch * out_batch + head * out_head) * UNIT
+    part = unit
     if VARLEN:
         segment = tl.program_id(0) // row_blocks
+        part = unit * (tl.num_programs(0) // row_blocks) + segment
         q_first, q_len = segment_span(q_offsets, segment, q_tokens)
         k_first, kv_len = segment_span(k_offsets, segment, k_tokens)
         q_len, kv_len = q_len.to(tl.int32), kv_len.to(tl.int32)
@@ -108,5 +110,5 @@ def dense_kernel(
                 tl.load(bias + block * KEYS + lanes) if MASK else None, KEYS, HALF_SUMS)
         # fmt: on
         out_rows = out + (q_first + rows) * out_token * UNIT
-        statistics += unit * STATISTICS * WIDTH
+        statistics += part * STATISTICS * WIDTH
         store_result(out_rows, rows < q_len, acc, total, statistics, HEAD_DIM)

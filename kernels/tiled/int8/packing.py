@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...segments import Segments
 from ..launch import Launch, Tiles, bind, ceil_div
 from ..operands import Operands
 from .packing_kernels import CHUNKS, STATISTICS, pack_kernel, round_queries_kernel, survey_kernel
@@ -14,6 +15,8 @@ SCRATCH_SHARE = 0.45  # of Q's size, so that the peak stays under 1.5 times SDPA
 SMALLEST_BUDGET = 48 * 2**20  # under this, slices cost more time than the memory is worth
 GRID_LIMIT = 65535
 QUERY_ROWS = 128
+SAMPLE, SEGMENT_SAMPLE = 256, 64  # a segment may have a hundred tokens, and be one of thousands
+TOKENS_PER_CHUNK = 512  # of an average segment
 QUERY_TYPES = torch.int8, torch.float32
 WIDE = Tiles(0, 0, warps=8, stages=1)
 
@@ -31,7 +34,11 @@ class Queries(NamedTuple):
 
 class Survey(NamedTuple):
     statistics: Tensor
-    rotations: Tensor
+    ranges: Tensor
+    signs: Tensor
+
+    def from_unit(self, first: int) -> "Survey":
+        return Survey(self.statistics[first:], self.ranges[first:], self.signs)
 
 
 class Source(NamedTuple):
@@ -56,7 +63,9 @@ class Source(NamedTuple):
 class Packer:
     """Holds no tensor, so it can be kept for calls of the same shapes and strides."""
 
-    def __init__(self, operands: Operands, variant: Variant, tiles: Tiles) -> None:
+    def __init__(
+        self, operands: Operands, variant: Variant, tiles: Tiles, segments: Segments | None = None
+    ) -> None:
         q, k, *_ = operands.tensors
         self.variant, self.tiles, self.dtype, self.device = variant, tiles, q.dtype, q.device
         self.strides, self.unit = operands.strides, operands.unit
@@ -64,17 +73,25 @@ class Packer:
         batch, self.kv_heads, self.kv_len, _ = k.shape
         self.units, self.group = batch * self.kv_heads, heads // self.kv_heads
         self.width = 64 if self.head_dim <= 64 else 128
+        self.segments, self.chunks = 0, CHUNKS.value
+        self.q_longest, self.k_longest = self.q_len, self.kv_len
+        if segments:
+            self.segments = segments.count
+            self.q_longest, self.k_longest = segments.q.longest, segments.k.longest
+            self.chunks = min(self.chunks, 1 + self.kv_len // (segments.count * TOKENS_PER_CHUNK))
+        self.parts = max(1, self.segments)  # of a unit, each with its own statistics
         self._budget = max(SMALLEST_BUDGET, q.numel() * q.element_size() * SCRATCH_SHARE)
 
     def source(self, **changes: int) -> Source:
-        strides = tuple(self.strides[3:9])
-        plain = Source(strides, self.unit, self.kv_heads, self.kv_len, self.kv_len, self.tiles.keys)
+        sizes = self.kv_heads, self.kv_len, self.k_longest, self.tiles.keys, self.segments
+        plain = Source(tuple(self.strides[3:9]), self.unit, *sizes)
         return plain._replace(**changes)  # type: ignore[arg-type]
 
     def slices(self, source: Source, more_bytes: int = 0) -> list[range]:
         """Of about equal size. `more_bytes` is other scratch that each unit needs."""
         tokens = source.blocks * source.keys
-        each = self.width * (tokens * (1 + self.variant.dtype.itemsize) + 4 * self.width + 256)
+        each = self.width * tokens * (1 + self.variant.dtype.itemsize)
+        each += self.parts * (STATISTICS.value + 2 * self.chunks) * self.width * 4
         each += self.group * self.q_len * (self.width + 4)
         most = max(1, min(int(self._budget // (each + more_bytes)), GRID_LIMIT // self.group))
         size = ceil_div(self.units, ceil_div(self.units, most))
@@ -84,8 +101,11 @@ class Packer:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def new_survey(self, units: int) -> Survey:
-        rotations = self.empty(units, 2, self.width, self.width, dtype=self.dtype)
-        return Survey(self.empty(units, STATISTICS.value, self.width), rotations)
+        return Survey(
+            self.empty(units, self.parts, STATISTICS.value, self.width),
+            self.empty(units, self.parts, self.chunks, 2, self.width),
+            self.empty(self.width, self.width, dtype=self.dtype),
+        )
 
     def new_queries(self, units: int) -> Queries:
         rows = units * self.group * self.q_len
@@ -105,7 +125,7 @@ class Packer:
 
     @property
     def survey_types(self) -> tuple[torch.dtype, ...]:
-        return torch.float32, self.dtype
+        return torch.float32, torch.float32, self.dtype
 
     @property
     def packed_types(self) -> tuple[torch.dtype, ...]:
@@ -114,38 +134,42 @@ class Packer:
     def bind_survey(self, units: range, source: Source) -> Launch:
         """Takes Q, K, V, the bias, both offsets, and a Survey."""
         optional = torch.float32, torch.int32, torch.int32
-        sizes = self.kv_heads, self.group, self.q_len, self.kv_len, source.segments
+        sizes = self.kv_heads, self.group, self.q_len, self.kv_len, self.chunks
+        modes = source.is_masked, bool(self.segments)
+        sample = SEGMENT_SAMPLE if self.segments else SAMPLE
         return bind(
             survey_kernel,
-            (1 + CHUNKS.value, len(units), 1),
+            ((1 + self.chunks) * self.parts, len(units), 1),
             WIDE,
             self.types(self.dtype, self.dtype, *optional, *self.survey_types),
             (*self.strides[:9], units.start, *sizes),
-            (self.unit, self.head_dim, self.width, source.is_masked, bool(source.segments)),
+            (self.unit, self.head_dim, self.width, *modes, sample, min(sample, 128)),
         )
 
     def bind_queries(self, units: range, scale: float | None, grouped: bool = False) -> Launch:
-        """Takes Q, the order, the rotations, and Queries."""
+        """Takes Q, its offsets, the order, the statistics, the signs, and Queries."""
         sizes = units.start * self.group, self.kv_heads * self.group, self.group, self.q_len
+        row_blocks = ceil_div(self.q_longest, QUERY_ROWS)
+        factor = float(self.head_dim**-0.5 if scale is None else scale)
         return bind(
             round_queries_kernel,
-            (ceil_div(self.q_len, QUERY_ROWS), len(units) * self.group, 1),
+            (row_blocks * self.parts, len(units) * self.group, 1),
             WIDE,
-            self.types(torch.int32, self.dtype, *QUERY_TYPES),
-            (*self.strides[:3], *sizes, float(self.head_dim**-0.5 if scale is None else scale)),
-            (self.unit, self.head_dim, self.width, grouped, QUERY_ROWS),
+            self.types(torch.int32, torch.int32, torch.float32, self.dtype, *QUERY_TYPES),
+            (*self.strides[:3], *sizes, row_blocks, factor),
+            (self.unit, self.head_dim, self.width, bool(self.segments), grouped, QUERY_ROWS),
         )
 
     def bind_pack(self, units: range, source: Source) -> Launch:
         """Takes K, V, the bias, K's offsets, the order, a Survey, a Packed, means and spreads."""
         keys, optional = source.keys, (torch.float32, torch.int32, torch.int32)
         blocks_each = ceil_div(source.longest, keys)
-        sizes = source.kv_heads, source.tokens, source.blocks, blocks_each
+        sizes = source.kv_heads, source.tokens, source.blocks, blocks_each, self.chunks
         results = *self.packed_types, self.dtype, torch.float32
         modes = source.is_masked, bool(source.segments), source.is_grouped
         return bind(
             pack_kernel,
-            (blocks_each * max(1, source.segments), len(units), 1),
+            (blocks_each * self.parts, len(units), 1),
             WIDE._replace(warps=4) if source.is_grouped else WIDE,
             self.types(self.dtype, *optional, *self.survey_types, *results),
             (*source.strides, units.start, *sizes),

@@ -1,8 +1,9 @@
 """Rounds Q, K and V to the blocks that the 8-bit kernels read.
 
-A unit is one key head of one batch item. For each, Q and K are multiplied by a pair of matrices
-that leaves their scores as they are: powers of two that balance each channel between them, and
-then a Hadamard rotation, which spreads what outliers remain. K and V also lose their means.
+A unit is one key head of one batch item. Its Q and K are changed in ways that leave their scores as
+they are: powers of two balance each channel between them, and then a Hadamard rotation spreads what
+outliers remain. K and V also lose their means. With variable lengths, each segment of a unit has
+its own statistics, so that none depends on what another holds.
 """
 
 import triton
@@ -11,12 +12,9 @@ import triton.language as tl
 from ..launch import jit
 from ..primitives import LOG2_E, segment_span
 
-SAMPLE = tl.constexpr(256)  # tokens that the means and the balance come from
-CHUNKS = tl.constexpr(16)  # programs that share the search for V's range
-# A unit's statistics are rows of WIDTH numbers.
-K_SHIFT, V_MEAN, V_STEP, Q_POWER = (tl.constexpr(row) for row in range(4))
-V_LEAST, V_MOST = tl.constexpr(4), tl.constexpr(4 + CHUNKS.value)
-STATISTICS = tl.constexpr(4 + 2 * CHUNKS.value)
+CHUNKS = tl.constexpr(16)  # the most programs that share the search for V's range
+# The statistics are rows of WIDTH numbers.
+K_SHIFT, V_MEAN, V_STEP, Q_POWER, BALANCE, STATISTICS = (tl.constexpr(row) for row in range(6))
 HIDDEN = tl.constexpr(-1000.0)  # a bias that leaves a key no weight
 
 
@@ -64,25 +62,34 @@ def _visible(bias: tl.tensor, keys: tl.tensor, inside: tl.tensor, MASK: tl.const
 
 
 @triton.jit
-def _store_rotations(rotations: tl.tensor, q_power: tl.tensor, k_power: tl.tensor) -> tl.tensor:
-    """Returns K's. The floors keep a channel that is zero in the sample from being crushed."""
-    WIDTH: tl.constexpr = q_power.shape[0]
-    q_level = tl.log2(q_power * inverse(tl.sum(q_power, 0)) + 2e-6)
-    k_level = tl.log2(k_power * inverse(tl.sum(k_power, 0)) + 2e-6)
-    exponent = tl.floor((k_level - q_level) * 0.25 + 0.5)
-    exponent = tl.where(tl.abs(exponent) < 8, exponent, 0.0)[:, None]
+def _hadamard(WIDTH: tl.constexpr) -> tl.tensor:
     rows = tl.arange(0, WIDTH)[:, None]
     bits = rows & tl.arange(0, WIDTH)[None, :]
     bits ^= bits >> 4
     bits ^= bits >> 2
     # Scattered signs keep a vector of like values from landing in one channel.
     bits ^= (bits >> 1) ^ (rows * rows * 40503 >> 9)
-    signs = 1.0 - 2.0 * (bits & 1)
-    at = rotations + grid_of(WIDTH, WIDTH)
-    tl.store(at, (signs * tl.exp2(exponent)).to(rotations.dtype.element_ty))
-    for_keys = signs * tl.exp2(-exponent)
-    tl.store(at + WIDTH * WIDTH, for_keys.to(rotations.dtype.element_ty))
-    return for_keys
+    return 1.0 - 2.0 * (bits & 1)
+
+
+@triton.jit
+def _balance(q_power: tl.tensor, k_power: tl.tensor) -> tl.tensor:
+    """Q's exponents. The floors keep a channel that is zero in the sample from being crushed."""
+    q_level = tl.log2(q_power * inverse(tl.sum(q_power, 0)) + 2e-6)
+    k_level = tl.log2(k_power * inverse(tl.sum(k_power, 0)) + 2e-6)
+    exponent = tl.floor((k_level - q_level) * 0.25 + 0.5)
+    return tl.where(tl.abs(exponent) < 8, exponent, 0.0)
+
+
+@triton.jit
+def _turned(
+    tile: tl.tensor, signs: tl.tensor, statistics: tl.tensor, SIDE: tl.constexpr
+) -> tl.tensor:
+    """SIDE is 1 for Q and -1 for K. The balance scales the signs, since the tile might overflow."""
+    WIDTH: tl.constexpr = tile.shape[1]
+    exponent = tl.load(statistics + BALANCE * WIDTH + tl.arange(0, WIDTH)[:, None])
+    factor = tl.exp2(exponent * SIDE).to(tile.dtype)
+    return tl.dot(tile, tl.load(signs + grid_of(WIDTH, WIDTH)) * factor)
 
 
 @jit
@@ -94,7 +101,8 @@ def survey_kernel(
     q_offsets: tl.tensor,
     k_offsets: tl.tensor,
     statistics: tl.tensor,
-    rotations: tl.tensor,
+    ranges: tl.tensor,  # of V: (units, segments, chunks, least and most, WIDTH)
+    signs: tl.tensor,  # the rotation, which all share
     q_batch: tl.int64,
     q_head: tl.int64,
     q_token: tl.int64,
@@ -109,53 +117,69 @@ def survey_kernel(
     group: tl.int32,
     q_len: tl.int32,
     kv_len: tl.int32,
-    segments: tl.int32,
+    chunks: tl.int32,
     UNIT: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     MASK: tl.constexpr,
     VARLEN: tl.constexpr,
+    SAMPLE: tl.constexpr,  # tokens that the means and the balance come from
+    ROWS: tl.constexpr,
 ) -> None:
-    """Program 0 samples the unit, and each other one finds the range of a chunk of V."""
+    """A segment's first program samples it, and each other one finds the range of a chunk of V."""
     unit = tl.program_id(1).to(tl.int64)
     batch, head = (first_unit + unit) // kv_heads, (first_unit + unit) % kv_heads
     k += (batch * k_batch + head * k_head) * UNIT
     v += (batch * v_batch + head * v_head) * UNIT
     bias += batch * kv_len
-    statistics += unit * STATISTICS * WIDTH + tl.arange(0, WIDTH)
-    if VARLEN:  # tokens after the last segment may hold anything
-        q_len = tl.minimum(q_len, tl.maximum(tl.load(q_offsets + segments), 1))
-        kv_len = tl.minimum(kv_len, tl.maximum(tl.load(k_offsets + segments), 1))
-    if tl.program_id(0) == 0:
+    part, job = unit, tl.program_id(0)
+    if VARLEN:
+        segment, job = job // (1 + chunks), job % (1 + chunks)
+        part = unit * (tl.num_programs(0) // (1 + chunks)) + segment
+        q_first, q_len = segment_span(q_offsets, segment, q_len)
+        k_first, kv_len = segment_span(k_offsets, segment, kv_len)
+        q += q_first * q_token * UNIT
+        k += k_first * k_token * UNIT
+        v += k_first * v_token * UNIT
+    if job == 0:
+        statistics += part * STATISTICS * WIDTH
+        channels = statistics + tl.arange(0, WIDTH)
         picks = tl.arange(0, SAMPLE).to(tl.int64)
         keys = picks * kv_len // SAMPLE
-        seen = _visible(bias, keys, picks >= 0, MASK)
+        seen = _visible(bias, keys, keys < kv_len, MASK)
         weight = (seen * inverse(tl.sum(seen.to(tl.float32), 0)))[:, None]
         values = load_rows(v + keys * v_token * UNIT, seen, HEAD_DIM, WIDTH)
-        tl.store(statistics + V_MEAN * WIDTH, tl.sum(values.to(tl.float32) * weight, 0))
+        tl.store(channels + V_MEAN * WIDTH, tl.sum(values.to(tl.float32) * weight, 0))
         sample = load_rows(k + keys * k_token * UNIT, seen, HEAD_DIM, WIDTH).to(tl.float32)
         k_mean = tl.sum(sample * weight, 0)
         sample -= k_mean[None, :]
         k_power = tl.sum(sample * sample * weight, 0)
-        rows = batch * q_batch + (head * group + picks % group) * q_head
-        rows += picks * q_len // SAMPLE * q_token
-        sample = load_rows(q + rows * UNIT, picks >= 0, HEAD_DIM, WIDTH).to(tl.float32)
-        q_power = tl.sum(sample * sample, 0) * (1 / SAMPLE)
-        for_keys = _store_rotations(rotations + unit * 2 * WIDTH * WIDTH, q_power, k_power)
-        tl.store(statistics + K_SHIFT * WIDTH, tl.sum(k_mean[:, None] * for_keys, 0))
-        tl.store(statistics + Q_POWER * WIDTH, q_power)
+        queries = picks * q_len // SAMPLE
+        rows = batch * q_batch + (head * group + picks % group) * q_head + queries * q_token
+        sample = load_rows(q + rows * UNIT, queries < q_len, HEAD_DIM, WIDTH).to(tl.float32)
+        # Each row has one vote, so that a loud or broken head cannot spoil the rest of its group.
+        sample *= sample
+        power = tl.sum(sample, 1)[:, None]
+        q_power = tl.sum(tl.where(power < float("inf"), sample * inverse(power), 0.0), 0)
+        exponent, rotation = _balance(q_power, k_power), _hadamard(WIDTH)
+        k_shift = tl.sum((k_mean * tl.exp2(-exponent))[:, None] * rotation, 0)
+        tl.store(channels + K_SHIFT * WIDTH, k_shift)
+        tl.store(channels + Q_POWER * WIDTH, q_power)
+        tl.store(channels + BALANCE * WIDTH, exponent)
+        if part == 0:
+            tl.store(signs + grid_of(WIDTH, WIDTH), rotation.to(signs.dtype.element_ty))
     else:
-        chunk = tl.program_id(0) - 1
-        least = tl.full([128, WIDTH], float("inf"), tl.float32)
+        least = tl.full([ROWS, WIDTH], float("inf"), tl.float32)
         most = -least
-        for start in range(chunk * 128, kv_len, CHUNKS * 128):
-            tokens = start + tl.arange(0, 128)
+        for start in range((job - 1) * ROWS, kv_len, chunks * ROWS):
+            tokens = start + tl.arange(0, ROWS)
             shown = _visible(bias, tokens, tokens < kv_len, MASK)
             tile = load_rows(v + tokens * v_token * UNIT, shown, HEAD_DIM, WIDTH).to(tl.float32)
             least = tl.where(shown[:, None], tl.minimum(least, tile), least)
             most = tl.where(shown[:, None], tl.maximum(most, tile), most)
-        tl.store(statistics + (V_LEAST + chunk) * WIDTH, tl.min(least, 0))
-        tl.store(statistics + (V_MOST + chunk) * WIDTH, tl.max(most, 0))
+        found = ranges + (part * chunks + job - 1) * 2 * WIDTH + tl.arange(0, WIDTH)
+        tl.store(found, tl.min(least, 0))
+        tl.store(found + WIDTH, tl.max(most, 0))
 
 
 @jit
@@ -166,7 +190,8 @@ def pack_kernel(
     k_offsets: tl.tensor,
     order: tl.tensor,
     statistics: tl.tensor,
-    rotations: tl.tensor,
+    ranges: tl.tensor,
+    signs: tl.tensor,
     k_blocks: tl.tensor,
     k_steps: tl.tensor,
     v_blocks: tl.tensor,
@@ -183,6 +208,7 @@ def pack_kernel(
     kv_len: tl.int32,
     blocks: tl.int32,  # that a unit has room for
     blocks_each: tl.int32,  # of the longest segment
+    chunks: tl.int32,
     UNIT: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -196,9 +222,10 @@ def pack_kernel(
     batch, head = (first_unit + unit) // kv_heads, (first_unit + unit) % kv_heads
     block = tl.program_id(0) % blocks_each
     keys = block * KEYS + tl.arange(0, KEYS)
-    place, first, length = unit * blocks + block, 0, kv_len
+    part, place, first, length = unit, unit * blocks + block, 0, kv_len
     if VARLEN:
         segment = tl.program_id(0) // blocks_each
+        part = unit * (tl.num_programs(0) // blocks_each) + segment
         first, length = segment_span(k_offsets, segment, kv_len)
         place += first // KEYS + segment
     if block * KEYS < length:
@@ -207,7 +234,7 @@ def pack_kernel(
         if GROUPED:
             tokens = tl.load(order + (first_unit + unit) * kv_len + keys, seen, other=0)
         channels = tl.arange(0, WIDTH)
-        statistics += unit * STATISTICS * WIDTH
+        statistics += part * STATISTICS * WIDTH
         k_rows = k + (batch * k_batch + head * k_head + tokens * k_token) * UNIT
         v_rows = v + (batch * v_batch + head * v_head + tokens * v_token) * UNIT
         k_tile = load_rows(k_rows, seen, HEAD_DIM, WIDTH)
@@ -222,11 +249,11 @@ def pack_kernel(
             q_power = tl.load(statistics + Q_POWER * WIDTH + channels)
             tl.store(spreads + place, tl.sum(tl.sum(apart * apart, 0) * q_power, 0))
 
-        ranges = statistics + grid_of(CHUNKS, WIDTH)
+        chunk = tl.minimum(tl.arange(0, CHUNKS), chunks - 1)[:, None]
+        found = ranges + (part * chunks + chunk) * 2 * WIDTH + channels[None, :]
         v_mean = tl.load(statistics + V_MEAN * WIDTH + channels)
         reach = tl.maximum(
-            tl.max(tl.load(ranges + V_MOST * WIDTH), 0) - v_mean,
-            v_mean - tl.min(tl.load(ranges + V_LEAST * WIDTH), 0),
+            tl.max(tl.load(found + WIDTH), 0) - v_mean, v_mean - tl.min(tl.load(found), 0)
         )
         v_step = tl.maximum(reach, 0.0) * (1 / V_RANGE)
         tl.store(statistics + V_STEP * WIDTH + channels, v_step)
@@ -244,10 +271,8 @@ def pack_kernel(
             rounded = v_tile.to(v_blocks.dtype.element_ty)
         tl.store(v_blocks + place * KEYS * WIDTH + grid_of(WIDTH, KEYS), rounded)
 
-        rotation = tl.load(rotations + (unit * 2 + 1) * WIDTH * WIDTH + grid_of(WIDTH, WIDTH))
-        turned = (
-            tl.dot(k_tile, rotation) - tl.load(statistics + K_SHIFT * WIDTH + channels)[None, :]
-        )
+        turned = _turned(k_tile, signs, statistics, -1)
+        turned -= tl.load(statistics + K_SHIFT * WIDTH + channels)[None, :]
         turned = tl.where(seen[:, None], turned, 0.0)
         step = tl.max(tl.max(tl.abs(turned), 1), 0) * (1 / 127)
         tl.store(k_steps + place, step + spoilt + tl.sum(tl.sum(turned * 0.0, 1), 0))
@@ -259,8 +284,10 @@ def pack_kernel(
 @jit
 def round_queries_kernel(
     q: tl.tensor,
+    q_offsets: tl.tensor,
     order: tl.tensor,
-    rotations: tl.tensor,
+    statistics: tl.tensor,
+    signs: tl.tensor,
     q_rows: tl.tensor,
     q_steps: tl.tensor,
     q_batch: tl.int64,
@@ -270,24 +297,33 @@ def round_queries_kernel(
     heads: tl.int32,
     group: tl.int32,
     q_len: tl.int32,
+    row_blocks: tl.int32,  # of the longest segment
     scale: tl.float32,
     UNIT: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     WIDTH: tl.constexpr,
+    VARLEN: tl.constexpr,
     GROUPED: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     """Each row has its own step, which also carries the scale, and any NaN or infinity."""
     slot = tl.program_id(1).to(tl.int64)
     head = first_head + slot
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    inside, tokens = rows < q_len, rows
-    if GROUPED:
-        tokens = tl.load(order + head * q_len + rows, inside, other=0)
-    q += (head // heads * q_batch + head % heads * q_head + tokens * q_token) * UNIT
-    rotation = tl.load(rotations + slot // group * 2 * WIDTH * WIDTH + grid_of(WIDTH, WIDTH))
-    turned = tl.dot(load_rows(q, inside, HEAD_DIM, WIDTH), rotation)
-    step = tl.max(tl.abs(turned), 1) * (1 / 127) + tl.sum(turned * 0.0, 1)
-    at = q_rows + (slot * q_len + rows)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
-    tl.store(at, to_int8(turned * inverse(step)[:, None]), inside[:, None])
-    tl.store(q_steps + slot * q_len + rows, step * (scale * LOG2_E / WIDTH), inside)
+    part, start, end = slot // group, tl.program_id(0) * ROWS, q_len
+    if VARLEN:
+        segment = tl.program_id(0) // row_blocks
+        part = part * (tl.num_programs(0) // row_blocks) + segment
+        first, length = segment_span(q_offsets, segment, q_len)
+        start, end = first + tl.program_id(0) % row_blocks * ROWS, first + length
+    if start < end:
+        rows = start + tl.arange(0, ROWS)
+        inside, tokens = rows < end, rows
+        if GROUPED:
+            tokens = tl.load(order + head * q_len + rows, inside, other=0)
+        q_at = q + (head // heads * q_batch + head % heads * q_head + tokens * q_token) * UNIT
+        tile = load_rows(q_at, inside, HEAD_DIM, WIDTH)
+        turned = _turned(tile, signs, statistics + part * STATISTICS * WIDTH, 1)
+        step = tl.max(tl.abs(turned), 1) * (1 / 127) + tl.sum(turned * 0.0, 1)
+        at = q_rows + (slot * q_len + rows)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
+        tl.store(at, to_int8(turned * inverse(step)[:, None]), inside[:, None])
+        tl.store(q_steps + slot * q_len + rows, step * (scale * LOG2_E / WIDTH), inside)

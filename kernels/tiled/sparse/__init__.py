@@ -9,7 +9,7 @@ from ...call import Call
 from ...layout import empty_output
 from .. import tiles
 from ..int8 import variants
-from ..int8.packing import Packer, Source, Survey
+from ..int8.packing import Packer, Source
 from ..launch import Launch, Tiles, bind, ceil_div, remember
 from ..operands import Operands, prepare
 from .grouping import Grouping, stray_count
@@ -107,8 +107,8 @@ class _Sparse:
         kept = min(self.whole, max(self.stray_blocks + 1, round(keep * self.whole)))
         self.look(q, k, v, unused, unused, unused, *surveys)
         for units, round_queries, pack, pack_means, rank in self.slices:
-            survey = Survey(*(part[units.start :] for part in surveys))
-            round_queries(q, q_order, survey.rotations, *queries)
+            survey = surveys.from_unit(units.start)
+            round_queries(q, unused, q_order, survey.statistics, survey.signs, *queries)
             pack(k, v, unused, unused, k_order, *survey, *packed, means, spreads)
             pack_means(k_means, v_means, unused, unused, unused, *survey, *pooled, unused, unused)
             rank(*queries, pooled.k_blocks, pooled.k_steps, spreads, table)

@@ -137,6 +137,8 @@ class Grouping:
         group, queries, keys = self.packer.group, self._sample(q), self._sample(k)
         q_mean, k_mean = queries.mean(1), keys.mean(1)
         keys -= k_mean[:, None]
+        if group > 1:  # heads that share keys have an equal say in their order, and a NaN has none
+            queries = (queries / queries.norm(dim=(1, 2), keepdim=True)).nan_to_num_(0, 0, 0)
         queries = queries.reshape(len(keys), -1, self.packer.width)
         for_keys, for_queries = (torch.bmm(x.mT, x).to(BF16) for x in (queries, keys))
         del queries, keys
