@@ -57,9 +57,38 @@ def test_hidden_keys_may_hold_anything_and_an_item_with_none_gives_zeros(values)
     assert torch.equal(int8.attend(call, values), out) and not out[1].any()
 
 
+def test_keys_under_a_bias_near_the_least_value_may_be_too_long_to_measure():
+    call = make(40, 150, dtype="bfloat16")
+    mask = call.q.new_zeros(1, 1, 1, 150)
+    mask[..., 100:], call.k[:, :, 100:] = torch.finfo(torch.bfloat16).min / 4, 1e25
+    checked(calls.with_bias(call, mask), "fp16")
+
+
 def test_a_bias_for_each_key():
     call = make(70, 300)
     checked(calls.with_bias(call, call.v[..., :1].mT - 2000), "fp16")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_an_item_wholly_masked_with_the_least_value_gives_what_torch_gives(values, dtype):
+    """In fp32, fp16's least value leaves the scores, and the others swallow them."""
+    call = make(40, 150, dtype="float16" if dtype == torch.float16 else "bfloat16", batch=2)
+    mask = torch.full((2, 1, 1, 150), torch.finfo(dtype).min, dtype=dtype, device=DEVICE)
+    mask[0, ..., :100] = 0
+    expected = calls.NATIVE(*(x.cpu().float() for x in (*call.qkv, mask)))
+    out = int8.attend(calls.with_bias(call, mask), values).cpu()
+    assert max(map(calls.reference.relative_error, out, expected)) <= 1.5 * LIMITS[values]
+
+
+@pytest.mark.parametrize("scale", [0.125, -2.0])
+def test_a_key_whose_score_makes_up_for_its_bias_counts(values, scale):
+    """Only the last row of the last head scores it so."""
+    call = make(200, 384, heads=4, kv_heads=2).replace(scale=scale)
+    mask = call.q.new_zeros(1, 1, 1, 384)
+    mask[..., 256:] = -1e4
+    call.q[0, 3, -1, 0], call.k[0, 1, 300, 0] = 100, 120 / scale
+    out = int8.attend(calls.with_bias(call, mask), values)
+    assert calls.reference.relative_error(out[0, 3, -1], call.v[0, 1, 300]) <= LIMITS[values]
 
 
 @pytest.mark.parametrize("mask", [None, "causal"])
@@ -108,11 +137,23 @@ def test_sums_in_fp16_as_on_geforce_cards_do_not_overflow(monkeypatch):
 
 def test_slices_of_heads_give_what_one_launch_gives(monkeypatch):
     call = make(40, 70, batch=2, heads=3, mask="key_padding")
+    call.mask.tensor[1, ..., :9] = -1e4
     whole = checked(call, "int8")
     int8._bound.clear()
-    monkeypatch.setattr(packing, "SMALLEST_BUDGET", 200_000)
+    monkeypatch.setattr(packing, "SMALLEST_BUDGET", 60_000)
     assert torch.equal(int8.attend(call, "int8"), whole)
     assert len(next(iter(int8._bound.values())).launches) > 1
+
+
+def test_slices_of_heads_give_what_one_launch_gives_on_long_segments(monkeypatch):
+    shape = calls.samples.Shape("", 1, 2, 2, 0, 0, 64)
+    short, long = (calls.samples.random_varlen(shape, x, DEVICE) for x in ([5, 9], [1000, 70]))
+    call = long.replace(q=short.q, mask=Segments(short.mask.q, long.mask.k, False))
+    call.v[:, :, 65:1000:128] *= 5  # beyond the range that the first chunk finds
+    whole = checked(call, "fp16")
+    int8._bound.clear()
+    monkeypatch.setattr(packing, "SMALLEST_BUDGET", 1)
+    assert torch.equal(int8.attend(call, "fp16"), whole)
 
 
 def test_a_bound_launch_follows_the_scale_and_the_strides():

@@ -9,11 +9,10 @@ from ...segments import Segments, segments_of
 from .. import tiles
 from ..launch import Launch, bind, ceil_div, remember
 from ..operands import Operands, prepare
-from ..primitives import LOG2_E
 from ..varlen import readable_offsets
 from . import variants
 from .dense_kernel import dense_kernel
-from .packing import QUERY_TYPES, Packer, Source
+from .packing import QUERY_TYPES, KeyBias, Packer, Source
 
 MOST_BOUND = 256
 
@@ -30,6 +29,7 @@ class _Dense:
         self.half_sums, self.most_units = variants.sums_in_half(variant, arch), len(slices[0])
         self.launches = [
             (
+                packer.bind_key_bias(units, call.scale) if source.is_masked else None,
                 packer.bind_survey(units, source),
                 packer.bind_queries(units, call.scale),
                 packer.bind_pack(units, source),
@@ -63,20 +63,26 @@ class _Dense:
         queries = self.packer.new_queries(self.most_units)
         packed = self.packer.new_packed(self.most_units, self.source)
         unused, segments = survey.statistics, segments_of(call)
-        bias = unused if call.mask.tensor is None else _key_bias(call.mask.tensor, k)
+        mask, key_bias = unused, KeyBias(unused, unused, unused)
+        if call.mask.tensor is not None:
+            mask = _key_mask(call.mask.tensor, k)
+            key_bias = self.packer.new_key_bias(self.most_units)
+        _, bias, gains = key_bias
         offsets = readable_offsets(segments, q.device) if segments else (unused, unused)
-        for look, round_queries, pack, attend in self.launches:
+        for weigh, look, round_queries, pack, attend in self.launches:
+            if weigh:
+                weigh(q, k, mask, key_bias)
             look(q, k, v, bias, *offsets, *survey)
             round_queries(q, offsets[0], unused, survey.statistics, survey.signs, *queries)
-            pack(k, v, bias, offsets[1], unused, *survey, *packed, unused, unused)
+            pack(k, v, bias, gains, offsets[1], unused, *survey, *packed, unused, unused)
             attend(out, bias, *offsets, survey.statistics, *queries, *packed)
 
 
-def _key_bias(mask: Tensor, k: Tensor) -> Tensor:
-    """(batch, keys) in powers of two, with each item's highest at zero."""
-    bias = additive_mask(unbroadcast(mask)[:, 0, 0], torch.float32).expand(len(k), k.shape[2])
-    highest = bias.amax(1, keepdim=True).clamp_min(torch.finfo(torch.float32).min)
-    return ((bias - highest) * LOG2_E.value).contiguous()
+def _key_mask(mask: Tensor, k: Tensor) -> Tensor:
+    """(batch, keys) in fp32."""
+    mask = additive_mask(unbroadcast(mask)[:, 0, 0], torch.float32)
+    mask = mask.expand(len(k), k.shape[2]).contiguous()
+    return mask.clone() if mask.data_ptr() % 16 else mask
 
 
 _bound: dict[tuple[object, ...], _Dense] = {}

@@ -81,7 +81,7 @@ def dense_kernel(
         rows = row_block * ROWS + tl.arange(0, ROWS)
         at = tl.program_id(1).to(tl.int64) * q_tokens + q_first + rows
         queries, steps = load_queries(q_rows, q_steps, at, rows < q_len, WIDTH)
-        bias += batch * k_tokens
+        bias += unit * k_tokens
         acc = tl.zeros([ROWS, WIDTH], tl.float32)
         total = tl.zeros([ROWS], tl.float32)
         peak = tl.full([ROWS], NO_PEAK, tl.float32)

@@ -8,6 +8,7 @@ from torch import Tensor
 from ...segments import Segments
 from ..launch import Launch, Tiles, bind, ceil_div
 from ..operands import Operands
+from .bias_kernels import bias_kernel, reach_kernel
 from .packing_kernels import CHUNKS, STATISTICS, pack_kernel, round_queries_kernel, survey_kernel
 from .variants import Variant
 
@@ -39,6 +40,12 @@ class Survey(NamedTuple):
 
     def from_unit(self, first: int) -> "Survey":
         return Survey(self.statistics[first:], self.ranges[first:], self.signs)
+
+
+class KeyBias(NamedTuple):
+    reaches: Tensor
+    bias: Tensor
+    gains: Tensor
 
 
 class Source(NamedTuple):
@@ -92,7 +99,7 @@ class Packer:
         tokens = source.blocks * source.keys
         each = self.width * tokens * (1 + self.variant.dtype.itemsize)
         each += self.parts * (STATISTICS.value + 2 * self.chunks) * self.width * 4
-        each += self.group * self.q_len * (self.width + 4)
+        each += self.group * self.q_len * (self.width + 4) + 4 * tokens * source.is_masked
         most = max(1, min(int(self._budget // (each + more_bytes)), GRID_LIMIT // self.group))
         size = ceil_div(self.units, ceil_div(self.units, most))
         return [range(self.units)[first : first + size] for first in range(0, self.units, size)]
@@ -106,6 +113,10 @@ class Packer:
             self.empty(units, self.parts, self.chunks, 2, self.width),
             self.empty(self.width, self.width, dtype=self.dtype),
         )
+
+    def new_key_bias(self, units: int) -> KeyBias:
+        reaches = self.empty(units, CHUNKS.value)
+        return KeyBias(reaches, self.empty(units, self.kv_len), self.empty(units))
 
     def new_queries(self, units: int) -> Queries:
         rows = units * self.group * self.q_len
@@ -131,6 +142,23 @@ class Packer:
     def packed_types(self) -> tuple[torch.dtype, ...]:
         return torch.int8, torch.float32, self.variant.dtype
 
+    def _factor(self, scale: float | None) -> float:
+        return float(self.head_dim**-0.5 if scale is None else scale)
+
+    def bind_key_bias(self, units: range, scale: float | None) -> Launch:
+        """Takes Q, K, an fp32 mask of (batch, keys), and a KeyBias."""
+        grid, constants = (CHUNKS.value, len(units), 1), (self.unit, self.head_dim, self.width)
+        numbers = *self.strides[:3], units.start, self.kv_heads, self.group, self.q_len
+        measure = bind(reach_kernel, grid, WIDE, self.types(torch.float32), numbers, constants)
+        others = *self.strides[3:6], units.start, self.kv_heads, self.kv_len, self._factor(scale)
+        weigh = bind(bias_kernel, grid, WIDE, self.types(*[torch.float32] * 4), others, constants)
+
+        def run(q: Tensor, k: Tensor, mask: Tensor, key_bias: KeyBias) -> None:
+            measure(q, key_bias.reaches)
+            weigh(k, mask, *key_bias)
+
+        return run
+
     def bind_survey(self, units: range, source: Source) -> Launch:
         """Takes Q, K, V, the bias, both offsets, and a Survey."""
         optional = torch.float32, torch.int32, torch.int32
@@ -150,19 +178,18 @@ class Packer:
         """Takes Q, its offsets, the order, the statistics, the signs, and Queries."""
         sizes = units.start * self.group, self.kv_heads * self.group, self.group, self.q_len
         row_blocks = ceil_div(self.q_longest, QUERY_ROWS)
-        factor = float(self.head_dim**-0.5 if scale is None else scale)
         return bind(
             round_queries_kernel,
             (row_blocks * self.parts, len(units) * self.group, 1),
             WIDE,
             self.types(torch.int32, torch.int32, torch.float32, self.dtype, *QUERY_TYPES),
-            (*self.strides[:3], *sizes, row_blocks, factor),
+            (*self.strides[:3], *sizes, row_blocks, self._factor(scale)),
             (self.unit, self.head_dim, self.width, bool(self.segments), grouped, QUERY_ROWS),
         )
 
     def bind_pack(self, units: range, source: Source) -> Launch:
-        """Takes K, V, the bias, K's offsets, the order, a Survey, a Packed, means and spreads."""
-        keys, optional = source.keys, (torch.float32, torch.int32, torch.int32)
+        """Takes K, V, bias, gains, K's offsets, the order, a Survey, a Packed, means, spreads."""
+        keys, optional = source.keys, (torch.float32, torch.float32, torch.int32, torch.int32)
         blocks_each = ceil_div(source.longest, keys)
         sizes = source.kv_heads, source.tokens, source.blocks, blocks_each, self.chunks
         results = *self.packed_types, self.dtype, torch.float32

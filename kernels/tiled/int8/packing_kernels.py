@@ -15,7 +15,6 @@ from ..primitives import LOG2_E, segment_span
 CHUNKS = tl.constexpr(16)  # the most programs that share the search for V's range
 # The statistics are rows of WIDTH numbers.
 K_SHIFT, V_MEAN, V_STEP, Q_POWER, BALANCE, STATISTICS = (tl.constexpr(row) for row in range(6))
-HIDDEN = tl.constexpr(-1000.0)  # a bias that leaves a key no weight
 
 
 @triton.jit
@@ -57,7 +56,7 @@ def load_rows(
 @triton.jit
 def _visible(bias: tl.tensor, keys: tl.tensor, inside: tl.tensor, MASK: tl.constexpr) -> tl.tensor:
     if MASK:
-        inside &= tl.load(bias + keys, inside, other=0.0) > HIDDEN
+        inside &= tl.load(bias + keys, inside, other=0.0) > float("-inf")
     return inside
 
 
@@ -131,7 +130,7 @@ def survey_kernel(
     batch, head = (first_unit + unit) // kv_heads, (first_unit + unit) % kv_heads
     k += (batch * k_batch + head * k_head) * UNIT
     v += (batch * v_batch + head * v_head) * UNIT
-    bias += batch * kv_len
+    bias += unit * kv_len
     part, job = unit, tl.program_id(0)
     if VARLEN:
         segment, job = job // (1 + chunks), job % (1 + chunks)
@@ -187,6 +186,7 @@ def pack_kernel(
     k: tl.tensor,
     v: tl.tensor,
     bias: tl.tensor,
+    gains: tl.tensor,
     k_offsets: tl.tensor,
     order: tl.tensor,
     statistics: tl.tensor,
@@ -229,7 +229,7 @@ def pack_kernel(
         first, length = segment_span(k_offsets, segment, kv_len)
         place += first // KEYS + segment
     if block * KEYS < length:
-        seen = _visible(bias + batch * kv_len, keys, keys < length, MASK)
+        seen = _visible(bias + unit * kv_len, keys, keys < length, MASK)
         tokens = first + keys
         if GROUPED:
             tokens = tl.load(order + (first_unit + unit) * kv_len + keys, seen, other=0)
@@ -275,7 +275,8 @@ def pack_kernel(
         turned -= tl.load(statistics + K_SHIFT * WIDTH + channels)[None, :]
         turned = tl.where(seen[:, None], turned, 0.0)
         step = tl.max(tl.max(tl.abs(turned), 1), 0) * (1 / 127)
-        tl.store(k_steps + place, step + spoilt + tl.sum(tl.sum(turned * 0.0, 1), 0))
+        gain = tl.load(gains + unit) if MASK else 1.0
+        tl.store(k_steps + place, step * gain + spoilt + tl.sum(tl.sum(turned * 0.0, 1), 0))
         tl.store(
             k_blocks + place * KEYS * WIDTH + grid_of(KEYS, WIDTH), to_int8(turned * inverse(step))
         )

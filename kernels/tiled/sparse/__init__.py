@@ -109,8 +109,8 @@ class _Sparse:
         for units, round_queries, pack, pack_means, rank in self.slices:
             survey = surveys.from_unit(units.start)
             round_queries(q, unused, q_order, survey.statistics, survey.signs, *queries)
-            pack(k, v, unused, unused, k_order, *survey, *packed, means, spreads)
-            pack_means(k_means, v_means, unused, unused, unused, *survey, *pooled, unused, unused)
+            pack(k, v, *[unused] * 3, k_order, *survey, *packed, means, spreads)
+            pack_means(k_means, v_means, *[unused] * 4, *survey, *pooled, unused, unused)
             rank(*queries, pooled.k_blocks, pooled.k_steps, spreads, table)
             self._choose(units, kept, table, chosen)
             self._attend(
