@@ -61,6 +61,15 @@ def test_a_head_does_not_set_the_balance_of_another_that_shares_its_keys():
     assert_right(partial(int8.attend, values="fp16"), case, LIMITS["fp16"])
 
 
+def test_the_exact_kernel_skips_no_key_whose_score_makes_up_for_its_bias():
+    call = calls.make(512, 768, 16, heads=1, device=DEVICE)
+    mask = call.q.new_zeros(1, 1, 1, 768)
+    mask[..., 512:] = -1e4
+    call.q[0, 0, -1, 0], call.k[0, 0, 600, 0] = 200, 240
+    out = pack.module("kernels.tiled").attend(calls.with_bias(call, mask))
+    assert torch.equal(out[0, 0, -1], call.v[0, 0, 600])
+
+
 def test_a_segment_keeps_its_own_balance_and_means():
     case = neighbours.case(1, DEVICE, TOKENS, "segment", [("k", "one loud channel")])
     for call in case.call, case.calm:

@@ -12,8 +12,8 @@ HIDDEN = tl.constexpr(0)
 CLEAR = tl.constexpr(1)
 MIXED = tl.constexpr(2)
 WINDOW = tl.constexpr(128)  # blocks examined at a time
-# A bias this far below one that every row can see has weight 0 in fp32.
-HIDING_GAP = tl.constexpr(1e4)
+# No score makes up for a bias this far below one that every row can see. One may for -1e4.
+HIDING_GAP = tl.constexpr(1e30)
 
 
 @jit
