@@ -68,13 +68,19 @@ def _write_script(wanted: Path) -> int:
         return 1
     except ValueError as error:
         raise UsageError(str(error)) from error
-    print(f"The script is in {path}. It asks first, and then does this:")
+    print(f"The script is in {path}. It looks again and asks first. As things are, it does this:")
     print("\n".join(f"  - {step}" for step in script.steps))
     if sys.platform == "win32":
         print("Close ComfyUI, then double-click the script.")
     else:
         print(f"Close ComfyUI, then run: sh {shlex.quote(str(path))}")
     return 0
+
+
+def _install_step(arguments: argparse.Namespace) -> int:
+    from .doctor import script_steps
+
+    return script_steps.run(arguments.step)
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
@@ -219,6 +225,8 @@ def _parser() -> argparse.ArgumentParser:
         metavar="ID",
         help="exit with 0 only if SageAttention works, and no problem is found but these",
     )
+    step = command("install-step", _install_step, "what the install script runs; not for typing")
+    step.add_argument("step", choices=("plan", "apply"))
     command("check", _check, "run the known crash cases against a reference")
     bench = command("bench", _bench, "time every backend, by default on the last workflow's shapes")
     bench.add_argument(

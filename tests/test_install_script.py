@@ -1,11 +1,12 @@
 """What the install script does on each machine, and real runs of it under sh."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sysconfig
 import venv
-from dataclasses import replace
+from contextlib import contextmanager
 from importlib.metadata import distribution
 from pathlib import Path
 
@@ -159,56 +160,112 @@ class Linux:
         child = self.start(self.script)
         return child.communicate(answer)[0], child.returncode
 
+    @contextmanager
+    def paused_at(self, start):
+        """A run that has just printed a line with this start."""
+        with self.start(self.script) as child:
+            if start == "Checking":
+                print("y", file=child.stdin, flush=True)
+            assert any(line.startswith(start) for line in child.stdout)
+            yield child
+
     def stop_while_checking(self, how):
-        # Under nohup the script would inherit an ignored SIGHUP, which sh cannot trap.
-        inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)
-        child = self.start(self.script)
-        signal.signal(signal.SIGHUP, inherited)
-        with child:
-            print("y", file=child.stdin, flush=True)
-            assert any(line.startswith("Checking") for line in child.stdout)
+        with self.paused_at("Checking") as child:
             os.killpg(child.pid, how)
             return child.stdout.read()
 
+    def snapshot(self):
+        return installing.snapshot(self.site)
 
-@pytest.mark.skipif(
-    os.name == "nt" or not installed.version("triton").startswith("3.8"),
-    reason="it needs Linux and Triton 3.8",
-)
-def test_under_sh_each_failure_leaves_all_as_it_was_and_then_it_succeeds(tmp_path):
+    def backed_up(self):
+        (backup,) = self.site.glob("sage-backup-*")
+        return installing.snapshot(backup)
+
+
+@pytest.fixture
+def linux(tmp_path):
+    if os.name == "nt" or not installed.version("triton").startswith("3.8"):
+        pytest.skip("it needs Linux and Triton 3.8")
     with installing.serving() as server:
-        linux = Linux(tmp_path / f"{installing.AWKWARD} `id`", server)
-        assert "SageAttention 1.0.6" in linux.written[0], linux.written
-        before = installing.snapshot(linux.site)
+        made = Linux(tmp_path / f"{installing.AWKWARD} `id`", server)
+        assert "SageAttention 1.0.6" in made.written[0], made.written
+        yield made
 
-        def assert_unchanged(outcome, *words):
-            assert outcome[1] == 1 and all(word in outcome[0] for word in words), outcome
-            assert installing.snapshot(linux.site) == before
 
-        assert_unchanged(linux.run(""), "never changes torch", str(linux.python))
-        assert server.asked == []
-        assert_unchanged(linux.run(), "The download failed")
-        linux.offer(installing.BROKEN_SAGE)
-        assert_unchanged(linux.run(), "importing _fused", "back as it was")
-        linux.offer(installing.WORKING_SAGE)
-        assert_unchanged((linux.stop_while_checking(signal.SIGHUP), 1), "back as it was")
-        linux.stop_while_checking(signal.SIGKILL)
-        assert installing.snapshot(linux.site) != before
-        assert_unchanged(linux.run(), "was cut off", "back as it was")
-        said, status = linux.run()
+def sage_in(snapshot):
+    return {name: each for name, each in snapshot.items() if name.startswith("sageattention")}
+
+
+def test_under_sh_each_failure_leaves_all_as_it_was_and_then_it_succeeds(linux):
+    before = linux.snapshot()
+
+    def assert_unchanged(outcome, *words):
+        assert outcome[1] == 1 and all(word in outcome[0] for word in words), outcome
+        assert linux.snapshot() == before
+
+    listed = "backup: sageattention, sageattention-2.2.0.dist-info."
+    assert_unchanged(linux.run(""), "never changes torch", str(linux.python), listed)
+    assert linux.server.asked == []
+    assert_unchanged(linux.run(), "The download failed")
+    linux.offer(installing.BROKEN_SAGE)
+    assert_unchanged(linux.run(), "importing _fused", "back as they were")
+    linux.offer(installing.WORKING_SAGE)
+    assert_unchanged((linux.stop_while_checking(signal.SIGHUP), 1), "back as they were")
+    linux.stop_while_checking(signal.SIGKILL)
+    cut_off = linux.snapshot()
+    assert "was cut off" in linux.run("n\n")[0] and linux.snapshot() == cut_off != before
+    assert_unchanged(linux.run("y\nn\n"), "was cut off", "back as they were")
+    said, status = linux.run()
     assert status == 0 and "installed and works" in said, said
-    after = installing.snapshot(linux.site)
-    changed = {name.split("/")[0] for name, _ in before.items() ^ after.items()}
-    assert changed == {
+    (backup,) = linux.site.glob("sage-backup-*")
+    assert str(backup) in said and linux.backed_up() == sage_in(before)
+    changed = {name.split("/")[0] for name, _ in before.items() ^ linux.snapshot().items()}
+    assert changed - {backup.name} == {
         f"sageattention{end}" for end in ("", "-2.2.0.dist-info", "-1.0.6.dist-info")
     }
 
 
-@pytest.mark.parametrize("make", [windows, machines.linux])
-def test_a_python_without_pip_gets_a_temporary_one(make):
-    machine = replace(make(), packages={}, has_pip=False)
-    script = install_script.for_this_machine(
-        Examination(machine, {}, [], [], machines.evidence(machine))
-    )
-    (line,) = [line for line in script.content.splitlines() if b"pip install" in line]
-    assert b"-m venv" in script.content and b'PYTHON" -I -m pip' not in line.replace(b"%", b"")
+def test_a_sage_that_was_built_after_the_script_was_made_stays(linux):
+    linux.offer(installing.WORKING_SAGE)
+    installing.build_by_hand(linux.site)
+    installing.write(linux.site, {"sage-0123abcd.tmp/old/triton/a.py": "an earlier release's"})
+    built = linux.snapshot()
+    said, _ = linux.run()
+    assert "2.2.1 is installed already" in said and "sage-0123abcd.tmp/old" in said
+    assert linux.snapshot() == built and linux.server.asked == []
+
+
+def test_so_does_one_that_was_built_while_it_asked_and_a_second_window_is_refused(linux):
+    linux.offer(installing.WORKING_SAGE)
+    with linux.paused_at("If anything fails") as child:
+        assert "in another window" in linux.run()[0]
+        installing.build_by_hand(linux.site)
+        built = linux.snapshot()
+        said = child.communicate("y\n")[0]
+    assert child.returncode == 1 and "have changed since" in said and linux.snapshot() == built
+
+
+def test_so_does_one_that_was_built_after_a_killed_run_and_the_backup_is_kept(linux):
+    linux.offer(installing.WORKING_SAGE)
+    before = linux.snapshot()
+    linux.stop_while_checking(signal.SIGKILL)
+    installing.build_by_hand(linux.site)
+    built = sage_in(linux.snapshot())
+    said, _ = linux.run("y\ny\n")
+    assert "was not undone" in said and "as they were" not in said and "sage-backup-" in said
+    assert sage_in(linux.snapshot()) == built and linux.backed_up() == sage_in(before)
+
+
+def test_a_python_that_has_lost_its_pip_gets_a_temporary_one(linux):
+    pytest.importorskip("ensurepip")
+    for link in linux.site.glob("pip*"):
+        link.unlink()
+    linux.offer(installing.WORKING_SAGE)
+    said, status = linux.run()
+    assert status == 0 and not [*linux.site.glob("pip*"), *linux.site.glob("*.tmp")], said
+
+
+def test_a_script_whose_pack_has_gone_says_so(linux):
+    shutil.rmtree(linux.script.with_name("attention-router"))
+    said, status = linux.run()
+    assert status == 1 and "Make a new one" in said

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import subprocess
 import zipfile
@@ -205,6 +204,15 @@ HEADERS_PATH = (
     "python_3.12.7_include_libs.zip"
 )
 TRITON_PATH = "/triton_windows-3.6.0.post26-cp312-cp312-win_amd64.whl"
+MISHAPS = """
+if "apply" in sys.argv and "CLOSE_THE_WINDOW" in os.environ:
+    sys.addaudithook(lambda event, _: event == "subprocess.Popen" and os._exit(1))
+if "apply" in sys.argv and "HOLD_A_FILE" in os.environ:
+    def refuse(event, paths):  # as Windows does where a DLL is loaded; Wine does not
+        if event == "os.rename" and str(paths[0]).endswith("1.0.6.dist-info"):
+            raise PermissionError(13, "Access is denied")
+    sys.addaudithook(refuse)
+"""
 
 
 def stock_portable(folder, prefix):
@@ -252,7 +260,7 @@ def test_the_install_script_from_stock_to_sage_past_each_failure(tmp_path, prefi
         return installing.zipped(installing.package("sageattention", SAGE, source, tag))
 
     with installing.serving() as server:
-        server.redirect(script)
+        server.redirect(router)
         portable.variables |= server.pip_variables("nul")
         before = installing.snapshot(portable.home)
 
@@ -270,15 +278,25 @@ def test_the_install_script_from_stock_to_sage_past_each_failure(tmp_path, prefi
         server.files[HEADERS_PATH] = installing.zipped({"include/Python.h": "", "libs/a.lib": ""})
         undone = run("y")
         assert undone.returncode == 1 and "importing _fused" in undone.stdout, undone
-        assert "back as it was" in undone.stdout and installing.snapshot(portable.home) == before
+        assert "back as they were" in undone.stdout and installing.snapshot(portable.home) == before
 
         site = portable.home / "Lib/site-packages"
-        work = re.search(rb"WORK=([\w.-]+)", script.read_bytes())[1].decode()
-        (site / work / "old").mkdir(parents=True)  # as if the window was closed during the check
-        for old in (*site.glob("sageattention*"), *portable.home.glob("[Ii]nclude")):
-            old.rename(site / work / "old" / old.name)
-        installing.write(portable.home, {"Lib/site-packages/triton/a.py": "", "libs/a.lib": ""})
-        assert "was cut off" in run("y").stdout and installing.snapshot(portable.home) == before
+        with (site / "sitecustomize.py").open("a") as file:
+            file.write(MISHAPS)
+
+        def run_with(variable, answer):
+            portable.variables[variable] = "1"
+            outcome = run(answer)
+            del portable.variables[variable]
+            return outcome.stdout
+
+        before = installing.snapshot(portable.home)
+        said = run_with("HOLD_A_FILE", "y")
+        assert "could not be moved" in said and installing.snapshot(portable.home) == before, said
+        run_with("CLOSE_THE_WINDOW", "y")
+        assert (site / "triton").exists() and (portable.home / "libs").exists()
+        assert "was cut off" in run("y\r\nn").stdout
+        assert installing.snapshot(portable.home) == before
 
         triton = installing.files_in(BINARIES / "triton-3.6", "triton", "triton_windows-*")
         headers = installing.files_in(BINARIES / "python", "include", "libs")
@@ -286,12 +304,20 @@ def test_the_install_script_from_stock_to_sage_past_each_failure(tmp_path, prefi
         server.files[HEADERS_PATH] = installing.zipped(headers)
         server.files[SAGE_PATH] = sage(installing.WORKING_SAGE)
         done = run("Y")
-    assert done.returncode == 0 and "installed and works" in done.stdout, done
-    after = installing.snapshot(portable.home)
-    changed = {name for name in before if before[name] != after.get(name)}
-    assert changed and all("sageattention" in name for name in changed)
-    assert {"include/python.h", "libs/python312.lib"} <= after.keys()
-    assert [path.name for path in sorted(portable.home.glob("Lib/site-packages/sage*"))] == [
-        "sageattention",
-        f"sageattention-{SAGE}.dist-info",
-    ]
+        assert done.returncode == 0 and "installed and works" in done.stdout, done
+        after = installing.snapshot(portable.home)
+        changed = {name for name in before if before[name] != after.get(name)}
+        assert changed and all("sageattention" in name for name in changed)
+        assert {"include/python.h", "libs/python312.lib"} <= after.keys()
+        backup, *sages = sorted(site.glob("sage*"))
+        assert [path.name for path in sages] == ["sageattention", f"sageattention-{SAGE}.dist-info"]
+        assert {path.name for path in backup.iterdir()} == {
+            "Include",
+            "sageattention",
+            "sageattention-1.0.6.dist-info",
+        }
+
+        installing.build_by_hand(site)
+        built = installing.snapshot(portable.home)
+        assert "2.2.1 is installed already" in run("y").stdout
+        assert installing.snapshot(portable.home) == built

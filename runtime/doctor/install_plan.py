@@ -10,6 +10,8 @@ from .evidence import Evidence
 from .imports import Package
 from .machine import Machine, dotted, numbers
 
+HEADER_FOLDERS = ("include", "libs")  # beside python.exe
+
 
 class NoScript(Exception):
     """Its text is the reason, for the user."""
@@ -29,7 +31,8 @@ class Plan:
 
     @property
     def folders(self) -> list[str]:
-        return [folder for install in self.installs for folder in install.folders]
+        packages = [folder for install in self.installs for folder in install.folders]
+        return packages + list(HEADER_FOLDERS if self.headers else ())
 
     @property
     def steps(self) -> list[str]:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
-import zlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +19,7 @@ __all__ = ["NoScript", "Script", "failure", "for_this_machine", "save"]
 class Script:
     name: str
     content: bytes
-    steps: tuple[str, ...]  # what it will do, a sentence each
+    steps: tuple[str, ...]  # what it would do now, a sentence each. It looks again when it runs
 
 
 def for_this_machine(examination: Examination | None = None) -> Script:
@@ -29,13 +27,8 @@ def for_this_machine(examination: Examination | None = None) -> Script:
     examination = examination or examine(machine.in_full())
     here = examination.machine
     plan = install_plan.make(here, examination.evidence)
-    # Only a script that replaces the same folders can undo another's unfinished run.
-    key = zlib.crc32(repr((plan.folders, bool(plan.headers))).encode())
-    known = [finding.id for finding in examination.findings if finding.severity == "error"]
-    check = ["--expect-sage", *(name for name in known if re.fullmatch(r"[\w.:-]+", name, re.A))]
     render = script_bat.render if here.windows else script_sh.render
-    content = render(here, plan, f"sage-{key:08x}.tmp", check)
-    return Script(wheels.script_name(here), content, tuple(plan.steps))
+    return Script(wheels.script_name(here), render(here), tuple(plan.steps))
 
 
 def save(script: Script, wanted: Path) -> Path:

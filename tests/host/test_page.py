@@ -112,7 +112,7 @@ def test_a_demotion_a_failed_self_test_the_script_and_a_second_tab(page, site, o
     with page.expect_download() as download:
         sidebar.get_by_text("Download the install script").click()
     assert download.value.suggested_filename.endswith(".bat")
-    assert b"sageattention-2.2.0" in download.value.path().read_bytes()
+    assert b"install-step plan" in download.value.path().read_bytes()
     expect(sidebar).to_contain_text("Close ComfyUI, then double-click")
     browser.photograph(page, "trouble")
 

@@ -6,6 +6,7 @@ are described, and SageAttention is a stand-in that can be made to fail.
 
 import hashlib
 import io
+import shutil
 import threading
 import zipfile
 from contextlib import contextmanager
@@ -81,6 +82,13 @@ def package(name, version, source, tag="py3-none-any", requires=()):
     return files | {f"{info}/RECORD": "".join(f"{path},,\n" for path in files)}
 
 
+def build_by_hand(site):
+    """A working Sage, in place of any other."""
+    for folder in site.glob("sageattention*"):
+        shutil.rmtree(folder)
+    write(site, package("sageattention", "2.2.1", f"{WORKING_SAGE}# my own build"))
+
+
 def zipped(files):
     """Each value is a text, bytes or the path of a file."""
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
@@ -118,10 +126,12 @@ class Server(ThreadingHTTPServer):
         index = f"{self.url}/simple"
         return {"PIP_CONFIG_FILE": nowhere, "PIP_INDEX_URL": index, "PIP_NO_CACHE_DIR": "1"}
 
-    def redirect(self, script):
-        content = script.read_bytes().replace(b"https://github.com", self.url.encode())
+    def redirect(self, router):
+        """Points a copy of the pack's links here."""
+        links = router / "runtime/doctor/sage_releases.py"
+        content = links.read_bytes().replace(b"https://github.com", self.url.encode())
         assert b"https:" not in content
-        script.write_bytes(content)
+        links.write_bytes(content)
 
 
 class _Handler(BaseHTTPRequestHandler):
