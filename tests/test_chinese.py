@@ -265,7 +265,7 @@ class NoInputs:
         "anything else",
     ],
 )
-def test_a_nodes_failure_is_chinese_and_its_error_is_kept(message):
+def test_a_nodes_failure_is_chinese_and_its_detail_is_left_alone(message):
     finding = node_failures.explain(Scope("3", "KSampler"), NoInputs, RuntimeError(message))
     assert still_english({"summary": finding.summary, "fix": finding.fix}) == []
     assert translate(finding.detail) == finding.detail

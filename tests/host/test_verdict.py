@@ -114,6 +114,7 @@ def test_another_failure_is_not_blamed_on_attention_and_a_good_run_clears_it(des
     with pytest.raises(PromptFailed):
         described.run({"node": script("open('/no such file')"), "out": graphs.inspect("node")})
     assert only(described, "node-failed")["severity"] == "info"
+    assert "no such file" not in str(described.report())
     described.run(graphs.wan())
     assert described.report()["verdict"]["summary"] == "All clear."
 

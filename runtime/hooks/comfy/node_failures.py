@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from ...calls.errors import RestartNeeded, is_out_of_memory
 from ...calls.scope import Scope
 from ...routing.policy import UnsupportedAttention
@@ -18,10 +20,14 @@ from .graph import Graph
 
 MOST_NODES_SEARCHED = 200
 PATH_OF_A_CALL = ("kernels", "runtime/calls", "runtime/hooks/torch", "runtime/hooks/packs")
+# These are given tensors alone, so their errors cannot quote a prompt or a key.
+QUOTABLE = re.compile(r"router|triton|xformers|sageatt\w+|flash_attn\w*|spas_sage_attn")
 
 
 class Cause(NamedTuple):
-    pattern: str  # in the error, in the line that raised it, or as <folder> of its traceback
+    # In the error, in the line that raised it, or as <package> of its traceback. What it matches
+    # is quoted, so a gap between its words belongs in a lookahead.
+    pattern: str
     text: str
     fix: str  # {option} is the pack's own way to choose sdpa
     option: str = "sage|flash|xformers|sparge"  # what that option is now set to
@@ -38,8 +44,8 @@ CAUSES = (
         r"has been toggled on|No module named 'flash_attn|FLASH_ATTN_\w*AVAILABLE"
         r"|flash_attn_\d_cuda"
         r"|flash[-_ ]?att\w*( \d)? (is )?not (available|found|installed)|name 'flash_attn"
-        r"|requires the following packages.*flash_attn|metadata was found for flash.attn"
-        r"|from flash_attn\S* import|'NoneType' object is not callable[^<]*flash_attn",
+        r"|requires the following packages(?=.*flash_attn)|metadata was found for flash.attn"
+        r"|from flash_attn\S* import|'NoneType' object is not callable(?=[^<]*flash_attn)",
         "it needs flash-attn, and no working one is installed",
         "{option}, or turn on provide_flash_attn in Attention Router's settings and restart: "
         "the router then stands in for flash-attn 2, with nothing to compile.",
@@ -58,7 +64,8 @@ CAUSES = (
         "sage",
     ),
     Cause(
-        r"SM\d+ kernel is not available|Unsupported CUDA architecture|no kernel image.*<sageatt",
+        r"SM\d+ kernel is not available|Unsupported CUDA architecture"
+        r"|no kernel image(?=.*<sageatt)",
         "the installed SageAttention has no kernel for this GPU",
         "{option}, or install a SageAttention build made for this GPU.",
         "sage",
@@ -99,17 +106,18 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
         current = current.__cause__ or current.__context__
 
 
-def _evidence(error: BaseException, frames: traceback.StackSummary) -> str:
-    last = Path(frames[-1].filename) if frames else Path()
-    after_packs = 1 + max(
-        (n for n, f in enumerate(frames) if authors.pack_holding(f.filename)), default=-1
-    )
-    folders = {part for frame in frames[after_packs:] for part in Path(frame.filename).parent.parts}
-    folders.discard("router")
-    if any(last.is_relative_to(PACK / folder) for folder in PATH_OF_A_CALL):
-        folders.add("router")
-    line = frames[-1].line if frames else ""
-    return f"{type(error).__name__}: {str(error)[:4000]} {line} <{'> <'.join(folders)}>"
+def _packages(error: BaseException) -> set[str]:
+    """Those that the error passed through below any pack. A folder's name could be the user's."""
+    packages: set[str] = set()
+    file = ""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        packages.add(str(frame.f_globals.get("__name__")).partition(".")[0])
+        if authors.pack_holding(file := frame.f_code.co_filename):
+            packages.clear()
+    packages.discard("router")
+    if any(Path(file).is_relative_to(PACK / folder) for folder in PATH_OF_A_CALL):
+        packages.add("router")
+    return packages
 
 
 def _option(graph: Graph, node_id: str, pattern: str) -> str:
@@ -128,22 +136,29 @@ def _option(graph: Graph, node_id: str, pattern: str) -> str:
 
 
 def explain(scope: Scope, graph: Graph, error: BaseException) -> Finding:
-    name, detail = f"node-failed:{scope.node_id}", brief(error)
+    """A node's own error text is never kept: ComfyUI shows it, and a report gets shared."""
+    name = f"node-failed:{scope.node_id}"
     if isinstance(error, UnsupportedAttention):
         return Finding(name, "error", f"A selector stopped {scope.label}. {error}")
     for each in () if isinstance(error, RestartNeeded) else _chain(error):
         if is_out_of_memory(each):
             break
         frames = traceback.extract_tb(each.__traceback__)
-        evidence = _evidence(each, frames)
+        packages = _packages(each)
+        line = frames[-1].line if frames else ""
+        evidence = f"{type(each).__name__}: {str(each)[:4000]} {line} <{'> <'.join(packages)}>"
         for cause in CAUSES:
-            if re.search(cause.pattern, evidence, re.I | re.S):
+            if found := re.search(cause.pattern, evidence, re.I | re.S):
                 packs = [authors.pack_holding(frame.filename) for frame in reversed(frames)]
                 pack = next(filter(None, packs), scope.pack) or "ComfyUI"
                 fix = cause.fix.format(option=_option(graph, str(scope.node_id), cause.option))
                 summary = f"{scope.label} failed in {pack}: {cause.text}."
+                is_quotable = any(map(QUOTABLE.fullmatch, packages))
+                detail = brief(each) if is_quotable else f"{type(each).__name__}: ...{found[0]}..."
                 return Finding(name, "error", summary, fix, detail=detail)
     summary = f"{scope.label} failed, and the prompt stopped there."
     if not isinstance(error, RestartNeeded):
         summary += " Nothing in its error points to an attention kernel or to Triton."
+    is_quotable = isinstance(error, RestartNeeded | torch.cuda.OutOfMemoryError)
+    detail = brief(error) if is_quotable else type(error).__name__
     return Finding(name, "info", summary, detail=detail)
