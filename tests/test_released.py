@@ -2,14 +2,20 @@
 
 import json
 import shutil
+from dataclasses import asdict
 from types import SimpleNamespace
 
 import pytest
 from attention_router.runtime.guards import fingerprint
-from attention_router.runtime.system.settings import Settings
-from support import calls, described, pack
-from support.faulty import Timed
+from support import calls, clocked, described, pack
+from support.faulty import Raises, Timed
 from support.released import RELEASES, run_program
+
+
+def only(name):
+    """For what one release alone stored."""
+    chosen = [release for release in RELEASES if release.name == name]
+    return pytest.mark.parametrize("release", chosen, ids=[name], indirect=True)
 
 
 @pytest.fixture(params=RELEASES, ids=lambda release: release.name)
@@ -49,10 +55,52 @@ def upgraded(release, monkeypatch):
     return router
 
 
-def test_its_settings_shapes_and_verdicts_open_without_a_finding(upgraded):
-    assert upgraded.settings == Settings("fastest", "balanced", 2048, True, True, 64)
+def test_its_settings_shapes_and_verdicts_open_without_a_finding(upgraded, release):
+    settings, verdicts = (
+        json.loads((release / "home" / name).read_text())
+        for name in ("settings.json", "self-tests.json")
+    )
+    assert {"format": 1, **asdict(upgraded.settings)}.items() >= settings.items()
     assert [shape.q_len for shape in upgraded.last_run.shapes()] == [256, 64]
-    assert len(upgraded.safety.verdicts.store.entries()) == 5 and calls.notes() == []
+    assert upgraded.safety.verdicts.store.entries().keys() >= verdicts["entries"].keys()
+    assert calls.notes() == []
+
+
+def test_its_record_of_a_crash_still_counts(upgraded):
+    calls.configure(backend="sage")
+    calls.run(calls.make(512))
+    assert "CUDA crashed" in calls.rows()[0]["reasons"][0]
+
+
+@only("622a17c")
+@pytest.mark.parametrize(("length", "bans"), [(128, 2), (256, 1)], ids=["suspect", "other"])
+def test_its_suspect_still_runs_and_is_banned_if_it_crashes_again(upgraded, length, bans):
+    calls.configure(backend="sage")
+    for _ in range(3):
+        calls.run(calls.make(length))
+    assert calls.counts() == {"sage": 3}
+    error = RuntimeError("CUDA error: an illegal memory access was encountered")
+    upgraded.kernels["sage"].spoil = Raises(error).spoil
+    with pytest.raises(RuntimeError, match="CUDA crashed"):
+        calls.run(calls.make(length))
+    described.restart()
+    assert len(calls.demotions()) == bans
+
+
+@only("622a17c")
+def test_an_offer_that_was_declined_in_it_is_not_made_again(release, home, monkeypatch):
+    def offered():
+        clocked.start(monkeypatch)
+        calls.configure(backend="auto")
+        calls.next_prompt()
+        for _ in range(5):
+            calls.run(calls.make(64))
+        calls.router().ledger.current.note_progress()
+        return [gain["id"] for gain in calls.live_report()["gains"]]
+
+    assert offered() == []
+    (home / "offers.json").unlink()
+    assert offered() == ["measure"]
 
 
 def test_its_timings_keep_their_routes_until_a_build_changes(upgraded, monkeypatch):
@@ -64,20 +112,19 @@ def test_its_timings_keep_their_routes_until_a_build_changes(upgraded, monkeypat
     assert calls.counts() == {"triton": 1}
 
 
+@only("9f8a404")
 def test_timings_that_a_nan_spoilt_in_it_recover(upgraded):
     calls.run(calls.make(256))
     assert calls.counts() == {"triton": 1}
 
 
-def test_its_record_of_a_crash_and_its_benchmark_still_count(upgraded):
-    calls.configure(backend="sage")
-    calls.run(calls.make(512))
-    assert "CUDA crashed" in calls.rows()[0]["reasons"][0]
+def test_its_benchmark_still_counts(upgraded):
     calls.configure(backend="sdpa")
     calls.run(calls.make(64))
     assert "5.0 times as fast" in calls.live_report()["findings"][-1]["summary"]
 
 
+@only("9f8a404")
 def test_its_timings_are_taken_over_once(upgraded, monkeypatch):
     calls.run(calls.make(64))
     upgraded.invalidate()
@@ -86,6 +133,7 @@ def test_its_timings_are_taken_over_once(upgraded, monkeypatch):
     assert calls.counts() == {"sage": 2}
 
 
+@only("9f8a404")
 def test_its_timings_that_lack_sdpas_are_measured_again(upgraded, home):
     stored = json.loads((home / "tuning.json").read_text())
     for entry in stored["entries"].values():

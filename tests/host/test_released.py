@@ -13,7 +13,7 @@ def test_its_workflow_with_all_three_nodes_runs(comfy, release):
     outputs = comfy.run({key: (node["class_type"], node["inputs"]) for key, node in saved.items()})
     report, benchmark = (outputs[key]["attention_router"][0]["content"] for key in "67")
     assert {(call["requested"], call["decided_by"]) for call in report["calls"]} == {
-        ("sage_fp8", "selector 4")
+        (saved["4"]["inputs"]["backend"], "selector 4")
     }
     assert len(benchmark["shapes"]) == 2
 
