@@ -1,5 +1,6 @@
 """A CUDA error that costs the process bans a kernel only where it is surely the cause."""
 
+import json
 from unittest.mock import Mock
 
 import pytest
@@ -168,3 +169,41 @@ def test_a_spoilt_record_of_crashes_bans_nothing(enlist):
     calls.router().safety.crashes.store.put("key", "text")
     run()
     assert calls.counts() == {"sage": 1} and calls.demotions() == []
+
+
+CRASHED = {"batch": 1, "heads": 4, "kv_heads": 2, "q_len": 1100, "kv_len": 77}
+
+
+@pytest.mark.parametrize(
+    ("change", "backend"),
+    [
+        ({}, "sdpa"),
+        ({"q_len": 1120}, "sdpa"),
+        ({"q_len": 870, "kv_len": 100}, "sdpa"),
+        ({"q_len": 1220}, "sage"),
+        ({"kv_len": 70}, "sage"),
+        ({"batch": 2}, "sage"),
+        ({"heads": 2}, "sage"),
+        ({"kv_heads": 4}, "sage"),
+        ({"head_dim": 128}, "sage"),
+        ({"dtype": "bfloat16"}, "sage"),
+        ({"q_len": 70, "kv_len": 70, "kv_heads": 4, "mask": "causal"}, "sdpa"),
+        ({"q_len": 70, "kv_len": 70, "kv_heads": 4}, "sage"),
+    ],
+    ids=str,
+)
+def test_a_crash_that_the_first_release_stored_bans_its_whole_class(enlist, home, change, backend):
+    call = "1 x 4/2 heads of 64, 1100 x 77 tokens, float16"
+    entries = [
+        {"backend": "sage", "call": call, "reason": "it ran last before CUDA crashed"},
+        {"backend": "sage", "call": "1 x 4 heads of 64, 64 x 64 tokens, float16, causal mask"},
+        {"backend": "kitchen", "call": call.replace("1100", "1220")},
+        {"backend": "sage", "call": "spoilt"},
+        {"backend": "sage"},
+    ]
+    home.mkdir()
+    (home / "crashes.json").write_text(json.dumps({"entries": dict(enumerate(entries))}))
+    enlist(faulty.Lossy())
+    with calls.api.use("sage"):
+        calls.run(calls.make(**CRASHED | change))
+    assert calls.counts() == {backend: 1}

@@ -7,16 +7,33 @@ each of its calls is bracketed by such waits, until it is either caught or clear
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from ...kernels.contract import Kernel
-from ...kernels.signature import Signature
+from ...kernels.signature import Device, Signature
 from ..system.findings import Finding, brief
 from ..system.home import Home, Store
 from . import fingerprint
 from .builds import Builds
 from .demotions import Demotion
+
+_FIRST_RELEASES_CALL = re.compile(
+    r"(\d{1,9}) x (\d{1,9})(?:/(\d{1,9}))? heads of (\d{1,9}), (\d{1,9}) x (\d{1,9}) tokens, "
+    r"(\w+)(?:, (\w+) mask)?"
+)
+
+
+def _class_named(entry: dict[str, Any], device: Device) -> tuple[object, ...] | None:
+    """The first release wrote no `proven`, under a key that no later release can compute."""
+    found = "proven" not in entry and _FIRST_RELEASES_CALL.fullmatch(str(entry.get("call")))
+    if not found:
+        return None
+    *sizes, dtype, mask = found.groups()
+    batch, heads, kv_heads, head_dim, q_len, kv_len = (int(size or sizes[1]) for size in sizes)
+    call = Signature(device, batch, heads, kv_heads, q_len, kv_len, head_dim, dtype, mask=mask)
+    return call.shape_class
 
 
 def _as_demotion(entry: dict[str, Any]) -> Demotion:
@@ -45,9 +62,8 @@ class Crashes:
         if (entry := self._entry(kernel, signature)).get("proven"):
             return _as_demotion(entry)
         for entry in self._bans():
-            # Release 1.0.0 wrote no `proven`, under a key that no later release can compute.
-            named = entry.get("backend"), entry.get("call")
-            if "proven" not in entry and named == (kernel.name, str(signature)):
+            named = entry.get("backend"), _class_named(entry, signature.device)
+            if named == (kernel.name, signature.shape_class):
                 return _as_demotion(entry)
         return None
 
