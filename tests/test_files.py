@@ -14,7 +14,7 @@ from attention_router.runtime.system.home import Home, Store
 from attention_router.runtime.system.settings import Settings
 from attention_router.runtime.tools import replay
 from safetensors.torch import save
-from support import calls, described, faulty, pack
+from support import calls, clocked, described, faulty, pack
 
 CLEAN = (
     '{\n  "format": 1,\n  "backend": "fastest",\n  "sage_min_tokens": 2048,\n  "guards": false\n}\n'
@@ -49,26 +49,84 @@ def test_other_spellings_read_as_the_clean_file(home, content):
 
 
 @pytest.mark.parametrize(
-    ("content", "named"),
+    ("content", "named", "precision"),
     [
-        (b'{"backend": "quick"}', "backend is 'quick'"),
-        (b'{"sage_min_tokens": -1}', "sage_min_tokens is -1"),
-        (b'{"sage_min_tokens": true}', "sage_min_tokens is True"),
-        (b'{"bakend": "sage"}', "'bakend' is not a setting"),
-        (b'{"backend": "sage",', "not valid JSON"),
-        (b"\x80\x81\x82\x83", "neither UTF-8 nor UTF-16"),
-        (b"[" * 60000, "not valid JSON"),
-        (b'{"format": 2, "backend": "sage"}', "its format is 2"),
-        (b" " * 70000, "larger than the limit of 64 KiB"),
+        (b'{"sage_min_tokens": -1}', "sage_min_tokens is -1", "balanced"),
+        (b'{"sage_min_tokens": true}', "sage_min_tokens is True", "balanced"),
+        (b'{"comment": "mine"}', "'comment' is not a setting", "balanced"),
+        (b'{"backend": "sdap"}', "backend is 'sdap'", "exact"),
+        (b'{"bakend": "triton"}', "'bakend' is not a setting", "exact"),
+        (b'{"precision": "exatc"}', "precision is 'exatc'", "exact"),
+        (b'{"precision": null}', "precision is None", "exact"),
+        (b'{"presicion": "high"}', "'presicion' is not a setting", "exact"),
+        (b'{"quality": "Exact"}', "'quality' is not a setting", "exact"),
+        (b'{"settings": {"backend": "sdpa"}}', "'settings' is not a setting", "exact"),
+        (b'{"precison": "exact", "precision": "balanced"}', "'precison' is not", "balanced"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_file_is_named_and_left_untouched(home, content, named):
-    assert written(home, content) == Settings()
-    assert named in calls.notes("settings")[0].summary
+def test_a_bad_entry_is_named_and_keeps_exact_if_it_may_mean_that(home, content, named, precision):
+    assert written(home, content) == Settings(precision=precision)
+    (note,) = calls.notes("settings")
+    assert named in note.summary
+    assert note.summary.endswith("precision is exact.") == (precision == "exact")
     assert (home / "settings.json").read_bytes() == content
     written(home, b"{}")
     assert calls.notes() == []
+
+
+def holding(content):
+    return lambda file: file.write_bytes(content)
+
+
+DAMAGE = {
+    "trailing comma": (holding(b'{"precision": "exact",}'), "not valid JSON"),
+    "cut short": (holding(b'{"precision": "ex'), "not valid JSON"),
+    "Chinese quotes": (holding('{"precision": “exact”}'.encode()), "not valid JSON"),
+    "zeros": (holding(bytes(64)), "not valid JSON"),
+    "nested": (holding(b"[" * 60000), "not valid JSON"),
+    "blank": (holding(b""), "does not hold a JSON object"),
+    "list": (holding(b'["exact"]'), "does not hold a JSON object"),
+    "no text": (holding(b"\x80\x81\x82\x83"), "neither UTF-8 nor UTF-16"),
+    "newer": (holding(b'{"format": 2, "backend": "sage"}'), "its format is 2"),
+    "large": (holding(b" " * 70000), "larger than the limit of 64 KiB"),
+    "will not open": (Path.mkdir, "cannot be opened"),
+    "broken link": (lambda file: file.symlink_to(file.with_name("gone")), "cannot be opened"),
+}
+
+
+@pytest.mark.parametrize(("spoil", "named"), DAMAGE.values(), ids=DAMAGE)
+def test_an_unreadable_file_never_turns_exact_into_8_bit(home, monkeypatch, spoil, named):
+    def next_run():
+        calls.next_prompt()
+        calls.run(calls.make(1024))
+        return calls.counts()
+
+    clocked.start(monkeypatch, clocked.Sage)
+    calls.configure(precision="exact", capture_max_mb=7)
+    good, file = calls.router().settings, home / "settings.json"
+    file.unlink(), spoil(file)
+    assert next_run() == {"sdpa": 1} and calls.router().settings == good
+    (note,) = calls.notes()
+    assert named in note.summary and note.summary.endswith("last read from it apply.")
+    described.restart()
+    assert next_run() == {"sdpa": 1} and calls.router().settings == Settings(precision="exact")
+    assert calls.notes()[0].summary.endswith("The defaults apply, but precision is exact.")
+    file.rmdir() if file.is_dir() else file.unlink()
+    assert next_run() == {"sage": 1} and calls.notes() == []
+
+
+def test_the_last_good_settings_may_be_lossy_but_having_none_is_not_one(home):
+    assert written(home, b'{"format": 1}') == Settings()
+    assert written(home, b'{"precision": "exact",}') == Settings(precision="exact")
+    assert written(home, CLEAN.encode()) == written(home, b"{oops") == EXPECTED
+
+
+def test_the_dialog_mends_a_blank_file_and_a_misspelt_precision(home):
+    for content in (b"", b'{"Precision": "exatc"}'):
+        assert written(home, content).precision == "exact"
+        calls.configure(precision="balanced")
+        assert calls.router().settings == Settings() and calls.notes() == []
 
 
 def test_saving_keeps_other_entries_and_never_overwrites_a_corrupt_file(home):

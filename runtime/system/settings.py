@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 import reprlib
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from . import paths
@@ -94,34 +95,57 @@ def parse(name: str, value: object) -> Any:
         raise ValueError(f"{name} is {reprlib.repr(value)}, but must be {expected}") from None
 
 
+def _may_ask_for_exact(name: str, value: object) -> bool:
+    """Of an entry that is not understood."""
+    is_near = difflib.get_close_matches(name, ("precision", "backend"), cutoff=0.7)
+    return bool(is_near) or any(word in reprlib.repr(value).lower() for word in ("exact", "sdpa"))
+
+
 class SettingsFile:
+    """A mistake in the file may cost speed, but never exactness."""
+
     def __init__(self, home: Home) -> None:
         self.path, self._findings = home.folder / "settings.json", home.findings
+        self._last_read: dict[str, Any] = {}
 
-    def _read(self) -> tuple[Settings, list[Finding]]:
-        problems, values = [], {}
+    def _entries(self, problems: list[Finding]) -> dict[str, Any]:
         try:
-            stored = read_object(self.path, MOST_BYTES)
+            stored = read_object(self.path, MOST_BYTES, strict=True)
+            self._last_read = {key.strip().lower(): value for key, value in stored.items()}
+            self._last_read.pop("format", None)
+            return self._last_read
         except UnreadableFile as error:
-            stored = {}
-            summary = f"{self.path} was ignored, and the defaults apply: {error}."
+            summary = f"{self.path} was ignored: {error}. The settings last read from it apply."
+            if not self._last_read:
+                summary = (
+                    f"{self.path} was ignored: {error}. The defaults apply, but precision is exact."
+                )
             fix = "Correct or delete the file."
             problems.append(Finding("settings:file", "warning", summary, fix))
-        sources = [(str(self.path), key.strip().lower(), value) for key, value in stored.items()]
+            return self._last_read or {"precision": "exact"}
+
+    def _read(self) -> tuple[Settings, list[Finding]]:
+        problems: list[Finding] = []
+        values, mistakes = {}, []
+        sources = [(str(self.path), *entry) for entry in self._entries(problems).items()]
         if chosen := paths.unquoted(os.environ.get(BACKEND_VARIABLE, "")):
             sources.append((BACKEND_VARIABLE, "backend", chosen))
         for source, name, value in sources:
             try:
-                if name != "format":
-                    values[name] = parse(name, value)
+                values[name] = parse(name, value)
             except ValueError as error:
-                summary = f"In {source}, {error}. That entry is ignored."
-                fix = "Correct the entry."
-                problems.append(Finding(f"settings:{name:.60}", "warning", summary, fix))
+                mistakes.append((source, name, value, error))
+        for source, name, value, mistake in mistakes:
+            summary = f"In {source}, {mistake}. That entry is ignored."
+            if "precision" not in values and _may_ask_for_exact(name, value):
+                values["precision"] = "exact"
+                summary = f"In {source}, {mistake}. Until that is corrected, precision is exact."
+            fix = "Correct the entry."
+            problems.append(Finding(f"settings:{name:.60}", "warning", summary, fix))
         if rest := problems[MOST_PROBLEMS:]:
             summary = f"In {self.path}, {len(rest)} more entries are ignored."
             problems[MOST_PROBLEMS:] = [Finding("settings:more", "warning", summary)]
-        return replace(Settings(), **values), problems
+        return Settings(**values), problems
 
     def peek(self) -> Settings:
         """Without reporting what is wrong with the file."""

@@ -51,14 +51,18 @@ def _parse(text: str) -> Any:
     return json.loads(_STRING_OR_LITERAL.sub(lambda m: m[0].lower() if m[1] else m[0], text))
 
 
-def read_object(path: Path, most_bytes: int) -> dict[str, Any]:
-    """The file's JSON object; empty where the file is missing or blank."""
+def read_object(path: Path, most_bytes: int, strict: bool = False) -> dict[str, Any]:
+    """The file's JSON object; empty where the file is missing.
+
+    A blank file and a broken link count as missing, unless `strict`.
+    """
     try:
         with _patiently(lambda: path.open("rb")) as file:
             raw = file.read(most_bytes + 1)
-    except (FileNotFoundError, NotADirectoryError):
-        return {}
     except OSError as error:
+        is_missing = isinstance(error, FileNotFoundError | NotADirectoryError)
+        if is_missing and not (strict and os.path.islink(path)):
+            return {}
         raise CannotOpen(f"it cannot be opened ({error.strerror})") from error
     if len(raw) > most_bytes:
         raise UnreadableFile(f"it is larger than the limit of {most_bytes // 1024} KiB")
@@ -69,7 +73,7 @@ def read_object(path: Path, most_bytes: int) -> dict[str, Any]:
         raise UnreadableFile("it is neither UTF-8 nor UTF-16 text") from error
     except (ValueError, RecursionError) as error:
         raise UnreadableFile(f"it is not valid JSON ({error})") from error
-    if not isinstance(content, dict):
+    if not isinstance(content, dict) or (strict and not text.strip()):
         raise UnreadableFile("it does not hold a JSON object in braces")
     if str(content.get("format", FORMAT)).strip() not in (str(FORMAT), f"{FORMAT}.0"):
         raise NewerFormat(

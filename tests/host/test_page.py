@@ -262,7 +262,7 @@ def test_settings_and_the_sidebar_through_a_stop_and_a_restart(site, on_gpu):
         (site.home / "settings.json").write_text('{"backend": "sage",}')
         page.evaluate("window.dispatchEvent(new Event('focus'))")
         expect(page.locator(".p-toast-message").filter(has_text="was ignored")).to_have_count(1)
-        expect(backend).to_contain_text("auto")
+        expect(backend).to_contain_text("fastest")
         assert (site.home / "settings.json").read_text() == '{"backend": "sage",}'
     site.run_code("import comfy.cli_args as c; c.args.use_pytorch_cross_attention = False")
 
