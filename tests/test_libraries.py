@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import itertools
 import sys
 
 import pytest
@@ -120,9 +121,42 @@ def test_a_mask_that_sage_would_drop_is_honoured(sage, shape, causal):
     assert calls.counts() == {"sage" if len(shape) == 4 and not causal else "sdpa": 1}
 
 
-def test_a_mask_that_fits_nothing_is_ignored_as_before_and_reported(sage):
-    assert is_sages(sage.sageattn(Q, K, V, "NHD", attn_mask=torch.ones(7, 7, dtype=torch.bool)))
+@pytest.mark.parametrize("backend", ["comfy", "sdpa"])
+@pytest.mark.parametrize("dtype", ["bool", "float16", "bfloat16", "float32", "float64"])
+def test_causality_holds_beside_a_mask_of_every_shape_that_broadcasts(sage, dtype, backend):
+    full = itertools.product((1,), (1, 2), (1, 4), (1, 40), (1, 40))
+    for shape in sorted({each[start:] for each in full for start in range(6)}):
+        kept = randn(*shape) > -0.5 if shape[-1:] == (40,) else torch.ones(shape, dtype=torch.bool)
+        kept.view(-1, *shape[-1:] or (1,))[:, 0] = True
+        mask = kept if dtype == "bool" else kept.double().log().to(getattr(torch, dtype))
+        with public.use(backend):
+            out = sage.sageattn(Q, K, V, "NHD", True, attn_mask=mask)
+        items = zip(Q, K, V, kept.expand(1, 2, 4, 40, 40)[0], strict=True)
+        exact = [by_hand.attend(*qkv, causal=True, mask=own) for *qkv, own in items]
+        assert error(out, torch.stack(exact)) < 0.012, shape
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_mask_that_is_a_parameter_is_honoured(sage, causal):
+    kept = (randn(40, 40) > 0) | torch.eye(40, dtype=torch.bool)
+    mask = torch.nn.Parameter(kept.half().log())
+    out = sage.sageattn(Q, K, V, "NHD", causal, attn_mask=mask)
+    assert error(out, by_hand.batched(Q, K, V, causal=causal, mask=kept)) < 0.002
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("shape", [(7, 7), (7, 40), (40, 7), (7, 1), (3, 1, 40, 40)], ids=str)
+def test_a_mask_that_fits_nothing_is_ignored_as_before_and_reported(sage, shape, causal):
+    out = sage.sageattn(Q, K, V, "NHD", causal, attn_mask=torch.ones(shape, dtype=torch.bool))
+    assert is_sages(out, by_hand.batched(Q, K, V, causal=causal))
     assert seen("backend", "guarded") == [("sage", False)]
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int64], ids=str)
+@pytest.mark.parametrize("shape", [(40, 1), (40, 40)], ids=str)
+def test_causality_holds_beside_an_integer_mask(sage, shape, dtype):
+    out = sage.sageattn(Q, K, V, "NHD", True, attn_mask=torch.ones(shape, dtype=dtype))
+    assert is_sages(out, by_hand.batched(Q, K, V, causal=True))
 
 
 def test_a_variant_runs_with_its_callers_options(sage):

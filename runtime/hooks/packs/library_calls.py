@@ -36,9 +36,13 @@ def _origin(library: Library, override: str) -> Origin:
 
 
 def _with_mask(call: Call, mask: Tensor, causal: bool) -> Call:
+    if mask.requires_grad or type(mask) is not Tensor:  # a learnt bias; Sage has no gradients
+        mask = mask.detach()
     mask, _ = mended_mask(mask, call.q)
-    if causal and mask.shape[-1] == call.k.shape[2]:
-        later = torch.ones(call.q.shape[2], mask.shape[-1], dtype=torch.bool, device=mask.device)
+    q_len, kv_len = call.q.shape[2], call.k.shape[2]
+    # One that does not broadcast is left to the library, which is told of causality itself.
+    if causal and mask.shape[-2] in (1, q_len) and mask.shape[-1] in (1, kv_len):
+        later = torch.ones(q_len, kv_len, dtype=torch.bool, device=mask.device)
         hidden = float("-inf") if mask.is_floating_point() else False
         mask = torch.where(later.triu_(1), hidden, mask)
     return call.replace(mask=Bias(mask))
@@ -126,7 +130,7 @@ class LibraryFunction:
             q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         scale = None if asked.scale is None else float(asked.scale)
         call = Call(q, k, v, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
-        if type(asked.mask) is Tensor:
+        if isinstance(asked.mask, Tensor):
             return _with_mask(call, asked.mask, asked.causal)
         sees_all = self._dialect.is_flash and q.shape[2] == 1  # as the last of its sequence
         call.mask = CAUSAL if asked.causal and not sees_all else NO_MASK
