@@ -5,6 +5,7 @@ import importlib
 import inspect
 import itertools
 import sys
+import types
 
 import pytest
 import torch
@@ -304,3 +305,42 @@ def test_in_a_compiled_graph_the_call_is_still_guarded_and_governed(sage):
         assert error(compiled(Q, K, V)[0], EXACT) < 0.002
     sage.core.FAULT.append("nan")
     assert all(out.isfinite().all() for out in compiled(Q, K, V))
+
+
+@pytest.mark.parametrize("installed_first", [False, True])
+def test_a_compiled_call_goes_on_working_as_the_router_comes_and_goes(
+    sage, monkeypatch, installed_first
+):
+    def kernel(name, q, *_, **__):  # one that the compiler can trace
+        return q * 2
+
+    def model(x):
+        return sage.sageattn(x, x, x, is_causal=True)
+
+    monkeypatch.setattr(sage.core, "_kernel", kernel)
+    torch.compiler.reset()
+    # With its own globals, where the compiler pins modules that each test here loads anew.
+    own = {"__name__": __name__, "__builtins__": __builtins__}
+    model = types.FunctionType(model.__code__, own, closure=model.__closure__)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    for turn, tokens in enumerate((8, 9, 9, 8)):
+        is_installed = installed_first == (turn % 2 == 0)
+        public.install() if is_installed else public.uninstall()
+        x = Q[:, :tokens]
+        with public.use("sdpa"):
+            out = compiled(x.transpose(1, 2)).transpose(1, 2)
+        assert error(out, by_hand.batched(x, x, x, causal=True) if is_installed else x * 2) < 0.002
+
+
+def test_every_kind_of_parameter_reaches_the_library_as_it_was_given(sage):
+    closed_over = object()
+
+    def sageattn(q, /, k, v=None, *more, return_lse=False, named=3, **others):
+        return q, k, v, more, return_lse, named, others, closed_over
+
+    sage.sageattn, signature = sageattn, inspect.signature(sageattn)
+    given = [((1, 2), {}), ((1,), {"k": 2, "q": 0}), ((1, 2, 3, 4), {"named": 5, "other": 6})]
+    expected, code = [sageattn(*args, **kwargs) for args, kwargs in given], sageattn.__code__
+    public.install()
+    assert sageattn.__code__ is not code and inspect.signature(sageattn) == signature
+    assert [sageattn(*args, **kwargs) for args, kwargs in given] == expected

@@ -47,7 +47,8 @@ class Asked(NamedTuple):
 def _differs(value: Any, usual: Any) -> bool:
     if isinstance(value, Tensor):
         return True
-    return bool((tuple(value) if isinstance(value, list) else value) != usual)
+    given, default = [tuple(each) if isinstance(each, list) else each for each in (value, usual)]
+    return bool(given != default)
 
 
 class Dialect:

@@ -2,6 +2,7 @@
 
 Packs hold Sage's functions under aliases, in closures and inside custom operators, often from
 before the router loaded. No search of modules finds all of those, but all share one function.
+Only its code changes. Its parameters must not, since torch.compile remembers them for good.
 """
 
 from __future__ import annotations
@@ -12,45 +13,62 @@ from types import CodeType, FunctionType
 from typing import Any
 
 Handler = Callable[[tuple[Any, ...], dict[str, Any]], Any]
-_HANDLER = "_attention_router"
-_TEMPLATE = f"""
-def outer({{cells}}):
-    def redirected(*args, {_HANDLER}, **kwargs):
-        if False: ({{cells}})
-        return {_HANDLER}(args, kwargs)
+HANDLERS: dict[int, Handler] = {}  # by the function's id
+# The code runs in its library's globals, so it imports the table. Python accepts it only with as
+# many free variables as the function has cells.
+_TEMPLATE = """
+def outer({cells}):
+    def redirected{parameters}:
+        if False: ({cells})
+        from {module} import HANDLERS as _attention_router
+        return _attention_router[{key}](({args}), {{{kwargs}}})
 """
 
 
 def _forwarding_code(function: FunctionType) -> CodeType:
-    """Python accepts only code with as many free variables as the function has cells."""
-    cells = "".join(f"cell{n}, " for n in range(len(function.__closure__ or ())))
-    code = compile(_TEMPLATE.format(cells=cells), __file__, "exec")
+    code = function.__code__
+    # Of the code alone, with no defaults or annotations, and not of what a decorator wraps.
+    signature = inspect.signature(FunctionType(code, {}, closure=function.__closure__))
+    args = kwargs = ""
+    for name, parameter in signature.parameters.items():
+        if parameter.kind is parameter.KEYWORD_ONLY:
+            kwargs += f"{name!r}: {name}, "
+        elif parameter.kind is parameter.VAR_KEYWORD:
+            kwargs += str(parameter)
+        else:
+            args += f"{parameter}, "
+    cells = "".join(f"{name}, " for name in code.co_freevars)
+    source = _TEMPLATE.format(
+        cells=cells,
+        parameters=signature,
+        module=__name__,
+        key=id(function),
+        args=args,
+        kwargs=kwargs,
+    )
+    forwarding = compile(source, __file__, "exec")
     for _ in ("outer", "redirected"):
-        code = next(inner for inner in code.co_consts if isinstance(inner, CodeType))
-    return code.replace(co_name=function.__code__.co_name)
+        forwarding = next(inner for inner in forwarding.co_consts if isinstance(inner, CodeType))
+    return forwarding.replace(co_name=code.co_name)
 
 
 def is_redirected(function: FunctionType) -> bool:
-    return _HANDLER in (function.__kwdefaults__ or ())
+    return id(function) in HANDLERS
 
 
 class Redirection:
     def __init__(self, function: FunctionType) -> None:
         self._function, self.signature = function, inspect.signature(function)
-        self._own_signature = vars(function).get("__signature__")
         parts = function.__globals__, function.__name__, function.__defaults__
         self.original = FunctionType(function.__code__, *parts, function.__closure__)
         self.original.__kwdefaults__ = function.__kwdefaults__
 
     def to(self, handler: Handler) -> None:
-        function = self._function
-        vars(function)["__signature__"] = self.signature  # ComfyUI and transformers inspect it
-        function.__kwdefaults__ = {**(function.__kwdefaults__ or {}), _HANDLER: handler}
-        function.__code__, function.__defaults__ = _forwarding_code(function), None
+        """The handler gets every parameter, defaults included, and by position where it can."""
+        code = _forwarding_code(self._function)
+        HANDLERS[id(self._function)] = handler
+        self._function.__code__ = code
 
     def undo(self) -> None:
-        function, original = self._function, self.original
-        function.__defaults__, function.__code__ = original.__defaults__, original.__code__
-        function.__kwdefaults__ = original.__kwdefaults__
-        if self._own_signature is None:
-            vars(function).pop("__signature__", None)
+        self._function.__code__ = self.original.__code__
+        del HANDLERS[id(self._function)]
