@@ -41,7 +41,7 @@ def test_it_is_off_by_default_and_goes_with_uninstall(public):
     assert importlib.util.find_spec("flash_attn") and "flash_attn" not in sys.modules
     assert importlib.metadata.version("flash-attn") == flash_attn.__version__
     with pytest.raises(ImportError, match="stand-in for flash_attn lacks it"):
-        import flash_attn.ops
+        import flash_attn.ops.fused_dense
     public.uninstall()
     assert (builtins.__import__, importlib.import_module) == before
     assert importlib.util.find_spec("flash_attn") is None
@@ -104,11 +104,92 @@ def test_the_six_functions(provided, given, meant, monkeypatch):
     assert calls.counts() == {"sdpa": 6} and len({row["function"] for row in calls.rows()}) == 6
 
 
+@pytest.mark.parametrize("autocast", [False, True], ids=["", "autocast"])
+@pytest.mark.parametrize("slopes_dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("lengths", [(1024, 77), (4096, 512)], ids=str)
+def test_alibi_keeps_its_bits_far_from_the_diagonal(provided, lengths, slopes_dtype, autocast):
+    from flash_attn import flash_attn_func
+
+    q = randn(1, lengths[0], 2, 16, dtype=torch.bfloat16, device=DEVICE)
+    k, v = randn(2, 1, lengths[1], 2, 16, dtype=torch.bfloat16, device=DEVICE, seed=1)
+    slopes = torch.tensor([0.7, 0.09], device=DEVICE).to(slopes_dtype)
+    with torch.autocast(DEVICE, torch.bfloat16, autocast):
+        out = flash_attn_func(q, k, v, alibi_slopes=slopes)
+    assert error(out, by_hand.batched(q, k, v, from_end=True, slopes=slopes.double())) < 3e-3
+
+
+@pytest.mark.parametrize("name", ["softcap", "window"])
+def test_autocast_takes_no_bits_from_large_scores(provided, name):
+    from flash_attn import flash_attn_func
+
+    given, meant = OPTIONS[name] if name == "window" else [{"softcap": 50.0}] * 2
+    with torch.autocast(DEVICE, torch.bfloat16):
+        out = flash_attn_func(Q * 8, K, V, **given)
+    assert out.dtype == Q.dtype and error(out, by_hand.batched(Q * 8, K, V, **meant)) < 1e-3
+
+
+@pytest.mark.parametrize(("given", "meant"), OPTIONS.values(), ids=OPTIONS)
+def test_the_log_sum_exp_from_each_function_that_gives_it(provided, given, meant, monkeypatch):
+    from flash_attn import flash_attn_interface as fa
+
+    monkeypatch.setattr(pack.module("kernels.provided.by_definition"), "SCORES_AT_ONCE", 1)
+    k, v, meant = K[:, :25, :2], V[:, :25, :2], {**meant, "from_end": True}
+    sums = torch.stack([by_hand.scores(*x, **meant).logsumexp(-1) for x in zip(Q, k, strict=True)])
+    sums = sums.float().masked_fill(sums.isinf(), float("inf"))
+    exact = by_hand.batched(Q, k, v, **meant)
+    private = {"dropout_p": 0.0, "softmax_scale": 32**-0.5, "causal": False, "softcap": 0.0}
+    private |= {"alibi_slopes": None, "return_softmax": False, **given}
+    private["window_size_left"], private["window_size_right"] = private.pop("window_size", (-1, -1))
+    packed = *(x.flatten(0, 1) for x in (Q, k, v)), offsets(40, 40), offsets(25, 25), 40, 25
+    results = [
+        fa._flash_attn_forward(Q, k, v, **private),
+        fa.flash_attn_func(Q, k, v, **given, return_attn_probs=True),
+        fa._flash_attn_varlen_forward(*packed, **private),
+        fa.flash_attn_varlen_func(*packed, **given, return_attn_probs=True),
+    ]
+    assert [len(result) for result in results] == [4, 3, 4, 3]
+    for out, found, *_ in results:
+        expected = sums if out.ndim == 4 else sums.transpose(0, 1).flatten(1)
+        torch.testing.assert_close(found, expected)
+        assert error(out.reshape(Q.shape), exact) < 2e-3
+
+
+def test_gradients_pass_through_alibi_and_a_soft_cap(provided):
+    from flash_attn import flash_attn_func
+
+    q = Q.float().requires_grad_()
+    ours = flash_attn_func(q, K.float(), V.float(), causal=True, softcap=2.0, alibi_slopes=slopes)
+    exact = by_hand.batched(q, K, V, causal=True, softcap=2.0, slopes=slopes)
+    assert error(*(torch.autograd.grad(x.square().sum(), q)[0] for x in (ours, exact))) < 1e-4
+
+
+@pytest.mark.parametrize("version", ["2.1.0", "2.8.3", "2.8.4", "2.10", "3.0.0", "new"])
+def test_a_probe_of_the_version_is_answered_for_2_8_3(provided, version):
+    pytest.importorskip("transformers")
+    from transformers.utils import (
+        is_flash_attn_3_available,
+        is_flash_attn_greater_or_equal,
+        is_flash_attn_greater_or_equal_2_10,
+    )
+
+    answer = is_flash_attn_greater_or_equal(library_version=version)
+    assert answer == (version in ("2.1.0", "2.8.3"))
+    assert is_flash_attn_greater_or_equal_2_10() and not is_flash_attn_3_available()
+
+
 def test_what_it_cannot_do_says_so(provided):
     import flash_attn
 
-    with pytest.raises(NotImplementedError, match="no return_attn_probs"):
-        flash_attn.flash_attn_func(Q, K, V, return_attn_probs=True)
+    with pytest.raises(NotImplementedError, match="no return_attn_probs with dropout"):
+        flash_attn.flash_attn_func(Q, K, V, 0.1, return_attn_probs=True)
+    private, flat, cuts = flash_attn.flash_attn_interface, Q[0], offsets(40)
+    for name in ("block_table", "leftpad_k", "seqused_k"):
+        with pytest.raises(NotImplementedError, match=f"no {name}"):
+            private._flash_attn_varlen_forward(
+                flat, flat, flat, cuts, cuts, 40, 40, 0.0, 1.0, False, **{name: cuts}
+            )
+    with pytest.raises(NotImplementedError, match="no _flash_attn_backward"):
+        private._flash_attn_backward(Q, Q, K, V)
     with pytest.raises(NotImplementedError, match="no flash_attn_with_kvcache"):
         flash_attn.flash_attn_with_kvcache(Q, K, V)
 
@@ -145,6 +226,67 @@ def test_rotary_turns_each_pair_by_its_angle(provided, interleaved):
         x.flatten(0, 1), angles.cos(), angles.sin(), interleaved, False, 2, offsets(5, 5)
     )
     assert torch.equal(packed, out.flatten(0, 1)) and torch.equal(out[..., 8:], x[..., 8:])
+
+
+def turned(x, angles, interleaved=False):
+    """By complex numbers, in float64. `angles` has a row for each token, and covers the head."""
+    a, b = (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
+    z = torch.complex(a.double(), b.double()) * torch.exp(1j * angles)[..., None, :]
+    return torch.view_as_real(z).flatten(-2) if interleaved else torch.cat((z.real, z.imag), -1)
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_rotary_leaves_tokens_that_have_no_position(provided, inplace):
+    from flash_attn.layers.rotary import apply_rotary_emb
+
+    x, angles = randn(20, 2, 8, dtype=torch.float32), randn(6, 4, dtype=torch.float32)
+    tables, cuts = (angles.cos(), angles.sin()), offsets(3, 0, 5)
+    for shift, rows in [
+        (0, [0, 1, 2, 0, 1, 2, 3, 4]),
+        (torch.tensor([1, 0, 3]), [1, 2, 3, 3, 4, 5]),
+    ]:
+        out = apply_rotary_emb(x.clone(), *tables, False, inplace, shift, cuts, 5)
+        assert error(out[: len(rows)], turned(x[: len(rows)], angles[rows])) < 1e-6
+        assert torch.equal(out[len(rows) :], x[len(rows) :])
+    with pytest.raises(ValueError, match="have 6 positions, but 7 are needed"):
+        apply_rotary_emb(x, *tables, False, inplace, 2, cuts, 5)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rotarys_plain_form_and_its_operator(provided, interleaved):
+    from flash_attn.layers.rotary import apply_rotary_emb_torch
+    from flash_attn.ops.triton.rotary import apply_rotary
+
+    x, angles = randn(2, 5, 3, 10, dtype=torch.float32), randn(2, 5, 4, dtype=torch.float32)
+    out = apply_rotary_emb_torch(x, angles.cos(), angles.sin(), interleaved)
+    assert error(out[..., :8], turned(x[..., :8], angles, interleaved)) < 1e-6
+    tables = angles[0].cos(), angles[0].sin()
+    back = apply_rotary(out[:1], *tables, interleaved=interleaved, conjugate=True)
+    torch.testing.assert_close(back, x[:1])
+
+
+@pytest.mark.parametrize("scale_base", [None, 2048])
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_the_rotary_module_in_each_layout_even_when_cast(provided, interleaved, scale_base):
+    from flash_attn.layers.rotary import RotaryEmbedding
+
+    module = RotaryEmbedding(8, 100, interleaved, scale_base).bfloat16()
+    qkv, shares = randn(2, 6, 3, 2, 8, dtype=torch.float32), torch.arange(4).double() / 4
+    module(qkv.clone())  # its tables must grow
+    positions = torch.arange(3000, 3006)[:, None]
+    angles, (q, k, v) = positions * 100**-shares, qkv.unbind(2)
+    if scale_base:  # a real factor is an imaginary angle
+        damping = 1j * ((shares + 0.4) / 1.4).log() * (positions - 1503) / scale_base
+    else:
+        damping = 0
+    q, k = turned(q, angles - damping, interleaved), turned(k, angles + damping, interleaved)
+    expected, given = torch.stack((q, k, v), 2), qkv.clone()
+    assert module(given, seqlen_offset=3000) is given and error(given, expected) < 1e-3
+    one_key_head = [0, 1, 2, 4]
+    out = module(qkv.flatten(2, 3)[:, :, one_key_head], seqlen_offset=3000, num_heads_q=2)
+    assert error(out, expected.flatten(2, 3)[:, :, one_key_head]) < 1e-3
+    q, kv = module(qkv[:, :, 0].clone(), qkv[:, :, 1:].clone(), torch.tensor([3000, 3000]), 3006)
+    assert error(torch.cat((q[:, :, None], kv), 2), expected) < 1e-3 and not module.state_dict()
 
 
 BESIDE_LIBRARIES = """

@@ -1,6 +1,6 @@
 """What packs get for `import flash_attn` when provide_flash_attn is on and none is installed."""
 
-from . import bert_padding, layers
+from . import bert_padding, layers, ops
 from .flash_attn_interface import (
     flash_attn_func,
     flash_attn_kvpacked_func,
@@ -21,5 +21,6 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
     "layers",
+    "ops",
 ]
 __version__ = "2.8.3"  # the release whose interface this has

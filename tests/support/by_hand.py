@@ -3,10 +3,9 @@
 import torch
 
 
-def attend(q, k, v, causal=False, scale=None, from_end=False, mask=None, **flash):
+def scores(q, k, causal=False, scale=None, from_end=False, mask=None, **flash):
     """On (tokens, heads, head_dim). `flash` takes window, softcap and slopes."""
-    group = q.shape[1] // k.shape[1]
-    k, v = (x.double().repeat_interleave(group, 1) for x in (k, v))
+    k = k.double().repeat_interleave(q.shape[1] // k.shape[1], 1)
     scores = torch.einsum("qhd,khd->hqk", q.double(), k) * (scale or q.shape[2] ** -0.5)
     if cap := flash.get("softcap"):
         scores = (scores / cap).tanh() * cap
@@ -18,8 +17,12 @@ def attend(q, k, v, causal=False, scale=None, from_end=False, mask=None, **flash
     )
     if flash.get("slopes") is not None:
         scores = scores - flash["slopes"][:, None, None] * ahead.abs()
-    scores = scores.masked_fill(hidden if mask is None else hidden | ~mask, float("-inf"))
-    return torch.einsum("hqk,khd->qhd", scores.softmax(-1).nan_to_num(), v)
+    return scores.masked_fill(hidden if mask is None else hidden | ~mask, float("-inf"))
+
+
+def attend(q, k, v, **options):
+    v = v.double().repeat_interleave(q.shape[1] // v.shape[1], 1)
+    return torch.einsum("hqk,khd->qhd", scores(q, k, **options).softmax(-1).nan_to_num(), v)
 
 
 def batched(q, k, v, **options):

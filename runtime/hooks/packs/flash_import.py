@@ -12,7 +12,7 @@ import importlib
 import importlib.metadata
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -30,7 +30,27 @@ _NOT_PACKS = (
     *(PROVIDED_FLASH.partition(".")[0], "comfy", "comfy_extras", "comfy_api"),
     *("torch", "xformers", "diffusers", "transformers"),
 )
-_PROBES = ("is_flash_attn_2_available", "is_flash_attn_greater_or_equal", "is_flash_attn_available")
+
+
+def _version() -> str:
+    return str(importlib.import_module(PROVIDED_FLASH).__version__)
+
+
+def _is_at_least(library_version: str) -> bool:
+    from packaging.version import InvalidVersion, Version
+
+    try:
+        return Version(_version()) >= Version(library_version)
+    except InvalidVersion:
+        return False
+
+
+_PROBES: dict[str, Callable[..., bool]] = {
+    "is_flash_attn_available": lambda: True,
+    "is_flash_attn_2_available": lambda *_, **__: True,
+    "is_flash_attn_greater_or_equal": _is_at_least,
+    "is_flash_attn_greater_or_equal_2_10": lambda: _is_at_least("2.1.0"),
+}
 
 
 def _is_a_packs(namespace: Mapping[str, Any]) -> bool:
@@ -53,8 +73,7 @@ def _asker(frame: FrameType | None) -> Mapping[str, Any]:
 
 class _Distribution(importlib.metadata.Distribution):
     def read_text(self, filename: str) -> str | None:
-        version = importlib.import_module(PROVIDED_FLASH).__version__
-        text = f"Metadata-Version: 2.1\nName: {PACKAGE}\nVersion: {version}\n"
+        text = f"Metadata-Version: 2.1\nName: {PACKAGE}\nVersion: {_version()}\n"
         return text if filename == "METADATA" else None
 
     def locate_file(self, path: Any) -> Any:
@@ -62,14 +81,13 @@ class _Distribution(importlib.metadata.Distribution):
 
 
 class _SeenByPacks:
-    """transformers' helpers, with yes for an answer where a pack asks about flash-attn 2."""
+    """transformers' helpers, which answer a pack as they would with that flash-attn installed."""
 
     def __init__(self, module: ModuleType) -> None:
         self._module = module
 
     def __getattr__(self, name: str) -> Any:
-        found = getattr(self._module, name)
-        return (lambda *_, **__: True) if name.startswith(_PROBES) else found
+        return _PROBES.get(name, getattr(self._module, name))
 
 
 class FlashImports:
@@ -115,7 +133,7 @@ class FlashImports:
             module = self._stand_in(name, namespace)
             return module if fromlist else self._stand_in(name.partition(".")[0], namespace)
         module = self._import(name, globals, locals, fromlist, level)
-        asks = any(wanted.startswith(_PROBES) for wanted in fromlist or ())
+        asks = any(wanted in _PROBES for wanted in fromlist or ())
         return _SeenByPacks(module) if asks and self._serves(PACKAGE, namespace) else module
 
     def import_module(self, name: str, package: str | None = None) -> ModuleType:
