@@ -25,4 +25,4 @@ class AttentionDiagnostics(ReportingNode):
     def execute(cls, after: Any = None) -> Any:
         content = api.report()
         markdown = rendering.report(content, rendering.Markdown())
-        return cls.output(markdown, page.of_report(content))
+        return cls.output(markdown, page.of_report(content, api.current().router.host.prompt()))

@@ -89,6 +89,8 @@ def _doctor(arguments: argparse.Namespace) -> int:
 
     if arguments.script and (arguments.json or arguments.full):
         raise UsageError("--script prints no report, so it does not go with --json or --full.")
+    if arguments.bug_report and arguments.json:
+        raise UsageError("--bug-report prints Markdown, so it does not go with --json.")
     machine.hide_what_comfyui_does_not_see()
     with _showing_slow_steps(sys.stderr.isatty() or not arguments.json):
         if arguments.script:
@@ -96,6 +98,8 @@ def _doctor(arguments: argparse.Namespace) -> int:
         content = report.from_outside()
     if arguments.json:
         print(json.dumps(content, indent=2))
+    elif arguments.bug_report:
+        print(rendering.bug_report(content), end="")
     else:
         print(
             rendering.report(content, Plain())
@@ -216,6 +220,9 @@ def _parser() -> argparse.ArgumentParser:
         "--language", choices=("en", "zh"), default="en", help="of the short report"
     )
     either = doctor.add_mutually_exclusive_group()
+    either.add_argument(
+        "--bug-report", action="store_true", help="print the whole report without your user name"
+    )
     either.add_argument(
         "--script", type=Path, metavar="FILE", help="write a script that installs SageAttention"
     )

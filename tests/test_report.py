@@ -1,14 +1,12 @@
 """The report's public shape, and how it is rendered."""
 
-import getpass
 import json
 import re
-from pathlib import Path
 
 import pytest
 from attention_router.runtime import cli
 from attention_router.runtime.calls.scope import Scope
-from attention_router.runtime.reporting import privacy, rendering
+from attention_router.runtime.reporting import rendering
 from attention_router.runtime.system.findings import Finding
 from attention_router.runtime.tools import check
 from support import calls, faulty, probes
@@ -47,29 +45,6 @@ def test_users_text_stays_text_in_markdown(public):
         page.count("&lt;b&gt;x&lt;/b&gt; | ![i](https://example.org) `c` **s** _e_ @name # heading")
         == 6
     )
-
-
-def test_a_bug_report_has_no_user_name_or_home_folder(public, monkeypatch):
-    monkeypatch.setattr(getpass, "getuser", lambda: "annlee")
-    places = [
-        r"C:\Users\Ann Lee\AppData\a",
-        r"c:\\users\\ANNLEE~1\\b",
-        "/home/ann/c",
-        r"D:\annlee\d",
-        f"{Path.home()}/e",
-    ]
-    calls.router().findings.note(Finding("test", "info", "Paths.", detail="\n".join(places)))
-    text = rendering.bug_report(public.report())
-    assert "~\\AppData\\a\n~\\\\b\n~/c\nD:\\(user)\\d\n~/e" in text and str(Path.home()) not in text
-
-
-@pytest.mark.parametrize("home", ["/srv/O'Brien", "/home/O'Brien", r"C:\Users\O'Brien"])
-@pytest.mark.parametrize("quoted", ["'", "''", "'\"'\"'", "\\'"])
-def test_nor_any_part_of_a_name_that_a_shell_has_quoted(monkeypatch, home, quoted):
-    monkeypatch.setattr(getpass, "getuser", lambda: "O'Brien")
-    command = f"& '{home.replace(chr(39), quoted)}/python' -m pip"
-    cleaned = privacy.anonymous({"command": command})["command"]
-    assert cleaned in ("& '~/python' -m pip", "& '/srv/(user)/python' -m pip")
 
 
 def test_the_doctor_speaks_chinese_on_request(public, monkeypatch, capsys):

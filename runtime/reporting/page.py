@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -21,9 +21,9 @@ def with_chinese(payload: Payload) -> Payload:
     return {**payload, "zh": chinese.phrasebook(payload)}
 
 
-def of_report(content: dict[str, Any], **more: Any) -> Payload:
+def of_report(content: dict[str, Any], prompt: Mapping[str, Any], **more: Any) -> Payload:
     shown = {"content": content, "choices": backend_states.choices(content["backends"]), **more}
-    return {**with_chinese(shown), "bug_report": rendering.bug_report(content)}
+    return {**with_chinese(shown), "bug_report": rendering.bug_report(content, prompt)}
 
 
 def _outranking(router: Router) -> list[str]:
@@ -44,7 +44,8 @@ class Page:
     def report(self, result: str = "") -> Payload:
         """`result` is what a button did."""
         content = self._reporter.report(wait_for_gpu=False)  # a prompt may be using the GPU
-        return of_report(content, outranking=_outranking(self._router), result=result)
+        prompt = self._router.host.prompt()
+        return of_report(content, prompt, outranking=_outranking(self._router), result=result)
 
     def settings(self) -> Payload:
         return asdict(self._router.settings_file.read())

@@ -1,50 +1,116 @@
-"""Takes user names and home folders out of a report, however a shell has quoted them."""
+"""Takes the user's name and home folders out of a report, however a shell has quoted them."""
 
 from __future__ import annotations
 
 import contextlib
 import getpass
 import re
+from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
+
+from . import chinese_catalogue
 
 # An apostrophe as sh, PowerShell and Python write it inside quotes, and as itself.
 _APOSTROPHE = r"""(?:'"'"'|'\\''|''|\\'|')"""
+_WORD = rf"""(?:{_APOSTROPHE}(?=\w)|\.(?=\w)|[^\\/\s"'.,;:()<>\[\]])+"""
+# Anyone's. On Windows it may hold spaces, but only a path that goes on or ends shows where to stop.
 _HOME_FOLDER = re.compile(
-    rf"""(?:\b[a-z]:[\\/]+users|/home|/users)[\\/]+(?:{_APOSTROPHE}(?=\w)|[^\\/\n"'])+""", re.I
+    rf"""/home/+{_WORD}|(?:\b[a-z]:|(?=/))([\\/])+users[\\/]+{_WORD}"""
+    rf"""(?:(?:\.? {_WORD}){{1,3}}(?=\1)|(?-i:(?: [A-Z]{_WORD})+)(?=["']|$))?""",
+    re.I | re.M,
 )
-Rule = tuple[re.Pattern[str], str]
+_IN_A_PATH = r"(?<!\S)(?=\S*(?:[\\/]|torchinductor_))\S+"
+# Accounts that name nobody, and are also folders or packages that a report has to show.
+_NOBODY = re.compile(
+    r"(?:[a-z]?|users?|admin|administrator|root|default|home|local|data|temp|tmp|test|dev|app|ai"
+    r"|pc|win|windows|linux|ubuntu|python|venv|conda|comfy|comfyui|sage|sageattention|flash|triton"
+    r"|torch|cuda|nvidia|gpu|rtx|lib|bin|attention|router)\d{0,3}",
+    re.I,
+)
+_EDGE = r"(?-i:(?<![A-Za-z])|(?![A-Za-z])|(?<=[a-z])(?=[A-Z]))"  # of a word, also in camelCase
+UNMISTAKABLE = 5  # letters: a name this long is not part of a folder's name by chance
+
+
+@cache
+def _own_words() -> frozenset[str]:
+    """The catalogue holds every sentence that a report can have."""
+    catalogue = chinese_catalogue.read(chinese_catalogue.FOLDER)
+    texts = [*catalogue.fixed, *(text for each in catalogue.templates for text in each.literals)]
+    return frozenset(re.findall("[a-z]+", " ".join(texts).lower()))
+
+
+def _spellings(letter: str) -> str:
+    if letter == "'":
+        return _APOSTROPHE
+    if letter.isascii():
+        return rf"(?:\^|`|%)?{re.escape(letter)}"
+    escaped = quote(letter, errors="replace"), ascii(letter)[1:-1]
+    return f"(?:{'|'.join(map(re.escape, (letter, *escaped)))})"
 
 
 def _in_any_quoting(name: str) -> str:
-    return "".join(_APOSTROPHE if c == "'" else rf"(?:\^|`|%)?{re.escape(c)}" for c in name)
+    return "".join(map(_spellings, name))
 
 
-def _rules() -> list[Rule]:
-    rules = []
+def _names() -> Iterator[str]:
+    """An account that was renamed keeps its folder, so there may be two."""
+    with contextlib.suppress(OSError, KeyError, ImportError):
+        yield getpass.getuser()
+    with contextlib.suppress(RuntimeError):
+        yield Path.home().name
+
+
+def _parts(name: str) -> list[str]:
+    return re.findall(r"[^\s._\\-]+", name)
+
+
+def _pattern(name: str, as_word: bool) -> str:
+    spelt = r"(?:[ ._\\-]|%20)?".join(map(_in_any_quoting, _parts(name)))
+    if name.isdigit():
+        return rf"(?<!\d){spelt}(?!\d)"
+    return f"{_EDGE}{spelt}{_EDGE}" if as_word and name.isascii() else spelt
+
+
+def _cleaner() -> Callable[[str], str]:
+    """A name that could be a word of the report's own is taken out of paths alone."""
+    homes = [_HOME_FOLDER]
     with contextlib.suppress(RuntimeError):
         if len((home := Path.home()).parts) > 1:
-            folders = map(_in_any_quoting, re.split(r"[\\/]", str(home)))
-            rules.append((re.compile(r"[\\/]+".join(folders) + r"(?!\w)", re.I), "~"))
-    rules.append((_HOME_FOLDER, "~"))
-    with contextlib.suppress(OSError, KeyError, ImportError):
-        # Only beside a path separator, since a name such as "user" or "sage" is also a word.
-        name = _in_any_quoting(getpass.getuser())
-        beside = rf"(?<=[\\/]){name}(?![^\W_])|(?<![^\W_]){name}(?=[\\/])"
-        rules.append((re.compile(beside, re.I), "(user)"))
-    return rules
+            folders = r"[\\/]+".join(map(_in_any_quoting, re.split(r"[\\/]", str(home))))
+            homes.insert(0, re.compile(rf"(?<!\w){folders}(?![\w-]|\.\w)", re.I))
+    names = {name for name in _names() if _parts(name) and not _NOBODY.fullmatch(name)}
+    parts = {part for name in names for part in _parts(name) if not _NOBODY.fullmatch(part)}
+    anywhere, in_paths = [], []
+    for name in sorted(names | parts, key=len, reverse=True):
+        is_word = name.lower() in _own_words()
+        is_short = name.isascii() and len(name) < 3
+        if name in names and not (is_word or is_short or name.isdigit()):
+            anywhere.append(_pattern(name, as_word=True))
+        in_paths.append(_pattern(name, as_word=is_word or len(name) < UNMISTAKABLE))
+
+    def without(patterns: list[str], text: str) -> str:
+        return re.sub("|".join(patterns), "(user)", text, flags=re.I) if patterns else text
+
+    def clean(text: str) -> str:
+        for pattern in homes:
+            text = pattern.sub("~", text)
+        return re.sub(_IN_A_PATH, lambda path: without(in_paths, path[0]), without(anywhere, text))
+
+    return clean
 
 
-def _applied(rules: list[Rule], value: Any) -> Any:
+def each_text(change: Callable[[str], str], value: Any) -> Any:
+    """A copy of part of a report. A severity is a key to other things, so it stays."""
     if isinstance(value, dict):
-        return {key: _applied(rules, inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [_applied(rules, inner) for inner in value]
-    for pattern, stand_in in rules if isinstance(value, str) else ():
-        value = pattern.sub(stand_in, value)
-    return value
+        return {k: v if k == "severity" else each_text(change, v) for k, v in value.items()}
+    if isinstance(value, list | tuple):
+        return [each_text(change, inner) for inner in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def anonymous(content: dict[str, Any]) -> dict[str, Any]:
-    cleaned: dict[str, Any] = _applied(_rules(), content)
+    cleaned: dict[str, Any] = each_text(_cleaner(), content)
     return cleaned

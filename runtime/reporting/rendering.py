@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from . import privacy
+from . import privacy, titles
 
 Say = Callable[[str], str]  # puts a sentence into the reader's language
 BAR_WIDTH = 20
@@ -215,9 +215,9 @@ def short_report(content: dict[str, Any], say: Say = str) -> str:
     )
 
 
-def bug_report(content: dict[str, Any]) -> str:
-    """Markdown in English, with user names and home folders removed."""
-    return report(privacy.anonymous(content), Markdown())
+def bug_report(content: dict[str, Any], prompt: Mapping[str, Any] | None = None) -> str:
+    """Markdown in English, without the user's name, home folder and titles of nodes."""
+    return report(privacy.anonymous(titles.removed(content, prompt or {})), Markdown())
 
 
 def _milliseconds(ms: float) -> str:
