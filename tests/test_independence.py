@@ -1,10 +1,12 @@
 """One part of a call is right whatever the other parts hold, with no guard above the kernel."""
 
 from functools import partial
+from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 import torch
-from support import calls, neighbours, pack
+from support import by_hand, calls, neighbours, pack
 
 pytest.importorskip("triton", minversion="3.3")
 pytestmark = pytest.mark.usefixtures("runs_triton")
@@ -68,6 +70,27 @@ def test_the_exact_kernel_skips_no_key_whose_score_makes_up_for_its_bias():
     call.q[0, 0, -1, 0], call.k[0, 0, 600, 0] = 200, 240
     out = pack.module("kernels.tiled").attend(calls.with_bias(call, mask))
     assert torch.equal(out[0, 0, -1], call.v[0, 0, 600])
+
+
+def rounding_like_sage(q, k, v, q_offsets, k_offsets, *_, is_causal, sm_scale, smooth_k=True):
+    """It takes one mean of all the keys, and rounds each segment's to eight bits."""
+    k = (k - k.mean(0) if smooth_k else k).float()
+    for first, end in pairwise(k_offsets.tolist()):
+        step = k[first:end].abs().max() / 127
+        k[first:end] = (k[first:end] / step).round() * step
+    q, k, v, q_offsets, k_offsets = (x.cpu() for x in (q, k, v, q_offsets, k_offsets))
+    out = by_hand.varlen(q, k, v, q_offsets, k_offsets, causal=is_causal, scale=sm_scale)
+    return out.to(DEVICE, q.dtype)
+
+
+@pytest.mark.parametrize("harm", neighbours.HARMS)
+def test_sage_centres_each_segment_s_keys_on_their_own_mean(harm, monkeypatch):
+    sage = pack.module("kernels.backends.sage")
+    monkeypatch.setattr(sage, "core", lambda: SimpleNamespace(sageattn_varlen=rounding_like_sage))
+    case = neighbours.case(len(harm), DEVICE, 200, "segment", [("k", harm)])
+    for call in case.call, case.calm:
+        call.k[case.quiet] -= 20
+    assert_right(sage._attend_varlen, case, 0.02)
 
 
 def test_a_segment_keeps_its_own_balance_and_means():

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, cast
 
+import torch
 from torch import Tensor
 
 from .. import installed
@@ -25,6 +26,7 @@ FORK_ARCHS = (75, 80, 86, 87, 89, 90, 100, 120, 121)
 SLICING = Slicing(scratch_per_byte=4.5, from_bytes=int(512 * MIB / 4.5), smallest_budget=128 * MIB)
 # A pack's own call had the memory, and is cut only where 32-bit offsets would overflow.
 SLICING_AS_CALLED = SLICING._replace(from_bytes=4096 * MIB - 1)
+MEAN_SAMPLE = 64  # keys of a segment. Any shift leaves the softmax as it is, so near is enough
 
 
 @dataclass(frozen=True)
@@ -69,12 +71,26 @@ def _attend(
     return out.transpose(1, 2) if tokens_first else out
 
 
-def _attend_varlen(call: Call, **tuning: Any) -> Tensor:
+def _centred(k: Tensor, offsets: Tensor) -> Tensor:
+    """Each segment of the packed keys, less the mean of a sample of its own."""
+    tokens, segments = len(k), len(offsets) - 1
+    count = max(1, min(MEAN_SAMPLE, tokens // segments))
+    places = torch.arange(tokens, device=k.device)
+    picks = offsets[:-1, None] + offsets.diff()[:, None] * places[:count] // count
+    means = k[picks.clamp_max_(tokens - 1)].mean(1)
+    shifts = means[torch.searchsorted(offsets[1:-1], places, right=True)]
+    return torch.sub(k, shifts, out=shifts)
+
+
+def _attend_varlen(call: Call, smooth_k: bool = True, **tuning: Any) -> Tensor:
     segments = cast(Segments, call.mask)
-    segments.bounds()  # Sage waits for the GPU anyway, to size its scales
+    _, k_bounds = segments.bounds()  # Sage waits for the GPU anyway, to size its scales
     q, k, v = (packed(aligned(tensor)) for tensor in call.qkv)
-    lengths = *segments.on(q.device), segments.q.longest, segments.k.longest
-    options = {"is_causal": segments.causal, "sm_scale": call.scale, **tuning}
+    q_offsets, k_offsets = segments.on(q.device)
+    if smooth_k and k_bounds != [0, len(k)]:  # Sage would take one mean of all the tokens
+        k, smooth_k = _centred(k, k_offsets), False
+    lengths = q_offsets, k_offsets, segments.q.longest, segments.k.longest
+    options = {"is_causal": segments.causal, "sm_scale": call.scale, "smooth_k": smooth_k, **tuning}
     out = unrouted(core().sageattn_varlen, q, k, v, *lengths, **options)
     return as_one_item(segments.with_idle_rows_cleared(out))
 
