@@ -20,8 +20,9 @@ from installs import api, router_for
 from torch import Tensor
 
 Call = pack.module("kernels.call").Call
-SampledCheck = pack.module("runtime.guards.sampled_check").SampledCheck
+sampled_check = pack.module("runtime.guards.sampled_check")
 signature_of = pack.module("runtime.calls.hardware").Hardware().signature_of
+TURNS = range(8)
 Runs = dict[str, Callable[[Any], Tensor]]
 
 
@@ -36,13 +37,14 @@ def _by_head(encoder: vjepa.Encoder, clip: Tensor, runs: Runs) -> tuple[Tensor, 
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         call, exact = Call(q, k, v), _exact(q, k, v)
-        check = SampledCheck(signature_of(call))
+        check = sampled_check.SampledCheck(signature_of(call))
         for name, run in runs.items():
             with torch.autocast(DEVICE.type, enabled=False):
                 out = run(call)
             errors = (out - exact)[0].norm(dim=(1, 2)) / exact[0].norm(dim=(1, 2))
             found[name]["heads"].append(errors.tolist())
-            found[name]["checks"].append(check.start(out, call, 0).error())
+            readings = (sampled_check.relative_errors(check.measure(out, call, n)) for n in TURNS)
+            found[name]["checks"] += [float(reading.max()) for reading in readings]
         return exact
 
     return encoder(clip, attend), found

@@ -27,6 +27,7 @@ from installs import INSTALLS, STOCKS, Install, router_for, set_platform
 from torch import Tensor
 
 FROM_COMFYUI = pack.module("runtime.calls.scope").Origin(hosted=True)
+Verbatim = pack.module("runtime.guards.outcomes").Verbatim
 # These take under 0.1 ms on a quick card, where only the host's work shows.
 SMALL = ("sdxl-self-1024", "sdxl-cross", "qwen3-vl-decode", "clip-text", "tiny-128")
 
@@ -38,11 +39,12 @@ def _on(windows: bool, run: Callable[[], Tensor]) -> Tensor:
 
 def _routed(router: Any, call: Any) -> Any:
     out = router.run(call, FROM_COMFYUI)
-    return in_order(STOCK_ORDER, call) if out is None else out  # the CPU only rehearses
+    return out if isinstance(out, Tensor) else out.value
 
 
 def _measure(shape: Any, installs: dict[str, Install], backend: str) -> dict[str, Any]:
     call = samples.random_call(shape, DEVICE)
+    call.own = lambda call, _: Verbatim(in_order(STOCK_ORDER, call))  # the CPU only rehearses
     runs = {
         name: partial(_on, stock.windows, partial(in_order, STOCK_ORDER, call))
         for name, stock in STOCKS.items()
@@ -60,7 +62,8 @@ def _measure(shape: Any, installs: dict[str, Install], backend: str) -> dict[str
     times = race(runs, 0.03, settle=True)
     for name in installs:
         ran[name] = "+".join(
-            row.route.contender for row in router_for(name, backend=backend).ledger.current.rows()
+            str(row.route.candidate)
+            for row in router_for(name, backend=backend).ledger.current.rows()
         )
     speed = {name: times[install.stock] / times[name] for name, install in installs.items()}
     found = {"ms": times, "speed": speed, "ran": ran, "error": errors, "first_call_s": waits}

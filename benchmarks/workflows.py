@@ -54,6 +54,14 @@ STEP_SET_UPS = {
     SAGE_FLAG: _switch("stock, Linux") + FLAG.format("attention_pytorch", "attention_sage"),
     "Linux, Sage, guards off": _switch("Linux, Sage", guards=False),
     SPARSE: _switch("as Windows, no Sage"),
+    **{
+        f"{name}, {backend}": _switch(name, backend=backend)
+        for name, backend in (
+            ("as Windows, Sage", "sage"),
+            ("as Windows, no Sage", "int8"),
+            ("as Windows, no Sage or Triton", "kitchen"),
+        )
+    },
     "Linux, Sage, fastest": _switch("Linux, Sage", backend="fastest"),
     **{
         f"{name}, {label}": _switch(name, **how)
@@ -70,7 +78,6 @@ TOKEN_SET_UPS = {
 
 
 def _step_seconds(comfy: Any, graph: Any) -> float:
-    """The mean, so that the guards' sampled checks count."""
     return float(statistics.mean(comfy.run(graph)["out"]["seen"][0]["step_seconds"]))
 
 
@@ -115,7 +122,7 @@ def _in_turns(
 RAN = """
 runtime = installs.api.current()
 rows = runtime.router.ledger.latest().rows() if runtime.hooks.installed else []
-result = ", ".join(dict.fromkeys(row.route.contender for row in rows))
+result = ", ".join(dict.fromkeys(str(row.route.candidate) for row in rows))
 """
 
 

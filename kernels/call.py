@@ -76,7 +76,7 @@ class Context(NamedTuple):
 class Call:
     """Takes SDPA's own arguments, on (batch, heads, tokens, head_dim) tensors."""
 
-    __slots__ = ("context", "dropout_p", "gqa", "k", "mask", "q", "scale", "v")
+    __slots__ = ("context", "dropout_p", "gqa", "k", "mask", "own", "q", "scale", "v")
     mask: Mask
 
     def __init__(
@@ -104,6 +104,7 @@ class Call:
         self.scale = scale
         self.gqa = enable_gqa
         self.context: Context | None = None  # filled in before a kernel sees the call
+        self.own: OwnFunction | None = None
 
     @property
     def qkv(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -126,3 +127,5 @@ class Call:
 
 
 Runner = Callable[[Call], Tensor]
+# Runs what the caller would have run without the router: the model's function if told to.
+OwnFunction = Callable[[Call, bool], Any]

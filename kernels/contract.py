@@ -46,7 +46,7 @@ class Traits:
     masks_key_tail: bool = True
     follows_stream: bool = True
     keeps_inputs: bool = True
-    repairable: bool = False  # the on-device repair of non-finite output works beside it
+    repairable: bool = False  # the check and the repair on the GPU work beside it
     varlen: bool = True  # its kernel for variable lengths works too, if it has one
 
 
@@ -75,7 +75,6 @@ class Kernel:
     quality: Quality = "exact"
     bits = 16  # of its narrowest operands; in a tie on time, more bits win
     tolerance = EXACT_TOLERANCE  # relative error against exact attention
-    safer: str | None = None  # the backend to try once this one is demoted
     variants: tuple[str, ...] = ()  # if any, its name stands for the quickest of these backends
     slow_on_new_lengths = False  # each new length costs it a slow set-up
     switch: str | None = None  # a setting that must be on for it to run at all
@@ -87,6 +86,11 @@ class Kernel:
     @property
     def lossy(self) -> bool:
         return self.quality != "exact"
+
+    @property
+    def is_timed(self) -> bool:
+        """Random inputs have nothing to skip, and a name for variants is no kernel of its own."""
+        return self.quality != "sparse" and not self.variants
 
     def load(self) -> str:
         """Import the library and return its version. Raises where that fails."""
@@ -103,10 +107,6 @@ class Kernel:
     def prepare_as_called(self, signature: Signature, called: AsCalled) -> Runner:
         """The same, as close to the pack's own call as is safe, so that it loses no speed."""
         return self.prepare(signature)
-
-    def runs_like(self, other: Kernel, device: Device) -> bool:
-        """Whether both come down to one kernel here, so that neither can stand in for the other."""
-        return other is self
 
     def support_on(self, device: Device) -> Support:
         """What the installed build takes on this device."""

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ..kernels.backends.sdpa import as_given
 from ..kernels.call import Call
+from .calls.errors import UnsupportedAttention
 from .calls.inputs import varlen_call
 from .calls.scope import DIRECT, VARLEN, use
 from .hooks.lifecycle import Hooks
 from .reporting.live_report import Reporter
 from .routing import compiled
-from .routing.policy import UnsupportedAttention
 from .routing.request import Route
 from .routing.router import Router
 from .system import paths
@@ -93,12 +92,13 @@ def attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """torch's scaled_dot_product_attention, on the backend that is right for the call."""
-    given = (query, key, value, attn_mask, dropout_p, is_causal)
     if is_dynamo_compiling():
+        given = (query, key, value, attn_mask, dropout_p, is_causal)
         return compiled.trace(DIRECT, *given, scale=scale, enable_gqa=enable_gqa)  # type: ignore[return-value]
-    call = Call(*given, scale=scale, enable_gqa=enable_gqa)
-    out = _runtime.router.run(call, DIRECT)
-    return as_given(call) if out is None else out
+    out: Tensor = _runtime.router.attend(
+        DIRECT, None, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+    )
+    return out
 
 
 def attention_varlen(
@@ -127,8 +127,7 @@ def attention_varlen(
 
 
 def _varlen(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
-    out = _runtime.router.run_varlen(varlen_call((q, k, v), *rest), VARLEN)
-    assert out is not None  # only a hook's caller has a function of its own
+    out: Tensor = _runtime.router.run_varlen(varlen_call((q, k, v), *rest), VARLEN)
     return out
 
 

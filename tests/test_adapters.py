@@ -62,11 +62,6 @@ def test_on_sm86_sage_sums_in_fp32_where_the_build_can(monkeypatch):
     chosen = KERNELS["sage"].function(86)
     assert (chosen.func, chosen.keywords) == (max, {"pv_accum_dtype": "fp32"})
     assert KERNELS["sage"].function(89) is print
-    twins = [
-        KERNELS["sage"].runs_like(KERNELS["sage_fp16_cuda"], Device("nvidia", arch=arch))
-        for arch in (86, 89)
-    ]
-    assert twins == [True, False]
 
 
 @pytest.mark.parametrize(

@@ -207,7 +207,7 @@ def test_each_reason_has_a_plain_sentence(machine, call, expected):
 def test_comfy_outside_its_step_range_is_not_said_to_be_sdpa(machine):
     router = machine(Sage)
     router.running = Scope("4", choice=Choice("comfy", "selector 3", exact_because="the step is"))
-    router.run(calls.make(), COMFYUI)
+    router.attend(COMFYUI, lambda call, _: calls.exact(call), *calls.make().qkv)
     assert api.report()["nodes"][0]["asked"] == ["Selector #3 asked for comfy."]
     assert "sdpa was chosen" not in json.dumps(calls.rows())
 

@@ -1,6 +1,7 @@
 """The direction of imports, as docs/architecture.md draws it."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 
@@ -58,6 +59,20 @@ def test_imports_point_down_and_only_nodes_import_comfyui():
     upward = [(a, b) for a, b, own in found if own and rank(b) < rank(a)]
     hosted = {a.split(".")[0] for a, b, own in found if not own and b.split(".")[0] in COMFYUI}
     assert len(found) > 500 and upward == [] and hosted == {"nodes"}
+
+
+def test_no_modules_import_each_other_even_for_type_checking():
+    trees = {".".join(parts).removesuffix(".__init__"): (parts, tree) for parts, tree in modules()}
+
+    def module_of(name):
+        return name if name in trees or "." not in name else module_of(name.rpartition(".")[0])
+
+    graph = {
+        name: {module_of(other) for other, own in imports(*each) if own} - {name}
+        for name, each in trees.items()
+    }
+    order = list(graphlib.TopologicalSorter(graph).static_order())
+    assert order.index("runtime.guards.guard") < order.index("runtime.routing.planner")
 
 
 def test_no_module_keeps_state_of_its_own():

@@ -159,7 +159,7 @@ def test_a_proven_crash_is_not_weakened_to_a_suspicion_as_its_node_ends(enlist):
 def test_a_crash_that_surfaces_only_as_the_node_ends_is_noted(enlist, monkeypatch, error):
     enlist(faulty.Lossy())
     run()
-    monkeypatch.setattr(calls.router().safety.fault_flags, "collect", Mock(side_effect=CRASH))
+    monkeypatch.setattr(calls.router().safety.tallies, "collect", Mock(side_effect=CRASH))
     end_node(error)
     assert "watches sage" in calls.notes("restart-needed")[0].fix
 
@@ -207,3 +207,11 @@ def test_a_crash_that_the_first_release_stored_bans_its_whole_class(enlist, home
     with calls.api.use("sage"):
         calls.run(calls.make(**CRASHED | change))
     assert calls.counts() == {backend: 1}
+
+
+def test_of_an_error_that_a_node_wrapped_only_cudas_words_are_kept(enlist, home):
+    enlist(faulty.Lossy())
+    run()
+    end_node(RuntimeError(f"while drawing 'my secret prompt': {CRASH}"))
+    kept = str(calls.notes()) + (home / "crashes.json").read_text()
+    assert "illegal memory access" in kept and "secret" not in kept

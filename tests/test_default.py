@@ -1,6 +1,8 @@
 """`auto` with no setting changed, on described GeForce machines with injected timings."""
 
+import runpy
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +12,7 @@ from attention_router.kernels.contract import Support, Traits
 from attention_router.runtime.calls.samples import Shape
 from attention_router.runtime.calls.scope import DIRECT, NESTED, Choice, Origin
 from attention_router.runtime.guards import compile_ahead, self_test
-from attention_router.runtime.routing import ahead, never_slower, unmasking
+from attention_router.runtime.routing import ahead, never_slower
 from attention_router.runtime.routing import router as router_module
 from attention_router.runtime.system import host as host_module
 from support import calls, described, faulty, pack
@@ -40,8 +42,8 @@ def machine(monkeypatch):
         # Wan in fp16, Flux in bf16, a padded prompt, SD 1.5, Wan's cross-attention, masked GQA
         ("RTX 2060", PORTABLE, "kitchen, sdpa, sdpa, sdpa, sdpa, sdpa"),
         ("RTX 2060", WITH_SAGE, "sage, sdpa, sdpa, sdpa, sdpa, sdpa"),
-        ("RTX 3060", PORTABLE, "kitchen, kitchen, kitchen, cudnn, cudnn, sdpa"),
-        ("RTX 3060", WITH_TRITON, "kitchen, kitchen, kitchen, triton, triton, triton"),
+        ("RTX 3060", PORTABLE, "kitchen, kitchen, kitchen unmasked, cudnn, cudnn, sdpa"),
+        ("RTX 3060", WITH_TRITON, "kitchen, kitchen, kitchen unmasked, triton, triton, triton"),
         ("RTX 4090", WITH_SAGE, "sage, sage, sage unmasked, triton, triton, triton"),
         ("RTX 4090", ("cudnn",), "cudnn, cudnn, cudnn, cudnn, cudnn, sdpa"),
         ("RTX 5090", WITH_SAGE, "sage, sage, sage unmasked, cudnn, cudnn, triton"),
@@ -49,8 +51,8 @@ def machine(monkeypatch):
 )
 def test_what_runs_on_windows(machine, card, installed, expected):
     pc = machine(card, installed)
-    shapes = (WAN, FLUX, PADDED, SHAPES["sd15-self"], SHAPES["wan-480p-cross"], PREFILL)
-    assert ", ".join(map(pc.runs, shapes)) == expected
+    shapes = (WAN, FLUX, PADDED, SHAPES["sd15-self"], SHAPES["wan-480p-cross"])
+    assert ", ".join([*map(pc.runs, shapes), pc.runs_if_mask_stays(PREFILL)]) == expected
 
 
 def test_where_stock_has_flash_only_8_bit_and_masked_calls_are_timed(machine):
@@ -93,7 +95,8 @@ def test_native_within_5_percent_of_stock_stays_and_nothing_else_is_timed(machin
 @pytest.mark.parametrize(("triton", "expected"), [(9.6, "sdpa"), (9.4, "triton")])
 def test_masked_gqa_and_text_encoders_never_reach_cudnn_nor_time_it(machine, triton, expected):
     pc = machine("RTX 5090", WITH_TRITON, triton=triton)
-    assert pc.runs(PREFILL) == pc.runs(FLUX, TEXT_ENCODER) == expected and "cudnn" not in pc.raced
+    assert pc.runs_if_mask_stays(PREFILL) == pc.runs(FLUX, TEXT_ENCODER) == expected
+    assert "cudnn" not in pc.raced
     assert pc.runs(FLUX, VAE) == pc.runs(PREFILL, mask=None, origin=VAE) == "cudnn"
 
 
@@ -170,11 +173,10 @@ def test_stock_is_xformers_where_comfyui_uses_it_and_torchs_order_for_direct_cal
 
 def test_kitchen_takes_over_where_sage_is_demoted(machine):
     pc = machine("RTX 4090", WITH_SAGE)
-    plan = pc.route(WAN)
-    (row,) = pc.router.ledger.current.groups.values()
-    pc.router.safety.demotions.add(pc.router.kernels["sage"], row[0].signature, "it failed")
+    plan = pc.plan(WAN)
+    pc.router.safety.demotions.bar(pc.router.kernels["sage"], plan.signature, "it failed")
     route = pc.route(WAN)
-    assert (plan.backend, route.backend, route.reasons[0]) == (
+    assert (plan.route.backend, route.backend, route.reasons[0]) == (
         "sage",
         "kitchen",
         "sage: demoted: it failed",
@@ -183,7 +185,8 @@ def test_kitchen_takes_over_where_sage_is_demoted(machine):
 
 def test_language_models_and_precision_exact_stay_exact(machine):
     pc = machine("RTX 4090", WITH_SAGE)
-    assert pc.runs(FLUX, mask="causal") == pc.runs(FLUX, mask="causal_additive") == "triton"
+    assert pc.runs(FLUX, mask="causal") == "triton"
+    assert pc.candidates(FLUX, mask="causal_additive") == ["sage unmasked", "triton", "sdpa"]
     calls.configure(precision="exact")
     assert pc.route(WAN).reasons[0] == "sage: the precision setting is exact"
     assert pc.runs(WAN) == "triton" and pc.runs(WAN, choice="sage") == "sage"
@@ -199,7 +202,6 @@ def test_sages_flag_makes_nothing_lossy_that_stock_and_auto_both_keep_exact(mach
     assert pc.runs(FLUX, DIRECT, mask="causal") == pc.runs(short, mask="key_padding") == "sdpa"
     assert (pc.runs(short), pc.runs(PADDED)) == ("sage", "sage unmasked")
     assert pc.runs(short, mask="key_padding", choice="sage") == "sage unmasked"
-    assert pc.runs(short, mask="causal_additive", choice="sage") == "sdpa"
 
 
 def test_a_stored_route_stays_when_the_times_would_now_differ(machine):
@@ -369,9 +371,8 @@ def test_only_cudnn_is_kept_from_masked_gqa(machine):
     assert pc.runs(PREFILL, Origin(hosted=True, host_runs="xformers")) == "xformers"
 
 
-def test_a_mask_with_a_row_for_each_query_is_removed_for_kitchen_too(machine, monkeypatch):
+def test_a_mask_with_a_row_for_each_query_is_removed_for_kitchen_too(machine):
     pc = machine("RTX 4090", PORTABLE)
-    monkeypatch.setattr(unmasking, "visible_keys", lambda *_: [slice(0, 1)])
     assert pc.runs(FLUX, mask="causal_additive") == "kitchen unmasked"
 
 
@@ -409,3 +410,77 @@ def test_a_mask_is_not_read_during_graph_capture(machine, monkeypatch):
     monkeypatch.setattr(pc.router.safety, "has_run", lambda *_: True)
     monkeypatch.setattr(router_module, "circumstances_of", lambda *_, **__: ("capturing",))
     assert "unmasked" not in pc.runs(PADDED, choice="sage")
+
+
+@pytest.mark.parametrize("name", ["sage", "kitchen"])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_no_mask_changes_what_runs_a_later_one(enlist, name, in_place):
+    enlist(
+        faulty.Timed(name, support=Support(masks=name == "kitchen"), spoil=lambda x, *_: x * 1.01)
+    )
+    call, hidden = calls.make(), torch.arange(64) >= 40
+    mask = torch.zeros(1, 1, 1, 64, dtype=torch.float16)
+    for bias in (float("-inf"), -3.0, float("-inf"), -3.0):
+        mask = (mask if in_place else mask.clone()).masked_fill_(hidden, bias)
+        masked = calls.with_bias(call, mask)
+        assert torch.equal(calls.run(masked), calls.exact(masked)) == (bias == -3)
+    assert calls.counts() == {name: 2, "sdpa": 2}
+    assert calls.rows()[1]["reasons"] == [
+        f"{name}: the additive mask does more than hide whole keys"
+    ]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(("size", "backend"), [(1, "sage"), (60, "sdpa")])
+def test_a_key_is_dropped_only_if_no_score_makes_up_for_its_bias(enlist, dtype, size, backend):
+    enlist(faulty.Timed())
+    call = calls.make(256, dtype=dtype)
+    call.q[:, :, 101] = call.k[:, :, 200] = size  # a score of 28,800, in a row that is not sampled
+    masked = calls.with_bias(call, (torch.arange(256) >= 200).to(call.q.dtype)[None] * -1e4)
+    assert calls.error(calls.run(masked), masked) < 0.005 and calls.counts() == {backend: 1}
+
+
+def test_what_is_left_of_a_masked_call_must_suit_the_kernel_too(enlist):
+    enlist(faulty.Timed(), masks_key_tail=False)
+    for shown in (128, 77):
+        calls.run(calls.with_bias(calls.make(256), (torch.arange(256) < shown)[None]))
+    assert calls.counts() == {"sage": 1, "sdpa": 1} and "kv_len 77" in calls.rows()[1]["reasons"][0]
+
+
+def test_a_layer_that_its_data_demoted_gets_the_exact_kernel_that_keeps_up_with_stock(machine):
+    pc = machine("RTX 5090", WITH_SAGE)
+    plan = pc.plan(WAN)
+    assert pc.candidates(WAN) == ["sage", "sdpa"] and "triton" not in pc.raced
+    pc.router.safety.demotions.add_layer(pc.router.kernels["sage"], plan.signature, "why", "a")
+    assert pc.candidates(WAN) == ["sage", "cudnn", "sdpa"]
+
+
+@pytest.mark.parametrize(
+    ("file", "function", "node", "backend"),
+    [
+        ("comfy/ldm/minimax/vae.py", "forward", "SomeSampler", "sdpa"),
+        ("comfy/sd.py", "decode", "SomeSampler", "sdpa"),
+        ("comfy/sd.py", "encode_from_tokens", None, "sdpa"),
+        ("a_pack/text_encoder.py", "forward", None, "sdpa"),
+        ("a_pack/decoder.py", "forward", "VAEDecodeTiled", "sdpa"),
+        ("comfy/sd.py", "load_checkpoint", "KSampler", "sage"),
+        ("comfy/ldm/minimax/model.py", "forward", "KSampler", "sage"),
+    ],
+)
+def test_a_vae_or_text_encoder_is_known_by_what_runs(
+    enlist, public, tmp_path, file, function, node, backend
+):
+    enlist(faulty.Lossy())
+    calls.router().running.node_type, call = node, calls.make()
+    (path := tmp_path / file).parent.mkdir(parents=True)
+    path.write_text(f"def {function}(run):\n    return run()")
+    inside = partial(runpy.run_path(str(path))[function], partial(calls.run, call))
+    for _ in range(3):
+        inside()
+    assert calls.counts() == {backend: 3}
+    calls.router().running.node_type = None
+    calls.next_prompt()
+    inside(), calls.run(call)
+    with public.use("sage"):
+        inside()
+    assert calls.counts()["sage"] >= 2

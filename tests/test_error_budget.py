@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 from attention_router.runtime.calls.scope import INSIDE_NODE, Scope
-from attention_router.runtime.routing import sparse_calls
 from support import calls, faulty
 
 
@@ -105,11 +104,18 @@ def test_a_few_rows_at_the_end_are_not_sacrificed_to_the_average(kernel, public)
     assert 0.3 * -math.log(kernel.shares[-1]) < 3.3 * 0.08
 
 
-@pytest.mark.parametrize(("frames", "places"), [(48, 576), (21, 1560), (112, 256)])
-def test_the_sampled_rows_cover_the_frames_and_the_places_in_them(frames, places):
-    rows = sparse_calls.sampled_rows(frames * places, torch.device("cpu"))
-    assert len(set((rows % places * 8 // places).tolist())) == 8
-    assert len(set((rows // places * 8 // frames).tolist())) == 8
+@pytest.mark.parametrize("part", [(0, 1), (1,)], ids=["head", "item"])
+def test_a_quiet_head_or_item_is_not_sacrificed_to_loud_ones(kernel, public, part):
+    def run(call):
+        out = calls.exact(call)
+        out[part] *= 1 - 0.3 * math.log(call.context.sparsity.keep)
+        return out
+
+    kernel.run, call = run, calls.make(256, batch=2)
+    call.v[part] /= 300
+    with public.use("sparse"):
+        error = calls.reference.relative_error(calls.run(call)[part], calls.exact(call)[part])
+    assert error < 0.082 * (3 if len(part) == 2 else 1)
 
 
 def test_a_second_run_of_the_node_repeats_the_first(kernel, public):

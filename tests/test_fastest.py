@@ -11,6 +11,7 @@ from attention_router.kernels.contract import Support
 from attention_router.runtime.calls.errors import RestartNeeded
 from attention_router.runtime.calls.samples import Shape
 from attention_router.runtime.guards import fingerprint
+from attention_router.runtime.guards.sampled_check import SampledCheck
 from attention_router.runtime.routing import fastest, lengths, tuner, unmasking
 from attention_router.runtime.routing import router as router_module
 from attention_router.runtime.tools import bench
@@ -41,6 +42,15 @@ def winner(**sizes):
     return calls.rows()[0]["backend"]
 
 
+def stored_times(call=None):
+    times = calls.router().timings.of(calls.signature(call or calls.make()))
+    return {str(candidate): ms for candidate, ms in times.items()}
+
+
+def visible_keys(call):
+    return unmasking.MaskReader().visible_keys(call)
+
+
 def test_the_quickest_wins_within_the_precision_setting(race):
     race(Timed("sage", 0.2), Timed("triton", 0.5, bits=16), Timed("sage3", 0.1, bits=4))
     assert winner() == "sage" and calls.rows()[0]["reasons"] == [
@@ -58,10 +68,11 @@ def test_a_tie_goes_to_the_more_exact_kernel_and_then_to_torch(race, sage, trito
     assert winner() == expected
 
 
-def test_a_lossy_kernel_is_charged_for_its_checks(race, monkeypatch):
-    race(Timed("sage", 0.4), Timed("triton", 0.5, bits=16))
-    described.inject_times(monkeypatch, check_seconds=0.5)
-    assert winner() == "triton"
+def test_a_lossy_kernel_is_timed_with_its_check(race, monkeypatch):
+    (kernel,), checks = race(Timed("sage", 2)), []
+    measure = SampledCheck.measure
+    monkeypatch.setattr(SampledCheck, "measure", lambda *given: checks.append(1) or measure(*given))
+    assert winner() == "sdpa" and len(checks) == kernel.calls > 0
 
 
 @pytest.mark.parametrize(("seconds", "expected"), [(1e-3, "triton"), (0.1, "sage")])
@@ -73,8 +84,8 @@ def test_a_lossy_kernel_is_charged_for_its_launches_which_tell_on_short_calls(
     assert winner() == expected
 
 
-def test_a_quick_but_wrong_kernel_gives_way_to_the_runner_up_until_cleared(race):
-    kernel, _ = race(Unwritten(), Timed("triton", 0.5, bits=16))
+def test_a_quick_but_wrong_kernel_gives_way_to_the_quickest_exact_one_until_cleared(race):
+    kernel, *_ = race(Unwritten(), Timed("kitchen", 0.3), Timed("triton", 0.5, bits=16))
     assert (winner(), winner()) == ("sdpa", "triton")
     kernel.spoil = lambda out, *_: out
     calls.router().safety.clear_demotions()
@@ -138,7 +149,7 @@ def test_a_new_contender_is_scaled_in_and_changes_no_stored_time(race, monkeypat
     sage.seconds, triton.seconds, triton.calls, flash = 0.6, 0.1, 0, Timed("flash", 0.3, bits=16)
     described.trust(described.start([sage, triton, flash]), [flash])
     assert winner() == "flash" and triton.calls == 0
-    times = calls.router().timings.of(calls.signature(calls.make()))
+    times = stored_times()
     assert times == pytest.approx({"sdpa": 1000, "sage": 200, "triton": 210, "flash": 100})
 
 
@@ -187,11 +198,13 @@ def test_a_crash_while_timing_bans_that_kernel(race):
     assert winner() == "triton"
 
 
-def test_out_of_memory_shrinks_the_sample(race):
+def test_out_of_memory_shrinks_the_sample_whose_times_are_then_not_stored(race):
     (kernel,) = race(Timed("sage", 0.2))
     kernel.spoil = lambda out, q, *_: Raises(FULL).spoil(*[q] * 4) if q.shape[1] > 2 else out
     calls.run(calls.make(heads=8))
-    assert calls.router().timings.of(calls.signature(calls.make(heads=8)))["sage"] < 1000
+    assert stored_times(calls.make(heads=8)).keys() == {"sdpa", "sage"}
+    described.restart()
+    assert stored_times(calls.make(heads=8)) == {}
 
 
 def test_lasting_lack_of_memory_is_reported_and_retried_later(race, pass_time):
@@ -284,18 +297,18 @@ def test_cudnn_is_also_timed_without_the_mask(race, monkeypatch):
     monkeypatch.setattr(fastest, "UNMASK_FROM_FLOPS", 0)
     call = calls.make(64, 256, mask="key_padding")
     calls.run(call)
-    assert {"cudnn", "cudnn unmasked"} <= calls.router().timings.of(calls.signature(call)).keys()
+    assert {"cudnn", "cudnn unmasked"} <= stored_times(call).keys()
 
 
 def test_the_last_masks_keys_serve_only_while_it_stays_the_same_and_holds_no_gpu_memory():
-    call, last = calls.make(6, mask="key_padding"), unmasking.LastMask()
-    first = unmasking.visible_keys(call, last)
-    assert first == [slice(0, 3)] and unmasking.visible_keys(call, last) is first
+    call, last = calls.make(6, mask="key_padding"), unmasking.MaskReader()
+    first = last.visible_keys(call)
+    assert first == [slice(0, 3)] and last.visible_keys(call) is first
     call.mask.tensor[..., 3] = 0
-    assert unmasking.visible_keys(call, last) == [slice(0, 4)]
+    assert last.visible_keys(call) == [slice(0, 4)]
     call.mask.tensor[..., 1] = float("-inf")
-    assert unmasking.visible_keys(call, last)[0].tolist() == [0, 2, 3]
-    assert last.known[1] == [slice(0, 4)]
+    assert last.visible_keys(call)[0].tolist() == [0, 2, 3]
+    assert last._last[1].kept == [slice(0, 4)]
 
 
 @pytest.mark.parametrize(
@@ -309,23 +322,23 @@ def test_the_last_masks_keys_serve_only_while_it_stays_the_same_and_holds_no_gpu
     ],
 )
 def test_only_masks_that_hide_whole_keys_are_removed(mask, kept):
-    assert unmasking.visible_keys(calls.with_bias(calls.make(6), mask)) == kept
+    assert visible_keys(calls.with_bias(calls.make(6), mask)) == kept
 
 
 @pytest.mark.parametrize("shape", [(1, 3, 1, 3), (1, 1, 3, 3)], ids=["head", "row"])
 def test_a_mask_stays_if_it_hides_a_key_from_a_middle_head_or_row_alone(shape):
     mask = torch.ones(3, 3, dtype=torch.bool)
     mask[1, 2] = False
-    assert unmasking.visible_keys(calls.with_bias(calls.make(3, heads=3), mask.view(shape))) is None
+    assert visible_keys(calls.with_bias(calls.make(3, heads=3), mask.view(shape))) is None
 
 
 def test_a_large_batch_loses_its_mask_only_if_all_its_items_hide_the_same_keys():
     batch = unmasking.MOST_ITEMS + 1
     mask = (torch.arange(6) < 4).repeat(batch, 1, 1, 1)
     call = calls.with_bias(calls.make(6, batch=batch), mask)
-    assert unmasking.visible_keys(call) == [slice(0, 4)]
+    assert visible_keys(call) == [slice(0, 4)]
     mask[1, ..., 3] = False
-    assert unmasking.visible_keys(call) is None
+    assert visible_keys(call) is None
 
 
 @pytest.mark.parametrize("sizes", [{"heads": 12}, {"heads": 8, "kv_heads": 4, "batch": 3}])
@@ -369,7 +382,7 @@ def test_two_gpus_keep_their_own_timings_side_by_side(race):
 
 
 @pytest.mark.parametrize(
-    ("seconds", "limit", "runs"), [(0.95, 3.0, 7), (0.2, 3.0, 3), (0.95, -1, 2)]
+    ("seconds", "limit", "runs"), [(0.95, 3.0, 7), (0.2, 3.0, 5), (0.95, -1, 5)]
 )
 def test_a_race_ends_early_once_it_is_decided_or_out_of_time(
     race, monkeypatch, seconds, limit, runs
@@ -385,7 +398,7 @@ def test_the_first_run_which_may_compile_is_not_counted(race):
         setattr(kernel, "seconds", 0.2 if kernel.calls > 2 else 1.2) or out
     )
     winner()
-    assert calls.router().timings.of(calls.signature(calls.make()))["triton"] == 200
+    assert stored_times()["triton"] == 200
 
 
 def test_a_contender_without_its_mask_is_timed_without_it(race, monkeypatch):
@@ -418,3 +431,57 @@ def test_segments_are_timed_on_all_their_rows(monkeypatch):
     monkeypatch.setattr(tuner, "FEWEST_ROWS", 1)
     call = calls.samples.random_varlen(Shape("", 1, 2, 2, 0, 0, 64), [9, 40], "cpu")
     assert tuner.part_for_timing(call, calls.signature(call), 0.01).q.shape == (1, 1, 49, 64)
+
+
+def stalling(kernel, stalls):
+    """On these of its runs, by number, it takes that many seconds more."""
+    usual = kernel.seconds
+    kernel.spoil = lambda out, *_: setattr(kernel, "seconds", usual + stalls(kernel.calls)) or out
+
+
+@pytest.mark.parametrize("first", range(1, 7))
+@pytest.mark.parametrize("length", [1, 2])
+def test_no_stall_costs_the_quickest_its_place(race, first, length):
+    kitchen, _ = race(Timed("kitchen", 0.35), Timed("cudnn", 0.6, bits=16))
+    stalling(kitchen, lambda run: 0.9 * (first <= run < first + length))
+    assert winner() == "kitchen"
+    described.restart()
+    assert stored_times()["kitchen"] == 350
+
+
+def test_times_that_never_settle_serve_until_a_restart_and_are_not_stored(race):
+    kitchen, _ = race(Timed("kitchen", 0.35), Timed("cudnn", 0.6, bits=16))
+    stalling(kitchen, lambda run: 1.2**run)
+    assert winner() == winner() == "cudnn" and kitchen.calls == 1 + tuner.MOST_BATCHES
+    del kitchen.spoil
+    kitchen.seconds = 0.35
+    described.restart()
+    assert winner() == "kitchen"
+
+
+def test_times_beside_a_running_self_test_are_not_stored(race, monkeypatch):
+    race(Timed("sage", 0.2))
+    monkeypatch.setattr(calls.router().safety.verdicts, "is_testing", lambda: True)
+    assert winner() == "sage" and calls.router().timings.store.entries() == {}
+
+
+@pytest.mark.parametrize("has_dynamic_vram", [True, False])
+def test_on_a_full_card_the_sample_still_fills_it_and_is_stored_only_if_vram_is_dynamic(
+    race, monkeypatch, has_dynamic_vram
+):
+    (kernel,), heads = race(Timed("triton", 2, bits=16)), set()
+    monkeypatch.setattr(tuner, "_free_bytes", lambda _: 0)
+    calls.router().host.makes_room = lambda: has_dynamic_vram
+    kernel.spoil = lambda out, q, *_: heads.add(q.shape[1]) or out
+    winner(heads=24)
+    assert heads == {24} and len(calls.router().timings.store.entries()) == has_dynamic_vram
+
+
+def test_the_benchmark_replaces_stored_times_and_serves_either_kind_of_mask(race, home):
+    (kernel,) = race(Timed("triton", 2, bits=16, support=MASKS))
+    call = calls.with_bias(calls.make(), (torch.arange(64) < 40)[None])
+    calls.run(call)
+    kernel.seconds, shape = 0.5, Shape("", 1, 2, 2, 64, 64, 64, mask="key_padding")
+    bench.run(calls.router(), [shape], torch.device("cpu"), lambda *_: None)
+    calls.run(call)
+    assert calls.counts() == {"sdpa": 1, "triton": 1} and not (home / "benchmarks.json").exists()

@@ -338,4 +338,4 @@ def test_a_call_that_torch_refused_is_not_benchmarked(public):
     x = torch.zeros(1, 1, 8, 8, dtype=torch.float8_e4m3fn)
     with pytest.raises(RuntimeError):
         torch.nn.functional.scaled_dot_product_attention(x, x, x)
-    assert len(calls.rows()) == 1 and calls.router().last_run.shapes() == []
+    assert calls.rows() == calls.router().last_run.shapes() == []

@@ -2,12 +2,15 @@
 
 import contextlib
 import logging
+import random
 from types import SimpleNamespace
 
 import pytest
 import torch
 from attention_router.kernels.segments import BadOffsets
-from attention_router.runtime.guards import demotions, fault_flags, guard, safety, sampled_check
+from attention_router.runtime.calls.scope import Scope
+from attention_router.runtime.guards import demotions, guard, inspection, safety, tallies
+from attention_router.runtime.guards.watch import Subject, Watch
 from attention_router.runtime.routing import router as router_module
 from support import calls, described, faulty, pack
 from support.calls import exact
@@ -46,33 +49,55 @@ def test_one_wrong_row_cannot_hide_among_right_ones(enlist):
     assert torch.equal(calls.run(call), exact(call))
 
 
-def test_the_checked_rows_change_and_cover_the_whole_length():
-    turns = [range(4608)[sampled_check.rows_for(4608, turn)] for turn in range(400)]
-    assert {len(rows) for rows in turns} == {32} and turns[0][-1] == turns[4][-1] == 4607
-    assert len({row for rows in turns for row in rows}) > 4608 * 0.7
-    assert [list(range(n)[sampled_check.rows_for(n, 1)]) for n in (1, 3)] == [[0], [0, 1, 2]]
+@pytest.mark.parametrize("on_device", [False, True])
+@pytest.mark.parametrize("seed", range(4))
+def test_whichever_call_head_and_item_goes_wrong_it_is_right_when_it_arrives(
+    enlist, on_device, seed
+):
+    if on_device:
+        needs_the_interpreter()
+    kernel, pick = enlist(faulty.Lossy(), repairable=on_device), random.Random(seed)
+    call, where = calls.make(40, batch=2, heads=3), (pick.randrange(2), pick.randrange(3))
+    call.v[where] /= 300  # so that the others would hide it
+    for _ in range(pick.randrange(5)):
+        calls.run(call)
+    factor = torch.ones(2, 3, 1, 1, dtype=call.q.dtype).index_put(
+        tuple(map(torch.tensor, where)), torch.tensor(1.09).half()
+    )
+    kernel.spoil = lambda out, *_: out * factor
+    for _ in range(3):
+        assert calls.reference.relative_error(calls.run(call)[where], exact(call)[where]) < 0.002
+    assert len(calls.live_report()["demotions"]) == 1
 
 
-@pytest.mark.parametrize(("bits", "within"), [(8, 5), (16, 509)])
-def test_data_that_turns_bad_later_is_found(enlist, public, bits, within):
-    kernel, call = enlist(faulty.Timed(bits=bits)), calls.make(16)
-    for _ in range(300):
+def test_an_exact_kernel_that_turns_bad_later_is_found(enlist):
+    kernel, call = enlist(faulty.Timed(bits=16)), calls.make(16)
+    for _ in range(20):
         calls.run(call)
     kernel.spoil = lambda out, *_: out * 2
-    for _ in range(within):
+    for _ in range(509 - 21):
         calls.run(call)
     assert all(torch.equal(calls.run(call), exact(call)) for _ in range(5))
     assert len(calls.demotions()) == 1
 
 
-def test_an_exact_kernel_is_checked_early_and_then_seldom(enlist, monkeypatch):
-    kernel, checked = enlist(faulty.Timed(bits=16)), []
+@pytest.fixture
+def checks(monkeypatch):
+    """The turn of each check in plain torch."""
+    turns, measure = [], inspection.SampledCheck.measure
     monkeypatch.setattr(
-        sampled_check.Reading, "error", lambda *_: checked.append(kernel.calls) or 0
+        inspection.SampledCheck, "measure", lambda *given: turns.append(given[3]) or measure(*given)
     )
-    for _ in range(600):
-        calls.run(calls.make(4))
-    assert checked == [1, 4, 16, 510]
+    return turns
+
+
+def test_an_exact_kernel_is_checked_early_and_then_seldom(enlist, checks):
+    enlist(faulty.Timed(bits=16))
+    call, checked = calls.make(4), []
+    for number in range(1, 600):
+        calls.run(call)
+        checked += [number] * (len(checks) - len(checked))
+    assert checked == [1, 4, 16, 509]
 
 
 @pytest.mark.parametrize("change", [lambda out: out[..., :8], lambda out: out.float()])
@@ -116,11 +141,11 @@ class TestNonFinite:
         assert calls.notes() == []
 
 
-def test_a_repair_demotes_at_the_next_check_or_as_the_node_ends(enlist):
+def test_a_repair_demotes_at_the_next_call_or_as_the_node_ends(enlist):
     needs_the_interpreter()
     enlist(faulty.DividesByChannelPeak(), repairable=True)
     router = calls.router()
-    for length, later_calls in ((16, 5), (64, 0)):
+    for length, later_calls in ((16, 1), (64, 0)):
         good, bad = calls.make(length), calls.make(length)
         bad.v[..., 3] = 0
         for call in (good, bad, *[good] * later_calls):
@@ -130,15 +155,28 @@ def test_a_repair_demotes_at_the_next_check_or_as_the_node_ends(enlist):
     assert len(calls.demotions()) == 2
 
 
-def test_flags_are_reused_once_all_are_taken_but_a_graphs_are_kept(monkeypatch):
-    monkeypatch.setattr(fault_flags, "SLOTS", 4)
-    table, raised = fault_flags.FaultFlags(), []
-    in_graph = table.lease("graph", 0, lambda _: raised.append("graph"), in_graph=True)
-    for owner in range(20):
-        table.lease(owner, 0, lambda _, owner=owner: raised.append(owner), False)[0] = owner % 2
-    in_graph[0] = 1
+def watch_of(name):
+    return Watch(Subject(name), calls.signature(calls.make()))
+
+
+def test_no_count_is_lost_or_passed_on_when_tallies_are_reused(monkeypatch):
+    monkeypatch.setattr(tallies, "SLOTS", 4)
+    heard = []
+    table = tallies.Tallies(lambda watch, *counts: heard.append((watch.subject.name, counts[1])))
+    for number in range(12):
+        table.slot_of(watch_of(number))[1] += number % 3
     table.collect()
-    assert raised == [1, 3, 5, 7, 9, 11, 13, 15, 17, "graph", 19]
+    assert heard == [(number, number % 3) for number in range(12) if number % 3]
+
+
+def test_where_the_check_on_the_gpu_raises_the_host_checks_and_no_kernel_is_blamed(
+    enlist, monkeypatch, checks
+):
+    enlist(faulty.Lossy(), repairable=True)
+    monkeypatch.setattr(inspection, "tiled", lambda: 1 / 0)
+    for _ in range(2):
+        calls.run(calls.make())
+    assert calls.counts() == {"sage": 2} and len(checks) == 2
 
 
 def test_an_exact_kernels_nan_is_found_by_its_check(enlist):
@@ -147,25 +185,14 @@ def test_an_exact_kernels_nan_is_found_by_its_check(enlist):
     assert torch.equal(calls.run(call), exact(call)) and "NaN" in calls.demotions()[0].reason
 
 
-def test_growing_values_stay_finite_and_move_to_the_safer_kernel(enlist):
-    overflowing, safer = faulty.SumsInHalf(), faulty.Timed("sage_fp16_cuda")
-    overflowing.safer = safer.name
-    enlist(overflowing, safer)
+def test_growing_values_stay_finite(enlist):
+    enlist(faulty.SumsInHalf(), faulty.Third())
     call = calls.make(dtype="bfloat16")
     for size in (1e2, 1e3, 1e4, 1e5, 1e5):
         grown = call.replace(v=call.v * size)
         assert calls.error(calls.run(grown), grown) < 0.02
-    assert calls.counts() == {"sage": 3, "sdpa": 1, "sage_fp16_cuda": 1}
+    assert calls.counts() == {"sage": 3, "sdpa": 2}
     assert [demotion.backend for demotion in calls.demotions()] == ["sage"]
-
-
-def test_a_safer_kernel_that_is_the_same_kernel_is_not_tried(enlist):
-    kernel, twin = faulty.Unwritten(), faulty.Timed("sage_fp16_cuda")
-    kernel.safer, kernel.runs_like = twin.name, lambda *_: True
-    enlist(kernel, twin)
-    for _ in range(2):
-        calls.run(calls.make())
-    assert calls.counts() == {"sdpa": 2}
 
 
 def test_a_kernel_that_raises_is_tried_and_logged_once_until_cleared(enlist, caplog):
@@ -204,7 +231,7 @@ def test_the_host_sees_its_own_out_of_memory_error(enlist, monkeypatch):
     assert raised.value is FULL and calls.demotions() == []
 
 
-def test_under_comfyuis_malloc_graph_only_the_steady_work_is_recorded(enlist, monkeypatch):
+def test_under_comfyuis_malloc_graph_only_the_steady_work_is_recorded(enlist):
     """A failed allocation spoils the recording, so one inside it must not be hidden."""
     kernel, host, pauses, seen = enlist(faulty.Lossy()), calls.router().host, [], []
 
@@ -222,11 +249,9 @@ def test_under_comfyuis_malloc_graph_only_the_steady_work_is_recorded(enlist, mo
 
     host.unrecorded, host.is_recording = unrecorded, lambda: not pauses
     kernel.spoil = lambda out, *_: spy("kernel", out)
-    rows_for = sampled_check.rows_for
-    monkeypatch.setattr(sampled_check, "rows_for", lambda *args: spy("check", rows_for(*args)))
-    for _ in range(6):
+    for _ in range(3):
         calls.run(calls.make())
-    assert seen == [("kernel", False), ("check", False), *[("kernel", True)] * 5, ("check", False)]
+    assert seen == [("kernel", False), *[("kernel", True)] * 2]
     kernel.spoil = faulty.Raises(FULL).spoil
     with pytest.raises(torch.cuda.OutOfMemoryError):
         calls.run(calls.make())
@@ -278,27 +303,15 @@ def test_a_demotion_ends_with_the_process(enlist):
     assert kernel.calls == 2
 
 
-def test_the_safer_kernel_does_not_follow_an_exception(enlist):
-    kernel = faulty.Raises()
-    kernel.safer = "sage_fp16_cuda"
-    enlist(kernel, faulty.Timed(kernel.safer))
+def test_every_lossy_call_is_checked_on_new_rows_which_a_second_run_of_the_node_repeats(
+    enlist, checks
+):
+    enlist(faulty.Lossy())
     for _ in range(2):
-        calls.run(calls.make())
-    assert calls.counts() == {"sdpa": 2}
-
-
-def test_only_a_first_or_a_doubted_check_is_waited_for(enlist, monkeypatch):
-    kernel, read_at, error = enlist(faulty.Lossy()), [], [0.0]
-    monkeypatch.setattr(
-        sampled_check.Reading, "error", lambda _: read_at.append(kernel.calls) or error[0]
-    )
-    for _ in range(7):
-        calls.run(calls.make(4))
-    assert read_at == [1, 6]  # the second check, of call 6, is read before call 7 runs
-    error[0] = 1.0
-    for _ in range(8):
-        calls.run(calls.make(4))
-    assert read_at[2:] == [11, 12, 13] and len(calls.demotions()) == 1
+        calls.router().running = Scope("7")
+        for _ in range(6):
+            calls.run(calls.make(4))
+    assert checks[:6] == checks[6:] and len(set(checks)) == 6
 
 
 def test_while_a_kernel_lacks_memory_the_next_one_runs_even_under_on_unsupported_error(
@@ -307,7 +320,7 @@ def test_while_a_kernel_lacks_memory_the_next_one_runs_even_under_on_unsupported
     enlist(faulty.Raises(FULL), faulty.Third())
     for _ in range(3):
         calls.run(calls.make())
-    assert calls.counts() == {"sdpa": 2, "kitchen": 1}
+    assert calls.counts() == {"sdpa": 3}
     with public.use("sage", "error"):
         assert all(torch.equal(calls.run(calls.make()), exact(calls.make())) for _ in range(3))
 
@@ -326,19 +339,19 @@ def test_when_the_repair_kernel_runs(enlist, monkeypatch, bits, settings, found,
     kernel, repairs = enlist(faulty.Timed(bits=bits), repairable=True), []
     calls.configure(**settings)
     calls.router().safety.note_run(kernel, calls.signature(calls.make()))
+    calls.router().safety.tallies.slot_of(watch_of("an earlier call"))
     fake = SimpleNamespace(repair=lambda out, *_: repairs.append(out) or out)
-    monkeypatch.setattr(guard, "tiled", lambda: fake)
+    monkeypatch.setattr(inspection, "tiled", lambda: fake)
     monkeypatch.setattr(router_module, "circumstances_of", lambda *_, **__: found)
     calls.run(calls.make())
     assert calls.counts() == {"sage": 1} and len(repairs) == repaired
 
 
-def test_a_graph_capture_reads_no_check_and_saves_no_failure(enlist, monkeypatch, home):
+def test_a_graph_capture_saves_no_failure(enlist, monkeypatch, home):
+    needs_the_interpreter()
     kernel = enlist(faulty.Timed(), repairable=True)
+    calls.run(calls.make())
     calls.configure(capture_failures=True)
-    for _ in range(6):  # the last leaves its check unread
-        calls.run(calls.make())
-    monkeypatch.setattr(sampled_check.Reading, "error", lambda _: pytest.fail("it waited"))
     monkeypatch.setattr(router_module, "circumstances_of", lambda *_, **__: ("capturing",))
     kernel.spoil = faulty.Raises().spoil
     calls.run(calls.make())
@@ -357,37 +370,36 @@ def test_a_demotion_of_every_layer_is_not_narrowed_and_a_layer_is_listed_once():
     known, kernel = calls.router().safety.demotions, faulty.Lossy()
     signature = calls.signature(calls.make())
     for layer, expected in (("a", ("a",)), ("a", ("a",)), (None, ()), ("b", ()), (None, ())):
-        known.add(kernel, signature, "it failed", layer=layer)
+        known.add_layer(kernel, signature, "why", layer) if layer else known.bar(
+            kernel, signature, ""
+        )
         assert [demotion.layers for demotion in known.listed()] == [expected]
 
 
 def test_what_the_guards_remember_is_bounded(enlist, monkeypatch):
     monkeypatch.setattr(safety, "MOST_WATCHES", 3)
-    monkeypatch.setattr(guard, "MOST_GUARDS_PER_SCOPE", 3)
     monkeypatch.setattr(demotions, "MOST_DEMOTIONS", 3)
     enlist(faulty.Raises())
     for heads in range(1, 9):
         calls.run(calls.make(4, heads=heads))
     known = calls.router().safety
-    kept = known.pairings_run, known._watches, calls.router().scope.guards, calls.demotions()
+    kept = known._pairings_run, known._watches, calls.demotions()
     assert max(map(len, kept)) == 3
 
 
 @pytest.mark.parametrize(
     ("wait", "capturing", "waits"), [(True, False, 1), (True, True, 0), (False, False, 0)]
 )
-def test_flags_wait_for_the_gpu_only_when_asked_and_never_in_a_capture(
+def test_tallies_wait_for_the_gpu_only_when_asked_and_never_in_a_capture(
     monkeypatch, wait, capturing, waits
 ):
-    table, seen = fault_flags.FaultFlags(), []
-    table.lease("owner", 0, print, in_graph=False)
+    table, seen = tallies.Tallies(print), []
+    table.slot_of(watch_of("one"))
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing)
     monkeypatch.setattr(torch.cuda, "synchronize", seen.append)
     table.collect(wait)
-    assert seen == [0] * waits and table.find("owner") is not None
-    table.lease("another", 0, print, in_graph=False)
-    assert len(seen) == waits
+    assert seen == [0] * waits
 
 
 def test_no_failure_is_saved_unless_the_user_asked(enlist, home):
@@ -404,18 +416,10 @@ def test_a_layer_demoted_under_fallback_does_not_stop_the_run(enlist, public):
     assert torch.equal(outputs[1], exact(calls.make())) and calls.demotions()[0].layers
 
 
-def test_a_safer_kernel_that_is_not_installed_is_not_offered(enlist):
-    absent = faulty.Timed("triton", packages=("no_such_package",))
-    enlist(faulty.Timed(safer="triton", spoil=lambda out, *_: out * 2), absent)
-    for _ in range(2):
-        calls.run(calls.make())
-    assert not any("triton" in reason for row in calls.rows() for reason in row["reasons"])
-
-
 def test_a_second_failure_keeps_the_first_reason():
     known, signature = calls.router().safety.demotions, calls.signature(calls.make())
     for reason in "first", "second":
-        known.add(faulty.Lossy(), signature, reason)
+        known.bar(faulty.Lossy(), signature, reason)
     assert [demotion.reason for demotion in known.listed()] == ["first"]
 
 

@@ -5,7 +5,8 @@ import weakref
 
 import pytest
 import torch
-from support import calls, faulty
+from attention_router.runtime.calls.scope import Scope
+from support import calls, described, faulty
 from test_guard import needs_the_interpreter
 
 WRONG, NOT_FINITE = 7, 9  # the marks of WrongOnMarkedData
@@ -54,18 +55,15 @@ def test_a_layer_that_is_wrong_from_the_start_never_reaches_the_result(enlist, d
 
 
 @pytest.mark.parametrize(
-    ("style", "depth", "within"),
-    [("blocks", 10, 5), *(("no module", depth, 11) for depth in (4, 10, 32)), ("no module", 11, 5)],
+    ("style", "depth"), [("blocks", 10), *(("no module", depth) for depth in (4, 10, 32))]
 )
-def test_any_layer_that_turns_wrong_is_found_within_a_few_steps(enlist, style, depth, within):
+def test_no_call_of_a_layer_that_turns_wrong_reaches_the_result(enlist, style, depth):
     for index in {1, 2, depth // 2 + 1, depth - 1}:
         enlist(faulty.WrongOnMarkedData())
         model = Model(depth, style)
         for _ in range(index):
             model.wrong_layers()
         model.blocks[index].mark(WRONG)
-        for _ in range(within):
-            model.wrong_layers()
         calls.next_prompt()
         assert [model.wrong_layers() for _ in range(4)] == [[]] * 4
         assert calls.counts() == {"sage": 4 * (depth - 1), "sdpa": 4}
@@ -89,13 +87,41 @@ def test_a_nan_demotes_its_own_layer_until_demotions_are_cleared(enlist, on_devi
         calls.router().safety.clear_demotions()
 
 
-def test_a_demoted_layer_moves_to_the_safer_kernel(enlist):
-    kernel, model = faulty.WrongOnMarkedData(), Model(3)
-    kernel.safer = "sage_fp16_cuda"
-    enlist(kernel, faulty.Timed(kernel.safer))
+@pytest.mark.parametrize("backend", ["auto", "fastest"])
+def test_a_layer_that_keeps_failing_goes_exact_and_tries_no_other_lossy_kernel(
+    enlist, monkeypatch, backend
+):
+    kernel, other, model = faulty.WrongOnMarkedData(), faulty.Timed("kitchen", 0.5), Model(3)
+    enlist(kernel, other)
+    described.inject_times(monkeypatch)
+    calls.configure(backend=backend)
+    for _ in range(4):
+        model()
     model.blocks[1].mark(WRONG)
-    assert [model.wrong_layers() for _ in range(3)] == [[]] * 3
-    assert calls.counts() == {"sage": 6, "sdpa": 1, "sage_fp16_cuda": 2}
+    kernel.calls = other.calls = 0
+    assert [model.wrong_layers() for _ in range(6)] == [[]] * 6
+    assert (kernel.calls, other.calls) == (6 * 2 + 2, 0)
+    assert calls.counts() == {"sage": 12 + 12, "sdpa": 6}
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_a_layer_that_is_wrong_on_one_call_alone_is_repaired_and_reported(enlist, on_device):
+    if on_device:
+        needs_the_interpreter()
+    enlist(faulty.WrongOnMarkedData(), repairable=on_device)
+    router, model = calls.router(), Model(1)
+    node = router.running = Scope("7", "KSampler")
+    for number in range(1, 7):
+        model.blocks[0].mark(WRONG * (number == 6))
+        assert model.wrong_layers() == []
+    router.running = router.outside_nodes
+    router.safety.after_node(node, None)
+    report = calls.api.current().reporter.live_part(wait_for_gpu=False)
+    (repair,), (finding,) = report["repairs"], report["findings"]
+    assert (repair["backend"], repair["layer"], repair["calls"]) == ("sage", "blocks.0", 1)
+    assert repair["node_id"] == "7"
+    assert finding["severity"] == "warning" and "was 4.0" in finding["summary"]
+    assert report["demotions"] == []
 
 
 def test_an_exception_demotes_every_layer_even_after_one_was_demoted_alone(enlist):

@@ -9,7 +9,7 @@ import types
 
 import pytest
 import torch
-from support import by_hand, calls, libraries, pack
+from support import by_hand, calls, described, libraries, pack
 from support.by_hand import error, offsets, randn
 
 public = pack.load()
@@ -344,3 +344,19 @@ def test_every_kind_of_parameter_reaches_the_library_as_it_was_given(sage):
     public.install()
     assert sageattn.__code__ is not code and inspect.signature(sageattn) == signature
     assert [sageattn(*args, **kwargs) for args, kwargs in given] == expected
+
+
+def test_under_precision_exact_the_report_says_that_a_packs_own_sage_ran(sage):
+    calls.configure(precision="exact")
+    assert is_sages(sage.sageattn(Q, K, V, "NHD"))
+    (finding,) = [each for each in calls.live_report()["findings"] if "not-exact" in each["id"]]
+    assert finding["severity"] == "warning" and "sageattn in test_libraries" in finding["summary"]
+
+
+def test_on_another_vendors_gpu_a_library_that_raises_is_replaced():
+    described.start([], kind="rocm")
+    sage = importlib.import_module("sageattention")
+    assert is_sages(sage.sageattn(Q, K, V, "NHD"))
+    sage.core.FAULT.append(RuntimeError("invalid device function"))
+    assert error(sage.sageattn(Q, K, V, "NHD"), EXACT) < 0.002
+    assert calls.counts() == {"sage": 1, "sdpa": 1} and calls.live_report()["repairs"]

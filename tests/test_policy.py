@@ -1,5 +1,6 @@
 """Routes over a grid of calls and described GPUs, with the real SageAttention's declarations."""
 
+from collections import defaultdict
 from dataclasses import asdict, replace
 
 import pytest
@@ -9,16 +10,14 @@ from attention_router.kernels.contract import AsCalled, Kernel, Traits
 from attention_router.kernels.registry import ADAPTERS, all_kernels
 from attention_router.kernels.signature import Device, Signature
 from attention_router.runtime.calls.scope import DIRECT, NESTED, WRAPPED, Choice, Library, Origin
-from attention_router.runtime.guards.demotions import Demotion
 from attention_router.runtime.routing import policy
 from attention_router.runtime.routing.facts import (
+    Eligibility,
     Facts,
-    NeedsMask,
     NeedsSelfTest,
     NeedsTiming,
-    Standing,
 )
-from attention_router.runtime.routing.request import request_for
+from attention_router.runtime.routing.request import SDPA, Candidate, request_for
 from attention_router.runtime.system.host import Host
 from attention_router.runtime.system.settings import Settings
 from support import calls, described, faulty
@@ -233,34 +232,48 @@ def test_what_a_backend_does_not_declare_is_refused(monkeypatch, name, changes, 
     assert kernel.refusals(call) == [] and kernel.refusals(replace(call, **changes)) == [reason]
 
 
-LOSSY = Standing(lossy=True, bits=8)
+LOSSY = Eligibility(lossy=True, bits=8)
 ON_AMD = replace(CALL, device=Device("rocm"))
 HOSTED = Origin(hosted=True)
+SAGE, REFUSED = Candidate("sage"), Eligibility(refusals=("no",), takes_masks=False)
 
 
-def answer_to(backend=None, origin=DIRECT, call=CALL, host=None, strict=False, **standings):
-    """The policy alone, on facts that are all given here."""
+def answer_to(backend=None, origin=DIRECT, call=CALL, host=None, strict=False, **given):
+    """The policy alone, on facts that are all given here. `dropping` is for every mask dropped."""
     choice = Choice(backend, "a selector", strict) if isinstance(backend, str) else backend
-    request = request_for(choice, origin, host or Host(), Settings())
-    standings = {"sdpa": Standing(), "sage": LOSSY, **standings}
-    kernels = [name for name in standings if name != "sdpa" and " " not in name]
-    answer = policy.decide(call, request, Facts(Settings(never_slower=False), kernels, standings))
+    settings = given.pop("settings", Settings(never_slower=False))
+    request, dropping = (
+        request_for(choice, origin, host or Host(), settings),
+        given.pop("dropping", LOSSY),
+    )
+    kernels = {"sage": LOSSY, "kitchen": REFUSED, **given}
+    eligibility = defaultdict(
+        Eligibility, {Candidate(name): each for name, each in kernels.items()}
+    )
+    eligibility |= {Candidate("sage", True): dropping, Candidate("kitchen", True): REFUSED}
+    answer = policy.decide(call, request, Facts(settings, list(kernels), eligibility))
     if strict:
-        policy.enforce(call, request, answer)
+        policy.enforce(call, request, answer[0])
     return answer
 
 
 def decide(*args, **kwargs):
     answer = answer_to(*args, **kwargs)
-    return getattr(answer, "backend", answer)
+    return answer[0].backend if isinstance(answer, tuple) else answer
+
+
+def candidates(*args, **kwargs):
+    return ", ".join(str(route.candidate) for route in answer_to(*args, **kwargs))
 
 
 def test_the_policy_asks_for_what_it_lacks_and_only_where_that_could_matter():
     untested = replace(LOSSY, is_tested=False)
-    assert decide(sage=untested) == NeedsSelfTest(("sage",))
+    assert decide(sage=untested) == NeedsSelfTest((SAGE,))
     assert decide(sage=replace(untested, refusals=("no",))) == "sdpa"
-    assert decide("fastest", sage=untested, triton=untested) == NeedsSelfTest(("sage", "triton"))
-    assert decide("fastest") == NeedsTiming(("sdpa", "sage"))
+    assert decide("fastest", sage=untested, triton=untested) == NeedsSelfTest(
+        (SAGE, Candidate("triton"))
+    )
+    assert decide("fastest") == NeedsTiming((SDPA, SAGE))
     assert decide("fastest", sage=replace(LOSSY, obstacle="not now")) == "sdpa"
 
 
@@ -276,7 +289,7 @@ def test_the_policy_asks_for_what_it_lacks_and_only_where_that_could_matter():
         (NESTED, Origin(wrapper="speedy"), CALL, "comfy"),
         (WRAPPED, Origin(wrapper="speedy"), CALL, "sdpa"),
         ("sage", Origin(wrapper="speedy"), CALL, "sage"),
-        ("fastest", Origin(wrapper="speedy"), CALL, NeedsTiming(("sdpa", "sage"))),
+        ("fastest", Origin(wrapper="speedy"), CALL, NeedsTiming((SDPA, SAGE))),
         (WRAPPED, HOSTED, CALL, "comfy"),
         ("comfy", HOSTED, CALL, "comfy"),
         ("comfy", DIRECT, CALL, "sdpa"),
@@ -299,11 +312,68 @@ def test_on_other_vendors_the_hosts_function_stands_in_for_a_refused_kernel():
     assert decide(None, HOSTED, ON_AMD, Host("--use-pytorch-cross-attention", "sdpa")) == "comfy"
 
 
-@pytest.mark.parametrize("backend", ["sage", "auto"])
-def test_the_safer_kernel_follows_a_demotion_where_it_can(backend):
-    demoted = replace(LOSSY, demotion=Demotion("sage", "", "", True), safer="careful")
-    assert decide(backend, sage=demoted, careful=LOSSY) == "careful"
-    assert decide(backend, sage=demoted, careful=Standing(refusals=("no",))) == "sdpa"
+PREFERS = Origin(hosted=True, has_preference=True)
+OVERRIDDEN, ON_KITCHEN = HOSTED.but(override="a node"), HOSTED.but(host_runs="kitchen")
+EXACT = Settings(precision="exact", never_slower=False)
+
+
+@pytest.mark.parametrize(
+    ("backend", "origin", "more", "expected"),
+    [
+        (None, HOSTED, {"kitchen": LOSSY}, "sage, sdpa"),  # never a second lossy kernel
+        ("sdpa", HOSTED, {}, "sdpa"),
+        ("triton", HOSTED, {"triton": Eligibility()}, "triton, sdpa"),
+        (None, HOSTED, {"call": replace(CALL, mask="bool")}, "sage unmasked, sdpa"),
+        (None, OVERRIDDEN, {}, "comfy, sage, sdpa"),
+        ("sdpa", OVERRIDDEN, {}, "comfy, sdpa"),
+        (None, OVERRIDDEN, {"settings": Settings(guards=False)}, "comfy"),
+        (None, OVERRIDDEN.but(model_runs="kitchen"), {"kitchen": LOSSY}, "kitchen, sdpa"),
+        (None, OVERRIDDEN.but(model_runs="kitchen"), {}, "comfy, sage, sdpa"),
+        ("comfy", HOSTED, {}, "comfy"),  # torch would only fail again
+        ("comfy", ON_KITCHEN, {"kitchen": LOSSY}, "kitchen, sdpa"),
+        (None, ON_KITCHEN, {"call": ON_AMD}, "comfy, sdpa"),
+        (None, ON_KITCHEN.but(model_choice="a keyword"), {"kitchen": LOSSY}, "comfy"),
+        (None, Origin(wrapper="speedy"), {}, "comfy, sdpa"),
+    ],
+)
+def test_the_order_of_the_candidates(backend, origin, more, expected):
+    assert candidates(backend, origin, **more) == expected
+
+
+@pytest.mark.parametrize(
+    ("backend", "origin", "more", "expected"),
+    [
+        (None, PREFERS, {}, ("comfy", "model")),
+        (None, PREFERS, {"host": Host("--use-sage-attention", "sage")}, ("comfy", "model")),
+        (None, PREFERS.but(model_runs="kitchen"), {"kitchen": LOSSY}, ("kitchen", "model")),
+        ("sdpa", PREFERS, {"strict": True}, ("sdpa", "a selector")),
+        ("auto", PREFERS, {}, ("sage", "a selector")),
+        ("comfy", PREFERS, {}, ("comfy", "model")),
+        (None, PREFERS, {"settings": EXACT}, ("sdpa", "setting")),
+        (None, PREFERS.but(model_runs="sdpa"), {"settings": EXACT}, ("comfy", "model")),
+        (None, PREFERS.but(model_exact="upcast"), {}, ("sdpa", "model")),
+        ("sdpa", PREFERS.but(override="a node"), {"settings": EXACT}, ("comfy", "model")),
+    ],
+)
+def test_a_checkpoints_preference_ranks_below_a_selector_and_precision_exact(
+    backend, origin, more, expected
+):
+    route = answer_to(backend, origin, **more)[0]
+    assert (route.backend, route.decided_by) == expected
+    assert bool(route.lost) == bool(origin.override)
+
+
+@pytest.mark.parametrize(
+    ("flag", "setting", "expected"),
+    [
+        *((flag, "auto", "sdpa") for flag in ("sdpa", "comfy", "flash")),
+        ("sage", "auto", "sage"),
+        ("sdpa", "sage", "sage"),
+    ],
+)
+def test_under_an_exact_launch_flag_auto_makes_no_direct_call_lossy(flag, setting, expected):
+    settings = Settings(setting, never_slower=False)
+    assert decide(host=Host("--a-flag", flag), settings=settings) == expected
 
 
 @pytest.mark.parametrize(
@@ -332,7 +402,6 @@ def test_on_unsupported_error_raises_only_where_the_users_own_choice_is_refused(
 
 
 SAGE_FLAG = Host("--use-sage-attention", "sage")
-REFUSED, UNMASKED = Standing(refusals=("no",), takes_masks=False), "sage unmasked"
 
 
 @pytest.mark.parametrize(
@@ -366,26 +435,15 @@ def test_a_step_outside_the_window_keeps_its_kernel_if_that_is_exact():
         Choice("triton", "", exact_because="early"),
         Origin(hosted=True, host_runs="other"),
     )
-    assert decide(early, origin, triton=Standing()) == "triton"
+    assert decide(early, origin, triton=Eligibility()) == "triton"
 
 
-@pytest.mark.parametrize("backend", ["auto", "sage", "fastest"])
-def test_a_mask_is_read_only_where_removing_it_could_help(backend):
+@pytest.mark.parametrize("backend", ["auto", "sage"])
+def test_a_mask_is_dropped_only_where_that_could_help(backend):
     masked = replace(CALL, batch=8, mask="bool")
-    others = {UNMASKED: LOSSY, "sdpa unmasked": Standing()}
-    assert isinstance(decide(backend, call=masked, sage=REFUSED, **others), NeedsMask)
-    odd = replace(masked, irregular=("it is odd",))
-    if backend == "sage":
-        assert decide(backend, call=masked, sage=LOSSY, **others) == "sage"
-    else:
-        assert decide(backend, call=odd, sage=REFUSED, **others) == "sdpa"
-    if backend != "fastest":
-        assert decide(backend, call=masked, sage=REFUSED, **{UNMASKED: REFUSED}) == "sdpa"
-
-
-def test_a_refused_kernel_does_not_hand_over_to_its_safer_one():
-    refused = replace(REFUSED, demotion=Demotion("sage", "", "", True), safer="careful")
-    assert decide("sage", sage=refused, careful=LOSSY) == "sdpa"
+    assert candidates(backend, call=masked, sage=REFUSED) == "sage unmasked, sdpa"
+    assert candidates(backend, call=masked, sage=REFUSED, dropping=REFUSED) == "sdpa"
+    assert candidates("sage", call=masked) == "sage, sdpa"
 
 
 def test_fastest_says_why_an_irregular_call_stays_on_torch(public, installed):
@@ -448,7 +506,7 @@ def test_a_list_of_gpus_outranks_the_least_and_bfloat16_is_judged_on_nvidia_alon
 
 
 def route_for(origin, backend=None, call=CALL):
-    return answer_to(backend, origin, call, flash=Standing())
+    return answer_to(backend, origin, call, flash=Eligibility())[0]
 
 
 def calling(backend="sage", **more):
@@ -495,8 +553,6 @@ def test_a_selector_takes_a_call_of_the_provided_flash_attn_to_another_kernel():
 
 
 def test_a_kernel_is_said_to_be_called_only_where_a_pack_called_it_unasked():
-    by_setting = request_for(None, DIRECT, Host(), Settings(backend="sage"))
-    facts = Facts(Settings(never_slower=False), ["sage"], {"sdpa": Standing(), "sage": LOSSY})
-    assert policy.decide(CALL, by_setting, facts).reasons == ("sage was chosen",)
+    assert answer_to(settings=Settings(backend="sage"))[0].reasons == ("sage was chosen",)
     assert route_for(calling(), "sage").reasons == ("sage was chosen",)
     assert route_for(calling()).reasons == ("sage was called",)

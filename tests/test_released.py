@@ -103,13 +103,15 @@ def test_an_offer_that_was_declined_in_it_is_not_made_again(release, home, monke
     assert offered() == ["measure"]
 
 
-def test_its_timings_keep_their_routes_until_a_build_changes(upgraded, monkeypatch):
-    calls.run(calls.make(64))
-    assert calls.counts() == {"sage": 1} and upgraded.kernels["triton"].calls == 0
-    monkeypatch.setattr(fingerprint, "library", lambda _: "replaced")
-    described.trust(described.restart(), upgraded.kernels.values())
+def test_its_timings_serve_until_they_are_measured_again_which_is_once(upgraded, public):
+    """It may have stored one stalled batch, and its times lack the check of every call."""
+    assert calls.run(calls.make(64), public.explain).backend == "sage"
     calls.run(calls.make(64))
     assert calls.counts() == {"triton": 1}
+    upgraded.kernels["sage"].calls = 0
+    described.restart()
+    calls.run(calls.make(64))
+    assert calls.counts() == {"triton": 1} and upgraded.kernels["sage"].calls == 0
 
 
 @only("9f8a404")
@@ -122,23 +124,3 @@ def test_its_benchmark_still_counts(upgraded):
     calls.configure(backend="sdpa")
     calls.run(calls.make(64))
     assert "5.0 times as fast" in calls.live_report()["findings"][-1]["summary"]
-
-
-@only("9f8a404")
-def test_its_timings_are_taken_over_once(upgraded, monkeypatch):
-    calls.run(calls.make(64))
-    upgraded.invalidate()
-    monkeypatch.setattr(upgraded.timings, "add", lambda *_: pytest.fail("they were stored again"))
-    calls.run(calls.make(64))
-    assert calls.counts() == {"sage": 2}
-
-
-@only("9f8a404")
-def test_its_timings_that_lack_sdpas_are_measured_again(upgraded, home):
-    stored = json.loads((home / "tuning.json").read_text())
-    for entry in stored["entries"].values():
-        entry["ms"]["sdpa"] = None
-    (home / "tuning.json").write_text(json.dumps(stored))
-    described.restart()
-    calls.run(calls.make(64))
-    assert calls.counts() == {"triton": 1}

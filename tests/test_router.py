@@ -14,11 +14,13 @@ from attention_router.kernels.contract import Support
 from attention_router.kernels.stock import HAS_GQA
 from attention_router.runtime.calls import circumstances
 from attention_router.runtime.calls.scope import DIRECT, INSIDE_NODE, Choice, Origin, Scope
+from attention_router.runtime.guards.outcomes import Verbatim
 from attention_router.runtime.hooks.torch.stand_in import StandIn
 from attention_router.runtime.routing import ledger
 from attention_router.runtime.routing import router as router_module
 from attention_router.runtime.system.locks import Lock
 from support import calls, described, faulty, pack
+from test_guard import watch_of
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 BASE = calls.make(heads=4, kv_heads=2)
@@ -71,7 +73,7 @@ def test_the_node_the_choice_and_the_origin_each_get_their_own_plan(enlist):
     router.running = Scope("7")
     plans.append(router.plan_for(BASE, DIRECT))
     assert [plan.route.backend for plan in plans] == ["sage", "sdpa", "sdpa", "sage"]
-    assert plans[3].count.node[0] == "7"
+    assert plans[3].steps[0].count().node[0] == "7"
 
 
 @pytest.mark.parametrize(
@@ -94,7 +96,7 @@ def test_streams_and_graph_capture(enlist, monkeypatch, found, traits, warm, rea
     calls.configure(guards=guards)
     if warm:
         calls.router().safety.note_run(kernel, calls.signature(BASE))
-        calls.router().plan_for(BASE, DIRECT)
+        calls.router().safety.tallies.slot_of(watch_of("an earlier call"))
     monkeypatch.setattr(router_module, "circumstances_of", lambda *_, **__: (found,))
     (given,) = calls.router().plan_for(BASE, DIRECT).route.reasons
     assert reason in given
@@ -163,9 +165,9 @@ def test_no_tensor_is_kept(enlist):
 
 @pytest.mark.slow
 def test_a_hundred_thousand_calls_of_varying_shape_leave_memory_flat(enlist, monkeypatch):
-    enlist(faulty.Lossy())
-    calls.configure(sage_min_tokens=7)
     monkeypatch.setattr(router_module, "MOST_PLANS", 256)
+    enlist(faulty.Timed(bits=16))
+    calls.configure(sage_min_tokens=7)
     pool = torch.ones(3, 5, 400, 64, dtype=torch.float16)
     attend = torch.nn.functional.scaled_dot_product_attention
 
@@ -176,7 +178,7 @@ def test_a_hundred_thousand_calls_of_varying_shape_leave_memory_flat(enlist, mon
             queries = pool[: len(keys), : keys.shape[1], : 1 + step // 500 % 8]
             for _ in range(4):
                 attend(queries, keys, keys)
-        assert len(calls.router()._plans) + len(calls.router()._conditional_plans) <= 256
+        assert len(calls.router()._plans) <= 256
         calls.router().invalidate()
         gc.collect()
         return len(gc.get_objects())
@@ -283,7 +285,7 @@ def test_a_shortcut_passes_enable_gqa_on(monkeypatch):
     call = BASE.replace(gqa=True)
     for _ in range(3):
         calls.run(call)
-    monkeypatch.setattr(router, "run", None)
+    monkeypatch.setattr(router, "plan_for", None)
     assert torch.equal(calls.run(call), calls.exact(call))
 
 
@@ -311,9 +313,10 @@ def test_the_thread_of_a_node_is_counted_under_that_node(public):
 def test_plans_and_shortcuts_are_bounded(public, monkeypatch):
     monkeypatch.setattr(router_module, "MOST_PLANS", 4)
     router, wide = calls.router(), torch.ones(1, 1, 2, 512)
+    router.invalidate()
     for length in range(2, 12):
         calls.run(calls.make(length))
-        assert len(router._plans) <= 4 and not router.shortcuts  # no shape has come twice
+        assert len(router._plans) <= 4
     for width in range(8, 100, 8):  # one shape, with many strides
         x = wide.as_strided((1, 1, 2, 8), (0, 0, width, 1))
         torch.nn.functional.scaled_dot_product_attention(x, x, x)
@@ -385,8 +388,8 @@ def test_a_mask_that_does_more_than_hide_keys_is_read_only_once(enlist, monkeypa
     enlist(faulty.Lossy())
     call, unmasking = calls.make(mask="key_padding"), pack.module("runtime.routing.unmasking")
     calls.run(call)
-    reads, read = [], unmasking.visible_keys
-    monkeypatch.setattr(unmasking, "visible_keys", lambda *given: reads.append(1) or read(*given))
+    reads, read = [], unmasking._read
+    monkeypatch.setattr(unmasking, "_read", lambda *given: reads.append(1) or read(*given))
     graded = calls.with_bias(call, torch.rand_like(call.mask.tensor))
     assert all(torch.equal(calls.run(graded), calls.exact(graded)) for _ in range(3))
     assert len(reads) == 1
@@ -405,4 +408,34 @@ def test_a_call_takes_a_shortcut_only_if_torch_gives_the_strides_that_cudnn_woul
     router.host.had_cudnn = True
     call = call if tokens_first else call.replace(q=call.q.contiguous())
     assert [calls.run(call).stride() for _ in range(4)] == [call.q.stride()] * 4
-    assert len(router.shortcuts) == tokens_first
+    assert [run is None for _, run in router.shortcuts.values()] == [tokens_first]
+
+
+def test_running_a_plan_never_plans_and_counts_each_call_once(enlist, monkeypatch):
+    kernel, call = enlist(faulty.Lossy()), calls.make()
+    plan = calls.router().plan_for(call, DIRECT)
+    monkeypatch.delattr(router_module.planner.policy, "decide")
+    for spoil in (kernel.spoil, faulty.Raises(MemoryError()).spoil, faulty.Unwritten().spoil):
+        kernel.spoil = spoil
+        for _ in range(4):
+            assert calls.error(plan.run(call.replace()), call) < 0.02
+    assert calls.counts() == {"sage": 4, "sdpa": 8}
+
+
+@pytest.mark.parametrize("kind", ["nvidia", "rocm"])
+def test_the_hosts_own_function_is_a_candidate_under_the_guard(public, kind):
+    router, call = described.start([], kind=kind), calls.make()
+    calls.configure(backend="comfy")
+
+    def attend(error):
+        own = faulty.Raises(error).run if error else lambda *_: Verbatim("its own")
+        return router.attend(
+            Origin(hosted=True, host_runs="other"), lambda call, _: own(call), *call.qkv
+        )
+
+    assert attend(None) == Verbatim("its own")
+    assert torch.equal(attend(RuntimeError("no kernel image")), calls.exact(call))
+    assert calls.counts() == {"comfy": 1, "sdpa": 1}
+    assert calls.live_report()["repairs"][0]["backend"] == "ComfyUI's own attention"
+    with pytest.raises(torch.cuda.OutOfMemoryError):  # ComfyUI answers it, as by tiling a VAE
+        attend(torch.cuda.OutOfMemoryError("CUDA out of memory"))

@@ -129,13 +129,3 @@ def test_wide_heads_in_several_chunks_and_spans(monkeypatch):
     monkeypatch.setattr(wide, "SPAN_BYTES", 256)
     monkeypatch.setattr(wide, "WEIGHT_BYTES", 2 * 128 * 256)
     assert_exact(make(200, 300, 384, batch=2, heads=1))
-
-
-def test_repair_recomputes_only_tiles_that_are_not_finite():
-    call = make(256, 100)
-    out = torch.ones_like(call.q)
-    out[0, 1, 200, 5] = float("inf")
-    flags = torch.zeros(4, dtype=torch.int32, device=DEVICE)
-    out = tiled.repair(out, call, flags)
-    torch.testing.assert_close(out[0, 1, 200], attend(call)[0, 1, 200], atol=1e-3, rtol=1e-2)
-    assert (out[0, 0] == 1).all() and (out[0, 1, :128] == 1).all() and flags[:2].tolist() == [1, 0]

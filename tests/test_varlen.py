@@ -121,17 +121,6 @@ def test_the_kernel_stays_inside_its_tensors_whatever_the_offsets_hold():
     assert out.shape == (1, 4, 60, 32) and out.isfinite().all()
 
 
-def test_the_repair_mends_only_spoilt_tiles():
-    q, k, v = tensors(200, 200)
-    cuts = offsets(130, 70)
-    call = inputs.varlen_call((q, k, v), (cuts, cuts, 130, 130), False, None)
-    out, flags = torch.ones_like(call.q), torch.zeros(4, dtype=torch.int32, device=DEVICE)
-    out[0, 1, 135] = float("nan")
-    out = tiled.repair(out, call, flags)[0].transpose(0, 1)
-    assert error(out[135, 1], by_hand.varlen(q, k, v, cuts, cuts)[135, 1]) < 1e-3
-    assert (out[:130] == 1).all() and flags.tolist() == [1, 0, 0, 0]
-
-
 class Segmented(faulty.Timed):
     support = faulty.contract.Support(causal=True, gqa=True, varlen_up_to=128)
 

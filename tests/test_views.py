@@ -4,7 +4,7 @@ import pytest
 import torch
 from attention_router.kernels.backends import sdpa
 from attention_router.runtime.calls.scope import Origin
-from attention_router.runtime.hooks.torch import stand_in
+from attention_router.runtime.routing import router as router_module
 from support import calls, described, faulty, views
 from support.calls import NATIVE
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -118,7 +118,7 @@ def test_taking_cudnn_away_does_not_change_a_results_layout(monkeypatch):
 def test_a_misaligned_view_does_not_follow_aligned_ones_down_their_shortcut(
     handed, monkeypatch, name, flaw
 ):
-    monkeypatch.setattr(stand_in, "NATIVE", sdpa.NATIVE)
+    monkeypatch.setattr(router_module, "NATIVE", sdpa.NATIVE)
     described.start([])
     call = calls.make(mask="causal_additive")
     for _ in range(3):
@@ -134,7 +134,7 @@ def test_a_misaligned_view_does_not_follow_aligned_ones_down_their_shortcut(
 
 
 def test_a_shortcut_does_not_reach_cudnn_when_a_list_turns_it_back_on(handed, monkeypatch):
-    monkeypatch.setattr(stand_in, "NATIVE", sdpa.NATIVE)
+    monkeypatch.setattr(router_module, "NATIVE", sdpa.NATIVE)
     described.start([])
     for _ in range(3):
         calls.run(calls.make())

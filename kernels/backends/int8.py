@@ -55,9 +55,6 @@ class Int8PvFp16(Kernel):
             reasons.append(f"it needs Triton 3.3 or later, not {version}")
         return reasons
 
-    def runs_like(self, other: Kernel, device: Device) -> bool:
-        return isinstance(other, Int8PvFp16) and other.values == self.values
-
     def prepare(self, signature: Signature) -> Runner:
         return partial(_kernels().attend, values=self.values)
 
@@ -66,7 +63,6 @@ class Int8PvInt8(Int8PvFp16):
     name = "int8_pv_int8"
     about = "The variant of int8 that is 8-bit throughout"
     values = "int8"
-    safer = Int8PvFp16.name
 
 
 class Int8PvFp8(Int8PvFp16):
@@ -74,7 +70,6 @@ class Int8PvFp8(Int8PvFp16):
     about = "The variant of int8 for RTX 40 and later"
     values = "fp8"
     support = replace(Int8PvFp16.support, archs=(89, 90, 120))
-    safer = Int8PvFp16.name
 
 
 class Int8(Int8PvFp16):

@@ -110,7 +110,6 @@ class Sage(Kernel):
     quality = "quantised"
     bits = 8
     tolerance = EIGHT_BIT_TOLERANCE
-    safer: str | None = "sage_fp16_cuda"
     compiles = True
     run_on = "H100 (1.0.6 and 2.2)"
 
@@ -129,13 +128,6 @@ class Sage(Kernel):
             return partial(core().sageattn_qk_int8_pv_fp16_cuda, pv_accum_dtype="fp32")
         sageattn: Callable[..., Tensor] = core().sageattn
         return sageattn
-
-    def runs_like(self, other: Kernel, device: Device) -> bool:
-        def spelt_out(kernel: Sage) -> tuple[object, ...]:
-            function = partial(kernel.function(device.arch))
-            return function.func, function.keywords
-
-        return isinstance(other, Sage) and spelt_out(other) == spelt_out(self)
 
     def prepare(self, signature: Signature) -> Runner:
         attend = partial(_attend, self.function(signature.device.arch))
@@ -184,7 +176,6 @@ class SageFp16Cuda(_SingleKernel):
     name = "sage_fp16_cuda"
     about = "Sage's most careful kernel"
     support = replace(_SingleKernel.support, min_arch=80)
-    safer = None
 
     def device_refusals(self, device: Device) -> list[str]:
         build = installed_build()

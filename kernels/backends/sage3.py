@@ -39,7 +39,6 @@ class Sage3(Kernel):
     quality = "quantised"
     bits = 4
     tolerance = 0.30
-    safer = "sage"
     key_block = 128
 
     def load(self) -> str:

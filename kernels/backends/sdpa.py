@@ -22,17 +22,29 @@ BATCH_LIMIT = 2**15
 is_cudnn_on = torch._C._get_cudnn_sdp_enabled
 
 
-def as_given(call: Call) -> Tensor:
-    """Exactly what torch does with the call. Before 2.5 it lacks enable_gqa, which is made up."""
-    q, k, v, mask = call.q, call.k, call.v, call.mask
-    if call.gqa is not False:
+def natively(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    causal: bool,
+    scale: float | None,
+    gqa: bool,
+) -> Tensor:
+    """Exactly what torch does. Before 2.5 it lacks enable_gqa, which is made up."""
+    if gqa is not False:
         if HAS_GQA:
-            options = {"scale": call.scale, "enable_gqa": call.gqa}
-            return NATIVE(q, k, v, mask.tensor, call.dropout_p, mask.causal, **options)
+            return NATIVE(q, k, v, mask, dropout_p, causal, scale=scale, enable_gqa=gqa)
         k, v = expand_kv(k, v, q.shape[-3])
-    if call.scale is None:
-        return NATIVE(q, k, v, mask.tensor, call.dropout_p, mask.causal)
-    return NATIVE(q, k, v, mask.tensor, call.dropout_p, mask.causal, scale=call.scale)
+    if scale is None:
+        return NATIVE(q, k, v, mask, dropout_p, causal)
+    return NATIVE(q, k, v, mask, dropout_p, causal, scale=scale)
+
+
+def as_given(call: Call) -> Tensor:
+    q, k, v, mask = call.q, call.k, call.v, call.mask
+    return natively(q, k, v, mask.tensor, call.dropout_p, mask.causal, call.scale, call.gqa)
 
 
 def caller_chose_kernels() -> bool:
@@ -152,11 +164,6 @@ class FusedKernels:
         return laid_out(out, call.q, self._layout)
 
 
-def reshapes(signature: Signature) -> bool:
-    """Whether the runner relies on more of the signature than Q's and K's shapes."""
-    return signature.varlen or _form_for(signature) is not as_given
-
-
 def prepare(signature: Signature, layout: Layout | None = None) -> Runner:
     """`layout` is the one that the caller would have got without the router, if it matters."""
     if signature.varlen:
@@ -169,6 +176,11 @@ def prepare(signature: Signature, layout: Layout | None = None) -> Runner:
     if attend is as_given and LAYOUTS[first_to_take(signature, WITHOUT_CUDNN)] == layout:
         layout = None
     return FusedKernels(signature, attend, layout)
+
+
+def keeps_form(run: Runner) -> bool:
+    """Whether this runner is torch's own, and right for a call of any shape."""
+    return run is as_given or (isinstance(run, FusedKernels) and run._attend is as_given)
 
 
 def leaves_alone(run: Runner, call: Call) -> bool:

@@ -26,9 +26,9 @@ def _launches(
     """Made here so that the cached launch holds no tensor."""
 
     def run(
-        q: Tensor, k: Tensor, v: Tensor, out: Tensor, mask: Tensor, flags: Tensor | None
+        q: Tensor, k: Tensor, v: Tensor, out: Tensor, mask: Tensor, faults: Tensor | None
     ) -> None:
-        side = q.new_empty(side_size, dtype=torch.float32) if side_size else flags
+        side = q.new_empty(side_size, dtype=torch.float32) if side_size else faults
         if survey:
             survey(mask, side)
         kernel(q, k, v, out, mask, q if side is None else side)
@@ -41,7 +41,7 @@ def _launches(
 def bind_exact(
     operands: Operands, causal: bool, scale: float, chip: Chip, repairing: bool
 ) -> Launch:
-    """When repairing, only tiles of the output that hold a NaN or an infinity are computed."""
+    """When repairing, it computes only heads that failed a check, and tiles that are not finite."""
     q, k, _, out, mask = operands.tensors
     batch, heads, q_len, head_dim = q.shape
     _, kv_heads, kv_len, _ = k.shape

@@ -7,11 +7,13 @@ from .launch import jit
 from .mask_survey import HIDDEN, hiding_level, longest_clear_run, next_run
 from .primitives import (
     LOG2_E,
+    VERDICTS,
     as_bias,
     finite_or_zero,
     has_non_finite,
     load_tile,
     normalised,
+    note_repair,
     product,
     product_with_halves,
 )
@@ -123,7 +125,7 @@ def exact_kernel(
     v: tl.tensor,
     out: tl.tensor,
     mask: tl.tensor,
-    side: tl.tensor,  # the mask's survey, the partial results or the fault flags, by mode
+    side: tl.tensor,  # the mask's survey, the partial results or a check's faults, by mode
     q_batch: tl.int64,
     q_head: tl.int64,
     q_token: tl.int32,
@@ -174,7 +176,8 @@ def exact_kernel(
 
     needed = True
     if MODE == "repair":
-        needed = has_non_finite(tl.load(out_rows[:, None] + channels[None, :], inside, other=0.0))
+        spoilt = has_non_finite(tl.load(out_rows[:, None] + channels[None, :], inside, other=0.0))
+        needed = spoilt | (tl.load(side + VERDICTS + batch * tl.num_programs(1) + head) != 0)
     if needed:
         q_rows = q + (batch * q_batch + heads * q_head + positions * q_token) * UNIT
         queries = tl.load(q_rows[:, None] + channels[None, :], inside, other=0.0)
@@ -236,8 +239,7 @@ def exact_kernel(
             result = normalised(acc, total).to(out.dtype.element_ty)
             tl.store(out_rows[:, None] + channels[None, :], result, inside)
             if MODE == "repair":
-                # Flag 0: the lossy kernel failed. Flag 1: so does exact attention on these inputs.
-                tl.store(side + has_non_finite(result).to(tl.int32), 1)
+                note_repair(side, spoilt, result)
 
 
 @jit

@@ -14,7 +14,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-Launch = Callable[..., None]  # takes the kernel's tensors
+from ..bounded import Bounded
+
+Launch = Callable[..., None]  # takes the kernel's tensors, and any numbers that are `changing`
 Bound = TypeVar("Bound")
 
 
@@ -56,11 +58,9 @@ def rehearsal(threads: int) -> Iterator[None]:
         _is_rehearsal.reset(token)
 
 
-def remember(known: dict[Any, Bound], key: object, bound: Bound, most: int) -> Bound:
+def remember(known: Bounded[Any, Bound], key: object, bound: Bound) -> Bound:
     """Keeps launches for later calls of the same shapes, but not a rehearsal's empty ones."""
     if not _is_rehearsal.get():
-        if len(known) >= most:
-            known.clear()
         known[key] = bound
     return bound
 
@@ -72,37 +72,41 @@ def bind(
     like: tuple[Tensor | torch.dtype, ...],
     numbers: tuple[float, ...],
     constants: tuple[object, ...],
+    changing: tuple[float, ...] = (),
 ) -> Launch:
-    """Fixes all but the tensors, which must be aligned to 16 bytes. `like` starts with a tensor."""
+    """Fixes all but the tensors, which must be aligned to 16 bytes, and the numbers that follow
+    them, of which `changing` are examples. `like` starts with a tensor."""
     if not isinstance(kernel, triton.JITFunction):  # the interpreter
-        return lambda *tensors: kernel[grid](*tensors, *numbers, *constants)
+        return lambda *tensors, changing=(): kernel[grid](*tensors, *changing, *numbers, *constants)
     dtypes = [item.dtype if isinstance(item, Tensor) else item for item in like]
     device = like[0].get_device() if isinstance(like[0], Tensor) else -1
     key = (id(kernel), device, tiles, constants, *dtypes)
     if key not in _compiled:
         options = {"grid": grid, "num_warps": tiles.warps, "num_stages": tiles.stages}
         options |= {"maxnreg": tiles.registers} if tiles.registers else {}
-        compiled = kernel.warmup(*dtypes, *numbers, *constants, **options)
+        compiled = kernel.warmup(*dtypes, *changing, *numbers, *constants, **options)
         if not _is_rehearsal.get():
             _compiled[key] = compiled
     if _is_rehearsal.get():
-        return lambda *tensors: None
-    return _launcher(_compiled[key], grid, device, len(like), numbers, constants)
+        return lambda *tensors, changing=(): None
+    return _launcher(_compiled[key], grid, device, len(like) + len(changing), numbers, constants)
 
 
 def _launcher(
     compiled: Any,
     grid: tuple[int, int, int],
     device: int,
-    tensor_count: int,
+    given_count: int,
     numbers: tuple[float, ...],
     constants: tuple[object, ...],
 ) -> Launch:
-    takes_constants = len(compiled.src.signature) > tensor_count + len(numbers)  # from Triton 3.3
+    takes_constants = len(compiled.src.signature) > given_count + len(numbers)  # from Triton 3.3
     rest = numbers + constants if takes_constants else numbers
     run, stream_of, address = compiled[grid], torch._C._cuda_getCurrentRawStream, Tensor.data_ptr
     # Given a tensor in place of its address, Triton asks the driver about it on every launch.
-    return lambda *tensors: run(*map(address, tensors), *rest, stream=stream_of(device))
+    return lambda *tensors, changing=(): run(
+        *map(address, tensors), *changing, *rest, stream=stream_of(device)
+    )
 
 
 @cache

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+# A check's faults: an error in thousandths, two flags, and from VERDICTS one flag for each head.
+ERROR, NON_FINITE, UPSTREAM, VERDICTS = (tl.constexpr(place) for place in (0, 1, 2, 4))
 
 
 @triton.jit
@@ -58,6 +60,13 @@ def normalised(acc: tl.tensor, total: tl.tensor) -> tl.tensor:
 @triton.jit
 def has_non_finite(tile: tl.tensor) -> tl.tensor:
     return tl.max(tl.where(tl.abs(tile.to(tl.float32)) < float("inf"), 0, 1)) > 0
+
+
+@triton.jit
+def note_repair(faults: tl.tensor, was_spoilt: tl.tensor, result: tl.tensor) -> None:
+    """Where exact attention is not finite either, the fault lies upstream, in the inputs."""
+    tl.store(faults + NON_FINITE, 1, was_spoilt)
+    tl.store(faults + UPSTREAM, 1, has_non_finite(result))
 
 
 @triton.jit

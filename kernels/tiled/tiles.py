@@ -7,9 +7,10 @@ from typing import NamedTuple, TypeVar
 import torch
 from triton.runtime.errors import OutOfResources
 
-from .launch import Launch, Tiles
+from .launch import Tiles
 
 Choice = TypeVar("Choice")
+Bound = TypeVar("Bound")
 SMALLEST = Tiles(16, 16, warps=2, stages=1)
 
 
@@ -40,6 +41,9 @@ def exact_tiles(chip: Chip, purpose: str, width: int, size: int, mask_bytes: int
     elif purpose == "repair":
         # Nearly every program only reads its tile and leaves, so many must fit on a processor.
         best = Tiles(64 if row_bytes <= 512 else 32, 32 if row_bytes <= 256 else 16, 4, 1)
+    elif purpose == "check":
+        is_light = row_bytes <= 256 and not mask_bytes
+        best = Tiles(64 if row_bytes <= 512 else 32, 64 if is_light else 16, 4, 2)
     elif chip.arch == 90 and purpose == "halved" and width <= 128:
         best = Tiles(128, 64, 8, 2, registers=128 if width <= 64 else 0)
     elif chip.arch == 90 and size == 4:
@@ -81,9 +85,7 @@ def wide_tiles(chip: Chip, size: int, head_dim: int) -> list[tuple[Tiles, Tiles]
     return [(Tiles(128, 128, 8, 3, depth=32), Tiles(128, 32, 4, 3, depth=128)), modest]
 
 
-def with_tiles_that_fit(
-    bound_with: Callable[[Choice], Launch], choices: Sequence[Choice]
-) -> Launch:
+def with_tiles_that_fit(bound_with: Callable[[Choice], Bound], choices: Sequence[Choice]) -> Bound:
     """Triton releases differ in the shared memory that they allocate for the same tiles."""
     for choice in choices[:-1]:
         try:

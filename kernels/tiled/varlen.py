@@ -8,7 +8,7 @@ from ..segments import Segments
 from .exact_kernel import attend_keys
 from .launch import Launch, Tiles, bind, ceil_div, jit
 from .operands import Operands
-from .primitives import clear_tail, has_non_finite, normalised, segment_span
+from .primitives import VERDICTS, clear_tail, has_non_finite, normalised, note_repair, segment_span
 from .tiles import Chip, exact_tiles, width_for, with_tiles_that_fit
 
 SHORT_SEGMENT = 2048  # up to here, a program spends much of its time starting and ending
@@ -22,7 +22,7 @@ def varlen_kernel(
     out: tl.tensor,
     q_offsets: tl.tensor,
     k_offsets: tl.tensor,
-    fault_flags: tl.tensor,
+    faults: tl.tensor,
     q_head: tl.int64,
     q_token: tl.int32,
     k_head: tl.int64,
@@ -58,7 +58,9 @@ def varlen_kernel(
 
     needed = row_block * ROWS < q_len
     if REPAIR:
-        needed = has_non_finite(tl.load(out_tile, inside, other=0.0))
+        spoilt = has_non_finite(tl.load(out_tile, inside, other=0.0))
+        unit = head * (tl.num_programs(0) // row_blocks) + segment
+        needed &= spoilt | (tl.load(faults + VERDICTS + unit) != 0)
     if needed:
         q_rows = q + (head * q_head + (q_first + rows) * q_token) * UNIT
         queries = tl.load(q_rows[:, None] + channels[None, :], inside, other=0.0)
@@ -85,7 +87,7 @@ def varlen_kernel(
         result = normalised(acc, total).to(out.dtype.element_ty)
         tl.store(out_tile, result, inside)
         if REPAIR:
-            tl.store(fault_flags + has_non_finite(result).to(tl.int32), 1)
+            note_repair(faults, spoilt, result)
 
     clear_tail(out, out_token * UNIT, q_first + q_len, q_tokens, HEAD_DIM, WIDTH, ROWS)
 
@@ -93,7 +95,7 @@ def varlen_kernel(
 def bind_varlen(
     operands: Operands, segments: Segments, scale: float, chip: Chip, repairing: bool
 ) -> Launch:
-    """The launch takes Q, K, V, the output, the two int32 offsets and the fault flags."""
+    """The launch takes Q, K, V, the output, the two int32 offsets and a check's faults."""
     q, k, v, out, _ = operands.tensors
     _, heads, q_tokens, head_dim = q.shape
     width = width_for(head_dim)

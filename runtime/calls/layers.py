@@ -11,7 +11,9 @@ from typing import Any
 
 from torch.nn import Module
 
-MOST_CALLS_PER_MODULE = 256
+from ...kernels.bounded import Bounded
+
+MOST_CALLS_PER_MODULE = MOST_WATCHES = 256
 _MODULE_CALL = Module._call_impl.__code__
 _CALLS_SO_FAR = "attention_router_calls"
 
@@ -23,7 +25,7 @@ class Layer:
     module: weakref.ref[Module]
     model: weakref.ref[Module]
     place: int
-    watches: dict[object, Any] = field(default_factory=dict)
+    watches: Bounded[object, Any] = field(default_factory=lambda: Bounded(MOST_WATCHES))
 
     @property
     def name(self) -> str:

@@ -21,17 +21,13 @@ def spread_rows(q: Tensor, count: int) -> Tensor:
     return torch.arange(count, device=q.device) * (length - 1) // max(count - 1, 1)
 
 
-def mask_of_rows(call: Call, rows: Tensor | slice, span: slice | None = None) -> Tensor | None:
-    """`span` is the keys of the one segment that holds all the rows, if one does."""
-    if span is not None and not call.mask.causal:
-        return None
+def mask_of_rows(call: Call, rows: Tensor) -> Tensor | None:
     if call.mask.causal or type(call.mask) is Segments:
-        queries, keys = (torch.arange(x.shape[2], device=x.device) for x in (call.q, call.k))
+        keys = torch.arange(call.k.shape[2], device=call.k.device)
         if type(call.mask) is Segments:
-            keys = keys[span or slice(None)]
-            first, end = call.mask.visible_range(queries[rows].contiguous())
+            first, end = call.mask.visible_range(rows)
             return ((keys >= first[:, None]) & (keys < end[:, None]))[None, None]
-        return (keys <= queries[rows, None])[None, None]
+        return (keys <= rows[:, None])[None, None]
     if call.mask.tensor is None:
         return None
     mask = unbroadcast(call.mask.tensor)

@@ -5,18 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
 
+from ...kernels.bounded import Bounded
 from ...kernels.contract import AsCalled
 from ..system import settings
 from ..system.names import ON_UNSUPPORTED
 from .sparse_options import USUAL_OPTIONS, SparseOptions, parse_options
 
+MOST_PER_NODE = 4096
+# What someone else's function uses. "exact" is any other exact way, and "other" is not known.
+Runs = Literal["sdpa", "xformers", "exact", "kitchen", "other"]
+MAY_BE_LOSSY = ("kitchen", "other")
 # Choice, Origin and Scope are compared by identity, which keeps the router's cache key quick.
 
 
@@ -49,7 +54,7 @@ class Origin:
     """The hook that a call came through, and what its caller asked for."""
 
     hosted: bool = False  # ComfyUI has a function of its own for the call
-    host_runs: Literal["sdpa", "xformers", "other"] = "sdpa"  # what that function uses
+    host_runs: Runs = "sdpa"  # what that function uses
     host_exact: bool = False  # ComfyUI deliberately sends the call to exact attention
     text_encoder: bool = False
     any_layout: bool = False  # the hook reshapes the result, so its strides do not matter
@@ -58,9 +63,29 @@ class Origin:
     model_choice: str = ""  # why only the host's function may run the call, if so
     wrapper: str = ""  # the pack whose wrapper was on SDPA before the router
     override: str = ""  # the node whose function the model runs in place of ComfyUI's
+    has_preference: bool = False  # the checkpoint names a function of its own
+    model_runs: Runs = "other"  # what the override uses, or else the preference
     library: Library | None = None
     mended: tuple[str, ...] = ()  # what torch had refused the call for
     no_lossy: str = ""  # why the caller must get exact attention, if it must
+    dense_because: str = ""  # why `sparse` is ruled out, if it is
+
+    @lru_cache(maxsize=1024)  # noqa: B019
+    def but(self, **changes: Any) -> Origin:
+        """The same object each time, so that it finds its plans."""
+        return replace(self, **changes)
+
+    def without_models_function(self) -> Origin:
+        return self.but(override="", has_preference=False, model_runs="other")
+
+    @property
+    def owner_of_function(self) -> str:
+        """Names the function that the caller would have run without the router."""
+        if self.library:
+            return self.library.called.function
+        if self.wrapper:
+            return f"the wrapper of SDPA from {self.wrapper}"
+        return "ComfyUI's own attention"
 
 
 class Step(Protocol):
@@ -70,6 +95,10 @@ class Step(Protocol):
     def index(self) -> int: ...
     @property
     def count(self) -> int: ...
+
+
+def _per_node() -> Bounded[object, Any]:
+    return Bounded(MOST_PER_NODE)
 
 
 @dataclass(eq=False)
@@ -82,17 +111,21 @@ class Scope:
     pack: str | None = None  # that the node comes from; None for ComfyUI's own
     choice: Choice | None = None  # the selector's, as it applies at this step
     step: Step | None = None
-    lengths: dict[object, Any] = field(default_factory=dict)  # seen so far, by family of call
-    guards: dict[object, Any] = field(default_factory=dict)  # of the kernels that ran in it
-    shares: dict[object, Any] = field(default_factory=dict)  # of blocks, in each sparse layer
+    lengths: Bounded[object, Any] = field(default_factory=_per_node)  # by family of call
+    ran: Bounded[object, Any] = field(default_factory=_per_node)  # the kernels that ran in it
+    shares: Bounded[object, Any] = field(default_factory=_per_node)  # of each sparse layer
+    checks: int = 0  # so far. It chooses their rows, which a second run of the node repeats
     has_steps: bool = False
-    has_fault_flags: bool = False  # a repair was launched outside those guards
     # Attention that no guard covered, by name: the sum of its results, where that is known.
     unchecked: dict[str, Tensor | None] = field(default_factory=dict)
 
     @property
     def label(self) -> str:
         return f"{self.title or self.node_type} #{self.node_id}" if self.node_id else "the program"
+
+    def next_turn(self) -> int:
+        self.checks += 1
+        return self.checks
 
     def move_to(self, step: Step | None) -> None:
         self.step = step

@@ -47,7 +47,8 @@ def _compile(kernel: Kernel, traits: Traits, call: Call) -> None:
             if kernel.compiles:
                 kernel.prepare(signature)(call.with_copied_inputs())
             if traits.repairable:
-                tiled().repair(call.q.clone(), call, call.q.new_zeros(4, dtype=torch.int32))
+                tally = call.q.new_zeros(4, dtype=torch.int32)
+                tiled().repair(call.q.clone(), call, tally, tolerance=kernel.tolerance)
 
 
 def steps(

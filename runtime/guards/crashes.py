@@ -13,7 +13,8 @@ from typing import Any
 
 from ...kernels.contract import Kernel
 from ...kernels.signature import Device, Signature
-from ..system.findings import Finding, brief
+from ..calls.errors import crash_in
+from ..system.findings import Finding
 from ..system.home import Home, Store
 from . import fingerprint
 from .builds import Builds
@@ -77,13 +78,15 @@ class Crashes:
     def _ask_for_restart(self, crash: str, afterwards: str, error: BaseException) -> str:
         summary = f"{crash}, and cannot recover in this process."
         fix = f"Restart ComfyUI. {afterwards}".strip()
-        self._findings.note(Finding("restart-needed", "error", summary, fix, detail=brief(error)))
+        self._findings.note(
+            Finding("restart-needed", "error", summary, fix, detail=crash_in(error))
+        )
         self._changed()
         return f"{summary} {fix}"
 
     def blame(self, kernel: Kernel, signature: Signature, error: BaseException) -> str:
         """Returns what to tell the user."""
-        self._put(kernel, signature, f"CUDA crashed while it ran ({brief(error)})", proven=True)
+        self._put(kernel, signature, f"CUDA crashed while it ran ({crash_in(error)})", proven=True)
         afterwards = f"From then on {kernel.name} does not get calls of this shape."
         crash = f"CUDA crashed while {kernel.name} ran {signature}"
         return self._ask_for_restart(crash, afterwards, error)
@@ -92,7 +95,7 @@ class Crashes:
         """Returns what to tell the user."""
         names: dict[str, None] = {}
         for kernel, signature in earlier:
-            reason = f"it ran before CUDA crashed ({brief(error)})"
+            reason = f"it ran before CUDA crashed ({crash_in(error)})"
             self._put(kernel, signature, reason, proven=False)
             names[kernel.name] = None
         if not names:

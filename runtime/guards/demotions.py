@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from ...kernels.bounded import Bounded
 from ...kernels.contract import Kernel
 from ...kernels.signature import Signature
 from ..system.findings import log
@@ -25,44 +26,56 @@ def pairing(kernel: Kernel, signature: Signature) -> tuple[object, ...]:
     return kernel.name, signature.shape_class
 
 
+def _log(demotion: Demotion) -> None:
+    where = " in ".join((demotion.call, *demotion.layers))
+    log.warning(
+        "Attention Router: %s no longer runs %s: %s", demotion.backend, where, demotion.reason
+    )
+
+
 class Demotions:
-    """They last until they are cleared, or the process ends."""
+    """They last until they are cleared, or the process ends.
+
+    The policy routes around a kernel that is barred. Data that defeats one lossy kernel would
+    defeat the next, so those layers stay on their plan, and take its exact candidate.
+    """
 
     def __init__(self, changed: Callable[[], None]) -> None:
         self._changed = changed
-        self._by_pairing: dict[object, Demotion] = {}
+        self._barred: Bounded[object, Demotion] = Bounded(MOST_DEMOTIONS)
+        self._in_layers: Bounded[object, Demotion] = Bounded(MOST_DEMOTIONS)
 
     def find(self, kernel: Kernel, signature: Signature) -> Demotion | None:
-        """One that holds for every layer."""
-        demotion = self._by_pairing.get(pairing(kernel, signature))
-        return None if demotion is None or demotion.layers else demotion
+        return self._barred.get(pairing(kernel, signature))
 
-    def add(
-        self,
-        kernel: Kernel,
-        signature: Signature,
-        reason: str,
-        by_data: bool = False,
-        layer: str | None = None,
+    def has_layers(self, kernel: Kernel, signature: Signature) -> bool:
+        return pairing(kernel, signature) in self._in_layers
+
+    def bar(self, kernel: Kernel, signature: Signature, reason: str, by_data: bool = False) -> None:
+        if (key := pairing(kernel, signature)) not in self._barred:
+            self._barred[key] = Demotion(kernel.name, str(signature), reason, by_data)
+            self._in_layers.pop(key, None)
+            _log(self._barred[key])
+        self._changed()
+
+    def add_layer(
+        self, kernel: Kernel, signature: Signature, reason: str, layer: str | None
     ) -> Demotion:
-        key = pairing(kernel, signature)
-        layers = () if layer is None else (layer,)
-        demotion = Demotion(kernel.name, str(signature), reason, by_data, layers)
-        known = self._by_pairing.get(key)
-        if known is None or (known.layers and layer is None):
-            if len(self._by_pairing) >= MOST_DEMOTIONS:
-                self._by_pairing.pop(next(iter(self._by_pairing)), None)
-            self._by_pairing[key] = demotion
-            where = f"{signature} in {layer}" if layer else signature
-            log.warning("Attention Router: %s no longer runs %s: %s", kernel.name, where, reason)
-        elif known.layers and layer not in known.layers:
-            self._by_pairing[key] = replace(known, layers=known.layers + layers)
-        if layer is None:
-            self._changed()
+        """With no layer, it is for the calls that no module makes."""
+        key, layers = pairing(kernel, signature), () if layer is None else (layer,)
+        demotion = Demotion(kernel.name, str(signature), reason, True, layers)
+        if known := self._in_layers.get(key):
+            all_layers = tuple(dict.fromkeys(known.layers + layers))
+            self._in_layers[key] = replace(known, layers=all_layers)
+        elif key not in self._barred:
+            self._in_layers[key] = demotion
+            _log(demotion)
+            self._changed()  # the exact candidate is now worth timing
         return demotion
 
     def listed(self) -> list[Demotion]:
-        return list(self._by_pairing.values())
+        return [*self._barred.values(), *self._in_layers.values()]
 
     def clear(self) -> None:
-        self._by_pairing.clear()
+        self._barred.clear()
+        self._in_layers.clear()

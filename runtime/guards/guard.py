@@ -1,228 +1,191 @@
-"""Runs a kernel so that its faults never reach the caller."""
+"""Runs one candidate, and gives a checked result or a Failure. It never plans, and never counts."""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
-from functools import partial
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from ...kernels.backends import sdpa
-from ...kernels.backends.triton_exact import tiled
 from ...kernels.call import Call, Context
-from ...kernels.contract import AsCalled, Kernel, Traits
+from ...kernels.contract import Kernel, Traits
 from ...kernels.layout import Layout, laid_out
 from ...kernels.segments import BadOffsets
 from ...kernels.signature import Signature
-from ..calls.errors import RestartNeeded, is_out_of_memory, is_sticky
-from ..calls.reference import all_finite
+from ..calls.errors import RestartNeeded, UnsupportedAttention, is_out_of_memory, is_sticky
 from ..calls.scope import Scope
 from ..calls.timing import wait_for
 from ..system.findings import Finding, brief
 from ..system.host import is_cancellation
 from ..system.settings import Settings
 from . import failure_dump
-from .demotions import Demotion, pairing
-from .safety import NON_FINITE, Safety
-from .sampled_check import Reading, SampledCheck
-from .watch import Watch
+from .inspection import Inspection, is_spoilt
+from .outcomes import OUT_OF_MEMORY, Failure, Fault
+from .safety import Ran, Safety
+from .watch import Subject, Watch
 
-OUT_OF_MEMORY = "it ran out of memory"
 LONGEST_REST = 64  # calls that skip a kernel after it ran out of memory
 CALLS_TO_ACQUIT = 4096  # outside ComfyUI, where no node ends
-MOST_GUARDS_PER_SCOPE = 256
-
-
-class Detours(Protocol):
-    """What the guard asks of the planner when its kernel does not run a call after all."""
-
-    def note_recomputed(self, reason: str) -> None: ...
-    def run_without(self, demotion: Demotion, call: Call) -> Tensor: ...
-
-
-class BadResult(Exception):
-    """The kernel ran, and its result cannot be used."""
+NO_LIMIT = 1e30
+STARVED = Failure(Fault.PASSED, OUT_OF_MEMORY)
+Run = Callable[[Call], Any]
 
 
 @dataclass(frozen=True)
 class Job:
-    """What a guard is for: one kernel on one signature, in one run of a node."""
+    """What a guard is for: one candidate on one signature, in one run of a node."""
 
-    kernel: Kernel
-    traits: Traits
+    subject: Subject
+    runner_for: Callable[[Call], Run | Failure]  # a Failure where the call's mask bars it
     signature: Signature
-    layout: Layout | None
     scope: Scope
     settings: Settings
-    as_called: AsCalled | None = None  # where a pack called this kernel's library itself
+    traits: Traits = field(default_factory=Traits)
+    layout: Layout | None = None
 
 
 class Guard:
-    def __init__(self, safety: Safety, job: Job, detours: Detours) -> None:
-        self.safety, self.job, self.detours = safety, job, detours
-        kernel, signature, settings = job.kernel, job.signature, job.settings
-        self.kernel, self.signature, self.key = kernel, signature, pairing(kernel, signature)
-        self.lossy, called = kernel.lossy, job.as_called
-        self.run = (
-            kernel.prepare_as_called(signature, called) if called else kernel.prepare(signature)
-        )
-        # A sparse kernel's error is the user's own choice, and is measured where it is chosen.
-        is_checked = settings.guards and not signature.capturing and kernel.quality != "sparse"
-        self.check = SampledCheck(signature) if is_checked else None
-        self.scans = settings.guards and kernel.lossy
+    def __init__(self, safety: Safety, job: Job) -> None:
+        self.safety, self.job = safety, job
+        kernel, signature, settings = job.subject.kernel, job.signature, job.settings
+        self._is_lossy = bool(kernel and kernel.lossy)
+        # Every call of a lossy kernel is checked, and of a model's own function, which may be one.
+        self.checks_all = settings.guards and (self._is_lossy or job.subject.owner == "model")
+        # A model's own function may differ on purpose, and sparse has a budget of its own.
+        self._tolerance = kernel.tolerance if kernel and kernel.quality != "sparse" else None
+        self._checks_some = settings.guards and bool(kernel) and not signature.capturing
         # To save a failing call, the fault must be seen while its inputs still exist.
-        self.repairs = job.traits.repairable and (
-            signature.capturing or not settings.capture_failures
-        )
-        self.is_suspect = not signature.capturing and safety.crashes.is_suspect(kernel, signature)
-        self.calls = self.calls_to_skip = self.next_rest = 0
+        saves = settings.capture_failures and kernel and not signature.capturing
+        on_gpu = job.traits.repairable and not saves
+        self.inspection = Inspection(safety.tallies, signature, job.scope, on_gpu)
+        self._key = job.subject.name, signature.shape_class
+        self._ran: Ran | None = None  # until a kernel's first call
+        self._calls = self._calls_to_skip = self._next_rest = 0
 
-    def compute(self, call: Call, watch: Watch) -> Tensor:
-        """The kernel, and the part of the guard that every call pays for."""
-        out = self.run(call if self.job.traits.keeps_inputs else call.with_copied_inputs())
-        if out.shape != call.q.shape or out.dtype != call.q.dtype:
-            raise TypeError(f"it returned {out.dtype} of shape {tuple(out.shape)}")
-        if self.scans and self.repairs:
-            out = tiled().repair(out, call, self._flags(watch))
-        elif self.scans and not all_finite(out):
-            raise BadResult(NON_FINITE)
-        return out if self.job.layout is None else laid_out(out, call.q, self.job.layout)
+    def _watch(self, call: Call) -> Watch:
+        job, layer = self.job, None
+        if job.subject.kernel:
+            if call.context is None:
+                layer = self.safety.layers.current() if self._is_lossy else None
+                call.context = Context(job.scope.node_id, layer, job.scope.step)
+            layer = call.context.layer if self._is_lossy else None
+        return self.safety.watch(self._key, job.subject, job.signature, layer)
 
-    def _flags(self, watch: Watch) -> Tensor:
-        table, signature = self.safety.fault_flags, self.signature
-        owner = watch, signature.capturing
-        if (flags := table.find(owner)) is not None:
-            return flags
-        on_raised = partial(self.safety.on_repair, self.kernel, signature, watch)
-        return table.lease(owner, signature.device.index, on_raised, signature.capturing)
-
-    def __call__(self, call: Call) -> Tensor:
-        index = call.q.get_device()
+    def __call__(self, call: Call) -> Any:
+        index = call.q.get_device() if self.job.signature.device.is_cuda else -1
         if index >= 0 and index != torch._C._cuda_getDevice():
             with torch.cuda.device(index):  # kernels launch on the current device, and some set it
                 return self(call)
-        if call.context is None:
-            scope, layer = self.job.scope, self.safety.layers.current() if self.lossy else None
-            call.context = Context(scope.node_id, layer, scope.step)
-        watch = self.safety.watch(self.key, call.context.layer if self.lossy else None)
+        watch = self._watch(call)
+        self.safety.tallies.read(watch)
         if watch.demotion:
-            return self.detours.run_without(watch.demotion, call)
-        if self.calls_to_skip:
-            self.calls_to_skip -= 1
-            resting = Demotion(self.kernel.name, str(self.signature), OUT_OF_MEMORY)
-            return self.detours.run_without(resting, call)
-        self.calls += 1
-        if self.calls == 1:
-            return self._first_call(call, watch)
-        if self.is_suspect and self.calls > CALLS_TO_ACQUIT:
-            self.safety.crashes.acquit(self.kernel, self.signature)
-            self.is_suspect = False
-        return self._attempt(call, watch, isolated=self.is_suspect)
+            return watch.refusal()
+        if self._calls_to_skip:
+            self._calls_to_skip -= 1
+            return STARVED
+        if isinstance(run := self.job.runner_for(call), Failure):
+            return run
+        watch.note_call(self.job.scope)
+        self._calls += 1
+        if (kernel := self.job.subject.kernel) is None:
+            return self._attempt(run, call, watch, isolated=False)
+        if self._ran is None:
+            return self._first_call(kernel, run, call, watch)
+        if self._ran.is_suspect and self._calls > CALLS_TO_ACQUIT:
+            self.safety.acquit(self._ran)
+        return self._attempt(run, call, watch, isolated=self._ran.is_suspect)
 
-    def _first_call(self, call: Call, watch: Watch) -> Tensor:
+    def _first_call(self, kernel: Kernel, run: Run, call: Call, watch: Watch) -> Any:
         """A crash or a lack of memory that the shape causes shows here."""
-        guards = self.job.scope.guards
-        if len(guards) >= MOST_GUARDS_PER_SCOPE:
-            guards.clear()
-        guards[self.key] = self
-        is_new = not self.safety.has_run(self.kernel, self.signature)
-        self.safety.note_run(self.kernel, self.signature)
-        if self.signature.capturing:
-            return self._attempt(call, watch, isolated=False)
-        host, may_compile = self.safety.host, is_new and (self.kernel.compiles or self.repairs)
-        text = f"Compiling {self.kernel.name} for {self.signature} (once for this install)"
-        with host.unrecorded(), host.explaining_delay(text) if may_compile else nullcontext():
-            return self._attempt(call, watch, isolated=is_new or self.is_suspect)
+        safety, signature = self.safety, self.job.signature
+        is_new = not safety.has_run(kernel, signature)
+        self._ran = self.job.scope.ran[self._key] = safety.note_run(kernel, signature)
+        if signature.capturing:
+            return self._attempt(run, call, watch, isolated=False)
+        may_compile = is_new and (kernel.compiles or self.inspection.on_gpu)
+        text = f"Compiling {kernel.name} for {signature} (once for this install)"
+        explained = safety.host.explaining_delay(text) if may_compile else nullcontext()
+        with safety.host.unrecorded(), explained:
+            return self._attempt(run, call, watch, isolated=is_new or self._ran.is_suspect)
 
-    def _checked(self, call: Call, watch: Watch, isolated: bool) -> Tensor:
-        if watch.unread and self.check:
-            reading, watch.unread = watch.unread, None
-            if self._fault_in(reading, watch):
-                watch.failed()  # too late for that call, but from this one on each is checked
-        is_due = watch.next_call(self.lossy)
-        out = self.compute(call, watch)
-        if isolated:
-            wait_for(call.q.device)
-        if is_due and self.check:
-            with self.safety.host.unrecorded():
-                reading = self.check.start(out, call, watch.checks)
-            if self.lossy and watch.can_read_later:
-                watch.unread = reading
-            elif fault := self._fault_in(reading, watch):
-                raise BadResult(fault)
+    def _computed(self, run: Run, call: Call) -> Any:
+        out = run(call if self.job.traits.keeps_inputs else call.with_copied_inputs())
+        if self.job.subject.kernel and (out.shape != call.q.shape or out.dtype != call.q.dtype):
+            raise TypeError(f"it returned {out.dtype} of shape {tuple(out.shape)}")
         return out
 
-    def _fault_in(self, reading: Reading, watch: Watch) -> str:
-        error, limit = reading.error(), self.kernel.tolerance
-        self.safety.fault_flags.collect_one((watch, False))  # its calls so far have ended
-        if error <= limit:
-            watch.passed()
-            return ""
-        if math.isnan(error):
-            return NON_FINITE
-        return f"its error on real data was {error:.2f}, over {limit}"
+    def _laid_out(self, out: Any, call: Call) -> Any:
+        layout = self.job.layout
+        return out if layout is None or type(out) is Failure else laid_out(out, call.q, layout)
 
-    def _attempt(self, call: Call, watch: Watch, isolated: bool) -> Tensor:
+    def for_timing(self, call: Call) -> Any:
+        """The work that every call pays for, on a sample whose errors condemn nobody."""
+        run = self.job.runner_for(call)
+        assert not isinstance(run, Failure)
+        out = self._computed(run, call)
+        if self.checks_all:
+            out = self.inspection(out, call, self.safety.timing_watch(self.job.signature), NO_LIMIT)
+        return self._laid_out(out, call)
+
+    def _checked(self, run: Run, call: Call, watch: Watch, isolated: bool) -> Any:
+        out = self._computed(run, call)
+        if isolated:
+            wait_for(call.q.device)
+        if self.checks_all:
+            out = self.inspection(out, call, watch, self._tolerance)
+        elif self._checks_some and watch.is_exact_check_due:
+            with self.safety.host.unrecorded():
+                out = self.inspection(out, call, watch, self._tolerance)
+        return self._laid_out(out, call)
+
+    def _attempt(self, run: Run, call: Call, watch: Watch, isolated: bool) -> Any:
         """An isolated call waits for the GPU before and after, so a crash is surely its own."""
         if isolated:
             wait_for(call.q.device)
         try:
-            return self._checked(call, watch, isolated)
+            return self._checked(run, call, watch, isolated)
         except Exception as error:
-            if is_cancellation(error) or isinstance(error, BadOffsets):
+            stops = isinstance(error, BadOffsets | RestartNeeded | UnsupportedAttention)
+            if stops or is_cancellation(error):
                 raise
             if is_sticky(error):
                 raise RestartNeeded(self._note_crash(error, isolated)) from error
-            by_data, starved = isinstance(error, BadResult), is_out_of_memory(error)
-            if starved:
-                self._rest()
-                if self.safety.host.is_recording():
-                    raise  # carrying on would only end the prompt later, with a stranger error
-            reason = str(error) if by_data else OUT_OF_MEMORY if starved else _raised(error)
-        # Out here the traceback no longer holds the kernel's scratch memory. If torch fails too,
-        # the fault is the caller's or the GPU is full, and its error stands.
-        exact = self._recompute(call, reason)
-        if by_data and not all_finite(exact):
-            self.safety.blame_upstream(self.signature)
-        elif not starved:
-            self._judge(call, watch, reason, by_data, exact)
-        return exact
+            if is_out_of_memory(error):
+                # A spoilt recording would only end the prompt later, with a stranger error. And
+                # ComfyUI answers its own function's lack of memory better than torch's would.
+                if self.safety.host.is_recording() or self.job.subject.owner == "caller":
+                    raise
+                if self.job.subject.kernel:
+                    return self._rest()
+            # No Failure holds the traceback, and with it the kernel's scratch memory.
+            return Failure(Fault.RAISED, f"it raised {brief(error)}")
 
     def _note_crash(self, error: Exception, isolated: bool) -> str:
-        if isolated:
-            return self.safety.crashes.blame(self.kernel, self.signature, error)
+        if isolated and (kernel := self.job.subject.kernel):
+            return self.safety.crashes.blame(kernel, self.job.signature, error)
         return self.safety.note_crash_in(self.job.scope, error)
 
-    def _rest(self) -> None:
+    def _rest(self) -> Failure:
         """Each failed allocation empties torch's cache, so the kernel sits out some calls."""
-        self.calls_to_skip = self.next_rest
-        self.next_rest = min(self.next_rest * 2 + 1, LONGEST_REST)
-        summary = f"{self.kernel.name} ran out of memory on {self.signature}."
+        self._calls_to_skip = self._next_rest
+        self._next_rest = min(self._next_rest * 2 + 1, LONGEST_REST)
+        name = self.job.subject.name
+        summary = f"{name} ran out of memory on {self.job.signature}."
         fix = "A backend that needs less runs meanwhile. It is tried again by itself."
-        self.safety.home.findings.note(
-            Finding(f"out-of-memory:{self.kernel.name}", "warning", summary, fix)
-        )
+        self.safety.home.findings.note(Finding(f"out-of-memory:{name}", "warning", summary, fix))
+        return STARVED
 
-    def _recompute(self, call: Call, reason: str) -> Tensor:
-        self.detours.note_recomputed(reason)
-        return sdpa.prepare(self.signature, self.job.layout)(call)
-
-    def _judge(self, call: Call, watch: Watch, reason: str, by_data: bool, exact: Tensor) -> None:
-        if not by_data:
-            self.safety.demotions.add(self.kernel, self.signature, reason)
-        elif reason == NON_FINITE or not self.lossy or watch.failed():
-            self.safety.demote_by_data(self.kernel, self.signature, watch, reason)
-        else:
+    def judge(self, failure: Failure, call: Call, sound: Any) -> None:
+        """Once another candidate has run the call. Had all failed, the caller would be at fault."""
+        job, kernel = self.job, self.job.subject.kernel
+        if failure.fault in (Fault.PASSED, Fault.REFUSED):
             return
-        if self.job.settings.capture_failures and not self.signature.capturing:
-            failure = failure_dump.Failure(self.kernel, self.signature, call, reason, exact)
+        if failure.fault is Fault.NOT_FINITE and is_spoilt(sound):
+            return self.safety.blame_upstream(job.signature)
+        self.safety.note_failures(self._watch(call), failure)
+        if kernel and job.settings.capture_failures and not job.signature.capturing:
+            dump = failure_dump.Failure(kernel, job.signature, call, failure.reason, sound)
             with self.safety.host.unrecorded():
-                failure_dump.save(failure, self.safety.home, self.job.settings.capture_max_mb)
-
-
-def _raised(error: Exception) -> str:
-    return f"it raised {brief(error)}"
+                failure_dump.save(dump, self.safety.home, job.settings.capture_max_mb)

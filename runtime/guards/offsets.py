@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from ...kernels.bounded import Bounded
 from ...kernels.segments import BadOffsets, Cuts, Segments
 
 MOST_SHAPES = 1024
@@ -37,7 +38,7 @@ def _start_copy(segments: Segments, stream: torch.cuda.Stream) -> _Copy:
 class OffsetAudit:
     def __init__(self) -> None:
         self._unread: deque[_Copy] = deque()
-        self._shapes: set[object] = set()
+        self._shapes: Bounded[object, None] = Bounded(MOST_SHAPES)
 
     def admit(self, segments: Segments) -> None:
         """Raises BadOffsets: for this call if its shape is new or the GPU is idle, else later."""
@@ -54,9 +55,7 @@ class OffsetAudit:
                 self._unread.append(copy)
                 return
             segments.known = copy.checked()
-            if len(self._shapes) >= MOST_SHAPES:
-                self._shapes.clear()
-            self._shapes.add(shape)
+            self._shapes[shape] = None
 
     def read(self, wait: bool) -> None:
         while self._unread and (wait or self._unread[0].arrived.query()):

@@ -1,92 +1,121 @@
-"""Compares a few rows of a kernel's result with exact attention, on the user's own data."""
+"""Compares rows of a result with exact attention in plain torch, where Triton cannot.
+
+Both ways give norms of shape (batch, heads, segments, rows, 2): each row's error, and its size.
+"""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
 from ...kernels.backends import sdpa
 from ...kernels.call import NO_MASK, Bias, Call
-from ...kernels.segments import segments_of
+from ...kernels.layout import aligned
+from ...kernels.sampling import ROW_ALLOWANCE, TURNS, row_count, rows_for, smallest_size
+from ...kernels.segments import Cuts, Segments
 from ...kernels.signature import Signature
+from ...kernels.stock import efficient_takes
 from ..calls.reference import mask_of_rows
 
-ROWS = 32
-ROW_ALLOWANCE = 3.0  # one row may be this many times worse than the whole
+MOST_SPLITS, FEWEST_KEYS_PER_SPLIT = 16, 1024
+TURNS_PER_COPY = 64
+BLOCKS_PER_PROCESSOR = 3  # of 64 rows
 
 
-def rows_for(length: int, turn: int) -> slice:
-    """Evenly spread, and shifted on each turn. Every fourth turn, from 0, has the last row."""
-    count = min(ROWS, length)
-    step = length // count
-    latest = length - 1 - (count - 1) * step
-    start = latest - (turn * 37 % (latest + 1) if turn % 4 else 0)
-    return slice(start, start + (count - 1) * step + 1, step)
+def relative_errors(norms: Tensor, allowance: float = ROW_ALLOWANCE) -> Tensor:
+    """Over the rows, except that one wrong row, such as a wrong tail, cannot hide among them."""
+    missed, sizes = norms.unbind(-1)
+    whole_miss, whole_size = torch.linalg.vector_norm(norms, dim=-2).unbind(-1)
+    usual = whole_size[..., None] * sizes.shape[-1] ** -0.5
+    by_row = (missed / torch.maximum(sizes, usual)).amax(-1)
+    return torch.maximum(whole_miss / whole_size, by_row / allowance)
 
 
-def _part_for(call: Call, turn: int) -> tuple[slice, slice | None]:
-    """The rows, and the keys if not all. Of segments one will do, the last on turn 0."""
-    segments = segments_of(call)
-    spans = zip(*map(pairwise, segments.known), strict=True) if segments and segments.known else ()
-    filled = [(rows, keys) for rows, keys in spans if rows[0] < rows[1] and keys[0] < keys[1]]
-    if not filled:
-        return rows_for(call.q.shape[2], turn), None
-    (first, end), keys = filled[-1 - turn % len(filled)]
-    rows = rows_for(end - first, turn)
-    return slice(first + rows.start, first + rows.stop, rows.step), slice(*keys)
+def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tuple(tensors))
 
 
-class Reading:
-    """A check's figures on their way from the GPU, which goes on working meanwhile."""
-
-    def __init__(self, out: Tensor, exact: Tensor) -> None:
-        exact = exact.float()
-        both = torch.stack((out - exact, exact))
-        norms = torch.linalg.vector_norm(both, dim=(1, 2, 4), dtype=torch.float64)
-        self._norms = norms.to("cpu", non_blocking=True)
-        self._arrived = (
-            torch.cuda.current_stream(out.device).record_event() if out.is_cuda else None
-        )
-
-    def has_arrived(self) -> bool:
-        return self._arrived is None or bool(self._arrived.query())
-
-    def error(self) -> float:
-        """The relative error, except that one wrong row, such as a wrong tail, cannot hide in it.
-
-        NaN where either result is not finite. It waits until the figures have arrived.
-        """
-        if self._arrived is not None:
-            self._arrived.synchronize()
-        missed, sizes = self._norms.tolist()
-        whole_miss, whole_size = math.hypot(*missed), max(math.hypot(*sizes), 1e-30)
-        if not math.isfinite(whole_miss):
-            return math.nan
-        usual = whole_size / math.sqrt(len(sizes))
-        by_row = max(miss / max(size, usual) for miss, size in zip(missed, sizes, strict=True))
-        return max(whole_miss / whole_size, by_row / ROW_ALLOWANCE)
+def _over_split_keys(call: Call, splits: int) -> Tensor:
+    """torch gives each block of rows to one processor, so a few rows leave most of a GPU idle."""
+    folded = call.q.reshape(*call.k.shape[:2], -1, call.q.shape[3])
+    length, results = call.k.shape[2], []
+    # A remainder costs another launch, which a nearby number of splits may spare.
+    splits = min(range(splits, splits // 2, -1), key=lambda n: bool(length % n))
+    size = length // splits
+    for q, k, v in zip(*map(aligned, (folded, call.k, call.v)), strict=True):
+        whole = (x[:, : size * splits].unflatten(1, (splits, size)).transpose(0, 1) for x in (k, v))
+        pieces = [(q.expand(splits, *q.shape), *whole)]
+        if size * splits < length:
+            pieces.append((q[None], k[None, :, size * splits :], v[None, :, size * splits :]))
+        attend = torch.ops.aten._scaled_dot_product_efficient_attention
+        outputs = [attend(*piece, None, True, scale=call.scale)[:2] for piece in pieces]
+        parts, log_totals = map(_joined, zip(*outputs, strict=True))
+        results.append((parts * log_totals[..., : q.shape[1], None].softmax(0)).sum(0))
+    return _joined(results).reshape(call.q.shape)
 
 
 class SampledCheck:
     def __init__(self, signature: Signature) -> None:
-        if signature.varlen:
-            signature = replace(signature, batch=1, varlen=False, causal=True)
-        if signature.causal:
+        self._splits, device = 1, signature.device
+        if signature.causal and not signature.varlen:
             signature = replace(signature, causal=False, mask="bool", mask_per_query=True)
+        if device.is_cuda and not signature.mask and efficient_takes(signature.as_one_segment()):
+            blocks = signature.batch * signature.heads * -(-row_count(signature.q_len) // 64)
+            wanted = BLOCKS_PER_PROCESSOR * device.processors // blocks
+            self._splits = min(wanted, MOST_SPLITS)
         self._exact = sdpa.prepare(signature)
+        self._run = -1  # of turns, whose rows the table holds
+        self._table: Tensor | None = None
 
-    def start(self, out: Tensor, call: Call, turn: int) -> Reading:
-        rows, keys = _part_for(call, turn)
-        bias = mask_of_rows(call, rows, keys)
-        mask = NO_MASK if bias is None else Bias(bias)
-        part = call.replace(q=call.q[:, :, rows].contiguous(), mask=mask)
-        if keys is not None:
-            part.k, part.v = call.k[:, :, keys], call.v[:, :, keys]
-        exact = self._exact(part)
-        if bias is not None and segments_of(call):  # torch 2.4 gives NaN for a row with no key
-            exact = exact.masked_fill(~bias.any(3, keepdim=True), 0)
-        return Reading(out[:, :, rows], exact)
+    def _rows_for(self, q: Tensor, turn: int) -> Tensor:
+        """A copy from the host can wait for the kernel under check, so few calls make one."""
+        run, place = divmod(turn % TURNS, TURNS_PER_COPY)
+        if self._table is None:  # once, since ComfyUI may be recording later allocations
+            with torch.inference_mode(False):
+                shape = TURNS_PER_COPY, row_count(q.shape[2])
+                self._table = torch.empty(shape, dtype=torch.int64, device=q.device)
+        if run != self._run:
+            turns = torch.arange(TURNS_PER_COPY, device="cpu")[:, None] + run * TURNS_PER_COPY
+            self._table.copy_(rows_for(q.shape[2], turns), non_blocking=True)
+            self._run = run
+        return self._table[place]
+
+    def _dense(self, call: Call, turn: int) -> tuple[Tensor, Tensor]:
+        rows = self._rows_for(call.q, turn)
+        bias = mask_of_rows(call, rows)
+        part = call.replace(
+            q=call.q.index_select(2, rows), mask=NO_MASK if bias is None else Bias(bias)
+        )
+        splits = min(self._splits, call.k.shape[2] // FEWEST_KEYS_PER_SPLIT)
+        return rows, _over_split_keys(part, splits) if splits > 1 else self._exact(part)
+
+    def _in_segments(self, call: Call, segments: Segments, turn: int) -> tuple[Tensor, Tensor]:
+        (queries, keys), count = segments.bounds(), row_count(segments.q.longest)
+        spans = list(pairwise(queries))
+        by_length = {n: rows_for(n, turn, count) for n in {end - at for at, end in spans} if n}
+        picked = [by_length[end - at] + at for at, end in spans if end > at]
+        rows = torch.cat(picked or [torch.arange(count, device="cpu")])
+        rows = rows.to(call.q.device, non_blocking=True)
+        if segments.causal or not picked:  # no kernel takes scattered rows with their own limits
+            return rows, self._exact(call)[:, :, rows]
+        offsets = [0, *accumulate(count * (end > at) for at, end in spans)]
+        on_device = torch.tensor(offsets, device="cpu").to(call.q.device, non_blocking=True)
+        sampled = Segments(Cuts("q", on_device, len(rows), count), segments.k, causal=False)
+        sampled.known = offsets, keys
+        return rows, self._exact(call.replace(q=call.q[:, :, rows], mask=sampled))
+
+    def measure(self, out: Tensor, call: Call, turn: int) -> Tensor:
+        if type(call.mask) is Segments:
+            rows, exact = self._in_segments(call, call.mask, turn)
+            count = row_count(call.mask.q.longest)
+        else:
+            rows, exact = self._dense(call, turn)
+            count = len(rows)
+        both = torch.stack((out.index_select(2, rows) - exact, exact), 3)
+        norms = torch.linalg.vector_norm(both, dim=4, dtype=torch.float64)
+        norms[..., 1].clamp_min_(smallest_size(out.dtype, out.shape[3]))
+        return norms.unflatten(2, (-1, count))

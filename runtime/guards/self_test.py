@@ -12,10 +12,10 @@ from torch import Tensor
 
 from ...kernels.backends.triton_exact import Triton, tiled
 from ...kernels.call import Call
-from ...kernels.contract import Kernel, Traits
+from ...kernels.contract import EIGHT_BIT_TOLERANCE, Kernel, Traits
 from ..calls.errors import is_out_of_memory, is_sticky
 from ..calls.hardware import Hardware
-from ..calls.reference import error_against_float64
+from ..calls.reference import error_against_float64, in_float64
 from ..calls.samples import Shape, random_call, random_varlen, with_long_tail
 from ..system.findings import brief
 from ..system.process import answer
@@ -107,13 +107,17 @@ def _follows_stream(kernel: Kernel, call: Call) -> bool:
 
 
 def _repairable(call: Call) -> bool:
+    """Whether the GPU mends a head that is slightly wrong and then a NaN, and nothing else."""
     try:
         if Triton().refusals(_signature_of(call)):
             return False
-        flags = torch.zeros(4, dtype=torch.int32, pin_memory=call.q.is_cuda)
-        spoilt = torch.full_like(call.q, float("nan"))
-        out = tiled().repair(spoilt, call, flags)
-        return error_against_float64(out, call) <= Triton.tolerance and flags[:2].tolist() == [1, 0]
+        tally = torch.zeros(4, dtype=torch.int32, pin_memory=call.q.is_cuda)
+        out = in_float64(call, torch.arange(call.q.shape[2], device=call.q.device)).to(call.q.dtype)
+        for turn, factor in enumerate((1.0, 1.1, float("nan"))):
+            out[:, 1] *= factor
+            out = tiled().repair(out, call, tally, turn, EIGHT_BIT_TOLERANCE)
+        is_right = error_against_float64(out, call) <= Triton.tolerance
+        return is_right and tally[:3].tolist() == [1, 1, 0]
     except Exception:
         return False
 

@@ -69,6 +69,9 @@ class Verdicts:
     def is_testable(self, kernel: Kernel, device: Device) -> bool:
         return not self._builds.device_refusals(kernel, device)
 
+    def is_testing(self) -> bool:
+        return any(thread.is_alive() for thread, _ in list(self._awaited.values()))
+
     def _is_due(self, kernel: Kernel, device: Device) -> bool:
         thread, _ = self._awaited.get(self.key(kernel, device), (None, None))
         if thread and thread.is_alive():

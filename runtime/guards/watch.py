@@ -1,54 +1,57 @@
-"""Which calls get the sampled check."""
+"""How one candidate has fared on one class of shape, in one layer or outside any."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
+from ...kernels.contract import Kernel
+from ...kernels.signature import Signature
 from ..calls.layers import Layer
+from ..calls.scope import Scope
 from .demotions import Demotion
-from .sampled_check import Reading
+from .outcomes import Failure, Fault
 
-# Two strides, because one may divide a model's depth where its layers cannot be told apart.
-STRIDES = (5, 11)
-SHARE_CHECKED = 1 - (1 - 1 / STRIDES[0]) * (1 - 1 / STRIDES[1])
-EXACT_CALLS_CHECKED, EXACT_STRIDE = (0, 3, 15), 509
-WARY_CALLS = 256
-MOST_FAILURES_IN_A_ROW = 2
+# An exact kernel's faults are in its code and not in a layer's data, so it is checked seldom.
+EXACT_CALLS_CHECKED, EXACT_STRIDE = (1, 4, 16), 509
+# Each call takes one strike away. So a first call's failure demotes, and so do two in a row, but
+# not one in three: that may be one of several layers that cannot be told apart.
+FIRST_STRIKES, STRIKES_PER_FAILURE, MOST_STRIKES = 3, 3, 5
+
+
+class Subject(NamedTuple):
+    """What a guard watches."""
+
+    name: str
+    owner: Literal["router", "model", "caller"] = "router"
+    kernel: Kernel | None = None  # None for a function that is not ours
 
 
 @dataclass(eq=False)
 class Watch:
-    """The record of one kernel on one class of shape, in one layer or outside any."""
-
+    subject: Subject
+    signature: Signature
     layer: Layer | None = None
+    node: tuple[str | None, str] = None, ""  # id and label, of its latest call
     calls: int = 0
-    checks: int = 0
-    failures_in_a_row: int = 0
-    wary_until: int = 0  # after a failure, every call up to this one is checked
-    unread: Reading | None = None  # of the last call's check
-    demotion: Demotion | None = None  # of this layer alone
+    strikes: int = FIRST_STRIKES
+    demotion: Demotion | None = None  # of a lossy kernel, by this layer's data
 
-    def next_call(self, lossy: bool) -> bool:
-        """Counts a call, and says whether to check it. An exact kernel's faults are in its code,
-        not in a layer's data, so it is checked seldom."""
-        number, self.calls = self.calls, self.calls + 1
-        if not lossy:
-            return number in EXACT_CALLS_CHECKED or not number % EXACT_STRIDE
-        return number < self.wary_until or not (number % STRIDES[0] and number % STRIDES[1])
+    def note_call(self, scope: Scope) -> None:
+        self.node = scope.node_id, scope.label
+        self.calls += 1
+        self.strikes = max(0, self.strikes - 1)
 
     @property
-    def can_read_later(self) -> bool:
-        """Waiting for a check leaves the GPU idle, so a layer that keeps passing is spared it."""
-        return self.checks > 0 and self.calls > self.wary_until
+    def is_exact_check_due(self) -> bool:
+        return self.calls in EXACT_CALLS_CHECKED or not self.calls % EXACT_STRIDE
 
-    def passed(self) -> None:
-        self.checks += 1
-        self.failures_in_a_row = 0
+    def refusal(self) -> Failure:
+        """Of a demoted layer. All layers give one reason, so they share a row of the report."""
+        assert self.demotion is not None
+        reason = "in some layers, by their data" if self.layer else self.demotion.reason
+        return Failure(Fault.REFUSED, f"demoted: {reason}")
 
-    def failed(self) -> bool:
-        """Whether to demote. Failures between passes may come from one of several layers that
-        share this record: those calls are recomputed, and the others keep their speed."""
-        self.checks += 1
-        self.failures_in_a_row += 1
-        self.wary_until = self.calls + WARY_CALLS
-        return self.checks == 1 or self.failures_in_a_row > MOST_FAILURES_IN_A_ROW
+    def keeps_failing(self, new_failures: int) -> bool:
+        self.strikes += new_failures * STRIKES_PER_FAILURE
+        return self.strikes >= MOST_STRIKES

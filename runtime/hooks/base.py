@@ -6,12 +6,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ..system.findings import Finding
-
-if TYPE_CHECKING:
-    from ..routing.router import Router
+from ..routing.router import Router
 
 
 class Hook:
@@ -53,20 +50,6 @@ class Hook:
 
     def recheck(self) -> None:
         """Called before each node and each step."""
-
-    def report_takeover(self, pack: str) -> None:
-        summary = f"{pack} replaced {self.name} with a function that fails on some calls."
-        fix = "The router took it back, so nothing is needed. You can turn that pack's patch off."
-        self.router.findings.note(
-            Finding(f"hook-taken-back:{self.name}:{pack}", "info", summary, fix)
-        )
-
-    def report_wrapper(self, pack: str, reaches_router: bool) -> None:
-        effect = "Its wrapper is left in place, and decides what runs its calls."
-        if reaches_router:
-            effect = "Its wrapper is left in place, and passes calls on to the router."
-        summary = f"{pack} wraps {self.name}. {effect}"
-        self.router.findings.note(Finding(f"hook-wrapped:{self.name}:{pack}", "info", summary))
 
 
 def namespaces() -> Iterator[dict[str, Any]]:

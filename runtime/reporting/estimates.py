@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from ...kernels.signature import Signature
 from ..routing import fastest, stock
 from ..routing.ledger import Row
-from ..routing.request import flag_governs, split_contender
+from ..routing.request import Candidate, flag_governs
 from ..routing.router import Router
-from ..tools import bench
 
 LEAST_COVERED = 0.8  # of the arithmetic by timed calls, and of their time by those with a rival's
 
@@ -34,31 +33,29 @@ class Estimates:
             alike[row.signature].append(row)
         self._prices = {row: self._prices_of(row, alike[row.signature]) for row in rows}
 
-    def _prices_of(self, row: Row, alike: list[Row]) -> dict[str, float]:
-        """Seconds a call, by contender. The tuner times only a sample, so it gives only ratios."""
-        router, signature = self._router, row.signature
-        if signature.irregular:
+    def _prices_of(self, row: Row, alike: list[Row]) -> dict[Candidate, float]:
+        """Seconds a call. Where calls were timed as they ran, the stored times give only ratios."""
+        if row.signature.irregular:
             return {}
-        prices = {name: ms / 1e3 for name, ms in bench.stored_times(router, signature).items()}
-        tuned = router.timings.of(signature) if signature.device.is_nvidia else {}
+        stored = self._router.timings.best_known(row.signature)
+        prices = {candidate: ms / 1e3 for candidate, ms in stored.items()}
         for each in (*alike, row):  # its own time has the last word
             if usual := each.meter.usual_seconds():
-                ran = each.route.contender
-                for known in (dict(prices), tuned):
-                    if ran in known:
-                        prices |= {name: usual * x / known[ran] for name, x in known.items()}
+                ran = each.route.candidate
+                if ran in stored:
+                    prices |= {other: usual * ms / stored[ran] for other, ms in stored.items()}
                 prices[ran] = usual
         return prices
 
-    def _extra_on(self, contender: str, row: Row) -> float | None:
-        """Seconds that the row would have taken more on that contender."""
-        prices, ran = self._prices[row], row.route.contender
-        if contender == ran:
+    def _extra_on(self, candidate: Candidate, row: Row) -> float | None:
+        """Seconds that the row would have taken more on that candidate."""
+        prices, ran = self._prices[row], row.route.candidate
+        if candidate == ran:
             return 0.0
-        if contender not in prices or ran not in prices:
+        if candidate not in prices or ran not in prices:
             return None
         as_run = prices[ran] * (row.count if row.meter.seconds() is None else row.meter.calls)
-        return prices[contender] * row.count - as_run
+        return prices[candidate] * row.count - as_run
 
     def _stock_backend(self, row: Row) -> str:
         """A pack's own call and a launch flag would hold without the router too."""
@@ -69,7 +66,7 @@ class Estimates:
             is_there = self._router.safety.verdicts.is_testable(kernel, row.signature.device)
             if is_there and not kernel.refusals(row.signature):
                 return asked
-        if not row.signature.device.is_nvidia or origin.host_runs == "other":
+        if not row.signature.device.is_nvidia or origin.host_runs not in ("sdpa", "xformers"):
             return ""
         return stock.backend_for(row.signature, origin, host)
 
@@ -83,7 +80,7 @@ class Estimates:
         if not timed or work < LEAST_COVERED * all_work:
             return Times(self.run_seconds, None, None, untimed_calls)
         total = self.seconds_in(timed)
-        extras = {row: self._extra_on(self._stock_backend(row), row) for row in timed}
+        extras = {row: self._extra_on(Candidate(self._stock_backend(row)), row) for row in timed}
         known = {row: extra for row, extra in extras.items() if extra is not None}
         is_known = self.seconds_in(known) >= LEAST_COVERED * total
         as_stock = total + sum(known.values()) if is_known else None
@@ -100,16 +97,16 @@ class Estimates:
         """Seconds as they ran, and on the quickest backends that have been measured."""
         as_run = at_best = 0.0
         for row in rows:
-            prices, ran = self._prices[row], row.route.contender
+            prices, ran = self._prices[row], row.route.candidate
             if ran in prices:
                 allowed = self._open_to_fastest(row)
-                rivals = (x for name, x in prices.items() if split_contender(name)[0] in allowed)
+                rivals = (x for each, x in prices.items() if each.kernel in allowed)
                 as_run += row.count * prices[ran]
                 at_best += row.count * min([prices[ran], *rivals])
         return as_run, at_best
 
     def is_benchmarked(self, row: Row) -> bool:
-        return bool(bench.stored_times(self._router, row.signature))
+        return self._router.timings.is_benchmarked(row.signature)
 
 
 def seconds_text(seconds: float) -> str:

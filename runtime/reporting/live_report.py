@@ -71,7 +71,7 @@ class Reporter:
     def live_part(self, wait_for_gpu: bool) -> dict[str, Any]:
         router = self._router
         if wait_for_gpu:
-            router.safety.fault_flags.collect()
+            router.safety.tallies.collect()
             router.ledger.latest().collect(wait=True)
         if not self._hooks.nodes.active:  # in ComfyUI, settings apply from the next prompt
             router.apply_settings()
@@ -82,11 +82,14 @@ class Reporter:
         sparse_layers = [layer.as_dict() for layer in list(run.sparse_layers.values())]
         estimates = Estimates(router, rows, run.seconds)
         times, open_gains = estimates.times(), list(gains.open_to_user(router, estimates))
+        demotions, repairs = router.safety.listed_demotions(), list(run.repairs.values())
         found = [
             *run_findings.of_self_tests(router, device),
-            *run_findings.of_demotions(router),
+            *run_findings.of_demotions(demotions),
+            *run_findings.of_repairs(repairs, demotions),
             *run.findings.listed(),
             *{finding.id: finding for finding in run_findings.of_routes(rows)}.values(),
+            *run_findings.of_precision(router, rows),
             *run_findings.of_choices(router, settings.backend, rows, backends),
             *run_findings.of_sparse(sparse_layers),
             *run_findings.of_launch_flag(router.host),
@@ -99,7 +102,6 @@ class Reporter:
             *authors.planted_stubs(),
             *router.findings.listed(),
         ]
-        demotions = router.safety.listed_demotions()
         return {
             "lead": lead.sentences(times, bool(rows)),
             "small_print": lead.small_print(times),
@@ -118,6 +120,7 @@ class Reporter:
                 "selectors": list(run.selectors),
             },
             "demotions": [{**asdict(each), "layers": list(each.layers)} for each in demotions],
+            "repairs": [repair.as_dict() for repair in repairs],
             "hooks": self._hooks.states(),
             "cudnn": cudnn.status(),
             "settings": asdict(settings),

@@ -81,6 +81,7 @@ def _without_torch(cause: str, found: list[Finding]) -> dict[str, Any]:
         "sparse_layers": [],
         "run": {"prompt_id": None, "is_earlier": False, "dropped_calls": 0, "selectors": []},
         "demotions": [],
+        "repairs": [],
         "hooks": [],
         "cudnn": {"enabled": None, "priority_list": None},
         "settings": asdict(chosen),

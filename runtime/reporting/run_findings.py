@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ...kernels.signature import Device
-from ..routing.ledger import Row
+from ..calls.scope import MAY_BE_LOSSY
+from ..guards.demotions import Demotion
+from ..routing.ledger import Repair, Row
 from ..routing.router import Router
 from ..system.findings import Finding
 from ..system.host import Host
@@ -34,8 +37,8 @@ def of_self_tests(router: Router, device: Device) -> Iterator[Finding]:
         yield Finding(f"self-test:{name}", "warning", summary, fix, detail=verdict.detail)
 
 
-def of_demotions(router: Router) -> Iterator[Finding]:
-    for each in router.safety.listed_demotions():
+def of_demotions(demotions: list[Demotion]) -> Iterator[Finding]:
+    for each in demotions:
         summary = f"{each.backend} went wrong on some calls, and was demoted: {each.reason}."
         fix = "A safer backend runs such calls now. Clear the demotions to try it again."
         if each.layers:
@@ -45,6 +48,54 @@ def of_demotions(router: Router) -> Iterator[Finding]:
             summary += f" That holds only in these layers: {named}."
         name = f"demoted:{each.backend}:{each.call}"
         yield Finding(name, "warning", summary, fix, detail=each.call)
+
+
+def of_repairs(repairs: list[Repair], demotions: list[Demotion]) -> Iterator[Finding]:
+    """One for each node and backend, unless its demotion says it all."""
+    demoted = {(each.backend, each.call) for each in demotions}
+    groups: dict[object, list[Repair]] = defaultdict(list)
+    for repair in repairs:
+        if (repair.subject.name, repair.call) not in demoted:
+            is_models = repair.subject.owner == "model"  # its node is the one to name
+            groups[is_models or repair.node_id, repair.subject].append(repair)
+    for group in groups.values():
+        last, calls = group[-1], sum(each.calls for each in group)
+        name, trouble = last.subject.name, last.reason
+        if last.subject.owner == "model":
+            summary = (
+                f"The attention that {name} sets failed, as {trouble}. "
+                "The router ran those calls itself, so the result lacks what that node adds."
+            )
+            fix = "Bypass that node. The router picks a quick kernel without it."
+            yield Finding(f"override-failed:{name}", "warning", summary, fix)
+        else:
+            summary = (
+                f"In {last.node}, {name} went wrong, as {trouble}. "
+                f"Calls that were run again, exactly: {calls:,}."
+            )
+            fix = "The result is right, so nothing is needed. It took a little longer."
+            yield Finding(
+                f"repaired:{last.node_id}:{name}", "warning", summary, fix, detail=last.call
+            )
+
+
+def of_precision(router: Router, rows: list[Row]) -> Iterator[Finding]:
+    """The setting governs only auto and fastest, but a user who chose exact expects more."""
+    found: dict[str, Finding] = {}
+    for row in rows if router.settings.precision == "exact" else ():
+        route, kernel = row.route, router.kernels.get(row.route.backend)
+        who = route.origin.override or route.decided_by
+        if kernel and kernel.lossy:
+            what = f"ran {kernel.name}, which is not exact"
+        elif route.by_model and route.origin.model_runs in MAY_BE_LOSSY:
+            what = "ran an attention function that may not be exact"
+        else:
+            continue
+        summary = f"Precision is set to exact, but {who} outranks it: {row.label} {what}."
+        fix = "For an exact result, bypass that node or take that choice back."
+        name = f"not-exact:{row.node[0]}:{who}"
+        found[name] = Finding(name, "warning", summary, fix)
+    yield from found.values()
 
 
 def of_routes(rows: list[Row]) -> Iterator[Finding]:

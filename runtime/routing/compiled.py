@@ -54,6 +54,7 @@ def _as_number(origin: Origin) -> int:
         + (8 if origin.any_layout else 0)
         + (16 if origin.model_exact else 0)
         + (32 if origin.host_runs == "xformers" else 0)
+        + (64 if origin.model_runs == "kitchen" else 0)
     )
 
 
@@ -66,6 +67,8 @@ def _from_number(number: int) -> Origin:
         any_layout=bool(number & 8),
         model_exact="in a compiled graph" if number & 16 else "",
         host_runs="xformers" if number & 32 else "sdpa",
+        has_preference=bool(number & 64),
+        model_runs="kitchen" if number & 64 else "other",
         routed_only=True,
     )
 

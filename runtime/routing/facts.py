@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 
 from ..guards.demotions import Demotion
 from ..system.settings import Settings
-from .request import Request
+from .request import SDPA, Candidate, Request
 
 
 @dataclass(frozen=True)
-class Standing:
-    """Of one contender, on the call in hand."""
+class Eligibility:
+    """Of one candidate, on the call in hand."""
 
     lossy: bool = False
     bits: int = 16
@@ -21,21 +21,22 @@ class Standing:
     is_tested: bool = True
     demotion: Demotion | None = None
     obstacle: str = ""  # a reason that holds only for now
-    safer: str | None = None  # a different kernel to try, where the user's data defeated this one
+    has_demoted_layers: bool = False
     variants: tuple[str, ...] = ()  # the kernels that its name stands for, if any
-    is_sparse: bool = False
+    is_entrant: bool = True  # `fastest` may choose it
 
 
 @dataclass(frozen=True)
 class Facts:
+    """None comes from the values in a tensor, so no call's plan depends on an earlier call's."""
+
     settings: Settings
     kernels: Sequence[str]
-    standings: Mapping[str, Standing]
+    eligibility: Mapping[Candidate, Eligibility]
     stock: str = "sdpa"  # the backend that does what stock ComfyUI would do with the call, if any
     lengths_are_growing: bool = False
-    timings: Mapping[str, float] = field(default_factory=dict)  # milliseconds, by contender
+    timings: Mapping[Candidate, float] = field(default_factory=dict)  # in milliseconds
     cannot_time: str = ""  # why no further timing is to be had, if none is
-    mask_is_removable: bool | None = None  # None: it has not been read
 
 
 class Need(Exception):
@@ -44,53 +45,43 @@ class Need(Exception):
 
 @dataclass
 class NeedsSelfTest(Need):
-    contenders: tuple[str, ...]
+    candidates: tuple[Candidate, ...]
 
 
 @dataclass
 class NeedsTiming(Need):
-    contenders: tuple[str, ...]
+    candidates: tuple[Candidate, ...]
 
 
-class NeedsMask(Need):
-    pass
+def known_refusals(candidate: Candidate, request: Request, facts: Facts) -> list[str]:
+    eligibility = facts.eligibility[candidate]
+    ruled_out = [request.exact_because] if eligibility.lossy and request.exact_because else []
+    return [*ruled_out, *eligibility.refusals]
 
 
-def known_refusals(contender: str, request: Request, facts: Facts) -> list[str]:
-    standing = facts.standings[contender]
-    ruled_out = [request.exact_because] if standing.lossy and request.exact_because else []
-    return [*ruled_out, *standing.refusals]
-
-
-def refusals(contender: str, request: Request, facts: Facts) -> list[str]:
+def refusals(candidate: Candidate, request: Request, facts: Facts) -> list[str]:
     """Every reason not to run it. Asks for its self-test only where nothing else speaks against."""
-    standing = facts.standings[contender]
-    if reasons := known_refusals(contender, request, facts):
+    eligibility = facts.eligibility[candidate]
+    if reasons := known_refusals(candidate, request, facts):
         return reasons
-    if standing.demotion:
-        return [f"demoted: {standing.demotion.reason}"]
-    if not standing.is_tested:
-        raise NeedsSelfTest((contender,))
-    return [standing.obstacle] if standing.obstacle else []
+    if eligibility.demotion:
+        return [f"demoted: {eligibility.demotion.reason}"]
+    if not eligibility.is_tested:
+        raise NeedsSelfTest((candidate,))
+    return [eligibility.obstacle] if eligibility.obstacle else []
 
 
-def usable(contenders: Sequence[str], request: Request, facts: Facts) -> list[str]:
+def usable(candidates: Sequence[Candidate], request: Request, facts: Facts) -> list[Candidate]:
     """Asks for all their self-tests at once, so that one child process can run them."""
-    hopeful = [name for name in contenders if not known_refusals(name, request, facts)]
-    if untested := [name for name in hopeful if not facts.standings[name].is_tested]:
+    hopeful = [each for each in candidates if not known_refusals(each, request, facts)]
+    if untested := [each for each in hopeful if not facts.eligibility[each].is_tested]:
         raise NeedsSelfTest(tuple(untested))
-    return [name for name in hopeful if not refusals(name, request, facts)]
+    return [each for each in hopeful if not refusals(each, request, facts)]
 
 
-def timed(contenders: Sequence[str], facts: Facts) -> dict[str, float]:
+def timed(candidates: Sequence[Candidate], facts: Facts) -> dict[Candidate, float]:
     """Always with sdpa's time. Some are missing only where `cannot_time` says why."""
-    names = tuple(dict.fromkeys(("sdpa", *contenders)))
-    if not facts.cannot_time and any(name not in facts.timings for name in names):
-        raise NeedsTiming(names)
-    return {name: facts.timings[name] for name in names if name in facts.timings}
-
-
-def mask_is_removable(facts: Facts) -> bool:
-    if facts.mask_is_removable is None:
-        raise NeedsMask
-    return facts.mask_is_removable
+    wanted = tuple(dict.fromkeys((SDPA, *candidates)))
+    if not facts.cannot_time and any(each not in facts.timings for each in wanted):
+        raise NeedsTiming(wanted)
+    return {each: facts.timings[each] for each in wanted if each in facts.timings}

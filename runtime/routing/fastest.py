@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 
 from ...kernels.contract import Kernel
 from ...kernels.signature import Signature
-from .facts import Facts, Standing, known_refusals, mask_is_removable, timed, usable
-from .request import UNMASKED, Request, Route
+from .facts import Facts, timed, usable
+from .request import SDPA, Candidate, Request, Route
 
 FEWEST_BITS = 8
 TIE = 1.02
@@ -16,49 +16,45 @@ UNMASK_FROM_FLOPS = 5e10  # below this, waiting to read the mask costs more than
 SLOWED_BY_MASKS = ("sdpa", "cudnn")  # a mask rules out the quickest kernel of each
 
 
-def entrants(kernels: Iterable[Kernel], exact: bool) -> list[Kernel]:
+def entrants(kernels: Iterable[Kernel], exact: bool = False) -> list[Kernel]:
     """Those that it would time, if they take the call."""
-    bits = 16 if exact else FEWEST_BITS
-    return [k for k in kernels if k.bits >= bits and k.quality != "sparse" and not k.variants]
+    return [k for k in kernels if k.is_timed and k.bits >= FEWEST_BITS and not (exact and k.lossy)]
 
 
-def quickest(timings: Mapping[str, float], facts: Facts) -> str:
+def quickest(timings: Mapping[Candidate, float], facts: Facts) -> Candidate:
     """Ties go to the more exact backend, and then to torch's own."""
-    times = {name: ms + GUARD_MS * (name != "sdpa") for name, ms in timings.items()}
+    times = {each: ms + GUARD_MS * (each != SDPA) for each, ms in timings.items()}
 
-    def preference(name: str) -> tuple[int, bool, float]:
-        return -facts.standings[name].bits, name != "sdpa", times[name]
+    def preference(each: Candidate) -> tuple[int, bool, float]:
+        return -facts.eligibility[each].bits, each != SDPA, times[each]
 
     best = min(times.values())
-    return min((name for name in times if times[name] <= best * TIE), key=preference)
+    return min((each for each in times if times[each] <= best * TIE), key=preference)
 
 
-def _may_enter(standing: Standing) -> bool:
-    return standing.bits >= FEWEST_BITS and not (standing.is_sparse or standing.variants)
-
-
-def _contenders(signature: Signature, request: Request, facts: Facts) -> list[str]:
-    names = [name for name in facts.kernels if _may_enter(facts.standings[name])]
+def _candidates(signature: Signature, facts: Facts, as_fallback: bool) -> list[Candidate]:
+    found = [each for each in map(Candidate, facts.kernels) if facts.eligibility[each].is_entrant]
+    if as_fallback:
+        return [each for each in found if not facts.eligibility[each].lossy]
     if signature.mask and signature.flops >= UNMASK_FROM_FLOPS and not signature.irregular:
-        helped = [
-            name
-            for name in ("sdpa", *names)
-            if name in SLOWED_BY_MASKS or not facts.standings[name].takes_masks
+        found += [
+            each._replace(drops_mask=True)
+            for each in (SDPA, *found)
+            if each.kernel in SLOWED_BY_MASKS or not facts.eligibility[each].takes_masks
         ]
-        more = [n + UNMASKED for n in helped if not known_refusals(n + UNMASKED, request, facts)]
-        names += more if mask_is_removable(facts) else []
-    return usable(names, request, facts)
+    return found
 
 
-def route(signature: Signature, request: Request, facts: Facts) -> Route:
-    if not (contenders := _contenders(signature, request, facts)):
-        return request.route("sdpa", *(signature.irregular or ["no other backend takes this call"]))
-    timings = timed(contenders, facts)
-    if "sdpa" not in timings:
-        return request.route("sdpa", facts.cannot_time)
+def route(signature: Signature, request: Request, facts: Facts, as_fallback: bool = False) -> Route:
+    """A fallback is exact, and takes any mask."""
+    if not (candidates := usable(_candidates(signature, facts, as_fallback), request, facts)):
+        return request.route(SDPA, *(signature.irregular or ["no other backend takes this call"]))
+    timings = timed(candidates, facts)
+    if SDPA not in timings:
+        return request.route(SDPA, facts.cannot_time)
     best = quickest(timings, facts)
     reason = "measured fastest"
-    if best != "sdpa":
-        reason += f", {timings['sdpa'] / timings[best]:.1f} times sdpa's speed"
-    untimed = [f"{name}: {facts.cannot_time}" for name in contenders if name not in timings]
+    if best != SDPA:
+        reason += f", {timings[SDPA] / timings[best]:.1f} times sdpa's speed"
+    untimed = [f"{each}: {facts.cannot_time}" for each in candidates if each not in timings]
     return request.route(best, reason, *filter(None, [request.exact_because]), *untimed)

@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
+from ...kernels.bounded import Bounded
 from ...kernels.signature import Signature
 from ..calls.layers import Layer
 from ..calls.scope import Scope
+from ..guards.watch import Subject, Watch
 from ..system.findings import Finding, Findings
 from ..system.locks import Lock
 from .meter import Meter
@@ -19,7 +21,7 @@ from .sparse_layers import SparseLayer
 
 MOST_GROUPS = 128
 ROWS_PER_GROUP = 8
-MOST_SPARSE_LAYERS = 512
+MOST_SPARSE_LAYERS = MOST_REPAIRS = 512
 GROWTH_STEP = 16  # a length within this of the last one continues its row, as in decoding
 _NUMBER = re.compile(r"\d+")
 
@@ -108,6 +110,23 @@ class Row(Count):
 
 
 @dataclass
+class Repair:
+    """Calls in one layer whose result was replaced."""
+
+    node_id: str | None
+    node: str
+    subject: Subject
+    call: str
+    layer: str | None
+    reason: str  # of the latest
+    calls: int = 0
+
+    def as_dict(self) -> dict[str, Any]:
+        where = {"node_id": self.node_id, "call": self.call, "layer": self.layer}
+        return {**where, "backend": self.subject.name, "reason": self.reason, "calls": self.calls}
+
+
+@dataclass
 class Run:
     """One prompt in ComfyUI; elsewhere, the whole process."""
 
@@ -115,7 +134,10 @@ class Run:
     groups: dict[tuple[object, ...], list[Row]] = field(default_factory=dict)
     dropped_calls: int = 0
     findings: Findings = field(default_factory=Findings)  # those that are about this run alone
-    sparse_layers: dict[tuple[object, ...], SparseLayer] = field(default_factory=dict)
+    sparse_layers: Bounded[object, SparseLayer] = field(
+        default_factory=lambda: Bounded(MOST_SPARSE_LAYERS)
+    )
+    repairs: Bounded[object, Repair] = field(default_factory=lambda: Bounded(MOST_REPAIRS))
     started: float = field(default_factory=perf_counter)
     seconds: float | None = None  # until its latest node began or ended
     selectors: tuple[str, ...] = ()  # the ids of those in the prompt
@@ -165,12 +187,17 @@ class Ledger:
     ) -> SparseLayer:
         layers, key = self.current.sparse_layers, (scope.node_id, layer, tokens, budget)
         if (record := layers.get(key)) is None:
-            record = SparseLayer(scope.node_id, layer.name if layer else "", tokens, budget)
-            with self._lock:
-                if len(layers) >= MOST_SPARSE_LAYERS:
-                    del layers[next(iter(layers))]
-                layers[key] = record
+            name = layer.name if layer else ""
+            record = layers[key] = SparseLayer(scope.node_id, name, tokens, budget)
         return record
+
+    def note_repair(self, watch: Watch, reason: str, calls: int) -> None:
+        repairs, key = self.current.repairs, (watch.node, watch)
+        if (repair := repairs.get(key)) is None:
+            where = str(watch.signature), watch.layer.name if watch.layer else None
+            repair = repairs[key] = Repair(*watch.node, watch.subject, *where, reason)
+        repair.reason = reason
+        repair.calls += calls
 
     def _make_room(self) -> None:
         run = self.current

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from time import perf_counter
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...kernels.call import Call, Runner
+from ...kernels.call import Call
+from ..guards.outcomes import Failure
 from ..system.locks import Lock
 
 SAMPLE_EVERY_FLOPS = 2e12  # several milliseconds on any card, beside which two events cost nothing
 MOST_UNREAD = 256
-
-
-class Counted(Protocol):
-    count: int
 
 
 class _HostEvent:
@@ -55,26 +53,18 @@ class Meter:
         self._total, self._samples = 0.0, 0
         self._unread: deque[tuple[Any, Any]] = deque()
 
-    def around(self, run: Runner, counted: Counted, flops: int) -> Runner:
-        """A call that lowers `counted` went another way, and is timed there."""
-        stride = max(1, round(SAMPLE_EVERY_FLOPS / flops))
-
-        def metered(call: Call) -> Tensor:
-            before, place = counted.count, self.calls
-            is_due = place < 4 or not place % stride
-            if not (is_due and len(self._unread) < MOST_UNREAD and _can_time(call.q)):
-                out = run(call)
-                self.calls += counted.count >= before
-                return out
-            start = _mark(call.q)
-            out = run(call)
-            if counted.count >= before:
-                self.calls += 1
+    def timed(self, run: Callable[[Call], Any], call: Call, flops: int) -> Any:
+        """A call that fails goes another way, and is timed there."""
+        is_due = self.calls < 4 or not self.calls % max(1, round(SAMPLE_EVERY_FLOPS / flops))
+        is_due = is_due and len(self._unread) < MOST_UNREAD and _can_time(call.q)
+        start = _mark(call.q) if is_due else None
+        out = run(call)
+        if type(out) is not Failure:
+            self.calls += 1
+            if start is not None:
                 self._unread.append((start, _mark(call.q)))
                 self.collect()
-            return out
-
-        return metered
+        return out
 
     def collect(self, wait: bool = False) -> None:
         """Not from the page's thread: a query would spoil a graph capture in the prompt's."""

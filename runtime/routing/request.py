@@ -6,10 +6,26 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ...kernels.registry import ADAPTERS
-from ..calls.scope import DIRECT, WRAPPED, Choice, Origin
+from ..calls.scope import DIRECT, MAY_BE_LOSSY, WRAPPED, Choice, Origin
 from ..calls.sparse_options import USUAL_OPTIONS, SparseOptions
 from ..system.host import Host
 from ..system.settings import Settings
+
+EXACT_FLAGS = ("sdpa", "comfy", "flash")  # by the backend that each means
+STAY_EXACT = "text encoders and VAEs stay exact"
+
+
+class Candidate(NamedTuple):
+    """A way to run a call."""
+
+    kernel: str  # a backend's name
+    drops_mask: bool = False  # the keys that the mask hides are dropped, and the mask with them
+
+    def __str__(self) -> str:
+        return f"{self.kernel} unmasked" if self.drops_mask else self.kernel
+
+
+SDPA, COMFY = Candidate("sdpa"), Candidate("comfy")
 
 
 class SparseRoute(NamedTuple):
@@ -19,21 +35,32 @@ class SparseRoute(NamedTuple):
 
 @dataclass(frozen=True)
 class Route:
+    """A candidate, with who asked for what, and why it is this one."""
+
     backend: str
     reasons: tuple[str, ...]
     requested: str
     decided_by: str
     exact: bool = False  # lossy kernels were ruled out
-    unmasked: bool = False  # the keys that the mask hides are dropped, and the mask with them
-    untouched: bool = False  # the library that a pack called runs it, with no guard
+    drops_mask: bool = False
+    untouched: bool = False  # the library that a pack called runs it, and nothing checks it
+    by_model: bool = False  # the model's own function decided
     lost: str = ""  # the selector that something outranked
     origin: Origin = field(default=DIRECT, compare=False, repr=False)
     is_as_asked: bool = False  # another backend is what the requested name means for this call
     sparse: SparseRoute | None = None
 
     @property
-    def contender(self) -> str:
-        return self.backend + UNMASKED * self.unmasked
+    def candidate(self) -> Candidate:
+        return Candidate(self.backend, self.drops_mask)
+
+    @property
+    def is_callers_own(self) -> bool:
+        """The function that the caller would have run without the router runs it."""
+        return self.backend == "comfy" or self.untouched
+
+    def after(self, *reasons: str) -> Route:
+        return replace(self, reasons=(*reasons, *self.reasons))
 
 
 @dataclass(frozen=True)
@@ -47,29 +74,33 @@ class Request:
     by_flag: bool = False
     lost: str = ""
     sparse: SparseOptions = USUAL_OPTIONS
-    dense_because: str = ""  # why `sparse` is ruled out, if it is
+    without_model: Request | None = None  # where the model's own function decides: were it absent
 
     @property
     def names_a_kernel(self) -> bool:
         return self.backend in ADAPTERS
 
     @property
+    def by_model(self) -> bool:
+        return self.without_model is not None
+
+    @property
     def must_run_as_asked(self) -> bool:
         """Steps outside a selector's window are exact by the user's own wish."""
         return self.strict and self.names_a_kernel and not self.exact_because
 
-    def route(self, contender: str, *reasons: str) -> Route:
-        backend, unmasked = split_contender(contender)
-        route = Route(backend, reasons, self.backend, self.decided_by, bool(self.exact_because))
-        return replace(route, unmasked=unmasked, lost=self.lost, origin=self.origin)
-
-
-# A contender is a way to run a call: a backend's name, alone or with this ending.
-UNMASKED = " unmasked"
-
-
-def split_contender(contender: str) -> tuple[str, bool]:
-    return contender.removesuffix(UNMASKED), contender.endswith(UNMASKED)
+    def route(self, candidate: Candidate, *reasons: str) -> Route:
+        return Route(
+            candidate.kernel,
+            reasons,
+            self.backend,
+            self.decided_by,
+            exact=bool(self.exact_because),
+            drops_mask=candidate.drops_mask,
+            by_model=self.by_model,
+            lost=self.lost,
+            origin=self.origin,
+        )
 
 
 def flag_governs(backend: str, origin: Origin) -> bool:
@@ -78,32 +109,50 @@ def flag_governs(backend: str, origin: Origin) -> bool:
     return origin.hosted and (backend in ("sdpa", "comfy") or not origin.host_exact)
 
 
+def _preference_holds(choice: Choice | None, origin: Origin, settings: Settings) -> bool:
+    if not origin.has_preference or (choice and choice.backend != "comfy"):
+        return False
+    wants_exact = settings.precision == "exact" or (choice and choice.exact_because)
+    return origin.model_runs not in MAY_BE_LOSSY or not (wants_exact or origin.model_exact)
+
+
 def request_for(choice: Choice | None, origin: Origin, host: Host, settings: Settings) -> Request:
-    """First the model, then a selector or use(), the library called, a flag, and the setting."""
+    """First what the model needs or a node gave it, then a selector or use(), the checkpoint's
+    preference, the library called, a launch flag, and the setting."""
     if choice is WRAPPED and origin.wrapper:
         origin = DIRECT
     library = origin.library
+    backend = library.backend if library else "comfy"
+    is_lost = choice and choice.backend not in (backend, origin.model_runs, "comfy")
+    lost = choice.source if choice and is_lost else ""
+    if not library and (origin.override or _preference_holds(choice, origin, settings)):
+        plain = request_for(choice, origin.without_models_function(), host, settings)
+        return Request("comfy", "model", origin, lost=lost, without_model=plain)
     if origin.model_choice or origin.override:
-        backend = library.backend if library else "comfy"
-        lost = choice.source if choice and choice.backend not in (backend, "comfy") else ""
         return Request(backend, "model", origin, lost=lost)
     if library and (choice is None or choice.backend == "comfy"):
         caller = f" in {library.pack}" if library.pack else ""
         return Request(library.backend, f"{library.called.function}{caller}", origin)
-    if choice:
-        request = Request(
-            choice.backend, choice.source, origin, choice.strict, choice.exact_because, True
-        )
-        request = replace(request, sparse=choice.sparse)
-    elif host.launch_backend and flag_governs(host.launch_backend, origin):
-        flag = f"launch flag {host.launch_flag}"
-        request = Request(host.launch_backend, flag, origin, by_flag=True)
-    else:
-        request = Request(settings.backend, "setting", origin)
+    request = _by_the_user(choice, origin, host, settings)
     if origin.model_exact:
         because = f"the model asks for exact attention ({origin.model_exact})"
         return replace(request, decided_by="model", strict=False, exact_because=because)
     return _kept_exact(request, settings)
+
+
+def _by_the_user(choice: Choice | None, origin: Origin, host: Host, settings: Settings) -> Request:
+    if choice:
+        request = Request(
+            choice.backend, choice.source, origin, choice.strict, choice.exact_because, True
+        )
+        return replace(request, sparse=choice.sparse)
+    flag = f"launch flag {host.launch_flag}"
+    if host.launch_backend and flag_governs(host.launch_backend, origin):
+        return Request(host.launch_backend, flag, origin, by_flag=True)
+    if host.launch_backend in EXACT_FLAGS and settings.backend == "auto":
+        because = f"the launch flag {host.launch_flag} asks for exact attention"
+        return Request("auto", "setting", origin, exact_because=because)
+    return Request(settings.backend, "setting", origin)
 
 
 def as_dense(request: Request, settings: Settings) -> Request:
@@ -111,11 +160,8 @@ def as_dense(request: Request, settings: Settings) -> Request:
 
 
 def _kept_exact(request: Request, settings: Settings) -> Request:
-    origin = request.origin
-    if origin.no_lossy and not (request.explicit and request.names_a_kernel):
-        return replace(request, exact_because=origin.no_lossy)
-    if origin.host_exact and not (request.explicit and request.names_a_kernel):
-        because = "ComfyUI keeps text encoders and VAEs on exact attention"
+    because = request.origin.no_lossy or STAY_EXACT * request.origin.host_exact
+    if because and not (request.explicit and request.names_a_kernel):
         return replace(request, exact_because=because)
     if request.backend in ("auto", "fastest") and settings.precision == "exact":
         return replace(request, exact_because="the precision setting is exact")

@@ -1,244 +1,231 @@
-"""The owner of all that is remembered, and the path of every call: find its plan, count, run."""
+"""The path of every call: find its plan in one cache, and run it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import replace
-from functools import lru_cache, partial
-from typing import Any, cast
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, float32
 
 from ...kernels.backends import sdpa
-from ...kernels.call import NO_MASK, Call
-from ...kernels.contract import Kernel
-from ...kernels.registry import all_kernels
+from ...kernels.backends.sdpa import NATIVE, is_cudnn_on
+from ...kernels.bounded import Bounded
+from ...kernels.call import NO_MASK, Bias, Call, OwnFunction, Runner
 from ...kernels.segments import Segments, packed
 from ...kernels.signature import Signature
-from ..calls.circumstances import circumstances_of, under
+from ..calls.circumstances import Circumstances, circumstances_of, under
 from ..calls.describe import describe_foreign, has_plain_options, has_plain_tensors, under_autocast
-from ..calls.hardware import Hardware
+from ..calls.roles import calling_role
 from ..calls.scope import CHOSEN, DIRECT, INSIDE_NODE, Choice, Origin, Scope
-from ..guards.safety import Safety
-from ..system import retries
+from ..guards.outcomes import Verbatim
 from ..system.findings import Finding
-from ..system.home import Home, Store
-from ..system.host import Host
-from ..system.locks import Lock
-from ..system.settings import Settings, SettingsFile
-from . import technicalities
-from .last_run import LastRun
-from .ledger import Count, Ledger
-from .planner import Plan, Planner
-from .request import Route, request_for
-from .timings import Timings
+from . import planner, technicalities
+from .assembly import Assembly
+from .ledger import Count
+from .plan import Plan
+from .request import STAY_EXACT, Route, request_for
+from .state import State
 
 MOST_PLANS = 1024
 DECODED_TOKENS_PER_PLAN = 256
-FIRST_TIMING_RETRY_SECONDS = 5.0
-Key = tuple[Any, ...]
+_PLAIN_MASKS = Tensor, type(None)
 _autocasting = torch._C._is_any_autocast_enabled
+_stride, _address = Tensor.stride, Tensor.data_ptr  # looking them up on each tensor takes longer
 
 
-def _decoding_key(key: Key) -> Key | None:
-    """In decoding each call has one key more than the last, and its exact route still holds."""
-    q, k, mask, *rest = key
-    if not len(q) == len(k) == 4 or q[2] != 1 or (mask and mask[0][-1:] != k[2:3]):
-        return None
-    keys = (k[0], k[1], k[3], k[2] // DECODED_TOKENS_PER_PLAN, k[2] > 1, "decoding")
-    return q, keys, mask and (mask[0][:-1], *mask[1:]), *rest
+class PlanKey(NamedTuple):
+    """All that a plan depends on, besides the State."""
+
+    q: tuple[int, ...]
+    k: tuple[object, ...]
+    mask: tuple[object, ...]
+    dtype: torch.dtype
+    device: torch.device
+    options: tuple[object, ...]
+    circumstances: Circumstances
+    scope: Scope
+    choice: Choice | None
+    origin: Origin
 
 
-@lru_cache(maxsize=64)  # plans compare origins by identity
-def _as_mended(origin: Origin, faults: tuple[str, ...]) -> Origin:
-    """Only the router has the mended call, so neither ComfyUI nor a wrapper can run it."""
-    no_lossy = "the caller asked for exact kernels" * (technicalities.KERNEL_LIST in faults)
-    mended = (*origin.mended, *faults)
-    return replace(
-        origin, mended=mended, no_lossy=no_lossy or origin.no_lossy, wrapper="", routed_only=True
+def _sizes(call: Call) -> tuple[tuple[object, ...], tuple[object, ...]]:
+    """Of K and of the mask. In decoding each call has one key more, and many share a plan."""
+    q, k, mask = call.q.shape, call.k.shape, call.mask
+    if len(q) == len(k) == 4 and q[2] == 1 and k[2] > 1:
+        keys = k[0], k[1], k[3], k[2] // DECODED_TOKENS_PER_PLAN, "decoding"
+        if mask is NO_MASK:
+            return keys, ()
+        if type(mask) is Bias and mask.tensor.shape[-1:] == k[2:3]:
+            return keys, (mask.tensor.shape[:-1], mask.tensor.dtype)
+    return k, mask.key()
+
+
+def _decoding_form(k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[object, ...]:
+    """The same for the shortcut. The strides grow too, so it holds only their alignment."""
+    (items, heads, keys, width), (kb, kh, kt, kc), (vb, vh, vt, vc) = (
+        k.shape,
+        _stride(k),
+        _stride(v),
     )
+    steps = (kb | kh | kt | vb | vh | vt) & 7, kc, vc
+    bias = mask is None or (mask.shape[:-1], mask.shape[-1] == keys, mask.dtype)
+    return items, heads, keys // DECODED_TOKENS_PER_PLAN, keys > 1, width, steps, bias
 
 
-class Router:
-    def __init__(
-        self,
-        home: Home | None = None,
-        hardware: Hardware | None = None,
-        kernels: Iterable[Kernel] | None = None,
-    ) -> None:
-        self.home, self.hardware, self.host = home or Home(), hardware or Hardware(), Host()
-        self.findings = self.home.findings
-        self.kernels = {k.name: k for k in (all_kernels() if kernels is None else kernels)}
-        self.settings_file = SettingsFile(self.home)
-        self.settings: Settings = self.settings_file.read()
-        self.safety = Safety(self.home, self.host, self.invalidate)
-        self.timings = Timings(self.home, self.safety.builds, self.kernels)
-        self.timing_retries, self.timing_lock = retries.Retries(FIRST_TIMING_RETRY_SECONDS), Lock()
-        self.benchmarks = Store(self.home, "benchmarks.json")
-        self.offers = Store(self.home, "offers.json")  # those that the user has answered
-        self.ledger = Ledger(self.invalidate)
-        self.last_run = LastRun(self.home, self.ledger)
-        self.outside_nodes = Scope()
-        self.running = self.outside_nodes  # for threads, which do not inherit their node's context
-        self.invalidate()
+def _with_role(origin: Origin, scope: Scope) -> Origin:
+    if origin.host_exact or origin.no_lossy or not calling_role(scope.node_type):
+        return origin
+    return origin.but(no_lossy=STAY_EXACT)
 
+
+class Router(State):
     def invalidate(self) -> None:
-        """Drop every plan. Whatever may change a route calls this, and nothing else."""
-        self.shortcuts: dict[Key, Count] = {}
-        self.decoding_shortcuts: dict[Key, Count | None] = {}
-        self._plans: dict[Key, Plan] = {}  # those that hold under any circumstances
-        self._conditional_plans: dict[Key, Plan] = {}  # by key and circumstances
+        self._plans: Bounded[PlanKey, Plan] = Bounded(MOST_PLANS)
+        self.shortcuts: Bounded[object, tuple[Count, Runner | None]] = Bounded(MOST_PLANS)
 
-    def apply_settings(self) -> None:
-        if (fresh := self.settings_file.read()) != self.settings:
-            self.settings = fresh
-            self.invalidate()
+    def attend(
+        self,
+        origin: Origin,
+        own: OwnFunction | None,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        gqa: bool = False,
+    ) -> Any:
+        """`run` for SDPA's own arguments, behind the shortcut.
 
-    def allowed_kernels(self) -> list[Kernel]:
-        kernels = self.kernels.values()
-        return [k for k in kernels if k.switch is None or getattr(self.settings, k.switch)]
-
-    def begin_prompt(self, prompt_id: str) -> None:
-        self.safety.verdicts.may_compile_ahead = False  # its process takes GPU memory
-        self.findings.withdraw("non-finite-inputs")
-        self.findings.withdraw("out-of-memory:")
-        self.apply_settings()
-        self.ledger.begin(prompt_id)
-
-    @property
-    def scope(self) -> Scope:
-        return INSIDE_NODE.get() or self.running
-
-    def run(self, given: Call, origin: Origin, shortcut: Key | None = None) -> Tensor | None:
-        """The result, or None where the caller is to run the host's own function.
-
-        If the call goes to torch untouched, `shortcuts` gets its count under the caller's key.
+        Python bounds small calls, and most go to torch as they are. Those skip the plan, and as a
+        rule even the making of a Call. Whatever else may differ, torch's result is right for it.
         """
-        shortcuts = self.shortcuts  # planning may invalidate them
+        shortcuts, scope = self.shortcuts, INSIDE_NODE.get() or self.running
+        key = known = None
+        try:
+            if type(q) is type(k) is type(v) is Tensor and (mask is None or type(mask) is Tensor):
+                starts, shape = _address(q) | _address(k) | _address(v), q.shape
+                if mask is not None:
+                    starts |= _address(mask)
+                is_plain = is_causal is gqa is False and scale is None and dropout_p == 0
+                is_decoding = shape[2] == 1 and not is_causal
+                key = (
+                    shape,
+                    _stride(q),
+                    # Safety needs the strides, and with its size they stand in for K's shape.
+                    _decoding_form(k, v, mask)
+                    if is_decoding
+                    else (_stride(k), _stride(v), k.nbytes),
+                    mask is None or is_decoding or (mask.shape, mask.dtype),
+                    dtype := q.dtype,
+                    q.is_cuda,
+                    is_plain or (dropout_p, is_causal, scale, gqa),
+                    dtype is float32 and _autocasting(),
+                    scope,
+                    CHOSEN.get() or scope.choice,
+                    origin,
+                )
+                # torch's fused kernels load 16 bytes at a time, and do not check that they can.
+                known = None if starts & 15 or is_cudnn_on() else shortcuts.get(key)
+        except (IndexError, RuntimeError, TypeError, ValueError):  # no plain tensors or options
+            key = None
+        if known:
+            count, run = known
+            try:
+                if run:
+                    out = run(
+                        Call(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=gqa)
+                    )
+                elif is_plain:
+                    out = NATIVE(q, k, v) if mask is None else NATIVE(q, k, v, mask)
+                else:
+                    out = sdpa.natively(q, k, v, mask, dropout_p, is_causal, scale, gqa)
+            except (IndexError, RuntimeError):
+                pass  # the router may know how to run it
+            else:
+                count.count += 1
+                if is_decoding:
+                    count.note_keys(k.shape[2])
+                return out
+        given = Call(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=gqa)
+        given.own = own
         call = under_autocast(given) if _autocasting() else given
         plan = self.plan_for(call, origin)
-        plan.count.count += 1
-        run = plan.run
-        if shortcut and run and plan.is_reused and len(shortcuts) < MOST_PLANS:
-            if sdpa.leaves_alone(run, given) and given.q.dtype is call.q.dtype:
-                shortcuts[shortcut] = plan.count
-        try:
-            return run and run(call)
-        except (IndexError, RuntimeError) as error:
-            if (mended := technicalities.mend(call, error)) is None:
-                raise
-        plan.count.count -= 1
-        return self._run_mended(mended, origin)
+        if plan.holds_always and key and call.q.dtype is q.dtype:
+            step = plan.steps[0]
+            shortcuts[key] = step.count(), None if sdpa.leaves_alone(step.run, given) else step.run
+        return self._run(plan, call, origin)
 
-    def decoding_shortcut(self, call: Call, origin: Origin, key: Key) -> Count | None:
-        """Its count, if such calls go to torch untouched for as long as they share a plan."""
-        shortcuts = self.decoding_shortcuts  # planning may invalidate them
-        if len(shortcuts) >= MOST_PLANS:
-            return None
-        plan = self.plan_for(call, origin)
-        is_open = plan.holds_always and plan.run and sdpa.leaves_alone(plan.run, call)
-        count = shortcuts[key] = plan.count if is_open else None
-        return count
+    def run(self, call: Call, origin: Origin) -> Any:
+        """A tensor in the call's layout, or a Verbatim where `call.own` ran it."""
+        call = under_autocast(call) if _autocasting() else call
+        return self._run(self.plan_for(call, origin), call, origin)
 
-    def _run_mended(self, mended: technicalities.Mended, origin: Origin) -> Tensor | None:
-        with mended.kernels():
-            out = self.run(mended.call, _as_mended(origin, mended.faults))
-        faults, label = " and ".join(mended.faults), self.scope.label
-        summary = f"torch refused an attention call of {label}, as {faults}. The router ran it."
-        self.ledger.note(Finding(f"mended:{label}:{faults}", "info", summary))
-        return out
-
-    def run_varlen(self, call: Call, origin: Origin) -> Tensor | None:
-        """The same for a call with Segments. The result is (tokens, heads, head_dim)."""
+    def run_varlen(self, call: Call, origin: Origin) -> Any:
+        """The same for a call with Segments. A tensor is (tokens, heads, head_dim)."""
         segments = cast(Segments, call.mask)
         self.safety.offsets.admit(segments)
         if not (segments.count and segments.q.longest and segments.k.longest and call.q.numel()):
             return call.q.new_zeros(*packed(call.q).shape[:2], call.v.shape[3])
         out = self.run(call, origin)
-        return None if out is None else packed(out).contiguous()
+        return out if type(out) is Verbatim else packed(out).contiguous()
+
+    def _run(self, plan: Plan, call: Call, origin: Origin) -> Any:
+        try:
+            return plan.run(call)
+        except (IndexError, RuntimeError) as error:
+            if (mended := technicalities.mend(call, error)) is None:
+                raise
+        with mended.kernels():
+            out = self.plan_for(mended.call, mended.origin_from(origin)).run(mended.call)
+        faults, label = " and ".join(mended.faults), self.scope.label
+        summary = f"torch refused an attention call of {label}, as {faults}. The router ran it."
+        self.ledger.note(Finding(f"mended:{label}:{faults}", "info", summary))
+        return out
 
     def plan_for(self, call: Call, origin: Origin) -> Plan:
-        q, k, mask = call.q, call.k, call.mask
-        scope = INSIDE_NODE.get() or self.running
-        choice = CHOSEN.get() or scope.choice
-        if type(q) is type(k) is type(call.v) is Tensor:
-            try:
-                key = (
-                    q.shape,
-                    k.shape,
-                    mask is not NO_MASK and mask.key(),
-                    q.dtype,
-                    q.device,
-                    call.dropout_p,
-                    call.scale,
-                    call.gqa,
-                    scope,
-                    choice,
-                    origin,
-                )
-                plan = self._plans.get(key)
-            except (AttributeError, RuntimeError, TypeError):
-                pass  # a mask that is no tensor, a nested tensor, or an unhashable option
-            else:
-                if plan is None:
-                    return self._conditional_plan(call, key)
-                plan.is_reused = True
-                return plan
-        return self._planner(describe_foreign(call), scope, choice, origin).plan(call)
-
-    def _conditional_plan(self, call: Call, key: Key) -> Plan:
-        plans, conditional = self._plans, self._conditional_plans  # planning may invalidate them
-        bias, decoding = call.mask.tensor, _decoding_key(key)
-        if decoding and (plan := plans.get(decoding)):
-            plan.count.note_keys(key[1][2])
+        plans, scope = self._plans, self.scope  # planning may invalidate the plans
+        q, bias, choice = call.q, call.mask.tensor, CHOSEN.get() or scope.choice
+        key = plan = None
+        try:
+            if type(q) is type(call.k) is type(call.v) is Tensor and type(bias) in _PLAIN_MASKS:
+                (k, mask), found = _sizes(call), circumstances_of(call, direct=not origin.hosted)
+                form = q.shape, k, mask, q.dtype, q.device, (call.dropout_p, call.scale, call.gqa)
+                key = PlanKey(*form, found, scope, choice, origin)
+                plan = plans.get(key)
+        except (RuntimeError, TypeError):  # a nested tensor, or an unhashable option
+            key = None
+        # Asking what is running walks the stack, and an exact plan suits whatever it is.
+        if plan and plan.is_exact and not plan.retry_at:
             return plan
-        *_, scope, choice, origin = key
-        if (bias is not None and type(bias) is not Tensor) or call.v.is_nested:
-            return self._planner(describe_foreign(call), scope, choice, origin).plan(call)
-        found = circumstances_of(call, direct=not origin.hosted)
-        plan = conditional.get((decoding or key, found)) or (
-            conditional.get((key, found)) if decoding else None
-        )
-        if plan and not (plan.retry_at and retries.has_come(plan.retry_at)):
-            if decoding:
-                plan.count.note_keys(key[1][2])
+        if (in_role := _with_role(origin, scope)) is not origin:
+            origin, key = in_role, key and key._replace(origin=in_role)
+            plan = plans.get(key) if key else None
+        if plan and plan.still_serves(call):
             return plan
-        signature = under(self._describe(call), found)
-        plan = self._planner(signature, scope, choice, origin).plan(call)
-        if len(plans) + len(conditional) >= MOST_PLANS:
-            self.invalidate()
-        elif has_plain_options(call) and has_plain_tensors(call):
-            kernel = self.kernels.get(plan.route.backend)
-            shared = decoding if decoding and not (kernel and kernel.lossy) else key
-            if found or not _holds_always(plan, signature):
-                conditional[shared, found] = plan
-            else:
-                plans[shared], plan.holds_always = plan, True
+        plan = planner.plan(self._assembly(self._signature_of(call, origin), choice, origin), call)
+        if key and has_plain_options(call) and has_plain_tensors(call):
+            plans[key] = plan
         return plan
 
-    def _describe(self, call: Call) -> Signature:
-        if has_plain_tensors(call):
-            return self.hardware.signature_of(call)
-        return describe_foreign(call)
+    def _signature_of(self, call: Call, origin: Origin) -> Signature:
+        if not has_plain_tensors(call):
+            return describe_foreign(call)
+        return under(
+            self.hardware.signature_of(call), circumstances_of(call, direct=not origin.hosted)
+        )
 
-    def _planner(
-        self, signature: Signature, scope: Scope, choice: Choice | None, origin: Origin
-    ) -> Planner:
-        request = request_for(choice, origin, self.host, self.settings)
+    def _assembly(self, signature: Signature, choice: Choice | None, origin: Origin) -> Assembly:
+        request, scope = request_for(choice, origin, self.host, self.settings), self.scope
         if choice and not choice.recorded:
-            return Planner(self, scope, request, signature, lambda _: Count())
-        return Planner(self, scope, request, signature, partial(self.ledger.row, scope, signature))
+            return Assembly(self, scope, request, signature, lambda _: Count())
+        return Assembly(self, scope, request, signature, partial(self.ledger.row, scope, signature))
 
     def explain(self, call: Call) -> Route:
         call, scope = under_autocast(call), self.scope
-        found = circumstances_of(call, direct=True) if has_plain_tensors(call) else ()
-        signature = under(self._describe(call), found)
-        return self._planner(signature, scope, CHOSEN.get() or scope.choice, DIRECT).explain(call)
-
-
-def _holds_always(plan: Plan, signature: Signature) -> bool:
-    """Circumstances only ever take a call away from a kernel, and torch takes it under any."""
-    if plan.retry_at or plan.route.unmasked or plan.route.backend not in ("sdpa", "comfy"):
-        return False
-    return plan.run is None or not sdpa.reshapes(signature)
+        choice, origin = CHOSEN.get() or scope.choice, _with_role(DIRECT, scope)
+        return planner.explain(
+            self._assembly(self._signature_of(call, origin), choice, origin), call
+        )

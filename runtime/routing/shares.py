@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
+from ...kernels.bounded import Bounded
+
 FIRST_KEEP, LEAST_KEEP = 0.2, 0.03
 AIM = 0.9  # of the budget, so that the next step seldom has to run twice
 CLOSE_ENOUGH = 0.8  # of the budget; above this a share is left as it is
@@ -28,7 +30,10 @@ class Share:
     calls: int = 0
     rest: int = 0  # calls that run dense before it is tried again
     next_rest: int = 2
-    by_inputs: dict[float, float | None] = field(default_factory=dict)  # None: they ran dense
+    # None where they ran dense.
+    by_inputs: Bounded[float, float | None] = field(
+        default_factory=lambda: Bounded(MOST_REMEMBERED)
+    )
 
     def first_try(self, most: float) -> float | None:
         """For a new call. None where it is to run dense."""
@@ -55,8 +60,3 @@ class Share:
         """Attention sharpens as a picture forms, so the layer is tried again, ever more seldom."""
         self.keep, self.rest = most, self.next_rest
         self.next_rest = min(2 * self.next_rest, LONGEST_REST)
-
-    def remember(self, inputs: float, keep: float | None) -> None:
-        if len(self.by_inputs) >= MOST_REMEMBERED:
-            del self.by_inputs[next(iter(self.by_inputs))]
-        self.by_inputs[inputs] = keep

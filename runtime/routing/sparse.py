@@ -6,10 +6,9 @@ from dataclasses import replace
 
 from ...kernels.signature import Signature
 from . import auto, never_slower, variants
-from .facts import Facts, known_refusals, mask_is_removable, refusals, timed
-from .request import UNMASKED, Request, Route, SparseRoute, as_dense
+from .facts import Facts, refusals, timed
+from .request import Candidate, Request, Route, SparseRoute, as_dense
 from .shares import LEAST_KEEP
-from .tuner import timed_share
 
 NAME, DENSE_TWIN = "sparse", "int8"
 MOST_KEEP = 0.75
@@ -30,24 +29,20 @@ def _reasons_to_stay_dense(signature: Signature, request: Request, facts: Facts)
     reasons = [
         f"{axis} {n} is under sparse_min_tokens ({floor})" for axis, n in lengths if n < floor
     ]
-    return list(filter(None, [request.exact_because, request.dense_because, *reasons]))
+    return list(filter(None, [request.exact_because, request.origin.dense_because, *reasons]))
 
 
-def _contender(signature: Signature, request: Request, facts: Facts) -> str:
-    if not signature.mask or known_refusals(NAME + UNMASKED, request, facts):
-        return NAME
-    return NAME + UNMASKED * mask_is_removable(facts)
-
-
-def _most_that_pays(variant: str, signature: Signature, request: Request, facts: Facts) -> float:
+def _most_that_pays(
+    variant: Candidate, signature: Signature, request: Request, facts: Facts
+) -> float:
     if not facts.settings.never_slower:
         return MOST_KEEP
-    dense = _dense(signature, request, facts).contender
+    dense = _dense(signature, request, facts).candidate
     times = timed([variant, dense], facts)
     worthwhile = WORTHWHILE - OVERHEAD - OVERHEAD_TOKENS / min(signature.q_len, signature.kv_len)
     if {variant, dense} <= times.keys():
         worthwhile += WORTHWHILE * (times[dense] / times[variant] - 1)
-        worthwhile -= OVERHEAD_MS * timed_share(signature) / times[variant]
+        worthwhile -= OVERHEAD_MS / times[variant]
     return min(MOST_KEEP, worthwhile)
 
 
@@ -63,16 +58,14 @@ def route(signature: Signature, request: Request, facts: Facts) -> Route:
         return dense(reasons, by_design=True)
     if signature.capturing:
         return dense(["its error cannot be measured during graph capture"], by_design=False)
-    contender = _contender(signature, request, facts)
-    if reasons := refusals(contender, request, facts):
+    candidate = Candidate(NAME, drops_mask=bool(signature.mask))
+    if reasons := refusals(candidate, request, facts):
         return dense(reasons, by_design=False)
-    chosen = request.route(contender, f"{NAME} was chosen")
-    if chosen.unmasked:  # what is left of the call gets a route of its own
-        return chosen
-    variant = variants.quickest(variants.of(DENSE_TWIN, facts), signature, request, facts)
-    if variant is None:
+    twins = variants.of(candidate._replace(kernel=DENSE_TWIN), facts)
+    if (variant := variants.quickest(twins, signature, request, facts)) is None:
         return dense([f"no variant of {DENSE_TWIN} takes the call"], by_design=False)
     most = 1.0 if request.sparse.keep else _most_that_pays(variant, signature, request, facts)
     if most < LEAST_KEEP:
         return dense(["at this length it would save no time on this GPU"], by_design=True)
-    return replace(chosen, sparse=SparseRoute(variant, most))
+    chosen = request.route(candidate, f"{NAME} was chosen")
+    return replace(chosen, sparse=SparseRoute(variant.kernel, most))

@@ -7,7 +7,27 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ..guards.sampled_check import Reading
+import torch
+from torch import Tensor
+
+
+class Reading:
+    """An error on its way from the GPU, which goes on working meanwhile."""
+
+    def __init__(self, error: Tensor) -> None:
+        self._error = error.to("cpu", non_blocking=True)
+        self._arrived = (
+            torch.cuda.current_stream(error.device).record_event() if error.is_cuda else None
+        )
+
+    def has_arrived(self) -> bool:
+        return self._arrived is None or bool(self._arrived.query())
+
+    def error(self) -> float:
+        """NaN where either result is not finite. It waits until the figure has arrived."""
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        return float(self._error)
 
 
 @dataclass(eq=False)

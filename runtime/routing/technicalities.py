@@ -12,6 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ...kernels.call import Bias, Call
 from ...kernels.layout import additive_mask
 from ..calls.describe import dtype_name, has_plain_tensors
+from ..calls.errors import UnsupportedAttention
+from ..calls.scope import Origin
 
 _NO_KERNEL = ("No available kernel", "No viable backend")
 _USUAL_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -24,6 +26,13 @@ class Mended(NamedTuple):
 
     def kernels(self) -> AbstractContextManager[object]:
         return sdpa_kernel(_USUAL_KERNELS) if KERNEL_LIST in self.faults else nullcontext()
+
+    def origin_from(self, origin: Origin) -> Origin:
+        """Only the router has the mended call, so no function of the caller's can run it."""
+        no_lossy = "the caller asked for exact kernels" * (KERNEL_LIST in self.faults)
+        return origin.without_models_function().but(
+            mended=self.faults, no_lossy=no_lossy or origin.no_lossy, wrapper="", routed_only=True
+        )
 
 
 def mended_mask(mask: Tensor, q: Tensor) -> tuple[Tensor, list[str]]:
@@ -45,7 +54,7 @@ def mended_mask(mask: Tensor, q: Tensor) -> tuple[Tensor, list[str]]:
 
 def mend(call: Call, error: Exception) -> Mended | None:
     """None where torch's error stands."""
-    if not has_plain_tensors(call):
+    if not has_plain_tensors(call) or isinstance(error, UnsupportedAttention):
         return None
     if type(call.mask) is Bias:
         mask, faults = mended_mask(call.mask.tensor, call.q)

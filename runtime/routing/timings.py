@@ -1,22 +1,49 @@
-"""The stored times of each contender on each class of shape, on this machine."""
+"""The times of each candidate on each class of shape, on this machine."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from ...kernels.bounded import Bounded
 from ...kernels.contract import Kernel
 from ...kernels.signature import Signature
 from ..guards.builds import Builds
 from ..guards.fingerprint import digest
-from ..system.home import Home, Store
-from .request import split_contender
+from ..system.home import MOST_ENTRIES, Home, Store
+from ..system.locks import Lock
+from ..system.retries import Retries
+from .request import Candidate
+from .tuner import timed_share
+
+FIRST_RETRY_SECONDS = 5.0
+Times = dict[Candidate, float]  # milliseconds for the whole call
 
 
-def sound_times(stored: object) -> dict[str, float]:
+def _is_time(value: Any) -> bool:
+    return type(value) in (float, int) and 0 < value < 1e20
+
+
+def _as_dict(stored: object) -> dict[str, Any]:
+    return stored if isinstance(stored, dict) else {}
+
+
+def _sound_times(stored: object, factor: float = 1.0) -> Times:
     """Anything but a positive number counts as not measured, and so is measured again."""
-    pairs = stored.items() if isinstance(stored, dict) else ()
-    return {name: float(ms) for name, ms in pairs if type(ms) in (float, int) and 0 < ms < 1e9}
+    return {
+        Candidate(name.partition(" ")[0], " " in name): ms * factor
+        for name, ms in _as_dict(stored).items()
+        if _is_time(ms)
+    }
+
+
+def _joined(known: Times, other: Mapping[Candidate, float]) -> Times:
+    """Known times stay. The quickest candidate in both sets the scale of the others."""
+    anchor = min((each for each in other if each in known), key=known.__getitem__, default=None)
+    if anchor is None:
+        return known or dict(other)
+    return {each: ms * known[anchor] / other[anchor] for each, ms in other.items()} | known
 
 
 def _shape(signature: Signature) -> tuple[object, ...]:
@@ -26,47 +53,91 @@ def _shape(signature: Signature) -> tuple[object, ...]:
 class Timings:
     def __init__(self, home: Home, builds: Builds, kernels: Mapping[str, Kernel]) -> None:
         self.store = Store(home, "tuning.json")
+        self.retries, self.lock = Retries(FIRST_RETRY_SECONDS), Lock()  # two races time each other
         self._builds, self._kernels = builds, kernels
+        self._doubtful: Bounded[str, dict[str, Any]] = Bounded(MOST_ENTRIES)  # never stored
+        self._old_benchmarks = Store(home, "benchmarks.json")  # only read
 
     def _key(self, signature: Signature) -> str:
-        return digest(self._builds.machine(signature.device), _shape(signature))
+        """A bool mask takes as long as an additive one, which is what the benchmark makes."""
+        alike = replace(signature, mask=signature.mask and "additive")
+        return digest(self._builds.machine(signature.device), _shape(alike))
 
-    def _entry(self, key: str) -> dict[str, Any]:
-        entry = self.store.entries().get(key)
-        return entry if isinstance(entry, dict) else {}
+    def _entry(self, signature: Signature) -> dict[str, Any]:
+        """One with no `flops` is from a release that could store a single stalled batch."""
+        key = self._key(signature)
+        entry = self._doubtful.get(key) or _as_dict(self.store.entries().get(key))
+        return entry if _is_time(entry.get("flops")) else {}
 
-    def _stored_builds(self, signature: Signature) -> dict[str, Any]:
-        builds = self._entry(self._key(signature)).get("builds")
-        return builds if isinstance(builds, dict) else {}
-
-    def _build(self, contender: str, signature: Signature) -> str:
-        kernel = self._kernels.get(split_contender(contender)[0])
+    def _build(self, candidate: Candidate, signature: Signature) -> str:
+        kernel = self._kernels.get(candidate.kernel)
         return "" if kernel is None else self._builds.fingerprint(kernel, signature.device)
 
-    def of(self, signature: Signature) -> dict[str, float]:
-        """Milliseconds on a sample of the call, for the builds that are installed now."""
-        times = sound_times(self._entry(self._key(signature)).get("ms"))
-        builds = self._stored_builds(signature)
-        return {n: ms for n, ms in times.items() if builds.get(n) == self._build(n, signature)}
+    def _of_these_builds(self, entry: dict[str, Any], signature: Signature, factor: float) -> Times:
+        builds, times = _as_dict(entry.get("builds")), _sound_times(entry.get("ms"), factor)
+        return {c: ms for c, ms in times.items() if builds.get(str(c)) == self._build(c, signature)}
 
-    def add(self, signature: Signature, fresh: Mapping[str, float], keep: bool = True) -> None:
-        """Known times stay, so no route changes by noise. A contender in both sets the scale."""
+    def of(self, signature: Signature) -> Times:
+        """Those that a route may rest on."""
+        entry = self._entry(signature)
+        return self._of_these_builds(entry, signature, signature.flops / entry.get("flops", 1))
+
+    def _put(self, signature: Signature, times: Times, doubtful: bool, benchmarked: bool) -> None:
+        key, entry = (
+            self._key(signature),
+            {
+                "gpu": signature.device.name,
+                "call": str(signature),
+                "flops": signature.flops,
+                "benchmarked": benchmarked,
+                "ms": {str(each): ms for each, ms in times.items()},
+                "builds": {str(each): self._build(each, signature) for each in times},
+            },
+        )
+        if doubtful:
+            self._doubtful[key] = entry
+        else:
+            self._doubtful.pop(key, None)
+            self.store.put(key, entry)
+
+    def add(self, signature: Signature, fresh: Times, doubtful: bool = False) -> None:
+        """Known times stay, so no route changes by noise. Doubtful ones last until a restart."""
         self.store.read_again()
         known = self.of(signature)
-        anchor = min((name for name in fresh if name in known), key=known.__getitem__, default=None)
-        scale = 1.0 if anchor is None else known[anchor] / fresh[anchor]
-        times = {name: ms * scale for name, ms in fresh.items()} | (known if anchor else {})
-        builds = {name: self._build(name, signature) for name in times}
-        entry = {"gpu": signature.device.name, "call": str(signature), "ms": times}
-        self.store.put(self._key(signature), entry | {"builds": builds}, keep)
+        if known.keys() & fresh.keys():
+            doubtful |= self._key(signature) in self._doubtful
+            benchmarked = self._entry(signature).get("benchmarked") is True
+            self._put(signature, _joined(known, fresh), doubtful, benchmarked)
+        else:
+            self._put(signature, fresh, doubtful, benchmarked=False)
 
-    def adopt_released(self, signature: Signature, contenders: Sequence[str], keep: bool) -> None:
-        """Release 1.0.0 kept an entry for each set of contenders, and no record of builds."""
-        kernels = [self._kernels[name] for name in contenders if name in self._kernels]
+    def put_benchmark(self, signature: Signature, fresh: Times, doubtful: bool) -> None:
+        """The user asked for these, so they replace all that was known."""
+        self._put(signature, fresh, doubtful, benchmarked=True)
+
+    def is_benchmarked(self, signature: Signature) -> bool:
+        return self._entry(signature).get("benchmarked") is True or bool(self._benchmark(signature))
+
+    def best_known(self, signature: Signature, candidates: Sequence[Candidate] = ()) -> Times:
+        """With what earlier releases stored: for estimates, and where nothing can be timed."""
+        times, entries = self.of(signature), self.store.entries()
+        machine, whole = self._builds.machine(signature.device), 1 / timed_share(signature)
+        by_class = _as_dict(entries.get(digest(machine, _shape(signature))))
+        # The first release kept an entry for each set of candidates, and no record of builds.
+        kernels = [self._kernels[c.kernel] for c in candidates if c.kernel in self._kernels]
         versions = [(kernel.name, self._builds.of(kernel).version) for kernel in kernels]
-        key = digest(self._builds.machine(signature.device), versions, _shape(signature))
-        times, builds = sound_times(self._entry(key).get("ms")), self._stored_builds(signature)
-        # A contender with a build on record has been measured since, or has changed.
-        fresh = {name: times[name] for name in contenders if name in times and name not in builds}
-        if fresh and "sdpa" in times:
-            self.add(signature, {"sdpa": times["sdpa"], **fresh}, keep)
+        by_set = _as_dict(entries.get(digest(machine, versions, _shape(signature))))
+        for earlier in (
+            self._benchmark(signature),
+            {} if "flops" in by_class else self._of_these_builds(by_class, signature, whole),
+            _sound_times(by_set.get("ms"), whole),
+        ):
+            times = _joined(times, earlier)
+        return times
+
+    def _benchmark(self, signature: Signature) -> Times:
+        """An earlier release's."""
+        mask = "mask" if signature.mask else signature.mask_label
+        machine = self._builds.machine(signature.device)
+        key = digest(machine, replace(signature, mask=mask).shape_class)
+        return _sound_times(self._old_benchmarks.entries().get(key))

@@ -1,68 +1,76 @@
-"""Times contenders on a random sample that is shaped like part of a call."""
+"""The timing loop. It races candidates on a random sample that is shaped like part of a call."""
 
 from __future__ import annotations
 
-import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...kernels.call import Bias, Call, Runner
+from ...kernels.call import Bias, Call
 from ...kernels.layout import empty_output
 from ...kernels.signature import Signature
-from ...kernels.slicing import part_of
+from ...kernels.slicing import MIB, part_of
 from ..calls import timing
 from ..calls.errors import is_out_of_memory
-from ..guards.sampled_check import SampledCheck
-from ..guards.watch import SHARE_CHECKED
+from ..guards.outcomes import Failure
 from ..system.host import Host, is_cancellation
+from .request import SDPA, Candidate
 
 # A sample this large fills every processor many times over, so it ranks kernels as the call would.
 FLOPS_PER_PROCESSOR = 4.5e10
 FEWEST_ROWS = 16384
 BYTES_PER_QUERY_BYTE = 9  # the sample, a result, and the hungriest kernel's scratch
+LEAST_MEMORY = 256 * MIB  # a sample that needs less leaves most of a GPU idle
 MOST_SHRINKS = 3
-TIME_LIMIT = 3.0  # seconds of timing after which no further round starts
-ROUNDS = 5
+TIME_LIMIT = 3.0  # seconds, after which each has only its fewest batches
+FEWEST_BATCHES, CLOSE_BATCHES, MOST_BATCHES = 4, 6, 10
 BATCH_SECONDS = 0.004
-HOPELESS = 1.25
+CLOSE = 1.25  # to the quickest
+AGREEMENT = 1.1  # of a contender's two best batches
 MOST_LAUNCH_SECONDS = 5e-4  # more than this means that the call waits for the GPU
+
+
+class SpoiltSample(Exception):
+    """A kernel's result on the random sample was not finite, which says nothing of its speed."""
 
 
 @dataclass(frozen=True)
 class Contender:
-    run: Runner
-    is_checked: bool = False  # each layer's sampled checks are part of its cost
+    run: Callable[[Call], Any]
+    is_checked: bool = False  # so it has many launches, which a busy host cannot hide
 
 
 @dataclass
 class Result:
-    ms: dict[str, float] = field(default_factory=dict)
-    errors: dict[str, Exception] = field(default_factory=dict)
+    """Times are in milliseconds, for the whole call."""
+
+    ms: dict[Candidate, float] = field(default_factory=dict)
+    launch_ms: dict[Candidate, float] = field(default_factory=dict)
+    errors: dict[Candidate, Exception] = field(default_factory=dict)
+    is_doubtful: bool = False  # memory was short or the GPU was busy, so it is not to be stored
 
     def starved(self) -> bool:
         return any(map(is_out_of_memory, self.errors.values()))
 
+    def charged(self) -> dict[Candidate, float]:
+        return {each: ms + self.launch_ms.get(each, 0.0) for each, ms in self.ms.items()}
+
 
 def timed_share(signature: Signature) -> float:
     """Of a call, where memory allows."""
-    return min(1.0, FLOPS_PER_PROCESSOR * signature.device.processors / signature.flops)
+    return min(1.0, FLOPS_PER_PROCESSOR * signature.device.processors / max(signature.flops, 1))
 
 
-def _share_that_fits(call: Call, signature: Signature) -> float:
-    share = timed_share(signature)
-    if not call.q.is_cuda:
-        return share
-    # Windows raises no error on a full card, but spills to system memory and spoils the times.
-    device = call.q.device
+def _free_bytes(device: torch.device) -> float:
+    if device.type != "cuda":
+        return float("inf")
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    free = torch.cuda.mem_get_info(device)[0] + cached
-    size = max(call.q.numel(), call.k.numel()) * call.q.element_size()
-    return min(share, free / (size * BYTES_PER_QUERY_BYTE))
+    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def part_for_timing(call: Call, signature: Signature, share: float) -> Call:
@@ -94,28 +102,51 @@ def _launch_seconds(run: Callable[[], object], device: torch.device) -> float:
     return min(MOST_LAUNCH_SECONDS, *(timing.launch_seconds(run, device) for _ in range(3)))
 
 
+def _is_settled(batches: list[float]) -> bool:
+    best, second = sorted(batches)[:2]
+    return second <= best * AGREEMENT
+
+
+def _run(contender: Contender, sample: Call) -> None:
+    if type(out := contender.run(sample)) is Failure:
+        raise SpoiltSample(out.reason)
+
+
 class Race:
+    """A stall only ever adds time, so a contender's time is that of its best batch."""
+
     def __init__(
-        self, host: Host, signature: Signature, contenders: Mapping[str, Contender]
+        self, host: Host, signature: Signature, contenders: Mapping[Candidate, Contender]
     ) -> None:
         self.host, self.signature, self.contenders = host, signature, contenders
 
+    def _share_that_fits(self, call: Call) -> tuple[float, bool]:
+        """And whether memory is too short for a fair time: Windows raises no error on a full card,
+        but spills to system memory. Dynamic VRAM keeps the card full, and makes room on demand."""
+        share = timed_share(self.signature)
+        if self.host.makes_room():
+            return share, False
+        whole = max(call.q.numel(), call.k.numel()) * call.q.element_size() * BYTES_PER_QUERY_BYTE
+        free = _free_bytes(call.q.device)
+        share = min(share, max(free, LEAST_MEMORY) / whole)
+        return share, free < min(LEAST_MEMORY, share * whole)
+
     def run(self, call: Call) -> Result:
         """Raises only a cancellation. Out of memory, it tries again on a smaller sample."""
-        share = _share_that_fits(call, self.signature)
+        share, is_doubtful = self._share_that_fits(call)
         timing.wait_for(call.q.device)
         try:
             for _ in range(MOST_SHRINKS + 1):
-                self.result = Result()
-                self._attempt("sdpa", partial(self._on_sample, call, share))
+                self.result = Result(is_doubtful=is_doubtful)
+                self._attempt(SDPA, partial(self._on_sample, call, share))
                 if not self.result.starved():
                     break
-                share /= 3
+                share, is_doubtful = share / 3, True
             return self.result
         finally:
             self.host.show_progress("")
 
-    def _attempt(self, name: str, action: Callable[[], float | None]) -> float | None:
+    def _attempt(self, candidate: Candidate, action: Callable[[], float | None]) -> float | None:
         self.host.raise_if_cancelled()
         try:
             return action()
@@ -123,43 +154,47 @@ class Race:
             if is_cancellation(error):
                 raise
             # Its traceback would keep the sample and the kernel's scratch memory.
-            self.result.errors.setdefault(name, error.with_traceback(None))
+            self.result.errors.setdefault(candidate, error.with_traceback(None))
             return None
 
     def _on_sample(self, call: Call, share: float) -> None:
         sample = _with_random_inputs(part_for_timing(call, self.signature, share))
-        runs = {name: partial(each.run, sample) for name, each in self.contenders.items()}
+        runs = {name: partial(_run, each, sample) for name, each in self.contenders.items()}
         for number, (name, run) in enumerate(runs.items(), 1):
             text = f"Timing {name} ({number} of {len(runs)}) on {self.signature}, once for this GPU"
             self.host.show_progress(text)
             self._seconds(name, run, sample, 1)  # compiling and setting up happen here
-        sound = {name: run for name, run in runs.items() if name not in self.result.errors}
-        seconds = self._in_turns(sound, sample)
-        if checked := [name for name in seconds if self.contenders[name].is_checked]:
-            # A check's time hardly depends on the heads, so the sample bears only its share.
-            check = partial(SampledCheck(self.signature).start, sample.q, sample, 0)
-            once = min(timing.seconds_per_call(check, sample.q.device, 2) for _ in range(3))
-            for name in checked:
-                extra = once * SHARE_CHECKED + _launch_seconds(runs[name], sample.q.device)
-                seconds[name] += extra * sample.q.numel() / call.q.numel()
-        self.result.ms = {name: value * 1e3 for name, value in seconds.items()}
+        result, whole = self.result, call.q.numel() / sample.q.numel()
+        for name, batches in self._in_turns(runs, sample).items():
+            result.ms[name] = min(batches) * whole * 1e3
+            result.is_doubtful |= not _is_settled(batches)
+            if self.contenders[name].is_checked:
+                result.launch_ms[name] = _launch_seconds(runs[name], sample.q.device) * 1e3
 
-    def _seconds(self, name: str, run: Callable[[], object], sample: Call, repeats: int) -> float:
+    def _seconds(
+        self, name: Candidate, run: Callable[[], object], sample: Call, repeats: int
+    ) -> float:
         measure = partial(timing.seconds_per_call, run, sample.q.device, repeats)
         return self._attempt(name, measure) or float("inf")
 
-    def _in_turns(self, runs: Mapping[str, Callable[[], object]], sample: Call) -> dict[str, float]:
-        deadline = time.monotonic() + TIME_LIMIT
-        seen = {name: [self._seconds(name, run, sample, 1)] for name, run in runs.items()}
-        racing = list(runs)
-        for round_ in range(ROUNDS):
-            racing = [name for name in racing if name not in self.result.errors]
-            if time.monotonic() > deadline or len(racing) < 1 + bool(round_):
-                break
+    def _in_turns(
+        self, runs: Mapping[Candidate, Callable[[], object]], sample: Call
+    ) -> dict[Candidate, list[float]]:
+        """The seconds a call took in each batch, for those that raised no error."""
+        deadline, errors = time.monotonic() + TIME_LIMIT, self.result.errors
+        seen: dict[Candidate, list[float]] = {name: [] for name in runs if name not in errors}
+        racing = list(seen)
+        for done in range(1, MOST_BATCHES + 1):
             for name in racing:
-                repeats = timing.repeats_for(min(seen[name]), BATCH_SECONDS)
+                repeats = timing.repeats_for(min(seen[name], default=1.0), BATCH_SECONDS)
                 seen[name].append(self._seconds(name, runs[name], sample, repeats))
-            best = min(min(seen[name]) for name in racing)
-            racing = [name for name in racing if min(seen[name]) <= best * HOPELESS]
-        sound = {name: times for name, times in seen.items() if name not in self.result.errors}
-        return {name: statistics.median(times[1:] or times) for name, times in sound.items()}
+            seen = {name: batches for name, batches in seen.items() if name not in errors}
+            racing = list(seen)
+            if seen and done >= FEWEST_BATCHES:
+                best = min(map(min, seen.values()))
+                close = [name for name in seen if min(seen[name]) <= best * CLOSE]
+                undecided = close if len(close) > 1 and done < CLOSE_BATCHES else []
+                racing = [name for name in seen if name in undecided or not _is_settled(seen[name])]
+                if not racing or time.monotonic() > deadline:
+                    break
+        return seen

@@ -8,25 +8,24 @@ from ...kernels.signature import Signature
 from .facts import Facts, refusals, timed, usable
 from .fastest import TIE
 from .never_slower import SMALLEST_TIMED_FLOPS
-from .request import UNMASKED, Request, split_contender
+from .request import Candidate, Request
 
 
-def of(contender: str, facts: Facts) -> list[str]:
-    """The contenders that it stands for. Most stand only for themselves."""
-    _, unmasked = split_contender(contender)
-    names = facts.standings[contender].variants
-    return [name + UNMASKED * unmasked for name in names if name in facts.kernels] or [contender]
+def of(candidate: Candidate, facts: Facts) -> list[Candidate]:
+    """The candidates that it stands for. Most stand only for themselves."""
+    names = (name for name in facts.eligibility[candidate].variants if name in facts.kernels)
+    return [candidate._replace(kernel=name) for name in names] or [candidate]
 
 
 def quickest(
-    contenders: Sequence[str], signature: Signature, request: Request, facts: Facts
-) -> str | None:
+    candidates: Sequence[Candidate], signature: Signature, request: Request, facts: Facts
+) -> Candidate | None:
     """Of those that take the call. The earlier one wins a tie, and wins where none is timed."""
     if signature.flops < SMALLEST_TIMED_FLOPS:
-        return next((name for name in contenders if not refusals(name, request, facts)), None)
-    working = usable(contenders, request, facts)
+        return next((each for each in candidates if not refusals(each, request, facts)), None)
+    working = usable(candidates, request, facts)
     times = timed(working, facts) if len(working) > 1 else {}
-    if not working or any(name not in times for name in working):
+    if not working or any(each not in times for each in working):
         return next(iter(working), None)
-    best = min(times[name] for name in working)
-    return next(name for name in working if times[name] <= best * TIE)
+    best = min(times[each] for each in working)
+    return next(each for each in working if times[each] <= best * TIE)

@@ -30,6 +30,7 @@ class Host:
     # Newer ComfyUI records a model's allocations, and one that fails spoils the recording.
     is_recording: Callable[[], bool] = bool
     unrecorded: Callable[[], AbstractContextManager[object]] = nullcontext
+    makes_room: Callable[[], bool] = bool  # dynamic VRAM evicts weights for whatever is allocated
     # The node that set each attention override, by the function that it set.
     override_nodes: WeakKeyDictionary[Any, str] = field(default_factory=WeakKeyDictionary)
 

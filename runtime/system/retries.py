@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from time import monotonic
 
+from ...kernels.bounded import Bounded
+
 LONGEST_WAIT = 1800.0  # seconds
 MOST_REMEMBERED = 1024
 
@@ -13,12 +15,11 @@ class Retries:
 
     def __init__(self, first_wait: float) -> None:
         self._first_wait = first_wait
-        self._waits: dict[object, tuple[float, float]] = {}  # the wait, and when it ends
+        # Each holds the wait, and when it ends.
+        self._waits: Bounded[object, tuple[float, float]] = Bounded(MOST_REMEMBERED)
 
     def failed(self, key: object) -> None:
         wait = min(self._waits[key][0] * 2, LONGEST_WAIT) if key in self._waits else None
-        if len(self._waits) >= MOST_REMEMBERED:
-            self._waits.clear()
         wait = wait or self._first_wait
         self._waits[key] = wait, monotonic() + wait
 

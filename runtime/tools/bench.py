@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,20 +10,16 @@ from typing import Any
 import torch
 
 from ...kernels.call import Call
-from ...kernels.signature import Signature
 from ..calls import reference, timing
 from ..calls.errors import is_out_of_memory
 from ..calls.samples import TYPICAL, Shape, random_call
 from ..calls.scope import DIRECT, Choice, Scope
-from ..guards.fingerprint import digest
+from ..routing import measuring, planner
+from ..routing.assembly import Assembly
 from ..routing.ledger import Count
-from ..routing.planner import Planner
-from ..routing.request import Route, request_for
+from ..routing.request import SDPA, Candidate, Route, request_for
 from ..routing.router import Router
-from ..routing.timings import sound_times
 
-BATCH_SECONDS = 0.02
-SECONDS_PER_BACKEND = 1.0
 CPU_TOKENS = 256
 
 Result = dict[str, Any]  # backend, ms, error, scratch_mib, note
@@ -45,64 +40,77 @@ def _unmeasured(name: str, note: str) -> Result:
     return {"backend": name, "ms": None, "error": None, "scratch_mib": None, "note": note}
 
 
-def _seconds(run: Callable[[], object], device: torch.device) -> float:
-    once = timing.seconds_per_call(run, device, 1)
-    repeats, batches = timing.repeats_for(once, BATCH_SECONDS), int(SECONDS_PER_BACKEND / once)
-    times = [timing.seconds_per_call(run, device, repeats) for _ in range(min(5, batches))]
-    return statistics.median(times or [once])
+class _Bench:
+    """Of one shape."""
 
+    def __init__(self, router: Router, call: Call) -> None:
+        self._router, self._call, self.signature = router, call, router.hardware.signature_of(call)
+        self._routes: list[tuple[Route, Count]] = []
+        self._ms: dict[Candidate, float] = {}
 
-def _measure(router: Router, name: str, call: Call) -> Result:
-    routes: list[Route] = []
+    def _record(self, route: Route) -> Count:
+        self._routes.append((route, Count()))
+        return self._routes[-1][1]
 
-    def record(route: Route) -> Count:
-        routes.append(route)
-        return Count()
+    def _assembly(self, name: str) -> Assembly:
+        router, self._routes = self._router, []
+        request = request_for(Choice(name, "the benchmark"), DIRECT, router.host, router.settings)
+        return Assembly(router, Scope(), request, self.signature, self._record)
 
-    request = request_for(Choice(name, "the benchmark"), DIRECT, router.host, router.settings)
-    plan = Planner(router, Scope(), request, router.hardware.signature_of(call), record).plan(call)
-    if plan.run and name in ("fastest", plan.route.backend):
-        run = partial(plan.run, call)
-        error = reference.error_against_float64(run(), call)
-        ms, scratch = _seconds(run, call.q.device) * 1e3, timing.scratch_mib(run, call.q.device)
-        if all(route.backend == plan.route.backend for route in routes):
-            note = f"runs {plan.route.backend}" if name == "fastest" else ""
-            return {"backend": name, "ms": ms, "error": error, "scratch_mib": scratch, "note": note}
-    reasons = (routes[-1] if routes else plan.route).reasons
-    return _unmeasured(name, "; ".join(text.removeprefix(f"{name}: ") for text in reasons))
+    def try_out(self, name: str) -> tuple[Result, Candidate | None]:
+        """Its error and memory on the whole call, and what ran it, if that is what was asked."""
+        call = self._call
+        plan = planner.plan(self._assembly(name), call)
+        route = plan.route
+        if name in ("fastest", route.backend):
+            error = reference.error_against_float64(plan.run(call), call)
+            scratch = timing.scratch_mib(partial(plan.run, call), call.q.device)
+            route = [each for each, count in self._routes if count.count][-1]
+            if route.candidate == plan.route.candidate:
+                note = f"runs {route.backend}" if name == "fastest" else ""
+                found = {"error": error, "scratch_mib": scratch}
+                return _unmeasured(name, note) | found, route.candidate
+        note = "; ".join(text.removeprefix(f"{name}: ") for text in route.reasons)
+        return _unmeasured(name, note), None
 
+    def time(self, candidates: list[Candidate]) -> None:
+        timings = self._router.timings
+        with timings.lock:
+            result = measuring.race(self._assembly("sdpa"), self._call, candidates)
+            if SDPA in result.ms:
+                timings.put_benchmark(self.signature, result.charged(), result.is_doubtful)
+        self._ms = result.ms
+        self._router.invalidate()
 
-def _key(router: Router, signature: Signature) -> str:
-    mask = "mask" if signature.mask else signature.mask_label  # our own masks are all additive
-    machine = router.safety.builds.machine(signature.device)
-    return digest(machine, replace(signature, mask=mask).shape_class)
-
-
-def stored_times(router: Router, signature: Signature) -> dict[str, float]:
-    """Milliseconds by backend, if a call of this class of shape has been measured."""
-    entries = router.benchmarks.entries()
-    return sound_times(entries.get(_key(router, signature))) if entries else {}
+    def ms_of(self, candidate: Candidate) -> float | None:
+        return self._ms.get(candidate) or self._router.timings.of(self.signature).get(candidate)
 
 
 def _measure_shape(
     router: Router, shape: Shape, device: torch.device, names: list[str], tick: Callable[[], None]
 ) -> Result:
-    call, results = None, []
+    bench = None
+    tried: list[tuple[Result, Candidate | None]] = []
     for name in names:
         router.host.raise_if_cancelled()
         try:
-            call = call or random_call(shape, device)
-            results.append(_measure(router, name, call))
+            bench = bench or _Bench(router, random_call(shape, device))
+            if name == "fastest":  # it comes last, and chooses by the others' times
+                bench.time([each for _, each in tried if each])
+            tried.append(bench.try_out(name))
+            if names == [name]:
+                bench.time([SDPA])
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            results.append(_unmeasured(name, "out of memory"))
+            tried.append((_unmeasured(name, "out of memory"), None))
         tick()
-    if call is None:
-        return {"name": shape.name, "call": "", "results": results}
-    signature = router.hardware.signature_of(call)
-    router.benchmarks.put(_key(router, signature), {r["backend"]: r["ms"] for r in results})
-    return {"name": shape.name, "call": str(signature), "results": results}
+    for result, candidate in tried:
+        if bench and candidate:
+            result["ms"] = bench.ms_of(candidate)
+            result["note"] = result["note"] if result["ms"] else "it could not be timed"
+    call = str(bench.signature) if bench else ""
+    return {"name": shape.name, "call": call, "results": [result for result, _ in tried]}
 
 
 def run(
@@ -112,10 +120,9 @@ def run(
     progress: Callable[[int, int], None],
 ) -> dict[str, Any]:
     described, verdicts = router.hardware.device(device), router.safety.verdicts
-    # Random inputs have nothing that a sparse kernel could skip.
-    dense = [k for k in router.allowed_kernels() if k.quality != "sparse" and not k.variants]
-    kernels = [k for k in dense if verdicts.is_testable(k, described)]
-    verdicts.start(kernels, described)
+    timed = (kernel for kernel in router.allowed_kernels() if kernel.is_timed)
+    kernels = [kernel for kernel in timed if verdicts.is_testable(kernel, described)]
+    verdicts.wait_for(kernels, described)
     names = ["sdpa", *(kernel.name for kernel in kernels), *(["fastest"] if kernels else [])]
     shapes = list(dict.fromkeys(_sized_for(device, shape) for shape in shapes))
     total = len(shapes) * len(names)

@@ -7,8 +7,9 @@ from ...kernels.call import Call, Runner
 from ...kernels.contract import EXACT_TOLERANCE
 from ..calls import reference
 from ..calls.scope import Scope
+from ..routing.eligibility import Eligibilities
+from ..routing.request import Candidate
 from ..routing.router import Router
-from ..routing.standings import Standings
 from ..system.findings import brief
 
 ROWS = 512
@@ -32,10 +33,10 @@ def on_every_backend(router: Router, call: Call) -> list[tuple[str, str, str]]:
     """Name, error and result of each."""
     signature = router.hardware.signature_of(call)
     router.safety.verdicts.wait_for(router.allowed_kernels(), signature.device)
-    standings = Standings(router, Scope(), signature, ())
+    eligibility = Eligibilities(router, Scope(), signature)
     rows = [("sdpa", *_outcome(sdpa.prepare(signature), call, EXACT_TOLERANCE))]
     for name, kernel in router.kernels.items():
-        if reasons := standings[name].refusals:
+        if reasons := eligibility[Candidate(name)].refusals:
             rows.append((name, "", f"not run: {'; '.join(reasons)}"))
         else:
             rows.append((name, *_outcome(kernel.prepare(signature), call, kernel.tolerance)))

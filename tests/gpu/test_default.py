@@ -85,7 +85,8 @@ def test_masked_gqa_is_neither_run_nor_timed_on_cudnn(working, monkeypatch):
         2048, head_dim=128, heads=16, kv_heads=4, device="cuda", mask="causal_additive"
     )
     assert calls.error(router.run(call, COMFYUI), call) < 1e-3 and calls.demotions() == []
-    assert router.timings.of(calls.signature(call)).keys() == {"sdpa", "triton"}
+    timed = {each.kernel for each in router.timings.of(calls.signature(call))}
+    assert {"sdpa", "triton"} <= timed and "cudnn" not in timed
 
 
 def test_getting_ready_leaves_no_memory_taken(public, home):
@@ -110,7 +111,7 @@ taken = 8 * 2**30 - torch.cuda.memory_reserved() - room
 model = torch.empty(taken, dtype=torch.uint8, device="cuda")
 for _ in range(3):
     finite = bool(router.run(call, Origin(hosted=True))[:, :, ::64].isfinite().all())
-timed = router.timings.of(calls.signature(call))
+timed = {str(each): ms for each, ms in router.timings.of(calls.signature(call)).items()}
 print(finite, {"cudnn", "sage", "sdpa"} <= timed.keys(), timed, calls.counts(), calls.demotions())
 """
 

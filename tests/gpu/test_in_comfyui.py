@@ -46,7 +46,7 @@ def test_a_channel_of_zeros_gives_no_black_image(sage, comfy):
 
 def test_text_generate_stays_exact_under_auto_and_follows_its_selector(comfy):
     seen = comfy.run(graphs.with_decoding_shortcuts(graphs.text_generate()))["out"]["seen"][0]
-    assert seen["value"] == [10 if torch.backends.cuda.is_flash_attention_available() else None]
+    assert seen["value"] == [10] * torch.backends.cuda.is_flash_attention_available()
     assert {call["backend"] for call in comfy.report()["calls"]} == {"sdpa"}
     comfy.run(graphs.text_generate("pick", pick=select(link("clip"), "triton", "error")))
     assert {call["backend"] for call in comfy.report()["calls"]} == {"triton"}

@@ -89,6 +89,18 @@ result = [torch.equal(out, exact) for out in outputs]
     assert seen["value"] == [False, True, True, True]
 
 
+def test_a_vae_that_calls_the_models_function_stays_exact(described):
+    enlist(described, "Lossy")
+    code = """
+from comfy.ldm.minimax import vae
+from support import calls
+layer = vae.Attention(2, 64, operations=torch.nn).half()
+layer(torch.randn(1, 1797, 128).half())
+result = [(row["backend"], row["reasons"]) for row in calls.rows()]
+"""
+    assert described.evaluate(code) == [["sdpa", ["sage: text encoders and VAEs stay exact"]]]
+
+
 def test_a_wait_for_a_self_test_is_shown_on_the_node_and_can_be_cancelled(described):
     enlist(described, "Hangs")
     limit = 'from support import pack; pack.module("runtime.guards.verdicts").TIME_LIMIT = 8'

@@ -345,35 +345,50 @@ if hasattr(attention, "AttentionTensorContainer"):
 
 NEWER_WRAP_ATTN = """
 import functools, types
+from support import calls
 older = attention.wrap_attn
 def wrap_attn(function):
     inner = older(function)
     @functools.wraps(inner)
     def wrapper(*args, preferred_attention=None, **kwargs):
         chosen = getattr(preferred_attention, "function", None)
-        return (chosen or inner)(*args, **kwargs)
+        is_outside = "_inside_attn_wrapper" not in kwargs
+        return (is_outside and chosen or inner)(*args, **kwargs)
     return wrapper
 router.uninstall()
 attention.wrap_attn = wrap_attn
 router.install()
 x = torch.ones(1, 4, 8)
 try:
-    with router.use("sdpa"):
-        for function in (None, None, attention.attention_pytorch):
-            preference = types.SimpleNamespace(function=function)
-            wan.optimized_attention(x, x, x, 1, preferred_attention=preference)
-    rows = router.runtime.api.current().router.ledger.current.groups.values()
-    result = [(row.route.backend, row.route.decided_by, row.count) for (row,) in rows]
+    def attend(function):
+        calls.next_prompt()
+        preference = types.SimpleNamespace(function=function)
+        out = wan.optimized_attention(x, x, x, 1, preferred_attention=preference)
+        (row,) = calls.rows()
+        return [round(float(out.mean())), row["backend"], row["decided_by"], row["count"]]
+    doubles = lambda q, *_, **__: q * 2
+    result = [attend(None), attend(doubles)]
+    with router.use("sdpa", "error"):
+        result.append(attend(doubles))
+    calls.configure(precision="exact")
+    result += [attend(doubles), attend(attention.attention_pytorch)]
 finally:
+    calls.configure(precision="balanced")
     router.uninstall()
     attention.wrap_attn = older
     router.install()
 """
 
 
-def test_a_preference_decides_only_where_it_names_a_function(comfy):
-    """ComfyUI after 0.33 passes one with every call. The ledger shows any detour, even at 0."""
-    assert evaluate(comfy, NEWER_WRAP_ATTN) == [["sdpa", "use()", 2], ["comfy", "model", 1]]
+def test_a_preference_decides_unless_a_selector_or_precision_exact_does(comfy):
+    """ComfyUI after 0.33 passes one with every call, and most name no function."""
+    assert evaluate(comfy, NEWER_WRAP_ATTN) == [
+        [1, "comfy", "setting", 1],
+        [2, "comfy", "model", 1],
+        [1, "sdpa", "use()", 1],
+        [1, "comfy", "setting", 1],
+        [1, "comfy", "model", 1],
+    ]
 
 
 def test_the_malloc_graph_of_newer_comfyui_is_paused_once_however_pauses_nest(comfy):

@@ -134,7 +134,7 @@ def test_text_generate_is_governed_and_its_growing_lengths_share_a_row(comfy):
     graph = graphs.text_generate("pick", pick=select(link("clip"), "sdpa"), picture=picture)
     graph["generate"][1]["image"] = link("picture")
     shortcuts = comfy.run(graphs.with_decoding_shortcuts(graph))["out"]["seen"][0]["value"]
-    assert shortcuts == [None]  # ComfyUI's call fits it, but on the CPU the heads are folded
+    assert shortcuts == [10]
     calls = comfy.report()["calls"]
     assert {(c["node_type"], c["backend"], c["requested"]) for c in calls} == {
         ("TextGenerate", "sdpa", "sdpa")

@@ -24,7 +24,7 @@ def start(comfy, kernels, **settings):
 from support import calls, described, faulty, pack
 kernels = [{kernels}]
 described.trust(described.start(kernels), kernels)
-calls.configure(**{ {"never_slower": False, "guards": True, **settings} })
+calls.configure(**{ {"never_slower": False, "guards": True, "precision": "balanced", **settings} })
 """
     comfy.run_code(code)
 
@@ -69,6 +69,44 @@ def test_an_override_may_change_the_picture(described):
     plain = described.run(graphs.wan(sampler=sampler(seed=1)))["out"]["seen"][0]
     assert described.run(overridden("return q"))["out"]["seen"][0]["digest"] != plain["digest"]
     assert described.report()["verdict"]["summary"] == "All clear."
+
+
+def test_under_precision_exact_a_node_that_wins_is_named_unless_it_is_exact(described):
+    start(described, "faulty.Lossy()", precision="exact")
+    described.run(overridden("return q"))
+    assert "but TestScript #patch outranks it" in only(described, "not-exact")["summary"]
+    core = ("ModelAttentionBackend", {"model": link("model"), "attention": "pytorch attention"})
+    described.run(graphs.wan(core=core, sampler=sampler("core")))
+    assert described.report()["verdict"]["summary"] == "All clear."
+
+
+def test_cores_node_for_comfy_kitchen_gets_the_checked_kernel(described):
+    start(described, "faulty.Timed('kitchen', spoil=lambda out, *_: out * 2)")
+    plain = described.run(graphs.wan(sampler=sampler(seed=1)))["out"]["seen"][0]
+    described.request("/attention_router/clear_demotions", {})
+    code = """
+    result = value.clone()
+    result.set_model_optimized_attention(comfy.ldm.modules.attention.attention_comfy_kitchen_int8)
+    """
+    graph = graphs.wan(core=script(code, value=link("model")), sampler=sampler("core", seed=1))
+    assert described.run(graph)["out"]["seen"][0]["digest"] == plain["digest"]
+    report = described.report()
+    assert {(call["decided_by"], call["backend"]) for call in report["calls"]} == {
+        ("model", "sdpa")
+    }
+    assert {repair["backend"] for repair in report["repairs"]} == {"kitchen"}
+
+
+def test_what_an_override_hands_back_is_never_made_sparse(described):
+    start(
+        described, "faulty.Lossy(), faulty.Timed('sparse', quality='sparse')", sparse_min_tokens=0
+    )
+    patch = script(OVERRIDE.format("return ours(q, k, v, *args, **kwargs)"), value=link("model"))
+    described.run(
+        graphs.wan(patch=patch, pick=select(link("patch"), "sparse"), sampler=sampler("pick"))
+    )
+    reasons = {call["reasons"][0] for call in described.report()["calls"]}
+    assert reasons == {"sparse: an override handed the call back"}
 
 
 def test_a_selector_under_cores_node_says_that_it_lost(described):

@@ -4,7 +4,7 @@ from dataclasses import asdict, replace
 
 from attention_router.kernels.registry import all_kernels
 from attention_router.runtime.doctor import examination
-from attention_router.runtime.hooks.comfy import optimized_attention
+from attention_router.runtime.hooks.comfy import host_call
 from attention_router.runtime.routing import ledger, meter, never_slower
 
 from . import calls, described, faulty, machines
@@ -51,7 +51,7 @@ def start(monkeypatch, *kinds, broken=False):
     kernels = [kind() for kind in kinds or (Sage, Kitchen, Cudnn)]
     gpu = {"arch": 89, "has_flash": False, "name": "Described RTX 4090"}
     # On the CPU, ComfyUI takes another function than on an NVIDIA card.
-    monkeypatch.setitem(optimized_attention.HOST_RUNS, "attention_sub_quad", "sdpa")
+    monkeypatch.setitem(host_call.HOST_RUNS, "attention_sub_quad", "sdpa")
     router = described.start([*kernels, *[Broken()] * broken], **gpu)
     router.host.sdpa_order = ("flash", "cudnn", "efficient", "math")
     described.trust(router, kernels)

@@ -63,7 +63,7 @@ def compile_only(arch, on_compiled):
     def launcher(compiled, *_):
         assert isinstance(compiled, triton.compiler.CompiledKernel)  # and not a promise of one
         on_compiled(compiled)
-        return lambda *tensors: None
+        return lambda *tensors, changing=(): None
 
     triton.runtime.driver.set_active(AbsentGpu(arch))
     launch._launcher = launcher
@@ -76,10 +76,12 @@ def call(name, heads, kv_heads, q_len, kv_len, head_dim, dtype, mask_shape, mask
     q = torch.empty(1, heads, q_len, head_dim, dtype=dtype)
     k = torch.empty(1, kv_heads, kv_len, head_dim, dtype=dtype)
     mask = torch.empty(mask_shape, dtype=mask_dtype) if mask_shape else None
+    tally = torch.zeros(4, dtype=torch.int32)
     if name == "repair":
-        tiled.repair(q, Call(q, k, k, mask, is_causal=causal), torch.zeros(4, dtype=torch.int32))
+        tiled.repair(q, Call(q, k, k, mask, is_causal=causal), tally, tolerance=0.06)
     elif name == "varlen":
-        tiled.attend(samples.random_varlen(samples.Shape("", 1, 2, 2, 0, 0, 128), [90, 600], "cpu"))
+        given = samples.random_varlen(samples.Shape("", 1, 2, 2, 0, 0, 128), [90, 600], "cpu")
+        tiled.measure(tiled.attend(given), given, 0)
     else:
         tiled.attend(Call(q, k, k, mask, is_causal=causal))
 

@@ -52,16 +52,16 @@ def restart():
     return api.start_over(Router(hardware=old.hardware, kernels=old.kernels.values())).router
 
 
-def inject_times(monkeypatch, sdpa_seconds=1.0, check_seconds=1e-9):
+def inject_times(monkeypatch, sdpa_seconds=1.0):
     """A timed call takes its kernel's `seconds`."""
 
     def seconds_per_call(run, device, repeats):
         kernels = list(api.current().router.kernels.values())
         before = [kernel.calls for kernel in kernels]
-        result = run()
+        run()
         ran = [k for k, count in zip(kernels, before, strict=True) if k.calls > count]
         if ran:
             return getattr(ran[0], "seconds", 1e-6)
-        return check_seconds if hasattr(result, "error") else sdpa_seconds
+        return sdpa_seconds
 
     monkeypatch.setattr(timing, "seconds_per_call", seconds_per_call)

@@ -8,7 +8,7 @@ from attention_router.kernels.call import Call
 from attention_router.kernels.registry import all_kernels
 from attention_router.runtime.calls.samples import TYPICAL
 from attention_router.runtime.calls.scope import Choice, Origin
-from attention_router.runtime.routing import tuner, unmasking
+from attention_router.runtime.routing import tuner
 
 from . import described, faulty
 
@@ -37,7 +37,6 @@ class Machine:
         self.times, self.raced = {**usual, **times}, []
         monkeypatch.setattr(sage, "installed_build", lambda: sage.Build("2.2.0", 2, fork=True))
         monkeypatch.setattr(tuner.Race, "run", lambda race, call: self.race(race))
-        monkeypatch.setattr(unmasking, "visible_keys", self.visible_keys)
         monkeypatch.setattr(
             "attention_router.kernels.backends.cudnn.torch.__version__",
             type(torch.__version__)("2.9.0"),
@@ -53,14 +52,12 @@ class Machine:
         self.router.host.sdpa_order = ORDER
         described.trust(self.router, kernels)
 
-    def visible_keys(self, call, last=None):
-        return None if call.mask.tensor.shape[2] > 1 else [slice(0, 1)]
-
     def race(self, race):
-        self.raced += race.contenders
-        return tuner.Result({n: self.times[n.split()[0]] for n in race.contenders})
+        self.raced += map(str, race.contenders)
+        whole = 1 / tuner.timed_share(race.signature)  # the times are of the sample
+        return tuner.Result({each: self.times[each.kernel] * whole for each in race.contenders})
 
-    def route(self, shape, origin=SAMPLER, choice=None, **changes):
+    def plan(self, shape, origin=SAMPLER, choice=None, **changes):
         shape = replace(shape, **changes)
         dtype = getattr(torch, shape.dtype)
 
@@ -76,7 +73,17 @@ class Machine:
         self.router.scope.choice = (
             Choice(choice, "a selector") if isinstance(choice, str) else choice
         )
-        return self.router.plan_for(call, origin).route
+        return self.router.plan_for(call, origin)
+
+    def route(self, *args, **kwargs):
+        return self.plan(*args, **kwargs).route
+
+    def candidates(self, *args, **kwargs):
+        return [str(step.route.candidate) for step in self.plan(*args, **kwargs).steps]
+
+    def runs_if_mask_stays(self, *args, **kwargs):
+        routes = (step.route for step in self.plan(*args, **kwargs).steps)
+        return next(route.backend for route in routes if not route.drops_mask)
 
     def runs(self, *args, **kwargs):
-        return self.route(*args, **kwargs).contender
+        return str(self.route(*args, **kwargs).candidate)

@@ -69,10 +69,10 @@ def text_generate(clip="clip", tokens=6, **nodes):
 
 
 def with_decoding_shortcuts(graph):
-    """Its output is then the calls on each shortcut of text generation: None if it is closed."""
+    """Its output is then the calls on the row of each shortcut that one token's calls have."""
     code = """
     from support import calls
-    result = [count and count.count for count in calls.router().decoding_shortcuts.values()]
+    result = [row.count for row, _ in calls.router().shortcuts.values() if row.most[1] == 1]
     """
     return graph | {"code": script(code, value=link("generate")), "out": inspect("code")}
 

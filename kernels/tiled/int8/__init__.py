@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ...bounded import Bounded
 from ...call import Call
 from ...layout import additive_mask, empty_output, unbroadcast
 from ...segments import Segments, segments_of
@@ -85,7 +86,7 @@ def _key_mask(mask: Tensor, k: Tensor) -> Tensor:
     return mask.clone() if mask.data_ptr() % 16 else mask
 
 
-_bound: dict[tuple[object, ...], _Dense] = {}
+_bound: Bounded[tuple[object, ...], _Dense] = Bounded(MOST_BOUND)
 
 
 def attend(call: Call, values: str) -> Tensor:
@@ -95,6 +96,6 @@ def attend(call: Call, values: str) -> Tensor:
     layout = q.shape, k.shape, *operands.strides, operands.unit, q.dtype, q.get_device()
     key = *layout, call.mask.key(), call.scale, values
     if (dense := _bound.get(key)) is None:
-        dense = remember(_bound, key, _Dense(call, operands, values), MOST_BOUND)
+        dense = remember(_bound, key, _Dense(call, operands, values))
     dense(call, q, k, v, out)
     return out

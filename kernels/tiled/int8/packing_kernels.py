@@ -148,7 +148,12 @@ def survey_kernel(
         seen = _visible(bias, keys, keys < kv_len, MASK)
         weight = (seen * inverse(tl.sum(seen.to(tl.float32), 0)))[:, None]
         values = load_rows(v + keys * v_token * UNIT, seen, HEAD_DIM, WIDTH)
-        tl.store(channels + V_MEAN * WIDTH, tl.sum(values.to(tl.float32) * weight, 0))
+        values = values.to(tl.float32)
+        v_mean = tl.sum(values * weight, 0)
+        # The weights' rounding multiplies this mean. One that is only the sample's noise saves
+        # no range, and outweighs a result that averages many keys.
+        is_real = tl.abs(v_mean) * 3 > tl.sum(tl.abs(values) * weight, 0)
+        tl.store(channels + V_MEAN * WIDTH, tl.where(is_real, v_mean, 0.0))
         sample = load_rows(k + keys * k_token * UNIT, seen, HEAD_DIM, WIDTH).to(tl.float32)
         k_mean = tl.sum(sample * weight, 0)
         sample -= k_mean[None, :]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...bounded import Bounded
 from ...call import Call
 from ...layout import empty_output
 from .. import tiles
@@ -128,7 +129,7 @@ class _Sparse:
         return out
 
 
-_bound: dict[tuple[object, ...], _Sparse] = {}
+_bound: Bounded[tuple[object, ...], _Sparse] = Bounded(MOST_BOUND)
 
 
 def attend(call: Call, values: str, keep: float) -> Tensor:
@@ -137,5 +138,5 @@ def attend(call: Call, values: str, keep: float) -> Tensor:
     q, k, v, *_ = operands.tensors
     key = q.shape, k.shape, *operands.strides, operands.unit, q.dtype, q.device, call.scale, values
     if (sparse := _bound.get(key)) is None:
-        sparse = remember(_bound, key, _Sparse(call, operands, values), MOST_BOUND)
+        sparse = remember(_bound, key, _Sparse(call, operands, values))
     return sparse(q, k, v, call, keep)

@@ -7,9 +7,19 @@ from typing import Any
 
 from torch import Tensor
 
-from ....kernels.call import Call
+from ...calls.scope import NESTED, Runs, nested
+from ...guards.outcomes import Verbatim
 
 HostAttention = Callable[..., Tensor]
+HOST_RUNS: dict[str, Runs] = {
+    "attention_pytorch": "sdpa",
+    "attention_xformers": "xformers",
+    "attention_comfy_kitchen_int8": "kitchen",
+    "attention_basic": "exact",
+    "attention_split": "exact",
+    "attention_sub_quad": "exact",
+    "attention_flash": "exact",
+}
 
 
 def as_sdpa(
@@ -26,22 +36,11 @@ def as_sdpa(
     return q, k, v, mask
 
 
+def hosts_result(function: HostAttention, args: Any, kwargs: Any, *_: object) -> Verbatim:
+    """With its first three arguments bound, this is a call's `own`."""
+    return Verbatim(nested(NESTED, function, *args, **kwargs))
+
+
 def heads_merged(out: Tensor) -> Tensor:
     batch, heads, tokens, width = out.shape
     return (out if tokens == 1 else out.transpose(1, 2)).reshape(batch, -1, heads * width)
-
-
-def call_of(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    heads: int,
-    mask: Tensor | None = None,
-    attn_precision: object = None,
-    skip_reshape: bool = False,
-    *_: object,
-    **kwargs: Any,
-) -> Call:
-    gqa = bool(kwargs.get("enable_gqa"))
-    inputs = as_sdpa(q, k, v, heads, mask, skip_reshape, gqa)
-    return Call(*inputs, scale=kwargs.get("scale"), enable_gqa=gqa)

@@ -10,9 +10,8 @@ from typing import NamedTuple
 
 import torch
 
-from ...calls.errors import RestartNeeded, is_out_of_memory
+from ...calls.errors import RestartNeeded, UnsupportedAttention, is_out_of_memory
 from ...calls.scope import Scope
-from ...routing.policy import UnsupportedAttention
 from ...system.findings import Finding, brief
 from ...system.paths import PACK
 from ..packs import authors

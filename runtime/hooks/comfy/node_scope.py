@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import os
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from types import FrameType
 from typing import Any
 
+from ...calls.roles import calling_role
 from ...calls.scope import Choice, Scope, Step
-from .selection import TEXT_ENCODER, VAE, Selection
+from .selection import Selection
 
 WHOLE_RUN = (0.0, 1.0)
 
@@ -30,25 +28,6 @@ def _for_step(choice: Choice | None, step: Step | None) -> Choice | None:
     return choice if choice.window[0] <= done < choice.window[1] else _outside_window(choice)
 
 
-@lru_cache(maxsize=4096)
-def _role_of_file(file: str) -> str:
-    folder, name = os.path.split(file.lower())
-    if "vae" in name or "autoencoder" in name:
-        return VAE
-    is_text = os.path.basename(folder) == "text_encoders" or name in ("sd1_clip.py", "t5.py")
-    return TEXT_ENCODER if is_text else ""
-
-
-def _calling_role() -> str:
-    """Packs such as SeedVR2 pass settings, not models, so only the code shows which one runs."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if role := _role_of_file(frame.f_code.co_filename):
-            return role
-        frame = frame.f_back
-    return ""
-
-
 class _ChoiceNow:
     """Where one choice holds for the whole step, it becomes a plain attribute."""
 
@@ -57,7 +36,8 @@ class _ChoiceNow:
             return None
         selection = scope.selection
         if selection.by_role:
-            return _for_step(selection.by_role.get(_calling_role(), selection.main), scope.step)
+            role = calling_role(scope.node_type)
+            return _for_step(selection.by_role.get(role, selection.main), scope.step)
         choice = vars(scope)["choice"] = _for_step(selection.main, scope.step)
         return choice
 

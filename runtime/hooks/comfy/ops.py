@@ -3,18 +3,31 @@
 from __future__ import annotations
 
 import sys
+from functools import partial
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from ....kernels.call import Call
-from ...calls.scope import NESTED, Origin, nested
+from ...calls.scope import Origin
+from ...guards.outcomes import Verbatim
 from ...routing import compiled
 from ..base import Hook, rebind
-from ..packs import authors, trial
+from ..packs import trial
+from .host_call import hosts_result
 
 NAME = "scaled_dot_product_attention"
 ORIGIN = Origin(hosted=True, host_exact=True)
+
+
+def _in_order(
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> tuple[Any, ...]:
+    return attn_mask, dropout_p, is_causal, scale, enable_gqa
 
 
 class ComfyOps(Hook):
@@ -30,13 +43,14 @@ class ComfyOps(Hook):
                 out = compiled.trace(ORIGIN, q, k, v, *args, **kwargs) if self.active else None
                 return original(q, k, v, *args, **kwargs) if out is None else out
             try:
-                call = Call(q, k, v, *args, **kwargs)
+                options = _in_order(*args, **kwargs)
             except TypeError:  # an option that only ComfyUI knows
-                call = None
-            if call is None or not (self.is_routing or self.note_call()):
+                options = None
+            if options is None or not (self.is_routing or self.note_call()):
                 return original(q, k, v, *args, **kwargs)
-            out = self.router.run(call, ORIGIN)
-            return nested(NESTED, original, q, k, v, *args, **kwargs) if out is None else out
+            own = partial(hosts_result, original, (q, k, v, *args), kwargs)
+            out = self.router.attend(ORIGIN, own, q, k, v, *options)
+            return out.value if type(out) is Verbatim else out
 
         self.ours = self.accepted = scaled_dot_product_attention
         setattr(self.module, NAME, self.ours)
@@ -45,14 +59,9 @@ class ComfyOps(Hook):
         found = getattr(self.module, NAME)
         if found is self.accepted or found is self.ours:
             return
-        if found is not self.original:
-            pack = authors.culprit(found, NAME)
-            behaviour = trial.try_out(self, lambda q, k, v, mask: found(q, k, v, attn_mask=mask))
-            if behaviour.right:
-                self.report_wrapper(pack, behaviour.reaches_router)
-                self.accepted = found
-                return
-            self.report_takeover(pack)
+        if found is not self.original and trial.judge(self, found, NAME).right:
+            self.accepted = found
+            return
         self.displaced = found
         setattr(self.module, NAME, self.ours)
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from ...calls.scope import Origin
 from ..base import Hook, namespaces, rebind
-from ..packs import authors, trial
+from ..packs import trial
+from .host_call import HOST_RUNS
 from .routed_attention import routed
 
 NAMES = ("optimized_attention", "optimized_attention_masked")
 CHOOSER = "optimized_attention_for_device"
-HOST_RUNS = {"attention_pytorch": "sdpa", "attention_xformers": "xformers"}
 
 
 class OptimizedAttention(Hook):
@@ -41,7 +41,7 @@ class OptimizedAttention(Hook):
         self.recheck()
 
     def _routed(self, function: Any, host_exact: bool = False) -> Any:
-        runs: Any = HOST_RUNS.get(function.__name__, "other")
+        runs = HOST_RUNS.get(function.__name__, "other")
         origin = Origin(hosted=True, host_runs=runs, host_exact=host_exact, text_encoder=host_exact)
         return routed(self.module, function, self, origin)
 
@@ -61,21 +61,14 @@ class OptimizedAttention(Hook):
 
     def _judge(self, found: Any) -> bool:
         """Whether to take the place back from it."""
-        pack = authors.culprit(found, NAMES[0])
+        known = None
         if self._is_the_hosts(found):
-            behaviour = trial.Behaviour("sage" not in found.__name__, False)
-        else:
-            behaviour = trial.try_out(
-                self,
-                lambda q, k, v, mask: found(
-                    q[0], k[0], v[0], 1, mask=mask if mask is None else mask[0]
-                ),
-            )
-        if behaviour.right:
-            self.report_wrapper(pack, behaviour.reaches_router)
-        else:
-            self.report_takeover(pack)
-        return not behaviour.right
+            known = trial.Behaviour("sage" not in found.__name__, False)
+
+        def attend(q: Any, k: Any, v: Any, attn_mask: Any) -> Any:
+            return found(q[0], k[0], v[0], 1, mask=attn_mask if attn_mask is None else attn_mask[0])
+
+        return not trial.judge(self, found, NAMES[0], attend, known).right
 
     def _is_ours_to_take(self, found: Any, namespace: dict[str, Any]) -> bool:
         if found is self.default:

@@ -1,37 +1,67 @@
-"""A model's own attention function keeps its precedence, under a guard."""
+"""A model's own attention function: a node's override, or a checkpoint's preferred_attention."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
-from functools import lru_cache, partial
 from typing import Any
 
 from torch import Tensor
 
-from ....kernels.call import Call
-from ...calls.errors import RestartNeeded, is_out_of_memory, is_sticky
-from ...calls.scope import CHOSEN, NESTED, OVERRIDDEN, Origin, Overridden, nested
-from ...guards.overrides import OverrideCheck, is_spoilt
-from ...guards.safety import NON_FINITE
-from ...routing.planner import Plan
-from ...routing.policy import UnsupportedAttention
-from ...routing.router import Router
-from ...system.findings import Finding, brief
-from ...system.host import is_cancellation
+from ...calls.scope import CHOSEN, NESTED, OVERRIDDEN, Origin, Overridden, Runs, nested
+from ...guards.outcomes import Verbatim
+from ...system.host import Host
 from ..packs import authors
-from .host_call import HostAttention, call_of
+from .host_call import HOST_RUNS, HostAttention
 
 OVERRIDE, PREFERENCE = "optimized_attention_override", "preferred_attention"
+CORES_OVERRIDE = "ModelPatcher.set_model_optimized_attention."
 
 
 def override_in(kwargs: dict[str, Any]) -> Any:
     options = kwargs.get("transformer_options")
-    if options is not None and OVERRIDE in options:
-        return options[OVERRIDE]
-    # Newer ComfyUI passes a preference with every call, and most name no function.
+    return options[OVERRIDE] if options is not None and OVERRIDE in options else None
+
+
+def preference_in(kwargs: dict[str, Any]) -> Any:
+    """Newer ComfyUI passes a preference with every call, and most name no function."""
     return getattr(kwargs[PREFERENCE], "function", None) if PREFERENCE in kwargs else None
+
+
+def _what_it_runs(module: Any, function: Any) -> Runs:
+    """Only ComfyUI's own functions are known, and its own node's wrapper of one."""
+    if getattr(function, "__qualname__", "").startswith(CORES_OVERRIDE) and function.__closure__:
+        function = function.__closure__[0].cell_contents
+    for name, runs in HOST_RUNS.items():
+        if getattr(module, name, None) is function:
+            return runs
+    return "other"
+
+
+def _label(host: Host, override: Any) -> str:
+    with suppress(TypeError):  # it cannot be referred to weakly
+        if label := host.override_nodes.get(override):
+            return label
+    code = getattr(getattr(override, "func", override), "__code__", None)
+    pack = authors.pack_holding(getattr(code, "co_filename", None))
+    return f"an {OVERRIDE} from {pack}" if pack else f"an {OVERRIDE}"
+
+
+def with_models_function(origin: Origin, module: Any, host: Host, kwargs: dict[str, Any]) -> Origin:
+    if (override := override_in(kwargs)) is None:
+        runs = _what_it_runs(module, preference_in(kwargs))
+        return origin.but(has_preference=True, model_runs=runs)
+    return origin.but(override=_label(host, override), model_runs=_what_it_runs(module, override))
+
+
+def run_as_asked(label: str, wrapped: HostAttention, args: Any, kwargs: Any) -> Verbatim:
+    """`wrapped` is under ComfyUI's wrap_attn, which calls the model's function."""
+    overridden = Overridden(label, CHOSEN.get())
+    token = OVERRIDDEN.set(overridden)
+    try:
+        out = nested(NESTED, wrapped, *args, **kwargs)
+    finally:
+        OVERRIDDEN.reset(token)
+    return Verbatim(out, overridden.recorded_inside)
 
 
 def take_back(call: Overridden, attend: HostAttention, *args: Any, **kwargs: Any) -> Tensor:
@@ -43,95 +73,3 @@ def take_back(call: Overridden, attend: HostAttention, *args: Any, **kwargs: Any
     finally:
         CHOSEN.reset(tokens[0])
         OVERRIDDEN.reset(tokens[1])
-
-
-@lru_cache(maxsize=256)  # plans compare origins by identity
-def _origin(usual: Origin, label: str) -> Origin:
-    return replace(usual, model_choice=f"{label} overrides the model's attention", override=label)
-
-
-class Overrides:
-    def __init__(self, router: Router, usual: Origin, attend: HostAttention) -> None:
-        """`attend` is the routed function, which knows nothing of overrides."""
-        self._router, self._usual, self._attend = router, usual, attend
-        self._check = OverrideCheck(router.safety, router.kernels.get("triton"))
-
-    def _label(self, override: Any, kwargs: dict[str, Any]) -> str:
-        with suppress(TypeError):  # it cannot be referred to weakly
-            if label := self._router.host.override_nodes.get(override):
-                return label
-        if OVERRIDE not in (kwargs.get("transformer_options") or ()):
-            return f"the model's {PREFERENCE}"
-        code = getattr(getattr(override, "func", override), "__code__", None)
-        pack = authors.pack_holding(getattr(code, "co_filename", None))
-        return f"an {OVERRIDE} from {pack}" if pack else f"an {OVERRIDE}"
-
-    def _note(self, label: str, trouble: str) -> None:
-        summary = (
-            f"The attention that {label} sets failed, as {trouble}. "
-            "The router ran those calls itself, so the result lacks what that node adds."
-        )
-        fix = "Bypass that node. The router picks a quick kernel without it."
-        self._router.ledger.note(Finding(f"override-failed:{label}", "warning", summary, fix))
-
-    def _on_repair(self, label: str, plan: Plan, upstream: bool) -> None:
-        if upstream:
-            self._router.safety.blame_upstream(plan.signature)
-        else:
-            self._note(label, NON_FINITE)
-
-    def _is_usable(self, out: Any, call: Call, plan: Plan, label: str) -> bool:
-        if type(out) is Tensor:
-            on_raised = partial(self._on_repair, label, plan)
-            if self._check.started_repair(out, call, plan.signature, label, on_raised):
-                self._router.scope.has_fault_flags = True
-                return True
-        return not is_spoilt(out)
-
-    def run(self, wrapped: HostAttention, override: Any, args: Any, kwargs: Any) -> Tensor:
-        router, label = self._router, self._label(override, kwargs)
-        try:
-            inputs: Any = [x if isinstance(x, Tensor) else x.peek() for x in args[:3]]
-            call = call_of(*inputs, *args[3:], **kwargs)
-            plan = router.plan_for(call, _origin(self._usual, label))
-        except (AttributeError, IndexError, RuntimeError, TypeError):
-            return wrapped(*args, **kwargs)  # arguments that only the override understands
-        as_asked = partial(self._as_asked, plan, label, wrapped, args, kwargs)
-        if not router.settings.guards:
-            del inputs, call  # so that the override can free them early
-            return as_asked()
-        try:
-            out = as_asked()
-            if self._is_usable(out, call, plan, label):
-                return out
-            trouble = NON_FINITE
-        except Exception as error:
-            if self._must_stop(error):
-                raise
-            trouble = f"it raised {brief(error)}"
-        out = None  # type: ignore[assignment]
-        rest = {name: value for name, value in kwargs.items() if name != PREFERENCE}
-        out = self._attend(*inputs, *args[3:], **rest)
-        if trouble == NON_FINITE and is_spoilt(out):
-            router.safety.blame_upstream(plan.signature)
-        else:
-            self._note(label, trouble)
-        return out
-
-    def _must_stop(self, error: Exception) -> bool:
-        if is_out_of_memory(error):
-            return self._router.host.is_recording()  # as in the kernels' guard
-        stops = isinstance(error, RestartNeeded | UnsupportedAttention)
-        return stops or is_cancellation(error) or is_sticky(error)
-
-    def _as_asked(
-        self, plan: Plan, label: str, wrapped: Callable[..., Tensor], args: Any, kwargs: Any
-    ) -> Tensor:
-        overridden = Overridden(label, CHOSEN.get())
-        token = OVERRIDDEN.set(overridden)
-        try:
-            out: Tensor = nested(NESTED, wrapped, *args, **kwargs)
-        finally:
-            OVERRIDDEN.reset(token)
-        plan.count.count += not overridden.recorded_inside
-        return out

@@ -1,9 +1,10 @@
-"""Builds a routed stand-in for one of ComfyUI's attention functions, with its whole contract."""
+"""Builds a routed replacement for one of ComfyUI's attention functions, with its whole contract."""
 
 from __future__ import annotations
 
 import functools
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,40 +12,60 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ....kernels.call import Call
-from ...calls.scope import NESTED, OVERRIDDEN, Origin, nested
+from ...calls.scope import OVERRIDDEN, Origin
+from ...guards.outcomes import Verbatim
 from ...routing import compiled
 from ..base import Hook
-from .decoding import decode
-from .host_call import HostAttention, as_sdpa, heads_merged
-from .overrides import Overrides, override_in, take_back
+from . import overrides
+from .host_call import HostAttention, as_sdpa, heads_merged, hosts_result
+from .overrides import PREFERENCE, override_in, preference_in
 
+# The router's own keywords, which carry through wrap_attn what only its outside knows.
+HANDED_BACK, PREFERS_KITCHEN = "attention_router_handed_back", "attention_router_prefers_kitchen"
+INSIDE_WRAPPER = "_inside_attn_wrapper"
 # Any other keyword may change the result, so the host's function runs a call that has one.
 UNDERSTOOD = frozenset(
     (
-        "scale",
-        "enable_gqa",
-        "low_precision_attention",
-        "transformer_options",
-        "_inside_attn_wrapper",
-        "num_heads",
+        *("scale", "enable_gqa", "low_precision_attention", "transformer_options", "num_heads"),
+        *(INSIDE_WRAPPER, PREFERENCE),
     )
 )
 
 
 class _Origins:
-    """Made once, since the router compares them by identity."""
+    """Made once, since the router compares them by identity, and a compiler cannot make them."""
 
     def __init__(self, usual: Origin) -> None:
         self.usual = usual
         self.no_low_precision = replace(usual, model_exact="low_precision_attention=False")
         self.upcast = replace(usual, model_exact="attention upcast to float32")
         self.unknown = replace(usual, model_choice="the call has a keyword that only ComfyUI knows")
+        self.prefers_kitchen = replace(usual, has_preference=True, model_runs="kitchen")
+        self.handed_back = replace(usual, dense_because="an override handed the call back")
 
 
 def routed(module: Any, host_function: HostAttention, hook: Hook, usual: Origin) -> HostAttention:
     router, precision_for = hook.router, module.get_attn_precision
     container = getattr(module, "AttentionTensorContainer", None)
+    kitchen = getattr(module, "attention_comfy_kitchen_int8", None)
     keeping_heads, merging_heads = _Origins(usual), _Origins(replace(usual, any_layout=True))
+
+    def origin_of(q: Tensor, attn_precision: Any, keeps_heads: bool, kwargs: Any) -> Origin:
+        """Takes the router's own keywords out of `kwargs`."""
+        origins = keeping_heads if keeps_heads else merging_heads
+        origin = origins.usual
+        if kwargs.pop(HANDED_BACK, False):
+            origin = origins.handed_back
+        if kwargs.pop(PREFERS_KITCHEN, False):
+            origin = origins.prefers_kitchen
+        if kwargs.get("low_precision_attention") is False:
+            origin = origins.no_low_precision
+        elif precision_for(attn_precision, q.dtype) == torch.float32:
+            origin = origins.upcast
+        for keyword in kwargs:
+            if keyword not in UNDERSTOOD:
+                origin = origins.unknown
+        return origin
 
     def attend(
         q: Any,
@@ -58,57 +79,95 @@ def routed(module: Any, host_function: HostAttention, hook: Hook, usual: Origin)
         **kwargs: Any,
     ) -> Tensor:
         """Takes tensors, or containers whose tensors the caller wants freed as soon as can be."""
-        rest = (heads, mask, attn_precision, skip_reshape, skip_output_reshape)
+        args = (q, k, v, heads, mask, attn_precision, skip_reshape, skip_output_reshape)
         compiling = is_dynamo_compiling()
         if not compiling and (outer := OVERRIDDEN.get()):
-            return take_back(outer, attend, q, k, v, *rest, **kwargs)
-        if not hook.is_routing and not (hook.active if compiling else hook.note_call()):
-            return host_function(q, k, v, *rest, **kwargs)
-        held = None if isinstance(q, Tensor) or type(q) is not container else (q, k, v)
-        if held:
+            return overrides.take_back(outer, attend, *args, **kwargs, **{HANDED_BACK: True})
+        is_held = not isinstance(q, Tensor) and type(q) is container
+        if is_held:
             q, k, v = q.peek(), k.peek(), v.peek()
-        origins = keeping_heads if skip_output_reshape else merging_heads
-        origin = origins.usual
-        if kwargs.get("low_precision_attention") is False:
-            origin = origins.no_low_precision
-        elif precision_for(attn_precision, q.dtype) == torch.float32:
-            origin = origins.upcast
-        for keyword in kwargs:
-            if keyword not in UNDERSTOOD:
-                origin = origins.unknown
+        origin = origin_of(q, attn_precision, skip_output_reshape, kwargs)
+        if not hook.is_routing and not (hook.active if compiling else hook.note_call()):
+            return host_function(*args, **kwargs)
         scale, gqa = kwargs.get("scale"), bool(kwargs.get("enable_gqa", False))
-        inputs = as_sdpa(q, k, v, heads, mask, skip_reshape, gqa)
+        q, k, v, mask = as_sdpa(q, k, v, heads, mask, skip_reshape, gqa)
+        kwargs[INSIDE_WRAPPER] = True  # the model's function has had its turn
         if compiling:
-            out = compiled.trace(origin, *inputs, scale=scale, enable_gqa=gqa)
+            out = compiled.trace(origin, q, k, v, mask, scale=scale, enable_gqa=gqa)
+            if out is None:
+                return host_function(*args, **kwargs)
         else:
-            out = router.run(Call(*inputs, scale=scale, enable_gqa=gqa), origin)
-        del inputs
-        if held:
-            q, k, v = held
-        if out is None:
-            kwargs["_inside_attn_wrapper"] = True  # the model's override has had its turn
-            if compiling:
-                return host_function(q, k, v, *rest, **kwargs)
-            return nested(NESTED, host_function, q, k, v, *rest, **kwargs)
-        for holder in held or ():
-            holder.take()  # before the reshape, which may copy the result
+            own = partial(hosts_result, host_function, args, kwargs)
+            out = router.attend(origin, own, q, k, v, mask, 0.0, False, scale, gqa)
+            if type(out) is Verbatim:
+                return out.value
+        if is_held:
+            del q, k, v
+            for holder in args[:3]:
+                holder.take()  # before the reshape, which may copy the result
         return out if skip_output_reshape else heads_merged(out)
 
-    may_decode = usual.text_encoder and precision_for(None, torch.float16) is None
-    overrides = Overrides(router, usual, attend)
     wrapped: Any = module.wrap_attn(attend)
     if container is not None:
         wrapped.container_function = attend
 
-    def optimized_attention(*args: Any, **kwargs: Any) -> Tensor:
-        if is_dynamo_compiling():
+    def read(
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        heads: int,
+        mask: Tensor | None = None,
+        attn_precision: torch.dtype | None = None,
+        skip_reshape: bool = False,
+        skip_output_reshape: bool = False,
+        **kwargs: Any,
+    ) -> tuple[Call, Origin, bool]:
+        origin = origin_of(q, attn_precision, skip_output_reshape, kwargs)
+        gqa = bool(kwargs.get("enable_gqa"))
+        inputs = as_sdpa(q, k, v, heads, mask, skip_reshape, gqa)
+        call = Call(*inputs, scale=kwargs.get("scale"), enable_gqa=gqa)
+        origin = overrides.with_models_function(origin, module, router.host, kwargs)
+        return call, origin, skip_output_reshape
+
+    def attend_with_models_function(args: Any, kwargs: dict[str, Any]) -> Any:
+        try:
+            inputs: Any = [x if isinstance(x, Tensor) else x.peek() for x in args[:3]]
+            call, origin, keeps_heads = read(*inputs, *args[3:], **kwargs)
+        except (AttributeError, IndexError, RuntimeError, TypeError):
+            return wrapped(*args, **kwargs)  # arguments that only the model's function understands
+
+        def own(call: Call, by_model: bool) -> Verbatim:
+            if not by_model:  # the model's function may have emptied the containers
+                given = *inputs, *args[3:]
+                return hosts_result(host_function, given, {**kwargs, INSIDE_WRAPPER: True})
+            if not router.settings.guards:  # nothing will need them, so it may free them early
+                inputs.clear()
+                call.q = call.k = call.v = torch.empty(0, 0, 0, 0)
+            label = origin.override or f"the model's {PREFERENCE}"
+            return overrides.run_as_asked(label, wrapped, args, kwargs)
+
+        call.own = own
+        if type(out := router.run(call, origin)) is Verbatim:
+            return out.value
+        del call, inputs[:]
+        for holder in args[:3]:
+            if type(holder) is container and holder.tensor is not None:
+                holder.take()
+        return out if keeps_heads else heads_merged(out)
+
+    def optimized_attention(*args: Any, **kwargs: Any) -> Any:
+        preference = preference_in(kwargs)
+        has_override = override_in(kwargs) is not None
+        if not (has_override or preference is not None) or INSIDE_WRAPPER in kwargs:
             return wrapped(*args, **kwargs)
-        if may_decode and hook.is_routing:
-            if (out := decode(router, merging_heads.usual, args, kwargs)) is not None:
-                return out
-        override = override_in(kwargs)
-        if override is not None and hook.active and "_inside_attn_wrapper" not in kwargs:
-            return overrides.run(wrapped, override, args, kwargs)
+        if hook.active and not is_dynamo_compiling():
+            return attend_with_models_function(args, kwargs)
+        # In a graph, only the router's operator can weigh a preference against a selector.
+        if hook.active and not has_override:
+            if preference is kitchen:
+                kwargs[PREFERS_KITCHEN] = True
+            if preference is kitchen or router.settings.precision == "exact":
+                del kwargs[PREFERENCE]
         return wrapped(*args, **kwargs)
 
     # Packs reach past wrap_attn through __wrapped__, and read its other attributes.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ...calls.roles import TEXT_ENCODER, VAE
 from ...calls.scope import Choice
 from ...system.names import SELECTOR_ID
 from .graph import SWITCHES, Graph, Item, at, bottom_up, is_link
@@ -13,7 +14,6 @@ from .widgets import WIDGETS, parse_choice
 
 WILDCARDS = ("*", "COMFY_MATCHTYPE_V3")
 CARRIERS = ("CLIP", "CLIP_VISION", "GUIDER", "CONTROL_NET", "AUDIO_ENCODER")
-VAE, TEXT_ENCODER = "VAE", "text encoder"
 
 
 def carries_model(kind: str) -> bool:

@@ -27,6 +27,7 @@ FILLED_IN = (
     "show_progress",
     "is_recording",
     "unrecorded",
+    "makes_room",
 )
 
 
@@ -34,6 +35,10 @@ def _raise_if_cancelled() -> None:
     # Raising clears ComfyUI's flag, which only the running node may do.
     if INSIDE_NODE.get():
         sys.modules["comfy.model_management"].throw_exception_if_processing_interrupted()
+
+
+def _has_dynamic_vram() -> bool:
+    return bool(getattr(sys.modules.get("comfy.memory_management"), "aimdo_enabled", False))
 
 
 class _MallocGraph(threading.local):
@@ -78,6 +83,7 @@ class ComfyServices(Hook):
                 host.launch_flag, host.launch_backend = f"--{flag.replace('_', '-')}", backend
         host.raise_if_cancelled, host.show_progress = _raise_if_cancelled, self._show_progress
         host.is_recording, host.unrecorded = graph.is_recording, graph.unrecorded
+        host.makes_room = _has_dynamic_vram
         self.detail = host.launch_flag or "no attention flag"
 
     def undo(self) -> None:

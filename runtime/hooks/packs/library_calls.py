@@ -5,20 +5,21 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ....kernels.call import CAUSAL, NO_MASK, Bias, Call
+from ....kernels.call import CAUSAL, NO_MASK, Bias, Call, OwnFunction
 from ....kernels.contract import AsCalled
 from ....kernels.layout import laid_out
-from ....kernels.segments import as_one_item
+from ....kernels.segments import Segments, as_one_item
 from ....kernels.unrouted import UNROUTED, unrouted
 from ...calls.inputs import check_tensors, varlen_call
 from ...calls.scope import CHOSEN, NESTED, OVERRIDDEN, Library, Origin, nested
+from ...guards.outcomes import Verbatim
 from ...routing import compiled
 from ...routing.technicalities import mended_mask
 from ..base import Hook
@@ -69,8 +70,8 @@ class LibraryFunction:
         asked = None if UNROUTED.get() else self._dialect.read(args, kwargs)
         if asked is None:
             return unrouted(self._original, *args, **kwargs)
-        out = self.attend(asked, authors.pack_running(sys._getframe(2)))
-        return self._pass_on(args, kwargs) if out is None else out
+        pack = authors.pack_running(sys._getframe(2))
+        return self.attend(asked, pack, partial(self._pass_on, args, kwargs))
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         asked = self._dialect.read(args, kwargs)
@@ -78,49 +79,53 @@ class LibraryFunction:
             return self._original(*args, **kwargs)
         return compiled.trace_library(self.name, *asked[:-1])
 
-    def _pass_on(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _pass_on(self, args: tuple[Any, ...], kwargs: dict[str, Any], *_: object) -> Verbatim:
         result = nested(NESTED, unrouted, self._original, *args, **kwargs)
         scope, out = self._hook.router.scope, result[0] if isinstance(result, tuple) else result
         if scope.node_id and isinstance(out, Tensor) and not self._library.is_provided:
             scope.note_unchecked(f"{self._library.called.function}, called unguarded", out)
-        return result
+        return Verbatim(result)
 
-    def attend(self, asked: Asked, pack: str) -> Tensor | None:
-        """None where the library's own function is to run the call. It is recorded either way."""
+    def attend(self, asked: Asked, pack: str, own: OwnFunction | None) -> Any:
+        """`own` runs the call on the library's own function."""
         passes, overridden = asked.passes, OVERRIDDEN.get()
         if self._dialect.is_flash and not passes and _needs_gradients(asked):
             passes = "an input requires gradients"
         called = self._library.called._replace(tokens_first=asked.tokens_first, tuning=asked.tuning)
         library = Library(self._library.backend, called, pack, passes, self._library.is_provided)
-        if overridden is None:
-            return self._run(asked, _origin(library, ""))
-        overridden.recorded_inside = True
-        token = CHOSEN.set(overridden.outer_choice)
+        origin = _origin(library, overridden.label if overridden else "")
+        if overridden:
+            overridden.recorded_inside = True
+        token = CHOSEN.set(overridden.outer_choice if overridden else CHOSEN.get())
         try:
-            return self._run(asked, _origin(library, overridden.label))
+            # Unlike SDPA, these libraries keep their inputs' dtype under autocast.
+            with torch._C._DisableAutocast() if _autocasting() else nullcontext():
+                return self._run(asked, origin, own)
         finally:
             CHOSEN.reset(token)
 
-    def _run(self, asked: Asked, origin: Origin) -> Tensor | None:
-        router, inputs = self._hook.router, asked[:3]
-        # Unlike SDPA, these libraries keep their inputs' dtype under autocast.
-        with torch._C._DisableAutocast() if _autocasting() else nullcontext():
-            if origin.library and origin.library.passes:
-                return router.run(self._dense(asked), origin)
-            if asked.lengths is not None:
-                from_end = self._dialect.is_flash
-                call = varlen_call(inputs, asked.lengths, asked.causal, asked.scale, from_end)
-                return router.run_varlen(call, origin)
-            check_tensors(*inputs, TOKENS_FIRST if asked.tokens_first else HEADS_FIRST)
-            if self._dialect.is_flash and asked.causal and 1 < asked.q.shape[1] != asked.k.shape[1]:
-                return self._causal_from_end(asked, origin)
-            call = self._dense(asked)
-            out = router.run(call, origin)
-        if out is None:
-            return None
+    def _run(self, asked: Asked, origin: Origin, own: OwnFunction | None) -> Any:
+        call, router = self._call(asked, origin), self._hook.router
+        call.own = own
+        out = (router.run_varlen if type(call.mask) is Segments else router.run)(call, origin)
+        if type(out) is Verbatim:
+            return out.value
+        if type(call.mask) is Segments:
+            return out if asked.lengths is not None else out.unflatten(0, asked.q.shape[:2])
         if self._dialect.is_flash:
             return laid_out(out, call.q, "like the query").transpose(1, 2)
         return (out.transpose(1, 2) if asked.tokens_first else out).contiguous()
+
+    def _call(self, asked: Asked, origin: Origin) -> Call:
+        inputs, is_flash = asked[:3], self._dialect.is_flash
+        if origin.library and origin.library.passes:
+            return self._dense(asked)
+        if asked.lengths is not None:
+            return varlen_call(inputs, asked.lengths, asked.causal, asked.scale, is_flash)
+        check_tensors(*inputs, TOKENS_FIRST if asked.tokens_first else HEADS_FIRST)
+        if is_flash and asked.causal and 1 < asked.q.shape[1] != asked.k.shape[1]:
+            return self._causal_from_end(asked)
+        return self._dense(asked)
 
     def _dense(self, asked: Asked) -> Call:
         q, k, v = asked[:3]
@@ -136,23 +141,22 @@ class LibraryFunction:
         call.mask = CAUSAL if asked.causal and not sees_all else NO_MASK
         return call
 
-    def _causal_from_end(self, asked: Asked, origin: Origin) -> Tensor | None:
+    def _causal_from_end(self, asked: Asked) -> Call:
         """Only segments can say this, so each batch item becomes one."""
         (batch, q_len), kv_len = asked.q.shape[:2], asked.k.shape[1]
         items = torch.arange(batch + 1, dtype=torch.int32, device=asked.q.device)
         q, k, v = (tensor.flatten(0, 1) for tensor in asked[:3])
         lengths = items * q_len, items * kv_len, q_len, kv_len
-        call = varlen_call((q, k, v), lengths, True, asked.scale, from_end=True)
-        out = self._hook.router.run_varlen(call, origin)
-        return None if out is None else out.unflatten(0, (batch, q_len))
+        return varlen_call((q, k, v), lengths, True, asked.scale, from_end=True)
 
-    def attend_compiled(self, *arguments: Any) -> Tensor:
+    def attend_compiled(self, *arguments: Any) -> Any:
         """From the operator, which cannot call the library. It would ignore an unfit mask too."""
         asked = Asked(*arguments, passes="")  # type: ignore[misc]
-        out = self.attend(asked, "")
-        out = self.attend(asked._replace(mask=None), "") if out is None else out
-        assert out is not None
-        return out
+
+        def without_mask(*_: object) -> Verbatim:
+            return Verbatim(self.attend(asked._replace(mask=None), "", None))
+
+        return self.attend(asked, "", without_mask)
 
 
 def library_of(backend: str, module: str, function: str, is_provided: bool) -> Library:

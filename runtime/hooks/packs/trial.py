@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,8 +14,10 @@ from ...calls.hardware import main_torch_device
 from ...calls.reference import error_against_float64
 from ...calls.samples import Shape, random_call
 from ...calls.scope import NESTED, nested
+from ...system.findings import Finding
 from ...system.host import is_cancellation
 from ..base import Hook
+from . import authors
 
 TOLERANCE = 0.15  # a sound 8-bit kernel passes, and one that drops the mask does not
 
@@ -35,14 +37,13 @@ def _calls(device: torch.device, has_bfloat16: bool) -> Iterator[Call]:
         yield random_call(Shape("", 1, 1, 1, tokens, tokens, 64, dtype, "causal_additive"), device)
 
 
-def try_out(
-    hook: Hook, attend: Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
-) -> Behaviour:
+def _try_out(hook: Hook, attend: Callable[..., Tensor]) -> Behaviour:
     gpu = hook.router.hardware.main_device()
     device = main_torch_device() if gpu.is_nvidia else torch.device("cpu")
 
     def is_right(call: Call) -> bool:
-        out = nested(NESTED, unrouted, attend, *call.with_copied_inputs().qkv, call.mask.tensor)
+        inputs = call.with_copied_inputs().qkv
+        out = nested(NESTED, unrouted, attend, *inputs, attn_mask=call.mask.tensor)
         return error_against_float64(out.reshape(call.q.shape), call) <= TOLERANCE
 
     with hook.on_trial() as reached, hook.router.host.unrecorded():
@@ -53,3 +54,29 @@ def try_out(
                 raise
             right = False
     return Behaviour(right, bool(reached))
+
+
+def judge(
+    hook: Hook,
+    found: Any,
+    name: str,
+    attend: Callable[..., Tensor] | None = None,
+    known: Behaviour | None = None,
+) -> Behaviour:
+    """Tries it out and reports it. The hook must take back its place from one that is not right.
+
+    `attend` calls it with SDPA's arguments, where it takes others.
+    """
+    pack, behaviour = authors.culprit(found, name), known or _try_out(hook, attend or found)
+    if behaviour.right:
+        effect = "Its wrapper is left in place, and decides what runs its calls."
+        if behaviour.reaches_router:
+            effect = "Its wrapper is left in place, and passes calls on to the router."
+        summary = f"{pack} wraps {hook.name}. {effect}"
+        finding = Finding(f"hook-wrapped:{hook.name}:{pack}", "info", summary)
+    else:
+        summary = f"{pack} replaced {hook.name} with a function that fails on some calls."
+        fix = "The router took it back, so nothing is needed. You can turn that pack's patch off."
+        finding = Finding(f"hook-taken-back:{hook.name}:{pack}", "info", summary, fix)
+    hook.router.findings.note(finding)
+    return behaviour

@@ -46,15 +46,11 @@ class TorchSdpa(Hook):
         if isinstance(found, StandIn) and found._hook is self:
             return
         if found is not NATIVE and not isinstance(found, StandIn):
-            pack = authors.culprit(found, NAME)
-            behaviour = trial.try_out(self, lambda q, k, v, mask: found(q, k, v, attn_mask=mask))
-            if not behaviour.right:
-                self.report_takeover(pack)
-            else:
-                self.report_wrapper(pack, behaviour.reaches_router)
-                if behaviour.reaches_router:
-                    return
-                ours = StandIn(self, Origin(wrapper=pack), found)
+            behaviour = trial.judge(self, found, NAME)
+            if behaviour.right and behaviour.reaches_router:
+                return
+            if behaviour.right:
+                ours = StandIn(self, Origin(wrapper=authors.culprit(found, NAME)), found)
         self.displaced, self.accepted = found, ours
         setattr(functional, NAME, ours)
 
