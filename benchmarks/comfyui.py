@@ -30,7 +30,7 @@ def in_server(comfy: Any, code: str) -> Any:
 
 
 def wan(steps: int) -> Any:
-    """Wan 2.1 at the 1.3B size, 832x480x81. The CPU only rehearses, on a small one."""
+    """Wan 2.1 at the 1.3B size, 832x480x81. The CPU only precompiles, on a small one."""
     large = {"dim": 1536, "ffn": 8960, "layers": 30}, (832, 480, 81)
     model, size = large if ON_GPU else ({}, (64, 64, 5))
     text = ("TestConditioning", {"tokens": 512})

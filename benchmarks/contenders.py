@@ -62,6 +62,6 @@ def sparse_kernels(keeps: list[float]) -> Runs:
     variant = next((name for name in ("fp8", "int8") if f"int8_pv_{name}" in dense), None)
     ours: Runs = {}
     for keep in keeps if variant else ():
-        attend = pack.module("kernels.tiled.sparse").attend
+        attend = pack.module("kernels.triton_kernels.sparse").attend
         ours[f"sparse, {keep:g}"] = partial(attend, values=variant, keep=keep)
     return ours | kitchen_sparse_kernels(keeps)

@@ -26,7 +26,7 @@ from common import (
 from installs import INSTALLS, STOCKS, Install, router_for, set_platform
 from torch import Tensor
 
-FROM_COMFYUI = pack.module("runtime.calls.scope").Origin(hosted=True)
+FROM_COMFYUI = pack.module("runtime.calls.origin").Origin(hosted=True)
 Verbatim = pack.module("runtime.guards.outcomes").Verbatim
 # These take under 0.1 ms on a quick card, where only the host's work shows.
 SMALL = ("sdxl-self-1024", "sdxl-cross", "qwen3-vl-decode", "clip-text", "tiny-128")
@@ -44,7 +44,7 @@ def _routed(router: Any, call: Any) -> Any:
 
 def _measure(shape: Any, installs: dict[str, Install], backend: str) -> dict[str, Any]:
     call = samples.random_call(shape, DEVICE)
-    call.own = lambda call, _: Verbatim(in_order(STOCK_ORDER, call))  # the CPU only rehearses
+    call.own = lambda call, _: Verbatim(in_order(STOCK_ORDER, call))  # the CPU only precompiles
     runs = {
         name: partial(_on, stock.windows, partial(in_order, STOCK_ORDER, call))
         for name, stock in STOCKS.items()

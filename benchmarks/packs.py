@@ -15,13 +15,13 @@ import torch
 from common import DEVICE, hardware, pack, race, reference, samples, table
 from installs import INSTALLS, api, router_for, set_platform
 
-ON_GPU = DEVICE.type == "cuda"  # the CPU only rehearses
+ON_GPU = DEVICE.type == "cuda"  # the CPU only precompiles
 HEADS, HEAD_DIM, TEXT_TOKENS = 20 if ON_GPU else 1, 128, 58
 PATCHES = (68, 120) if ON_GPU else (8, 8)  # of a 1920x1080 frame
 LAYERS = 8
 ROUTED = ("as Windows, no Sage", "as Windows, no Sage or Triton")
 segments, unrouted = pack.module("kernels.segments"), pack.module("kernels.unrouted").unrouted
-VARLEN = pack.module("runtime.calls.scope").VARLEN
+VARLEN = pack.module("runtime.calls.origin").VARLEN
 varlen_call = pack.module("runtime.calls.inputs").varlen_call
 Runs = Mapping[str, Callable[[], Any]]
 

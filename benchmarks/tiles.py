@@ -1,4 +1,4 @@
-"""Times tile sizes for the triton backend on this GPU, for kernels/tiled/tiles.py."""
+"""Times tile sizes for the triton backend on this GPU, for kernels/triton_kernels/tiles.py."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ from typing import Any
 
 from common import DEVICE, pack, race, reference, samples
 
-tiled, flash, wide = (pack.module(f"kernels.tiled{name}") for name in ("", ".exact", ".wide"))
-Tiles = pack.module("kernels.tiled.launch").Tiles
+triton_kernels, flash, wide = (
+    pack.module(f"kernels.triton_kernels{name}") for name in ("", ".exact", ".wide")
+)
+Tiles = pack.module("kernels.triton_kernels.launch").Tiles
 SHAPES = {shape.name: shape for shape in samples.TYPICAL}
 
 
@@ -72,9 +74,9 @@ def _runner(call: Any, tiles: Any) -> Callable[[], Any]:
     plans: dict[Any, Any] = {}
 
     def run() -> Any:
-        tiled._bound = plans
+        triton_kernels._bound = plans
         flash.exact_tiles = wide.wide_tiles = lambda *_: [tiles]
-        return tiled.attend(call)
+        return triton_kernels.attend(call)
 
     return run
 

@@ -15,7 +15,7 @@ from common import DEVICE, hardware, natively, pack, race, samples, table
 from contenders import kitchen_sparse_kernels
 from installs import api, router_for
 
-ON_GPU = DEVICE.type == "cuda"  # the CPU only rehearses
+ON_GPU = DEVICE.type == "cuda"  # the CPU only precompiles
 OURS = ("int8", "int8_pv_fp16", "int8_pv_int8", "int8_pv_fp8")
 unrouted = pack.module("kernels.unrouted").unrouted
 Runs = dict[str, Callable[[Any], Any]]

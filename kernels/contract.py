@@ -79,7 +79,7 @@ class Kernel:
     slow_on_new_lengths = False  # each new length costs it a slow set-up
     switch: str | None = None  # a setting that must be on for it to run at all
     compiles = False  # its first call of each dtype and head_dim waits for Triton's compiler
-    rehearses = False  # it launches only through tiled/launch.py, so it can compile without running
+    precompiles = False  # it launches only through launch.bind, so it can compile without running
     key_block = 64  # keys are read in blocks of this many
     run_on: str = ""  # real hardware that the project's tests have run it on
 

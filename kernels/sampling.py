@@ -1,4 +1,4 @@
-"""Which query rows a check compares with exact attention. tiled/check_kernels.py does the same."""
+"""Which query rows a check compares with exact attention. check_kernels.py draws the same."""
 
 from __future__ import annotations
 

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..kernels.call import Call
+from .calls.choice import use
 from .calls.errors import UnsupportedAttention
 from .calls.inputs import varlen_call
-from .calls.scope import DIRECT, VARLEN, use
+from .calls.origin import DIRECT, VARLEN
 from .hooks.lifecycle import Hooks
 from .reporting.live_report import Reporter
 from .routing import compiled

@@ -23,7 +23,7 @@ CUDA_TORCH = (
 )
 XFORMERS = "xformers==0.0.35"  # it looks for flash-attn when it is imported
 OLDEST_TESTS = (
-    "stand_in",
+    "sdpa_proxy",
     "like_a_builtin",
     "views",
     "install",
@@ -34,11 +34,11 @@ OLDEST_TESTS = (
     "fastest",
     "compiling",
     "libraries",
-    "technicalities",
+    "fixups",
 )
 # Python compiles the few modules that get imported; pip would compile them all.
 QUICKLY = ("--quiet", "--disable-pip-version-check", "--no-compile")
-SOURCE = ("kernels", "nodes", "runtime")
+SOURCE = ("kernels", "messages", "nodes", "runtime")
 
 
 def run(*command: object, cwd: Path = ROOT) -> None:

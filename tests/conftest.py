@@ -42,7 +42,7 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("ATTENTION_ROUTER_HOME", str(tmp_path / "home"))
     api.start_over(Router())
     yield tmp_path / "home"
-    api.current().router.safety.verdicts.may_compile_ahead = False
+    api.current().router.safety.verdicts.may_precompile = False
     api.uninstall()
 
 

@@ -5,11 +5,13 @@ import json
 import pytest
 import torch
 from attention_router.runtime import api
+from attention_router.runtime.calls.choice import Choice
+from attention_router.runtime.calls.origin import Origin
 from attention_router.runtime.calls.samples import Shape
-from attention_router.runtime.calls.scope import Choice, Origin, Scope
+from attention_router.runtime.calls.scope import Scope
 from attention_router.runtime.reporting import run_findings
 from attention_router.runtime.reporting.page import Page
-from attention_router.runtime.routing import meter
+from attention_router.runtime.routing.ledger import meter
 from attention_router.runtime.system.findings import Finding
 from attention_router.runtime.tools import bench
 from support import calls, clocked, faulty, machines

@@ -22,11 +22,12 @@ ORDER = (
     "runtime.system",
     "kernels.registry",
     "kernels.backends",
-    "kernels.tiled",
-    "kernels.provided",
+    "kernels.triton_kernels",
+    "kernels.flash_shim",
     "kernels",
+    "messages",
 )
-WITHOUT_TORCH = ("runtime.system", "runtime.doctor", "runtime.cli")
+WITHOUT_TORCH = ("messages", "runtime.system", "runtime.doctor", "runtime.cli")
 COMFYUI = {"comfy", "comfy_api", "comfy_execution", "folder_paths", "server"}
 
 
@@ -35,7 +36,7 @@ def rank(module):
 
 
 def modules():
-    for folder in ("kernels", "nodes", "runtime"):
+    for folder in ("kernels", "messages", "nodes", "runtime"):
         for path in (pack.ROOT / folder).rglob("*.py"):
             if path != pack.ROOT / "runtime" / "__init__.py":
                 yield (
@@ -82,7 +83,7 @@ def test_no_module_keeps_state_of_its_own():
         for parts, tree in modules()
         if any(isinstance(node, ast.Global) for node in ast.walk(tree))
     }
-    assert rebinding == {"runtime.api", "runtime.routing.compiled", "runtime.system.process"}
+    assert rebinding == {"runtime.api", "runtime.routing.operators", "runtime.system.process"}
 
 
 def test_the_doctor_and_the_files_load_without_torch():

@@ -35,4 +35,4 @@ def test_they_fit_each_gpus_shared_memory_and_compile_once_for_all_lengths(arch)
     found = json.loads(done.stdout.splitlines()[-1])
     assert {n: size for n, size in found["shared"].items() if size > SHARED_KIB[arch] * 1024} == {}
     assert found["variants"] == 1
-    assert found["late"] == [], "a rehearsal must leave nothing to compile"
+    assert found["late"] == [], "precompiling must leave nothing to compile"

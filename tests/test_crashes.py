@@ -136,7 +136,7 @@ def test_during_graph_capture_not_even_a_suspect_is_waited_for(enlist, waits, mo
     run()
     end_node(CRASH)
     waits.clear()
-    monkeypatch.setattr(router_module, "circumstances_of", lambda *_, **__: ("capturing",))
+    monkeypatch.setattr(router_module, "execution_mode_of", lambda *_, **__: ("capturing",))
     run(3)
     assert waits == [] and calls.counts() == {"sage": 4}
 

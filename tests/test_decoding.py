@@ -3,7 +3,8 @@
 import pytest
 import torch
 from attention_router.kernels.stock import HAS_GQA
-from attention_router.runtime.calls.scope import Choice, Origin
+from attention_router.runtime.calls.choice import Choice
+from attention_router.runtime.calls.origin import Origin
 from attention_router.runtime.routing import router as router_module
 from support import calls, described, faulty
 

@@ -9,11 +9,13 @@ import pytest
 import torch
 from attention_router.kernels.call import Call
 from attention_router.kernels.contract import Support, Traits
+from attention_router.runtime.calls.choice import NESTED, Choice
+from attention_router.runtime.calls.origin import DIRECT, Origin
 from attention_router.runtime.calls.samples import Shape
-from attention_router.runtime.calls.scope import DIRECT, NESTED, Choice, Origin
-from attention_router.runtime.guards import compile_ahead, self_test
-from attention_router.runtime.routing import ahead, never_slower
+from attention_router.runtime.guards import precompiling, self_test
 from attention_router.runtime.routing import router as router_module
+from attention_router.runtime.routing.policy import never_slower
+from attention_router.runtime.routing.tuning import warmup
 from attention_router.runtime.system import host as host_module
 from support import calls, described, faulty, pack
 from support.geforce import (
@@ -136,7 +138,7 @@ def test_allow_cudnn_false_keeps_it_out_of_every_mode(machine):
     ran = {pc.runs(FLUX, choice=choice) for choice in (None, "comfy", "fastest", "cudnn")}
     assert ran == {"triton"} and pc.runs(FLUX, choice="fastest", dtype="float32") == "triton"
     assert not [name for name in pc.raced if "cudnn" in name]
-    assert "cudnn" not in [kernel.name for kernel in ahead.kernels_in_order_of_need(pc.router)]
+    assert "cudnn" not in [kernel.name for kernel in warmup.kernels_in_order_of_need(pc.router)]
     (row,) = [row for row in calls.live_report()["backends"] if row["name"] == "cudnn"]
     assert (row["usable"], row["detail"]) == (False, "the setting allow_cudnn is off")
 
@@ -213,7 +215,7 @@ def test_a_stored_route_stays_when_the_times_would_now_differ(machine):
 @pytest.mark.parametrize("found", ["capturing", "an input requires gradients"])
 def test_where_nothing_can_be_timed_the_rule_stands(machine, monkeypatch, found):
     pc = machine("RTX 4090", WITH_TRITON)
-    monkeypatch.setattr(router_module, "circumstances_of", lambda *_, **__: (found,))
+    monkeypatch.setattr(router_module, "execution_mode_of", lambda *_, **__: (found,))
     assert pc.runs(SHAPES["sd15-self"]) == "sdpa" and pc.raced == []
 
 
@@ -261,12 +263,12 @@ def test_start_up_tests_what_the_first_prompt_will_need(monkeypatch, settings, f
     calls.configure(**settings)
     calls.router().host.launch_backend = flag
     monkeypatch.setattr(calls.router().safety.verdicts, "is_testable", lambda *_: True)
-    assert [k.name for k in ahead.kernels_in_order_of_need(calls.router())] == expected.split()
+    assert [k.name for k in warmup.kernels_in_order_of_need(calls.router())] == expected.split()
 
 
 def test_without_sage_start_up_tests_each_kernel_that_may_take_its_place(monkeypatch):
     monkeypatch.setattr(calls.router().safety.verdicts, "is_testable", lambda *_: False)
-    names = [kernel.name for kernel in ahead.kernels_in_order_of_need(calls.router())]
+    names = [kernel.name for kernel in warmup.kernels_in_order_of_need(calls.router())]
     assert names == ["kitchen", "int8_pv_fp16", "int8_pv_int8", "int8_pv_fp8", "cudnn", "triton"]
 
 
@@ -275,67 +277,69 @@ def test_after_getting_ready_a_prompt_starts_no_process_and_ends_compiling_ahead
     enlist, monkeypatch
 ):
     enlist(faulty.Lossy(), faulty.Third(), trusted=False)
-    ahead.get_ready(calls.router())
+    warmup.get_ready(calls.router())
     verdicts = calls.router().safety.verdicts
-    assert verdicts.may_compile_ahead and len(verdicts.store.entries()) == 2
+    assert verdicts.may_precompile and len(verdicts.store.entries()) == 2
     monkeypatch.delattr("attention_router.runtime.system.process.run_job")
     calls.next_prompt()
     calls.run(calls.make())
-    assert calls.counts() == {"sage": 1} and not verdicts.may_compile_ahead
+    assert calls.counts() == {"sage": 1} and not verdicts.may_precompile
 
 
 def test_compiling_ahead_runs_the_kernels_that_compile_and_survives_their_errors(monkeypatch):
-    monkeypatch.setattr(compile_ahead, "SHAPES", [Shape("", 1, 1, 1, 8, 8, 64)])
+    monkeypatch.setattr(precompiling, "SHAPES", [Shape("", 1, 1, 1, 8, 8, 64)])
     kernels = faulty.Raises(), faulty.Lossy(), faulty.Lossy()
     kernels[0].compiles = kernels[1].compiles = True
-    list(compile_ahead.steps([(kernel, Traits()) for kernel in kernels], torch.device("cpu")))
+    list(precompiling.steps([(kernel, Traits()) for kernel in kernels], torch.device("cpu")))
     assert [kernel.calls for kernel in kernels] == [1, 1, 0]
 
 
 @pytest.fixture
-def rehearsing(monkeypatch):
+def noting(monkeypatch):
     """A backend that notes its calls, but for their lengths, which need no new compile."""
     triton = pytest.importorskip("triton", minversion="3.5")
-    launch, seen = pack.module("kernels.tiled.launch"), {True: [], False: []}
+    launch, seen = pack.module("kernels.triton_kernels.launch"), {True: [], False: []}
 
     class Noting(faulty.Lossy):
-        compiles = rehearses = True
+        compiles = precompiles = True
         support = Support(causal=True, gqa=True, custom_scale=True, varlen_up_to=128)
 
         def prepare(self, signature):
-            seen[launch._is_rehearsal.get()].append(replace(signature, kv_len=0))
+            seen[launch._is_compile_only.get()].append(replace(signature, kv_len=0))
             return self.run
 
-    monkeypatch.setattr(pack.module("kernels.tiled"), "start_triton", bool)
+    monkeypatch.setattr(pack.module("kernels.triton_kernels"), "start_triton", bool)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
-    return SimpleNamespace(triton=triton, kernel=Noting(), rehearsed=seen[True], ran=seen[False])
+    return SimpleNamespace(triton=triton, kernel=Noting(), compiled=seen[True], ran=seen[False])
 
 
-def test_all_that_a_self_test_runs_is_rehearsed_first(rehearsing):
-    self_test.rehearse(rehearsing.kernel, torch.device("cpu"), threads=2)
-    self_test.examine(rehearsing.kernel, torch.device("cpu"))
-    assert len(rehearsing.rehearsed) > 3 and set(rehearsing.rehearsed) == set(rehearsing.ran)
+def test_all_that_a_self_test_runs_is_precompiled_first(noting):
+    self_test.precompile(noting.kernel, torch.device("cpu"), threads=2)
+    self_test.examine(noting.kernel, torch.device("cpu"))
+    assert len(noting.compiled) > 3 and set(noting.compiled) == set(noting.ran)
 
 
-@pytest.mark.parametrize("may_rehearse", [True, False])
-def test_compiling_ahead_rehearses_where_it_may(rehearsing, monkeypatch, may_rehearse):
-    monkeypatch.setattr(compile_ahead, "SHAPES", [Shape("", 1, 1, 1, 8, 8, 64)])
-    list(compile_ahead.steps([(rehearsing.kernel, Traits())], torch.device("cpu"), may_rehearse))
-    assert len(rehearsing.ran) == 1 and rehearsing.rehearsed == rehearsing.ran * may_rehearse
+@pytest.mark.parametrize("may_compile_in_threads", [True, False])
+def test_precompiling_uses_threads_where_it_may(noting, monkeypatch, may_compile_in_threads):
+    monkeypatch.setattr(precompiling, "SHAPES", [Shape("", 1, 1, 1, 8, 8, 64)])
+    list(
+        precompiling.steps([(noting.kernel, Traits())], torch.device("cpu"), may_compile_in_threads)
+    )
+    assert len(noting.ran) == 1 and noting.compiled == noting.ran * may_compile_in_threads
 
 
 @pytest.mark.parametrize(("cores", "threads"), [(1, 0), (2, 0), (4, 3), (32, 6)])
-def test_a_rehearsal_leaves_comfyui_a_core(rehearsing, monkeypatch, cores, threads):
+def test_precompiling_leaves_comfyui_a_core(noting, monkeypatch, cores, threads):
     monkeypatch.setattr(torch, "get_num_threads", lambda: cores)
-    assert compile_ahead.spare_threads() == threads
+    assert precompiling.spare_threads() == threads
 
 
-def test_there_is_no_rehearsal_with_an_older_or_a_broken_triton(rehearsing, monkeypatch):
+def test_no_threads_compile_with_an_older_or_a_broken_triton(noting, monkeypatch):
     with monkeypatch.context() as older:
-        older.delattr(rehearsing.triton, "AsyncCompileMode")
-        assert compile_ahead.spare_threads() == 0
-    monkeypatch.setattr(pack.module("kernels.tiled"), "start_triton", lambda: 1 / 0)
-    assert compile_ahead.spare_threads() == 0
+        older.delattr(noting.triton, "AsyncCompileMode")
+        assert precompiling.spare_threads() == 0
+    monkeypatch.setattr(pack.module("kernels.triton_kernels"), "start_triton", lambda: 1 / 0)
+    assert precompiling.spare_threads() == 0
 
 
 def test_a_wait_for_the_compiler_is_explained_only_once_it_is_noticeable(enlist, monkeypatch):
@@ -408,7 +412,7 @@ def test_a_mask_is_not_read_during_graph_capture(machine, monkeypatch):
     assert pc.runs(PADDED, choice="sage") == "sage unmasked"
     calls.configure(guards=False)
     monkeypatch.setattr(pc.router.safety, "has_run", lambda *_: True)
-    monkeypatch.setattr(router_module, "circumstances_of", lambda *_, **__: ("capturing",))
+    monkeypatch.setattr(router_module, "execution_mode_of", lambda *_, **__: ("capturing",))
     assert "unmasked" not in pc.runs(PADDED, choice="sage")
 
 

@@ -12,8 +12,10 @@ from attention_router.runtime.calls.errors import RestartNeeded
 from attention_router.runtime.calls.samples import Shape
 from attention_router.runtime.guards import fingerprint
 from attention_router.runtime.guards.sampled_check import SampledCheck
-from attention_router.runtime.routing import fastest, lengths, tuner, unmasking
 from attention_router.runtime.routing import router as router_module
+from attention_router.runtime.routing import unmasking
+from attention_router.runtime.routing.policy import fastest, lengths
+from attention_router.runtime.routing.tuning import race as racing
 from attention_router.runtime.tools import bench
 from support import calls, described
 from support.faulty import Raises, Timed, Unwritten
@@ -241,7 +243,7 @@ def test_explain_and_graph_capture_time_nothing(race, public, monkeypatch):
     route = calls.run(calls.make(), public.explain)
     assert route.backend == "fastest" and "not been timed" in route.reasons[0]
     calls.router().safety.note_run(kernel, calls.signature(calls.make()))
-    monkeypatch.setattr(router_module, "circumstances_of", lambda *_, **__: ("capturing",))
+    monkeypatch.setattr(router_module, "execution_mode_of", lambda *_, **__: ("capturing",))
     assert winner() == "sdpa" and kernel.calls == 0
 
 
@@ -268,8 +270,8 @@ def test_a_kernel_that_is_slow_on_new_lengths_gets_a_few_and_earns_more(race):
 def test_a_large_call_is_timed_on_a_part_of_it(race, monkeypatch, mask, share, expected):
     (kernel,) = race(Timed("triton", 2, bits=16, support=MASKS))
     call, seen = calls.make(batch=2, heads=8, kv_heads=4, mask=mask), set()
-    monkeypatch.setattr(tuner, "FEWEST_ROWS", 1)
-    monkeypatch.setattr(tuner, "FLOPS_PER_PROCESSOR", calls.signature(call).flops * share / 28)
+    monkeypatch.setattr(racing, "FEWEST_ROWS", 1)
+    monkeypatch.setattr(racing, "FLOPS_PER_PROCESSOR", calls.signature(call).flops * share / 28)
     kernel.spoil = lambda out, q, k, v: seen.add((*q.shape[:2], k.shape[1], q.shape[2])) or out
     calls.run(call)
     assert seen == {expected} and calls.demotions() == []
@@ -388,7 +390,7 @@ def test_a_race_ends_early_once_it_is_decided_or_out_of_time(
     race, monkeypatch, seconds, limit, runs
 ):
     (kernel,) = race(Timed("triton", seconds, bits=16))
-    monkeypatch.setattr(tuner, "TIME_LIMIT", limit)
+    monkeypatch.setattr(racing, "TIME_LIMIT", limit)
     assert winner() == "triton" and kernel.calls == runs + 1
 
 
@@ -412,7 +414,7 @@ def test_a_nan_on_the_sample_or_an_error_from_torch_is_passing_trouble(race, mon
     (kernel,) = race(Timed("sage", 0.2))
     kernel.spoil = lambda out, *_: out * float("nan")
     assert winner() == "sdpa" and calls.demotions() == [] and calls.notes("not-timed")
-    monkeypatch.setattr(tuner, "_with_random_inputs", lambda call: 1 / 0)
+    monkeypatch.setattr(racing, "_with_random_inputs", lambda call: 1 / 0)
     assert winner(q_len=256) == "sdpa" and calls.demotions() == []
     assert "ZeroDivisionError" in calls.notes("not-timed")[1].summary
 
@@ -428,9 +430,9 @@ def test_a_route_to_torch_that_trouble_forced_is_also_planned_again(race, pass_t
 
 def test_segments_are_timed_on_all_their_rows(monkeypatch):
     described.start([])
-    monkeypatch.setattr(tuner, "FEWEST_ROWS", 1)
+    monkeypatch.setattr(racing, "FEWEST_ROWS", 1)
     call = calls.samples.random_varlen(Shape("", 1, 2, 2, 0, 0, 64), [9, 40], "cpu")
-    assert tuner.part_for_timing(call, calls.signature(call), 0.01).q.shape == (1, 1, 49, 64)
+    assert racing.part_for_timing(call, calls.signature(call), 0.01).q.shape == (1, 1, 49, 64)
 
 
 def stalling(kernel, stalls):
@@ -452,7 +454,7 @@ def test_no_stall_costs_the_quickest_its_place(race, first, length):
 def test_times_that_never_settle_serve_until_a_restart_and_are_not_stored(race):
     kitchen, _ = race(Timed("kitchen", 0.35), Timed("cudnn", 0.6, bits=16))
     stalling(kitchen, lambda run: 1.2**run)
-    assert winner() == winner() == "cudnn" and kitchen.calls == 1 + tuner.MOST_BATCHES
+    assert winner() == winner() == "cudnn" and kitchen.calls == 1 + racing.MOST_BATCHES
     del kitchen.spoil
     kitchen.seconds = 0.35
     described.restart()
@@ -470,7 +472,7 @@ def test_on_a_full_card_the_sample_still_fills_it_and_is_stored_only_if_vram_is_
     race, monkeypatch, has_dynamic_vram
 ):
     (kernel,), heads = race(Timed("triton", 2, bits=16)), set()
-    monkeypatch.setattr(tuner, "_free_bytes", lambda _: 0)
+    monkeypatch.setattr(racing, "_free_bytes", lambda _: 0)
     calls.router().host.makes_room = lambda: has_dynamic_vram
     kernel.spoil = lambda out, q, *_: heads.add(q.shape[1]) or out
     winner(heads=24)

@@ -27,7 +27,7 @@ def test_a_librarys_code_counts_by_name_size_and_time_and_nothing_else_does(tmp_
 @pytest.mark.parametrize(("content", "same"), [(b"x = 1\r\n", True), (b"x = 2\n", False)])
 def test_our_own_kernels_count_by_their_text(tmp_path, monkeypatch, content, same):
     monkeypatch.setattr(fingerprint, "PACK", tmp_path)
-    (source := tmp_path / "kernels" / "tiled" / "exact.py").parent.mkdir(parents=True)
+    (source := tmp_path / "kernels" / "triton_kernels" / "exact.py").parent.mkdir(parents=True)
     kernel, seen = faulty.Timed(packages=("triton",)), []
     for text in (b"x = 1\n", content):
         source.write_bytes(text)

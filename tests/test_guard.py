@@ -173,7 +173,7 @@ def test_where_the_check_on_the_gpu_raises_the_host_checks_and_no_kernel_is_blam
     enlist, monkeypatch, checks
 ):
     enlist(faulty.Lossy(), repairable=True)
-    monkeypatch.setattr(inspection, "tiled", lambda: 1 / 0)
+    monkeypatch.setattr(inspection, "triton_kernels", lambda: 1 / 0)
     for _ in range(2):
         calls.run(calls.make())
     assert calls.counts() == {"sage": 2} and len(checks) == 2
@@ -341,8 +341,8 @@ def test_when_the_repair_kernel_runs(enlist, monkeypatch, bits, settings, found,
     calls.router().safety.note_run(kernel, calls.signature(calls.make()))
     calls.router().safety.tallies.slot_of(watch_of("an earlier call"))
     fake = SimpleNamespace(repair=lambda out, *_: repairs.append(out) or out)
-    monkeypatch.setattr(inspection, "tiled", lambda: fake)
-    monkeypatch.setattr(router_module, "circumstances_of", lambda *_, **__: found)
+    monkeypatch.setattr(inspection, "triton_kernels", lambda: fake)
+    monkeypatch.setattr(router_module, "execution_mode_of", lambda *_, **__: found)
     calls.run(calls.make())
     assert calls.counts() == {"sage": 1} and len(repairs) == repaired
 
@@ -352,7 +352,7 @@ def test_a_graph_capture_saves_no_failure(enlist, monkeypatch, home):
     kernel = enlist(faulty.Timed(), repairable=True)
     calls.run(calls.make())
     calls.configure(capture_failures=True)
-    monkeypatch.setattr(router_module, "circumstances_of", lambda *_, **__: ("capturing",))
+    monkeypatch.setattr(router_module, "execution_mode_of", lambda *_, **__: ("capturing",))
     kernel.spoil = faulty.Raises().spoil
     calls.run(calls.make())
     assert len(calls.demotions()) == 1 and not (home / "captures").exists()
@@ -433,7 +433,7 @@ def test_bad_offsets_that_a_kernel_meets_are_the_callers_fault(enlist):
 def test_a_graph_capture_never_waits_even_for_a_kernels_first_call(enlist, monkeypatch):
     enlist(faulty.Timed(bits=16))
     calls.configure(backend="sage")
-    monkeypatch.setattr(router_module, "circumstances_of", lambda *_, **__: ("capturing",))
+    monkeypatch.setattr(router_module, "execution_mode_of", lambda *_, **__: ("capturing",))
     monkeypatch.setattr(calls.router().safety, "has_run", lambda *_: True)
     monkeypatch.setattr(guard, "wait_for", lambda _: pytest.fail("it waited"))
     calls.router().host.unrecorded = lambda: pytest.fail("it paused the host's recording")

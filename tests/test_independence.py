@@ -10,7 +10,10 @@ from support import by_hand, calls, neighbours, pack
 
 pytest.importorskip("triton", minversion="3.3")
 pytestmark = pytest.mark.usefixtures("runs_triton")
-int8, sparse = pack.module("kernels.tiled.int8"), pack.module("kernels.tiled.sparse")
+int8, sparse = (
+    pack.module("kernels.triton_kernels.int8"),
+    pack.module("kernels.triton_kernels.sparse"),
+)
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ON_GPU = DEVICE == "cuda"
 TOKENS = 4100 if ON_GPU else 60
@@ -68,7 +71,7 @@ def test_the_exact_kernel_skips_no_key_whose_score_makes_up_for_its_bias():
     mask = call.q.new_zeros(1, 1, 1, 768)
     mask[..., 512:] = -1e4
     call.q[0, 0, -1, 0], call.k[0, 0, 600, 0] = 200, 240
-    out = pack.module("kernels.tiled").attend(calls.with_bias(call, mask))
+    out = pack.module("kernels.triton_kernels").attend(calls.with_bias(call, mask))
     assert torch.equal(out[0, 0, -1], call.v[0, 0, 600])
 
 

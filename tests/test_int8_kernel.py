@@ -6,7 +6,10 @@ from support import calls, pack
 
 pytest.importorskip("triton", minversion="3.3")
 pytestmark = pytest.mark.usefixtures("runs_triton")
-int8, packing = pack.module("kernels.tiled.int8"), pack.module("kernels.tiled.int8.packing")
+int8, packing = (
+    pack.module("kernels.triton_kernels.int8"),
+    pack.module("kernels.triton_kernels.int8.packing"),
+)
 Segments = pack.module("kernels.segments").Segments
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LIMITS = {"fp16": 0.015, "int8": 0.025, "fp8": 0.045}  # on random inputs

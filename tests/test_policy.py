@@ -9,9 +9,10 @@ from attention_router.kernels.backends import sage
 from attention_router.kernels.contract import AsCalled, Kernel, Traits
 from attention_router.kernels.registry import ADAPTERS, all_kernels
 from attention_router.kernels.signature import Device, Signature
-from attention_router.runtime.calls.scope import DIRECT, NESTED, WRAPPED, Choice, Library, Origin
-from attention_router.runtime.routing import policy
-from attention_router.runtime.routing.facts import (
+from attention_router.runtime.calls.choice import NESTED, WRAPPED, Choice
+from attention_router.runtime.calls.origin import DIRECT, Library, Origin
+from attention_router.runtime.routing.policy import rules
+from attention_router.runtime.routing.policy.facts import (
     Eligibility,
     Facts,
     NeedsSelfTest,
@@ -251,9 +252,9 @@ def answer_to(backend=None, origin=DIRECT, call=CALL, host=None, strict=False, *
         Eligibility, {Candidate(name): each for name, each in kernels.items()}
     )
     eligibility |= {Candidate("sage", True): dropping, Candidate("kitchen", True): REFUSED}
-    answer = policy.decide(call, request, Facts(settings, list(kernels), eligibility))
+    answer = rules.decide(call, request, Facts(settings, list(kernels), eligibility))
     if strict:
-        policy.enforce(call, request, answer[0])
+        rules.enforce(call, request, answer[0])
     return answer
 
 
@@ -391,7 +392,7 @@ def test_comfy_is_exact_outside_its_selectors_steps(origin, expected):
 
 def test_on_unsupported_error_raises_only_where_the_users_own_choice_is_refused():
     refused = replace(LOSSY, refusals=("head_dim 512 is too wide",))
-    with pytest.raises(policy.UnsupportedAttention, match=r"a selector.*head_dim 512 is too wide"):
+    with pytest.raises(rules.UnsupportedAttention, match=r"a selector.*head_dim 512 is too wide"):
         decide("sage", strict=True, sage=refused)
     outside_window = Choice("sage", "a selector", True, exact_because="an early step")
     assert decide("sage", strict=True) == "sage"
@@ -529,7 +530,7 @@ def test_a_models_own_choice_is_the_reason_and_outranks_the_device():
         (calling(), "fastest", ON_AMD, True),
         (calling(), "sdpa", ON_AMD, False),
         (calling(), None, replace(ON_AMD, mask="bool"), False),
-        (calling("flash", is_provided=True), None, ON_AMD, False),
+        (calling("flash", is_shim=True), None, ON_AMD, False),
     ],
 )
 def test_which_calls_of_a_library_are_left_to_it(origin, backend, call, untouched):
@@ -542,14 +543,14 @@ def test_an_option_that_only_the_library_knows_is_the_reason_before_an_odd_mask(
 
 
 def test_only_a_selector_that_asked_for_another_backend_loses_to_a_library():
-    own, provided = calling(passes="private"), calling("flash", passes="odd", is_provided=True)
-    asked = (own, "sdpa"), (own, "sage"), (provided, None)
+    own, shim = calling(passes="private"), calling("flash", passes="odd", is_shim=True)
+    asked = (own, "sdpa"), (own, "sage"), (shim, None)
     assert [route_for(*each).lost for each in asked] == ["a selector", "", ""]
 
 
-def test_a_selector_takes_a_call_of_the_provided_flash_attn_to_another_kernel():
-    provided = calling("flash", is_provided=True)
-    assert [route_for(provided, name).backend for name in ("flash", "sage")] == ["sdpa", "sage"]
+def test_a_selector_takes_a_call_of_the_flash_attn_shim_to_another_kernel():
+    shim = calling("flash", is_shim=True)
+    assert [route_for(shim, name).backend for name in ("flash", "sage")] == ["sdpa", "sage"]
 
 
 def test_a_kernel_is_said_to_be_called_only_where_a_pack_called_it_unasked():

@@ -12,12 +12,14 @@ import torch
 from attention_router.kernels.call import CAUSAL, Call
 from attention_router.kernels.contract import Support
 from attention_router.kernels.stock import HAS_GQA
-from attention_router.runtime.calls import circumstances
-from attention_router.runtime.calls.scope import DIRECT, INSIDE_NODE, Choice, Origin, Scope
+from attention_router.runtime.calls import execution_mode
+from attention_router.runtime.calls.choice import Choice
+from attention_router.runtime.calls.origin import DIRECT, Origin
+from attention_router.runtime.calls.scope import INSIDE_NODE, Scope
 from attention_router.runtime.guards.outcomes import Verbatim
-from attention_router.runtime.hooks.torch.stand_in import StandIn
-from attention_router.runtime.routing import ledger
+from attention_router.runtime.hooks.torch.sdpa_proxy import SdpaProxy
 from attention_router.runtime.routing import router as router_module
+from attention_router.runtime.routing.ledger import rows
 from attention_router.runtime.system.locks import Lock
 from support import calls, described, faulty, pack
 from test_guard import watch_of
@@ -97,7 +99,7 @@ def test_streams_and_graph_capture(enlist, monkeypatch, found, traits, warm, rea
     if warm:
         calls.router().safety.note_run(kernel, calls.signature(BASE))
         calls.router().safety.tallies.slot_of(watch_of("an earlier call"))
-    monkeypatch.setattr(router_module, "circumstances_of", lambda *_, **__: (found,))
+    monkeypatch.setattr(router_module, "execution_mode_of", lambda *_, **__: (found,))
     (given,) = calls.router().plan_for(BASE, DIRECT).route.reasons
     assert reason in given
 
@@ -108,7 +110,7 @@ def test_during_graph_capture_nothing_waits_for_the_gpu(enlist, monkeypatch):
     calls.run(call)
     kernel.spoil = lambda out, *_: out * 2  # a check would find this
     monkeypatch.setattr(
-        router_module, "circumstances_of", lambda *_, **__: (circumstances.CAPTURING,)
+        router_module, "execution_mode_of", lambda *_, **__: (execution_mode.CAPTURING,)
     )
     assert all(torch.equal(calls.run(call), calls.exact(call) * 2) for _ in range(5))
 
@@ -190,7 +192,7 @@ def test_a_hundred_thousand_calls_of_varying_shape_leave_memory_flat(enlist, mon
     tracemalloc.stop()
     assert grown < 1000 and kept < 600_000
     assert sum(calls.counts().values()) + calls.router().ledger.current.dropped_calls == 100_000
-    assert len(calls.rows()) <= ledger.MOST_GROUPS * ledger.ROWS_PER_GROUP
+    assert len(calls.rows()) <= rows.MOST_GROUPS * rows.ROWS_PER_GROUP
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
@@ -263,7 +265,7 @@ def test_a_shortcut_ends_when_the_selectors_choice_changes_within_a_node(enlist)
 
 def test_a_shortcut_of_torchs_function_does_not_bypass_another_packs_wrapper(public):
     hook, wrapped = torch.nn.functional.scaled_dot_product_attention._hook, []
-    over_a_wrapper = StandIn(hook, Origin(wrapper="a pack"), lambda *_, **__: wrapped.append(1))
+    over_a_wrapper = SdpaProxy(hook, Origin(wrapper="a pack"), lambda *_, **__: wrapped.append(1))
     for _ in range(3):
         calls.run(MASKED)
     assert len(calls.router().shortcuts) == 1
@@ -354,14 +356,14 @@ def test_inputs_on_different_devices_are_left_to_torch(name):
         )
 
     call = Call(*map(tensor, ("q", "k", "v", "mask")))
-    assert circumstances.circumstances_of(call, True) == ("the inputs are on different devices",)
+    assert execution_mode.execution_mode_of(call, True) == ("the inputs are on different devices",)
 
 
 @pytest.mark.parametrize("left_out", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH"])
 def test_any_list_of_kernels_that_a_direct_caller_narrows_is_its_own_choice(left_out):
     names = {"FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH"} - {left_out}
     with sdpa_kernel([getattr(SDPBackend, name) for name in names]):
-        direct, hosted = (circumstances.circumstances_of(BASE, each) for each in (True, False))
+        direct, hosted = (execution_mode.execution_mode_of(BASE, each) for each in (True, False))
     assert "sdpa_kernel" in direct[0] and hosted == ()
 
 
@@ -414,7 +416,7 @@ def test_a_call_takes_a_shortcut_only_if_torch_gives_the_strides_that_cudnn_woul
 def test_running_a_plan_never_plans_and_counts_each_call_once(enlist, monkeypatch):
     kernel, call = enlist(faulty.Lossy()), calls.make()
     plan = calls.router().plan_for(call, DIRECT)
-    monkeypatch.delattr(router_module.planner.policy, "decide")
+    monkeypatch.delattr(router_module.planner.rules, "decide")
     for spoil in (kernel.spoil, faulty.Raises(MemoryError()).spoil, faulty.Unwritten().spoil):
         kernel.spoil = spoil
         for _ in range(4):

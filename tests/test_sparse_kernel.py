@@ -6,7 +6,10 @@ from support import calls, pack
 
 pytest.importorskip("triton", minversion="3.3")
 pytestmark = pytest.mark.usefixtures("runs_triton")
-sparse, packing = pack.module("kernels.tiled.sparse"), pack.module("kernels.tiled.int8.packing")
+sparse, packing = (
+    pack.module("kernels.triton_kernels.sparse"),
+    pack.module("kernels.triton_kernels.int8.packing"),
+)
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOKENS = 16_000 if DEVICE == "cuda" else 1100
 
@@ -41,7 +44,7 @@ def test_grouping_finds_the_blocks_that_matter_and_the_same_inputs_give_the_same
 
 
 def test_each_side_s_centres_are_chained_to_the_nearest_that_is_left():
-    grouping = pack.module("kernels.tiled.sparse.grouping")
+    grouping = pack.module("kernels.triton_kernels.sparse.grouping")
     generator, tensors = torch.Generator().manual_seed(0), []
     for heads, count in (2, 64), (1, 128):
         scores = torch.randperm(heads * count * count, generator=generator) - count * count // 2

@@ -5,8 +5,10 @@ import torch
 from support import calls, pack
 
 pytest.importorskip("triton")
-tiled = pack.module("kernels.tiled")
-exact, halves, wide = (pack.module(f"kernels.tiled.{name}") for name in ("exact", "halves", "wide"))
+triton_kernels = pack.module("kernels.triton_kernels")
+exact, halves, wide = (
+    pack.module(f"kernels.triton_kernels.{name}") for name in ("exact", "halves", "wide")
+)
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LIMITS = {"float16": 6e-4, "bfloat16": 5e-3, "float32": 1.5e-5}
 pytestmark = pytest.mark.usefixtures("runs_triton")
@@ -17,7 +19,7 @@ def make(*sizes, **more):
 
 
 def attend(call):
-    return tiled.attend(call)
+    return triton_kernels.attend(call)
 
 
 def assert_exact(call):
@@ -72,7 +74,7 @@ def test_hidden_blocks_are_skipped(mask):
 @pytest.mark.parametrize("mask", ["causal", "causal_additive"])
 def test_heads_that_start_in_runs_are_all_computed_when_the_last_run_is_short(mask, monkeypatch):
     call = make(520, 520, 16, heads=3, mask=mask)
-    monkeypatch.setattr(tiled, "_bound", {})
+    monkeypatch.setattr(triton_kernels, "_bound", {})
     monkeypatch.setattr(exact, "CACHED_BYTES", 4 * call.k[0, 0].nbytes)  # K and V of two heads
     assert_exact(call)
 
@@ -103,9 +105,9 @@ def test_fp32_stays_within_1e_5_over_thousands_of_keys():
 
 @pytest.mark.parametrize("head_dim, mask", [(64, None), (72, "causal"), (20, "key_padding")])
 def test_fp32_keys_and_values_halved_beforehand(head_dim, mask, monkeypatch):
-    monkeypatch.setattr(tiled, "_bound", {})
+    monkeypatch.setattr(triton_kernels, "_bound", {})
     monkeypatch.setattr(halves, "FEWEST_ROWS", 300)
-    monkeypatch.setattr(tiled, "bind_exact", None)  # so that only the halved way can run
+    monkeypatch.setattr(triton_kernels, "bind_exact", None)  # so that only the halved way can run
     assert_exact(make(150, 131, head_dim, "float32", batch=2, heads=4, kv_heads=2, mask=mask))
 
 
@@ -125,7 +127,7 @@ def test_strided_and_expanded_inputs():
 
 
 def test_wide_heads_in_several_chunks_and_spans(monkeypatch):
-    monkeypatch.setattr(tiled, "_bound", {})
+    monkeypatch.setattr(triton_kernels, "_bound", {})
     monkeypatch.setattr(wide, "SPAN_BYTES", 256)
     monkeypatch.setattr(wide, "WEIGHT_BYTES", 2 * 128 * 256)
     assert_exact(make(200, 300, 384, batch=2, heads=1))

@@ -8,8 +8,8 @@ from support.by_hand import error
 public = pack.load()
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Triton = pack.module("kernels.backends.triton_exact").Triton
-tiled, inputs = pack.module("kernels.tiled"), pack.module("runtime.calls.inputs")
-VARLEN = pack.module("runtime.calls.scope").VARLEN
+triton_kernels, inputs = pack.module("kernels.triton_kernels"), pack.module("runtime.calls.inputs")
+VARLEN = pack.module("runtime.calls.origin").VARLEN
 on_gpu = pytest.mark.skipif(DEVICE == "cpu", reason=skips.NO_GPU)
 # Empty segments on either side, more queries than keys, and tokens after the last segment.
 RAGGED = (70, 0, 9, 140, 5), (90, 4, 0, 70, 5)
@@ -117,7 +117,7 @@ def test_gradients_flow():
 def test_the_kernel_stays_inside_its_tensors_whatever_the_offsets_hold():
     q, k, v = tensors(60, 60)
     wild = torch.tensor([0, 20, -(2**31), 2**31 - 1, 7], dtype=torch.int32, device=DEVICE)
-    out = tiled.attend(inputs.varlen_call((q, k, v), (wild, wild, 60, 60), False, None))
+    out = triton_kernels.attend(inputs.varlen_call((q, k, v), (wild, wild, 60, 60), False, None))
     assert out.shape == (1, 4, 60, 32) and out.isfinite().all()
 
 
@@ -166,7 +166,9 @@ def test_auto_takes_the_quicker_exact_kernel_for_short_windows(
 ):
     enlist(Segmented("sage", 0.1), Segmented("triton", seconds, bits=16))
     calls.configure(sage_min_tokens=1024, never_slower=True)
-    monkeypatch.setattr(pack.module("runtime.routing.never_slower"), "SMALLEST_TIMED_FLOPS", 0)
+    monkeypatch.setattr(
+        pack.module("runtime.routing.policy.never_slower"), "SMALLEST_TIMED_FLOPS", 0
+    )
     described.inject_times(monkeypatch)
     cuts = by_hand.offsets(30, 60)
     public.attention_varlen(*(x.cpu() for x in tensors(90, 90, 64)), cuts, cuts, 60, 60)

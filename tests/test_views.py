@@ -3,7 +3,7 @@
 import pytest
 import torch
 from attention_router.kernels.backends import sdpa
-from attention_router.runtime.calls.scope import Origin
+from attention_router.runtime.calls.origin import Origin
 from attention_router.runtime.routing import router as router_module
 from support import calls, described, faulty, views
 from support.calls import NATIVE

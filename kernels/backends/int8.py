@@ -19,7 +19,7 @@ OLDEST_TRITON = (3, 3)
 
 @cache
 def _kernels() -> Any:
-    return importlib.import_module("..tiled.int8", __package__)
+    return importlib.import_module("..triton_kernels.int8", __package__)
 
 
 class Int8PvFp16(Kernel):
@@ -42,7 +42,7 @@ class Int8PvFp16(Kernel):
     bits = 8
     tolerance = EIGHT_BIT_TOLERANCE
     compiles = True
-    rehearses = True
+    precompiles = True
     run_on = "H100"
 
     def load(self) -> str:

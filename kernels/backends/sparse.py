@@ -18,7 +18,7 @@ EVERY_BLOCK = Sparsity(keep=1.0, values=Int8PvFp16.values)
 
 @cache
 def _kernels() -> Any:
-    return importlib.import_module("..tiled.sparse", __package__)
+    return importlib.import_module("..triton_kernels.sparse", __package__)
 
 
 def _attend(call: Call) -> Tensor:

@@ -13,8 +13,8 @@ from ..signature import Device, Signature
 
 
 @cache
-def tiled() -> Any:
-    return importlib.import_module("..tiled", __package__)
+def triton_kernels() -> Any:
+    return importlib.import_module("..triton_kernels", __package__)
 
 
 class Triton(Kernel):
@@ -33,11 +33,11 @@ class Triton(Kernel):
         custom_scale=True,
     )
     compiles = True
-    rehearses = True
+    precompiles = True
     run_on = "H100"
 
     def load(self) -> str:
-        tiled()
+        triton_kernels()
         return f"Triton {installed.version('triton')}"
 
     def device_refusals(self, device: Device) -> list[str]:
@@ -48,5 +48,5 @@ class Triton(Kernel):
         return reasons
 
     def prepare(self, signature: Signature) -> Runner:
-        attend: Runner = tiled().attend
+        attend: Runner = triton_kernels().attend
         return attend

@@ -57,6 +57,6 @@ def machine(device: Device) -> str:
 def library(kernel: Kernel) -> str:
     """Of the files that do the kernel's work. torch and Triton count as part of the machine."""
     if "triton" in kernel.packages:
-        return own_code("kernels/tiled")
+        return own_code("kernels/triton_kernels")
     names = [name for name in kernel.packages if name != "torch"]
     return digest(*(files(installed.location(name)) for name in names))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...kernels.backends.triton_exact import tiled
+from ...kernels.backends.triton_exact import triton_kernels
 from ...kernels.call import Call
 from ...kernels.signature import Signature
 from ..calls.errors import is_out_of_memory, is_sticky
@@ -50,7 +50,7 @@ class Inspection:
         """The norms that sampled_check.py describes. Nothing waits."""
         turn = self._scope.next_turn() if turn is None else turn
         if self.on_gpu:
-            norms: Tensor = tiled().measure(out, call, turn)
+            norms: Tensor = triton_kernels().measure(out, call, turn)
             return norms
         self._sampled = self._sampled or SampledCheck(self._signature)
         return self._sampled.measure(out, call, turn)
@@ -79,7 +79,7 @@ class Inspection:
     ) -> Tensor | None:
         try:
             tally, turn = self._tallies.slot_of(watch), self._scope.next_turn()
-            repaired: Tensor = tiled().repair(out, call, tally, turn, tolerance)
+            repaired: Tensor = triton_kernels().repair(out, call, tally, turn, tolerance)
             return repaired
         except Exception as error:  # Triton's trouble is no fault of the kernel that is checked
             if is_out_of_memory(error) or is_sticky(error) or self._signature.capturing:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...kernels.backends.triton_exact import Triton, tiled
+from ...kernels.backends.triton_exact import Triton, triton_kernels
 from ...kernels.call import Call
 from ...kernels.contract import EIGHT_BIT_TOLERANCE, Kernel, Traits
 from ..calls.errors import is_out_of_memory, is_sticky
@@ -19,7 +19,7 @@ from ..calls.reference import error_against_float64, in_float64
 from ..calls.samples import Shape, random_call, random_varlen, with_long_tail
 from ..system.findings import brief
 from ..system.process import answer
-from . import compile_ahead
+from . import precompiling
 
 BASIC = Shape("head_dim 128", 1, 2, 2, 256, 256, 128)
 OTHERS = (
@@ -115,7 +115,7 @@ def _repairable(call: Call) -> bool:
         out = in_float64(call, torch.arange(call.q.shape[2], device=call.q.device)).to(call.q.dtype)
         for turn, factor in enumerate((1.0, 1.1, float("nan"))):
             out[:, 1] *= factor
-            out = tiled().repair(out, call, tally, turn, EIGHT_BIT_TOLERANCE)
+            out = triton_kernels().repair(out, call, tally, turn, EIGHT_BIT_TOLERANCE)
         is_right = error_against_float64(out, call) <= Triton.tolerance
         return is_right and tally[:3].tolist() == [1, 1, 0]
     except Exception:
@@ -133,9 +133,9 @@ def _takes_segments(kernel: Kernel, device: torch.device) -> bool:
         return False
 
 
-def rehearse(kernel: Kernel, device: torch.device, threads: int) -> None:
+def precompile(kernel: Kernel, device: torch.device, threads: int) -> None:
     """Compiles the backend for the test, which would otherwise do that one call at a time."""
-    with tiled().rehearsal(threads):
+    with triton_kernels().compile_only(threads):
         for _, call in _samples(kernel, device):
             _run(kernel, call)
         for call in _segmented_samples(kernel, device):
@@ -195,9 +195,13 @@ def main(job: dict[str, Any]) -> None:
     working = []
     for place, (module, adapter) in enumerate(job["kernels"]):
         kernel = getattr(importlib.import_module(module), adapter)()
-        if job["rehearse"] and kernel.rehearses and (threads := compile_ahead.spare_threads()):
-            answer({"rehearsing": kernel.name})
-            rehearse(kernel, device, threads)  # after any error, the parent tries again without
+        if (
+            job["compile_in_threads"]
+            and kernel.precompiles
+            and (threads := precompiling.spare_threads())
+        ):
+            answer({"precompiling": kernel.name})
+            precompile(kernel, device, threads)  # after any error, the parent tries again without
         answer({"started": kernel.name})
         found = _verdict(kernel, device)
         is_sound = _is_sound(device)
@@ -207,6 +211,6 @@ def main(job: dict[str, Any]) -> None:
             return  # the parent starts another process for the rest
         if found["verdict"]["state"] == "working":
             working.append((kernel, Traits(**found["verdict"]["traits"])))
-    if job["compile_ahead"] and device.type == "cuda":
-        for _ in compile_ahead.steps(working, device, job["rehearse"]):
+    if job["precompile"] and device.type == "cuda":
+        for _ in precompiling.steps(working, device, job["compile_in_threads"]):
             answer({"compiled": True})

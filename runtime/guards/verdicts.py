@@ -46,8 +46,8 @@ class Verdicts:
         self._awaited: dict[str, tuple[threading.Thread, threading.Event]] = {}
         self._retries = retries.Retries(FIRST_RETRY_SECONDS)
         self._lock = Lock()
-        self.may_compile_ahead = False
-        self._may_rehearse = True
+        self.may_precompile = False
+        self._may_compile_in_threads = True
 
     @cached_property
     def _test_code(self) -> str:
@@ -168,18 +168,18 @@ class Verdicts:
                     started.append(answer["started"])
                 elif (verdict := _parsed(answer.get("verdict"))) is not None:
                     self._record(queue.pop(0), device, verdict, answer["lasting"])
-            if not queue and not self.may_compile_ahead:
+            if not queue and not self.may_precompile:
                 raise process.Stop
 
         job = {
             "kernels": [(type(kernel).__module__, type(kernel).__name__) for kernel in queue],
-            "compile_ahead": self.may_compile_ahead,
-            "rehearse": self._may_rehearse,
+            "precompile": self.may_precompile,
+            "compile_in_threads": self._may_compile_in_threads,
             "device": f"cuda:{device.index}" if torch.cuda.is_available() else "cpu",
         }
         outcome = process.run_job("self-test", job, TIME_LIMIT, listener=listen)
-        if outcome.answers and "rehearsing" in outcome.answers[-1]:
-            self._may_rehearse = False  # the threads may be at fault, and not the kernel
+        if outcome.answers and "precompiling" in outcome.answers[-1]:
+            self._may_compile_in_threads = False  # the threads may be at fault, and not the kernel
             return
         # What follows another kernel in one process may have died of that kernel's damage,
         # so it is blamed only once it has come first in a process of its own.

@@ -6,7 +6,7 @@ import contextlib
 import sys
 from typing import Any
 
-from ..routing import compiled
+from ..routing import operators
 from ..routing.router import Router
 from ..system.findings import Finding, brief
 from ..system.host import is_cancellation
@@ -46,7 +46,7 @@ class Hooks:
             Libraries(router),
             FlashProvider(router),
         )
-        compiled.serve(router)
+        operators.serve(router)
 
     @property
     def installed(self) -> bool:

@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from ..routing.ledger import Row
+from ..routing.ledger.rows import Row
 from ..routing.request import Route
 
 # The first pattern found in a route's reasons gives its sentence.

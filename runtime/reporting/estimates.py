@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ...kernels.signature import Signature
-from ..routing import fastest, stock
-from ..routing.ledger import Row
+from ..routing.ledger.rows import Row
+from ..routing.policy import fastest, stock
 from ..routing.request import Candidate, flag_governs
 from ..routing.router import Router
 

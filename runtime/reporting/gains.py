@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..routing import sparse
-from ..routing.ledger import Row
+from ..routing.ledger.rows import Row
 from ..routing.router import Router
+from ..routing.sparse import policy
 from .estimates import Estimates, seconds_text
 
 FASTEST, MEASURE, SPARSE = "fastest-is-quicker", "measure", "try-sparse"
@@ -25,7 +25,7 @@ class Gain:
 
 def _could_switch(row: Row) -> bool:
     route = row.route
-    return route.requested not in ("fastest", sparse.NAME) and route.decided_by != "model"
+    return route.requested not in ("fastest", policy.NAME) and route.decided_by != "model"
 
 
 def _fastest(estimates: Estimates) -> Gain | None:
@@ -57,12 +57,12 @@ def _measure(estimates: Estimates) -> Gain | None:
 
 
 def _sparse(router: Router, estimates: Estimates) -> Gain | None:
-    kernel, safety = router.kernels.get(sparse.NAME), router.safety
+    kernel, safety = router.kernels.get(policy.NAME), router.safety
 
     def would_get_it(row: Row) -> bool:
         signature, route = row.signature, row.route
         is_long = min(signature.q_len, signature.kv_len) >= router.settings.sparse_min_tokens
-        is_open = route.requested != sparse.NAME and route.decided_by != "model" and not route.exact
+        is_open = route.requested != policy.NAME and route.decided_by != "model" and not route.exact
         if not (kernel and is_long and is_open):
             return False
         is_there = safety.verdicts.is_testable(kernel, signature.device)

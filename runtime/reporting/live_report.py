@@ -12,7 +12,7 @@ from ..doctor.examination import Examination, examine
 from ..hooks.lifecycle import Hooks
 from ..hooks.packs import authors
 from ..hooks.torch import cudnn
-from ..routing.ledger import Row
+from ..routing.ledger.rows import Row
 from ..system.findings import Finding
 from ..system.locks import Lock
 from . import backend_states, by_node, gains, lead, run_findings

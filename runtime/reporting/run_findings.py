@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ...kernels.signature import Device
-from ..calls.scope import MAY_BE_LOSSY
+from ..calls.origin import MAY_BE_LOSSY
 from ..guards.demotions import Demotion
-from ..routing.ledger import Repair, Row
+from ..routing.ledger.rows import Repair, Row
 from ..routing.router import Router
 from ..system.findings import Finding
 from ..system.host import Host
@@ -108,7 +108,7 @@ def of_routes(rows: list[Row]) -> Iterator[Finding]:
                 summary = f"{override} overrides {route.lost}, in {node}."
             fix = "Bypass that node to let the selector decide." if override else ""
             yield Finding(f"selector-lost:{route.lost}:{row.node[0]}", "warning", summary, fix)
-        if route.untouched and library and not library.is_provided:
+        if route.untouched and library and not library.is_shim:
             function, pack = library.called.function, library.pack or row.pack or "its caller"
             summary = f"In {node}, {pack} called {function} with no guard: {route.reasons[0]}."
             fix = "If results are black, switch that pack's attention option to sdpa."

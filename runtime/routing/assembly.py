@@ -12,19 +12,21 @@ from ...kernels.call import Call, Runner
 from ...kernels.contract import Kernel, Traits
 from ...kernels.layout import Layout
 from ...kernels.signature import Signature
-from ..calls.scope import MAY_BE_LOSSY, Scope
+from ..calls.origin import MAY_BE_LOSSY
+from ..calls.scope import Scope
 from ..guards.guard import Guard, Job, Run
 from ..guards.outcomes import Failure
 from ..guards.watch import Subject
-from . import never_slower, stock, unmasking
-from .eligibility import Eligibilities, refusals_of
-from .ledger import Count
-from .lengths import lengths_in
+from . import unmasking
+from .ledger.rows import Count
 from .plan import Step
+from .policy import never_slower, stock
+from .policy.eligibility import Eligibilities, refusals_of
+from .policy.lengths import lengths_in
 from .request import Candidate, Request, Route
-from .sparse_calls import SparseCalls
+from .sparse.runner import SparseCalls
 from .state import State
-from .tuner import Contender
+from .tuning.race import Contender
 
 WIDEST_REPAIRED_HEAD = 256
 

@@ -12,8 +12,8 @@ from ...kernels.signature import Signature
 from ..guards.guard import Guard
 from ..guards.outcomes import Failure, Fault, Verbatim
 from ..system import retries
-from . import policy
-from .ledger import Count
+from .ledger.rows import Count
+from .policy import rules
 from .request import Request, Route
 
 MOST_WAYS_IN = 64  # reasons can hold a figure, so there is no end to them
@@ -45,7 +45,7 @@ class Plan:
     retry_at: float | None = None  # it was made under trouble that may have passed by then
     is_lossy: bool = False  # it has a lossy kernel of ours
     is_exact: bool = False  # every candidate is known to be
-    holds_always: bool = False  # under any circumstances, since torch gets the call as it is
+    holds_always: bool = False  # in any execution mode, since torch gets the call as it is
 
     @property
     def _is_decoding(self) -> bool:
@@ -75,7 +75,7 @@ class Plan:
                 break
             why += (f"{step.route.backend}: {out.reason}",)
             if out.fault is Fault.REFUSED and len(why) == 1 and self.request.must_run_as_asked:
-                raise policy.unsupported(self.signature, self.request, *why)
+                raise rules.unsupported(self.signature, self.request, *why)
             if step.guard:
                 failed.append((step.guard, out))
         if type(out) is not Verbatim or not out.is_recorded:

@@ -7,14 +7,16 @@ from dataclasses import dataclass, field, replace
 from ...kernels.backends import sdpa
 from ...kernels.call import Call
 from ...kernels.contract import Kernel
-from ..calls.scope import MAY_BE_LOSSY
-from . import measuring, never_slower, policy, stock, unmasking
+from ..calls.origin import MAY_BE_LOSSY
+from . import unmasking
 from .assembly import Assembly
-from .eligibility import Eligibilities
-from .facts import Facts, NeedsSelfTest, NeedsTiming
-from .lengths import lengths_in
 from .plan import Plan
+from .policy import never_slower, rules, stock
+from .policy.eligibility import Eligibilities
+from .policy.facts import Facts, NeedsSelfTest, NeedsTiming
+from .policy.lengths import lengths_in
 from .request import Candidate, Route
+from .tuning import measuring
 
 NOT_TIMED_YET = "this class of shape has not been timed yet"
 
@@ -22,12 +24,12 @@ NOT_TIMED_YET = "this class of shape has not been timed yet"
 def plan(assembly: Assembly, call: Call) -> Plan:
     inquiry, kernels = _Inquiry(assembly, call), assembly.state.kernels
     routes = inquiry.decide()
-    policy.enforce(assembly.signature, assembly.request, routes[0])
+    rules.enforce(assembly.signature, assembly.request, routes[0])
     steps = tuple(assembly.step(route, route is routes[-1]) for route in routes)
     ours = (kernels.get(route.backend) for route in routes if not route.is_callers_own)
     is_lossy = any(kernel and kernel.lossy for kernel in ours)
     signature, origin = assembly.signature, assembly.request.origin
-    # Circumstances only ever take a call away from a kernel. A role may make a plan exact, though.
+    # An execution mode only ever takes a call away from a kernel.
     is_usual = not (signature.irregular or signature.side_stream or signature.capturing)
     is_settled = is_usual and not (inquiry.retry_at or origin.no_lossy or steps[0].timed_flops)
     return Plan(
@@ -89,7 +91,7 @@ class _Inquiry:
                 timings,
                 self.cannot_time,
             )
-            answer = policy.decide(signature, assembly.request, facts)
+            answer = rules.decide(signature, assembly.request, facts)
             if isinstance(answer, tuple):
                 self._retry_self_tests(eligibility.troubled)
                 return answer

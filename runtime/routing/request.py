@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ...kernels.registry import ADAPTERS
-from ..calls.scope import DIRECT, MAY_BE_LOSSY, WRAPPED, Choice, Origin
+from ..calls.choice import WRAPPED, Choice
+from ..calls.origin import DIRECT, MAY_BE_LOSSY, Origin
 from ..calls.sparse_options import USUAL_OPTIONS, SparseOptions
 from ..system.host import Host
 from ..system.settings import Settings

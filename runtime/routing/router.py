@@ -14,15 +14,17 @@ from ...kernels.bounded import Bounded
 from ...kernels.call import NO_MASK, Bias, Call, OwnFunction, Runner
 from ...kernels.segments import Segments, packed
 from ...kernels.signature import Signature
-from ..calls.circumstances import Circumstances, circumstances_of, under
+from ..calls.choice import CHOSEN, Choice
 from ..calls.describe import describe_foreign, has_plain_options, has_plain_tensors, under_autocast
+from ..calls.execution_mode import ExecutionMode, execution_mode_of, under
+from ..calls.origin import DIRECT, Origin
 from ..calls.roles import calling_role
-from ..calls.scope import CHOSEN, DIRECT, INSIDE_NODE, Choice, Origin, Scope
+from ..calls.scope import INSIDE_NODE, Scope
 from ..guards.outcomes import Verbatim
 from ..system.findings import Finding
-from . import planner, technicalities
+from . import fixups, planner
 from .assembly import Assembly
-from .ledger import Count
+from .ledger.rows import Count
 from .plan import Plan
 from .request import STAY_EXACT, Route, request_for
 from .state import State
@@ -43,7 +45,7 @@ class PlanKey(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     options: tuple[object, ...]
-    circumstances: Circumstances
+    mode: ExecutionMode
     scope: Scope
     choice: Choice | None
     origin: Origin
@@ -176,7 +178,7 @@ class Router(State):
         try:
             return plan.run(call)
         except (IndexError, RuntimeError) as error:
-            if (mended := technicalities.mend(call, error)) is None:
+            if (mended := fixups.mend(call, error)) is None:
                 raise
         with mended.kernels():
             out = self.plan_for(mended.call, mended.origin_from(origin)).run(mended.call)
@@ -191,7 +193,7 @@ class Router(State):
         key = plan = None
         try:
             if type(q) is type(call.k) is type(call.v) is Tensor and type(bias) in _PLAIN_MASKS:
-                (k, mask), found = _sizes(call), circumstances_of(call, direct=not origin.hosted)
+                (k, mask), found = _sizes(call), execution_mode_of(call, direct=not origin.hosted)
                 form = q.shape, k, mask, q.dtype, q.device, (call.dropout_p, call.scale, call.gqa)
                 key = PlanKey(*form, found, scope, choice, origin)
                 plan = plans.get(key)
@@ -214,7 +216,7 @@ class Router(State):
         if not has_plain_tensors(call):
             return describe_foreign(call)
         return under(
-            self.hardware.signature_of(call), circumstances_of(call, direct=not origin.hosted)
+            self.hardware.signature_of(call), execution_mode_of(call, direct=not origin.hosted)
         )
 
     def _assembly(self, signature: Signature, choice: Choice | None, origin: Origin) -> Assembly:

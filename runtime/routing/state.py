@@ -12,9 +12,9 @@ from ..guards.safety import Safety
 from ..system.home import Home, Store
 from ..system.host import Host
 from ..system.settings import Settings, SettingsFile
-from .last_run import LastRun
-from .ledger import Ledger
-from .timings import Timings
+from .ledger.last_run import LastRun
+from .ledger.rows import Ledger
+from .tuning.timings import Timings
 
 
 class State:
@@ -52,7 +52,7 @@ class State:
         return [k for k in kernels if k.switch is None or getattr(self.settings, k.switch)]
 
     def begin_prompt(self, prompt_id: str) -> None:
-        self.safety.verdicts.may_compile_ahead = False  # its process takes GPU memory
+        self.safety.verdicts.may_precompile = False  # its process takes GPU memory
         self.findings.withdraw("non-finite-inputs")
         self.findings.withdraw("out-of-memory:")
         self.apply_settings()

@@ -7,6 +7,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
+from ...messages.message import Message, Text, say
+
 log = logging.getLogger("attention_router")
 progress = log.getChild("progress")  # slow steps, at debug level, which the command line shows
 Severity = Literal["info", "warning", "error"]
@@ -18,10 +20,10 @@ MOST_FINDINGS = 100
 class Finding:
     id: str
     severity: Severity
-    summary: str
-    fix: str = ""
+    summary: Text
+    fix: Text = ""
     command: str = ""  # ready to paste into the user's shell
-    detail: str = ""  # the failing tool's own words
+    detail: Text = ""  # the failing tool's own words
     shell: str = ""  # what the command is quoted for: "cmd", "PowerShell" or "sh"
     offers_script: bool = False  # the install script is the fix
 
@@ -51,6 +53,8 @@ class Findings:
         return list(self._by_id.values())
 
 
-def brief(error: BaseException) -> str:
+def brief(error: BaseException) -> Text:
+    if error.args and isinstance(error.args[0], Message):
+        return say("error.ours", kind=type(error).__name__, message=error.args[0])
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__

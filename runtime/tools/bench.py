@@ -11,14 +11,17 @@ import torch
 
 from ...kernels.call import Call
 from ..calls import reference, timing
+from ..calls.choice import Choice
 from ..calls.errors import is_out_of_memory
+from ..calls.origin import DIRECT
 from ..calls.samples import TYPICAL, Shape, random_call
-from ..calls.scope import DIRECT, Choice, Scope
-from ..routing import measuring, planner
+from ..calls.scope import Scope
+from ..routing import planner
 from ..routing.assembly import Assembly
-from ..routing.ledger import Count
+from ..routing.ledger.rows import Count
 from ..routing.request import SDPA, Candidate, Route, request_for
 from ..routing.router import Router
+from ..routing.tuning import measuring
 
 CPU_TOKENS = 256
 

@@ -10,8 +10,8 @@ import torch
 from ...kernels.call import Bias, Call
 from ...kernels.contract import EXACT_TOLERANCE
 from ..calls import reference
+from ..calls.choice import use
 from ..calls.samples import Shape, random_call
-from ..calls.scope import use
 from ..routing.router import Router
 from ..system.findings import brief
 

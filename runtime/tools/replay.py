@@ -7,7 +7,7 @@ from ...kernels.call import Call, Runner
 from ...kernels.contract import EXACT_TOLERANCE
 from ..calls import reference
 from ..calls.scope import Scope
-from ..routing.eligibility import Eligibilities
+from ..routing.policy.eligibility import Eligibilities
 from ..routing.request import Candidate
 from ..routing.router import Router
 from ..system.findings import brief

@@ -8,9 +8,9 @@ import pytest
 import torch
 from attention_router.kernels import stock
 from attention_router.runtime import api
-from attention_router.runtime.calls.scope import Origin
-from attention_router.runtime.routing import ahead
+from attention_router.runtime.calls.origin import Origin
 from attention_router.runtime.routing.router import Router
+from attention_router.runtime.routing.tuning import warmup
 from support import calls, pack, views
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -94,7 +94,7 @@ def test_getting_ready_leaves_no_memory_taken(public, home):
     router.settings = replace(router.settings, backend="triton", never_slower=False)
     router.safety.verdicts.forget([])
     before = torch.cuda.memory_reserved()
-    ahead.get_ready(router)
+    warmup.get_ready(router)
     verdict = router.safety.verdicts.known(router.kernels["triton"], router.hardware.main_device())
     assert verdict.state == "working" and torch.cuda.memory_reserved() == before
 
@@ -102,7 +102,7 @@ def test_getting_ready_leaves_no_memory_taken(public, home):
 NEARLY_FULL = """
 import torch
 from support import calls
-router, Origin = calls.router(), calls.pack.module("runtime.calls.scope").Origin
+router, Origin = calls.router(), calls.pack.module("runtime.calls.origin").Origin
 router.host.sdpa_order = ("cudnn", "efficient", "math")
 torch.cuda.set_per_process_memory_fraction(8 * 2**30 / torch.cuda.mem_get_info()[1])
 call = calls.make(32760, head_dim=128, heads=12, device="cuda")

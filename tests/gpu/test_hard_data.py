@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from attention_router.kernels.registry import all_kernels
-from attention_router.runtime.calls.scope import VARLEN
+from attention_router.runtime.calls.origin import VARLEN
 from support import calls, neighbours
 
 LOSSY = [kernel.name for kernel in all_kernels() if kernel.lossy and not kernel.variants]

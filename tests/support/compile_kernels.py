@@ -17,10 +17,10 @@ from . import pack
 
 pack.load()
 
-from attention_router.kernels import tiled
+from attention_router.kernels import triton_kernels
 from attention_router.kernels.backends.int8 import OLDEST_TRITON
 from attention_router.kernels.call import Call
-from attention_router.kernels.tiled import int8, launch, sparse, tiles
+from attention_router.kernels.triton_kernels import int8, launch, sparse, tiles
 from attention_router.runtime.calls import samples
 
 HALF, BRAIN, FULL = torch.float16, torch.bfloat16, torch.float32
@@ -67,23 +67,23 @@ def compile_only(arch, on_compiled):
 
     triton.runtime.driver.set_active(AbsentGpu(arch))
     launch._launcher = launcher
-    tiled.chip_of = tiles.chip_of = lambda device: tiles.Chip(arch, 100)
+    triton_kernels.chip_of = tiles.chip_of = lambda device: tiles.Chip(arch, 100)
 
 
 def call(name, heads, kv_heads, q_len, kv_len, head_dim, dtype, mask_shape, mask_dtype, causal):
-    tiled._bound.clear()
+    triton_kernels._bound.clear()
     launch._compiled.clear()  # so that Triton itself decides what is a new variant
     q = torch.empty(1, heads, q_len, head_dim, dtype=dtype)
     k = torch.empty(1, kv_heads, kv_len, head_dim, dtype=dtype)
     mask = torch.empty(mask_shape, dtype=mask_dtype) if mask_shape else None
     tally = torch.zeros(4, dtype=torch.int32)
     if name == "repair":
-        tiled.repair(q, Call(q, k, k, mask, is_causal=causal), tally, tolerance=0.06)
+        triton_kernels.repair(q, Call(q, k, k, mask, is_causal=causal), tally, tolerance=0.06)
     elif name == "varlen":
         given = samples.random_varlen(samples.Shape("", 1, 2, 2, 0, 0, 128), [90, 600], "cpu")
-        tiled.measure(tiled.attend(given), given, 0)
+        triton_kernels.measure(triton_kernels.attend(given), given, 0)
     else:
-        tiled.attend(Call(q, k, k, mask, is_causal=causal))
+        triton_kernels.attend(Call(q, k, k, mask, is_causal=causal))
 
 
 def eight_bit_calls(arch):
@@ -99,11 +99,11 @@ def eight_bit_calls(arch):
     yield "int8 varlen", dense, samples.random_varlen(plain, [90, 600], "cpu")
 
 
-def rehearse(calls):
+def precompile(calls):
     """Returns a list that will hold each kernel that Triton has to compile afterwards."""
     late = []
     if hasattr(triton, "AsyncCompileMode"):
-        with tiled.rehearsal(threads=2):
+        with triton_kernels.compile_only(threads=2):
             for _, attend, given in calls:
                 attend(given)
         triton.knobs.runtime.jit_cache_hook = lambda fn, **_: late.append(fn.name)
@@ -123,8 +123,8 @@ def main(arch):
     variants = len({kernel.hash for kernel in compiled})
     if Version(triton.__version__).release >= OLDEST_TRITON:
         compiled.clear()
-        late = rehearse(eight_bit_calls(arch))
-        assert not compiled, "a rehearsal must load and launch nothing"
+        late = precompile(eight_bit_calls(arch))
+        assert not compiled, "precompiling must load and launch nothing"
         for name, attend, given in eight_bit_calls(arch):
             compiled.clear()
             attend(given)

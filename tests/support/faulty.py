@@ -52,13 +52,13 @@ class Aborts(Lossy):
         os.abort()
 
 
-class AbortsInRehearsal(Lossy):
-    rehearses = True
+class AbortsInPrecompiling(Lossy):
+    precompiles = True
 
     def __init__(self):
         if JOB_FLAG in sys.argv:  # in the self-test's child
-            pack.module("runtime.guards.compile_ahead").spare_threads = lambda: 2
-            pack.module("runtime.guards.self_test").rehearse = lambda *_: os.abort()
+            pack.module("runtime.guards.precompiling").spare_threads = lambda: 2
+            pack.module("runtime.guards.self_test").precompile = lambda *_: os.abort()
 
 
 class Hangs(Lossy):

@@ -6,9 +6,10 @@ import torch
 from attention_router.kernels.backends import sage
 from attention_router.kernels.call import Call
 from attention_router.kernels.registry import all_kernels
+from attention_router.runtime.calls.choice import Choice
+from attention_router.runtime.calls.origin import Origin
 from attention_router.runtime.calls.samples import TYPICAL
-from attention_router.runtime.calls.scope import Choice, Origin
-from attention_router.runtime.routing import tuner
+from attention_router.runtime.routing.tuning import race as racing
 
 from . import described, faulty
 
@@ -36,7 +37,7 @@ class Machine:
         arch, usual = CARDS[card]
         self.times, self.raced = {**usual, **times}, []
         monkeypatch.setattr(sage, "installed_build", lambda: sage.Build("2.2.0", 2, fork=True))
-        monkeypatch.setattr(tuner.Race, "run", lambda race, call: self.race(race))
+        monkeypatch.setattr(racing.Race, "run", lambda race, call: self.race(race))
         monkeypatch.setattr(
             "attention_router.kernels.backends.cudnn.torch.__version__",
             type(torch.__version__)("2.9.0"),
@@ -54,8 +55,8 @@ class Machine:
 
     def race(self, race):
         self.raced += map(str, race.contenders)
-        whole = 1 / tuner.timed_share(race.signature)  # the times are of the sample
-        return tuner.Result({each: self.times[each.kernel] * whole for each in race.contenders})
+        whole = 1 / racing.timed_share(race.signature)  # the times are of the sample
+        return racing.Result({each: self.times[each.kernel] * whole for each in race.contenders})
 
     def plan(self, shape, origin=SAMPLER, choice=None, **changes):
         shape = replace(shape, **changes)

@@ -39,7 +39,7 @@ NEVER_SHOWN = {
         ).split()
     ),
     "exceptions, which are shown as raw error text": (
-        "kernels/provided/",
+        "kernels/flash_shim/",
         "runtime/calls/inputs.py",
         "runtime/calls/sparse_options.py",
         "runtime/calls/scope.py::use",
@@ -47,14 +47,14 @@ NEVER_SHOWN = {
         "runtime/hooks/packs/flash_import.py",
     ),
     "code, and patterns for other programs' text": (
-        "kernels/tiled/",
+        "kernels/triton_kernels/",
         "runtime/calls/errors.py",
         "runtime/doctor/shortage.py",
         "runtime/doctor/toolkits.py",
         "runtime/doctor/ptxas.py::_EMPTY_KERNEL",
         "runtime/doctor/triton_stages.py::_HELPER",
         "runtime/hooks/packs/in_place.py",
-        "runtime/hooks/torch/stand_in.py",
+        "runtime/hooks/torch/sdpa_proxy.py",
         "runtime/reporting/chinese",
     ),
 }

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ...calls.scope import NESTED, Runs, nested
+from ...calls.choice import NESTED, nested
+from ...calls.origin import Runs
 from ...guards.outcomes import Verbatim
 
 HostAttention = Callable[..., Tensor]

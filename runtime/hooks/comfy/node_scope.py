@@ -7,8 +7,9 @@ from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any
 
+from ...calls.choice import Choice
 from ...calls.roles import calling_role
-from ...calls.scope import Choice, Scope, Step
+from ...calls.scope import Scope, Step
 from .selection import Selection
 
 WHOLE_RUN = (0.0, 1.0)

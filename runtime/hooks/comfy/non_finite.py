@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...calls.reference import all_finite
-from ...routing.ledger import Ledger
+from ...routing.ledger.rows import Ledger
 from ...system.findings import Finding
 from .graph import Graph
 

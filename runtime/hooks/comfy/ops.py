@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from ...calls.scope import Origin
+from ...calls.origin import Origin
 from ...guards.outcomes import Verbatim
 from ...routing import compiled
 from ..base import Hook, rebind

@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 from typing import Any
 
-from ...calls.scope import Origin
+from ...calls.origin import Origin
 from ..base import Hook, namespaces, rebind
 from ..packs import trial
 from .host_call import HOST_RUNS

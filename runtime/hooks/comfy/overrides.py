@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ...calls.scope import CHOSEN, NESTED, OVERRIDDEN, Origin, Overridden, Runs, nested
+from ...calls.choice import CHOSEN, NESTED, OVERRIDDEN, Overridden, nested
+from ...calls.origin import Origin, Runs
 from ...guards.outcomes import Verbatim
 from ...system.host import Host
 from ..packs import authors

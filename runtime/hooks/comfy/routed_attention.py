@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ....kernels.call import Call
-from ...calls.scope import OVERRIDDEN, Origin
+from ...calls.choice import OVERRIDDEN
+from ...calls.origin import Origin
 from ...guards.outcomes import Verbatim
 from ...routing import compiled
 from ..base import Hook

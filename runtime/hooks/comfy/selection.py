@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ...calls.choice import Choice
 from ...calls.roles import TEXT_ENCODER, VAE
-from ...calls.scope import Choice
 from ...system.names import SELECTOR_ID
 from .graph import SWITCHES, Graph, Item, at, bottom_up, is_link
 from .widgets import WIDGETS, parse_choice

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import threading
 
-from ...calls.scope import Origin
-from ...routing import ahead
-from ...routing.auto import IN_PLACE_OF_SAGE
+from ...calls.origin import Origin
+from ...routing.policy.auto import IN_PLACE_OF_SAGE
 from ...routing.request import Request, request_for
 from ...routing.router import Router
+from ...routing.tuning import warmup
 from ...system.findings import log
 from ...system.names import VERSION
 from ...system.settings import is_switched_off
@@ -44,6 +44,6 @@ def start(hooks: Hooks) -> None:
     request = request_for(None, Origin(hosted=True), router.host, router.settings)
     log.info("Attention Router %s: %s", VERSION, _summary(hooks, request))
     if not is_switched_off():
-        timer = threading.Timer(AHEAD_DELAY, ahead.get_ready, (router,))
+        timer = threading.Timer(AHEAD_DELAY, warmup.get_ready, (router,))
         timer.daemon = True
         timer.start()

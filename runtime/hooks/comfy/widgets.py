@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ...calls.scope import Choice
+from ...calls.choice import Choice
 from ...calls.sparse_options import USUAL_OPTIONS, parse_options
 from ...system import settings
 from ...system.names import ON_UNSUPPORTED

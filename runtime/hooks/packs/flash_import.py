@@ -23,17 +23,17 @@ from ....kernels import installed
 from ...system.home import Home
 from ...system.settings import SettingsFile, is_switched_off
 
-PROVIDED_FLASH = f"{installed.__package__}.provided"
+FLASH_SHIM = f"{installed.__package__}.flash_shim"
 PACKAGE, EXTENSION = "flash_attn", "flash_attn_2_cuda"
 # Wherever they lie, as in an editable install.
 _NOT_PACKS = (
-    *(PROVIDED_FLASH.partition(".")[0], "comfy", "comfy_extras", "comfy_api"),
+    *(FLASH_SHIM.partition(".")[0], "comfy", "comfy_extras", "comfy_api"),
     *("torch", "xformers", "diffusers", "transformers"),
 )
 
 
 def _version() -> str:
-    return str(importlib.import_module(PROVIDED_FLASH).__version__)
+    return str(importlib.import_module(FLASH_SHIM).__version__)
 
 
 def _is_at_least(library_version: str) -> bool:
@@ -118,7 +118,7 @@ class FlashImports:
         if name == EXTENSION:  # packs import it only to see that it is there
             return ModuleType(EXTENSION)
         try:
-            return self._import_module(PROVIDED_FLASH + name.removeprefix(PACKAGE))
+            return self._import_module(FLASH_SHIM + name.removeprefix(PACKAGE))
         except ModuleNotFoundError:
             text = f"No module named {name!r}: Attention Router's stand-in for flash_attn lacks it"
             raise ModuleNotFoundError(text, name=name) from None

@@ -8,12 +8,12 @@ from dataclasses import replace
 from functools import partial
 from types import FunctionType, ModuleType
 
-from ...routing import compiled
+from ...routing import operators
 from ...system.findings import Finding, brief
 from ..base import Hook
 from . import unseen, window_loop
 from .dialects import Dialect
-from .flash_import import PROVIDED_FLASH
+from .flash_import import FLASH_SHIM
 from .import_watch import ImportWatch
 from .in_place import Handler, Redirection, is_redirected
 from .library_calls import LibraryFunction, library_of
@@ -34,12 +34,12 @@ _FLASH = {
     },
     "flash_attn_with_kvcache": "flash",
 }
-_PROVIDED = f"{PROVIDED_FLASH}.flash_attn_interface"
+_SHIM = f"{FLASH_SHIM}.flash_attn_interface"
 # The backend that each function asks for. A module comes before the package that re-exports it.
 BACKENDS = {
     **dict.fromkeys(("sageattention.core", "sageattention"), _SAGE),
     **dict.fromkeys(("sageattn3.api", "sageattn3"), {"sageattn3_blackwell": "sage3"}),  # noqa: RUF024
-    **dict.fromkeys(("flash_attn.flash_attn_interface", "flash_attn", _PROVIDED), _FLASH),
+    **dict.fromkeys(("flash_attn.flash_attn_interface", "flash_attn", _SHIM), _FLASH),
     **dict.fromkeys(("flash_attn_3.flash_attn_interface", "flash_attn_interface"), _FLASH),
 }
 _NAMES = tuple({**BACKENDS, **unseen.BY_MODULE})
@@ -62,13 +62,13 @@ class Libraries(Hook):
 
     def _library_function(self, module: str, name: str, redirection: Redirection) -> Handler:
         backend = BACKENDS[module][name]
-        library = library_of(backend, module, name, is_provided=module == _PROVIDED)
+        library = library_of(backend, module, name, is_shim=module == _SHIM)
         dialect = Dialect(name, redirection.signature, is_flash=backend == "flash")
         function = LibraryFunction(self, library, dialect, redirection.original)
-        compiled.serve_library(function.name, function.attend_compiled)
-        self._packages[
-            "the flash_attn stand-in" if library.is_provided else module.split(".")[0]
-        ] = None
+        operators.serve_library(function.name, function.attend_compiled)
+        self._packages["the flash_attn stand-in" if library.is_shim else module.split(".")[0]] = (
+            None
+        )
         self.detail = f"routing {', '.join(self._packages)}"
         return function
 

@@ -17,11 +17,12 @@ from ....kernels.contract import AsCalled
 from ....kernels.layout import laid_out
 from ....kernels.segments import Segments, as_one_item
 from ....kernels.unrouted import UNROUTED, unrouted
+from ...calls.choice import CHOSEN, NESTED, OVERRIDDEN, nested
 from ...calls.inputs import check_tensors, varlen_call
-from ...calls.scope import CHOSEN, NESTED, OVERRIDDEN, Library, Origin, nested
+from ...calls.origin import Library, Origin
 from ...guards.outcomes import Verbatim
 from ...routing import compiled
-from ...routing.technicalities import mended_mask
+from ...routing.fixups import mended_mask
 from ..base import Hook
 from . import authors
 from .dialects import Asked, Dialect
@@ -82,7 +83,7 @@ class LibraryFunction:
     def _pass_on(self, args: tuple[Any, ...], kwargs: dict[str, Any], *_: object) -> Verbatim:
         result = nested(NESTED, unrouted, self._original, *args, **kwargs)
         scope, out = self._hook.router.scope, result[0] if isinstance(result, tuple) else result
-        if scope.node_id and isinstance(out, Tensor) and not self._library.is_provided:
+        if scope.node_id and isinstance(out, Tensor) and not self._library.is_shim:
             scope.note_unchecked(f"{self._library.called.function}, called unguarded", out)
         return Verbatim(result)
 
@@ -92,7 +93,7 @@ class LibraryFunction:
         if self._dialect.is_flash and not passes and _needs_gradients(asked):
             passes = "an input requires gradients"
         called = self._library.called._replace(tokens_first=asked.tokens_first, tuning=asked.tuning)
-        library = Library(self._library.backend, called, pack, passes, self._library.is_provided)
+        library = Library(self._library.backend, called, pack, passes, self._library.is_shim)
         origin = _origin(library, overridden.label if overridden else "")
         if overridden:
             overridden.recorded_inside = True
@@ -159,5 +160,5 @@ class LibraryFunction:
         return self.attend(asked, "", without_mask)
 
 
-def library_of(backend: str, module: str, function: str, is_provided: bool) -> Library:
-    return Library(backend, AsCalled(module, function, False), is_provided=is_provided)
+def library_of(backend: str, module: str, function: str, is_shim: bool) -> Library:
+    return Library(backend, AsCalled(module, function, False), is_shim=is_shim)

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ....kernels.call import Call
 from ....kernels.unrouted import unrouted
+from ...calls.choice import NESTED, nested
 from ...calls.hardware import main_torch_device
 from ...calls.reference import error_against_float64
 from ...calls.samples import Shape, random_call
-from ...calls.scope import NESTED, nested
 from ...system.findings import Finding
 from ...system.host import is_cancellation
 from ..base import Hook

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch.compiler import is_dynamo_compiling
 
 from ....kernels.unrouted import UNROUTED
-from ...calls.scope import CHOSEN, OVERRIDDEN
+from ...calls.choice import CHOSEN, OVERRIDDEN
 from ...system.findings import Finding
 from ..base import Hook, namespaces
 from . import authors

@@ -14,9 +14,10 @@ from torch.compiler import is_dynamo_compiling
 
 from ....kernels.call import Call
 from ....kernels.segments import Segments, as_one_item
+from ...calls.choice import NESTED, nested
 from ...calls.inputs import varlen_call
+from ...calls.origin import VARLEN
 from ...calls.reference import error_against_float64
-from ...calls.scope import NESTED, VARLEN, nested
 from ..base import Hook
 
 MODULES = (".dit_3b.attention", ".dit_7b.attention")

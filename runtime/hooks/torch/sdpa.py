@@ -9,10 +9,10 @@ from typing import Any
 import torch.nn.functional as functional
 
 from ....kernels.backends.sdpa import NATIVE
-from ...calls.scope import DIRECT, Origin
+from ...calls.origin import DIRECT, Origin
 from ..base import Hook, namespaces
 from ..packs import authors, trial
-from .stand_in import NAME, StandIn
+from .sdpa_proxy import NAME, SdpaProxy
 
 
 def _imports_of(function: object) -> Iterator[tuple[dict[str, Any], str]]:
@@ -33,7 +33,7 @@ class TorchSdpa(Hook):
 
     def install(self) -> None:
         self.accepted = None
-        self.direct = StandIn(self, DIRECT, NATIVE)
+        self.direct = SdpaProxy(self, DIRECT, NATIVE)
         for namespace, name in _imports_of(NATIVE):
             namespace[name] = self.direct
         self.recheck()
@@ -43,19 +43,19 @@ class TorchSdpa(Hook):
         if found is self.accepted:
             return
         self.accepted, ours = found, self.direct
-        if isinstance(found, StandIn) and found._hook is self:
+        if isinstance(found, SdpaProxy) and found._hook is self:
             return
-        if found is not NATIVE and not isinstance(found, StandIn):
+        if found is not NATIVE and not isinstance(found, SdpaProxy):
             behaviour = trial.judge(self, found, NAME)
             if behaviour.right and behaviour.reaches_router:
                 return
             if behaviour.right:
-                ours = StandIn(self, Origin(wrapper=authors.culprit(found, NAME)), found)
+                ours = SdpaProxy(self, Origin(wrapper=authors.culprit(found, NAME)), found)
         self.displaced, self.accepted = found, ours
         setattr(functional, NAME, ours)
 
     def undo(self) -> None:
-        if isinstance(getattr(functional, NAME), StandIn):
+        if isinstance(getattr(functional, NAME), SdpaProxy):
             setattr(functional, NAME, self.displaced)
         for namespace, name in _imports_of(self.direct):
             namespace[name] = NATIVE

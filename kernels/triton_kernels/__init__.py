@@ -1,0 +1,118 @@
+"""Exact attention in Triton, and the check and repair of other kernels' results."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..bounded import Bounded
+from ..call import Call
+from ..layout import empty_output
+from ..segments import Segments
+from .check import bind_measure, bind_tally
+from .exact import bind_exact
+from .halves import bind_halved, halving_pays
+from .launch import Launch, compile_only, remember, start_triton
+from .operands import Operands, prepare
+from .primitives import VERDICTS
+from .tiles import Chip, chip_of
+from .varlen import bind_varlen, readable_offsets
+from .wide import bind_wide
+
+__all__ = ["attend", "compile_only", "measure", "repair", "start_triton"]
+WIDEST_ONE_PASS_HEAD = 256
+
+_bound: Bounded[tuple[object, ...], Any] = Bounded(512)
+
+
+def _launch(
+    binder: Callable[[Call, Operands, float, Chip], Any], call: Call, out: Tensor
+) -> tuple[Any, tuple[Tensor, ...]]:
+    """What the binder makes for calls like this one, and the Q, K, V, output and mask to pass."""
+    q, k, v, mask, scale = call.q, call.k, call.v, call.mask.tensor, call.scale
+    if mask is not None and mask.dtype == torch.bool:
+        mask = mask.view(torch.uint8)
+    key = (
+        (q.shape, q.stride(), k.shape, k.stride(), v.stride(), out.stride()),
+        call.mask.key() if mask is None else (mask.shape, mask.stride(), mask.dtype),
+        (q.dtype, q.get_device(), scale, binder),
+    )
+    bias = q if mask is None else mask
+    launch, given = _bound.get(key), (q, k, v, out, bias)
+    if launch and not (q.data_ptr() | k.data_ptr() | v.data_ptr() | bias.data_ptr()) % 16:
+        return launch, given
+    operands = prepare(q, k, v, out, mask)
+    factor = float(q.shape[3] ** -0.5 if scale is None else scale)
+    launch = binder(call, operands, factor, chip_of(q.device))
+    # A launch bound for copies of the inputs holds the copies' strides.
+    if all(a.data_ptr() == b.data_ptr() for a, b in zip(operands.tensors, given, strict=True)):
+        remember(_bound, key, launch)
+    return launch, operands.tensors
+
+
+def _bind_attention(call: Call, operands: Operands, scale: float, chip: Chip) -> Launch:
+    if type(call.mask) is Segments:
+        return bind_varlen(operands, call.mask, scale, chip, repairing=False)
+    if call.q.shape[3] > WIDEST_ONE_PASS_HEAD:
+        return bind_wide(operands, call.mask.causal, scale, chip)
+    if halving_pays(call.q, call.k):
+        return bind_halved(operands, call.mask.causal, scale, chip)
+    return bind_exact(operands, call.mask.causal, scale, chip, repairing=False)
+
+
+def _bind_repair(call: Call, operands: Operands, scale: float, chip: Chip) -> tuple[Launch, Launch]:
+    tally = bind_tally(call.q.new_empty(0, dtype=torch.int32))
+    if type(call.mask) is Segments:
+        return bind_varlen(operands, call.mask, scale, chip, repairing=True), tally
+    return bind_exact(operands, call.mask.causal, scale, chip, repairing=True), tally
+
+
+def _offsets(call: Call) -> tuple[Tensor, ...]:
+    return readable_offsets(call.mask, call.q.device) if type(call.mask) is Segments else ()
+
+
+def attend(call: Call) -> Tensor:
+    out = empty_output(call.q)
+    launch, tensors = _launch(_bind_attention, call, out)
+    if offsets := _offsets(call):
+        launch(*tensors[:4], *offsets, offsets[0])
+    else:
+        launch(*tensors, None)
+    return out
+
+
+def _readable_result(out: Tensor, call: Call) -> Tensor:
+    if out.stride(3) != 1 or out.data_ptr() % 16:
+        return empty_output(call.q).copy_(out)
+    return out
+
+
+def _no_faults(call: Call) -> Tensor:
+    segments = call.mask.count if type(call.mask) is Segments else 1
+    units = call.q.shape[0] * call.q.shape[1] * segments
+    return call.q.new_zeros(VERDICTS.value + units, dtype=torch.int32)
+
+
+def measure(out: Tensor, call: Call, turn: int) -> Tensor:
+    """(batch, heads, segments, rows, 2): the norm of each sampled row's error, and of the row."""
+    launch, tensors = _launch(bind_measure, call, _readable_result(out, call))
+    faults = _no_faults(call)
+    norms: Tensor = launch(tensors, _offsets(call) or (faults, faults), faults, turn, math.inf)
+    return norms
+
+
+def repair(
+    out: Tensor, call: Call, tally: Tensor, turn: int = 0, tolerance: float | None = None
+) -> Tensor:
+    """Recomputes each tile that is not finite, and each head whose sampled rows are over the
+    tolerance, if there is one. It counts that in `tally`, and does not wait for the GPU."""
+    out, faults, offsets = _readable_result(out, call), _no_faults(call), _offsets(call)
+    if tolerance is not None:
+        launch, tensors = _launch(bind_measure, call, out)
+        launch(tensors, offsets or (faults, faults), faults, turn, tolerance)
+    (recompute, count), tensors = _launch(_bind_repair, call, out)
+    recompute(*tensors[:4], *offsets or tensors[4:], faults)
+    count(faults, tally)
+    return out

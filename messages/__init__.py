@@ -1,0 +1,1 @@
+"""What the pack tells its users: a code with values, put into words last."""

@@ -1,0 +1,105 @@
+"""A message is data until it is shown. Nothing reads one's words: compare its code.
+
+    say("refusal.head_dim", head_dim=512, allowed=(64, 96, 128))
+
+A value is a number, text that stays as it is (a name, a path, a tool's own words), another message,
+or a sequence of these. A template formats a number as str.format does. It joins a sequence as a
+list, or with a joint that it names, as in `{reasons:clauses}`: see joints.json.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from string import Formatter
+from typing import Any
+
+from .catalogue import ENGLISH, template
+
+
+class Message:
+    """Not a dataclass, so that asdict() leaves it whole."""
+
+    __slots__ = ("code", "values")
+
+    def __init__(self, code: str, values: dict[str, Any]) -> None:
+        self.code, self.values = code, values
+
+    def words(self, language: str = ENGLISH) -> str:
+        text = template(self.code, language, self.values.get("count"))
+        return _Wording(language).vformat(text, (), self.values)
+
+    def __str__(self) -> str:
+        return self.words()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Message) and (self.code, self.values) == (other.code, other.values)
+
+    def __hash__(self) -> int:
+        return hash(self.code)
+
+    def __repr__(self) -> str:
+        return f"say({self.code!r}, **{self.values!r})"
+
+
+Text = Message | str  # a plain string is shown as it is, in every language
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(map(_plain, value))
+    return value if isinstance(value, Message | str | int | float) else str(value)
+
+
+def say(code: str, /, **values: Any) -> Message:
+    """Write the code as a literal, so that the tests can hold it to the catalogues."""
+    return Message(code, {name: _plain(value) for name, value in values.items()})
+
+
+class _Wording(Formatter):
+    def __init__(self, language: str) -> None:
+        self._language = language
+
+    def get_value(self, key: int | str, args: Any, kwargs: Any) -> Any:
+        return kwargs.get(key, "?")  # another release may have stored it with other values
+
+    def format_field(self, value: Any, format_spec: str) -> str:
+        if isinstance(value, Message):
+            return value.words(self._language)
+        if isinstance(value, tuple):
+            joint = template(f"joint.{format_spec or 'list'}", self._language)
+            return joint.join(self.format_field(each, "") for each in value)
+        return value if isinstance(value, str) else format(value, format_spec)
+
+
+def replaced(content: Any, convert: Callable[[Message], Any]) -> Any:
+    """A copy of these dicts and lists, with each message in them converted."""
+    if isinstance(content, Message):
+        return convert(content)
+    if isinstance(content, dict):
+        return {key: replaced(value, convert) for key, value in content.items()}
+    if isinstance(content, list | tuple):
+        return [replaced(value, convert) for value in content]
+    return content
+
+
+def in_words(content: Any, language: str = ENGLISH) -> Any:
+    return replaced(content, lambda message: message.words(language))
+
+
+def as_json(message: Message) -> dict[str, Any]:
+    """For json.dumps(default=...), to pass it to another process or to store it."""
+    if not isinstance(message, Message):
+        raise TypeError(f"a {type(message).__name__} cannot be written as JSON")
+    return {"message_code": message.code, "values": message.values}
+
+
+def from_json(found: dict[str, Any]) -> Any:
+    """For json.loads(object_hook=...)."""
+    if found.keys() == {"message_code", "values"} and isinstance(found["values"], dict):
+        return say(str(found["message_code"]), **found["values"])
+    return found
+
+
+def said_by(error: BaseException) -> Text:
+    """The pack raises its own errors with a message, as in ValueError(say(...))."""
+    return error.args[0] if error.args and isinstance(error.args[0], Message) else str(error)

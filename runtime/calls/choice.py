@@ -1,0 +1,89 @@
+"""What a selector or use() chose, and the markers that hooks put in its place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from ..system import settings
+from ..system.names import ON_UNSUPPORTED
+from .sparse_options import USUAL_OPTIONS, SparseOptions, parse_options
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """A selector node's or use()'s. Compared by identity, which keeps the cache key quick."""
+
+    backend: str
+    source: str
+    strict: bool = False
+    window: tuple[float, float] = (0.0, 1.0)  # the share of sampling steps that may be lossy
+    exact_because: str = ""  # why lossy kernels are ruled out, if they are
+    recorded: bool = True
+    sparse: SparseOptions = USUAL_OPTIONS
+
+
+# In force while a hook runs someone else's function: calls from inside it are already recorded.
+NESTED = Choice("comfy", "the outer call", recorded=False)
+# The same inside another pack's wrapper of SDPA, which must not be entered again.
+WRAPPED = Choice("comfy", "the outer call", recorded=False)
+CHOSEN: ContextVar[Choice | None] = ContextVar("attention_router_choice", default=None)
+
+
+@dataclass
+class Overridden:
+    """A call that the model's own function is running."""
+
+    label: str  # of the node that set that function
+    outer_choice: Choice | None
+    recorded_inside: bool = False  # it came back to the router, which recorded what really ran
+
+
+OVERRIDDEN: ContextVar[Overridden | None] = ContextVar("attention_router_override", default=None)
+
+
+def nested(marker: Choice, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run someone else's attention function. Hooks below it do not record the call again."""
+    token = CHOSEN.set(marker)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        CHOSEN.reset(token)
+
+
+@lru_cache(maxsize=256)
+def _choice(backend: str, strict: bool, sparse: SparseOptions) -> Choice:
+    return Choice(backend, "use()", strict, sparse=sparse)
+
+
+@contextmanager
+def use(
+    backend: str,
+    on_unsupported: str = "fallback",
+    *,
+    error_budget: float | None = None,
+    keep: float | None = None,
+) -> Iterator[None]:
+    """Send the attention calls that this thread makes inside the block to `backend`.
+
+    "sparse" takes an `error_budget`, 0.08 by default, or else a fixed share of blocks to `keep`.
+    """
+    if on_unsupported not in ON_UNSUPPORTED:
+        raise ValueError(f"on_unsupported is {on_unsupported!r}, but must be fallback or error")
+    backend, sparse = settings.parse("backend", backend), USUAL_OPTIONS
+    if error_budget is not None or keep is not None:
+        if backend != "sparse":
+            raise ValueError(f"error_budget and keep are for sparse, and the backend is {backend}")
+        if error_budget is not None and keep:
+            raise ValueError("give error_budget or keep, not both: a fixed share has no budget")
+        given = {"error_budget": error_budget, "keep": keep}
+        sparse = parse_options({name: x for name, x in given.items() if x is not None})
+    token = CHOSEN.set(_choice(backend, on_unsupported == "error", sparse))
+    try:
+        yield
+    finally:
+        CHOSEN.reset(token)

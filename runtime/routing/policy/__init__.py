@@ -1,0 +1,1 @@
+"""Chooses the candidates for a call."""

@@ -1,0 +1,193 @@
+"""Decides which candidates may run a call, in what order, and says why.
+
+It is pure: it touches no tensor, reads no global and starts nothing. Where a fact is missing it
+answers with a Need, which the planner meets before it asks again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ....kernels.signature import Signature
+from ...calls.errors import UnsupportedAttention
+from ...calls.origin import Library, Runs
+from ..request import COMFY, SDPA, Candidate, Request, Route, as_dense
+from ..sparse import policy
+from . import auto, fastest, never_slower, variants
+from .facts import Facts, Need, known_refusals, refusals
+
+MASK_REMOVED = "the mask hides only whole keys, so it was removed"
+
+
+def _left_to_library(signature: Signature, request: Request, library: Library) -> Route | None:
+    reason, kind = library.passes, signature.device.kind
+    if not reason and signature.mask and signature.malformed:
+        reason = f"it ignores the mask, and so must the router: {signature.irregular[0]}"
+    is_chosen = request.explicit and request.backend not in ("auto", "fastest")
+    if not (reason or is_chosen or signature.mask or library.is_shim):
+        reason = "" if kind in ("nvidia", "cpu") else f"device {kind} is not an NVIDIA GPU"
+    if not reason:
+        return None
+    route = request.route(SDPA if library.is_shim else Candidate(library.backend), reason)
+    has_lost = request.explicit and route.backend != request.backend
+    return replace(route, untouched=True, lost=request.decided_by if has_lost else route.lost)
+
+
+def _hosts_own(request: Request) -> Candidate:
+    return COMFY if request.origin.hosted and not request.origin.routed_only else SDPA
+
+
+def _on_function_that(runs: Runs, reason: str, request: Request, facts: Facts) -> Route:
+    """Where it only calls comfy-kitchen, our adapter does instead, and the result is checked."""
+    is_known = runs == "kitchen" and not request.origin.model_choice
+    if is_known and not refusals(Candidate(runs), request, facts):
+        return replace(request.route(Candidate(runs), reason), is_as_asked=True)
+    return request.route(_hosts_own(request), reason)
+
+
+def _by_the_model(request: Request, facts: Facts) -> Route:
+    origin = request.origin
+    reason = "the checkpoint has a preferred_attention"
+    if origin.override:
+        reason = f"{origin.override} overrides the model's attention"
+    return _on_function_that(origin.model_runs, reason, request, facts)
+
+
+def _on_comfy(request: Request, facts: Facts) -> Route:
+    origin, reason = request.origin, "comfy was chosen"
+    may_be_lossy = origin.host_runs == "kitchen" or (
+        origin.host_runs == "other" and not origin.model_exact  # ComfyUI's Sage heeds the model
+    )
+    if request.exact_because and may_be_lossy and not origin.host_exact:
+        return request.route(SDPA, request.exact_because)
+    return _on_function_that(origin.host_runs, reason, request, facts)
+
+
+def _settled(signature: Signature, request: Request, facts: Facts) -> Route | None:
+    """The route where the rules have no kernel of ours to choose."""
+    origin, device = request.origin, signature.device
+    if origin.library and (route := _left_to_library(signature, request, origin.library)):
+        return route
+    if request.by_model:
+        return _by_the_model(request, facts)
+    if origin.model_choice:
+        return request.route(COMFY, origin.model_choice)
+    wants_kernel = request.explicit and (request.names_a_kernel or request.backend == "fastest")
+    if origin.wrapper and not wants_kernel:
+        return request.route(COMFY, f"{origin.wrapper} wraps SDPA, and its wrapper runs the call")
+    if not device.is_nvidia and (request.backend in ("auto", "fastest") or not request.explicit):
+        reason = f"device {device.kind} is not an NVIDIA GPU"
+        reasons = signature.irregular if device.kind == "unknown" else [reason]
+        return request.route(_hosts_own(request), *reasons)
+    if request.backend == "sdpa":
+        return request.route(SDPA, "sdpa was chosen")
+    return _on_comfy(request, facts) if request.backend == "comfy" else None
+
+
+def _candidate_for(name: str, signature: Signature, request: Request, facts: Facts) -> Candidate:
+    """A kernel that takes no mask can still have the call, if its mask only hides keys."""
+    as_it_is, dropping = Candidate(name), Candidate(name, drops_mask=True)
+    if not signature.mask or facts.eligibility[as_it_is].takes_masks:
+        return as_it_is
+    # Stock's flags leave masked calls exact, so they become lossy only where auto's would.
+    if request.by_flag and auto.reasons_to_stay_exact(signature, request, facts):
+        return as_it_is
+    return as_it_is if known_refusals(dropping, request, facts) else dropping
+
+
+def _on_named_kernel(signature: Signature, request: Request, facts: Facts) -> Route:
+    name = request.backend
+    candidate = _candidate_for(name, signature, request, facts)
+    if (library := request.origin.library) and library.is_shim and name == library.backend:
+        return request.route(SDPA, "the router stands in for flash-attn, with exact attention")
+    if (family := variants.of(candidate, facts)) != [candidate]:
+        if best := variants.quickest(family, signature, request, facts):
+            return replace(request.route(best, f"{name} was chosen"), is_as_asked=True)
+        candidate = family[0]
+    if not (reasons := [f"{name}: {text}" for text in refusals(candidate, request, facts)]):
+        is_called = request.origin.library and not request.explicit
+        return request.route(candidate, f"{name} was {'called' if is_called else 'chosen'}")
+    # On other vendors' devices ComfyUI knows better than we do which kernel is safe.
+    keep_host = not signature.device.is_nvidia and request.origin.host_runs != "sdpa"
+    return request.route(COMFY if keep_host else SDPA, *reasons)
+
+
+def _by_the_rule(signature: Signature, request: Request, facts: Facts) -> Route:
+    if route := _settled(signature, request, facts):
+        return route
+    if request.backend == "fastest":
+        return fastest.route(signature, request, facts)
+    if request.backend == "auto":
+        return auto.route(signature, request, facts)
+    if request.backend == policy.NAME:
+        return policy.route(signature, request, facts)
+    return _on_named_kernel(signature, request, facts)
+
+
+def _has_a_substitute(route: Route, signature: Signature, facts: Facts) -> bool:
+    """Whether torch could do what the caller's own function fails to do."""
+    origin = route.origin
+    if not facts.settings.guards or origin.model_choice or signature.malformed:
+        return False
+    if origin.library:
+        return not origin.library.passes
+    return bool(origin.wrapper or origin.host_runs != "sdpa")
+
+
+def _exact_route(signature: Signature, request: Request, facts: Facts) -> Route:
+    lenient = replace(request, strict=False)
+    if request.backend == "fastest":
+        return fastest.route(signature, lenient, facts, as_fallback=True)
+    return never_slower.keep_up(request.route(SDPA), signature, lenient, facts)
+
+
+def _from(route: Route, signature: Signature, request: Request, facts: Facts) -> Iterator[Route]:
+    """That route, and those that take the calls which it fails. The last one cannot fail."""
+    yield route
+    if route.is_callers_own:
+        if request.without_model and facts.settings.guards:
+            yield from _routes(signature, request.without_model, facts)
+        elif not request.by_model and _has_a_substitute(route, signature, facts):
+            yield replace(request.route(SDPA), lost=route.lost)
+    elif route.sparse:
+        for each in _routes(signature, as_dense(request, facts.settings), facts):
+            yield replace(each, requested=route.requested)
+    elif route.drops_mask or facts.eligibility[route.candidate].has_demoted_layers:
+        # Only then will calls come this way often enough to be worth a timing.
+        yield (exact := _exact_route(signature, request, facts))
+        if exact.candidate != SDPA:
+            yield request.route(SDPA)
+    elif route.candidate != SDPA:
+        yield request.route(SDPA)
+
+
+def _routes(signature: Signature, request: Request, facts: Facts) -> Iterator[Route]:
+    route = never_slower.keep_up(_by_the_rule(signature, request, facts), signature, request, facts)
+    return _from(route, signature, request, facts)
+
+
+def decide(signature: Signature, request: Request, facts: Facts) -> tuple[Route, ...] | Need:
+    refused = [f"torch refused it, as {fault}" for fault in request.origin.mended]
+    try:
+        return tuple(
+            replace(route, reasons=(*route.reasons, *[MASK_REMOVED] * route.drops_mask, *refused))
+            for route in _routes(signature, request, facts)
+        )
+    except Need as need:
+        return need.with_traceback(None)
+
+
+def unsupported(signature: Signature, request: Request, *reasons: str) -> UnsupportedAttention:
+    return UnsupportedAttention(
+        f"The attention backend {request.backend}, chosen by {request.decided_by}, cannot run "
+        f"this call ({signature}): {'; '.join(reasons)}. "
+        "Choose another backend, or set on_unsupported to fallback."
+    )
+
+
+def enforce(signature: Signature, request: Request, route: Route) -> None:
+    """For on_unsupported=error."""
+    must_run = request.must_run_as_asked or (request.strict and route.untouched)
+    if must_run and route.backend != request.backend and not route.is_as_asked:
+        raise unsupported(signature, request, *route.reasons)

@@ -1,0 +1,53 @@
+"""Does in the background, from start-up, what the first prompt would otherwise wait for."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from ....kernels.backends.triton_exact import triton_kernels
+from ....kernels.contract import Kernel
+from ..policy import auto, fastest, never_slower
+from ..router import Router
+
+CALLED_BY_PACKS = ("sage", "flash", "sage3", "sage_fp8", "sage_fp16_cuda", "sage_fp16_triton")
+
+
+def kernels_in_order_of_need(router: Router) -> list[Kernel]:
+    settings = router.settings
+    names, lossy_allowed = (
+        [router.host.launch_backend, settings.backend],
+        settings.precision != "exact",
+    )
+    if settings.backend in ("auto", "fastest", "sparse") and lossy_allowed:
+        sage, device = router.kernels.get("sage"), router.hardware.main_device()
+        has_sage = sage is not None and router.safety.verdicts.is_testable(sage, device)
+        names += ["sage", "kitchen"] if has_sage else auto.IN_PLACE_OF_SAGE
+    if settings.never_slower and (settings.backend != "sdpa" or router.host.launch_backend):
+        names += ["cudnn", *never_slower.OWN_EXACT_KERNELS]
+    if settings.backend == "fastest":
+        names += [k.name for k in fastest.entrants(router.kernels.values(), not lossy_allowed)]
+    allowed = {kernel.name: kernel for kernel in router.allowed_kernels()}
+    names = [each for name in names if name in allowed for each in allowed[name].variants or [name]]
+    return [allowed[name] for name in dict.fromkeys(names) if name in allowed]
+
+
+def get_ready(router: Router) -> None:
+    """This process runs nothing on the GPU for it: a child does, and its memory goes with it."""
+    verdicts, device = router.safety.verdicts, router.hardware.main_device()
+    kernels = [k for k in kernels_in_order_of_need(router) if verdicts.is_testable(k, device)]
+    verdicts.may_precompile = router.ledger.current.prompt_id is None
+    child = verdicts.start(kernels, device)
+    for kernel in kernels:
+        verdicts.wait_quietly(kernel, device)
+        verdict = verdicts.known(kernel, device)
+        if (
+            verdict
+            and verdict.state == "working"
+            and (kernel.compiles or verdict.traits.repairable)
+        ):
+            with suppress(Exception):  # the guard will meet it again, and report it
+                triton_kernels().start_triton()
+    if child is not None:
+        child.join()
+    if router.ledger.current.prompt_id is None:  # a prompt needs the GPU's memory more
+        verdicts.start([k for k in router.allowed_kernels() if k.name in CALLED_BY_PACKS], device)

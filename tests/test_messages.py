@@ -1,0 +1,82 @@
+"""The catalogues against each other and against the source, and how a message gets its words."""
+
+import ast
+import copy
+import json
+from dataclasses import asdict
+from string import Formatter
+
+import pytest
+from attention_router.messages import catalogue
+from attention_router.messages.message import as_json, from_json, in_words, said_by, say
+from attention_router.runtime.system.findings import Finding
+from support import pack
+
+ENGLISH = catalogue.templates("en")
+
+
+def placeholders(template):
+    forms = [template] if isinstance(template, str) else template.values()
+    return {name for form in forms for _, name, *_ in Formatter().parse(form) if name}
+
+
+def said_in_source():
+    for folder in ("kernels", "nodes", "runtime"):
+        for path in (pack.ROOT / folder).rglob("*.py"):
+            for node in ast.walk(ast.parse(path.read_bytes())):
+                if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "say":
+                    yield ast.literal_eval(node.args[0]), {each.arg for each in node.keywords}
+
+
+@pytest.mark.parametrize("language", catalogue.languages())
+def test_every_language_has_every_code_once_with_the_same_placeholders(language):
+    own, files = catalogue.templates(language), (catalogue.LOCALES / language).glob("messages/*")
+    pairs = (json.loads(file.read_bytes(), object_pairs_hook=list) for file in files)
+    assert sum(map(len, pairs)) == len(own) and own.keys() == ENGLISH.keys()
+    assert [
+        c for c in own if placeholders(own[c]) - {"count"} != placeholders(ENGLISH[c]) - {"count"}
+    ] == []
+
+
+def test_the_source_says_every_code_and_no_other_with_its_values():
+    said = list(said_in_source())
+    assert {code for code, _ in said} == {c for c in ENGLISH if not c.startswith("joint.")}
+    assert [
+        c for c, names in said if names - {"count"} != placeholders(ENGLISH[c]) - {"count"}
+    ] == []
+
+
+@pytest.fixture
+def french(tmp_path, monkeypatch):
+    """A language is only files."""
+    added = {
+        "en": {"a": "{who} ran {count:,} of {names}", "b": {"one": "a call", "other": "calls"}},
+        "fr": {"a": "{who} : {count:,} de {names:and}", "joint.and": " et "},
+    }
+    for language, templates in added.items():
+        (tmp_path / language / "messages").mkdir(parents=True)
+        (tmp_path / language / "messages/a.json").write_text(
+            json.dumps({"joint.list": ", ", **templates})
+        )
+    monkeypatch.setattr(catalogue, "LOCALES", tmp_path)
+    for name in ("languages", "templates"):
+        monkeypatch.setattr(catalogue, name, getattr(catalogue, name).__wrapped__)
+
+
+def test_values_nest_and_users_text_stays_as_it_is(french):
+    message = say("a", who="{names} <b>", count=1200, names=[say("b", count=1), say("b", count=2)])
+    assert str(message) == message.words("../en") == "{names} <b> ran 1,200 of a call, calls"
+    assert in_words({"key": (message,)}, "fr") == {
+        "key": ["{names} <b> : 1,200 de a call et calls"]
+    }
+
+
+def test_it_stays_data_through_json_dataclasses_and_exceptions(french):
+    message = say("a", who=say("b", count=1), count=2, names=("x", pack.ROOT))
+    assert json.loads(json.dumps([message], default=as_json), object_hook=from_json) == [message]
+    assert asdict(Finding("id", "info", message))["summary"] == copy.deepcopy(message) == message
+    assert said_by(ValueError(message)) is message and str(ValueError(message)) == str(message)
+
+
+def test_a_stored_message_that_this_release_does_not_know_still_shows(french):
+    assert str(say("gone", count=1)) == "gone" and str(say("a", who="x")) == "x ran ? of ?"
