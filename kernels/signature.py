@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+from ..messages.message import Message, Text, say
+
 
 @dataclass(frozen=True)
 class Device:
@@ -48,7 +50,7 @@ class Signature:
     capturing: bool = False
     malformed: bool = False  # only torch's math kernel could take it, if any
     # Whatever leaves the call to torch alone: odd ranks, gradients, the caller's own mistakes.
-    irregular: tuple[str, ...] = ()
+    irregular: tuple[Message, ...] = ()
 
     @property
     def mask_label(self) -> str | None:
@@ -93,10 +95,24 @@ class Signature:
             self, batch=1, kv_heads=self.heads, grouped=False, causal=False, varlen=False
         )
 
+    def as_message(self) -> Message:
+        tokens = say("shape.tokens", count=self.q_len)
+        if self.q_len != self.kv_len:
+            tokens = say("shape.tokens_apart", count=self.q_len, keys=self.kv_len)
+        heads = say("shape.heads", count=self.heads, head_dim=self.head_dim)
+        parts: list[Text] = [tokens, heads]
+        if self.heads != self.kv_heads:
+            parts.append(say("shape.key_heads", count=self.kv_heads))
+        if self.varlen:
+            parts.append(say("shape.segments", count=self.batch))
+        elif self.batch != 1:
+            parts.append(say("shape.batch", batch=self.batch))
+        parts.append(self.dtype)
+        if self.mask:
+            parts.append(say("shape.bool_mask") if self.mask == "bool" else say("shape.bias"))
+        if self.causal:
+            parts.append(say("shape.causal"))
+        return say("shape.call", parts=parts)
+
     def __str__(self) -> str:
-        heads = self.heads if self.heads == self.kv_heads else f"{self.heads}/{self.kv_heads}"
-        shape = (
-            f"{self.batch} x {heads} heads of {self.head_dim}, "
-            f"{self.q_len} x {self.kv_len} tokens, {self.dtype}"
-        )
-        return f"{shape}, {self.mask_label} mask" if self.mask_label else shape
+        return str(self.as_message())

@@ -13,6 +13,7 @@ from attention_router.runtime.system.findings import Finding
 from support import pack
 
 ENGLISH = catalogue.templates("en")
+UNSPOKEN = {"count", "node_id", "node_type"}  # a template need not put these into words
 
 
 def placeholders(template):
@@ -41,9 +42,7 @@ def test_every_language_has_every_code_once_with_the_same_placeholders(language)
 def test_the_source_says_every_code_and_no_other_with_its_values():
     said = list(said_in_source())
     assert {code for code, _ in said} == {c for c in ENGLISH if not c.startswith("joint.")}
-    assert [
-        c for c, names in said if names - {"count"} != placeholders(ENGLISH[c]) - {"count"}
-    ] == []
+    assert [c for c, names in said if names - UNSPOKEN != placeholders(ENGLISH[c]) - UNSPOKEN] == []
 
 
 @pytest.fixture

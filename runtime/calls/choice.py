@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from ...messages.message import Message, Text, say
 from ..system import settings
-from ..system.names import ON_UNSUPPORTED
+from ..system.names import ON_UNSUPPORTED, SELECTOR_TITLE
 from .sparse_options import USUAL_OPTIONS, SparseOptions, parse_options
 
 
@@ -19,18 +20,29 @@ class Choice:
     """A selector node's or use()'s. Compared by identity, which keeps the cache key quick."""
 
     backend: str
-    source: str
+    source: Message
     strict: bool = False
     window: tuple[float, float] = (0.0, 1.0)  # the share of sampling steps that may be lossy
-    exact_because: str = ""  # why lossy kernels are ruled out, if they are
+    exact_because: Text = ""  # why lossy kernels are ruled out, if they are
     recorded: bool = True
     sparse: SparseOptions = USUAL_OPTIONS
 
 
+def selector_source(node_id: str, title: str | None = None) -> Message:
+    return say("who.selector", node_id=node_id, title=title or SELECTOR_TITLE)
+
+
+def by_number(who: Text) -> Text:
+    """For programs and for ids. People know a selector by its title, which two may share."""
+    if isinstance(who, Message) and who.code == "who.selector":
+        return say("who.numbered_selector", node_id=who.values["node_id"])
+    return who
+
+
 # In force while a hook runs someone else's function: calls from inside it are already recorded.
-NESTED = Choice("comfy", "the outer call", recorded=False)
+NESTED = Choice("comfy", say("who.outer_call"), recorded=False)
 # The same inside another pack's wrapper of SDPA, which must not be entered again.
-WRAPPED = Choice("comfy", "the outer call", recorded=False)
+WRAPPED = Choice("comfy", say("who.outer_call"), recorded=False)
 CHOSEN: ContextVar[Choice | None] = ContextVar("attention_router_choice", default=None)
 
 
@@ -38,7 +50,7 @@ CHOSEN: ContextVar[Choice | None] = ContextVar("attention_router_choice", defaul
 class Overridden:
     """A call that the model's own function is running."""
 
-    label: str  # of the node that set that function
+    label: Text  # of the node that set that function
     outer_choice: Choice | None
     recorded_inside: bool = False  # it came back to the router, which recorded what really ran
 
@@ -57,7 +69,7 @@ def nested(marker: Choice, function: Callable[..., Any], /, *args: Any, **kwargs
 
 @lru_cache(maxsize=256)
 def _choice(backend: str, strict: bool, sparse: SparseOptions) -> Choice:
-    return Choice(backend, "use()", strict, sparse=sparse)
+    return Choice(backend, say("who.use"), strict, sparse=sparse)
 
 
 @contextmanager

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from ...kernels.bounded import Bounded
+from ...messages.message import Message, Text, say
 from .choice import Choice
 
 MOST_PER_NODE = 4096
@@ -22,6 +24,11 @@ class Step(Protocol):
     def index(self) -> int: ...
     @property
     def count(self) -> int: ...
+
+
+def node_label(node_id: str, node_type: str | None, title: str | None) -> Message:
+    """It reads as the title, which the canvas shows. The bug report gives the type instead."""
+    return say("who.node", node_id=node_id, node_type=node_type, title=title or node_type)
 
 
 def _per_node() -> Bounded[object, Any]:
@@ -44,11 +51,13 @@ class Scope:
     checks: int = 0  # so far. It chooses their rows, which a second run of the node repeats
     has_steps: bool = False
     # Attention that no guard covered, by name: the sum of its results, where that is known.
-    unchecked: dict[str, Tensor | None] = field(default_factory=dict)
+    unchecked: dict[Text, Tensor | None] = field(default_factory=dict)
 
-    @property
-    def label(self) -> str:
-        return f"{self.title or self.node_type} #{self.node_id}" if self.node_id else "the program"
+    @cached_property
+    def label(self) -> Text:
+        if not self.node_id:
+            return say("who.program")
+        return node_label(self.node_id, self.node_type, self.title)
 
     def next_turn(self) -> int:
         self.checks += 1
@@ -58,7 +67,7 @@ class Scope:
         self.step = step
         self.has_steps |= step is not None
 
-    def note_unchecked(self, name: str, out: Tensor) -> None:
+    def note_unchecked(self, name: Text, out: Tensor) -> None:
         """Nothing waits: the sum is read only if the node's own result turns out not finite."""
         if not (out.is_cuda and torch.cuda.is_current_stream_capturing()):
             total, before = out.detach().sum(dtype=torch.float32), self.unchecked.get(name)

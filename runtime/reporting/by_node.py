@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from typing import Any
 
+from ...messages.message import Message, say
 from ..routing.ledger.rows import Row
 from ..routing.request import Route
 
@@ -62,19 +63,20 @@ def why(route: Route) -> str:
     return f"{route.requested} cannot run these calls here, so another backend does."
 
 
-def asked(route: Route) -> str:
-    name, who, library = route.requested, route.decided_by, route.origin.library
-    if who == "setting":
-        return f"The setting asked for {name}."
-    if who == "model":
-        return "The model made the choice."
-    if who.startswith("selector "):
-        return f"Selector #{who.removeprefix('selector ')} asked for {name}."
-    if who.startswith("launch flag "):
-        return f"The launch flag {who.removeprefix('launch flag ')} asked for {name}."
-    if library and who.startswith(library.called.function):
-        return f"The node's pack asked for {name}."
-    return f"The program asked for {name}."
+def asked(route: Route) -> Message:
+    name, who = route.requested, route.decided_by
+    match who.code:
+        case "who.setting":
+            return say("plainly.by_setting", backend=name)
+        case "who.model":
+            return say("plainly.by_model")
+        case "who.selector":
+            return say("plainly.by_selector", selector=who, backend=name)
+        case "who.flag":
+            return say("plainly.by_flag", flag=who.values["flag"], backend=name)
+        case "who.library":
+            return say("plainly.by_pack", backend=name)
+    return say("plainly.by_program", backend=name)
 
 
 def _work(rows: list[Row]) -> int:

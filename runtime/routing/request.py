@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ...kernels.registry import ADAPTERS
+from ...messages.message import Message, Text, say
 from ..calls.choice import WRAPPED, Choice
 from ..calls.origin import DIRECT, MAY_BE_LOSSY, Origin
 from ..calls.sparse_options import USUAL_OPTIONS, SparseOptions
@@ -13,6 +14,7 @@ from ..system.host import Host
 from ..system.settings import Settings
 
 EXACT_FLAGS = ("sdpa", "comfy", "flash")  # by the backend that each means
+BY_MODEL, BY_SETTING = say("who.model"), say("who.setting")
 STAY_EXACT = "text encoders and VAEs stay exact"
 
 
@@ -39,14 +41,14 @@ class Route:
     """A candidate, with who asked for what, and why it is this one."""
 
     backend: str
-    reasons: tuple[str, ...]
+    reasons: tuple[Text, ...]
     requested: str
-    decided_by: str
+    decided_by: Message
     exact: bool = False  # lossy kernels were ruled out
     drops_mask: bool = False
     untouched: bool = False  # the library that a pack called runs it, and nothing checks it
     by_model: bool = False  # the model's own function decided
-    lost: str = ""  # the selector that something outranked
+    lost: Text = ""  # the selector that something outranked
     origin: Origin = field(default=DIRECT, compare=False, repr=False)
     is_as_asked: bool = False  # another backend is what the requested name means for this call
     sparse: SparseRoute | None = None
@@ -60,20 +62,20 @@ class Route:
         """The function that the caller would have run without the router runs it."""
         return self.backend == "comfy" or self.untouched
 
-    def after(self, *reasons: str) -> Route:
+    def after(self, *reasons: Text) -> Route:
         return replace(self, reasons=(*reasons, *self.reasons))
 
 
 @dataclass(frozen=True)
 class Request:
     backend: str
-    decided_by: str
+    decided_by: Message
     origin: Origin = DIRECT
     strict: bool = False
-    exact_because: str = ""  # why lossy kernels are ruled out, if they are
+    exact_because: Text = ""  # why lossy kernels are ruled out, if they are
     explicit: bool = False  # from a selector or use()
     by_flag: bool = False
-    lost: str = ""
+    lost: Text = ""
     sparse: SparseOptions = USUAL_OPTIONS
     without_model: Request | None = None  # where the model's own function decides: were it absent
 
@@ -90,7 +92,7 @@ class Request:
         """Steps outside a selector's window are exact by the user's own wish."""
         return self.strict and self.names_a_kernel and not self.exact_because
 
-    def route(self, candidate: Candidate, *reasons: str) -> Route:
+    def route(self, candidate: Candidate, *reasons: Text) -> Route:
         return Route(
             candidate.kernel,
             reasons,
@@ -128,16 +130,17 @@ def request_for(choice: Choice | None, origin: Origin, host: Host, settings: Set
     lost = choice.source if choice and is_lost else ""
     if not library and (origin.override or _preference_holds(choice, origin, settings)):
         plain = request_for(choice, origin.without_models_function(), host, settings)
-        return Request("comfy", "model", origin, lost=lost, without_model=plain)
+        return Request("comfy", BY_MODEL, origin, lost=lost, without_model=plain)
     if origin.model_choice or origin.override:
-        return Request(backend, "model", origin, lost=lost)
+        return Request(backend, BY_MODEL, origin, lost=lost)
     if library and (choice is None or choice.backend == "comfy"):
-        caller = f" in {library.pack}" if library.pack else ""
-        return Request(library.backend, f"{library.called.function}{caller}", origin)
+        caller = library.called.function
+        named = say("who.in_pack", function=caller, pack=library.pack) if library.pack else caller
+        return Request(library.backend, say("who.library", caller=named), origin)
     request = _by_the_user(choice, origin, host, settings)
     if origin.model_exact:
         because = f"the model asks for exact attention ({origin.model_exact})"
-        return replace(request, decided_by="model", strict=False, exact_because=because)
+        return replace(request, decided_by=BY_MODEL, strict=False, exact_because=because)
     return _kept_exact(request, settings)
 
 
@@ -147,13 +150,13 @@ def _by_the_user(choice: Choice | None, origin: Origin, host: Host, settings: Se
             choice.backend, choice.source, origin, choice.strict, choice.exact_because, True
         )
         return replace(request, sparse=choice.sparse)
-    flag = f"launch flag {host.launch_flag}"
+    flag = say("who.flag", flag=host.launch_flag)
     if host.launch_backend and flag_governs(host.launch_backend, origin):
         return Request(host.launch_backend, flag, origin, by_flag=True)
     if host.launch_backend in EXACT_FLAGS and settings.backend == "auto":
         because = f"the launch flag {host.launch_flag} asks for exact attention"
-        return Request("auto", "setting", origin, exact_because=because)
-    return Request(settings.backend, "setting", origin)
+        return Request("auto", BY_SETTING, origin, exact_because=because)
+    return Request(settings.backend, BY_SETTING, origin)
 
 
 def as_dense(request: Request, settings: Settings) -> Request:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ...kernels.call import Call
+from ...messages.message import say
 from ..calls import reference, timing
 from ..calls.choice import Choice
 from ..calls.errors import is_out_of_memory
@@ -57,7 +58,9 @@ class _Bench:
 
     def _assembly(self, name: str) -> Assembly:
         router, self._routes = self._router, []
-        request = request_for(Choice(name, "the benchmark"), DIRECT, router.host, router.settings)
+        request = request_for(
+            Choice(name, say("who.benchmark")), DIRECT, router.host, router.settings
+        )
         return Assembly(router, Scope(), request, self.signature, self._record)
 
     def try_out(self, name: str) -> tuple[Result, Candidate | None]:

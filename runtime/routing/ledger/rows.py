@@ -10,6 +10,8 @@ from typing import Any
 
 from ....kernels.bounded import Bounded
 from ....kernels.signature import Signature
+from ....messages.message import Text
+from ...calls.choice import by_number
 from ...calls.layers import Layer
 from ...calls.scope import Scope
 from ...guards.watch import Subject, Watch
@@ -49,7 +51,7 @@ class Row(Count):
     meter: Meter = field(default_factory=Meter)
 
     @property
-    def label(self) -> str:
+    def label(self) -> Text:
         return Scope(*self.node, self.title).label
 
     def covers(self, sizes: tuple[int, int, int]) -> bool:
@@ -92,11 +94,11 @@ class Row(Count):
             "reasons": list(route.reasons),
             "count": self.count,
             "seconds": self.meter.seconds(),
-            "decided_by": route.decided_by,
+            "decided_by": by_number(route.decided_by),
             "pack": (library and library.pack) or self.pack,
             "function": library and library.called.function,
             "override": route.origin.override or None,
-            "lost": route.lost or None,
+            "lost": by_number(route.lost) or None,
             "guarded": not route.untouched,
             "device": signature.device.kind,
             "ranges": {
