@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..routing.ledger.rows import Row
+from ..routing.request import BY_MODEL, BY_SETTING
 from ..routing.router import Router
 from ..routing.sparse import policy
 from .estimates import Estimates, seconds_text
@@ -25,13 +26,13 @@ class Gain:
 
 def _could_switch(row: Row) -> bool:
     route = row.route
-    return route.requested not in ("fastest", policy.NAME) and route.decided_by != "model"
+    return route.requested not in ("fastest", policy.NAME) and route.decided_by != BY_MODEL
 
 
 def _fastest(estimates: Estimates) -> Gain | None:
     """The setting's switch is offered only for the calls that the setting decides."""
     open_rows = list(filter(_could_switch, estimates.rows))
-    by_setting = [row for row in open_rows if row.route.decided_by == "setting"]
+    by_setting = [row for row in open_rows if row.route.decided_by == BY_SETTING]
     for rows, fix, action in (
         (by_setting, "Set the default backend to fastest.", "switch"),
         (open_rows, "Choose fastest in a selector, since the setting is outranked here.", ""),
@@ -62,7 +63,9 @@ def _sparse(router: Router, estimates: Estimates) -> Gain | None:
     def would_get_it(row: Row) -> bool:
         signature, route = row.signature, row.route
         is_long = min(signature.q_len, signature.kv_len) >= router.settings.sparse_min_tokens
-        is_open = route.requested != policy.NAME and route.decided_by != "model" and not route.exact
+        is_open = (
+            route.requested != policy.NAME and route.decided_by != BY_MODEL and not route.exact
+        )
         if not (kernel and is_long and is_open):
             return False
         is_there = safety.verdicts.is_testable(kernel, signature.device)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...calls.choice import Choice
+from ...calls.choice import Choice, selector_source
 from ...calls.roles import TEXT_ENCODER, VAE
 from ...system.names import SELECTOR_ID
 from .graph import SWITCHES, Graph, Item, at, bottom_up, is_link
@@ -109,7 +109,8 @@ class Selectors:
             values = dict(at(deeds.widgets, item.place))
         if any(is_link(values.get(name)) for name in WIDGETS):
             return Carried(kind, doubt=f"the linked values of selector {item.node} are not known")
-        return Carried(kind, parse_choice(values, f"selector {item.node}"), 0, before)
+        source = selector_source(item.node, self._graph.title_of(item.node))
+        return Carried(kind, parse_choice(values, source), 0, before)
 
     def _carried_by(self, item: Item) -> Carried:
         graph, returned = self._graph, self._returned(item)
