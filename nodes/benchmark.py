@@ -47,5 +47,6 @@ class AttentionBenchmark(ReportingNode):
         content = bench.run(router, chosen, device, comfy.utils.ProgressBar(1).update_absolute)
         return cls.output(
             rendering.benchmark(content, rendering.Markdown()),
-            page.with_chinese({"content": content}),
+            content,
+            page.in_every_language({"content": content}),
         )

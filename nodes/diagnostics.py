@@ -23,6 +23,8 @@ class AttentionDiagnostics(ReportingNode):
 
     @classmethod
     def execute(cls, after: Any = None) -> Any:
-        content = api.report()
+        content = api.current().reporter.report(wait_for_gpu=True)
         markdown = rendering.report(content, rendering.Markdown())
-        return cls.output(markdown, page.of_report(content, api.current().router.host.prompt()))
+        return cls.output(
+            markdown, content, page.of_report(content, api.current().router.host.prompt())
+        )

@@ -7,6 +7,8 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..messages.message import in_words
+
 
 class ReportingNode(io.ComfyNode):
     @staticmethod
@@ -28,6 +30,6 @@ class ReportingNode(io.ComfyNode):
         )
 
     @staticmethod
-    def output(markdown: str, for_page: dict[str, Any]) -> Any:
+    def output(markdown: str, content: dict[str, Any], for_page: dict[str, Any]) -> Any:
         ui = {"text": [markdown], "attention_router": [for_page]}
-        return io.NodeOutput(markdown, json.dumps(for_page["content"], indent=2), ui=ui)
+        return io.NodeOutput(markdown, json.dumps(in_words(content), indent=2), ui=ui)

@@ -11,8 +11,9 @@ from typing import Any
 
 from aiohttp import web
 
+from ..messages.message import Text, in_words, said_by
 from ..runtime import api
-from ..runtime.reporting.page import Page, Payload, with_chinese
+from ..runtime.reporting.page import Page, Payload, in_every_language
 
 MOST_BODY_BYTES = 4096
 Handler = Callable[[web.Request], Awaitable[web.Response]]
@@ -22,8 +23,8 @@ def _page() -> Page:
     return Page(api.current().reporter, api.current().router)
 
 
-def _refusal(status: int, cause: str) -> web.Response:
-    return web.json_response(with_chinese({"error": cause}), status=status)
+def _refusal(status: int, cause: Text) -> web.Response:
+    return web.json_response(in_every_language({"error": cause}), status=status)
 
 
 def _get(work: Callable[[], Payload]) -> Handler:
@@ -31,7 +32,7 @@ def _get(work: Callable[[], Payload]) -> Handler:
         try:
             return web.json_response(await asyncio.to_thread(work))
         except ValueError as error:
-            return _refusal(409, str(error))
+            return _refusal(409, said_by(error))
 
     return handle
 
@@ -52,7 +53,7 @@ def _post(work: Callable[[Payload], Payload], tell_every_tab: Callable[[], None]
                 raise ValueError("The body must be a JSON object.")
             answer = await asyncio.to_thread(work, body)
         except (ValueError, RecursionError) as error:
-            return _refusal(400, str(error))
+            return _refusal(400, said_by(error))
         tell_every_tab()
         return web.json_response(answer)
 
@@ -68,7 +69,7 @@ def register() -> None:
     changed = partial(server.send_sync, "attention_router.changed", {})
     progress = partial(server.send_sync, "attention_router.progress")
     reads: dict[str, Callable[[], Payload]] = {
-        "report": lambda: api.current().reporter.report(wait_for_gpu=False),
+        "report": lambda: in_words(api.current().reporter.report(wait_for_gpu=False)),
         "page": lambda: _page().report(),
         "settings": lambda: _page().settings(),
         "script": lambda: _page().script(),

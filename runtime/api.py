@@ -9,12 +9,14 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..kernels.call import Call
+from ..messages.message import in_words
 from .calls.choice import use
 from .calls.errors import UnsupportedAttention
 from .calls.inputs import varlen_call
 from .calls.origin import DIRECT, VARLEN
 from .hooks.lifecycle import Hooks
 from .reporting.live_report import Reporter
+from .reporting.report import Report
 from .routing import compiled
 from .routing.request import Route
 from .routing.router import Router
@@ -78,7 +80,7 @@ def uninstall() -> None:
 
 def report() -> dict[str, Any]:
     """The environment, findings, each backend's state and the calls that ran. It prints as text."""
-    return _in_the_present_home().reporter.report(wait_for_gpu=True)
+    return Report(in_words(_in_the_present_home().reporter.report(wait_for_gpu=True)))
 
 
 def attention(

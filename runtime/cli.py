@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ..messages.catalogue import languages
+from ..messages.message import in_words
 from .doctor import machine
 from .reporting import rendering
 from .reporting.rendering import Plain
@@ -85,7 +87,7 @@ def _install_step(arguments: argparse.Namespace) -> int:
 
 def _doctor(arguments: argparse.Namespace) -> int:
     from .doctor import install_script
-    from .reporting import chinese, report
+    from .reporting import report
 
     if arguments.script and (arguments.json or arguments.full):
         raise UsageError("--script prints no report, so it does not go with --json or --full.")
@@ -97,16 +99,14 @@ def _doctor(arguments: argparse.Namespace) -> int:
             return _write_script(arguments.script)
         content = report.from_outside()
     if arguments.json:
-        print(json.dumps(content, indent=2))
+        print(json.dumps(in_words(content), indent=2))
     elif arguments.bug_report:
         print(rendering.bug_report(content), end="")
     else:
         print(
             rendering.report(content, Plain())
             if arguments.full
-            else rendering.short_report(
-                content, chinese.translate if arguments.language == "zh" else str
-            ),
+            else rendering.short_report(content, arguments.language),
             end="",
         )
     if arguments.expect_sage is None:
@@ -216,9 +216,7 @@ def _parser() -> argparse.ArgumentParser:
     doctor = command("doctor", _doctor, "explain what is wrong with this install, and the fix")
     doctor.add_argument("--json", action="store_true", help="print the whole report as JSON")
     doctor.add_argument("--full", action="store_true", help="print the whole report as text")
-    doctor.add_argument(
-        "--language", choices=("en", "zh"), default="en", help="of the short report"
-    )
+    doctor.add_argument("--language", choices=languages(), default="en", help="of the short report")
     either = doctor.add_mutually_exclusive_group()
     either.add_argument(
         "--bug-report", action="store_true", help="print the whole report without your user name"

@@ -1,6 +1,6 @@
 // The backends as lists show them: explained, and marked where this machine lacks them.
 import { state } from "./service.js";
-import { t } from "./strings.js";
+import { t, words } from "./strings.js";
 
 const MOST_NEEDED = ["auto", "fastest", "sparse", "sage", "sdpa", "comfy"];
 
@@ -13,6 +13,6 @@ export function inOrderOfNeed(names) {
 export function choiceLabel(name, isExplained = true) {
   const choice = choiceNamed(name, state.page);
   if (!choice) return name;
-  const marked = choice.lacking ? `${name} (${t("not available here")})` : name;
-  return isExplained ? `${marked}: ${t(choice.about)}` : marked;
+  const marked = choice.lacking ? `${name} (${t("notAvailable")})` : name;
+  return isExplained ? `${marked}: ${words(choice.about)}` : marked;
 }

@@ -1,6 +1,6 @@
 // Builds elements from text nodes alone, so that titles, paths and errors stay text.
 import { choiceNamed } from "./choices.js";
-import { t } from "./strings.js";
+import { t, words } from "./strings.js";
 
 export function element(tag, className, ...children) {
   const made = document.createElement(tag);
@@ -20,7 +20,7 @@ export function button(label, action) {
 
 export function chip(backend, page) {
   const made = element("span", "ar-chip", backend);
-  made.title = t(choiceNamed(backend, page)?.about ?? "");
+  made.title = words(choiceNamed(backend, page)?.about);
   return made;
 }
 
@@ -41,14 +41,14 @@ async function copy(text) {
 
 export function copyButton(label, text) {
   return button(label, async (made) => {
-    made.textContent = t((await copy(text)) ? "Copied" : "The browser did not allow it");
+    made.textContent = t((await copy(text)) ? "copied" : "copyRefused");
     setTimeout(() => (made.textContent = t(label)), 1500);
   });
 }
 
 // By its name, it stays open when its panel is drawn again.
 export function folded(name, title, ...children) {
-  const made = element("details", "", element("summary", "", t(title)), children);
+  const made = element("details", "", element("summary", "", title), children);
   made.dataset.name = name;
   return made;
 }

@@ -1,6 +1,6 @@
 // Talks to the pack's routes, and holds what the server last said.
 import { api } from "../../scripts/api.js";
-import { learn, t } from "./strings.js";
+import { t, words } from "./strings.js";
 
 const RETRY_MS = 3000;
 const watchers = new Set();
@@ -28,16 +28,15 @@ export async function request(name, body) {
     body: JSON.stringify(body),
   };
   const response = await api.fetchApi(`/attention_router/${name}`, body ? post : {}).catch(() => {
-    throw new Error("ComfyUI does not answer.");
+    throw new Error(t("noAnswer"));
   });
   const answer = await response.json().catch(() => null);
-  learn(answer?.zh);
   if (response.ok && answer) return answer;
-  throw new Error(answer?.error ?? t("ComfyUI answered with error {0}.", response.status));
+  throw new Error(words(answer?.error) || t("httpError", { status: response.status }));
 }
 
 function take(page) {
-  const text = JSON.stringify({ ...page, result: "", zh: {} });
+  const text = JSON.stringify({ ...page, result: "" });
   update({ page: text === pageText ? state.page : page, trouble: "" });
   pageText = text;
 }
@@ -89,7 +88,6 @@ export function followServer() {
   });
   api.addEventListener("attention_router.changed", refresh);
   api.addEventListener("attention_router.progress", ({ detail }) => {
-    learn(detail.zh);
     if (state.actions.selfTest?.kind === "busy") tell("selfTest", { kind: "busy", ...detail });
   });
   window.addEventListener("focus", refresh); // the user may have edited settings.json

@@ -4,7 +4,7 @@ import { choiceLabel } from "./choices.js";
 import { element } from "./elements.js";
 import { live } from "./live.js";
 import { refresh, request, state, watch } from "./service.js";
-import { t } from "./strings.js";
+import { t, words } from "./strings.js";
 import { toast } from "./toasts.js";
 
 let stored = null; // in the file
@@ -28,7 +28,7 @@ async function save(key, value) {
   try {
     stored = await request("settings", { [key]: value });
   } catch (error) {
-    toast("error", `${t("The setting was not changed.")} ${t(error.message)}`);
+    toast("error", t("settingNotChanged", { reason: error.message }));
   }
   unsaved -= 1;
   show(stored);
@@ -62,9 +62,9 @@ function inForceView(page, trouble) {
   const notes = trouble
     ? [trouble]
     : [...(page?.outranking ?? []), ...ofFile.map((f) => f.summary)];
-  if (!page && !trouble) return t("Checking the install");
-  if (!notes.length) return t("Only a selector, or a node's own attention option.");
-  return notes.map((text) => element("div", "ar-finding ar-warning", t(text)));
+  if (!page && !trouble) return t("checking");
+  if (!notes.length) return t("nothingOutranks");
+  return notes.map((text) => element("div", "ar-finding ar-warning", words(text)));
 }
 
 // The dialog lists each group from its last entry to its first.

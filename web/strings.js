@@ -1,20 +1,20 @@
-// The page's language. The server sends the Chinese for its own sentences along with them.
+// The page's language. Its own labels are in locales/<language>/main.json, under attentionRouter.
+import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { LABELS } from "./labels_zh.js";
 
-const chinese = new Map(Object.entries(LABELS));
+const locales = await (await api.fetchApi("/i18n")).json();
 
 export const language = () => app.extensionManager?.setting.get("Comfy.Locale");
 
-export function learn(phrasebook = {}) {
-  for (const [english, translated] of Object.entries(phrasebook)) chinese.set(english, translated);
-}
+// The server sends each of its messages in every language, and names and paths as plain strings.
+export const words = (text) => text?.words?.[language()] ?? text?.words?.en ?? text ?? "";
 
-// The values take the places of {0}, {1} and so on.
-export function t(text, ...values) {
-  const said = (language() === "zh" && chinese.get(text)) || text;
-  return values.length ? said.replace(/\{(\d)\}/g, (_, place) => values[place]) : said;
-}
+export const label = (key) =>
+  locales[language()]?.attentionRouter?.[key] ?? locales.en.attentionRouter[key];
+
+// A label, as in t("calls", { count: 3 }). A value may be one of the server's messages.
+export const t = (key, values = {}) =>
+  (label(key) ?? key).replace(/\{(\w+)\}/g, (_, name) => words(values[name]));
 
 export function seconds(value) {
   const decimals = value >= 10 ? 0 : value >= 1 ? 1 : 2;

@@ -2,7 +2,6 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { state, update, watch } from "./service.js";
-import { learn } from "./strings.js";
 
 const MOST_PROMPTS = 1000;
 const owners = new Map(); // by prompt id
@@ -32,7 +31,6 @@ export function resultOf(node) {
 function keep(workflow, runId, output, time) {
   const shown = output?.attention_router?.at(-1);
   if (!shown) return;
-  learn(shown.zh);
   if (!results.has(workflow)) results.set(workflow, new Map());
   results.get(workflow).delete(runId);
   results.get(workflow).set(runId, { shown, time });

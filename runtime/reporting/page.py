@@ -7,23 +7,28 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import Any
 
+from ...messages.catalogue import languages
+from ...messages.message import replaced
 from ..doctor import install_script
 from ..routing.router import Router
 from ..system.settings import backend_variable, is_switched_off
-from . import backend_states, chinese, gains, rendering
+from . import backend_states, gains, rendering
 from .live_report import Reporter
 
 Payload = dict[str, Any]
 
 
-def with_chinese(payload: Payload) -> Payload:
-    """The page chooses the language, since a node's result may be read in either."""
-    return {**payload, "zh": chinese.phrasebook(payload)}
+def in_every_language(payload: Payload) -> Payload:
+    """The page chooses among them, since a node's result may be read in any."""
+    shown: Payload = replaced(
+        payload, lambda message: {"words": {name: message.words(name) for name in languages()}}
+    )
+    return shown
 
 
 def of_report(content: dict[str, Any], prompt: Mapping[str, Any], **more: Any) -> Payload:
     shown = {"content": content, "choices": backend_states.choices(content["backends"]), **more}
-    return {**with_chinese(shown), "bug_report": rendering.bug_report(content, prompt)}
+    return {**in_every_language(shown), "bug_report": rendering.bug_report(content, prompt)}
 
 
 def _outranking(router: Router) -> list[str]:
@@ -55,7 +60,7 @@ class Page:
 
     def self_test(self, show_progress: Callable[[Payload], None]) -> Payload:
         passed = self._reporter.test_everything_again(
-            lambda text: show_progress(with_chinese({"text": text}))
+            lambda text: show_progress(in_every_language({"text": text}))
         )
         if failed := [name for name, is_working in passed.items() if not is_working]:
             return self.report(f"The self-test is done. These did not pass: {', '.join(failed)}.")
@@ -91,5 +96,5 @@ class Page:
             result = f"Close ComfyUI, then double-click {script.name} among your downloads."
         else:
             result = f"Close ComfyUI, then run sh {script.name} in your downloads folder."
-        shown = with_chinese({"result": result, "steps": list(script.steps)})
+        shown = in_every_language({"result": result, "steps": list(script.steps)})
         return {**shown, "name": script.name, "base64": base64.b64encode(script.content).decode()}

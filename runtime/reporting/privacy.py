@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from . import chinese_catalogue
+from ...messages.catalogue import ENGLISH, templates
 
 # An apostrophe as sh, PowerShell and Python write it inside quotes, and as itself.
 _APOSTROPHE = r"""(?:'"'"'|'\\''|''|\\'|')"""
@@ -37,8 +37,7 @@ UNMISTAKABLE = 5  # letters: a name this long is not part of a folder's name by 
 @cache
 def _own_words() -> frozenset[str]:
     """The catalogue holds every sentence that a report can have."""
-    catalogue = chinese_catalogue.read(chinese_catalogue.FOLDER)
-    texts = [*catalogue.fixed, *(text for each in catalogue.templates for text in each.literals)]
+    texts = map(str, templates(ENGLISH).values())
     return frozenset(re.findall("[a-z]+", " ".join(texts).lower()))
 
 

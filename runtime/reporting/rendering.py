@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from ...messages.catalogue import ENGLISH
+from ...messages.message import in_words
 from . import privacy, titles
 
-Say = Callable[[str], str]  # puts a sentence into the reader's language
 BAR_WIDTH = 20
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&$#!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|@")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -55,10 +56,10 @@ class Plain(Markdown):
         return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def _finding(style: Markdown, finding: dict[str, Any], say: Say = str) -> list[str]:
+def _finding(style: Markdown, finding: dict[str, Any]) -> list[str]:
     label = {"error": "Problem", "warning": "Warning", "info": "Note"}[finding["severity"]]
-    parts = [style.text(f"{say(label)}: {say(finding['summary'])} {say(finding['fix'])}")]
-    return parts + [style.block(x) for x in (finding["command"], say(finding["detail"])) if x]
+    parts = [style.text(f"{label}: {finding['summary']} {finding['fix']}")]
+    return parts + [style.block(x) for x in (finding["command"], finding["detail"]) if x]
 
 
 def shape_text(call: dict[str, Any]) -> str:
@@ -174,6 +175,7 @@ def _toolchain_rows(report: dict[str, Any]) -> list[tuple[str, str]]:
 
 
 def report(content: dict[str, Any], style: Markdown) -> str:
+    content = in_words(content)
     parts = [style.heading(f"Attention Router: {content['verdict']['summary']}")]
     parts += [style.text(" ".join(content["lead"] + content["small_print"]))] * bool(
         content["nodes"]
@@ -190,8 +192,9 @@ def report(content: dict[str, Any], style: Markdown) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def short_report(content: dict[str, Any], say: Say = str) -> str:
+def short_report(content: dict[str, Any], language: str = ENGLISH) -> str:
     """For the terminal: the verdict, the machine in a line, and the findings."""
+    content = in_words(content, language)
     facts, style = content["environment"], Plain()
     names = {
         "python": "Python",
@@ -200,16 +203,16 @@ def short_report(content: dict[str, Any], say: Say = str) -> str:
         "comfyui": "ComfyUI",
         "driver": "driver",
     }
-    versions = [f"{say(label)} {facts[key]}" for key, label in names.items() if facts[key]]
+    versions = [f"{label} {facts[key]}" for key, label in names.items() if facts[key]]
     working = [row["name"] for row in content["backends"] if row["state"] == "working"]
     head = [
-        f"Attention Router: {say(content['verdict']['summary'])}",
+        f"Attention Router: {content['verdict']['summary']}",
         ", ".join([*map(flat, facts["gpus"]), *versions]),
-        say(f"Working backends: {flat(working)}"),
+        f"Working backends: {flat(working)}",
     ]
     return (
         "\n\n".join(
-            ["\n".join(head), *("\n".join(_finding(style, f, say)) for f in content["findings"])]
+            ["\n".join(head), *("\n".join(_finding(style, f)) for f in content["findings"])]
         )
         + "\n"
     )
@@ -217,7 +220,7 @@ def short_report(content: dict[str, Any], say: Say = str) -> str:
 
 def bug_report(content: dict[str, Any], prompt: Mapping[str, Any] | None = None) -> str:
     """Markdown in English, without the user's name, home folder and titles of nodes."""
-    return report(privacy.anonymous(titles.removed(content, prompt or {})), Markdown())
+    return report(privacy.anonymous(titles.removed(in_words(content), prompt or {})), Markdown())
 
 
 def _milliseconds(ms: float) -> str:
