@@ -7,9 +7,10 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..runtime import api
+from ..runtime.calls.choice import selector_source
 from ..runtime.calls.sparse_options import LEAST_BUDGET, USUAL_OPTIONS
 from ..runtime.hooks.comfy import widgets
-from ..runtime.system.names import BACKENDS, ON_UNSUPPORTED, SELECTOR_ID
+from ..runtime.system.names import BACKENDS, ON_UNSUPPORTED, SELECTOR_ID, SELECTOR_TITLE
 
 VALUE_TIP = "Anything: a model, CLIP, VAE or image. It comes out unchanged."
 
@@ -39,7 +40,7 @@ class AttentionBackendSelect(io.ComfyNode):
         value_in, value_out = _any_type_sockets()
         return io.Schema(
             node_id=SELECTOR_ID,
-            display_name="Attention Backend Select",
+            display_name=SELECTOR_TITLE,
             category="attention router",
             not_idempotent=True,  # so its id is in the cache key, and what we remember names it
             description="Chooses the attention backend for the nodes that it feeds.",
@@ -49,38 +50,41 @@ class AttentionBackendSelect(io.ComfyNode):
                     "backend",
                     options=list(BACKENDS),
                     default="auto",
-                    tooltip="auto: an 8-bit kernel such as Sage where it is safe and quick. "
-                    "fastest: measured on your GPU. sparse: quicker on long video, and less exact. "
-                    "sdpa: PyTorch's exact attention. comfy: ComfyUI's own choice.",
+                    tooltip="auto suits nearly everyone. Try fastest for a little more speed, and "
+                    "sparse for long video. sdpa is exact. Right-click the node to list every kernel.",
                 ),
                 io.Combo.Input(
                     "on_unsupported",
                     options=list(ON_UNSUPPORTED),
                     default="fallback",
-                    tooltip="Where the backend cannot run a call: fall back to exact "
+                    tooltip="Where the backend cannot be used: keep going with exact "
                     "attention, or stop and say why.",
                 ),
                 _percent(
-                    "start_percent", 0.0, "Sampling steps before this share of the run are exact."
+                    "start_percent",
+                    0.0,
+                    "Steps before this point stay exact. 0.2 is the first fifth.",
                 ),
                 _percent(
-                    "end_percent", 1.0, "Sampling steps from this share of the run on are exact."
+                    "end_percent",
+                    1.0,
+                    "Steps from this point on stay exact. 0.8 is the last fifth.",
                 ),
                 _percent(
                     "error_budget",
                     USUAL_OPTIONS.error_budget,
-                    "For sparse: the error that each layer may have. More is quicker.",
+                    "For sparse: higher is quicker. Lower it if the picture suffers.",
                     LEAST_BUDGET,
                 ),
                 _percent(
                     "keep",
                     USUAL_OPTIONS.keep,
-                    "For sparse: a fixed share of the work to do. With 0, error_budget decides.",
+                    "For sparse: leave it at 0, or give a fixed share of the work to do.",
                 ),
                 _percent(
                     "dense_percent",
                     USUAL_OPTIONS.dense_percent,
-                    "For sparse: this first share of the steps runs as under auto.",
+                    "For sparse: nothing is skipped in this first share of the steps.",
                 ),
             ],
             outputs=[value_out],
@@ -88,7 +92,8 @@ class AttentionBackendSelect(io.ComfyNode):
 
     @classmethod
     def execute(cls, value: Any, **given: Any) -> Any:
-        widgets.parse_choice(given, "")  # a bad value fails here, not in the node that it governs
+        # A bad value fails here, and not in the node that it governs.
+        widgets.parse_choice(given, selector_source(""))
         nodes = api.current().hooks.nodes
         nodes.reporting_faults(nodes.note_widgets, given)
         return io.NodeOutput(value)

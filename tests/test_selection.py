@@ -1,7 +1,12 @@
 """Which selector governs a node, on graphs that the host tests' tiny models cannot form."""
 
+import sys
+from types import SimpleNamespace
+
 import pytest
 import torch
+from attention_router.runtime.calls.choice import selector_source
+from attention_router.runtime.hooks.comfy import pack_options
 from attention_router.runtime.hooks.comfy.graph import Graph
 from attention_router.runtime.hooks.comfy.sampling_steps import SamplerStep
 from attention_router.runtime.hooks.comfy.selection import Selectors
@@ -94,7 +99,9 @@ def test_a_linked_switch_whose_side_is_unknown_applies_neither_and_says_why():
     )
     selection = selectors(queued).of("sampler")
     assert selection.main is None
-    assert selection.doubts == ["it is not known which input ComfySwitchNode #either took"]
+    (doubt,) = selection.doubts
+    assert doubt.code == "selection.unknown_side"
+    assert doubt.values["switch"].values["node_id"] == "either"
 
 
 def test_any_packs_switch_is_followed_by_what_it_returns_also_once_cached():
@@ -121,7 +128,7 @@ def test_a_selector_that_a_nearer_one_replaces_has_lost():
         sampler=("Sampler", {"model": link("near")}),
     )
     ((loser, winner),) = selectors(queued).of("sampler").lost.items()
-    assert (loser.source, winner.source) == ("selector far", "selector near")
+    assert (loser.source, winner.source) == (selector_source("far"), selector_source("near"))
 
 
 @pytest.mark.parametrize("kind", ["Lora", "ComfySwitchNode"])
@@ -142,3 +149,32 @@ def test_resolving_every_node_of_a_long_chain_reads_each_a_few_times(kind):
         return queued.count
 
     assert reads(3000) <= 2.01 * reads(1500)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "declared", "off"),
+    [
+        ("sage_attention", "auto", (["disabled", "auto", "sageattn3"], {}), "disabled"),
+        ("attention_mode", "sageattn", (["comfy", "sdpa", "sageattn"],), "sdpa"),
+        ("attn", "sage", ("COMBO", {"options": ["sage", "PyTorch"]}), "PyTorch"),
+        ("attention", "sage", (["sage", "flash"],), None),
+        ("attention", "sage", ("STRING", {}), None),
+    ],
+)
+def test_the_advice_names_a_value_that_the_packs_node_offers(
+    monkeypatch, name, value, declared, off
+):
+    patch = SimpleNamespace(INPUT_TYPES=lambda: {"required": {name: declared}})
+    nodes = SimpleNamespace(
+        NODE_CLASS_MAPPINGS={"Patch": patch}, NODE_DISPLAY_NAME_MAPPINGS={"Patch": "Patch Sage"}
+    )
+    monkeypatch.setitem(sys.modules, "nodes", nodes)
+    queued = Queued(
+        patch=("Patch", {name: value}),
+        already_off=("Other", {"sage_attention": "disabled", "model": link("patch")}),
+        sampler=("Sampler", {"model": link("already_off")}),
+    )
+    advice = pack_options.how_to_turn_off(Graph(queued, {}), "sampler")
+    assert advice.code == ("pack_option.set" if off else "pack_option.turn_off")
+    assert (advice.values["name"], advice.values.get("value")) == (name, off)
+    assert str(advice.values["node"]) == "Patch Sage"

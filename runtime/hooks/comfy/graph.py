@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import json
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
+from ....messages.message import Message
+from ...calls.scope import node_label
+
+TITLES = "NODE_DISPLAY_NAME_MAPPINGS"
 MOST_REMEMBERED = 16384
 SWITCHES = ("ComfySwitchNode", "ComfySoftSwitchNode")
 Key = TypeVar("Key")
@@ -81,8 +86,10 @@ class Graph:
         title = meta.get("title") if isinstance(meta, dict) else None
         return title[:100] if isinstance(title, str) else None
 
-    def label(self, node_id: str) -> str:
-        return f"{self.title_of(node_id) or self.class_of(node_id)} #{node_id}"
+    def label(self, node_id: str) -> Message:
+        """A prompt from a program has no titles, so it gets the one that a new node would have."""
+        kind, titles = self.class_of(node_id), getattr(sys.modules.get("nodes"), TITLES, {})
+        return node_label(node_id, kind, self.title_of(node_id) or titles.get(kind))
 
     def inputs(self, node_id: str) -> dict[str, Any]:
         inputs: dict[str, Any] = self.node(node_id).get("inputs", {})

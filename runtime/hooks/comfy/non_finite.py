@@ -9,34 +9,34 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ....messages.message import Text, say
 from ...calls.reference import all_finite
 from ...routing.ledger.rows import Ledger
 from ...system.findings import Finding
+from . import pack_options
 from .graph import Graph
 
 PREFIX = "non-finite-output:"
 MOST_VALUES = 2**18  # of an image. Black frames are black throughout, so some rows will do.
-_NOT_ATTENTION = (
-    "Check the model file, LoRAs and VAE, and try bf16 or fp32 in place of fp16 or fp8."
-)
+_LATENT, _IMAGE = say("nan.latent"), say("nan.image")
 
 
 class Attention(NamedTuple):
     """In the node that just ran."""
 
     was_given_nan: bool
-    unchecked: Mapping[str, Tensor | None]
+    unchecked: Mapping[Text, Tensor | None]
 
 
-def _samples(value: Any) -> Iterator[tuple[str, Tensor]]:
+def _samples(value: Any) -> Iterator[tuple[Text, Tensor]]:
     if isinstance(value, dict) and (samples := value.get("samples")) is not None:
         parts = [samples] if type(samples) is Tensor else getattr(samples, "tensors", ())
-        yield from (("a latent", part) for part in parts if type(part) is Tensor)
+        yield from ((_LATENT, part) for part in parts if type(part) is Tensor)
     elif type(value) is Tensor and value.ndim == 4 and value.shape[3] in (1, 3, 4):
-        yield "an image", value[:, :: -(-value.numel() // MOST_VALUES) or 1]
+        yield _IMAGE, value[:, :: -(-value.numel() // MOST_VALUES) or 1]
 
 
-def spoilt_among(values: Sequence[Any], passed_on: Collection[int] = ()) -> str:
+def spoilt_among(values: Sequence[Any], passed_on: Collection[int] = ()) -> Text:
     """What holds a NaN or an infinity, if anything does."""
     for value in values:
         for what, tensor in () if id(value) in passed_on else _samples(value):
@@ -47,19 +47,16 @@ def spoilt_among(values: Sequence[Any], passed_on: Collection[int] = ()) -> str:
     return ""
 
 
-def _cause(attention: Attention, has_run: bool) -> tuple[str, str]:
-    sums = attention.unchecked.items()
+def _cause(attention: Attention, has_run: bool, graph: Graph, node_id: str) -> tuple[Text, Text]:
+    """With its fix."""
+    sums, elsewhere = attention.unchecked.items(), say("nan.elsewhere.fix")
     if guilty := [name for name, total in sums if total is not None and not math.isfinite(total)]:
-        fix = "Switch that pack's attention option to sdpa, and run it again."
-        return f"Attention is the likely cause: {guilty[0]}, gave NaN.", fix
+        return say("nan.likely", what=guilty[0]), pack_options.how_to_turn_off(graph, node_id)
     if unknown := [name for name, total in sums if total is None]:
-        fix = "Turn the guards on, choose sdpa in that node or in a selector, and run it again."
-        return f"Attention may be the cause: nothing checked {' or '.join(unknown)}.", fix
+        return say("nan.unchecked", what=unknown), say("nan.unchecked.fix")
     if attention.was_given_nan:
-        return "Attention is not the cause: its inputs already held NaN.", _NOT_ATTENTION
-    if has_run:
-        return "Attention is not the cause: each call was exact, or was checked.", _NOT_ATTENTION
-    return "Attention is not the cause: the router saw none in that node.", _NOT_ATTENTION
+        return say("nan.inputs"), elsewhere
+    return say("nan.checked") if has_run else say("nan.no_attention"), elsewhere
 
 
 def report(
@@ -77,17 +74,10 @@ def report(
         (name for name in graph.links(node_id) if spoilt_among(inputs.get(name, ()))), None
     )
     if source is None:
-        cause, fix = _cause(attention, ledger.current.has_calls_in(node_id))
-        summary = (
-            f"{graph.label(node_id)} was the first to make {what} with NaN or infinity, "
-            f"which comes out black or as noise. {cause}"
-        )
+        cause, fix = _cause(attention, ledger.current.has_calls_in(node_id), graph, node_id)
+        summary = say("nan.first", node=graph.label(node_id), what=what, cause=cause)
         ledger.note(Finding(f"{PREFIX}{node_id}", "error", summary, fix))
     elif not any(each.id.startswith(PREFIX) for each in ledger.current.findings.listed()):
         earlier = graph.links(node_id)[source][0]
-        summary = (
-            f"{graph.label(node_id)} was given NaN or infinity by {graph.label(earlier)}, "
-            "whose making the router did not see in this prompt. It may have been cached."
-        )
-        fix = "Change the seed, so that the nodes before it run again and the cause shows."
-        ledger.note(Finding(f"{PREFIX}{earlier}", "error", summary, fix))
+        summary = say("nan.given", node=graph.label(node_id), earlier=graph.label(earlier))
+        ledger.note(Finding(f"{PREFIX}{earlier}", "error", summary, say("nan.given.fix")))

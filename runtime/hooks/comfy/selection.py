@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ....messages.message import Text, say
 from ...calls.choice import Choice, selector_source
 from ...calls.roles import TEXT_ENCODER, VAE
 from ...system.names import SELECTOR_ID
@@ -31,7 +32,7 @@ class Carried(NamedTuple):
     choice: Choice | None = None
     distance: int = 0  # in nodes, from the selector
     replaced: Choice | None = None  # the selector before that one, on the same wire
-    doubt: str = ""  # why a selector upstream cannot apply, if so
+    doubt: Text = ""  # why a selector upstream cannot apply, if so
 
 
 @dataclass
@@ -41,7 +42,7 @@ class Selection:
     main: Choice | None = None
     by_role: dict[str, Choice] = field(default_factory=dict)  # where they differ from `main`
     lost: dict[Choice, Choice] = field(default_factory=dict)  # each to a nearer one
-    doubts: list[str] = field(default_factory=list)
+    doubts: list[Text] = field(default_factory=list)
 
 
 def _nearest(found: Sequence[Carried]) -> Carried | None:
@@ -107,9 +108,9 @@ class Selectors:
         values, deeds = self._graph.inputs(item.node), self._graph.deeds_of(item.node)
         if deeds and deeds.widgets:
             values = dict(at(deeds.widgets, item.place))
-        if any(is_link(values.get(name)) for name in WIDGETS):
-            return Carried(kind, doubt=f"the linked values of selector {item.node} are not known")
         source = selector_source(item.node, self._graph.title_of(item.node))
+        if any(is_link(values.get(name)) for name in WIDGETS):
+            return Carried(kind, doubt=say("selection.unknown_values", selector=source))
         return Carried(kind, parse_choice(values, source), 0, before)
 
     def _carried_by(self, item: Item) -> Carried:
@@ -130,7 +131,7 @@ class Selectors:
         carriers = [each for each in carriers if each.kind == kind] or carriers
         picks_one = graph.class_of(item.node) in SWITCHES or self._passed(item)
         if picks_one and len({each.choice for each in carriers}) > 1:
-            return Carried(kind, doubt=f"it is not known which input {graph.label(item.node)} took")
+            return Carried(kind, doubt=say("selection.unknown_side", switch=graph.label(item.node)))
         if nearest := _nearest(carriers):
             return nearest._replace(kind=kind, distance=nearest.distance + 1)
         return Carried(kind, doubt=next((each.doubt for each in carriers if each.doubt), ""))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from ....messages.message import Message, say
 from ...calls.choice import Choice
 from ...calls.sparse_options import USUAL_OPTIONS, parse_options
 from ...system import settings
@@ -23,17 +24,17 @@ def _share(name: str, value: Any) -> float:
     try:
         return float(value)
     except (TypeError, ValueError, OverflowError):
-        raise ValueError(f"{name} is {value!r:.60}, but must be a number from 0 to 1") from None
+        raise ValueError(say("widget.not_a_share", name=name, value=f"{value!r:.60}")) from None
 
 
-def parse_choice(values: Mapping[str, Any], source: str) -> Choice:
+def parse_choice(values: Mapping[str, Any], source: Message) -> Choice:
     """Raises ValueError with the cause. A link can bring any value."""
     given = {name: values.get(name, usual) for name, usual in WIDGETS.items()}
     if (on_unsupported := given["on_unsupported"]) not in ON_UNSUPPORTED:
-        raise ValueError(f"on_unsupported is {on_unsupported!r:.60}, but must be fallback or error")
+        raise ValueError(say("widget.on_unsupported", value=f"{on_unsupported!r:.60}"))
     start, end = (_share(name, given[name]) for name in ("start_percent", "end_percent"))
     if not 0 <= start <= end <= 1:
-        raise ValueError(f"start_percent {start} and end_percent {end} must rise, within 0 to 1")
+        raise ValueError(say("widget.backward", start=start, end=end))
     backend = settings.parse("backend", given["backend"])
     sparse = parse_options(given) if backend == "sparse" else USUAL_OPTIONS
     return Choice(backend, source, on_unsupported == "error", (start, end), sparse=sparse)
