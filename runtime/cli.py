@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from ..messages.catalogue import languages
-from ..messages.message import in_words
-from .doctor import machine
+from ..messages.message import Text, in_words
+from .doctor.probes import machine
 from .reporting import rendering
 from .reporting.rendering import Plain
 from .system import collector, process
@@ -27,9 +27,9 @@ class UsageError(Exception):
     pass
 
 
-def _show_wait(text: str) -> None:
+def _show_wait(text: Text) -> None:
     if text:
-        print("\r" * sys.stderr.isatty() + text.ljust(48), file=sys.stderr, flush=True)
+        print("\r" * sys.stderr.isatty() + str(text).ljust(48), file=sys.stderr, flush=True)
 
 
 @collector.spared()
@@ -60,7 +60,7 @@ def _showing_slow_steps(wanted: bool) -> Iterator[None]:
 
 
 def _write_script(wanted: Path) -> int:
-    from .doctor import install_script
+    from .doctor.installer import install_script
 
     try:
         script = install_script.for_this_machine()
@@ -80,13 +80,13 @@ def _write_script(wanted: Path) -> int:
 
 
 def _install_step(arguments: argparse.Namespace) -> int:
-    from .doctor import script_steps
+    from .doctor.installer import steps
 
-    return script_steps.run(arguments.step)
+    return steps.run(arguments.step)
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
-    from .doctor import install_script
+    from .doctor.installer import install_script
     from .reporting import report
 
     if arguments.script and (arguments.json or arguments.full):
@@ -162,16 +162,16 @@ def _bench(arguments: argparse.Namespace) -> int:
 
 
 def _wheel(arguments: argparse.Namespace) -> int:
-    from .doctor import wheel_names
+    from .doctor.wheels import filenames
 
     machine.hide_what_comfyui_does_not_see()
     with _showing_slow_steps(sys.stderr.isatty()):
         here = machine.in_full()
     try:
-        package, judgements = wheel_names.judge(here, " ".join(arguments.filename))
+        package, judgements = filenames.judge(here, " ".join(arguments.filename))
     except ValueError as error:
         raise UsageError(str(error)) from error
-    fits = wheel_names.overall(judgements)
+    fits = filenames.overall(judgements)
     status, verdict = {
         True: (0, "This wheel fits this machine."),
         False: (1, "This wheel does not fit this machine."),
@@ -180,8 +180,8 @@ def _wheel(arguments: argparse.Namespace) -> int:
     answers = {True: "yes", False: "NO", None: "cannot tell"}
     rows = [(j.tag, answers[j.fits], j.reason) for j in judgements]
     print(f"{verdict}\n\n{Plain().table(('Tag', 'Fits', 'Why'), rows)}")
-    if not fits and (package, here.windows) in wheel_names.PUBLISHERS:
-        print(f"\n{wheel_names.what_to_look_for(here, package)}")
+    if not fits and (package, here.windows) in filenames.PUBLISHERS:
+        print(f"\n{filenames.what_to_look_for(here, package)}")
     return status
 
 

@@ -11,21 +11,13 @@ from types import SimpleNamespace
 
 import pytest
 from attention_router.kernels import installed
-from attention_router.runtime.doctor import (
-    building,
-    hand_patches,
-    imports,
-    inventory,
-    launchers,
-    shell,
-    toolkits,
-    triton_cache,
-    triton_needs,
-)
-from attention_router.runtime.doctor import machine as machine_module
-from attention_router.runtime.doctor.imports import Package
-from attention_router.runtime.doctor.launchers import Launch
-from attention_router.runtime.doctor.triton_stages import Progress
+from attention_router.runtime.doctor.advice import building, hand_patches
+from attention_router.runtime.doctor.probes import imports, inventory, launchers, shell, toolkits
+from attention_router.runtime.doctor.probes import machine as machine_module
+from attention_router.runtime.doctor.probes.imports import Package
+from attention_router.runtime.doctor.probes.launchers import Launch
+from attention_router.runtime.doctor.triton import cache, prerequisites
+from attention_router.runtime.doctor.triton.stages import Progress
 from attention_router.runtime.system.driver import Gpu
 from support import installing, pack, server
 from support.machines import PYTHON, advice, linux, windows
@@ -306,7 +298,7 @@ def test_an_old_vc_runtime_beside_python_is_named(tmp_path):
         (tmp_path / name).write_bytes(b"MZ" + struct.pack("<IIHH", 0xFEEF04BD, 0x10000, minor, 14))
     machine = windows(executable=str(tmp_path / "python.exe"))
     failed = Progress((), "import", "DLL load failed")
-    found = advice(machine, triton=failed, needs=triton_needs.look(machine))
+    found = advice(machine, triton=failed, needs=prerequisites.look(machine))
     finding = found["vc-runtime:msvcp140.dll"]
     assert "is version 14.29" in finding.summary and finding.detail == "DLL load failed"
     assert serious(found) == [finding.id, "python-headers"] and str(tmp_path) in finding.fix
@@ -328,7 +320,7 @@ def test_awkward_paths_are_suspected_only_when_triton_fails():
 )
 def test_cc_is_tried_and_not_only_found(cc, is_bad):
     machine = linux(environ={"CC": cc, "PATH": os.environ["PATH"]})
-    assert bool(triton_needs.look(machine).cc_fails) is is_bad
+    assert bool(prerequisites.look(machine).cc_fails) is is_bad
 
 
 def test_a_stale_cache_is_found_where_the_variable_puts_it(tmp_path):
@@ -336,7 +328,7 @@ def test_a_stale_cache_is_found_where_the_variable_puts_it(tmp_path):
 
     def found(triton):
         machine = linux(triton=triton, environ={"TRITON_CACHE_DIR": str(cache)})
-        return by_id(triton_cache.findings(machine))
+        return by_id(cache.findings(machine))
 
     entries = {f"{'A' * 52}/k.json": "{}", f"{'B' * 52}/cuda_utils.pyd": "MZ python312.dll"}
     installing.write(cache, entries)
@@ -353,9 +345,7 @@ def test_a_cache_that_triton_cannot_use(tmp_path):
     machine = windows(
         packages={"triton-windows": "3.6.0"}, environ={"TRITON_HOME": f"{tmp_path}/file/缓存"}
     )
-    assert {"cache-unwritable", "cache-unreadable-name"} <= set(
-        by_id(triton_cache.findings(machine))
-    )
+    assert {"cache-unwritable", "cache-unreadable-name"} <= set(by_id(cache.findings(machine)))
 
 
 def test_the_command_gives_a_short_all_clear_and_writes_nothing(home, tmp_path):

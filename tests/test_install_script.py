@@ -13,10 +13,11 @@ from pathlib import Path
 import pytest
 from attention_router.kernels import installed
 from attention_router.runtime import cli
-from attention_router.runtime.doctor import install_plan, install_script, sage_releases, wheel_names
 from attention_router.runtime.doctor.examination import Examination
-from attention_router.runtime.doctor.install_script import NoScript
-from attention_router.runtime.doctor.triton_needs import Needs
+from attention_router.runtime.doctor.installer import install_script, planning
+from attention_router.runtime.doctor.installer.install_script import NoScript
+from attention_router.runtime.doctor.triton.prerequisites import Needs
+from attention_router.runtime.doctor.wheels import filenames, sage_releases
 from support import installing, machines, pack
 from support.machines import windows
 
@@ -29,7 +30,7 @@ def stock(arch=89, version="2.10.0", cuda="13.0", **changes):
 
 
 def plan_for(machine, needs=NO_HEADERS):
-    return install_plan.make(machine, machines.evidence(machine, needs=needs))
+    return planning.make(machine, machines.evidence(machine, needs=needs))
 
 
 @pytest.mark.parametrize(
@@ -47,7 +48,7 @@ def test_each_machine_gets_its_triton_its_wheel_and_the_headers(machine, triton,
     first, link = (install.requirement for install in plan.installs)
     assert first == f"triton-windows{triton}" and link.endswith(f"%2B{wheel}-abi3-win_amd64.whl")
     assert link.startswith(f"{sage_releases.WINDOWS_RELEASES}/download/v2.2.0-windows.post")
-    assert wheel_names.overall(wheel_names.judge(machine, link)[1]) is True
+    assert filenames.overall(filenames.judge(machine, link)[1]) is True
     assert plan.headers.endswith("/python_3.12.7_include_libs.zip")
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 from attention_router.kernels import installed
-from attention_router.runtime.doctor import ptxas, toolkits
+from attention_router.runtime.doctor.probes import toolkits
+from attention_router.runtime.doctor.triton import ptxas
 from attention_router.runtime.system import process
 from support import machines, pack
 
@@ -112,7 +113,7 @@ def test_hanging_silent_and_missing_candidates_are_each_reported(tmp_path, monke
 
 
 def test_the_real_triton_fails_on_a_bad_variable_and_compiles_once_installed(tmp_path):
-    code = "from support import pack; {}; pack.module('runtime.doctor.triton_stages')._ptxas(86)"
+    code = "from support import pack; {}; pack.module('runtime.doctor.triton.stages')._ptxas(86)"
     environment = {
         **os.environ,
         "TRITON_INTERPRET": "0",

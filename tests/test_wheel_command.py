@@ -2,8 +2,8 @@
 
 import pytest
 from attention_router.runtime import cli
-from attention_router.runtime.doctor import machine as machines
-from attention_router.runtime.doctor import wheel_names
+from attention_router.runtime.doctor.probes import machine as machines
+from attention_router.runtime.doctor.wheels import filenames
 from support import installing
 from support.machines import linux, windows
 
@@ -13,11 +13,11 @@ UNTAGGED = "sageattention-2.2.0-cp312-cp312-win_amd64.whl"
 
 
 def tags_judged(answer, machine, name):
-    return [each.tag for each in wheel_names.judge(machine, name)[1] if each.fits is answer]
+    return [each.tag for each in filenames.judge(machine, name)[1] if each.fits is answer]
 
 
 def fits(machine, name):
-    return wheel_names.overall(wheel_names.judge(machine, str(name))[1])
+    return filenames.overall(filenames.judge(machine, str(name))[1])
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ def fits(machine, name):
     ],
 )
 def test_names_are_taken_as_people_paste_them(pasted):
-    assert wheel_names.file_name(pasted) == SAGE and fits(windows(), pasted)
+    assert filenames.file_name(pasted) == SAGE and fits(windows(), pasted)
 
 
 @pytest.mark.parametrize(

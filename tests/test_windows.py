@@ -23,17 +23,18 @@ sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules[spec.name])
 """
 LOOK = f"""{LOAD}
-from attention_router.runtime.doctor import machine, triton_needs
+from attention_router.runtime.doctor.probes import machine
+from attention_router.runtime.doctor.triton import prerequisites
 here = machine.Machine("win_amd64", (3, 12), "D:/工具/python_embeded/python.exe")
-print(bool(triton_needs.look(here).unspellable_python))
+print(bool(prerequisites.look(here).unspellable_python))
 """
 COMPILE = f"""{LOAD}
 import triton.compiler
 if sys.argv[2] == "with the pack":
     from attention_router.runtime.hooks.torch.ptxas_variables import PtxasVariables
     PtxasVariables(None).install()
-from attention_router.runtime.doctor import triton_stages
-triton_stages._ptxas(86)
+from attention_router.runtime.doctor.triton import stages
+stages._ptxas(86)
 print("compiled")
 """
 
@@ -165,7 +166,7 @@ def test_missing_headers_a_bad_cc_and_a_long_cache_path_all_show_at_once_with_no
 
 
 def test_a_command_runs_in_cmd_from_an_awkward_folder(tmp_path, prefix):
-    from attention_router.runtime.doctor import shell
+    from attention_router.runtime.doctor.probes import shell
 
     (folder := tmp_path / "My AI & (x86)").mkdir()
     portable = Portable(folder, None, prefix)
@@ -189,7 +190,7 @@ def test_letters_that_tritons_compiler_cannot_read_depend_on_the_language(tmp_pa
 
 
 def test_the_version_of_a_real_runtime_dll_is_read():
-    from attention_router.runtime.doctor.triton_needs import dll_version
+    from attention_router.runtime.doctor.triton.prerequisites import dll_version
 
     assert (14, 20) < dll_version(BINARIES / "python" / "vcruntime140.dll") < (15, 0)
 

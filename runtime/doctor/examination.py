@@ -8,24 +8,21 @@ from typing import Any
 
 from ..system.findings import Finding
 from ..system.names import VERSION
-from . import (
+from .advice import (
     building,
     hand_patches,
-    install_plan,
     launch_flags,
-    ptxas,
-    sage_releases,
-    shell,
-    toolkits,
-    torch_advice,
-    triton_cache,
-    triton_causes,
-    versions,
-    wheels,
+    package_faults,
+    torch_faults,
+    triton_faults,
 )
-from .evidence import Evidence, gather
-from .imports import ENTRIES, Package
-from .machine import Machine, dotted, numbers
+from .installer import planning
+from .probes import shell, toolkits
+from .probes.evidence import Evidence, gather
+from .probes.imports import ENTRIES, Package
+from .probes.machine import Machine, dotted, numbers
+from .triton import cache, ptxas, versions
+from .wheels import sage_releases
 
 
 @dataclass(frozen=True)
@@ -80,26 +77,28 @@ def _with_its_shell(machine: Machine, finding: Finding) -> Finding:
 
 def advise(machine: Machine, evidence: Evidence) -> list[Finding]:
     """Where torch has to change, all else is judged against the new one, so one look is enough."""
-    if evidence.packages[wheels.KITCHEN].state == "broken":
+    if evidence.packages[package_faults.KITCHEN].state == "broken":
         machine = replace(machine, oldest_torch=(2, 7))  # which ComfyUI's comfy-kitchen asks for
     try:
-        install_plan.make(machine, evidence)
+        planning.make(machine, evidence)
         no_script = None
-    except install_plan.NoScript as reason:
+    except planning.NoScript as reason:
         no_script = str(reason)
-    new_torch = None if machine.torch.ran_out else torch_advice.replacement(machine)
+    new_torch = None if machine.torch.ran_out else torch_faults.replacement(machine)
     planned, changes = replace(machine, torch=new_torch or machine.torch), new_torch is not None
     # Compiled packages care for torch's release and its CUDA's major version, and nothing else.
     before, after = (
         (numbers(t.version), numbers(t.cuda, 1)) for t in (machine.torch, planned.torch)
     )
     found = [
-        *torch_advice.findings(machine),
-        *triton_causes.findings(planned, evidence, changes, has_script=no_script is None),
-        *wheels.findings(planned, evidence, before != after, no_script),
+        *torch_faults.findings(machine),
+        *triton_faults.findings(planned, evidence, changes, has_script=no_script is None),
+        *package_faults.findings(planned, evidence, before != after, no_script),
     ]
     commands = {finding.command for finding in found}
-    removed = [n for n, p in evidence.packages.items() if wheels.removal(machine, p) in commands]
+    removed = [
+        n for n, p in evidence.packages.items() if package_faults.removal(machine, p) in commands
+    ]
     found += launch_flags.findings(machine.launch, evidence.packages, removed)
     return [_with_its_shell(machine, finding) for finding in found]
 
@@ -115,8 +114,8 @@ def examine(machine: Machine, chosen: list[ptxas.Slot] | None = None) -> Examina
     evidence, kits = gather(machine, chosen), toolkits.find(machine)
     obstacles = building.obstacles(machine, kits)
     others = [*versions.findings(machine), *hand_patches.findings(machine)]
-    if evidence.slots and triton_causes.is_in_use(machine):
-        others += triton_cache.findings(machine)
+    if evidence.slots and triton_faults.is_in_use(machine):
+        others += cache.findings(machine)
     if not machine.other_vendor:
         others += building.toolkit_findings(machine, kits)
     if _would_compile_sage(machine):

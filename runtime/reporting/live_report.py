@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-from ..doctor import machine
 from ..doctor.examination import Examination, examine
+from ..doctor.probes import machine
 from ..hooks.lifecycle import Hooks
 from ..hooks.packs import authors
 from ..hooks.torch import cudnn

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...messages.catalogue import languages
 from ...messages.message import replaced
-from ..doctor import install_script
+from ..doctor.installer import install_script
 from ..routing.router import Router
 from ..system.settings import backend_variable, is_switched_off
 from . import backend_states, gains, rendering

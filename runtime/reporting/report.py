@@ -6,9 +6,10 @@ import tempfile
 from dataclasses import asdict
 from typing import Any
 
-from ..doctor import machine, ptxas
 from ..doctor.examination import Examination, examine
-from ..doctor.machine import numbers
+from ..doctor.probes import machine
+from ..doctor.probes.machine import numbers
+from ..doctor.triton import ptxas
 from ..system import process
 from ..system.findings import SEVERITIES, Finding, progress
 from ..system.home import Home

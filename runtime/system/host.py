@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from ...messages.message import Text
+
 NOTICEABLE_SECONDS = 1.0
 
 
@@ -26,7 +28,7 @@ class Host:
     raise_if_cancelled: Callable[[], None] = _nothing
     prompt_id: Callable[[], str | None] = _nothing
     prompt: Callable[[], Mapping[str, Any]] = dict  # the latest, by node id
-    show_progress: Callable[[str], None] = _nothing
+    show_progress: Callable[[Text], None] = _nothing
     # Newer ComfyUI records a model's allocations, and one that fails spoils the recording.
     is_recording: Callable[[], bool] = bool
     unrecorded: Callable[[], AbstractContextManager[object]] = nullcontext
@@ -35,7 +37,7 @@ class Host:
     override_nodes: WeakKeyDictionary[Any, str] = field(default_factory=WeakKeyDictionary)
 
     @contextmanager
-    def explaining_delay(self, text: str) -> Iterator[None]:
+    def explaining_delay(self, text: Text) -> Iterator[None]:
         """Shows the text only if the block takes long enough to be noticed."""
         shown = threading.Event()
 

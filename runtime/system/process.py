@@ -17,6 +17,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from ...messages.message import as_json, from_json
 from . import collector
 from .findings import progress
 from .paths import PACK
@@ -26,9 +27,9 @@ OUTPUT_BYTES = 16 * 1024
 _JOBS = {
     "self-test": "..guards.self_test",
     "backends": "..reporting.backend_survey",
-    "torch": "..doctor.torch_facts",
-    "import": "..doctor.imports",
-    "triton": "..doctor.triton_stages",
+    "torch": "..doctor.probes.torch_facts",
+    "import": "..doctor.probes.imports",
+    "triton": "..doctor.triton.stages",
 }
 _SLOW_JOBS = {
     "torch": "Loading torch.",
@@ -182,13 +183,14 @@ def run_job(
             fresh = []
             with contextlib.suppress(OSError, ValueError):
                 lines = order.with_name("answers").read_text().split("\n")[len(answers) : -1]
-                fresh = [json.loads(line) for line in lines]
+                fresh = [json.loads(line, object_hook=from_json) for line in lines]
             answers.extend(fresh)
             listener(fresh)
             return bool(fresh)
 
         paths = [os.path.abspath(entry) for entry in sys.path]
-        order.write_text(json.dumps({"name": name, "job": job, "path": paths, "limit": time_limit}))
+        content = {"name": name, "job": job, "path": paths, "limit": time_limit}
+        order.write_text(json.dumps(content, default=as_json))
         environment = {"ATTENTION_ROUTER": "off", "PYTHONIOENCODING": "utf-8"}
         environment |= {key: for_a_variable(value) for key, value in (extra_env or {}).items()}
         python = [sys.executable, "-s"] if sys.flags.no_user_site else [sys.executable]
@@ -213,13 +215,13 @@ def answer(content: Mapping[str, Any]) -> None:
     """From inside a job. Answers given before a crash still reach the parent."""
     assert _serving is not None, "answer() is for child processes"
     with _serving[0].open("a") as file:
-        file.write(json.dumps(content) + "\n")
+        file.write(json.dumps(content, default=as_json) + "\n")
     _end_if_hung(_serving[1])
 
 
 def serve_job(order_file: str) -> None:
     global _serving
-    order = json.loads(Path(order_file).read_text())
+    order = json.loads(Path(order_file).read_text(), object_hook=from_json)
     _serving = Path(order_file).with_name("answers"), order["limit"]
     sys.path[:] = order["path"]
     _end_if_hung(order["limit"])

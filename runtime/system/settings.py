@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import os
 import reprlib
+import shutil
+import time
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from . import paths
@@ -95,9 +100,9 @@ def parse(name: str, value: object) -> Any:
         raise ValueError(f"{name} is {reprlib.repr(value)}, but must be {expected}") from None
 
 
-def _may_ask_for_exact(name: str, value: object) -> bool:
+def _may_ask_for_exact(name: str, value: object, *near: str) -> bool:
     """Of an entry that is not understood."""
-    is_near = difflib.get_close_matches(name, ("precision", "backend"), cutoff=0.7)
+    is_near = difflib.get_close_matches(name, ("precision", *near), cutoff=0.7)
     return bool(is_near) or any(word in reprlib.repr(value).lower() for word in ("exact", "sdpa"))
 
 
@@ -137,7 +142,7 @@ class SettingsFile:
                 mistakes.append((source, name, value, error))
         for source, name, value, mistake in mistakes:
             summary = f"In {source}, {mistake}. That entry is ignored."
-            if "precision" not in values and _may_ask_for_exact(name, value):
+            if "precision" not in values and _may_ask_for_exact(name, value, "backend"):
                 values["precision"] = "exact"
                 summary = f"In {source}, {mistake}. Until that is corrected, precision is exact."
             fix = "Correct the entry."
@@ -176,3 +181,35 @@ class SettingsFile:
         except OSError as error:
             raise ValueError(f"{self.path} cannot be written ({cause(error)})") from error
         return self.read()
+
+    def repair(self) -> Path | None:
+        """Rewrites a faulty file with its sound entries, and returns the backup of the old one.
+
+        None where the file had no fault. Raises ValueError with the cause.
+        """
+        try:
+            with locked(self.path.parent):
+                problems: list[Finding] = []
+                entries, sound = self._entries(problems), {}
+                for name, value in entries.items():
+                    with contextlib.suppress(ValueError):
+                        sound[name] = parse(name, value)
+                dropped = [entry for entry in entries.items() if entry[0] not in sound]
+                if any(_may_ask_for_exact(*entry) for entry in dropped):
+                    sound.setdefault("precision", "exact")
+                backup = self._back_up() if problems or dropped else None
+                if backup:
+                    write_object(self.path, sound, MOST_BYTES)
+        except OSError as error:
+            raise ValueError(f"{self.path} cannot be written ({cause(error)})") from error
+        self.read()
+        return backup
+
+    def _back_up(self) -> Path:
+        name = f"settings-backup-{time.strftime('%Y-%m-%d')}-{uuid.uuid4().hex[:6]}.json"
+        backup = self.path.with_name(name)
+        if os.path.isfile(self.path):
+            shutil.copyfile(self.path, backup)  # so that a link stays a link
+        else:
+            self.path.rename(backup)  # a folder, or a broken link
+        return backup

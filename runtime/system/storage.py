@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ...messages.message import as_json, from_json
+
 FORMAT = 1
 LOCK_SECONDS = 10.0
 ABANDONED_SECONDS = 60.0  # a draft this old belongs to a process that was killed
@@ -47,8 +49,11 @@ def _patiently(action: Callable[[], Result]) -> Result:
 def _parse(text: str) -> Any:
     """People write True and FALSE. Mending that is slow, so sound JSON is spared it."""
     with contextlib.suppress(ValueError):
-        return json.loads(text)
-    return json.loads(_STRING_OR_LITERAL.sub(lambda m: m[0].lower() if m[1] else m[0], text))
+        return json.loads(text, object_hook=from_json)
+    return json.loads(
+        _STRING_OR_LITERAL.sub(lambda m: m[0].lower() if m[1] else m[0], text),
+        object_hook=from_json,
+    )
 
 
 def read_object(path: Path, most_bytes: int, strict: bool = False) -> dict[str, Any]:
@@ -124,7 +129,9 @@ def write_object(path: Path, content: dict[str, Any], most_bytes: int) -> None:
     """Raises UnreadableFile, and writes nothing, where the result could not be read back."""
     for indent in (2, None):
         with contextlib.suppress(RecursionError):
-            text = json.dumps({"format": FORMAT, **content}, indent=indent, ensure_ascii=False)
+            text = json.dumps(
+                {"format": FORMAT, **content}, indent=indent, ensure_ascii=False, default=as_json
+            )
             raw = f"{text}\n".encode(errors="backslashreplace")
             if len(raw) <= most_bytes:
                 return write_atomically(path, raw)

@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
-from attention_router.runtime.doctor import examination, inventory
-from attention_router.runtime.doctor.evidence import Evidence
-from attention_router.runtime.doctor.imports import ENTRIES, Package
-from attention_router.runtime.doctor.machine import Machine
-from attention_router.runtime.doctor.ptxas import Slot
-from attention_router.runtime.doctor.torch_facts import Torch
-from attention_router.runtime.doctor.triton_stages import STAGES, Progress
+from attention_router.runtime.doctor import examination
+from attention_router.runtime.doctor.probes import inventory
+from attention_router.runtime.doctor.probes.evidence import Evidence
+from attention_router.runtime.doctor.probes.imports import ENTRIES, Package
+from attention_router.runtime.doctor.probes.machine import Machine
+from attention_router.runtime.doctor.probes.torch_facts import Torch
+from attention_router.runtime.doctor.triton.ptxas import Slot
+from attention_router.runtime.doctor.triton.stages import STAGES, Progress
 from attention_router.runtime.system.driver import Gpu
 
 PYTHON = r"C:\ComfyUI_windows_portable\python_embeded\python.exe"

@@ -9,15 +9,17 @@ import shlex
 from dataclasses import dataclass, field
 from urllib.parse import unquote
 
-from attention_router.runtime.doctor import examination, install_plan, inventory
-from attention_router.runtime.doctor.evidence import Evidence
-from attention_router.runtime.doctor.imports import Package
-from attention_router.runtime.doctor.launchers import Launch, Launcher
-from attention_router.runtime.doctor.machine import Machine
-from attention_router.runtime.doctor.ptxas import Slot
-from attention_router.runtime.doctor.torch_facts import Torch
-from attention_router.runtime.doctor.triton_needs import Needs, OldRuntime
-from attention_router.runtime.doctor.triton_stages import Progress
+from attention_router.runtime.doctor import examination
+from attention_router.runtime.doctor.installer import planning
+from attention_router.runtime.doctor.probes import inventory
+from attention_router.runtime.doctor.probes.evidence import Evidence
+from attention_router.runtime.doctor.probes.imports import Package
+from attention_router.runtime.doctor.probes.launchers import Launch, Launcher
+from attention_router.runtime.doctor.probes.machine import Machine
+from attention_router.runtime.doctor.probes.torch_facts import Torch
+from attention_router.runtime.doctor.triton.prerequisites import Needs, OldRuntime
+from attention_router.runtime.doctor.triton.ptxas import Slot
+from attention_router.runtime.doctor.triton.stages import Progress
 from attention_router.runtime.system.driver import Gpu
 from packaging.requirements import Requirement
 
@@ -265,8 +267,8 @@ class Install:
 
     def _run_script(self):
         try:
-            plan = install_plan.make(self.machine(), self.evidence())
-        except install_plan.NoScript:
+            plan = planning.make(self.machine(), self.evidence())
+        except planning.NoScript:
             assert self.runs_sage(), "the script was offered, and then refused"
             return
         for install in plan.installs:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import sys
 
-from ...doctor import machine, ptxas
+from ...doctor.probes import machine
+from ...doctor.triton import ptxas
 from ..base import Hook
 
 

@@ -1,0 +1,1 @@
+"""Turns what was found into findings, each with its fix."""

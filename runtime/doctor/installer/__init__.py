@@ -1,0 +1,1 @@
+"""The script that installs SageAttention. The user runs it, not the pack."""

@@ -1,0 +1,87 @@
+"""Finds the flags that ComfyUI is started with: in this process, or in the files that start it."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...system.paths import PACK
+
+# With each of these, ComfyUI exits at its start unless the package works.
+PACKAGE_OF_FLAG = {
+    "--use-sage-attention": "sageattention",
+    "--use-flash-attention": "flash_attn",
+    "--use-ck-attention": "comfy_kitchen",
+}
+SUFFIXES = (".bat", ".cmd", ".ps1", ".sh")
+MOST_BYTES = 2**20
+DESKTOP_SETTINGS = Path("user", "default", "comfy.settings.json")
+_NOT_RUN = re.compile(r"\s*@?(rem\b|::|#|echo\b)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Launcher:
+    path: str
+    flags: tuple[str, ...] = ()
+    desktop: bool = False  # the file is ComfyUI Desktop's settings
+
+
+@dataclass(frozen=True)
+class Launch:
+    running_with: tuple[str, ...] | None = None  # None outside ComfyUI
+    launchers: tuple[Launcher, ...] = ()
+    is_installed: bool = False  # a ComfyUI lies around the pack
+
+
+def _text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MOST_BYTES)
+    except OSError:
+        return ""
+    return data.decode("utf-16" if data.startswith(b"\xff\xfe") else "utf-8-sig", "replace")
+
+
+def _scripts(folder: Path) -> Iterator[Launcher]:
+    try:
+        files = sorted(p for p in folder.iterdir() if p.suffix.lower() in SUFFIXES and p.is_file())
+    except OSError:
+        return
+    for path in files:
+        lines = [line for line in _text(path).splitlines() if not _NOT_RUN.match(line)]
+        code = "\n".join(re.split(r"\s#", line)[0] for line in lines)
+        if "main.py" in code:
+            yield Launcher(str(path), tuple(flag for flag in PACKAGE_OF_FLAG if flag in code))
+
+
+def _desktop(base: Path) -> Iterator[Launcher]:
+    try:
+        given = dict(json.loads(_text(base / DESKTOP_SETTINGS))["Comfy.Server.LaunchArgs"])
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return
+    flags = tuple(flag for flag in PACKAGE_OF_FLAG if flag.removeprefix("--") in given)
+    yield Launcher(str(base / DESKTOP_SETTINGS), flags, desktop=True)
+
+
+def _running_with() -> tuple[str, ...] | None:
+    arguments = getattr(sys.modules.get("comfy.cli_args"), "args", None)
+    if arguments is None:
+        return None
+    flags = (*PACKAGE_OF_FLAG, "--cpu")
+    return tuple(flag for flag in flags if getattr(arguments, flag[2:].replace("-", "_"), False))
+
+
+def find(comfyui: Path | None, executable: Path, pack: Path = PACK) -> Launch:
+    # ComfyUI Desktop keeps custom_nodes and .venv in a base folder, apart from ComfyUI's code.
+    base = pack.parents[1] if pack.parent.name == "custom_nodes" else None
+    folders = [comfyui] if comfyui else []
+    if executable.parent.name.lower().startswith("python_embed"):
+        folders += [executable.parents[1], executable.parents[1] / "advanced"]
+    found = [launcher for folder in dict.fromkeys(folders) for launcher in _scripts(folder)]
+    if base and not (base / "main.py").is_file():
+        found += _desktop(base)
+    return Launch(_running_with(), tuple(found), bool(comfyui or base))

@@ -1,0 +1,101 @@
+"""Takes Triton through its stages in a child process, to see which one fails."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import inspect
+import os
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...system import process
+from ..probes import shortage
+from ..probes.machine import Machine
+
+TIME_LIMIT = 180.0
+STAGES = ("import", "C helper", "ptxas", "launch")
+_HELPER = """#include <Python.h>
+static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "helper", NULL, -1, NULL};
+PyMODINIT_FUNC PyInit_helper(void) { return PyModule_Create(&module); }
+"""
+
+
+@dataclass(frozen=True)
+class Progress:
+    passed: tuple[str, ...] = ()
+    failed: str | None = None
+    message: str = ""  # the failing tool's own words
+    ran_out: bool = False  # of memory or time, so the failure says nothing about Triton
+
+
+def _import(_arch: int) -> None:
+    importlib.import_module("triton.compiler")
+
+
+def _c_helper(_arch: int) -> None:
+    """Built as Triton builds its launchers, but without the GPU driver."""
+    build = importlib.import_module("triton.runtime.build")._build
+    folder = os.environ["TRITON_CACHE_DIR"]
+    source = Path(folder, "helper.c")
+    source.write_text(_HELPER)
+    # The lists of folders, libraries and flags that it needs differ by release.
+    needed = [p for p in inspect.signature(build).parameters.values() if p.default is p.empty]
+    lists: list[list[str]] = [[] for _ in needed[3:]]
+    spec: Any = importlib.util.spec_from_file_location(
+        "helper", build("helper", str(source), folder, *lists)
+    )
+    importlib.util.module_from_spec(spec)
+
+
+def _ptxas(arch: int) -> None:
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from .sample import count_up
+
+    by_name = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 2)
+    source = triton.compiler.ASTSource(count_up, {"out" if by_name else 0: "*i32"}, {})
+    triton.compile(source, target=GPUTarget("cuda", arch, 32))
+
+
+def _launch(_arch: int) -> None:
+    import torch
+
+    from .sample import count_up
+
+    out = torch.zeros(16, dtype=torch.int32, device="cuda")
+    count_up[(1,)](out)
+    if out.tolist() != list(range(16)):
+        raise RuntimeError(f"a kernel that counts to 15 gave {out.tolist()}")
+
+
+def main(job: dict[str, Any]) -> None:
+    for name, stage in zip(job["stages"], (_import, _c_helper, _ptxas, _launch), strict=False):
+        try:
+            stage(job["arch"])
+        except Exception as error:
+            status = getattr(error, "returncode", None)
+            decoded = f"\nThe tool {process.describe_exit(status)}." if status else ""
+            process.answer({"error": f"{type(error).__name__}: {error}{decoded}"})
+            return
+        process.answer({"passed": name})
+
+
+def run(machine: Machine, ptxas_variables: Mapping[str, str], launch: bool) -> Progress:
+    stages = STAGES if launch else STAGES[:-1]
+    job = {"stages": stages, "arch": machine.arch or 80}
+    # An empty cache makes each stage really run, and leaves the user's own untouched.
+    with tempfile.TemporaryDirectory(prefix="ar", ignore_cleanup_errors=True) as cache:
+        environment = {**ptxas_variables, "TRITON_CACHE_DIR": cache, "TRITON_INTERPRET": "0"}
+        outcome = process.run_job("triton", job, TIME_LIMIT, environment)
+    passed = tuple(answer["passed"] for answer in outcome.answers if "passed" in answer)
+    if passed == stages:
+        return Progress(passed)
+    error = next((a["error"] for a in outcome.answers if "error" in a), f"Python {outcome.ending}")
+    printed = "" if error.startswith("PTXASError") else outcome.output  # it is the whole PTX
+    message = f"{printed[-1500:]}\n{error[-1000:]}".strip()
+    return Progress(passed, stages[len(passed)], message, shortage.explains(outcome, error))

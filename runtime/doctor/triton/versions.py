@@ -1,0 +1,63 @@
+"""Which Triton goes with this torch and this GPU, and whether ComfyUI is new enough."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ...system.findings import Finding
+from ..probes.machine import Machine, numbers
+
+# The Triton minor that each torch 2.x minor is built against.
+TRITON_FOR_TORCH = {4: 0, 5: 1, 6: 2, 7: 3, 8: 4, 9: 5, 10: 6, 11: 6, 12: 7, 13: 7, 14: 8}
+TURING = 75
+LAST_TRITON_FOR_TURING = (3, 2)
+OLDEST_COMFYUI = (0, 3, 64)
+# Older releases import triton.ops wherever they find a Triton, and newer Tritons lack it.
+BITSANDBYTES = "bitsandbytes>=0.45.1"
+
+
+def paired_triton(machine: Machine) -> tuple[int, ...] | None:
+    torch = numbers(machine.torch.version)
+    minor = TRITON_FOR_TORCH.get(torch[1]) if len(torch) == 2 and torch[0] == 2 else None
+    if minor is None:
+        return None
+    return 3, max(minor, 1) if machine.windows else minor  # triton-windows starts at 3.1
+
+
+def triton_pairs(machine: Machine) -> bool:
+    return numbers(machine.triton) == paired_triton(machine)
+
+
+def serves_the_gpu(machine: Machine, triton: tuple[int, ...]) -> bool:
+    """Whether attention kernels compile for the GPU with that Triton."""
+    return machine.arch > TURING or (machine.arch == TURING and triton <= LAST_TRITON_FOR_TURING)
+
+
+def triton_worth_adding(machine: Machine) -> tuple[int, ...] | None:
+    pair = paired_triton(machine)
+    return pair if pair and machine.torch.cuda and serves_the_gpu(machine, pair) else None
+
+
+def triton_requirement(machine: Machine, release: tuple[int, ...]) -> str:
+    major, minor = release
+    name = "triton-windows" if machine.windows else "triton"
+    return f"{name}>={major}.{minor},<{major}.{minor + 1}"
+
+
+def has_old_bitsandbytes(machine: Machine) -> bool:
+    return () < numbers(machine.packages.get("bitsandbytes"), 3) < numbers(BITSANDBYTES, 3)
+
+
+def triton_install(machine: Machine, release: tuple[int, ...], *options: str) -> str:
+    """With an update of whatever that Triton is known to break."""
+    others = [BITSANDBYTES] if has_old_bitsandbytes(machine) else []
+    return machine.pip("install", *options, triton_requirement(machine, release), *others)
+
+
+def findings(machine: Machine) -> Iterator[Finding]:
+    comfyui = machine.comfyui_version()
+    if comfyui and numbers(comfyui, 3) < OLDEST_COMFYUI:
+        summary = (
+            f"ComfyUI {comfyui} is older than 0.3.64, so the nodes and some hooks are missing."
+        )
+        yield Finding("comfyui-old", "warning", summary, "Update ComfyUI.")

@@ -1,0 +1,1 @@
+"""Judges whether a wheel fits this machine."""
