@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from ..messages.message import Message, Text, say
 from .call import Runner
 from .signature import Device, Signature
 
@@ -59,17 +60,17 @@ class AsCalled(NamedTuple):
     tuning: tuple[tuple[str, Any], ...] = ()  # options that trade speed against rounding
 
 
-def describe_values(values: Collection[int]) -> str:
+def describe_values(values: Collection[int]) -> Message:
     if not isinstance(values, range):
-        return f"one of {', '.join(map(str, values))}"
+        return say("refusal.one_of", values=tuple(values))
     if values.step == 1:
-        return f"from {values[0]} to {values[-1]}"
-    return f"a multiple of {values.step} from {values[0]} to {values[-1]}"
+        return say("refusal.range", least=values[0], most=values[-1])
+    return say("refusal.multiples", step=values.step, least=values[0], most=values[-1])
 
 
 class Kernel:
     name: str
-    about = ""  # for users who do not know the name
+    about: Text = ""  # for users who do not know the name
     packages: tuple[str, ...] = ()  # import names; any one of them provides the kernel
     support = Support()
     quality: Quality = "exact"
@@ -112,18 +113,18 @@ class Kernel:
         """What the installed build takes on this device."""
         return self.support
 
-    def device_refusals(self, device: Device) -> list[str]:
+    def device_refusals(self, device: Device) -> list[Text]:
         if device.kind not in self.support.vendors:
-            return [f"device {device.kind} is not an NVIDIA GPU"]
+            return [say("refusal.not_nvidia", device=device.kind)]
         support = self.support_on(device)
         if support.archs and device.arch not in support.archs:
-            known = ", ".join(f"sm{arch}" for arch in support.archs)
-            return [f"GPU sm{device.arch} is not one of {known}"]
+            known = [f"sm{arch}" for arch in support.archs]
+            return [say("refusal.arch_unknown", arch=device.arch, known=known)]
         if not support.archs and device.arch < support.min_arch:
-            return [f"GPU sm{device.arch} is older than sm{support.min_arch}"]
+            return [say("refusal.arch_old", arch=device.arch, least=support.min_arch)]
         return []
 
-    def refusals(self, signature: Signature, traits: Traits | None = None) -> list[str]:
+    def refusals(self, signature: Signature, traits: Traits | None = None) -> list[Text]:
         """Every reason not to run this call. Supported means that the list is empty."""
         reasons = [*self.device_refusals(signature.device), *signature.irregular]
         if not signature.irregular:
@@ -131,85 +132,83 @@ class Kernel:
             reasons += self._trait_refusals(signature, traits or Traits())
         return reasons
 
-    def _shape_refusals(self, signature: Signature) -> list[str]:
-        support, reasons = self.support_on(signature.device), []
+    def _shape_refusals(self, signature: Signature) -> list[Text]:
+        support = self.support_on(signature.device)
+        reasons: list[Text] = []
         if signature.dtype not in support.dtypes:
-            reasons.append(f"dtype {signature.dtype} is not one of {', '.join(support.dtypes)}")
+            reasons.append(say("refusal.dtype", dtype=signature.dtype, allowed=support.dtypes))
         elif (
             signature.dtype == "bfloat16"
             and signature.device.is_nvidia
             and signature.device.arch < 80
         ):
-            reasons.append(
-                f"bfloat16 needs sm80 or newer, and this GPU is sm{signature.device.arch}"
-            )
+            reasons.append(say("refusal.bfloat16", arch=signature.device.arch))
         if signature.head_dim not in support.head_dims:
             reasons.append(
-                f"head_dim {signature.head_dim} is not {describe_values(support.head_dims)}"
+                say(
+                    "refusal.head_dim",
+                    head_dim=signature.head_dim,
+                    allowed=describe_values(support.head_dims),
+                )
             )
         if signature.q_len < support.min_q_len:
-            reasons.append(f"q_len {signature.q_len} is under {support.min_q_len}")
+            reasons.append(say("refusal.q_len", q_len=signature.q_len, least=support.min_q_len))
         for axis, size in (("batch", signature.batch), ("heads", signature.heads)):
             if size > GRID_LIMIT:
-                reasons.append(f"{axis} {size} is over CUDA's grid limit of {GRID_LIMIT}")
+                reasons.append(say("refusal.grid", axis=axis, size=size, most=GRID_LIMIT))
         return reasons
 
-    def _feature_refusals(self, signature: Signature) -> list[str]:
-        support, reasons = self.support_on(signature.device), []
+    def _feature_refusals(self, signature: Signature) -> list[Text]:
+        support = self.support_on(signature.device)
+        reasons: list[Text] = []
         if signature.mask and not support.masks:
-            reasons.append(f"the {signature.mask} mask would be ignored")
+            reasons.append(say("refusal.mask", mask=signature.mask_kind))
         elif (signature.mask_per_query or signature.mask_per_head) and not support.dense_masks:
-            reasons.append(f"the {signature.mask} mask differs by query or by head")
+            reasons.append(say("refusal.dense_mask", mask=signature.mask_kind))
         if signature.causal and not support.causal:
-            reasons.append("is_causal=True would be ignored")
+            reasons.append(say("refusal.causal"))
         elif signature.varlen:
             reasons += self._varlen_refusals(signature, support)
         elif (
             signature.causal and signature.q_len != signature.kv_len and not support.causal_unequal
         ):
             reasons.append(
-                f"is_causal needs equal lengths, not {signature.q_len} and {signature.kv_len}"
+                say("refusal.causal_unequal", q_len=signature.q_len, kv_len=signature.kv_len)
             )
         if signature.heads != signature.kv_heads and not support.gqa:
             reasons.append(
-                f"{signature.heads} query heads cannot share {signature.kv_heads} key heads"
+                say("refusal.grouped", heads=signature.heads, kv_heads=signature.kv_heads)
             )
         if signature.dropout:
-            reasons.append(f"dropout_p {signature.dropout:g} would be ignored")
+            reasons.append(say("refusal.dropout", dropout=signature.dropout))
         return [*reasons, *self._scale_refusals(signature, support)]
 
-    def _varlen_refusals(self, signature: Signature, support: Support) -> Iterator[str]:
+    def _varlen_refusals(self, signature: Signature, support: Support) -> Iterator[Text]:
         aligns = support.causal_from_end if signature.from_end else support.causal_unequal
         if not support.varlen_up_to:
-            yield "it takes no variable lengths"
+            yield say("refusal.varlen")
         elif signature.head_dim > support.varlen_up_to:
-            yield f"with variable lengths, head_dim must be at most {support.varlen_up_to}"
+            yield say("refusal.varlen_head_dim", most=support.varlen_up_to)
         elif signature.causal and not (signature.shares_offsets or aligns):
-            yield "is_causal needs the same offsets for queries and keys"
+            yield say("refusal.varlen_causal")
 
-    def _scale_refusals(self, signature: Signature, support: Support) -> Iterator[str]:
+    def _scale_refusals(self, signature: Signature, support: Support) -> Iterator[Text]:
         if signature.scale is None:
             return
         relative = signature.scale * signature.head_dim**0.5
         if not relative > 0:
-            yield f"scale {signature.scale:g} is not positive"
+            yield say("refusal.scale_not_positive", scale=signature.scale)
         elif not support.custom_scale and abs(relative - 1) > 1e-6:
-            yield f"scale {signature.scale:g} would be ignored"
+            yield say("refusal.scale", scale=signature.scale)
         elif self.lossy and relative > LOSSY_SCALE_LIMIT:
-            yield (
-                f"scale {signature.scale:g} is {relative:.1f} times the default "
-                "and magnifies rounding"
-            )
+            yield (say("refusal.scale_large", scale=signature.scale, times=relative))
 
-    def _trait_refusals(self, signature: Signature, traits: Traits) -> Iterator[str]:
+    def _trait_refusals(self, signature: Signature, traits: Traits) -> Iterator[Text]:
         if (signature.side_stream or signature.capturing) and not traits.follows_stream:
-            yield "this build ignores the current stream, and the call is not on the default one"
+            yield say("refusal.stream")
         if signature.varlen and not (traits.varlen and traits.masks_key_tail):
-            yield "this build failed the self-test with variable lengths"
+            yield say("refusal.varlen_failed")
         # Keys are centred, so the padding takes at most its own share of the softmax weight.
         padding = -signature.kv_len % self.key_block
         if not traits.masks_key_tail and not signature.causal and padding > signature.kv_len / 100:
-            yield (
-                f"kv_len {signature.kv_len} is not a multiple of {self.key_block}, "
-                "and this build gives weight to the padding"
-            )
+            yield (say("refusal.key_padding", kv_len=signature.kv_len, block=self.key_block))

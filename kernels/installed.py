@@ -8,6 +8,7 @@ import importlib.util
 from functools import cache
 from pathlib import Path
 
+UNKNOWN = "unknown version"  # stored results are found by it, so it cannot change
 DISTRIBUTIONS = {
     "triton": ("triton-windows", "triton", "pytorch-triton"),
     "flash_attn_interface": ("flash_attn_3",),
@@ -35,4 +36,4 @@ def version(package: str) -> str:
             return importlib.metadata.version(distribution)
         except importlib.metadata.PackageNotFoundError:
             continue
-    return "unknown version"
+    return UNKNOWN

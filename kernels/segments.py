@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..messages.message import say
 from .call import Call, Mask
 
 Bounds = tuple[list[int], list[int]]  # the offsets of the queries and of the keys, on the host
@@ -28,19 +29,31 @@ class Cuts(NamedTuple):
     def checked(self, offsets: list[int]) -> list[int]:
         name = f"cu_seqlens_{self.side}"
         if offsets[0] != 0:
-            raise BadOffsets(f"{name} starts at {offsets[0]}, but must start at 0")
+            raise BadOffsets(say("offsets.start", name=name, start=offsets[0]))
         for index, (start, end) in enumerate(pairwise(offsets), 1):
             if end < start:
-                raise BadOffsets(f"{name} falls from {start} to {end} at index {index}")
+                raise BadOffsets(say("offsets.fall", name=name, start=start, end=end, index=index))
             if end > self.tokens:
                 raise BadOffsets(
-                    f"{name} reaches {end} at index {index}, "
-                    f"but {self.side} has only {self.tokens} tokens"
+                    say(
+                        "offsets.overrun",
+                        name=name,
+                        end=end,
+                        index=index,
+                        side=self.side,
+                        tokens=self.tokens,
+                    )
                 )
             if end - start > self.longest:
                 raise BadOffsets(
-                    f"{name} gives a segment of {end - start} tokens at index {index}, "
-                    f"but max_seqlen_{self.side} is {self.longest}"
+                    say(
+                        "offsets.too_long",
+                        name=name,
+                        length=end - start,
+                        index=index,
+                        side=self.side,
+                        longest=self.longest,
+                    )
                 )
         return offsets
 

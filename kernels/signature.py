@@ -50,13 +50,17 @@ class Signature:
     capturing: bool = False
     malformed: bool = False  # only torch's math kernel could take it, if any
     # Whatever leaves the call to torch alone: odd ranks, gradients, the caller's own mistakes.
-    irregular: tuple[Message, ...] = ()
+    irregular: tuple[Text, ...] = ()
 
     @property
     def mask_label(self) -> str | None:
         if self.varlen:
             return "causal varlen" if self.causal else "varlen"
         return self.mask or ("causal" if self.causal else None)
+
+    @property
+    def mask_kind(self) -> Text:
+        return say("shape.additive") if self.mask == "additive" else "bool"
 
     @property
     def family(self) -> tuple[object, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..kernels.call import Call
 from ..messages.message import in_words
-from .calls.choice import use
+from .calls.choice import by_number, use
 from .calls.errors import UnsupportedAttention
 from .calls.inputs import varlen_call
 from .calls.origin import DIRECT, VARLEN
@@ -18,7 +18,6 @@ from .hooks.lifecycle import Hooks
 from .reporting.live_report import Reporter
 from .reporting.report import Report
 from .routing import compiled
-from .routing.request import Route
 from .routing.router import Router
 from .system import paths
 
@@ -134,6 +133,17 @@ def _varlen(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
     return out
 
 
-def explain(*args: Any, **kwargs: Any) -> Route:
+class Explanation(NamedTuple):
+    """A call's route, in English."""
+
+    backend: str
+    reasons: tuple[str, ...]
+    requested: str
+    decided_by: str
+
+
+def explain(*args: Any, **kwargs: Any) -> Explanation:
     """Takes attention()'s arguments, and gives its route. Nothing is tested, timed or recorded."""
-    return _runtime.router.explain(Call(*args, **kwargs))
+    route = _runtime.router.explain(Call(*args, **kwargs))
+    reasons, who = tuple(map(str, route.reasons)), str(by_number(route.decided_by))
+    return Explanation(route.backend, reasons, route.requested, who)

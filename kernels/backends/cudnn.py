@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ...messages.message import Text, say
 from ..call import Call, Runner
 from ..contract import Kernel, Support
 from ..layout import aligned, aligned_bias, expand_kv
@@ -31,7 +32,7 @@ def attend(call: Call) -> Tensor:
 
 class Cudnn(Kernel):
     name = "cudnn"
-    about = "NVIDIA's exact kernel, which fails on some calls"
+    about = say("about.cudnn")
     packages = ("torch",)
     support = Support(
         head_dims=range(8, 129, 8),
@@ -53,15 +54,15 @@ class Cudnn(Kernel):
             return replace(self.support, head_dims=range(8, 257, 8))
         return self.support
 
-    def device_refusals(self, device: Device) -> list[str]:
+    def device_refusals(self, device: Device) -> list[Text]:
         reasons = super().device_refusals(device)
         if torch.__version__ < "2.5":
-            reasons.append(f"torch {torch.__version__} is older than 2.5")
+            reasons.append(say("refusal.torch_old", version=torch.__version__))
         return reasons
 
-    def _shape_refusals(self, signature: Signature) -> list[str]:
+    def _shape_refusals(self, signature: Signature) -> list[Text]:
         return super()._shape_refusals(signature) + (
-            ["kv_len 1 is under 2"] if signature.kv_len == 1 else []
+            [say("refusal.one_key")] if signature.kv_len == 1 else []
         )
 
     def prepare(self, signature: Signature) -> Runner:

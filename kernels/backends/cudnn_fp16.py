@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from ...messages.message import say
 from ..call import Call, Runner
 from ..signature import Signature
 from .cudnn import Cudnn, attend
@@ -17,7 +18,7 @@ def _in_fp16(call: Call) -> Tensor:
 
 class CudnnFp16(Cudnn):
     name = "cudnn_fp16"
-    about = "cuDNN for 32-bit models, which it rounds to 16 bits"
+    about = say("about.cudnn_fp16")
     support = replace(Cudnn.support, dtypes=("float32",))
     quality = "quantised"
     bits = 11  # fp16's mantissa; values over 65504 overflow, so it is guarded as lossy

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from torch import Tensor
 
+from ...messages.message import say
 from .. import installed
 from ..call import Call, Runner
 from ..contract import AsCalled, Kernel, Support
@@ -26,7 +27,7 @@ _THIRD = (
 
 @cache
 def _entry(prefer_third: bool) -> tuple[str, Any]:
-    error: Exception = ModuleNotFoundError("flash-attn is not installed")
+    error: Exception = ModuleNotFoundError(say("refusal.flash_absent"))
     for package, module in _THIRD + _SECOND if prefer_third else _SECOND + _THIRD:
         if installed.location(package):
             try:
@@ -57,7 +58,7 @@ def _attend_varlen(library: Any, call: Call) -> Tensor:
 
 class Flash(Kernel):
     name = "flash"
-    about = "FlashAttention, an exact kernel that is installed separately"
+    about = say("about.flash")
     packages = ("flash_attn", "flash_attn_3", "flash_attn_interface")
     # Its causal mask ends at the bottom right, so only equal lengths agree with SDPA.
     support = Support(

@@ -9,6 +9,7 @@ from typing import Any
 
 from packaging.version import Version
 
+from ...messages.message import Text, say
 from .. import installed
 from ..call import Runner
 from ..contract import EIGHT_BIT_TOLERANCE, Kernel, Quality, Support
@@ -24,7 +25,7 @@ def _kernels() -> Any:
 
 class Int8PvFp16(Kernel):
     name = "int8_pv_fp16"
-    about = "The most exact variant of int8"
+    about = say("about.int8_pv_fp16")
     values = "fp16"  # the form in which the weights meet V
     packages = ("triton",)
     support = Support(
@@ -49,10 +50,10 @@ class Int8PvFp16(Kernel):
         importlib.import_module("triton")
         return f"Triton {installed.version('triton')}"
 
-    def device_refusals(self, device: Device) -> list[str]:
+    def device_refusals(self, device: Device) -> list[Text]:
         reasons, version = super().device_refusals(device), installed.version("triton")
         if Version(version).release < OLDEST_TRITON:
-            reasons.append(f"it needs Triton 3.3 or later, not {version}")
+            reasons.append(say("refusal.triton_old", version=version))
         return reasons
 
     def prepare(self, signature: Signature) -> Runner:
@@ -61,18 +62,18 @@ class Int8PvFp16(Kernel):
 
 class Int8PvInt8(Int8PvFp16):
     name = "int8_pv_int8"
-    about = "The variant of int8 that is 8-bit throughout"
+    about = say("about.int8_pv_int8")
     values = "int8"
 
 
 class Int8PvFp8(Int8PvFp16):
     name = "int8_pv_fp8"
-    about = "The variant of int8 for RTX 40 and later"
+    about = say("about.int8_pv_fp8")
     values = "fp8"
     support = replace(Int8PvFp16.support, archs=(89, 90, 120))
 
 
 class Int8(Int8PvFp16):
     name = "int8"
-    about = "This pack's quick 8-bit kernel, which needs only Triton"
+    about = say("about.int8")
     variants = (Int8PvFp16.name, Int8PvInt8.name, Int8PvFp8.name)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...messages.message import Text, say
 from .. import installed
 from ..call import Call, Runner
 from ..contract import EIGHT_BIT_TOLERANCE, HALF, Kernel, Support
@@ -37,7 +38,7 @@ def _attend(call: Call) -> Tensor:
 
 class Kitchen(Kernel):
     name = "kitchen"
-    about = "The quick 8-bit kernel that ships with ComfyUI"
+    about = say("about.kitchen")
     packages = ("comfy_kitchen",)
     support = Support(
         dtypes=(*HALF, "float32"),
@@ -56,14 +57,14 @@ class Kitchen(Kernel):
         _library()
         return installed.version("comfy_kitchen")
 
-    def device_refusals(self, device: Device) -> list[str]:
+    def device_refusals(self, device: Device) -> list[Text]:
         reasons = super().device_refusals(device)
         if reasons:
             return reasons
         if not hasattr(_library(), "int8_attention"):
-            return [f"comfy-kitchen {self.load()} has no attention kernel, which came with 0.2.29"]
+            return [say("refusal.kitchen_old", version=self.load())]
         if not _library().int8_attention_is_available(torch.device("cuda", device.index)):
-            return [f"comfy-kitchen {self.load()} is installed without a working CUDA extension"]
+            return [say("refusal.kitchen_no_extension", version=self.load())]
         return []
 
     def prepare(self, signature: Signature) -> Runner:

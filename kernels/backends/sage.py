@@ -11,6 +11,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from ...messages.message import Text, say
 from .. import installed
 from ..call import Call, Runner
 from ..contract import EIGHT_BIT_TOLERANCE, AsCalled, Kernel, Support
@@ -104,7 +105,7 @@ def _first_generation(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor
 
 class Sage(Kernel):
     name = "sage"
-    about = "SageAttention, a quick 8-bit kernel that is installed separately"
+    about = say("about.sage")
     packages = ("sageattention",)
     support = Support(min_arch=75, causal=True, varlen_up_to=128, gqa=True, custom_scale=True)
     quality = "quantised"
@@ -143,10 +144,10 @@ class Sage(Kernel):
             attend = partial(_attend_varlen, **tuning)
         return partial(in_head_slices, attend, SLICING_AS_CALLED)
 
-    def _varlen_refusals(self, signature: Signature, support: Support) -> Iterator[str]:
+    def _varlen_refusals(self, signature: Signature, support: Support) -> Iterator[Text]:
         yield from super()._varlen_refusals(signature, support)
         if signature.capturing:
-            yield "with variable lengths it waits for the GPU, which graph capture forbids"
+            yield say("refusal.varlen_in_capture")
 
 
 @cache
@@ -162,10 +163,10 @@ class _SingleKernel(Sage):
     support = replace(Sage.support, varlen_up_to=0)
     run_on = "H100 (2.2)"
 
-    def device_refusals(self, device: Device) -> list[str]:
+    def device_refusals(self, device: Device) -> list[Text]:
         build = installed_build()
         if build.generation == 1:
-            return [f"SageAttention {build.version} lacks this kernel, which came with version 2"]
+            return [say("refusal.sage_old", version=build.version)]
         return super().device_refusals(device)
 
     def support_on(self, device: Device) -> Support:
@@ -174,15 +175,15 @@ class _SingleKernel(Sage):
 
 class SageFp16Cuda(_SingleKernel):
     name = "sage_fp16_cuda"
-    about = "Sage's most careful kernel"
+    about = say("about.sage_fp16_cuda")
     support = replace(_SingleKernel.support, min_arch=80)
 
-    def device_refusals(self, device: Device) -> list[str]:
+    def device_refusals(self, device: Device) -> list[Text]:
         build = installed_build()
         if build.generation > 1 and not build.fp16_cuda:
-            return [f"SageAttention {build.version} was built without this kernel"]
+            return [say("refusal.sage_built_without", version=build.version)]
         if build.fork and device.arch >= 90:  # code for sm80 runs on sm8x alone
-            return [f"the Windows builds hold this kernel for sm80 to sm89, not sm{device.arch}"]
+            return [say("refusal.sage_windows_arch", arch=device.arch)]
         return super().device_refusals(device)
 
     def function(self, arch: int) -> Callable[..., Tensor]:
@@ -191,7 +192,7 @@ class SageFp16Cuda(_SingleKernel):
 
 class SageFp16Triton(_SingleKernel):
     name = "sage_fp16_triton"
-    about = "Sage's kernel that is written in Triton"
+    about = say("about.sage_fp16_triton")
 
     def function(self, arch: int) -> Callable[..., Tensor]:
         return partial(core().sageattn_qk_int8_pv_fp16_triton)
@@ -199,7 +200,7 @@ class SageFp16Triton(_SingleKernel):
 
 class SageFp8(_SingleKernel):
     name = "sage_fp8"
-    about = "Sage's kernel for RTX 40 and later"
+    about = say("about.sage_fp8")
     support = replace(_SingleKernel.support, min_arch=89)
 
     def function(self, arch: int) -> Callable[..., Tensor]:

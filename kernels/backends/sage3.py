@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...messages.message import say
 from .. import installed
 from ..call import Call, Runner
 from ..contract import AsCalled, Kernel, Support
@@ -33,7 +34,7 @@ def _attend(call: Call, **tuning: Any) -> Tensor:
 
 class Sage3(Kernel):
     name = "sage3"
-    about = "Sage's 4-bit kernel for RTX 50, which is much less exact"
+    about = say("about.sage3")
     packages = ("sageattn3",)
     support = Support(head_dims=(64, 128), archs=(120, 121), causal=True)
     quality = "quantised"

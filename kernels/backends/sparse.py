@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ...messages.message import say
 from ..call import Call, Runner, Sparsity
 from ..contract import Support
 from ..signature import Signature
@@ -30,7 +31,7 @@ def _attend(call: Call) -> Tensor:
 
 class Sparse(Int8PvFp16):
     name = "sparse"
-    about = "Quicker on long video by skipping work, and less exact"
+    about = say("about.sparse")
     support = Support(archs=Int8PvFp16.support.archs, gqa=True, custom_scale=True)
     quality = "sparse"
 

@@ -6,6 +6,7 @@ import importlib
 from functools import cache
 from typing import Any
 
+from ...messages.message import Text, say
 from .. import installed
 from ..call import Runner
 from ..contract import HALF, Kernel, Support
@@ -19,7 +20,7 @@ def triton_kernels() -> Any:
 
 class Triton(Kernel):
     name = "triton"
-    about = "This pack's exact kernel, which needs Triton"
+    about = say("about.triton")
     packages = ("triton",)
     support = Support(
         dtypes=(*HALF, "float32"),
@@ -40,11 +41,11 @@ class Triton(Kernel):
         triton_kernels()
         return f"Triton {installed.version('triton')}"
 
-    def device_refusals(self, device: Device) -> list[str]:
+    def device_refusals(self, device: Device) -> list[Text]:
         reasons, version = super().device_refusals(device), installed.version("triton")
         if device.arch >= 90 and version.startswith(("2.", "3.0.", "3.1.", "3.2.")):
             # For sm90 their compiler aborts the process on some masked calls.
-            reasons.append(f"sm{device.arch} needs Triton 3.3 or later, not {version}")
+            reasons.append(say("refusal.triton_old_for_arch", arch=device.arch, version=version))
         return reasons
 
     def prepare(self, signature: Signature) -> Runner:

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ...messages.message import say
 from .. import installed
 from ..call import Call, Runner
 from ..contract import HALF, Kernel, Support
@@ -19,7 +20,7 @@ from ..signature import Signature
 def _ops() -> Any:
     ops = importlib.import_module("xformers.ops")
     if not hasattr(ops, "memory_efficient_attention"):
-        raise ImportError("xformers.ops has no memory_efficient_attention")
+        raise ImportError(say("refusal.xformers_incomplete"))
     return ops
 
 
@@ -35,7 +36,7 @@ def _attend(call: Call) -> Tensor:
 
 class Xformers(Kernel):
     name = "xformers"
-    about = "An exact kernel that is installed separately"
+    about = say("about.xformers")
     packages = ("xformers",)
     support = Support(
         dtypes=(*HALF, "float32"),

@@ -12,6 +12,7 @@ from torch import Tensor
 from ...kernels.call import Ambiguous, Bias, Call
 from ...kernels.segments import Segments
 from ...kernels.signature import Device, Signature
+from ...messages.message import Text, say
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -39,45 +40,47 @@ def has_plain_tensors(call: Call) -> bool:
     )
 
 
-def _malformations(call: Call) -> Iterator[str]:
+def _malformations(call: Call) -> Iterator[Text]:
     q, k, v = call.qkv
     if not q.ndim == k.ndim == v.ndim == 4:
-        yield f"inputs have {q.ndim}, {k.ndim} and {v.ndim} dimensions, not 4"
+        yield say("irregular.rank", q=q.ndim, k=k.ndim, v=v.ndim)
         return
     if not (q.numel() and k.numel() and v.numel()):
-        yield "an input is empty"
+        yield say("irregular.empty")
     if k.shape[:3] != v.shape[:3]:
-        yield f"value shape {tuple(v.shape)} differs from key shape {tuple(k.shape)}"
+        yield say("irregular.value_shape", value=str(tuple(v.shape)), key=str(tuple(k.shape)))
     for axis, name in ((0, "batch"), (1, "heads"), (3, "head_dim")):
         if q.shape[axis] != k.shape[axis] and not (axis == 1 and _is_grouped(call)):
-            yield f"{name} differs between query ({q.shape[axis]}) and key ({k.shape[axis]})"
+            yield say("irregular.axis", axis=name, query=q.shape[axis], key=k.shape[axis])
     if not q.dtype == k.dtype == v.dtype:
-        dtypes = ", ".join(dtype_name(tensor.dtype) for tensor in (q, k, v))
-        yield f"dtypes differ: {dtypes}"
+        dtypes = [dtype_name(tensor.dtype) for tensor in (q, k, v)]
+        yield say("irregular.dtypes", dtypes=dtypes)
     if call.mask.tensor is not None:
         yield from _mask_malformations(call.mask.tensor, call)
 
 
-def _mask_malformations(mask: Tensor, call: Call) -> Iterator[str]:
+def _mask_malformations(mask: Tensor, call: Call) -> Iterator[Text]:
     scores = (*call.q.shape[:3], call.k.shape[2])
     pairs = zip(reversed(mask.shape), reversed(scores), strict=False)
     if not 2 <= mask.ndim <= 4 or any(size != 1 and size != full for size, full in pairs):
-        yield f"mask shape {tuple(mask.shape)} does not fit scores of shape {scores}"
+        yield say("irregular.mask_shape", mask=str(tuple(mask.shape)), scores=str(scores))
     if mask.dtype not in (torch.bool, torch.float32, call.q.dtype):
-        yield f"mask dtype {dtype_name(mask.dtype)} differs from the query's"
+        yield say("irregular.mask_dtype", dtype=dtype_name(mask.dtype))
 
 
 def describe(call: Call, device: Device) -> Signature:
     """For plain tensors of any shape."""
     q, k, v, mask = *call.qkv, call.mask.tensor
     plain = has_plain_options(call)
-    irregular = list(_malformations(call)) if plain else ["an option is not a plain number"]
+    irregular: list[Text] = list(_malformations(call)) if plain else [say("irregular.option")]
     malformed, value_dim = bool(irregular), None
     if not malformed and v.shape[3] != k.shape[3]:
         value_dim = v.shape[3]
-        irregular.append(f"value shape {tuple(v.shape)} differs from key shape {tuple(k.shape)}")
+        irregular.append(
+            say("irregular.value_shape", value=str(tuple(v.shape)), key=str(tuple(k.shape)))
+        )
     if plain and mask is not None and call.mask.causal:
-        irregular.append("a mask is combined with is_causal")
+        irregular.append(say("irregular.mask_and_causal"))
     sizes: list[int] = [1, 1, 1, 1, *q.shape]
     *outer, heads, q_len, head_dim = sizes
     *_, kv_heads, kv_len, _ = (1, 1, 1, *k.shape)
@@ -123,7 +126,7 @@ def describe(call: Call, device: Device) -> Signature:
 def describe_foreign(call: Call) -> Signature:
     """For subclasses, nested tensors and proxies, where even reading a shape may not be safe."""
     kinds = sorted({type(x).__name__ for x in call.tensors if type(x) is not Tensor})
-    reason = f"an input is a {', '.join(kinds) or 'nested tensor'}, not a plain tensor"
+    reason = say("irregular.subclass", kinds=kinds or say("irregular.nested"))
     unknown = Signature(Device("unknown"), 0, 0, 0, 0, 0, 0, "unknown", malformed=True)
     return replace(unknown, irregular=(reason,), varlen=type(call.mask) is Segments)
 

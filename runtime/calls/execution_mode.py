@@ -10,12 +10,17 @@ from torch.autograd import forward_ad
 
 from ...kernels.call import Call
 from ...kernels.signature import Signature
+from ...messages.message import Message, say
 
 _C: Any = torch._C
 _pre_dispatch_modes = torch._ops._len_torch_dispatch_stack_pre_dispatch
 
 SIDE_STREAM, CAPTURING = "side stream", "capturing"
-# Reasons, in words, to leave the call to torch; the two above; and an unusual V or dtype.
+NEEDS_GRADIENTS = say("irregular.gradients")
+_ON_DIFFERENT_DEVICES = say("irregular.devices")
+_TRACED = say("irregular.traced")
+_KERNELS_CHOSEN = say("irregular.kernels_chosen")
+# Any of the above; and an unusual V or dtype.
 ExecutionMode = tuple[object, ...]
 
 
@@ -31,24 +36,24 @@ def execution_mode_of(call: Call, direct: bool) -> ExecutionMode:
     if v.shape != k.shape or not q.dtype is k.dtype is v.dtype or type(call.gqa) is not bool:
         found += ((v.shape, k.dtype, v.dtype, type(call.gqa)),)
     if _C.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors):
-        found += ("an input requires gradients",)
+        found += (NEEDS_GRADIENTS,)
     if not index == k.get_device() == v.get_device() or (
         mask is not None and mask.get_device() != index
     ):
-        found += ("the inputs are on different devices",)
+        found += (_ON_DIFFERENT_DEVICES,)
     if (
         _C._is_tracing()
         or _C._len_torch_dispatch_stack()
         or _pre_dispatch_modes()
         or is_transformed()
     ):
-        found += ("the call is being traced or transformed",)
+        found += (_TRACED,)
     if direct and not (
         _C._get_mem_efficient_sdp_enabled()
         and _C._get_math_sdp_enabled()
         and _C._get_flash_sdp_enabled()
     ):
-        found += ("the caller chose torch's kernels with sdpa_kernel",)
+        found += (_KERNELS_CHOSEN,)
     if index >= 0 and q.is_cuda and _C._cuda_getCurrentRawStream(index):
         found += (CAPTURING if torch.cuda.is_current_stream_capturing() else SIDE_STREAM,)
     return found
@@ -57,13 +62,10 @@ def execution_mode_of(call: Call, direct: bool) -> ExecutionMode:
 def under(signature: Signature, found: ExecutionMode) -> Signature:
     if not found:
         return signature
-    reasons = [text for text in found if isinstance(text, str)]
+    reasons = (each for each in found if isinstance(each, Message))
     return replace(
         signature,
-        side_stream=SIDE_STREAM in reasons,
-        capturing=CAPTURING in reasons,
-        irregular=(
-            *signature.irregular,
-            *(text for text in reasons if text not in (SIDE_STREAM, CAPTURING)),
-        ),
+        side_stream=SIDE_STREAM in found,
+        capturing=CAPTURING in found,
+        irregular=(*signature.irregular, *reasons),
     )

@@ -12,6 +12,7 @@ from typing import Any
 from torch.nn import Module
 
 from ...kernels.bounded import Bounded
+from ...messages.message import Text, say
 
 MOST_CALLS_PER_MODULE = MOST_WATCHES = 256
 _MODULE_CALL = Module._call_impl.__code__
@@ -28,11 +29,11 @@ class Layer:
     watches: Bounded[object, Any] = field(default_factory=lambda: Bounded(MOST_WATCHES))
 
     @property
-    def name(self) -> str:
+    def name(self) -> Text:
         module, model = self.module(), self.model()
         parts = model.named_modules() if model is not None else ()
         name = next((name for name, part in parts if part is module), "") or type(module).__name__
-        return f"{name}, call {self.place + 1}" if self.place else name
+        return say("who.layer", name=name, call=self.place + 1) if self.place else name
 
 
 def _module_frames() -> Iterator[FrameType]:

@@ -7,10 +7,14 @@ from functools import lru_cache
 from typing import Any, Literal
 
 from ...kernels.contract import AsCalled
+from ...messages.message import Text, say
 
 # What someone else's function uses. "exact" is any other exact way, and "other" is not known.
 Runs = Literal["sdpa", "xformers", "exact", "kitchen", "other"]
 MAY_BE_LOSSY = ("kitchen", "other")
+# How the model asked for exact attention, if it did. A compiled graph records only that it did.
+AsksExact = Literal["", "keyword", "upcast", "compiled"]
+PREFERRED = say("who.preferred_attention")
 
 
 @dataclass(frozen=True)
@@ -20,13 +24,16 @@ class Library:
     backend: str
     called: AsCalled
     pack: str = ""
-    passes: str = ""  # why only the library's own function can run it, if so
+    passes: Text = ""  # why only the library's own function can run it, if so
     is_shim: bool = False  # the library is the router's stand-in for flash-attn
 
 
 @dataclass(frozen=True, eq=False)
 class Origin:
-    """Compared by identity, which keeps the router's cache key quick."""
+    """Compared by identity, which keeps the router's cache key quick.
+
+    What torch.compile reads of it, in routing/compiled.py and operators.py, must be no message.
+    """
 
     hosted: bool = False  # ComfyUI has a function of its own for the call
     host_runs: Runs = "sdpa"  # what that function uses
@@ -34,16 +41,16 @@ class Origin:
     text_encoder: bool = False
     any_layout: bool = False  # the hook reshapes the result, so its strides do not matter
     routed_only: bool = False  # the host's function cannot be called, as from a compiled graph
-    model_exact: str = ""  # how the model asked for exact attention, if it did
-    model_choice: str = ""  # why only the host's function may run the call, if so
+    model_exact: AsksExact = ""
+    has_unknown_keyword: bool = False  # so only the host's function may run the call
     wrapper: str = ""  # the pack whose wrapper was on SDPA before the router
-    override: str = ""  # the node whose function the model runs in place of ComfyUI's
+    override: Text = ""  # the node whose function the model runs in place of ComfyUI's
     has_preference: bool = False  # the checkpoint names a function of its own
     model_runs: Runs = "other"  # what the override uses, or else the preference
     library: Library | None = None
-    mended: tuple[str, ...] = ()  # what torch had refused the call for
-    no_lossy: str = ""  # why the caller must get exact attention, if it must
-    dense_because: str = ""  # why `sparse` is ruled out, if it is
+    mended: tuple[Text, ...] = ()  # what torch had refused the call for
+    no_lossy: Text = ""  # why the caller must get exact attention, if it must
+    dense_because: Text = ""  # why `sparse` is ruled out, if it is
 
     @lru_cache(maxsize=1024)  # noqa: B019
     def but(self, **changes: Any) -> Origin:
@@ -54,13 +61,13 @@ class Origin:
         return self.but(override="", has_preference=False, model_runs="other")
 
     @property
-    def owner_of_function(self) -> str:
+    def owner_of_function(self) -> Text:
         """Names the function that the caller would have run without the router."""
         if self.library:
             return self.library.called.function
         if self.wrapper:
-            return f"the wrapper of SDPA from {self.wrapper}"
-        return "ComfyUI's own attention"
+            return say("who.wrapper", pack=self.wrapper)
+        return say("who.comfy")
 
 
 DIRECT = Origin()

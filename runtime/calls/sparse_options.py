@@ -6,6 +6,8 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ...messages.message import say
+
 LEAST_BUDGET = 0.01  # 8-bit rounding alone gives about this
 
 
@@ -25,7 +27,9 @@ def number_from(least: float, name: str, value: Any) -> float:
     except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not least <= number <= 1:
-        raise ValueError(f"{name} is {value!r:.60}, but must be a number from {least:g} to 1")
+        raise ValueError(
+            say("route.option_out_of_range", name=name, value=repr(value)[:60], least=least)
+        )
     return number
 
 

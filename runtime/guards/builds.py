@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from ...kernels import installed
 from ...kernels.contract import Kernel
 from ...kernels.signature import Device
+from ...messages.message import Text, say
 from ..system.findings import Finding, Findings, brief
 from . import fingerprint
 
@@ -15,7 +16,7 @@ from . import fingerprint
 @dataclass(frozen=True)
 class Build:
     is_installed: bool
-    problem: str = ""  # why it cannot be used, if it cannot
+    problem: Text = ""  # why it cannot be used, if it cannot
     version: str = ""
     files: str = ""  # their fingerprint when it was loaded
 
@@ -23,11 +24,11 @@ class Build:
 def _load(kernel: Kernel) -> Build:
     package = kernel.packages[0]
     if not any(map(installed.location, kernel.packages)):
-        return Build(False, f"{package} is not installed")
+        return Build(False, say("refusal.absent", package=package))
     try:
         return Build(True, files=fingerprint.library(kernel), version=kernel.load())
     except Exception as error:
-        return Build(True, f"{package} does not load ({brief(error)})")
+        return Build(True, say("refusal.does_not_load", package=package, error=brief(error)))
 
 
 class Builds:
@@ -42,7 +43,7 @@ class Builds:
             self._loaded[kernel] = _load(kernel)
         return self._loaded[kernel]
 
-    def device_refusals(self, kernel: Kernel, device: Device) -> list[str]:
+    def device_refusals(self, kernel: Kernel, device: Device) -> list[Text]:
         """Why this build cannot run on the device at all. A library's own probe may raise."""
         if device.kind not in kernel.support.vendors:
             return Kernel.device_refusals(kernel, device)
@@ -51,7 +52,7 @@ class Builds:
         try:
             return kernel.device_refusals(device)
         except Exception as error:
-            return [f"asking it about this GPU raised {brief(error)}"]
+            return [say("refusal.probe_raised", error=brief(error))]
 
     def machine(self, device: Device) -> str:
         if device not in self._machines:
@@ -67,10 +68,11 @@ class Builds:
         build, package = self.of(kernel), kernel.packages[0]
         if not build.files or build.files == fingerprint.library(kernel):
             return False
-        problem = f"{package} was replaced after this process loaded it"
+        problem = say("refusal.replaced", package=package)
         self._loaded[kernel] = replace(build, problem=problem)
-        fix = "Restart ComfyUI. Until then, it is not used."
-        self._findings.note(Finding(f"restart-to-load:{package}", "warning", f"{problem}.", fix))
+        summary = say("guard.replaced_finding", package=package)
+        fix = say("guard.replaced_fix")
+        self._findings.note(Finding(f"restart-to-load:{package}", "warning", summary, fix))
         return True
 
     def forget_failures(self) -> None:

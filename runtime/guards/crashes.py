@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 from ...kernels.contract import Kernel
 from ...kernels.signature import Device, Signature
+from ...messages.message import Message, Text, say
 from ..calls.errors import crash_in
 from ..system.findings import Finding
 from ..system.home import Home, Store
@@ -20,25 +22,38 @@ from . import fingerprint
 from .builds import Builds
 from .demotions import Demotion
 
-_FIRST_RELEASES_CALL = re.compile(
+# Both releases stored a call as this text.
+_RELEASED_CALL = re.compile(
     r"(\d{1,9}) x (\d{1,9})(?:/(\d{1,9}))? heads of (\d{1,9}), (\d{1,9}) x (\d{1,9}) tokens, "
-    r"(\w+)(?:, (\w+) mask)?"
+    r"(\w+)(?:, (bool|additive|causal|varlen|causal varlen) mask)?"
 )
+
+
+def _released_call(entry: dict[str, Any], device: Device) -> Signature | None:
+    text = entry.get("call")
+    if not isinstance(text, str) or not (found := _RELEASED_CALL.fullmatch(text)):
+        return None
+    *sizes, dtype, mask = found.groups("")
+    batch, heads, kv_heads, head_dim, q_len, kv_len = (int(size or sizes[1]) for size in sizes)
+    call = Signature(device, batch, heads, kv_heads, q_len, kv_len, head_dim, dtype)
+    tensor = mask if mask in ("bool", "additive") else None
+    return replace(call, mask=tensor, causal="causal" in mask, varlen="varlen" in mask)
 
 
 def _class_named(entry: dict[str, Any], device: Device) -> tuple[object, ...] | None:
     """The first release wrote no `proven`, under a key that no later release can compute."""
-    found = "proven" not in entry and _FIRST_RELEASES_CALL.fullmatch(str(entry.get("call")))
-    if not found:
-        return None
-    *sizes, dtype, mask = found.groups()
-    batch, heads, kv_heads, head_dim, q_len, kv_len = (int(size or sizes[1]) for size in sizes)
-    call = Signature(device, batch, heads, kv_heads, q_len, kv_len, head_dim, dtype, mask=mask)
-    return call.shape_class
+    call = None if "proven" in entry else _released_call(entry, device)
+    return call.shape_class if call else None
+
+
+def _text(stored: object) -> Text:
+    return stored if isinstance(stored, Message) else str(stored)
 
 
 def _as_demotion(entry: dict[str, Any]) -> Demotion:
-    return Demotion(str(entry.get("backend")), str(entry.get("call")), str(entry.get("reason")))
+    released = _released_call(entry, Device("unknown"))
+    call = released.as_message() if released else _text(entry.get("call"))
+    return Demotion(str(entry.get("backend")), call, _text(entry.get("reason")))
 
 
 class Crashes:
@@ -71,39 +86,35 @@ class Crashes:
     def is_suspect(self, kernel: Kernel, signature: Signature) -> bool:
         return self._entry(kernel, signature).get("proven") is False
 
-    def _put(self, kernel: Kernel, signature: Signature, reason: str, proven: bool) -> None:
-        entry = {"backend": kernel.name, "call": str(signature), "reason": reason, "proven": proven}
+    def _put(self, kernel: Kernel, signature: Signature, reason: Message, proven: bool) -> None:
+        call = signature.as_message()
+        entry = {"backend": kernel.name, "call": call, "reason": reason, "proven": proven}
         self.store.put(self._key(kernel, signature), entry)
 
-    def _ask_for_restart(self, crash: str, afterwards: str, error: BaseException) -> str:
-        summary = f"{crash}, and cannot recover in this process."
-        fix = f"Restart ComfyUI. {afterwards}".strip()
+    def _ask_for_restart(self, summary: Message, fix: Message, error: BaseException) -> Message:
         self._findings.note(
             Finding("restart-needed", "error", summary, fix, detail=crash_in(error))
         )
         self._changed()
-        return f"{summary} {fix}"
+        return say("crash.told", summary=summary, fix=fix)
 
-    def blame(self, kernel: Kernel, signature: Signature, error: BaseException) -> str:
+    def blame(self, kernel: Kernel, signature: Signature, error: BaseException) -> Message:
         """Returns what to tell the user."""
-        self._put(kernel, signature, f"CUDA crashed while it ran ({crash_in(error)})", proven=True)
-        afterwards = f"From then on {kernel.name} does not get calls of this shape."
-        crash = f"CUDA crashed while {kernel.name} ran {signature}"
-        return self._ask_for_restart(crash, afterwards, error)
+        self._put(kernel, signature, say("crash.while_it_ran", error=crash_in(error)), proven=True)
+        summary = say("crash.in_kernel", backend=kernel.name, call=signature.as_message())
+        return self._ask_for_restart(summary, say("crash.barred", backend=kernel.name), error)
 
-    def suspect(self, earlier: Iterable[tuple[Kernel, Signature]], error: BaseException) -> str:
+    def suspect(self, earlier: Iterable[tuple[Kernel, Signature]], error: BaseException) -> Message:
         """Returns what to tell the user."""
         names: dict[str, None] = {}
         for kernel, signature in earlier:
-            reason = f"it ran before CUDA crashed ({crash_in(error)})"
+            reason = say("crash.after_it_ran", error=crash_in(error))
             self._put(kernel, signature, reason, proven=False)
             names[kernel.name] = None
         if not names:
-            return self._ask_for_restart("CUDA crashed outside the router's kernels", "", error)
-        afterwards = (
-            f"The next run watches {' and '.join(names)}, to see whether that is the cause."
-        )
-        return self._ask_for_restart("CUDA crashed", afterwards, error)
+            return self._ask_for_restart(say("crash.elsewhere"), say("crash.restart"), error)
+        fix = say("crash.watched", backends=list(names))
+        return self._ask_for_restart(say("crash.unexplained"), fix, error)
 
     def acquit(self, kernel: Kernel, signature: Signature) -> None:
         self.store.remove(self._key(kernel, signature))

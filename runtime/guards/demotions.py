@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from ...kernels.bounded import Bounded
 from ...kernels.contract import Kernel
 from ...kernels.signature import Signature
+from ...messages.message import Text
 from ..system.findings import log
 
 MOST_DEMOTIONS = 512
@@ -16,10 +17,10 @@ MOST_DEMOTIONS = 512
 @dataclass(frozen=True)
 class Demotion:
     backend: str
-    call: str
-    reason: str
+    call: Text
+    reason: Text
     by_data: bool = False  # the kernel ran, but these values defeated it
-    layers: tuple[str, ...] = ()  # empty where it holds for all of them
+    layers: tuple[Text, ...] = ()  # empty where it holds for all of them
 
 
 def pairing(kernel: Kernel, signature: Signature) -> tuple[object, ...]:
@@ -27,7 +28,7 @@ def pairing(kernel: Kernel, signature: Signature) -> tuple[object, ...]:
 
 
 def _log(demotion: Demotion) -> None:
-    where = " in ".join((demotion.call, *demotion.layers))
+    where = " in ".join(map(str, (demotion.call, *demotion.layers)))
     log.warning(
         "Attention Router: %s no longer runs %s: %s", demotion.backend, where, demotion.reason
     )
@@ -51,19 +52,21 @@ class Demotions:
     def has_layers(self, kernel: Kernel, signature: Signature) -> bool:
         return pairing(kernel, signature) in self._in_layers
 
-    def bar(self, kernel: Kernel, signature: Signature, reason: str, by_data: bool = False) -> None:
+    def bar(
+        self, kernel: Kernel, signature: Signature, reason: Text, by_data: bool = False
+    ) -> None:
         if (key := pairing(kernel, signature)) not in self._barred:
-            self._barred[key] = Demotion(kernel.name, str(signature), reason, by_data)
+            self._barred[key] = Demotion(kernel.name, signature.as_message(), reason, by_data)
             self._in_layers.pop(key, None)
             _log(self._barred[key])
         self._changed()
 
     def add_layer(
-        self, kernel: Kernel, signature: Signature, reason: str, layer: str | None
+        self, kernel: Kernel, signature: Signature, reason: Text, layer: Text | None
     ) -> Demotion:
         """With no layer, it is for the calls that no module makes."""
         key, layers = pairing(kernel, signature), () if layer is None else (layer,)
-        demotion = Demotion(kernel.name, str(signature), reason, True, layers)
+        demotion = Demotion(kernel.name, signature.as_message(), reason, True, layers)
         if known := self._in_layers.get(key):
             all_layers = tuple(dict.fromkeys(known.layers + layers))
             self._in_layers[key] = replace(known, layers=all_layers)

@@ -16,6 +16,7 @@ from ...kernels.layout import unbroadcast
 from ...kernels.segments import Cuts, Segments, segments_of
 from ...kernels.signature import Device, Signature
 from ...kernels.slicing import part_of
+from ...messages.message import Text, say
 from ..calls.describe import describe
 from ..system.findings import Finding, brief
 from ..system.home import Home
@@ -31,7 +32,7 @@ class Failure(NamedTuple):
     kernel: Kernel
     signature: Signature
     call: Call
-    reason: str
+    reason: Text
     exact: Tensor
 
 
@@ -64,17 +65,17 @@ def _write(failure: Failure, folder: Path, limit: int) -> Path:
 
     kernel, whole, call, reason, _ = failure
     if len(list(folder.glob("*.safetensors"))) >= MOST_FILES:
-        raise ValueError(f"{folder} already holds {MOST_FILES} captures")
+        raise ValueError(say("guard.captures_full", folder=folder, most=MOST_FILES))
     if _size(call) > limit * 2**20:
         call = _worst_head(failure)
     if _size(call) > limit * 2**20:
-        raise ValueError(f"even one head of it is over capture_max_mb ({limit})")
+        raise ValueError(say("guard.capture_too_large", limit=limit))
     options = {"causal": call.mask.causal, "scale": call.scale}
     metadata = {
         "format": str(FORMAT),
         "options": json.dumps(options | {"from_end": True} if whole.from_end else options),
         "backend": f"{kernel.name} {kernel.load()}",
-        "reason": reason,
+        "reason": str(reason),
         "call": str(whole),
         "gpu": whole.device.name,
         "torch": str(torch.__version__),
@@ -89,11 +90,11 @@ def save(failure: Failure, home: Home, most_mb: int) -> None:
     try:
         path = _write(failure, home.folder / "captures", most_mb)
     except Exception as error:  # the user's result matters more than its record
-        summary = f"A failing call was not saved: {brief(error)}."
+        summary = say("guard.capture_failed", error=brief(error))
         home.findings.note(Finding("capture-failed", "warning", summary))
     else:
-        summary = f"A call that {failure.kernel.name} failed on was saved as {path}."
-        fix = "Attach it to your bug report."
+        summary = say("guard.captured", backend=failure.kernel.name, path=path)
+        fix = say("guard.captured_fix")
         home.findings.note(Finding(f"captured:{path.name}", "info", summary, fix))
 
 
@@ -134,7 +135,7 @@ def load(path: Path, device: torch.device) -> tuple[Call, dict[str, str]]:
             q, k, v, mask, 0.0, options["causal"], scale=options["scale"], enable_gqa=grouped
         )
         if problems := describe(call, Device(device.type)).irregular:
-            raise ValueError("; ".join(problems))
+            raise ValueError("; ".join(map(str, problems)))
         if len(offsets) == 2:
             call = call.replace(mask=_segments(call, offsets, options.get("from_end") is True))
         if q.dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):

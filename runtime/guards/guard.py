@@ -14,15 +14,16 @@ from ...kernels.contract import Kernel, Traits
 from ...kernels.layout import Layout, laid_out
 from ...kernels.segments import BadOffsets
 from ...kernels.signature import Signature
+from ...messages.message import Message, say
 from ..calls.errors import RestartNeeded, UnsupportedAttention, is_out_of_memory, is_sticky
 from ..calls.scope import Scope
 from ..calls.timing import wait_for
-from ..system.findings import Finding, brief
+from ..system.findings import Finding
 from ..system.host import is_cancellation
 from ..system.settings import Settings
 from . import failure_dump
 from .inspection import Inspection, is_spoilt
-from .outcomes import OUT_OF_MEMORY, Failure, Fault
+from .outcomes import OUT_OF_MEMORY, Failure, Fault, misshapen, raised
 from .safety import Ran, Safety
 from .watch import Subject, Watch
 
@@ -105,7 +106,7 @@ class Guard:
         if signature.capturing:
             return self._attempt(run, call, watch, isolated=False)
         may_compile = is_new and (kernel.compiles or self.inspection.on_gpu)
-        text = f"Compiling {kernel.name} for {signature} (once for this install)"
+        text = say("progress.compiling", backend=kernel.name, call=signature.as_message())
         explained = safety.host.explaining_delay(text) if may_compile else nullcontext()
         with safety.host.unrecorded(), explained:
             return self._attempt(run, call, watch, isolated=is_new or self._ran.is_suspect)
@@ -113,7 +114,7 @@ class Guard:
     def _computed(self, run: Run, call: Call) -> Any:
         out = run(call if self.job.traits.keeps_inputs else call.with_copied_inputs())
         if self.job.subject.kernel and (out.shape != call.q.shape or out.dtype != call.q.dtype):
-            raise TypeError(f"it returned {out.dtype} of shape {tuple(out.shape)}")
+            raise TypeError(misshapen(out))
         return out
 
     def _laid_out(self, out: Any, call: Call) -> Any:
@@ -160,9 +161,9 @@ class Guard:
                 if self.job.subject.kernel:
                     return self._rest()
             # No Failure holds the traceback, and with it the kernel's scratch memory.
-            return Failure(Fault.RAISED, f"it raised {brief(error)}")
+            return Failure(Fault.RAISED, raised(error))
 
-    def _note_crash(self, error: Exception, isolated: bool) -> str:
+    def _note_crash(self, error: Exception, isolated: bool) -> Message:
         if isolated and (kernel := self.job.subject.kernel):
             return self.safety.crashes.blame(kernel, self.job.signature, error)
         return self.safety.note_crash_in(self.job.scope, error)
@@ -172,8 +173,8 @@ class Guard:
         self._calls_to_skip = self._next_rest
         self._next_rest = min(self._next_rest * 2 + 1, LONGEST_REST)
         name = self.job.subject.name
-        summary = f"{name} ran out of memory on {self.job.signature}."
-        fix = "A backend that needs less runs meanwhile. It is tried again by itself."
+        summary = say("guard.out_of_memory", backend=name, call=self.job.signature.as_message())
+        fix = say("guard.out_of_memory_fix")
         self.safety.home.findings.note(Finding(f"out-of-memory:{name}", "warning", summary, fix))
         return STARVED
 

@@ -12,6 +12,7 @@ import torch
 
 from ...kernels.bounded import Bounded
 from ...kernels.segments import BadOffsets, Cuts, Segments
+from ...messages.message import said_by, say
 
 MOST_SHAPES = 1024
 
@@ -63,4 +64,4 @@ class OffsetAudit:
                 self._unread.popleft().checked()
             except BadOffsets as error:
                 self._unread.clear()
-                raise BadOffsets(f"In an earlier call, whose result is wrong, {error}") from None
+                raise BadOffsets(say("offsets.earlier", error=said_by(error))) from None

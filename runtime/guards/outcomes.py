@@ -5,8 +5,13 @@ from __future__ import annotations
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-NON_FINITE = "it made a NaN or an infinity from finite inputs"
-OUT_OF_MEMORY = "it ran out of memory"
+from torch import Tensor
+
+from ...messages.message import Message, Text, say
+from ..system.findings import brief
+
+NON_FINITE = say("failure.not_finite")
+OUT_OF_MEMORY = say("failure.out_of_memory")
 
 
 class Verbatim(NamedTuple):
@@ -28,8 +33,20 @@ class Failure(NamedTuple):
     """The next candidate is to run the call."""
 
     fault: Fault
-    reason: str
+    reason: Text
+
+
+def raised(error: BaseException) -> Message:
+    return say("failure.raised", error=brief(error))
+
+
+def demoted(reason: Text) -> Message:
+    return say("failure.demoted", reason=reason)
+
+
+def misshapen(out: Tensor) -> Message:
+    return say("failure.misshapen", dtype=out.dtype, shape=str(tuple(out.shape)))
 
 
 def too_wrong(error: float, tolerance: float | None) -> Failure:
-    return Failure(Fault.WRONG, f"its error on real data was {error:.3f}, over {tolerance}")
+    return Failure(Fault.WRONG, say("failure.too_wrong", error=error, tolerance=tolerance))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ...kernels.bounded import Bounded
 from ...kernels.contract import Kernel
 from ...kernels.signature import Signature
+from ...messages.message import Message, Text, say
 from ..calls.errors import RestartNeeded, is_sticky
 from ..calls.layers import Layer, Layers
 from ..calls.scope import Scope
@@ -43,7 +44,7 @@ class Safety:
         home: Home,
         host: Host,
         changed: Callable[[], None],
-        repaired: Callable[[Watch, str, int], None],
+        repaired: Callable[[Watch, Text, int], None],
     ) -> None:
         """`changed` is called whenever a route may no longer hold, and `repaired` with the reason
         and the number of calls whenever results were replaced."""
@@ -114,14 +115,11 @@ class Safety:
 
     def blame_upstream(self, signature: Signature) -> None:
         self.non_finite_inputs += 1
-        summary = (
-            f"Attention received inputs that already give NaN or infinity ({signature}). The fault "
-            "is upstream of attention, so no backend was demoted. Expect a black or noisy result."
-        )
-        fix = "Check the model file and LoRAs, and try bf16 or fp32 in place of fp16 or fp8."
+        summary = say("guard.non_finite_inputs", call=signature.as_message())
+        fix = say("guard.non_finite_inputs_fix")
         self.home.findings.note(Finding("non-finite-inputs", "warning", summary, fix))
 
-    def note_crash_in(self, scope: Scope, error: BaseException) -> str:
+    def note_crash_in(self, scope: Scope, error: BaseException) -> Message:
         """Of an error that surfaced after any number of launches. Returns what to tell the user."""
         ran = list(scope.ran.values())
         earlier = [(each.kernel, each.signature) for each in ran if not each.is_suspect]

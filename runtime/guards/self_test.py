@@ -13,22 +13,23 @@ from torch import Tensor
 from ...kernels.backends.triton_exact import Triton, triton_kernels
 from ...kernels.call import Call
 from ...kernels.contract import EIGHT_BIT_TOLERANCE, Kernel, Traits
+from ...messages.message import Text, said_by, say
 from ..calls.errors import is_out_of_memory, is_sticky
 from ..calls.hardware import Hardware
 from ..calls.reference import error_against_float64, in_float64
 from ..calls.samples import Shape, random_call, random_varlen, with_long_tail
-from ..system.findings import brief
 from ..system.process import answer
 from . import precompiling
+from .outcomes import misshapen, raised
 
-BASIC = Shape("head_dim 128", 1, 2, 2, 256, 256, 128)
+BASIC = Shape("", 1, 2, 2, 256, 256, 128)
 OTHERS = (
-    Shape("bf16 with head_dim 64", 2, 2, 2, 200, 384, 64, "bfloat16"),
-    Shape("causal grouped heads", 1, 4, 2, 256, 256, 128, mask="causal"),
-    Shape("a key mask", 1, 2, 2, 256, 256, 128, mask="key_padding"),
-    Shape("a dense mask", 1, 2, 2, 512, 512, 128, mask="causal_additive"),
+    Shape("", 2, 2, 2, 200, 384, 64, "bfloat16"),
+    Shape("", 1, 4, 2, 256, 256, 128, mask="causal"),
+    Shape("", 1, 2, 2, 256, 256, 128, mask="key_padding"),
+    Shape("", 1, 2, 2, 512, 512, 128, mask="causal_additive"),
 )
-LONG_TAIL = Shape("a few dominant and many slight keys", 1, 1, 1, 128, 32768, 64)
+LONG_TAIL = Shape("long tail", 1, 1, 1, 128, 32768, 64)
 RAGGED = replace(BASIC, kv_len=77)
 SEGMENTS = (200, 77, 130)
 STREAM_DELAY_CYCLES = 100_000_000
@@ -48,7 +49,7 @@ def _run(kernel: Kernel, call: Call) -> Tensor:
 def _error(kernel: Kernel, call: Call) -> float:
     out = _run(kernel, call.with_copied_inputs())
     if out.shape != call.q.shape or out.dtype != call.q.dtype:
-        raise WrongResult(f"it returned {out.dtype} of shape {tuple(out.shape)}")
+        raise WrongResult(misshapen(out))
     return error_against_float64(out, call)
 
 
@@ -59,11 +60,11 @@ def _sample(kernel: Kernel, shape: Shape, device: torch.device, seed: int) -> Ca
     return with_long_tail(call) if shape.name == LONG_TAIL.name else call
 
 
-def _samples(kernel: Kernel, device: torch.device) -> Iterator[tuple[str, Call]]:
+def _samples(kernel: Kernel, device: torch.device) -> Iterator[tuple[Text, Call]]:
     for seed, shape in enumerate((BASIC, *OTHERS, *[LONG_TAIL] * kernel.lossy)):
         call = _sample(kernel, shape, device, seed)
-        if not kernel.refusals(_signature_of(call)):
-            yield shape.name, call
+        if not kernel.refusals(signature := _signature_of(call)):
+            yield say("self_test.long_tail") if shape is LONG_TAIL else signature.as_message(), call
 
 
 def _segmented_samples(kernel: Kernel, device: torch.device) -> list[Call]:
@@ -77,7 +78,9 @@ def _errors(kernel: Kernel, device: torch.device) -> Iterator[float]:
     for name, call in _samples(kernel, device):
         error = _error(kernel, call)
         if not error <= kernel.tolerance:
-            raise WrongResult(f"its error is {error:.2g} on {name}, over {kernel.tolerance}")
+            raise WrongResult(
+                say("self_test.too_wrong", error=error, sample=name, tolerance=kernel.tolerance)
+            )
         yield error
 
 
@@ -142,10 +145,10 @@ def precompile(kernel: Kernel, device: torch.device, threads: int) -> None:
             _run(kernel, call)
 
 
-def examine(kernel: Kernel, device: torch.device) -> tuple[str, Traits]:
+def examine(kernel: Kernel, device: torch.device) -> tuple[Text, Traits]:
     errors = list(_errors(kernel, device))
     if not errors:
-        raise RuntimeError("it takes none of the test calls on this GPU")
+        raise RuntimeError(say("self_test.takes_none"))
     call = _sample(kernel, BASIC, device, seed=10)
     traits = Traits(
         masks_key_tail=_error(kernel, _sample(kernel, RAGGED, device, seed=11)) <= kernel.tolerance,
@@ -155,13 +158,15 @@ def examine(kernel: Kernel, device: torch.device) -> tuple[str, Traits]:
         varlen=_takes_segments(kernel, device),
     )
     limits = {
-        "weighs key padding": traits.masks_key_tail,
-        "alters its inputs, so it gets copies": traits.keeps_inputs,
-        "runs on the default stream only": traits.follows_stream,
-        "fails on variable lengths": traits.varlen,
+        say("self_test.weighs_padding"): traits.masks_key_tail,
+        say("self_test.alters_inputs"): traits.keeps_inputs,
+        say("self_test.default_stream"): traits.follows_stream,
+        say("self_test.no_varlen"): traits.varlen,
     }
     notes = [text for text, fine in limits.items() if not fine]
-    return "; ".join([f"passed its self-test with error {max(errors):.1g}", *notes]), traits
+    return say(
+        "self_test.clauses", clauses=[say("self_test.passed", error=max(errors)), *notes]
+    ), traits
 
 
 def _verdict(kernel: Kernel, device: torch.device) -> dict[str, Any]:
@@ -170,10 +175,10 @@ def _verdict(kernel: Kernel, device: torch.device) -> dict[str, Any]:
         detail, traits = examine(kernel, device)
         state = "working"
     except WrongResult as error:
-        detail = str(error)
+        detail = said_by(error)
     except Exception as error:
         # The cause may be the toolchain or a full GPU, which no fingerprint sees: ask again later.
-        detail, lasting = f"it raised {brief(error)}", False
+        detail, lasting = raised(error), False
         state = "unverified" if is_out_of_memory(error) else "broken"
     verdict = {"state": state, "detail": detail, "traits": asdict(traits)}
     return {"verdict": verdict, "lasting": lasting}

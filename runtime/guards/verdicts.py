@@ -12,6 +12,7 @@ import torch
 
 from ...kernels.contract import Kernel, Traits
 from ...kernels.signature import Device
+from ...messages.message import Message, Text, say
 from ..system import process, retries
 from ..system.findings import brief, log
 from ..system.home import Home, Store
@@ -27,13 +28,14 @@ FIRST_RETRY_SECONDS = 30.0  # doubled by the first failure
 @dataclass(frozen=True)
 class Verdict:
     state: str  # "working", "broken", or "unverified" after trouble that may pass
-    detail: str
+    detail: Text
     traits: Traits = field(default_factory=Traits)
 
 
 def _parsed(entry: Any) -> Verdict | None:
     try:
-        return Verdict(str(entry["state"]), str(entry["detail"]), Traits(**entry["traits"]))
+        detail = entry["detail"] if isinstance(entry["detail"], Message) else str(entry["detail"])
+        return Verdict(str(entry["state"]), detail, Traits(**entry["traits"]))
     except (KeyError, TypeError):
         return None
 
@@ -105,7 +107,7 @@ class Verdicts:
         self.start(untested, device)
         try:
             for kernel in untested:
-                self._host.show_progress(f"Self-testing {kernel.name} (once for this install)")
+                self._host.show_progress(say("progress.self_testing", backend=kernel.name))
                 self.wait_quietly(kernel, device, self._host.raise_if_cancelled)
         finally:
             self._host.show_progress("")
@@ -186,7 +188,9 @@ class Verdicts:
         if not queue or queue[0] is not first:
             return
         crashed = bool(started) and not (outcome.timed_out or outcome.killed)
-        verdict = Verdict("broken" if crashed else "unverified", f"its process {outcome.ending}")
+        verdict = Verdict(
+            "broken" if crashed else "unverified", say("self_test.process", ending=outcome.ending)
+        )
         if outcome.timed_out:
             self._count_timeout(first, device, verdict)
         self._record(queue.pop(0), device, verdict, lasting=crashed)

@@ -7,10 +7,11 @@ from typing import Literal, NamedTuple
 
 from ...kernels.contract import Kernel
 from ...kernels.signature import Signature
+from ...messages.message import Text, say
 from ..calls.layers import Layer
 from ..calls.scope import Scope
 from .demotions import Demotion
-from .outcomes import Failure, Fault
+from .outcomes import Failure, Fault, demoted
 
 # An exact kernel's faults are in its code and not in a layer's data, so it is checked seldom.
 EXACT_CALLS_CHECKED, EXACT_STRIDE = (1, 4, 16), 509
@@ -22,7 +23,7 @@ FIRST_STRIKES, STRIKES_PER_FAILURE, MOST_STRIKES = 3, 3, 5
 class Subject(NamedTuple):
     """What a guard watches."""
 
-    name: str
+    name: Text
     owner: Literal["router", "model", "caller"] = "router"
     kernel: Kernel | None = None  # None for a function that is not ours
 
@@ -32,7 +33,7 @@ class Watch:
     subject: Subject
     signature: Signature
     layer: Layer | None = None
-    node: tuple[str | None, str] = None, ""  # id and label, of its latest call
+    node: tuple[str | None, Text] = None, ""  # id and label, of its latest call
     calls: int = 0
     strikes: int = FIRST_STRIKES
     demotion: Demotion | None = None  # of a lossy kernel, by this layer's data
@@ -49,8 +50,8 @@ class Watch:
     def refusal(self) -> Failure:
         """Of a demoted layer. All layers give one reason, so they share a row of the report."""
         assert self.demotion is not None
-        reason = "in some layers, by their data" if self.layer else self.demotion.reason
-        return Failure(Fault.REFUSED, f"demoted: {reason}")
+        reason = say("failure.by_data") if self.layer else self.demotion.reason
+        return Failure(Fault.REFUSED, demoted(reason))
 
     def keeps_failing(self, new_failures: int) -> bool:
         self.strikes += new_failures * STRIKES_PER_FAILURE

@@ -8,13 +8,14 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
+from ...messages.message import Text
 from ..routing.router import Router
 
 
 class Hook:
-    name: str
+    name: Text
     needs: str = ""  # a module of ComfyUI's; without it loaded there is nothing to hook
-    detail = ""
+    detail: Text = ""
 
     def __init__(self, router: Router) -> None:
         self.router = router

@@ -6,6 +6,7 @@ import contextlib
 import sys
 from typing import Any
 
+from ...messages.message import Text, say
 from ..routing import operators
 from ..routing.router import Router
 from ..system.findings import Finding, brief
@@ -30,7 +31,7 @@ from .torch.sdpa import TorchSdpa
 class Hooks:
     def __init__(self, router: Router) -> None:
         self.router, self._lock = router, Lock()
-        self._skipped: dict[str, str] = {}
+        self._skipped: dict[Text, Text] = {}
         self.ptxas, self.nodes = PtxasVariables(router), NodeContext(router, self.recheck)
         self._all: tuple[Hook, ...] = (
             ComfyServices(router),
@@ -53,8 +54,8 @@ class Hooks:
         return any(hook.active for hook in self._all)
 
     def _note_misfit(self, hook: Hook, error: Exception) -> None:
-        summary = f"The hook on {hook.name} does not fit this ComfyUI or torch, so it was skipped."
-        fix = "Everything else works. Update Attention Router."
+        summary = say("hook.misfit", hook=hook.name)
+        fix = say("hook.misfit_fix")
         finding = Finding(f"hook-skipped:{hook.name}", "warning", summary, fix, detail=brief(error))
         self.router.findings.note(finding)
 
@@ -83,10 +84,8 @@ class Hooks:
 
     def install(self) -> None:
         if is_switched_off():
-            summary = (
-                "ATTENTION_ROUTER is set to off, so nothing is patched and selectors do nothing."
-            )
-            fix = "Remove that variable and restart."
+            summary = say("hook.switched_off")
+            fix = say("hook.switched_off_fix")
             self.router.findings.note(Finding("switched-off", "info", summary, fix))
             return
         with self._lock:

@@ -6,16 +6,24 @@ from typing import Any
 
 import torch
 
+from ...kernels import installed
 from ...kernels.contract import Kernel
 from ...kernels.signature import Device
+from ...messages.message import Message, Text, say
+from ..guards.builds import Build
 from ..routing.router import Router
 
 ABOUT_MODES = {
-    "auto": "Quick where that is safe, and no slower than stock ComfyUI",
-    "fastest": "Whatever measures quickest on your GPU",
-    "sdpa": "PyTorch's own exact attention",
-    "comfy": "Whatever ComfyUI itself would run",
+    "auto": say("about.auto"),
+    "fastest": say("about.fastest"),
+    "sdpa": say("about.sdpa"),
+    "comfy": say("about.comfy"),
 }
+
+
+def _of_build(build: Build, detail: Text) -> Message:
+    version = say("about.no_version") if build.version == installed.UNKNOWN else build.version
+    return say("about.build", version=version, detail=detail)
 
 
 def _state(router: Router, kernel: Kernel, device: Device) -> dict[str, Any]:
@@ -27,16 +35,16 @@ def _state(router: Router, kernel: Kernel, device: Device) -> dict[str, Any]:
     if build.problem:
         state, detail = "broken" if build.is_installed else "absent", build.problem
     elif kernel not in router.allowed_kernels():
-        state, detail = "absent", f"the setting {kernel.switch} is off"
+        state, detail = "absent", say("refusal.switched_off", setting=kernel.switch)
     elif not device.is_nvidia:
-        state, detail = "unverified", "installed, but there is no NVIDIA GPU"
+        state, detail = "unverified", say("about.no_gpu")
     elif reasons := router.safety.builds.device_refusals(kernel, device):
-        state, detail = "absent", "; ".join(reasons)
+        state, detail = "absent", say("route.clauses", reasons=reasons)
     elif verdict := router.safety.verdicts.known(kernel, device):
-        state, detail = verdict.state, f"{build.version}; {verdict.detail}"
+        state, detail = verdict.state, _of_build(build, verdict.detail)
         usable = state == "working"
     else:
-        state, detail = "unverified", f"{build.version}; it is self-tested before its first use"
+        state, detail = "unverified", _of_build(build, say("about.tested_later"))
         usable = True
     return {**named, "state": state, "detail": detail, "usable": usable}
 
@@ -48,9 +56,11 @@ def states(router: Router) -> list[dict[str, Any]]:
     return [{**native, "detail": f"torch {torch.__version__}", "usable": True}, *kernels]
 
 
-def choices(backends: list[dict[str, Any]]) -> list[dict[str, str]]:
+def choices(backends: list[dict[str, Any]]) -> list[dict[str, Text]]:
     """`lacking` says why this machine cannot run one."""
-    found = {name: {"about": about, "lacking": ""} for name, about in ABOUT_MODES.items()}
+    found: dict[str, dict[str, Text]] = {
+        name: {"about": about, "lacking": ""} for name, about in ABOUT_MODES.items()
+    }
     for row in backends:
         found[row["name"]] = {
             "about": row["about"],

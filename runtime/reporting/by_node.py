@@ -2,65 +2,72 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from typing import Any
 
 from ...messages.message import Message, say
 from ..routing.ledger.rows import Row
-from ..routing.request import Route
+from ..routing.request import Route, split
+from ..routing.sparse.policy import NAME as SPARSE
 
-# The first pattern found in a route's reasons gives its sentence.
-PLAINLY = (
-    (r"is not an NVIDIA GPU", "The quick kernels need an NVIDIA GPU, and this ran without one."),
-    (
-        r"demoted: |error on real data|a NaN or an infinity|it raised ",
-        "The usual kernel went wrong on these calls, so a safer one took over.",
+# The first that has the code of one of a route's reasons explains it.
+PLAINLY = {
+    say("plainly.no_gpu"): ("refusal.not_nvidia",),
+    say("plainly.went_wrong"): (
+        "failure.demoted",
+        "failure.too_wrong",
+        "failure.not_finite",
+        "failure.raised",
     ),
-    (r"ran out of memory", "The usual kernel ran out of memory, so another took over."),
-    (r"has a preferred_attention", "The checkpoint names the attention that it was made for."),
-    (r"^measured fastest", "It measured quickest on your GPU."),
-    (r"^sparse: the step is in the first", "The first steps lay the picture out, and run in full."),
-    (r"^sparse: .*error budget", "In some layers, skipping work would have cost too much quality."),
-    (r"^sparse: .*(sparse_min_tokens|no time)", "These calls are too short to gain from skipping."),
-    (r"step is outside start_percent", "These steps are outside the selector's range, so exact."),
-    (r"precision setting is exact", "The precision setting keeps these calls exact."),
-    (r"text encoders and VAEs", "Text encoders and VAEs stay exact, as in stock ComfyUI."),
-    (r"launch flag .* exact", "The launch flag keeps these calls exact."),
-    (r"asks for exact|asked for exact", "The model itself asks for exact attention."),
-    (r"as in language models", "Language models stay exact."),
-    (r"failed its self-test", "The usual kernel failed its self-test, so another runs."),
-    (r"self-test will be retried", "The usual kernel's self-test has not finished yet."),
-    (r"^\w+ was chosen", "It was asked for, and it can run these calls."),
-    (r"^\w+ was called", "The node's pack calls it itself."),
-    (r"stands in for flash-attn", "The pack wants flash-attn, and the router stands in for it."),
-    (r"suits Sage", "These calls are long enough to gain from a quick 8-bit kernel."),
-    (
-        r"suits an 8-bit",
-        "Sage is not available for these long calls, so another 8-bit kernel runs.",
-    ),
-    (r"sage_min_tokens|to pay", "These calls are too short to gain from an 8-bit kernel."),
-    (r"^never_slower: .* measured", "It measured quicker on your GPU than the usual choice."),
-    (
-        r"is not installed|does not load",
-        "The quicker kernel is missing here, so an exact one runs.",
-    ),
-    (r"wraps SDPA", "Another node pack has replaced this attention, and its version runs."),
-    (r"only ComfyUI knows", "The call has an option that only ComfyUI's own attention knows."),
-)
+    say("plainly.out_of_memory"): ("failure.out_of_memory",),
+    say("plainly.preferred"): ("route.preferred",),
+    say("plainly.fastest"): ("route.fastest", "route.fastest_by"),
+    say("plainly.early_steps"): ("sparse.early_step",),
+    say("plainly.over_budget"): ("sparse.over_budget",),
+    say("plainly.short_for_sparse"): ("sparse.too_short", "sparse.no_gain"),
+    say("plainly.outside_range"): ("WINDOW",),
+    say("plainly.precision"): ("exact.setting",),
+    say("plainly.role"): ("exact.role",),
+    say("plainly.flag"): ("exact.flag",),
+    say("plainly.model"): ("exact.model", "exact.caller"),
+    say("plainly.causal"): ("exact.causal",),
+    say("plainly.self_test_failed"): ("refusal.self_test_failed",),
+    say("plainly.self_test_unfinished"): ("refusal.self_test_unfinished",),
+    say("plainly.chosen"): ("route.chosen",),
+    say("plainly.called"): ("route.called",),
+    say("plainly.flash_shim"): ("route.flash_shim",),
+    say("plainly.suits_sage"): ("route.suits_sage",),
+    say("plainly.suits_8_bit"): ("route.suits_8_bit",),
+    say("plainly.short_for_8_bit"): ("route.under_sage_min", "route.one_query", "route.too_small"),
+    say("plainly.quicker"): ("route.slower",),
+    say("plainly.missing"): ("refusal.absent", "refusal.does_not_load"),
+    say("plainly.wrapped"): ("route.wrapped",),
+    say("plainly.unknown_keyword"): ("route.unknown_keyword",),
+    say("plainly.handed_back"): ("sparse.handed_back",),
+    say("plainly.left_as_it_was"): ("route.left_as_it_was",),
+}
 
 
-def why(route: Route) -> str:
+def _codes(route: Route) -> set[str]:
+    """Where `sparse` was asked for, what matters is why it did not run, not why another did."""
+    reasons = [split(reason) for reason in route.reasons]
+    if route.requested == SPARSE:
+        reasons = [each for each in reasons if each[0] == SPARSE] or reasons
+    return {reason.code for _, reason in reasons if isinstance(reason, Message)}
+
+
+def why(route: Route) -> Message:
     if route.origin.override:
-        return f"{route.origin.override} gives this model an attention function of its own."
+        return say("plainly.overridden", node=route.origin.override)
     if route.untouched:
-        return "The node's pack calls it itself, in a way that the router cannot guard."
-    for pattern, sentence in PLAINLY:
-        if any(re.search(pattern, reason) for reason in route.reasons):
+        return say("plainly.unguarded")
+    found = _codes(route)
+    for sentence, codes in PLAINLY.items():
+        if found.intersection(codes):
             return sentence
     if route.requested in ("auto", "fastest"):
-        return "These calls do not suit the 8-bit kernels, so an exact one runs."
-    return f"{route.requested} cannot run these calls here, so another backend does."
+        return say("plainly.unsuited")
+    return say("plainly.cannot_run", backend=route.requested)
 
 
 def asked(route: Route) -> Message:
@@ -108,6 +115,7 @@ def _node(rows: list[Row]) -> dict[str, Any]:
             }
             for way in ways
         ],
+        "ran_sparse": any(row.ran_sparse for row in rows),
         "seconds": sum(filter(None, seconds)) or None,
     }
 

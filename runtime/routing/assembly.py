@@ -12,7 +12,8 @@ from ...kernels.call import Call, Runner
 from ...kernels.contract import Kernel, Traits
 from ...kernels.layout import Layout
 from ...kernels.signature import Signature
-from ..calls.origin import MAY_BE_LOSSY
+from ...messages.message import Text, say
+from ..calls.origin import MAY_BE_LOSSY, PREFERRED
 from ..calls.scope import Scope
 from ..guards.guard import Guard, Job, Run
 from ..guards.outcomes import Failure
@@ -113,7 +114,7 @@ class Assembly:
 
     def _admit(
         self, kernel: Kernel, traits: Traits, count: Callable[[], Count] | None, given: Signature
-    ) -> list[str]:
+    ) -> list[Text]:
         """The reasons against it. With none, these lengths count as set up."""
         if count is None:
             return []
@@ -131,7 +132,7 @@ class Assembly:
         origin, state = route.origin, self.state
         subject = Subject(origin.owner_of_function, "caller")
         if route.by_model:
-            subject = Subject(origin.override or "the model's preferred_attention", "model")
+            subject = Subject(origin.override or PREFERRED, "model")
         traits = Traits(repairable=route.by_model and self._triton_is_ready())
         job = Job(subject, lambda _: own, self.signature, self.scope, state.settings, traits)
         return Guard(state.safety, job)
@@ -142,16 +143,16 @@ class Assembly:
         fits = self.signature.head_dim <= WIDEST_REPAIRED_HEAD
         return fits and triton.is_tested and not triton.refusals
 
-    def _unchecked(self, route: Route) -> str:
+    def _unchecked(self, route: Route) -> Text:
         """Names what runs the call, if that may turn finite inputs into NaN unnoticed."""
         origin, kernel = route.origin, self.state.kernels.get(route.backend)
         if route.untouched or (route.by_model and self.state.settings.guards):
             return ""  # the library's hook looks at each result
         if kernel:
             is_open = kernel.lossy and not self.state.settings.guards
-            return f"{kernel.name}, with the guards off" if is_open else ""
+            return say("who.unguarded_kernel", backend=kernel.name) if is_open else ""
         if route.by_model:
-            return origin.override or "the model's preferred_attention"
+            return origin.override or PREFERRED
         may_be_lossy = origin.host_runs in MAY_BE_LOSSY and self.signature.device.is_nvidia
         is_open = route.is_callers_own and bool(origin.wrapper or may_be_lossy)
         return origin.owner_of_function if is_open else ""

@@ -101,7 +101,7 @@ def trace(
     enable_gqa: bool = False,
 ) -> Tensor | None:
     """Router.run for the compiler, which cannot trace a Call on every supported torch."""
-    if origin.model_choice or origin.wrapper:
+    if origin.has_unknown_keyword or origin.wrapper:
         return None
     if dropout_p == 0 and _suits_operator(query, key, value, attn_mask):
         q, k, v = autocast(query), autocast(key), autocast(value)

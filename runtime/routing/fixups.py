@@ -11,43 +11,44 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...kernels.call import Bias, Call
 from ...kernels.layout import additive_mask
+from ...messages.message import Text, say
 from ..calls.describe import dtype_name, has_plain_tensors
 from ..calls.errors import UnsupportedAttention
 from ..calls.origin import Origin
 
 _NO_KERNEL = ("No available kernel", "No viable backend")
 _USUAL_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-KERNEL_LIST = "its sdpa_kernel allows no kernel that can run it here"
+KERNEL_LIST = say("fixup.kernel_list")
 
 
 class Mended(NamedTuple):
     call: Call
-    faults: tuple[str, ...]  # what torch objected to
+    faults: tuple[Text, ...]  # what torch objected to
 
     def kernels(self) -> AbstractContextManager[object]:
         return sdpa_kernel(_USUAL_KERNELS) if KERNEL_LIST in self.faults else nullcontext()
 
     def origin_from(self, origin: Origin) -> Origin:
         """Only the router has the mended call, so no function of the caller's can run it."""
-        no_lossy = "the caller asked for exact kernels" * (KERNEL_LIST in self.faults)
+        no_lossy = say("exact.caller") if KERNEL_LIST in self.faults else ""
         return origin.without_models_function().but(
             mended=self.faults, no_lossy=no_lossy or origin.no_lossy, wrapper="", routed_only=True
         )
 
 
-def mended_mask(mask: Tensor, q: Tensor) -> tuple[Tensor, list[str]]:
+def mended_mask(mask: Tensor, q: Tensor) -> tuple[Tensor, list[Text]]:
     """An integer mask stays as it is: it may mark the keys to keep, to drop, or be a bias."""
-    faults = []
+    faults: list[Text] = []
     are_floats = mask.is_floating_point() and q.is_floating_point()
     if are_floats and mask.dtype not in (q.dtype, torch.float32):
-        faults.append(f"its mask is {dtype_name(mask.dtype)}, and Q is {dtype_name(q.dtype)}")
+        faults.append(say("fixup.mask_dtype", mask=dtype_name(mask.dtype), q=dtype_name(q.dtype)))
         mask = additive_mask(mask, q.dtype)
     if mask.device != q.device and not mask.is_meta:
-        faults.append(f"its mask is on {mask.device}, and Q is on {q.device}")
+        faults.append(say("fixup.mask_device", mask=mask.device, q=q.device))
         mask = mask.to(q.device)
     surplus = mask.ndim - q.ndim
     if mask.ndim < 2 or (surplus > 0 and mask.shape[:surplus].numel() == 1):
-        faults.append(f"its mask has {mask.ndim} dimensions")
+        faults.append(say("fixup.mask_rank", rank=mask.ndim))
         mask = mask.reshape(mask.shape[surplus:] if surplus > 0 else (1, -1))
     return mask, faults
 

@@ -66,7 +66,7 @@ def _from_number(number: int) -> Origin:
         host_exact=bool(number & 2),
         text_encoder=bool(number & 4),
         any_layout=bool(number & 8),
-        model_exact="in a compiled graph" if number & 16 else "",
+        model_exact="compiled" if number & 16 else "",
         host_runs="xformers" if number & 32 else "sdpa",
         has_preference=bool(number & 64),
         model_runs="kitchen" if number & 64 else "other",

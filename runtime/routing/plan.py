@@ -9,12 +9,13 @@ from typing import Any
 from ...kernels.bounded import Bounded
 from ...kernels.call import Call
 from ...kernels.signature import Signature
+from ...messages.message import Text
 from ..guards.guard import Guard
 from ..guards.outcomes import Failure, Fault, Verbatim
 from ..system import retries
 from .ledger.rows import Count
 from .policy import rules
-from .request import Request, Route
+from .request import Request, Route, about
 
 MOST_WAYS_IN = 64  # reasons can hold a figure, so there is no end to them
 
@@ -28,9 +29,9 @@ class Step:
     record: Callable[[Route], Count]
     guard: Guard | None = None
     timed_flops: int = 0  # of a call, where the report samples their times
-    _counts: Bounded[tuple[str, ...], Count] = field(default_factory=lambda: Bounded(MOST_WAYS_IN))
+    _counts: Bounded[tuple[Text, ...], Count] = field(default_factory=lambda: Bounded(MOST_WAYS_IN))
 
-    def count(self, why: tuple[str, ...] = ()) -> Count:
+    def count(self, why: tuple[Text, ...] = ()) -> Count:
         """Of the calls that the earlier candidates left to it for these reasons."""
         if (count := self._counts.get(why)) is None:
             count = self._counts[why] = self.record(self.route.after(*why))
@@ -63,7 +64,7 @@ class Plan:
         return not (self.retry_at and retries.has_come(self.retry_at))
 
     def run(self, call: Call) -> Any:
-        why: tuple[str, ...] = ()
+        why: tuple[Text, ...] = ()
         failed: list[tuple[Guard, Failure]] = []
         for step in self.steps:
             count = step.count(why)
@@ -73,7 +74,7 @@ class Plan:
                 out = step.run(call)
             if type(out) is not Failure:
                 break
-            why += (f"{step.route.backend}: {out.reason}",)
+            why += (about(step.route.backend, out.reason),)
             if out.fault is Fault.REFUSED and len(why) == 1 and self.request.must_run_as_asked:
                 raise rules.unsupported(self.signature, self.request, *why)
             if step.guard:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from ...kernels.backends import sdpa
 from ...kernels.call import Call
 from ...kernels.contract import Kernel
+from ...messages.message import Text, say
 from ..calls.origin import MAY_BE_LOSSY
 from . import unmasking
 from .assembly import Assembly
@@ -15,10 +16,8 @@ from .policy import never_slower, rules, stock
 from .policy.eligibility import Eligibilities
 from .policy.facts import Facts, NeedsSelfTest, NeedsTiming
 from .policy.lengths import lengths_in
-from .request import Candidate, Route
+from .request import Candidate, Route, about
 from .tuning import measuring
-
-NOT_TIMED_YET = "this class of shape has not been timed yet"
 
 
 def plan(assembly: Assembly, call: Call) -> Plan:
@@ -46,19 +45,19 @@ def plan(assembly: Assembly, call: Call) -> Plan:
 def explain(assembly: Assembly, call: Call) -> Route:
     """The route that would take this call. It starts no self-test, and times and writes nothing."""
     inquiry, state = _Inquiry(assembly, call, may_act=False), assembly.state
-    why: list[str] = []
+    why: list[Text] = []
     for route in inquiry.decide():
         kernel = state.kernels.get(route.backend)
         watch = kernel and state.safety.watch_outside_layers(kernel, assembly.signature)
         if watch and watch.demotion:
-            why.append(f"{route.backend}: {watch.refusal().reason}")
+            why.append(about(route.backend, watch.refusal().reason))
         elif route.drops_mask and unmasking.MaskReader().visible_keys(call) is None:
-            why.append(f"{route.backend}: {unmasking.refusal(assembly.signature).reason}")
+            why.append(about(route.backend, unmasking.refusal(assembly.signature).reason))
         else:
             break
-    if assembly.request.backend == "fastest" and route.reasons == (NOT_TIMED_YET,):
+    if route.is_untimed and not assembly.signature.capturing:
         return replace(route, backend="fastest")
-    untested = ["it has yet to pass its self-test"] * (route.candidate in inquiry.presumed_working)
+    untested = [say("refusal.untested")] * (route.candidate in inquiry.presumed_working)
     return replace(route, reasons=(*why, *route.reasons, *untested))
 
 
@@ -69,7 +68,7 @@ class _Inquiry:
     assembly: Assembly
     call: Call
     may_act: bool = True
-    cannot_time: str = ""
+    cannot_time: Text = ""
     presumed_working: set[Candidate] = field(default_factory=set)
     raced: set[tuple[Candidate, ...]] = field(default_factory=set)
     retry_at: float | None = None
@@ -119,11 +118,11 @@ class _Inquiry:
         if set(candidates) <= (known := timings.of(signature)).keys():
             return known
         if signature.capturing:
-            self.cannot_time = "nothing is timed during graph capture"
+            self.cannot_time = say("timing.in_capture")
         elif not self.may_act:
-            self.cannot_time = NOT_TIMED_YET
+            self.cannot_time = say("timing.not_yet")
         elif candidates in self.raced:
-            self.cannot_time = "the clock gave no usable time"
+            self.cannot_time = say("timing.no_clock")
         elif trouble := measuring.measure(self.assembly, self.call, candidates):
             self.cannot_time = trouble.reason
             self._retry_by(trouble.retry_at)

@@ -15,7 +15,30 @@ from ..system.settings import Settings
 
 EXACT_FLAGS = ("sdpa", "comfy", "flash")  # by the backend that each means
 BY_MODEL, BY_SETTING = say("who.model"), say("who.setting")
-STAY_EXACT = "text encoders and VAEs stay exact"
+STAY_EXACT = say("exact.role")
+
+
+HOW_MODELS_ASK: dict[str, Text] = {
+    "keyword": "low_precision_attention=False",
+    "upcast": say("exact.upcast"),
+    "compiled": say("exact.compiled"),
+}
+
+
+def about(backend: Text, reason: Text) -> Message:
+    """A reason that concerns one backend."""
+    return say("route.about", backend=backend, reason=reason)
+
+
+def chosen(backend: str) -> Message:
+    return say("route.chosen", backend=backend)
+
+
+def split(reason: Text) -> tuple[Text, Text]:
+    """Undoes `about`. The backend is empty for any other reason."""
+    if isinstance(reason, Message) and reason.code == "route.about":
+        return reason.values["backend"], reason.values["reason"]
+    return "", reason
 
 
 class Candidate(NamedTuple):
@@ -24,7 +47,11 @@ class Candidate(NamedTuple):
     kernel: str  # a backend's name
     drops_mask: bool = False  # the keys that the mask hides are dropped, and the mask with them
 
+    def as_text(self) -> Text:
+        return say("route.unmasked", backend=self.kernel) if self.drops_mask else self.kernel
+
     def __str__(self) -> str:
+        """As tuning.json names it."""
         return f"{self.kernel} unmasked" if self.drops_mask else self.kernel
 
 
@@ -51,6 +78,7 @@ class Route:
     lost: Text = ""  # the selector that something outranked
     origin: Origin = field(default=DIRECT, compare=False, repr=False)
     is_as_asked: bool = False  # another backend is what the requested name means for this call
+    is_untimed: bool = False  # `fastest` had no times to choose by
     sparse: SparseRoute | None = None
 
     @property
@@ -131,7 +159,7 @@ def request_for(choice: Choice | None, origin: Origin, host: Host, settings: Set
     if not library and (origin.override or _preference_holds(choice, origin, settings)):
         plain = request_for(choice, origin.without_models_function(), host, settings)
         return Request("comfy", BY_MODEL, origin, lost=lost, without_model=plain)
-    if origin.model_choice or origin.override:
+    if origin.has_unknown_keyword or origin.override:
         return Request(backend, BY_MODEL, origin, lost=lost)
     if library and (choice is None or choice.backend == "comfy"):
         caller = library.called.function
@@ -139,7 +167,7 @@ def request_for(choice: Choice | None, origin: Origin, host: Host, settings: Set
         return Request(library.backend, say("who.library", caller=named), origin)
     request = _by_the_user(choice, origin, host, settings)
     if origin.model_exact:
-        because = f"the model asks for exact attention ({origin.model_exact})"
+        because = say("exact.model", how=HOW_MODELS_ASK[origin.model_exact])
         return replace(request, decided_by=BY_MODEL, strict=False, exact_because=because)
     return _kept_exact(request, settings)
 
@@ -154,7 +182,7 @@ def _by_the_user(choice: Choice | None, origin: Origin, host: Host, settings: Se
     if host.launch_backend and flag_governs(host.launch_backend, origin):
         return Request(host.launch_backend, flag, origin, by_flag=True)
     if host.launch_backend in EXACT_FLAGS and settings.backend == "auto":
-        because = f"the launch flag {host.launch_flag} asks for exact attention"
+        because = say("exact.flag", flag=host.launch_flag)
         return Request("auto", BY_SETTING, origin, exact_because=because)
     return Request(settings.backend, BY_SETTING, origin)
 
@@ -164,9 +192,9 @@ def as_dense(request: Request, settings: Settings) -> Request:
 
 
 def _kept_exact(request: Request, settings: Settings) -> Request:
-    because = request.origin.no_lossy or STAY_EXACT * request.origin.host_exact
+    because = request.origin.no_lossy or (STAY_EXACT if request.origin.host_exact else "")
     if because and not (request.explicit and request.names_a_kernel):
         return replace(request, exact_because=because)
     if request.backend in ("auto", "fastest") and settings.precision == "exact":
-        return replace(request, exact_because="the precision setting is exact")
+        return replace(request, exact_because=say("exact.setting"))
     return request

@@ -14,6 +14,7 @@ from ...kernels.bounded import Bounded
 from ...kernels.call import NO_MASK, Bias, Call, OwnFunction, Runner
 from ...kernels.segments import Segments, packed
 from ...kernels.signature import Signature
+from ...messages.message import say
 from ..calls.choice import CHOSEN, Choice
 from ..calls.describe import describe_foreign, has_plain_options, has_plain_tensors, under_autocast
 from ..calls.execution_mode import ExecutionMode, execution_mode_of, under
@@ -182,9 +183,11 @@ class Router(State):
                 raise
         with mended.kernels():
             out = self.plan_for(mended.call, mended.origin_from(origin)).run(mended.call)
-        faults, label = " and ".join(mended.faults), self.scope.label
-        summary = f"torch refused an attention call of {label}, as {faults}. The router ran it."
-        self.ledger.note(Finding(f"mended:{label}:{faults}", "info", summary))
+        faults, scope = mended.faults, self.scope
+        summary = say("fixup.finding", node=scope.label, faults=faults)
+        self.ledger.note(
+            Finding(f"mended:{scope.node_id}:{':'.join(map(str, faults))}", "info", summary)
+        )
         return out
 
     def plan_for(self, call: Call, origin: Origin) -> Plan:

@@ -14,6 +14,7 @@ from torch import Tensor
 from ...kernels.call import NO_MASK, Bias, Call, Runner
 from ...kernels.layout import Layout, empty_output, laid_out, unbroadcast
 from ...kernels.signature import Signature
+from ...messages.message import Text, say
 from ..guards.outcomes import Failure, Fault
 
 HIDING_BIAS = -1e4  # the weakest that models use to hide a key
@@ -101,7 +102,7 @@ class MaskReader:
 
 
 def refusal(signature: Signature) -> Failure:
-    return Failure(Fault.REFUSED, f"the {signature.mask} mask does more than hide whole keys")
+    return Failure(Fault.REFUSED, say("refusal.mask_stays", mask=signature.mask_kind))
 
 
 def _attend_visible(attend: Runner, kept: list[Keys], layout: Layout | None, call: Call) -> Tensor:
@@ -123,7 +124,7 @@ class KeyDropping:
         self,
         signature: Signature,
         attend: Runner,
-        refusals: Callable[[Signature], list[str]],
+        refusals: Callable[[Signature], list[Text]],
         layout: Layout | None,
     ) -> None:
         """`attend` gets what is left of a call, unless `refusals` objects to its sizes."""
@@ -139,7 +140,7 @@ class KeyDropping:
         for keys in kept:
             count = keys.stop - keys.start if isinstance(keys, slice) else len(keys)
             if reasons := self._refusals(len(call.q) // len(kept), count):
-                return Failure(Fault.REFUSED, "; ".join(reasons))
+                return Failure(Fault.REFUSED, say("route.clauses", reasons=reasons))
         return partial(_attend_visible, self._attend, kept, self._layout)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ...kernels.call import Call
-from ...messages.message import say
+from ...messages.message import Text, say
 from ..calls import reference, timing
 from ..calls.choice import Choice
 from ..calls.errors import is_out_of_memory
@@ -20,7 +20,7 @@ from ..calls.scope import Scope
 from ..routing import planner
 from ..routing.assembly import Assembly
 from ..routing.ledger.rows import Count
-from ..routing.request import SDPA, Candidate, Route, request_for
+from ..routing.request import SDPA, Candidate, Route, request_for, split
 from ..routing.router import Router
 from ..routing.tuning import measuring
 
@@ -40,7 +40,7 @@ def built_in(device: torch.device) -> list[Shape]:
     return [_sized_for(device, shape) for shape in TYPICAL]
 
 
-def _unmeasured(name: str, note: str) -> Result:
+def _unmeasured(name: str, note: Text) -> Result:
     return {"backend": name, "ms": None, "error": None, "scratch_mib": None, "note": note}
 
 
@@ -73,11 +73,11 @@ class _Bench:
             scratch = timing.scratch_mib(partial(plan.run, call), call.q.device)
             route = [each for each, count in self._routes if count.count][-1]
             if route.candidate == plan.route.candidate:
-                note = f"runs {route.backend}" if name == "fastest" else ""
+                note = say("timing.runs", backend=route.backend) if name == "fastest" else ""
                 found = {"error": error, "scratch_mib": scratch}
                 return _unmeasured(name, note) | found, route.candidate
-        note = "; ".join(text.removeprefix(f"{name}: ") for text in route.reasons)
-        return _unmeasured(name, note), None
+        own = [split(each)[1] if split(each)[0] == name else each for each in route.reasons]
+        return _unmeasured(name, say("route.clauses", reasons=own)), None
 
     def time(self, candidates: list[Candidate]) -> None:
         timings = self._router.timings
@@ -109,13 +109,13 @@ def _measure_shape(
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            tried.append((_unmeasured(name, "out of memory"), None))
+            tried.append((_unmeasured(name, say("timing.starved")), None))
         tick()
     for result, candidate in tried:
         if bench and candidate:
             result["ms"] = bench.ms_of(candidate)
-            result["note"] = result["note"] if result["ms"] else "it could not be timed"
-    call = str(bench.signature) if bench else ""
+            result["note"] = result["note"] if result["ms"] else say("timing.no_time")
+    call = bench.signature.as_message() if bench else ""
     return {"name": shape.name, "call": call, "results": [result for result, _ in tried]}
 
 

@@ -122,7 +122,9 @@ def run_case(router: Router, case: Case, device: torch.device | str) -> Outcome:
     route, missed = rows[-1].route, reference.error_against_float64(out, call)
     kernel = router.kernels.get(route.backend)
     fault = _fault(call, before, out, missed, kernel.tolerance if kernel else EXACT_TOLERANCE)
-    return Outcome(case.name, f"{route.backend} ({'; '.join(route.reasons)})", missed, fault)
+    return Outcome(
+        case.name, f"{route.backend} ({'; '.join(map(str, route.reasons))})", missed, fault
+    )
 
 
 def run_all(router: Router, device: torch.device) -> Iterator[Outcome]:

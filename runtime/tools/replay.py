@@ -37,7 +37,7 @@ def on_every_backend(router: Router, call: Call) -> list[tuple[str, str, str]]:
     rows = [("sdpa", *_outcome(sdpa.prepare(signature), call, EXACT_TOLERANCE))]
     for name, kernel in router.kernels.items():
         if reasons := eligibility[Candidate(name)].refusals:
-            rows.append((name, "", f"not run: {'; '.join(reasons)}"))
+            rows.append((name, "", f"not run: {'; '.join(map(str, reasons))}"))
         else:
             rows.append((name, *_outcome(kernel.prepare(signature), call, kernel.tolerance)))
     return rows

@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from typing import Any
 
+from ....messages.message import say
 from ...calls.origin import Origin
 from ..base import Hook, namespaces, rebind
 from ..packs import trial
@@ -95,7 +96,9 @@ class OptimizedAttention(Hook):
                 if found is not self.ours and self._is_ours_to_take(found, namespace):
                     self.displaced[id(namespace), name] = namespace, found
                     namespace[name] = self.ours
-        self.detail = f"over {self.default.__name__}, held by {len(self.holders)} modules"
+        self.detail = say(
+            "hook.optimized_attention", function=self.default.__name__, modules=len(self.holders)
+        )
 
     def undo(self) -> None:
         for (_, name), (namespace, found) in self.displaced.items():

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from torch import Tensor
 
+from ....messages.message import Message, Text, say
 from ...calls.choice import CHOSEN, NESTED, OVERRIDDEN, Overridden, nested
 from ...calls.origin import Origin, Runs
 from ...guards.outcomes import Verbatim
@@ -38,13 +40,18 @@ def _what_it_runs(module: Any, function: Any) -> Runs:
     return "other"
 
 
-def _label(host: Host, override: Any) -> str:
+@lru_cache(maxsize=256)
+def _of_unknown_node(pack: str | None) -> Message:
+    return say("who.override_of_pack", pack=pack) if pack else say("who.override")
+
+
+def _label(host: Host, override: Any) -> Text:
     with suppress(TypeError):  # it cannot be referred to weakly
         if label := host.override_nodes.get(override):
             return label
     code = getattr(getattr(override, "func", override), "__code__", None)
     pack = authors.pack_holding(getattr(code, "co_filename", None))
-    return f"an {OVERRIDE} from {pack}" if pack else f"an {OVERRIDE}"
+    return _of_unknown_node(pack)
 
 
 def with_models_function(origin: Origin, module: Any, host: Host, kwargs: dict[str, Any]) -> Origin:
@@ -54,7 +61,7 @@ def with_models_function(origin: Origin, module: Any, host: Host, kwargs: dict[s
     return origin.but(override=_label(host, override), model_runs=_what_it_runs(module, override))
 
 
-def run_as_asked(label: str, wrapped: HostAttention, args: Any, kwargs: Any) -> Verbatim:
+def run_as_asked(label: Text, wrapped: HostAttention, args: Any, kwargs: Any) -> Verbatim:
     """`wrapped` is under ComfyUI's wrap_attn, which calls the model's function."""
     overridden = Overridden(label, CHOSEN.get())
     token = OVERRIDDEN.set(overridden)

@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ....kernels.call import Call
+from ....messages.message import say
 from ...calls.choice import OVERRIDDEN
-from ...calls.origin import Origin
+from ...calls.origin import PREFERRED, Origin
 from ...guards.outcomes import Verbatim
 from ...routing import compiled
 from ..base import Hook
@@ -38,11 +39,11 @@ class _Origins:
 
     def __init__(self, usual: Origin) -> None:
         self.usual = usual
-        self.no_low_precision = replace(usual, model_exact="low_precision_attention=False")
-        self.upcast = replace(usual, model_exact="attention upcast to float32")
-        self.unknown = replace(usual, model_choice="the call has a keyword that only ComfyUI knows")
+        self.no_low_precision = replace(usual, model_exact="keyword")
+        self.upcast = replace(usual, model_exact="upcast")
+        self.unknown = replace(usual, has_unknown_keyword=True)
         self.prefers_kitchen = replace(usual, has_preference=True, model_runs="kitchen")
-        self.handed_back = replace(usual, dense_because="an override handed the call back")
+        self.handed_back = replace(usual, dense_because=say("sparse.handed_back"))
 
 
 def routed(module: Any, host_function: HostAttention, hook: Hook, usual: Origin) -> HostAttention:
@@ -144,7 +145,7 @@ def routed(module: Any, host_function: HostAttention, hook: Hook, usual: Origin)
             if not router.settings.guards:  # nothing will need them, so it may free them early
                 inputs.clear()
                 call.q = call.k = call.v = torch.empty(0, 0, 0, 0)
-            label = origin.override or f"the model's {PREFERENCE}"
+            label = origin.override or PREFERRED
             return overrides.run_as_asked(label, wrapped, args, kwargs)
 
         call.own = own

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from ....messages.message import Message, say
 from ...calls.scope import INSIDE_NODE
 from ...system.findings import Finding
 from ...system.paths import PACK
@@ -48,11 +49,17 @@ def source_holds(file: str, name: str, pattern: str) -> bool:
     return name.encode() in text and bool(re.search(rf"^[^#\n]*(?:{pattern})".encode(), text, re.M))
 
 
-def suspects(name: str, pattern: str) -> str:
+def _packs_with(name: str, pattern: str) -> list[str]:
     """The loaded packs whose source has the pattern. Nothing else records who changed a global."""
     files = [str(file) for space in namespaces() if pack_holding(file := space.get("__file__"))]
     packs = {str(pack_holding(file)) for file in files if source_holds(file, name, pattern)}
-    return " or ".join(sorted(packs)) or "Other code"
+    return sorted(packs)
+
+
+def suspects(name: str, pattern: str) -> Message:
+    """To begin a sentence with."""
+    packs = _packs_with(name, pattern)
+    return say("hook.any_of", packs=packs) if packs else say("hook.other_code")
 
 
 def planted_stubs() -> Iterator[Finding]:
@@ -63,7 +70,7 @@ def planted_stubs() -> Iterator[Finding]:
             getattr(module, "__dict__", {}).get("__file__"), str
         ):
             pack = suspects(package, rf"sys\.modules\[.{package}.\]\s*=")
-            summary = f"{pack} planted a stub {package} in this process. It is never routed to."
+            summary = say("hook.stub", pack=pack, package=package)
             yield Finding(f"stub-planted:{package}", "info", summary)
 
 
@@ -72,6 +79,7 @@ def culprit(function: Any, name: str) -> str:
     for candidate in (inner, inspect.unwrap(inner)):
         if pack := pack_holding(getattr(getattr(candidate, "__code__", None), "co_filename", None)):
             return pack
-    pack = suspects(name, rf"\.{name}\s*=[^=]|setattr\([^)\n]*\b{name}\b")
+    packs = _packs_with(name, rf"\.{name}\s*=[^=]|setattr\([^)\n]*\b{name}\b")
     label = getattr(inner, "__name__", type(inner).__name__)
-    return f"{pack} ({getattr(inner, '__module__', '')}.{label})"
+    full_name = f"{getattr(inner, '__module__', '')}.{label}"
+    return f"{' / '.join(packs)} ({full_name})" if packs else full_name

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+KV_CACHE, LSE = "a cache of keys", "the log-sum-exp"  # no option can have these names
 LENGTHS = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
 TUNING = (
     "pv_accum_dtype",
@@ -41,7 +42,7 @@ class Asked(NamedTuple):
     scale: float | None
     tokens_first: bool
     tuning: tuple[tuple[str, Any], ...]
-    passes: str  # why only the library can run it, if so
+    passes: str  # what only the library can honour, if anything: an option, KV_CACHE or LSE
 
 
 def _differs(value: Any, usual: Any) -> bool:
@@ -62,13 +63,15 @@ class Dialect:
         count = 1 if "qkvpacked" in function else 2 if "kvpacked" in function else 3
         self.inputs = self.names[:count]
         others = [p for p in named if p.name not in (*self.inputs, *UNDERSTOOD)]
-        self.usual = tuple({"return_lse": False, **{p.name: p.default for p in others}}.items())
+        self.usual: tuple[tuple[str, Any], ...] = tuple(
+            {"return_lse": False, **{p.name: p.default for p in others}}.items()
+        )
         self.always_passes = ""
         if "kvcache" in function:
-            self.always_passes = "it updates a cache of keys"
+            self.always_passes = KV_CACHE
         elif is_flash and named and not {"dropout_p", "return_attn_probs"} & set(self.declared):
             if "num_splits" in self.declared:
-                self.always_passes = "this flash-attn 3 always returns the log-sum-exp too"
+                self.always_passes = LSE
 
     def _given(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
         if len(args) > len(self.names):
@@ -83,7 +86,7 @@ class Dialect:
     def _passes(self, given: dict[str, Any]) -> str:
         for name, usual in self.usual:
             if name in given and _differs(given[name], usual):
-                return self.always_passes or f"only the library can honour {name}"
+                return self.always_passes or name
         return self.always_passes
 
     def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Asked | None:

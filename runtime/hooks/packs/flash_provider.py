@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 
+from ....messages.message import say
 from ...system.findings import Finding
 from ..base import Hook, replaced
 from . import authors, flash_import
@@ -20,7 +21,7 @@ CHECK, OLD_CHECK = "_check_and_adjust_attn_implementation", "_check_and_enable_f
 
 
 class FlashProvider(Hook):
-    name = "the stand-in for flash_attn"
+    name = say("hook.flash")
 
     def install(self) -> None:
         self._patches = ExitStack()
@@ -40,16 +41,15 @@ class FlashProvider(Hook):
 
     def _describe(self) -> None:
         if self._imports is None:
-            self.detail = "provide_flash_attn is off"
+            self.detail = say("hook.flash_off")
         elif not self._imports.used_by:
-            self.detail = "no pack has needed it"
+            self.detail = say("hook.flash_idle")
         else:
             files = list(self._imports.used_by)
-            packs = ", ".join(
-                sorted({authors.pack_holding(file) or "other code" for file in files})
-            )
-            self.detail = f"in use by {packs}"
-            summary = f"No flash-attn works here, so the router stands in for it, for {packs}."
+            found = {authors.pack_holding(file) for file in files}
+            packs = [*sorted(filter(None, found)), *[say("hook.no_pack")] * (None in found)]
+            self.detail = say("hook.flash_in_use", packs=packs)
+            summary = say("hook.flash_provided", packs=packs)
             self.router.findings.note(Finding("hook-flash-provided", "info", summary))
 
     def _teach_transformers(self, models: ModuleType) -> None:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from types import FunctionType, ModuleType
 
+from ....messages.message import Text, say
 from ...routing import operators
 from ...system.findings import Finding, brief
 from ..base import Hook
@@ -50,11 +51,11 @@ def _is_wanted(name: str) -> bool:
 
 
 class Libraries(Hook):
-    name = "SageAttention and flash-attn, where packs call them"
+    name = say("hook.libraries")
 
     def install(self) -> None:
         self._redirections: list[Redirection] = []
-        self._packages: dict[str, None] = {}
+        self._packages: dict[Text, None] = {}
         self._module_count = 0
         self._watch = ImportWatch(_is_wanted, self._take_over)
         self.recheck()
@@ -66,10 +67,8 @@ class Libraries(Hook):
         dialect = Dialect(name, redirection.signature, is_flash=backend == "flash")
         function = LibraryFunction(self, library, dialect, redirection.original)
         operators.serve_library(function.name, function.attend_compiled)
-        self._packages["the flash_attn stand-in" if library.is_shim else module.split(".")[0]] = (
-            None
-        )
-        self.detail = f"routing {', '.join(self._packages)}"
+        self._packages[say("hook.flash_shim") if library.is_shim else module.split(".")[0]] = None
+        self.detail = say("hook.libraries_routing", packages=list(self._packages))
         return function
 
     def _handlers(self, module: str) -> Iterator[tuple[str, Callable[[Redirection], Handler]]]:
@@ -103,9 +102,9 @@ class Libraries(Hook):
                 if type(function) is FunctionType:
                     self._redirect(function, handler_for)
                 elif callable(function):
-                    raise TypeError(f"it is a {type(function).__name__}, not a Python function")
+                    raise TypeError(say("hook.not_python", kind=type(function).__name__))
             except Exception as error:
-                summary = f"The router cannot see calls of {module.__name__}.{name}."
+                summary = say("hook.function_unseen", module=module.__name__, function=name)
                 finding = Finding(f"unseen:{module.__name__}.{name}", "info", summary)
                 self.router.findings.note(replace(finding, detail=brief(error)))
 

@@ -17,7 +17,9 @@ from ....kernels.contract import AsCalled
 from ....kernels.layout import laid_out
 from ....kernels.segments import Segments, as_one_item
 from ....kernels.unrouted import UNROUTED, unrouted
+from ....messages.message import Text, say
 from ...calls.choice import CHOSEN, NESTED, OVERRIDDEN, nested
+from ...calls.execution_mode import NEEDS_GRADIENTS
 from ...calls.inputs import check_tensors, varlen_call
 from ...calls.origin import Library, Origin
 from ...guards.outcomes import Verbatim
@@ -25,7 +27,7 @@ from ...routing import compiled
 from ...routing.fixups import mended_mask
 from ..base import Hook
 from . import authors
-from .dialects import Asked, Dialect
+from .dialects import KV_CACHE, LSE, Asked, Dialect
 
 _autocasting = torch._C._is_any_autocast_enabled
 TOKENS_FIRST = ("batch", "tokens", "heads", "head_dim")
@@ -33,8 +35,15 @@ HEADS_FIRST = ("batch", "heads", "tokens", "head_dim")
 
 
 @lru_cache(maxsize=1024)  # plans compare origins by identity
-def _origin(library: Library, override: str) -> Origin:
+def _origin(library: Library, override: Text) -> Origin:
     return Origin(any_layout=True, library=library, override=override)
+
+
+@lru_cache(maxsize=64)
+def _why_it_passes(what: str) -> Text:
+    if what == KV_CACHE:
+        return say("route.library_cache")
+    return say("route.library_lse") if what == LSE else say("route.library_option", option=what)
 
 
 def _with_mask(call: Call, mask: Tensor, causal: bool) -> Call:
@@ -64,6 +73,7 @@ class LibraryFunction:
     ) -> None:
         self._hook, self._library, self._dialect, self._original = hook, library, dialect, original
         self.name = f"{library.called.module}.{library.called.function}"
+        self._unguarded = say("who.unguarded_function", function=library.called.function)
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_dynamo_compiling():
@@ -84,14 +94,14 @@ class LibraryFunction:
         result = nested(NESTED, unrouted, self._original, *args, **kwargs)
         scope, out = self._hook.router.scope, result[0] if isinstance(result, tuple) else result
         if scope.node_id and isinstance(out, Tensor) and not self._library.is_shim:
-            scope.note_unchecked(f"{self._library.called.function}, called unguarded", out)
+            scope.note_unchecked(self._unguarded, out)
         return Verbatim(result)
 
     def attend(self, asked: Asked, pack: str, own: OwnFunction | None) -> Any:
         """`own` runs the call on the library's own function."""
-        passes, overridden = asked.passes, OVERRIDDEN.get()
+        passes, overridden = asked.passes and _why_it_passes(asked.passes), OVERRIDDEN.get()
         if self._dialect.is_flash and not passes and _needs_gradients(asked):
-            passes = "an input requires gradients"
+            passes = NEEDS_GRADIENTS
         called = self._library.called._replace(tokens_first=asked.tokens_first, tuning=asked.tuning)
         library = Library(self._library.backend, called, pack, passes, self._library.is_shim)
         origin = _origin(library, overridden.label if overridden else "")

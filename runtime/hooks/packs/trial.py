@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ....kernels.call import Call
 from ....kernels.unrouted import unrouted
+from ....messages.message import say
 from ...calls.choice import NESTED, nested
 from ...calls.hardware import main_torch_device
 from ...calls.reference import error_against_float64
@@ -69,14 +70,13 @@ def judge(
     """
     pack, behaviour = authors.culprit(found, name), known or _try_out(hook, attend or found)
     if behaviour.right:
-        effect = "Its wrapper is left in place, and decides what runs its calls."
+        summary = say("hook.wrapped", pack=pack, hook=hook.name)
         if behaviour.reaches_router:
-            effect = "Its wrapper is left in place, and passes calls on to the router."
-        summary = f"{pack} wraps {hook.name}. {effect}"
+            summary = say("hook.wrapped_harmlessly", pack=pack, hook=hook.name)
         finding = Finding(f"hook-wrapped:{hook.name}:{pack}", "info", summary)
     else:
-        summary = f"{pack} replaced {hook.name} with a function that fails on some calls."
-        fix = "The router took it back, so nothing is needed. You can turn that pack's patch off."
+        summary = say("hook.taken_back", pack=pack, hook=hook.name)
+        fix = say("hook.taken_back_fix")
         finding = Finding(f"hook-taken-back:{hook.name}:{pack}", "info", summary, fix)
     hook.router.findings.note(finding)
     return behaviour

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from types import FunctionType
 from typing import Any, NamedTuple
 
 from torch.compiler import is_dynamo_compiling
 
 from ....kernels.unrouted import UNROUTED
+from ....messages.message import Text, say
 from ...calls.choice import CHOSEN, OVERRIDDEN
 from ...system.findings import Finding
 from ..base import Hook, namespaces
@@ -17,7 +19,7 @@ from . import authors
 
 
 class Unseen(NamedTuple):
-    what: str
+    what: Text
     is_lossy: bool
     functions: tuple[str, ...]
 
@@ -34,17 +36,17 @@ _SPARGE = (
     "block_sparse_sage2_attn_cuda",
 )
 # The kernels themselves are compiled code, but few callers quantise without these.
-PRIVATE_SAGE = Unseen("SageAttention's private kernels", True, _QUANTISERS)
+PRIVATE_SAGE = Unseen(say("who.private_sage"), True, _QUANTISERS)
 _SAGE_EXTENSIONS = frozenset(("_qattn_sm80", "_qattn_sm89", "_qattn_sm90"))
 BY_MODULE = {
     "sageattention.core": PRIVATE_SAGE,
-    "sageattention": Unseen("an early build of SageAttention 3", True, ("sageattn_blackwell",)),
-    "sageattn": Unseen("an early build of SageAttention 3", True, ("sageattn_blackwell",)),
+    "sageattention": Unseen(say("who.early_sage3"), True, ("sageattn_blackwell",)),
+    "sageattn": Unseen(say("who.early_sage3"), True, ("sageattn_blackwell",)),
     "spas_sage_attn.core": Unseen("SpargeAttention", True, _SPARGE),
     "sparse_sageattn.core": Unseen("Sparse SageAttention", True, ("sparse_sageattn",)),
     "xformers.ops.fmha": Unseen("xformers", False, ("memory_efficient_attention",)),
     "comfy.ldm.modules.diffusionmodules.model": Unseen(
-        "ComfyUI's split attention for VAEs", False, ("slice_attention",)
+        say("who.split_attention"), False, ("slice_attention",)
     ),
 }
 
@@ -57,6 +59,11 @@ def callers_of_sages_extensions() -> Iterator[FunctionType]:
             for value in list(namespace.values()):
                 if type(value) is FunctionType and _SAGE_EXTENSIONS & {*value.__code__.co_names}:
                     yield value
+
+
+@lru_cache(maxsize=256)
+def _name_of(what: Text, pack: str) -> Text:
+    return say("who.from_pack", what=what, pack=pack) if pack else what
 
 
 class UnseenFunction:
@@ -72,12 +79,12 @@ class UnseenFunction:
 
     def _note(self, pack: str) -> None:
         scope, (what, is_lossy, _) = self._router.scope, self._kind
-        if (name := f"{what}, from {pack}" if pack else what) in scope.unchecked:
+        if (name := _name_of(what, pack)) in scope.unchecked:
             return
         scope.unchecked[name] = None
-        deed = f"{pack} ran {what} directly." if pack else f"It ran {what} directly."
-        summary = f"The router cannot see some attention of {scope.label}. {deed}"
-        fix = "No guard or selector applies there. If results are black, turn that option off."
+        summary = say("hook.unseen", node=scope.label, what=what)
+        if pack:
+            summary = say("hook.unseen_in_pack", node=scope.label, pack=pack, what=what)
+        fix = say("hook.unseen_fix") if is_lossy else ""
         severity: Any = "warning" if is_lossy else "info"
-        found = Finding(f"unseen:{scope.node_id}:{name}", severity, summary, fix * is_lossy)
-        self._router.ledger.note(found)
+        self._router.ledger.note(Finding(f"unseen:{scope.node_id}:{name}", severity, summary, fix))

@@ -9,13 +9,14 @@ from typing import Any
 import torch.nn.functional as functional
 
 from ....kernels.backends.sdpa import NATIVE
+from ....messages.message import say
 from ..base import Hook
 
 MODULE = "torch.nn.attention.bias"
 
 
 class CausalBias(Hook):
-    name = "torch's CausalBias"
+    name = say("hook.causal_bias")
 
     def install(self) -> None:
         self.owner: Any = (sys.modules.get(MODULE) or importlib.import_module(MODULE)).CausalBias

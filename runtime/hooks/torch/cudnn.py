@@ -9,6 +9,7 @@ import torch
 from torch.nn.attention import SDPBackend
 
 from ....kernels.backends.sdpa import caller_chose_kernels
+from ....messages.message import say
 from ...system.findings import Finding
 from ..base import Hook
 from ..packs import authors
@@ -29,8 +30,8 @@ def status() -> dict[str, Any]:
 
 
 class Cudnn(Hook):
-    name = "cuDNN attention"
-    detail = "off, except for single guarded calls on the cudnn backend"
+    name = say("hook.cudnn")
+    detail = say("hook.cudnn_off")
 
     def install(self) -> None:
         self.was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
@@ -58,7 +59,7 @@ class Cudnn(Hook):
         if self._turn_off() and not self.reported:
             self.reported = True
             pack = authors.suspects("cudnn_sdp", r"enable_cudnn_sdp\(\s*(enabled=)?True")
-            summary = f"{pack} turned cuDNN attention back on. The router turned it off again."
+            summary = say("hook.cudnn_back_on", pack=pack)
             self.router.findings.note(Finding("cudnn-re-enabled", "info", summary))
 
     def undo(self) -> None:

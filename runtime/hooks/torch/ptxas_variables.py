@@ -7,6 +7,7 @@ import sys
 
 from ...doctor.probes import machine
 from ...doctor.triton import ptxas
+from ....messages.message import say
 from ..base import Hook
 
 
@@ -18,7 +19,7 @@ def _forget_tritons_choice() -> None:
 
 
 class PtxasVariables(Hook):
-    name = "Triton's ptxas"
+    name = say("hook.ptxas")
     slots: list[ptxas.Slot] | None = None
 
     def install(self) -> None:
@@ -28,10 +29,12 @@ class PtxasVariables(Hook):
         os.environ.update(chosen)
         _forget_tritons_choice()
         found = [
-            f"CUDA {slot.version}, {slot.source}" if slot.path else "none works"
+            say("hook.ptxas_slot", version=slot.version, source=slot.source)
+            if slot.path
+            else say("hook.ptxas_none")
             for slot in self.slots
         ]
-        self.detail = "; ".join(found) or "there is no Triton for NVIDIA to set up"
+        self.detail = say("hook.ptxas_found", found=found) if found else say("hook.ptxas_unneeded")
 
     def undo(self) -> None:
         for name, value in self.before.items():

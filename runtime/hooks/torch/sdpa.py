@@ -9,6 +9,7 @@ from typing import Any
 import torch.nn.functional as functional
 
 from ....kernels.backends.sdpa import NATIVE
+from ....messages.message import say
 from ...calls.origin import DIRECT, Origin
 from ..base import Hook, namespaces
 from ..packs import authors, trial
@@ -27,7 +28,7 @@ def _imports_of(function: object) -> Iterator[tuple[dict[str, Any], str]]:
 
 
 class TorchSdpa(Hook):
-    name = "torch's scaled_dot_product_attention"
+    name = say("hook.sdpa")
     displaced: Any = NATIVE
     accepted: Any = None
 

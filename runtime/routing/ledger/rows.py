@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -10,7 +9,7 @@ from typing import Any
 
 from ....kernels.bounded import Bounded
 from ....kernels.signature import Signature
-from ....messages.message import Text
+from ....messages.message import Message, Text
 from ...calls.choice import by_number
 from ...calls.layers import Layer
 from ...calls.scope import Scope
@@ -25,7 +24,16 @@ MOST_GROUPS = 128
 ROWS_PER_GROUP = 8
 MOST_SPARSE_LAYERS = MOST_REPAIRS = 512
 GROWTH_STEP = 16  # a length within this of the last one continues its row, as in decoding
-_NUMBER = re.compile(r"\d+")
+
+
+def _kind_of(reason: object) -> object:
+    """Reasons that differ only in their figures, or in a tool's own words, share a row."""
+    if isinstance(reason, tuple):
+        return tuple(map(_kind_of, reason))
+    if not isinstance(reason, Message):
+        return None
+    values = reason.values
+    return reason.code, values.get("backend"), values.get("axis"), _kind_of(tuple(values.values()))
 
 
 class Count:
@@ -53,6 +61,10 @@ class Row(Count):
     @property
     def label(self) -> Text:
         return Scope(*self.node, self.title).label
+
+    @property
+    def ran_sparse(self) -> bool:
+        return self.route.sparse is not None
 
     def covers(self, sizes: tuple[int, int, int]) -> bool:
         return all(
@@ -116,11 +128,11 @@ class Repair:
     """Calls in one layer whose result was replaced."""
 
     node_id: str | None
-    node: str
+    node: Text
     subject: Subject
-    call: str
-    layer: str | None
-    reason: str  # of the latest
+    call: Text
+    layer: Text | None
+    reason: Text  # of the latest
     calls: int = 0
 
     def as_dict(self) -> dict[str, Any]:
@@ -193,10 +205,10 @@ class Ledger:
             record = layers[key] = SparseLayer(scope.node_id, name, tokens, budget)
         return record
 
-    def note_repair(self, watch: Watch, reason: str, calls: int) -> None:
+    def note_repair(self, watch: Watch, reason: Text, calls: int) -> None:
         repairs, key = self.current.repairs, (watch.node, watch)
         if (repair := repairs.get(key)) is None:
-            where = str(watch.signature), watch.layer.name if watch.layer else None
+            where = watch.signature.as_message(), watch.layer.name if watch.layer else None
             repair = repairs[key] = Repair(*watch.node, watch.subject, *where, reason)
         repair.reason = reason
         repair.calls += calls
@@ -209,7 +221,7 @@ class Ledger:
 
     def row(self, scope: Scope, signature: Signature, route: Route) -> Row:
         sizes = signature.sizes
-        why = tuple(_NUMBER.sub("", reason) for reason in route.reasons)
+        why = _kind_of(route.reasons)
         who: tuple[object, ...] = (route.backend, route.requested, route.decided_by, route.lost)
         who += (route.origin.library, route.origin.override)
         key = (scope.node_id, signature.device, signature.family, who, why)

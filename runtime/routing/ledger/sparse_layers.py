@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ....messages.message import Text
+
 
 class Reading:
     """An error on its way from the GPU, which goes on working meanwhile."""
@@ -33,7 +35,7 @@ class Reading:
 @dataclass(eq=False)
 class SparseLayer:
     node_id: str | None
-    name: str
+    name: Text
     tokens: int
     budget: float | None  # None with a fixed share
     sparse_calls: int = 0

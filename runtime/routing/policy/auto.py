@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from ....kernels.contract import HALF, describe_values
 from ....kernels.signature import Signature
-from ..request import SDPA, Candidate, Request, Route
+from ....messages.message import Text, say
+from ..request import SDPA, Candidate, Request, Route, about
 from . import variants
 from .facts import Facts, refusals
 
@@ -14,20 +15,22 @@ HEAD_DIMS = (64, 96, 128)
 IN_PLACE_OF_SAGE = ("kitchen", "int8")  # the quickest of these that takes a call gets it
 
 
-def reasons_to_stay_exact(signature: Signature, request: Request, facts: Facts) -> list[str]:
+def reasons_to_stay_exact(signature: Signature, request: Request, facts: Facts) -> list[Text]:
     """Whatever is installed."""
     if signature.irregular:
         return list(signature.irregular)
     reasons, floor = [request.exact_because], facts.settings.sage_min_tokens
     if signature.dtype not in HALF:
-        reasons.append(f"dtype {signature.dtype} is not one of {', '.join(HALF)}")
+        reasons.append(say("refusal.dtype", dtype=signature.dtype, allowed=HALF))
     if signature.head_dim not in HEAD_DIMS:
-        reasons.append(f"head_dim {signature.head_dim} is not {describe_values(HEAD_DIMS)}")
+        reasons.append(
+            say("refusal.head_dim", head_dim=signature.head_dim, allowed=describe_values(HEAD_DIMS))
+        )
     for axis, length in (("q_len", signature.q_len), ("kv_len", signature.kv_len)):
         if length < floor:
-            reasons.append(f"{axis} {length} is under sage_min_tokens ({floor})")
+            reasons.append(say("route.under_sage_min", axis=axis, length=length, least=floor))
     if signature.causal:
-        reasons.append("causal attention, as in language models, stays exact")
+        reasons.append(say("exact.causal"))
     return list(filter(None, reasons))
 
 
@@ -48,11 +51,12 @@ def _candidates(signature: Signature, request: Request, facts: Facts) -> Iterato
 
 def route(signature: Signature, request: Request, facts: Facts) -> Route:
     if reasons := reasons_to_stay_exact(signature, request, facts):
-        return request.route(SDPA, *(f"sage: {text}" for text in reasons))
+        return request.route(SDPA, *(about("sage", text) for text in reasons))
     for candidate in _candidates(signature, request, facts):
         if not (against := refusals(candidate, request, facts)):
-            kind = "Sage" if candidate.kernel == "sage" else "an 8-bit kernel"
-            suits = f"{signature.dtype} with head_dim {signature.head_dim} suits {kind}"
+            suits = say("route.suits_8_bit", dtype=signature.dtype, head_dim=signature.head_dim)
+            if candidate.kernel == "sage":
+                suits = say("route.suits_sage", dtype=signature.dtype, head_dim=signature.head_dim)
             return request.route(candidate, *reasons, suits)
-        reasons += (f"{candidate.kernel}: {text}" for text in against)
-    return request.route(SDPA, *reasons or ["there is no 8-bit kernel"])
+        reasons += (about(candidate.kernel, text) for text in against)
+    return request.route(SDPA, *reasons or [say("route.no_8_bit")])

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ....kernels.contract import Kernel, Traits
 from ....kernels.signature import Signature
+from ....messages.message import Text, say
 from ...calls.scope import Scope
 from ..request import Candidate
 from ..state import State
@@ -13,10 +14,10 @@ from .facts import Eligibility
 from .fastest import entrants
 from .lengths import lengths_in
 
-CHANGING_LENGTHS = "the lengths keep changing, and each new one costs it a slow set-up"
+CHANGING_LENGTHS = say("refusal.changing_lengths")
 
 
-def refusals_of(kernel: Kernel, traits: Traits, signature: Signature, scope: Scope) -> list[str]:
+def refusals_of(kernel: Kernel, traits: Traits, signature: Signature, scope: Scope) -> list[Text]:
     """Of a kernel that has passed its self-test."""
     if reasons := kernel.refusals(signature, traits):
         return reasons
@@ -38,9 +39,9 @@ class Eligibilities(dict[Candidate, Eligibility]):
         elif candidate.kernel in self.state.kernels:
             found = self._of(self.state.kernels[candidate.kernel], given)
         else:
-            found = Eligibility(refusals=("there is no such backend",))
+            found = Eligibility(refusals=(say("refusal.unknown_backend"),))
         if candidate.drops_mask and self.signature.capturing and not found.refusals:
-            found = replace(found, refusals=("the mask cannot be read during graph capture",))
+            found = replace(found, refusals=(say("refusal.mask_in_capture"),))
         self[candidate] = found
         return found
 
@@ -51,8 +52,10 @@ class Eligibilities(dict[Candidate, Eligibility]):
         takes_mask = kernel.support.masks and (kernel.support.dense_masks or not is_dense_mask)
         found = Eligibility(kernel.lossy, kernel.bits, takes_mask, variants=kernel.variants)
         found = replace(found, is_entrant=bool(entrants([kernel])))
+        if kernel.quality == "sparse":
+            found = replace(found, lacking=self._lacking(kernel))
         if kernel not in self.state.allowed_kernels():
-            return replace(found, refusals=(f"the setting {kernel.switch} is off",))
+            return replace(found, refusals=(say("refusal.switched_off", setting=kernel.switch),))
         if reasons := safety.builds.device_refusals(kernel, device):
             return replace(found, refusals=(*reasons, *given.irregular))
         if reasons := kernel.refusals(given):
@@ -62,23 +65,38 @@ class Eligibilities(dict[Candidate, Eligibility]):
         found = replace(found, demotion=demotion, has_demoted_layers=has_layers)
         verdict = safety.verdicts.known(kernel, device)
         if verdict is None and given.capturing:
-            reason = "it has not been self-tested, which cannot wait during graph capture"
+            reason = say("refusal.untested_in_capture")
             return replace(found, refusals=(reason,))
         if verdict is None:
             return replace(found, is_tested=False)
         if verdict.state == "unverified":
             self.troubled.append(kernel)
-            return replace(found, refusals=(f"its self-test will be retried: {verdict.detail}",))
+            return replace(
+                found, refusals=(say("refusal.self_test_unfinished", detail=verdict.detail),)
+            )
         if verdict.state != "working":
-            return replace(found, refusals=(f"it failed its self-test: {verdict.detail}",))
+            return replace(
+                found, refusals=(say("refusal.self_test_failed", detail=verdict.detail),)
+            )
         reasons = refusals_of(kernel, verdict.traits, given, self.scope)
         obstacle = self._in_capture(kernel, verdict.traits) if given.capturing else ""
         return replace(found, refusals=tuple(reasons), obstacle=obstacle)
 
-    def _in_capture(self, kernel: Kernel, traits: Traits) -> str:
+    def _lacking(self, kernel: Kernel) -> tuple[Text, ...]:
+        """One call on the CPU says nothing of a machine that has a GPU."""
+        device = self.signature.device
+        device = device if device.is_nvidia else self.state.hardware.main_device()
+        if reasons := self.safety.builds.device_refusals(kernel, device):
+            return tuple(reasons)
+        verdict = self.safety.verdicts.known(kernel, device)
+        if verdict and verdict.state == "broken":
+            return (say("refusal.self_test_failed", detail=verdict.detail),)
+        return ()
+
+    def _in_capture(self, kernel: Kernel, traits: Traits) -> Text:
         if not self.safety.has_run(kernel, self.signature):
-            return "it has not run this shape before the graph capture"
+            return say("refusal.new_in_capture")
         can_check = traits.repairable and self.safety.tallies.is_allocated
         if kernel.lossy and self.state.settings.guards and not can_check:
-            return "its output cannot be checked during graph capture without Triton"
+            return say("refusal.unchecked_in_capture")
         return ""

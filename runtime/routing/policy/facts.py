@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from ....messages.message import Text
 from ...guards.demotions import Demotion
+from ...guards.outcomes import demoted
 from ...system.settings import Settings
 from ..request import SDPA, Candidate, Request
 
@@ -17,13 +19,14 @@ class Eligibility:
     lossy: bool = False
     bits: int = 16
     takes_masks: bool = True
-    refusals: tuple[str, ...] = ()  # from its declarations, its build and its self-test
+    refusals: tuple[Text, ...] = ()  # from its declarations, its build and its self-test
     is_tested: bool = True
     demotion: Demotion | None = None
-    obstacle: str = ""  # a reason that holds only for now
+    obstacle: Text = ""  # a reason that holds only for now
     has_demoted_layers: bool = False
     variants: tuple[str, ...] = ()  # the kernels that its name stands for, if any
     is_entrant: bool = True  # `fastest` may choose it
+    lacking: tuple[Text, ...] = ()  # of `sparse`: why this machine can run it on no call at all
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Facts:
     stock: str = "sdpa"  # the backend that does what stock ComfyUI would do with the call, if any
     lengths_are_growing: bool = False
     timings: Mapping[Candidate, float] = field(default_factory=dict)  # in milliseconds
-    cannot_time: str = ""  # why no further timing is to be had, if none is
+    cannot_time: Text = ""  # why no further timing is to be had, if none is
 
 
 class Need(Exception):
@@ -53,19 +56,19 @@ class NeedsTiming(Need):
     candidates: tuple[Candidate, ...]
 
 
-def known_refusals(candidate: Candidate, request: Request, facts: Facts) -> list[str]:
+def known_refusals(candidate: Candidate, request: Request, facts: Facts) -> list[Text]:
     eligibility = facts.eligibility[candidate]
     ruled_out = [request.exact_because] if eligibility.lossy and request.exact_because else []
     return [*ruled_out, *eligibility.refusals]
 
 
-def refusals(candidate: Candidate, request: Request, facts: Facts) -> list[str]:
+def refusals(candidate: Candidate, request: Request, facts: Facts) -> list[Text]:
     """Every reason not to run it. Asks for its self-test only where nothing else speaks against."""
     eligibility = facts.eligibility[candidate]
     if reasons := known_refusals(candidate, request, facts):
         return reasons
     if eligibility.demotion:
-        return [f"demoted: {eligibility.demotion.reason}"]
+        return [demoted(eligibility.demotion.reason)]
     if not eligibility.is_tested:
         raise NeedsSelfTest((candidate,))
     return [eligibility.obstacle] if eligibility.obstacle else []

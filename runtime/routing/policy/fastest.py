@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from ....kernels.contract import Kernel
 from ....kernels.signature import Signature
-from ..request import SDPA, Candidate, Request, Route
+from ....messages.message import say
+from ..request import SDPA, Candidate, Request, Route, about
 from .facts import Facts, timed, usable
 
 FEWEST_BITS = 8
@@ -48,13 +50,15 @@ def _candidates(signature: Signature, facts: Facts, as_fallback: bool) -> list[C
 def route(signature: Signature, request: Request, facts: Facts, as_fallback: bool = False) -> Route:
     """A fallback is exact, and takes any mask."""
     if not (candidates := usable(_candidates(signature, facts, as_fallback), request, facts)):
-        return request.route(SDPA, *(signature.irregular or ["no other backend takes this call"]))
+        return request.route(SDPA, *(signature.irregular or [say("route.no_rival")]))
     timings = timed(candidates, facts)
     if SDPA not in timings:
-        return request.route(SDPA, facts.cannot_time)
+        return replace(request.route(SDPA, facts.cannot_time), is_untimed=True)
     best = quickest(timings, facts)
-    reason = "measured fastest"
+    reason = say("route.fastest")
     if best != SDPA:
-        reason += f", {timings[SDPA] / timings[best]:.1f} times sdpa's speed"
-    untimed = [f"{each}: {facts.cannot_time}" for each in candidates if each not in timings]
+        reason = say("route.fastest_by", times=timings[SDPA] / timings[best])
+    untimed = [
+        about(each.as_text(), facts.cannot_time) for each in candidates if each not in timings
+    ]
     return request.route(best, reason, *filter(None, [request.exact_because]), *untimed)

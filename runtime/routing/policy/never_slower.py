@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ....kernels.signature import Signature
-from ..request import SDPA, Candidate, Request, Route
+from ....messages.message import say
+from ..request import SDPA, Candidate, Request, Route, about
 from .facts import Facts, refusals, timed, usable
 from .fastest import quickest
 
@@ -21,7 +22,7 @@ def _applies(route: Route, signature: Signature, request: Request, facts: Facts)
     if signature.irregular or signature.dropout or route.untouched:
         return False
     if route.backend == "comfy":  # ComfyUI's own function has lost cuDNN too, if it calls torch
-        is_hosts = not (origin.model_choice or origin.wrapper or route.by_model)
+        is_hosts = not (origin.has_unknown_keyword or origin.wrapper or route.by_model)
         return is_hosts and origin.host_runs == "sdpa"
     if route.backend != "sdpa":
         return request.backend == "auto"  # a kernel that the user named runs at any speed
@@ -30,17 +31,14 @@ def _applies(route: Route, signature: Signature, request: Request, facts: Facts)
     return request.backend not in ("fastest", "sparse") and not request.must_run_as_asked
 
 
-def _why_not_cudnn(signature: Signature, request: Request, facts: Facts) -> str:
-    """Where it fails or stalls, it is not even timed."""
-    if signature.grouped and signature.mask:
-        return "cuDNN fails on masked grouped heads"
-    if request.origin.text_encoder:
-        return "cuDNN is kept from text encoders"
-    return "cuDNN stalls on each new length" if facts.lengths_are_growing else ""
+def _defeats_cudnn(signature: Signature, request: Request, facts: Facts) -> bool:
+    """It fails on masked grouped heads and stalls on each new length, so it is not even timed."""
+    is_masked_group = bool(signature.grouped and signature.mask)
+    return is_masked_group or request.origin.text_encoder or facts.lengths_are_growing
 
 
 def _stock_if_usable(signature: Signature, request: Request, facts: Facts) -> Candidate | None:
-    if not facts.stock or (facts.stock == "cudnn" and _why_not_cudnn(signature, request, facts)):
+    if not facts.stock or (facts.stock == "cudnn" and _defeats_cudnn(signature, request, facts)):
         return None
     stock = Candidate(facts.stock)
     return None if refusals(stock, request, facts) else stock
@@ -69,9 +67,14 @@ def _measured(
             return None
     elif times[best] > times[stock] * ALLOWANCE:
         best = stock
-    slower = f"{ruled} measured {times[ruled] / times[best]:.2f} times as long as {best}"
+    slower = say(
+        "route.slower",
+        backend=ruled.as_text(),
+        times=times[ruled] / times[best],
+        best=best.as_text(),
+    )
     why_exact = route.reasons if ruled == SDPA else ()
-    return request.route(best, *why_exact, f"never_slower: {slower}")
+    return request.route(best, *why_exact, about("never_slower", slower))
 
 
 def _is_lossy_decoding(route: Route, signature: Signature, request: Request, facts: Facts) -> bool:
@@ -83,12 +86,12 @@ def _is_lossy_decoding(route: Route, signature: Signature, request: Request, fac
 def keep_up(route: Route, signature: Signature, request: Request, facts: Facts) -> Route:
     """The rule's route, or an exact one where the rule's would be slower than stock."""
     if facts.settings.never_slower and _is_lossy_decoding(route, signature, request, facts):
-        return request.route(SDPA, f"{route.backend}: one query is too few for it to pay")
+        return request.route(SDPA, about(route.backend, say("route.one_query")))
     if not _applies(route, signature, request, facts):
         return route
     ruled = SDPA if route.backend == "comfy" else route.candidate
     if signature.flops < SMALLEST_TIMED_FLOPS:
-        too_small = f"{route.backend}: the call is too small for it to pay"
+        too_small = about(route.backend, say("route.too_small"))
         return route if ruled == SDPA else request.route(SDPA, too_small)
     if ruled == SDPA and facts.stock == "sdpa":
         return route
@@ -97,5 +100,5 @@ def keep_up(route: Route, signature: Signature, request: Request, facts: Facts) 
         return quicker
     # Inside ComfyUI's own function, nothing would show that the caller is a text encoder.
     candidate = ruled if request.origin.text_encoder else route.candidate
-    untimed = [f"never_slower: {facts.cannot_time}"] if facts.cannot_time else []
+    untimed = [about("never_slower", facts.cannot_time)] if facts.cannot_time else []
     return request.route(candidate, *route.reasons, *untimed)

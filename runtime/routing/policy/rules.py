@@ -10,23 +10,24 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ....kernels.signature import Signature
+from ....messages.message import Text, say
 from ...calls.errors import UnsupportedAttention
 from ...calls.origin import Library, Runs
-from ..request import COMFY, SDPA, Candidate, Request, Route, as_dense
+from ..request import COMFY, SDPA, Candidate, Request, Route, about, as_dense, chosen
 from ..sparse import policy
 from . import auto, fastest, never_slower, variants
 from .facts import Facts, Need, known_refusals, refusals
 
-MASK_REMOVED = "the mask hides only whole keys, so it was removed"
+MASK_REMOVED = say("route.mask_removed")
 
 
 def _left_to_library(signature: Signature, request: Request, library: Library) -> Route | None:
     reason, kind = library.passes, signature.device.kind
     if not reason and signature.mask and signature.malformed:
-        reason = f"it ignores the mask, and so must the router: {signature.irregular[0]}"
+        reason = say("route.library_ignores_mask", fault=signature.irregular[0])
     is_chosen = request.explicit and request.backend not in ("auto", "fastest")
     if not (reason or is_chosen or signature.mask or library.is_shim):
-        reason = "" if kind in ("nvidia", "cpu") else f"device {kind} is not an NVIDIA GPU"
+        reason = "" if kind in ("nvidia", "cpu") else say("refusal.not_nvidia", device=kind)
     if not reason:
         return None
     route = request.route(SDPA if library.is_shim else Candidate(library.backend), reason)
@@ -38,9 +39,9 @@ def _hosts_own(request: Request) -> Candidate:
     return COMFY if request.origin.hosted and not request.origin.routed_only else SDPA
 
 
-def _on_function_that(runs: Runs, reason: str, request: Request, facts: Facts) -> Route:
+def _on_function_that(runs: Runs, reason: Text, request: Request, facts: Facts) -> Route:
     """Where it only calls comfy-kitchen, our adapter does instead, and the result is checked."""
-    is_known = runs == "kitchen" and not request.origin.model_choice
+    is_known = runs == "kitchen" and not request.origin.has_unknown_keyword
     if is_known and not refusals(Candidate(runs), request, facts):
         return replace(request.route(Candidate(runs), reason), is_as_asked=True)
     return request.route(_hosts_own(request), reason)
@@ -48,20 +49,31 @@ def _on_function_that(runs: Runs, reason: str, request: Request, facts: Facts) -
 
 def _by_the_model(request: Request, facts: Facts) -> Route:
     origin = request.origin
-    reason = "the checkpoint has a preferred_attention"
+    reason = say("route.preferred")
     if origin.override:
-        reason = f"{origin.override} overrides the model's attention"
+        reason = say("route.overridden", node=origin.override)
     return _on_function_that(origin.model_runs, reason, request, facts)
 
 
 def _on_comfy(request: Request, facts: Facts) -> Route:
-    origin, reason = request.origin, "comfy was chosen"
+    origin, reason = request.origin, chosen("comfy")
     may_be_lossy = origin.host_runs == "kitchen" or (
         origin.host_runs == "other" and not origin.model_exact  # ComfyUI's Sage heeds the model
     )
     if request.exact_because and may_be_lossy and not origin.host_exact:
         return request.route(SDPA, request.exact_because)
     return _on_function_that(origin.host_runs, reason, request, facts)
+
+
+def _without_nvidia(signature: Signature, request: Request) -> Route:
+    candidate, kind = _hosts_own(request), signature.device.kind
+    if kind == "unknown":
+        return request.route(candidate, *signature.irregular)
+    if request.backend == candidate.kernel:
+        return request.route(candidate, chosen(request.backend))
+    if request.backend in ("sdpa", "comfy"):  # neither needs a GPU
+        return request.route(candidate, say("route.left_as_it_was", device=kind))
+    return request.route(candidate, say("refusal.not_nvidia", device=kind))
 
 
 def _settled(signature: Signature, request: Request, facts: Facts) -> Route | None:
@@ -71,17 +83,15 @@ def _settled(signature: Signature, request: Request, facts: Facts) -> Route | No
         return route
     if request.by_model:
         return _by_the_model(request, facts)
-    if origin.model_choice:
-        return request.route(COMFY, origin.model_choice)
+    if origin.has_unknown_keyword:
+        return request.route(COMFY, say("route.unknown_keyword"))
     wants_kernel = request.explicit and (request.names_a_kernel or request.backend == "fastest")
     if origin.wrapper and not wants_kernel:
-        return request.route(COMFY, f"{origin.wrapper} wraps SDPA, and its wrapper runs the call")
+        return request.route(COMFY, say("route.wrapped", pack=origin.wrapper))
     if not device.is_nvidia and (request.backend in ("auto", "fastest") or not request.explicit):
-        reason = f"device {device.kind} is not an NVIDIA GPU"
-        reasons = signature.irregular if device.kind == "unknown" else [reason]
-        return request.route(_hosts_own(request), *reasons)
+        return _without_nvidia(signature, request)
     if request.backend == "sdpa":
-        return request.route(SDPA, "sdpa was chosen")
+        return request.route(SDPA, chosen("sdpa"))
     return _on_comfy(request, facts) if request.backend == "comfy" else None
 
 
@@ -100,14 +110,16 @@ def _on_named_kernel(signature: Signature, request: Request, facts: Facts) -> Ro
     name = request.backend
     candidate = _candidate_for(name, signature, request, facts)
     if (library := request.origin.library) and library.is_shim and name == library.backend:
-        return request.route(SDPA, "the router stands in for flash-attn, with exact attention")
+        return request.route(SDPA, say("route.flash_shim"))
     if (family := variants.of(candidate, facts)) != [candidate]:
         if best := variants.quickest(family, signature, request, facts):
-            return replace(request.route(best, f"{name} was chosen"), is_as_asked=True)
+            return replace(request.route(best, chosen(name)), is_as_asked=True)
         candidate = family[0]
-    if not (reasons := [f"{name}: {text}" for text in refusals(candidate, request, facts)]):
+    if not (reasons := [about(name, text) for text in refusals(candidate, request, facts)]):
         is_called = request.origin.library and not request.explicit
-        return request.route(candidate, f"{name} was {'called' if is_called else 'chosen'}")
+        return request.route(
+            candidate, say("route.called", backend=name) if is_called else chosen(name)
+        )
     # On other vendors' devices ComfyUI knows better than we do which kernel is safe.
     keep_host = not signature.device.is_nvidia and request.origin.host_runs != "sdpa"
     return request.route(COMFY if keep_host else SDPA, *reasons)
@@ -128,7 +140,7 @@ def _by_the_rule(signature: Signature, request: Request, facts: Facts) -> Route:
 def _has_a_substitute(route: Route, signature: Signature, facts: Facts) -> bool:
     """Whether torch could do what the caller's own function fails to do."""
     origin = route.origin
-    if not facts.settings.guards or origin.model_choice or signature.malformed:
+    if not facts.settings.guards or origin.has_unknown_keyword or signature.malformed:
         return False
     if origin.library:
         return not origin.library.passes
@@ -168,7 +180,7 @@ def _routes(signature: Signature, request: Request, facts: Facts) -> Iterator[Ro
 
 
 def decide(signature: Signature, request: Request, facts: Facts) -> tuple[Route, ...] | Need:
-    refused = [f"torch refused it, as {fault}" for fault in request.origin.mended]
+    refused = [say("route.mended", fault=fault) for fault in request.origin.mended]
     try:
         return tuple(
             replace(route, reasons=(*route.reasons, *[MASK_REMOVED] * route.drops_mask, *refused))
@@ -178,11 +190,15 @@ def decide(signature: Signature, request: Request, facts: Facts) -> tuple[Route,
         return need.with_traceback(None)
 
 
-def unsupported(signature: Signature, request: Request, *reasons: str) -> UnsupportedAttention:
+def unsupported(signature: Signature, request: Request, *reasons: Text) -> UnsupportedAttention:
     return UnsupportedAttention(
-        f"The attention backend {request.backend}, chosen by {request.decided_by}, cannot run "
-        f"this call ({signature}): {'; '.join(reasons)}. "
-        "Choose another backend, or set on_unsupported to fallback."
+        say(
+            "route.unsupported",
+            backend=request.backend,
+            who=request.decided_by,
+            call=signature.as_message(),
+            reasons=reasons,
+        )
     )
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ....kernels.signature import Signature
+from ....messages.message import Text, say
 from ..policy import auto, never_slower, variants
 from ..policy.facts import Facts, refusals, timed
-from ..request import Candidate, Request, Route, SparseRoute, as_dense
+from ..request import Candidate, Request, Route, SparseRoute, about, as_dense, chosen
 from .budget import LEAST_KEEP
 
 NAME, DENSE_TWIN = "sparse", "int8"
@@ -23,11 +24,13 @@ def _dense(signature: Signature, request: Request, facts: Facts) -> Route:
     return never_slower.keep_up(auto.route(signature, dense, facts), signature, dense, facts)
 
 
-def _reasons_to_stay_dense(signature: Signature, request: Request, facts: Facts) -> list[str]:
+def _reasons_to_stay_dense(signature: Signature, request: Request, facts: Facts) -> list[Text]:
     floor = facts.settings.sparse_min_tokens
     lengths = ("q_len", signature.q_len), ("kv_len", signature.kv_len)
     reasons = [
-        f"{axis} {n} is under sparse_min_tokens ({floor})" for axis, n in lengths if n < floor
+        say("sparse.too_short", axis=axis, length=n, least=floor)
+        for axis, n in lengths
+        if n < floor
     ]
     return list(filter(None, [request.exact_because, request.origin.dense_because, *reasons]))
 
@@ -47,25 +50,31 @@ def _most_that_pays(
 
 
 def route(signature: Signature, request: Request, facts: Facts) -> Route:
-    """What is not sparse runs as under `auto`."""
+    """What is not sparse runs as under `auto`.
 
-    def dense(reasons: list[str], by_design: bool) -> Route:
+    Video models make short calls too, so on_unsupported=error lets those pass, unless no call
+    could be sparse on this machine.
+    """
+
+    def dense(reasons: list[Text], by_design: bool) -> Route:
         found = _dense(signature, request, facts)
-        why = *(f"{NAME}: {text}" for text in reasons), *found.reasons
+        why = *(about(NAME, text) for text in reasons), *found.reasons
         return replace(found, requested=NAME, reasons=why, is_as_asked=by_design)
 
+    if not request.exact_because and (lacking := facts.eligibility[Candidate(NAME)].lacking):
+        return dense(list(lacking), by_design=False)
     if reasons := _reasons_to_stay_dense(signature, request, facts):
         return dense(reasons, by_design=True)
     if signature.capturing:
-        return dense(["its error cannot be measured during graph capture"], by_design=False)
+        return dense([say("sparse.in_capture")], by_design=False)
     candidate = Candidate(NAME, drops_mask=bool(signature.mask))
     if reasons := refusals(candidate, request, facts):
         return dense(reasons, by_design=False)
     twins = variants.of(candidate._replace(kernel=DENSE_TWIN), facts)
     if (variant := variants.quickest(twins, signature, request, facts)) is None:
-        return dense([f"no variant of {DENSE_TWIN} takes the call"], by_design=False)
+        return dense([say("sparse.no_variant", backend=DENSE_TWIN)], by_design=False)
     most = 1.0 if request.sparse.keep else _most_that_pays(variant, signature, request, facts)
     if most < LEAST_KEEP:
-        return dense(["at this length it would save no time on this GPU"], by_design=True)
-    chosen = request.route(candidate, f"{NAME} was chosen")
-    return replace(chosen, sparse=SparseRoute(variant.kernel, most))
+        return dense([say("sparse.no_gain")], by_design=True)
+    found = request.route(candidate, chosen(NAME))
+    return replace(found, sparse=SparseRoute(variant.kernel, most))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ....kernels.call import Call, Context, Sparsity
+from ....messages.message import say
 from ...calls.sparse_options import SparseOptions
 from ...guards.guard import Guard
 from ...guards.outcomes import Failure, Fault
@@ -19,7 +20,7 @@ from .budget import Share
 MOST_TRIES = 4
 MARKED_ROWS = 112
 ALLOWANCE = 3.0  # one row, or one head, may have this many times the budget
-OVER_BUDGET = "in some layers, no share that saves time met the error budget"
+OVER_BUDGET = say("sparse.over_budget")
 
 
 def _mark_of(call: Call) -> float:
@@ -54,7 +55,7 @@ class SparseCalls:
         )
         early = options.dense_percent
         if context.step and context.step.index / context.step.count + 1e-9 < early:
-            return Failure(Fault.PASSED, f"the step is in the first {early:.0%}, which stay dense")
+            return Failure(Fault.PASSED, say("sparse.early_step", share=early))
         budget = None if options.keep else options.error_budget
         record = self._ledger.sparse_layer(scope, context.layer, call.k.shape[2], budget)
         if options.keep:

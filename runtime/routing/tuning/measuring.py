@@ -8,7 +8,9 @@ from typing import NamedTuple
 import torch
 
 from ....kernels.call import Call
+from ....messages.message import Text, say
 from ...calls.errors import RestartNeeded, is_out_of_memory, is_sticky
+from ...guards.outcomes import raised
 from ...system import retries
 from ...system.findings import Finding, brief, log
 from ..assembly import Assembly
@@ -17,7 +19,7 @@ from .race import Race, Result, SpoiltSample
 
 
 class Trouble(NamedTuple):
-    reason: str
+    reason: Text
     retry_at: float
 
 
@@ -36,7 +38,7 @@ def race(assembly: Assembly, call: Call, candidates: Iterable[Candidate]) -> Res
             told = crashes.blame(kernel, signature, error) if kernel else crashes.suspect([], error)
             raise RestartNeeded(told) from error
         if kernel and not (is_out_of_memory(error) or isinstance(error, SpoiltSample)):
-            safety.demotions.bar(kernel, signature, f"it raised {brief(error)}")
+            safety.demotions.bar(kernel, signature, raised(error))
             del result.errors[candidate]
     log.debug("Attention Router: milliseconds for %s: %s", signature, result.ms)
     return result
@@ -47,7 +49,7 @@ def measure(assembly: Assembly, call: Call, candidates: tuple[Candidate, ...]) -
     state, timings, signature = assembly.state, assembly.state.timings, assembly.signature
     key, finding = signature.shape_class, f"not-timed:{signature}"
     if not retries.has_come(due := timings.retries.due_at(key)):
-        return Trouble("timing failed a moment ago, and will be retried", due)
+        return Trouble(say("timing.resting"), due)
     with timings.lock:
         timings.store.read_again()
         known = timings.of(signature)
@@ -64,7 +66,7 @@ def measure(assembly: Assembly, call: Call, candidates: tuple[Candidate, ...]) -
         return None
     timings.retries.failed(key)
     error = next(iter(result.errors.values()))
-    cause = "the GPU was out of memory" if is_out_of_memory(error) else brief(error)
-    summary = f"Not every backend could be timed on {signature}: {cause}."
-    state.findings.note(Finding(finding, "warning", summary, "It is tried again by itself."))
-    return Trouble(f"it could not be timed ({cause})", timings.retries.due_at(key))
+    cause = say("timing.out_of_memory") if is_out_of_memory(error) else brief(error)
+    summary = say("timing.incomplete", call=signature.as_message(), cause=cause)
+    state.findings.note(Finding(finding, "warning", summary, say("timing.incomplete_fix")))
+    return Trouble(say("timing.failed", cause=cause), timings.retries.due_at(key))

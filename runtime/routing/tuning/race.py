@@ -15,6 +15,7 @@ from ....kernels.call import Bias, Call
 from ....kernels.layout import empty_output
 from ....kernels.signature import Signature
 from ....kernels.slicing import MIB, part_of
+from ....messages.message import say
 from ...calls import timing
 from ...calls.errors import is_out_of_memory
 from ...guards.outcomes import Failure
@@ -161,7 +162,13 @@ class Race:
         sample = _with_random_inputs(part_for_timing(call, self.signature, share))
         runs = {name: partial(_run, each, sample) for name, each in self.contenders.items()}
         for number, (name, run) in enumerate(runs.items(), 1):
-            text = f"Timing {name} ({number} of {len(runs)}) on {self.signature}, once for this GPU"
+            text = say(
+                "progress.timing",
+                backend=name.as_text(),
+                number=number,
+                total=len(runs),
+                call=self.signature.as_message(),
+            )
             self.host.show_progress(text)
             self._seconds(name, run, sample, 1)  # compiling and setting up happen here
         result, whole = self.result, call.q.numel() / sample.q.numel()
