@@ -97,7 +97,7 @@ def _peers(call: Any, libraries: dict[str, Any]) -> dict[str, Run]:
 def _routed(backend: str, call: Any) -> Run:
     """As under a selector, which sets its choice once for the node."""
     scope = pack.module("runtime.calls.choice")
-    choice = scope.Choice(backend, "the benchmark")
+    choice = scope.Choice(backend, pack.module("messages.message").say("who.benchmark"))
 
     def run() -> Tensor:
         ROUTER.scope.choice = choice

@@ -156,7 +156,9 @@ def _bench(arguments: argparse.Namespace) -> int:
     )
     content = bench.run(router, shapes or list(built_in.values()), device, _show_progress)
     print(
-        json.dumps(content, indent=2) if arguments.json else rendering.benchmark(content, Plain())
+        json.dumps(in_words(content), indent=2)
+        if arguments.json
+        else rendering.benchmark(content, Plain())
     )
     return 0
 

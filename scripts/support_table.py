@@ -32,7 +32,7 @@ def row(kernel: Any) -> list[str]:
         "the budget" if kernel.quality == "sparse" else f"{kernel.tolerance:g}",
         ", ".join(f"sm{arch}" for arch in support.archs) or f"sm{support.min_arch}+",
         ", ".join(name.replace("bfloat", "bf").replace("float", "fp") for name in support.dtypes),
-        pack.module("kernels.contract").describe_values(support.head_dims),
+        str(pack.module("kernels.contract").describe_values(support.head_dims)),
         ("yes" if support.dense_masks else "by key") if support.masks else "no",
         "yes" if support.causal_unequal else "equal lengths" if support.causal else "no",
         "yes" if support.gqa else "no",

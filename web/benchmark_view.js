@@ -15,7 +15,7 @@ function answer(timed) {
   return t("quickest", { backend: quickest.backend, times });
 }
 
-function shapeView({ name, call, results }, place, page) {
+function shapeView({ heading, call, results }, place, page) {
   const timed = results.filter(({ ms }) => ms !== null).sort((a, b) => a.ms - b.ms);
   const rows = timed.map(({ backend, ms, error, scratch_mib, note }) => [
     [chip(backend, page), note && quiet(words(note))],
@@ -30,7 +30,7 @@ function shapeView({ name, call, results }, place, page) {
   return element(
     "div",
     "ar-call",
-    element("div", "", element("b", "", t("heading", { name })), answer(timed)),
+    element("div", "", element("b", "", t("heading", { name: words(heading) })), answer(timed)),
     table(HEADER, rows),
     folded(`shape ${place}`, t("details"), element("div", "", words(call)), refusals),
   );

@@ -25,7 +25,7 @@ PLAINLY = {
     say("plainly.early_steps"): ("sparse.early_step",),
     say("plainly.over_budget"): ("sparse.over_budget",),
     say("plainly.short_for_sparse"): ("sparse.too_short", "sparse.no_gain"),
-    say("plainly.outside_range"): ("WINDOW",),
+    say("plainly.outside_range"): ("exact.window",),
     say("plainly.precision"): ("exact.setting",),
     say("plainly.role"): ("exact.role",),
     say("plainly.flag"): ("exact.flag",),

@@ -244,7 +244,7 @@ def benchmark(content: dict[str, Any], style: Markdown) -> str:
     parts = [style.heading(f"Attention benchmark on {content['device']}")]
     for shape in content["shapes"]:
         parts += [
-            style.text(f"{shape['name']}: {shape['call']}"),
+            style.text(str(shape["heading"])),
             bench_table(shape["results"], style),
         ]
     return "\n\n".join(parts) + "\n"

@@ -40,6 +40,15 @@ def built_in(device: torch.device) -> list[Shape]:
     return [_sized_for(device, shape) for shape in TYPICAL]
 
 
+def _heading(shape: Shape, call: Text, device: torch.device) -> Text:
+    """A node's shapes all have its name, and one that was cut down is not what its name says."""
+    if not call:
+        return shape.name
+    if device.type != "cuda" and CPU_TOKENS in (shape.q_len, shape.kv_len):
+        return say("timing.heading_on_cpu", call=call, most=CPU_TOKENS)
+    return say("timing.heading", name=shape.name, call=call)
+
+
 def _unmeasured(name: str, note: Text) -> Result:
     return {"backend": name, "ms": None, "error": None, "scratch_mib": None, "note": note}
 
@@ -116,7 +125,8 @@ def _measure_shape(
             result["ms"] = bench.ms_of(candidate)
             result["note"] = result["note"] if result["ms"] else say("timing.no_time")
     call = bench.signature.as_message() if bench else ""
-    return {"name": shape.name, "call": call, "results": [result for result, _ in tried]}
+    named = {"name": shape.name, "call": call, "heading": _heading(shape, call, device)}
+    return {**named, "results": [result for result, _ in tried]}
 
 
 def run(

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any
 
+from ....messages.message import say
 from ...calls.choice import Choice
 from ...calls.roles import calling_role
 from ...calls.scope import Scope, Step
@@ -18,7 +19,7 @@ WHOLE_RUN = (0.0, 1.0)
 @lru_cache(maxsize=16)  # the router compares choices by identity
 def _outside_window(choice: Choice) -> Choice:
     start, end = choice.window
-    reason = f"the step is outside start_percent {start:g} to end_percent {end:g}"
+    reason = say("exact.window", start=start, end=end)
     return replace(choice, exact_because=reason)
 
 

@@ -27,7 +27,7 @@ def _eight_bit_kernel(router: Router) -> str:
             return "; ".join(
                 [*causes, f"{kernel.name} {builds.of(kernel).version} on {device.name}"]
             )
-        causes.append(f"no {kernel.name}, as {' and '.join(reasons)}")
+        causes.append(f"no {kernel.name}, as {' and '.join(map(str, reasons))}")
     return "; ".join(causes)
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import sys
 
+from ....messages.message import say
 from ...doctor.probes import machine
 from ...doctor.triton import ptxas
-from ....messages.message import say
 from ..base import Hook
 
 
