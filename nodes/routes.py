@@ -76,6 +76,7 @@ def register() -> None:
     }
     changes: dict[str, Callable[[Payload], Payload]] = {
         "settings": lambda body: _page().save_settings(body),
+        "repair_settings": lambda _: _page().repair_settings(),
         "self_test": lambda _: _page().self_test(progress),
         "clear_demotions": lambda _: _page().clear_demotions(),
         "offer": lambda body: _page().answer_offer(body),

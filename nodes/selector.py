@@ -51,7 +51,7 @@ class AttentionBackendSelect(io.ComfyNode):
                     options=list(BACKENDS),
                     default="auto",
                     tooltip="auto suits nearly everyone. Try fastest for a little more speed, and "
-                    "sparse for long video. sdpa is exact. Right-click the node to list every kernel.",
+                    "sparse for long video. sdpa is exact. Right-click to list every kernel.",
                 ),
                 io.Combo.Input(
                     "on_unsupported",

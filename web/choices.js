@@ -1,18 +1,28 @@
-// The backends as lists show them: explained, and marked where this machine lacks them.
+// The backends as lists show them: the everyday ones, and single kernels for those who ask.
+import { app } from "../../scripts/app.js";
 import { state } from "./service.js";
-import { t, words } from "./strings.js";
+import { t } from "./strings.js";
 
-const MOST_NEEDED = ["auto", "fastest", "sparse", "sage", "sdpa", "comfy"];
+export const LIST_KERNELS = "AttentionRouter.listKernels";
+const EVERYDAY = ["auto", "fastest", "sparse", "sage", "sdpa", "comfy"];
+let backends = EVERYDAY;
 
 export const choiceNamed = (name, page) => page?.choices.find((each) => each.name === name);
+export const listsKernels = () => app.extensionManager.setting.get(LIST_KERNELS);
 
-export function inOrderOfNeed(names) {
-  return [...new Set([...MOST_NEEDED.filter((name) => names.includes(name)), ...names])];
+// A workflow saves the name and not its place, so the order is free.
+export function offerBackends(names) {
+  backends = [...new Set([...EVERYDAY, ...names])];
+  return backends;
 }
 
-export function choiceLabel(name, isExplained = true) {
+export const listedBackends = (chosen) =>
+  backends.filter((name) => EVERYDAY.includes(name) || name === chosen || listsKernels());
+
+// The chosen one must leave room for the widget's name, so the node's panel explains it.
+export function choiceLabel(name, isChosen) {
   const choice = choiceNamed(name, state.page);
-  if (!choice) return name;
-  const marked = choice.lacking ? `${name} (${t("notAvailable")})` : name;
-  return isExplained ? `${marked}: ${words(choice.about)}` : marked;
+  if (choice?.lacking) return t("choiceLacking", { name });
+  if (EVERYDAY.includes(name)) return t(`choice_${name}`);
+  return choice && !isChosen ? t("choiceKernel", { name, about: choice.about }) : name;
 }

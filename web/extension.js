@@ -1,10 +1,11 @@
 // Registers the node panels, the sidebar tab and the settings with ComfyUI.
 import { app } from "../../scripts/app.js";
-import { inOrderOfNeed } from "./choices.js";
+import { offerBackends } from "./choices.js";
 import { element } from "./elements.js";
 import { SELECTOR, decorate } from "./panels.js";
+import { followSelectors, selectorMenu } from "./selector_widgets.js";
 import { followServer, update } from "./service.js";
-import { SETTINGS, followSettings, offerBackends } from "./settings.js";
+import { SETTINGS, followSettings } from "./settings.js";
 import { addSidebarTab } from "./sidebar.js";
 import { toastWhatIsNew } from "./toasts.js";
 import { followWaits } from "./waits.js";
@@ -18,11 +19,10 @@ app.registerExtension({
   beforeRegisterNodeDef(_type, { name, input }) {
     if (name !== SELECTOR) return;
     const { options } = input.required.backend[1];
-    // A workflow saves the name and not its place, so the order is free.
-    options.splice(0, Infinity, ...inOrderOfNeed(options));
-    offerBackends(options);
+    options.splice(0, Infinity, ...offerBackends(options));
   },
   nodeCreated: decorate,
+  getNodeMenuItems: selectorMenu,
   setup() {
     const href = new URL("style.css", import.meta.url);
     document.head.append(Object.assign(element("link"), { rel: "stylesheet", href }));
@@ -30,6 +30,7 @@ app.registerExtension({
     followWaits();
     toastWhatIsNew();
     followSettings();
+    followSelectors();
     addSidebarTab();
     followServer();
     // No event tells of a change of workflow tab once it is complete. Looking draws nothing anew.

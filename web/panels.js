@@ -1,11 +1,11 @@
 // The panel on each of the pack's nodes.
 import { app } from "../../scripts/app.js";
 import { benchmarkView } from "./benchmark_view.js";
-import { choiceLabel } from "./choices.js";
 import { element, quiet } from "./elements.js";
 import { live } from "./live.js";
 import { reportView } from "./report_view.js";
 import { selectorView } from "./selector_view.js";
+import { chosenBackend, markLists } from "./selector_widgets.js";
 import { state } from "./service.js";
 import { t } from "./strings.js";
 import { lastReport, resultOf } from "./workflows.js";
@@ -13,8 +13,6 @@ import { lastReport, resultOf } from "./workflows.js";
 export const SELECTOR = "AttentionBackendSelect";
 const DIAGNOSTICS = "AttentionDiagnostics";
 const BENCHMARK = "AttentionBenchmark";
-
-const backendWidget = (node) => node?.widgets?.find(({ name }) => name === "backend");
 
 function resultView(node, result, page, actions) {
   const isReport = node.comfyClass === DIAGNOSTICS;
@@ -35,7 +33,7 @@ function inputsFor(maker) {
   const node = app.canvas?.graph?.getNodeById(maker.id);
   const { page, trouble, actions } = state;
   const own = node?.comfyClass === SELECTOR ? lastReport() : node && resultOf(node);
-  return [node, own, trouble ? null : page, actions, backendWidget(node)?.value];
+  return [node, own, trouble ? null : page, actions, chosenBackend(node)];
 }
 
 function view(node, own, page, actions, backend) {
@@ -67,9 +65,7 @@ function addPanel(node, leastHeight) {
 
 export function decorate(node) {
   if (node.comfyClass === SELECTOR) {
-    const widget = backendWidget(node);
-    // The chosen one must leave room for the widget's name, so the panel explains it.
-    widget.options.getOptionLabel = (name) => choiceLabel(name, name !== widget.value);
+    markLists(node);
     addPanel(node, 96);
   } else if ([DIAGNOSTICS, BENCHMARK].includes(node.comfyClass)) {
     addPanel(node, 260);

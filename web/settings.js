@@ -1,7 +1,7 @@
 // The entries in ComfyUI's settings dialog. The pack's settings.json holds the real values.
 import { app } from "../../scripts/app.js";
-import { choiceLabel } from "./choices.js";
-import { element } from "./elements.js";
+import { LIST_KERNELS, choiceLabel, listedBackends } from "./choices.js";
+import { button, element } from "./elements.js";
 import { live } from "./live.js";
 import { refresh, request, state, watch } from "./service.js";
 import { t, words } from "./strings.js";
@@ -11,7 +11,6 @@ let stored = null; // in the file
 let shown = null; // in the dialog
 let saving = Promise.resolve();
 let unsaved = 0;
-let backends = ["auto"];
 
 function show(values) {
   stored = values;
@@ -49,7 +48,16 @@ function setting(group, key, entry) {
   return { id: `AttentionRouter.${key}`, key, category, sortOrder, onChange, ...entry };
 }
 
-const backendOptions = () => backends.map((value) => ({ value, text: choiceLabel(value) }));
+function backendOptions() {
+  const chosen = app.extensionManager.setting.get("AttentionRouter.backend");
+  return listedBackends(chosen).map((value) => ({
+    value,
+    text: choiceLabel(value, value === chosen),
+  }));
+}
+
+const precisionOptions = () =>
+  ["balanced", "exact"].map((value) => ({ value, text: t(`precision_${value}`) }));
 
 // An open dialog asks for the options again only if they are another function.
 function relabelBackends() {
@@ -57,14 +65,29 @@ function relabelBackends() {
   if (entry) entry.options = () => backendOptions();
 }
 
+async function repair() {
+  try {
+    const { settings, backup } = await request("repair_settings", {});
+    show(settings);
+    if (backup) toast("success", t("settingsRepaired", { backup }));
+    else toast("info", t("settingsSound"));
+  } catch (error) {
+    toast("error", error.message);
+  }
+  refresh();
+}
+
+const warning = (text) => element("div", "ar-finding ar-warning", words(text));
+
 function inForceView(page, trouble) {
-  const ofFile = page?.content.findings.filter(({ id }) => id.startsWith("settings:")) ?? [];
-  const notes = trouble
-    ? [trouble]
-    : [...(page?.outranking ?? []), ...ofFile.map((f) => f.summary)];
-  if (!page && !trouble) return t("checking");
-  if (!notes.length) return t("nothingOutranks");
-  return notes.map((text) => element("div", "ar-finding ar-warning", words(text)));
+  if (trouble) return warning(trouble);
+  if (!page) return t("checking");
+  const mistakes = page.content.findings.filter(({ id }) => id.startsWith("settings:"));
+  if (!page.outranking.length && !mistakes.length) return t("nothingOutranks");
+  return [
+    [...page.outranking, ...mistakes.map(({ summary }) => summary)].map(warning),
+    mistakes.length > 0 && element("div", "ar-buttons", button("repairSettings", repair)),
+  ];
 }
 
 // The dialog lists each group from its last entry to its first.
@@ -108,6 +131,14 @@ export const SETTINGS = [
     defaultValue: 1024,
   }),
   {
+    id: LIST_KERNELS,
+    name: "List every kernel",
+    tooltip: "The lists of backends, here and on selectors, also offer single kernels by name.",
+    category: ["Attention Router", "Advanced", "listKernels"],
+    type: "boolean",
+    defaultValue: false,
+  },
+  {
     id: "AttentionRouter.outranking",
     name: "What outranks these settings",
     category: ["Attention Router", "Main", "outranking"],
@@ -117,9 +148,9 @@ export const SETTINGS = [
   },
   setting("Main", "precision", {
     name: "Precision",
-    tooltip: "For auto and fastest: balanced allows 8-bit kernels on long calls; exact does not.",
+    tooltip: "For auto and fastest. Balanced is quicker, and may change fine detail a little.",
     type: "combo",
-    options: ["balanced", "exact"],
+    options: precisionOptions,
     defaultValue: "balanced",
   }),
   setting("Main", "backend", {
@@ -131,10 +162,6 @@ export const SETTINGS = [
     defaultValue: "auto",
   }),
 ];
-
-export function offerBackends(names) {
-  backends = names;
-}
 
 export function followSettings() {
   let seen = null;

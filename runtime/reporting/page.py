@@ -58,6 +58,10 @@ class Page:
     def save_settings(self, changes: dict[str, Any]) -> Payload:
         return asdict(self._router.settings_file.save(changes))
 
+    def repair_settings(self) -> Payload:
+        backup = self._router.settings_file.repair()
+        return {"settings": self.settings(), "backup": backup and backup.name}
+
     def self_test(self, show_progress: Callable[[Payload], None]) -> Payload:
         passed = self._reporter.test_everything_again(
             lambda text: show_progress(in_every_language({"text": text}))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from ...calls.samples import Shape
 from ...system.home import Home, Store
@@ -20,17 +20,17 @@ class LastRun:
 
     def _from_ledger(self) -> list[Shape]:
         """Those that cost the most come first."""
-        shapes: dict[Shape, None] = {}
+        shapes: dict[Shape, Shape] = {}  # one for all the nodes that ran it
         rows = self._ledger.latest().rows()
         for row in sorted(rows, key=lambda row: -row.count * row.signature.flops):
             seen, mask = row.signature, "causal" if row.signature.causal else None
             if seen.mask:
                 mask = "causal_additive" if seen.mask_per_query else "key_padding"
             sizes = (seen.batch, seen.heads, seen.kv_heads, seen.q_len, seen.kv_len, seen.head_dim)
-            shape = Shape(row.node[1] or "call", *sizes, seen.dtype, mask)
+            shape = Shape(row.title or row.node[1] or "call", *sizes, seen.dtype, mask)
             if shape.can_be_made() and (seen.heads == seen.kv_heads or seen.grouped):
-                shapes[shape] = None
-        return list(shapes)[:MOST_SHAPES]
+                shapes.setdefault(replace(shape, name=""), shape)
+        return list(shapes.values())[:MOST_SHAPES]
 
     def _from_file(self) -> list[Shape]:
         stored, shapes = self.store.entries().get("shapes"), []
