@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..system.findings import Finding
+from ...messages.message import said_by, say
+from ..system.findings import Finding, sentences
 from ..system.names import VERSION
 from .advice import (
     building,
     hand_patches,
     launch_flags,
+    old_comfyui,
     package_faults,
     torch_faults,
     triton_faults,
@@ -20,9 +22,25 @@ from .installer import planning
 from .probes import shell, toolkits
 from .probes.evidence import Evidence, gather
 from .probes.imports import ENTRIES, Package
-from .probes.machine import Machine, dotted, numbers
+from .probes.machine import Machine
+from .probes.releases import dotted
 from .triton import cache, ptxas, versions
 from .wheels import sage_releases
+
+# In English these read as the report's documented values.
+_STATES = {
+    "absent": say("environment.absent"),
+    "broken": say("environment.broken"),
+    "stub": say("environment.stub"),
+    "working": say("environment.working"),
+    "unknown": say("environment.unknown"),
+}
+_STAGES = {
+    "import": say("environment.import"),
+    "C helper": say("environment.c_helper"),
+    "ptxas": "ptxas",
+    "launch": say("environment.launch"),
+}
 
 
 @dataclass(frozen=True)
@@ -58,7 +76,7 @@ def _versions(machine: Machine) -> dict[str, Any]:
 
 def _packages(tried: Mapping[str, Package]) -> dict[str, Any]:
     def entry(package: Package, state: str) -> dict[str, Any]:
-        return {"name": package.name, "state": state, "version": package.version or None}
+        return {"name": package.name, "state": _STATES[state], "version": package.version or None}
 
     others = [p for p in tried.values() if p.name not in ENTRIES and p.state != "absent"]
     return {
@@ -72,7 +90,7 @@ def _with_its_shell(machine: Machine, finding: Finding) -> Finding:
     if not finding.command:
         return finding
     name = shell.name(machine.windows, machine.environ)
-    return replace(finding, fix=f"{finding.fix} {shell.WHERE_TO_PASTE[name]}", shell=name)
+    return replace(finding, fix=sentences(finding.fix, shell.WHERE_TO_PASTE[name]), shell=name)
 
 
 def advise(machine: Machine, evidence: Evidence) -> list[Finding]:
@@ -83,13 +101,11 @@ def advise(machine: Machine, evidence: Evidence) -> list[Finding]:
         planning.make(machine, evidence)
         no_script = None
     except planning.NoScript as reason:
-        no_script = str(reason)
+        no_script = said_by(reason)
     new_torch = None if machine.torch.ran_out else torch_faults.replacement(machine)
     planned, changes = replace(machine, torch=new_torch or machine.torch), new_torch is not None
     # Compiled packages care for torch's release and its CUDA's major version, and nothing else.
-    before, after = (
-        (numbers(t.version), numbers(t.cuda, 1)) for t in (machine.torch, planned.torch)
-    )
+    before, after = ((t.series, t.cuda_series[:1]) for t in (machine.torch, planned.torch))
     found = [
         *torch_faults.findings(machine),
         *triton_faults.findings(planned, evidence, changes, has_script=no_script is None),
@@ -105,7 +121,7 @@ def advise(machine: Machine, evidence: Evidence) -> list[Finding]:
 
 def _would_compile_sage(machine: Machine) -> bool:
     suited = machine.torch.cuda and machine.arch > versions.TURING
-    lacks_it = numbers(machine.packages.get("sageattention")) < (2,)
+    lacks_it = machine.release_of("sageattention") < (2,)
     return bool(suited and lacks_it and not sage_releases.windows_wheel(machine))
 
 
@@ -113,7 +129,7 @@ def examine(machine: Machine, chosen: list[ptxas.Slot] | None = None) -> Examina
     """`chosen` is the ptxas in force, where the router has set one."""
     evidence, kits = gather(machine, chosen), toolkits.find(machine)
     obstacles = building.obstacles(machine, kits)
-    others = [*versions.findings(machine), *hand_patches.findings(machine)]
+    others = [*old_comfyui.findings(machine), *hand_patches.findings(machine)]
     if evidence.slots and triton_faults.is_in_use(machine):
         others += cache.findings(machine)
     if not machine.other_vendor:
@@ -123,7 +139,10 @@ def examine(machine: Machine, chosen: list[ptxas.Slot] | None = None) -> Examina
     found = advise(machine, evidence) + [_with_its_shell(machine, finding) for finding in others]
     environment = {
         **_versions(machine),
-        "triton_stages": {"passed": list(evidence.triton.passed), "failed": evidence.triton.failed},
+        "triton_stages": {
+            "passed": [_STAGES[name] for name in evidence.triton.passed],
+            "failed": _STAGES.get(evidence.triton.failed or ""),
+        },
         **_packages({} if machine.torch.error else evidence.packages),
         "toolkits": [{"folder": str(kit.folder), "version": dotted(kit.version)} for kit in kits],
         "nvcc": next(map(str, toolkits.on_path(machine, "nvcc")), None),

@@ -8,7 +8,6 @@ from typing import Any
 
 from ..doctor.examination import Examination, examine
 from ..doctor.probes import machine
-from ..doctor.probes.machine import numbers
 from ..doctor.triton import ptxas
 from ..system import process
 from ..system.findings import SEVERITIES, Finding, progress
@@ -99,7 +98,7 @@ def from_outside() -> dict[str, Any]:
     """The same report with all of torch in child processes, so that it survives a broken one."""
     examination = examine(machine.in_full())
     torch = examination.machine.torch
-    if torch.error or numbers(torch.version) < (2, 4):
+    if torch.error or torch.series < (2, 4):
         return assemble(examination, _without_torch("it needs a working torch 2.4 or later", []))
     with tempfile.TemporaryDirectory(prefix="ar", ignore_cleanup_errors=True) as cache:
         environment = {**ptxas.variables(examination.ptxas), "TRITON_CACHE_DIR": cache}

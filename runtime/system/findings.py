@@ -53,8 +53,19 @@ class Findings:
         return list(self._by_id.values())
 
 
+def sentences(*parts: Text) -> Text:
+    """One after another, without the empty ones."""
+    kept = [part for part in parts if part]
+    return say("system.sentences", parts=kept) if len(kept) > 1 else next(iter(kept), "")
+
+
+def lines(*parts: Text) -> Text:
+    kept = [part for part in parts if part]
+    return say("system.lines", parts=kept) if len(kept) > 1 else next(iter(kept), "")
+
+
 def brief(error: BaseException) -> Text:
     if error.args and isinstance(error.args[0], Message):
         return say("error.ours", kind=type(error).__name__, message=error.args[0])
-    lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+    printed = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {printed[0][:300]}" if printed else type(error).__name__

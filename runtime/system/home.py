@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ...messages.message import said_by, say
 from . import paths, storage
 from .findings import Finding, Findings
 from .locks import Lock
@@ -35,11 +36,11 @@ class Store:
     def _read(self) -> dict[str, Any]:
         entries = storage.read_object(self.path, MOST_BYTES).get("entries", {})
         if not isinstance(entries, dict):
-            raise UnreadableFile('its "entries" is not an object')
+            raise UnreadableFile(say("store.bad_entries"))
         return entries
 
     def _note_unreadable(self, error: UnreadableFile) -> None:
-        summary = f"{self.path} was ignored: {error}. Its results are measured again."
+        summary = say("store.ignored", path=self.path, cause=said_by(error))
         self._home.findings.note(Finding(f"cache-unreadable:{self.path.name}", "info", summary))
 
     def entries(self) -> dict[str, Any]:
@@ -85,11 +86,8 @@ class Store:
         except UnreadableFile as error:
             self._note_unreadable(error)
         except OSError as error:
-            summary = (
-                f"{self.path.parent} cannot be written ({storage.cause(error)}), so self-tests "
-                "and timings are repeated after each start."
-            )
-            fix = f"Set {paths.HOME_VARIABLE} to a folder that you can write to."
+            summary = say("store.read_only", folder=self.path.parent, cause=storage.cause(error))
+            fix = say("store.choose_folder", variable=paths.HOME_VARIABLE)
             self._home.findings.note(Finding("home-read-only", "info", summary, fix))
 
     def _read_or_set_aside(self) -> dict[str, Any]:

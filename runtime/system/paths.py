@@ -6,6 +6,7 @@ import os
 import sys
 from pathlib import Path
 
+from ...messages.message import say
 from .findings import Finding, Findings
 
 HOME_VARIABLE = "ATTENTION_ROUTER_HOME"
@@ -41,6 +42,8 @@ def home(findings: Findings) -> Path:
     try:
         return Path(chosen).expanduser() if chosen else usual
     except RuntimeError:
-        summary = f"{HOME_VARIABLE} is {chosen!r:.80}, whose ~ names no user. {usual} is used."
-        findings.note(Finding("home-unknown", "warning", summary, "Give the folder's whole path."))
+        summary = say(
+            "home.no_such_user", variable=HOME_VARIABLE, value=f"{chosen!r:.80}", usual=usual
+        )
+        findings.note(Finding("home-unknown", "warning", summary, say("home.give_whole_path")))
         return usual

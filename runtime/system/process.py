@@ -17,7 +17,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ...messages.message import as_json, from_json
+from ...messages.message import Message, as_json, from_json, say
 from . import collector
 from .findings import progress
 from .paths import PACK
@@ -37,16 +37,16 @@ _SLOW_JOBS = {
     "backends": "Testing each backend. This can take a minute.",
 }
 WINDOWS_STATUS = {
-    0xC0000005: "access violation",
-    0xC000001D: "the processor lacks an instruction that it uses",
-    0xC0000022: "access denied, often by a virus scanner",
-    0xC000007B: "it or a DLL is damaged, or built for 32-bit Windows",
-    0xC00000FD: "stack overflow",
-    0xC0000135: "a DLL that it needs is missing",
-    0xC0000139: "a DLL that it needs is the wrong version",
-    0xC0000142: "a DLL failed to initialise",
-    0xC0000374: "heap corruption",
-    0xC0000409: "it aborted",
+    0xC0000005: say("process.access_violation"),
+    0xC000001D: say("process.illegal_instruction"),
+    0xC0000022: say("process.access_denied"),
+    0xC000007B: say("process.bad_image"),
+    0xC00000FD: say("process.stack_overflow"),
+    0xC0000135: say("process.dll_missing"),
+    0xC0000139: say("process.dll_version"),
+    0xC0000142: say("process.dll_failed"),
+    0xC0000374: say("process.heap_corruption"),
+    0xC0000409: say("process.aborted"),
 }
 _NO_ERROR_DIALOGS = 0x8003
 POLL_SECONDS = 0.05
@@ -55,21 +55,25 @@ POLL_SECONDS = 0.05
 @dataclass(frozen=True)
 class Outcome:
     ok: bool
-    ending: str  # completes "the process ..."
+    ending: Message  # completes "the process ..."
     output: str = ""
     answers: list[dict[str, Any]] = field(default_factory=list)
     timed_out: bool = False
     killed: bool = False  # from outside, as when the system runs out of memory
+    status: int | None = None
+
+    def said_of(self, program: str) -> Message:
+        return say("process.ended", program=program, ending=self.ending)
 
 
-def describe_exit(code: int) -> str:
+def describe_exit(code: int) -> Message:
     status = code & 0xFFFFFFFF
     if -signal.NSIG < code < 0:
-        return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+        return say("process.signal", number=-code, name=signal.strsignal(-code))
     if status >= 0xC0000000:
-        meaning = WINDOWS_STATUS.get(status, "a Windows error")
-        return f"exited with status {status} (0x{status:08X}: {meaning})"
-    return f"exited with status {code}"
+        meaning = WINDOWS_STATUS.get(status, say("process.windows_error"))
+        return say("process.windows_status", status=status, hex=f"{status:08X}", meaning=meaning)
+    return say("process.status", status=code)
 
 
 def short_path(path: str) -> str:
@@ -148,20 +152,24 @@ def run_tool(
                     **options,
                 )
         except (OSError, ValueError) as error:
-            return Outcome(False, f"could not be started ({getattr(error, 'strerror', error)})")
+            return Outcome(
+                False, say("process.not_started", cause=getattr(error, "strerror", error))
+            )
         code, timed_out = None, False
         try:
             ending = describe_exit(code := _wait(child, time_limit, progressed))
         except TimeoutError:
-            ending, timed_out = f"did not finish within {time_limit:g} seconds", True
+            ending, timed_out = say("process.timed_out", seconds=f"{time_limit:g}"), True
         except Stop:
-            ending = "was stopped"
+            ending = say("process.stopped")
         finally:
             if child.poll() is None:
                 _kill(child)
         output.seek(max(0, output.seek(0, os.SEEK_END) - OUTPUT_BYTES))
         text = output.read().decode(errors="replace").replace("\r\n", "\n").strip()
-    return Outcome(code == 0, ending, text, timed_out=timed_out, killed=code in (-9, -15))
+    return Outcome(
+        code == 0, ending, text, timed_out=timed_out, killed=code in (-9, -15), status=code
+    )
 
 
 def run_job(

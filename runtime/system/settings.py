@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ...messages.message import said_by, say
 from . import paths
 from .findings import Finding
 from .home import Home
@@ -54,7 +55,7 @@ def _one_of(*allowed: str) -> Callable[[object], str]:
     def parse(value: object) -> str:
         if isinstance(value, str) and value.strip().lower() in allowed:
             return value.strip().lower()
-        raise ValueError(f"one of {', '.join(allowed)}")
+        raise ValueError(say("setting.one_of", allowed=allowed))
 
     return parse
 
@@ -65,7 +66,7 @@ def _whole_number(least: int, most: int) -> Callable[[object], int]:
         text = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
         if text.isdecimal() and len(text) < 12 and least <= int(text) <= most:
             return int(text)
-        raise ValueError(f"a whole number from {least} to {most}")
+        raise ValueError(say("setting.whole_number", least=least, most=most))
 
     return parse
 
@@ -74,7 +75,7 @@ def _switch(value: object) -> bool:
     text = str(value).strip().lower()
     if text in ("true", "on", "yes", "1", "false", "off", "no", "0"):
         return text in ("true", "on", "yes", "1")
-    raise ValueError("true or false")
+    raise ValueError(say("setting.switch"))
 
 
 _PARSERS: dict[str, Callable[[object], Any]] = {
@@ -93,11 +94,18 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
 
 def parse(name: str, value: object) -> Any:
     if name not in _PARSERS:
-        raise ValueError(f"{name!r:.60} is not a setting; the settings are {', '.join(_PARSERS)}")
+        raise ValueError(say("setting.unknown", name=f"{name!r:.60}", settings=_PARSERS))
     try:
         return _PARSERS[name](None if isinstance(value, list | dict) else value)
     except ValueError as expected:
-        raise ValueError(f"{name} is {reprlib.repr(value)}, but must be {expected}") from None
+        raise ValueError(
+            say(
+                "setting.bad_value",
+                name=name,
+                value=reprlib.repr(value),
+                expected=said_by(expected),
+            )
+        ) from None
 
 
 def _may_ask_for_exact(name: str, value: object, *near: str) -> bool:
@@ -120,12 +128,10 @@ class SettingsFile:
             self._last_read.pop("format", None)
             return self._last_read
         except UnreadableFile as error:
-            summary = f"{self.path} was ignored: {error}. The settings last read from it apply."
+            summary = say("setting.file_ignored", path=self.path, cause=said_by(error))
             if not self._last_read:
-                summary = (
-                    f"{self.path} was ignored: {error}. The defaults apply, but precision is exact."
-                )
-            fix = "Correct or delete the file."
+                summary = say("setting.file_ignored_exact", path=self.path, cause=said_by(error))
+            fix = say("setting.correct_file")
             problems.append(Finding("settings:file", "warning", summary, fix))
             return self._last_read or {"precision": "exact"}
 
@@ -139,16 +145,16 @@ class SettingsFile:
             try:
                 values[name] = parse(name, value)
             except ValueError as error:
-                mistakes.append((source, name, value, error))
+                mistakes.append((source, name, value, said_by(error)))
         for source, name, value, mistake in mistakes:
-            summary = f"In {source}, {mistake}. That entry is ignored."
+            summary = say("setting.entry_ignored", source=source, mistake=mistake)
             if "precision" not in values and _may_ask_for_exact(name, value, "backend"):
                 values["precision"] = "exact"
-                summary = f"In {source}, {mistake}. Until that is corrected, precision is exact."
-            fix = "Correct the entry."
+                summary = say("setting.entry_ignored_exact", source=source, mistake=mistake)
+            fix = say("setting.correct_entry")
             problems.append(Finding(f"settings:{name:.60}", "warning", summary, fix))
         if rest := problems[MOST_PROBLEMS:]:
-            summary = f"In {self.path}, {len(rest)} more entries are ignored."
+            summary = say("setting.more_ignored", path=self.path, count=len(rest))
             problems[MOST_PROBLEMS:] = [Finding("settings:more", "warning", summary)]
         return Settings(**values), problems
 
@@ -167,19 +173,20 @@ class SettingsFile:
         """Change these settings and keep every other entry. Raises ValueError with the cause."""
         parsed = {name: parse(name, value) for name, value in changes.items()}
         if (chosen := backend_variable()) and parsed.get("backend", chosen) != chosen:
-            raise ValueError(
-                f"{BACKEND_VARIABLE} is set to {chosen}, and outranks this setting, so it was not "
-                "changed. Remove that variable and restart."
-            )
+            raise ValueError(say("setting.outranked", variable=BACKEND_VARIABLE, backend=chosen))
         try:
             with locked(self.path.parent):
                 stored = read_object(self.path, MOST_BYTES).items()
                 kept = {key: value for key, value in stored if key.strip().lower() not in parsed}
                 write_object(self.path, {**kept, **parsed}, MOST_BYTES)
         except UnreadableFile as error:
-            raise ValueError(f"{self.path} was left as it is, because {error}") from error
+            raise ValueError(
+                say("setting.left_alone", path=self.path, cause=said_by(error))
+            ) from error
         except OSError as error:
-            raise ValueError(f"{self.path} cannot be written ({cause(error)})") from error
+            raise ValueError(
+                say("setting.unwritable", path=self.path, cause=cause(error))
+            ) from error
         return self.read()
 
     def repair(self) -> Path | None:
@@ -201,7 +208,9 @@ class SettingsFile:
                 if backup:
                     write_object(self.path, sound, MOST_BYTES)
         except OSError as error:
-            raise ValueError(f"{self.path} cannot be written ({cause(error)})") from error
+            raise ValueError(
+                say("setting.unwritable", path=self.path, cause=cause(error))
+            ) from error
         self.read()
         return backup
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ...messages.message import as_json, from_json
+from ...messages.message import Text, as_json, from_json, say
 
 FORMAT = 1
 LOCK_SECONDS = 10.0
@@ -68,21 +68,21 @@ def read_object(path: Path, most_bytes: int, strict: bool = False) -> dict[str, 
         is_missing = isinstance(error, FileNotFoundError | NotADirectoryError)
         if is_missing and not (strict and os.path.islink(path)):
             return {}
-        raise CannotOpen(f"it cannot be opened ({error.strerror})") from error
+        raise CannotOpen(say("file.cannot_open", cause=error.strerror)) from error
     if len(raw) > most_bytes:
-        raise UnreadableFile(f"it is larger than the limit of {most_bytes // 1024} KiB")
+        raise UnreadableFile(say("file.too_large", kib=most_bytes // 1024))
     try:
         text = raw.decode(json.detect_encoding(raw))
         content = _parse(text) if text.strip() else {}
     except UnicodeDecodeError as error:
-        raise UnreadableFile("it is neither UTF-8 nor UTF-16 text") from error
+        raise UnreadableFile(say("file.not_text")) from error
     except (ValueError, RecursionError) as error:
-        raise UnreadableFile(f"it is not valid JSON ({error})") from error
+        raise UnreadableFile(say("file.not_json", cause=error)) from error
     if not isinstance(content, dict) or (strict and not text.strip()):
-        raise UnreadableFile("it does not hold a JSON object in braces")
+        raise UnreadableFile(say("file.not_object"))
     if str(content.get("format", FORMAT)).strip() not in (str(FORMAT), f"{FORMAT}.0"):
         raise NewerFormat(
-            f"its format is {content['format']!r:.40}, and this release reads {FORMAT}"
+            say("file.newer_format", found=f"{content['format']!r:.40}", known=FORMAT)
         )
     return content
 
@@ -135,8 +135,8 @@ def write_object(path: Path, content: dict[str, Any], most_bytes: int) -> None:
             raw = f"{text}\n".encode(errors="backslashreplace")
             if len(raw) <= most_bytes:
                 return write_atomically(path, raw)
-    raise UnreadableFile(f"it would grow past the limit of {most_bytes // 1024} KiB")
+    raise UnreadableFile(say("file.would_grow", kib=most_bytes // 1024))
 
 
-def cause(error: OSError) -> str:
-    return error.strerror or "another process holds its lock"
+def cause(error: OSError) -> Text:
+    return error.strerror or say("file.locked")

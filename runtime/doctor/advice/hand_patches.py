@@ -8,6 +8,7 @@ import importlib.metadata
 import re
 from collections.abc import Iterator
 
+from ....messages.message import say
 from ...system.findings import Finding
 from ..probes import shell, toolkits
 from ..probes.machine import Machine
@@ -38,15 +39,15 @@ def findings(machine: Machine) -> Iterator[Finding]:
     ops = machine.comfyui / "comfy" / "ops.py" if machine.comfyui else None
     if ops and ops.is_file() and _ops_is_edited(ops.read_text("utf-8", errors="replace")):
         words = ["git", "-C", str(machine.comfyui), "checkout", "--", "comfy/ops.py"]
-        fix = "This command restores the file, and discards every edit in it."
+        fix = say("edited.restore")
         command = shell.command(words, machine.windows, machine.environ)
         # The portable build has a repository, but no git.
         if not (toolkits.on_path(machine, "git") and (ops.parents[1] / ".git").exists()):
-            fix, command = "Replace it with the original, from a new download of ComfyUI.", ""
+            fix, command = say("edited.download"), ""
         yield Finding(
             "hand-patch:ops",
             "info",
-            f"{ops} looks edited by hand. That is needless now, and can block updates.",
+            say("edited.ops", path=ops),
             fix,
             command,
         )
@@ -54,7 +55,6 @@ def findings(machine: Machine) -> Iterator[Finding]:
         yield Finding(
             "hand-patch:sage",
             "warning",
-            f"{core} was edited after it was installed. The widely copied patch drops masks and "
-            "scales, and the router makes it needless.",
-            "Install the same wheel again, with pip's --force-reinstall and --no-deps.",
+            say("edited.sage", path=core),
+            say("edited.reinstall"),
         )

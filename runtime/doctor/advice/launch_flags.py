@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 
-from ...system.findings import Finding, Severity
+from ....messages.message import Text, say
+from ...system.findings import Finding, Severity, sentences
 from ..probes.imports import Package
 from ..probes.launchers import PACKAGE_OF_FLAG, Launch, Launcher
 
 
-def _removal(flag: str, launcher: Launcher) -> str:
+def _removal(flag: str, launcher: Launcher) -> Text:
     if launcher.desktop:
-        return (
-            f"Close ComfyUI, open {launcher.path} in a text editor, and remove the entry "
-            f"{flag[2:]} under Comfy.Server.LaunchArgs, with its comma."
-        )
-    return f"Open {launcher.path} in a text editor, and remove {flag} from it."
+        return say("launch.remove_in_desktop", path=launcher.path, entry=flag[2:])
+    return say("launch.remove_in_file", path=launcher.path, flag=flag)
 
 
 def _finding(launch: Launch, flag: str, package: str, works_now: bool) -> Finding | None:
@@ -23,14 +21,12 @@ def _finding(launch: Launch, flag: str, package: str, works_now: bool) -> Findin
     in_use = flag in (launch.running_with or ())
     if not holders and not in_use:
         return None
-    steps = [_removal(flag, launcher) for launcher in holders] or [
-        f"Remove {flag} from the command or shortcut that starts ComfyUI."
-    ]
-    fix = " ".join([*steps, "The router chooses a fast backend without it."])
+    steps = [_removal(flag, launcher) for launcher in holders] or [say("launch.remove", flag=flag)]
+    fix = sentences(*steps, say("launch.needless"))
     if works_now:
-        summary = f"With {flag}, ComfyUI will not start once {package} is removed."
+        summary = say("launch.will_block", flag=flag, package=package)
     else:
-        summary = f"With {flag}, ComfyUI cannot start, because {package} does not work here."
+        summary = say("launch.blocks", flag=flag, package=package)
     # A ComfyUI that is running without the flag was started some other way.
     severity: Severity = "error" if in_use or launch.running_with is None else "warning"
     return Finding(f"flag-blocks-start:{flag}", severity, summary, fix)
@@ -50,6 +46,6 @@ def findings(
         yield Finding(
             "unseen:launch-flags",
             "info",
-            "The doctor cannot see how you start ComfyUI.",
-            f"ComfyUI will not start with any of these flags, so remove them: {', '.join(risky)}",
+            say("launch.unseen"),
+            say("launch.risky", flags=risky),
         )

@@ -5,34 +5,39 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from ...system.findings import Finding
-from ..probes.machine import Machine, dotted, numbers
+from ....messages.message import Text, say
+from ...system.findings import Finding, sentences
+from ..probes import releases
+from ..probes.machine import Machine
+from ..probes.releases import dotted
 from ..probes.torch_facts import Torch
 
 INDEX = "https://download.pytorch.org/whl"
 VC_RUNTIME = "https://aka.ms/vc14/vc_redist.x64.exe"
 DRIVER_FOR_CUDA = {12: 525, 13: 580}
 # By CUDA, the oldest torch to advise and the newest known. Today's ComfyUI needs 2.7.
-BUILDS = {"13.0": ("2.9", "2.14.1"), "12.8": ("2.7", "2.11.0"), "12.6": ("2.7", "2.14.1")}
+BUILDS = {"13.0": ((2, 9), (2, 14, 1)), "12.8": ((2, 7), (2, 11, 0)), "12.6": ((2, 7), (2, 14, 1))}
 LAST_TORCHAUDIO = (2, 11, 0)  # it serves every later torch too
 OLDEST_ARCH = 50
-CLOSE_AND_INSTALL = "Close ComfyUI, then install a torch that fits with this command."
-AS_COMFYUI_SAYS = "Install torch for your GPU as ComfyUI's own README describes."
+CLOSE_AND_INSTALL = say("torch.install")
+AS_COMFYUI_SAYS = say("torch.install_by_readme")
 
 
 def _has_kernels(torch: Torch, arch: int) -> bool:
     if not torch.kernels_for:  # it did not import, so only its versions are known
         if arch >= 100:
-            return numbers(torch.cuda) >= (12, 8)
-        return arch >= 75 or numbers(torch.cuda) < (12, 8) or numbers(torch.version) < (2, 8)
-    built = [(name.startswith("compute"), numbers(name)[0]) for name in torch.kernels_for]
+            return torch.cuda_series >= (12, 8)
+        return arch >= 75 or torch.cuda_series < (12, 8) or torch.series < (2, 8)
+    built = [
+        (name.startswith("compute"), int(re.sub(r"\D", "", name))) for name in torch.kernels_for
+    ]
     return any(
         number <= arch and (portable or number // 10 == arch // 10) for portable, number in built
     )
 
 
 def _driver_is_old(machine: Machine, torch: Torch) -> bool:
-    return bool(machine.driver_cuda and machine.driver_cuda[:1] < numbers(torch.cuda, 1))
+    return bool(machine.driver_cuda and machine.driver_cuda[:1] < torch.cuda_series[:1])
 
 
 def uses_the_gpu(machine: Machine) -> bool:
@@ -47,7 +52,7 @@ def replacement(machine: Machine) -> Torch | None:
     """The torch to change to, where this one cannot serve the GPU. It keeps its release if it can,
     since Triton and every compiled package are tied to that."""
     torch = machine.torch
-    is_recent = numbers(torch.version) >= machine.oldest_torch
+    is_recent = torch.series >= machine.oldest_torch
     fits = is_recent and torch.cuda and _has_kernels(torch, machine.arch)
     if fits or machine.arch < OLDEST_ARCH or (_wants_the_cpu(machine) and not torch.cuda):
         return None
@@ -58,15 +63,15 @@ def replacement(machine: Machine) -> Torch | None:
     own = (torch.version or "").partition("+")[0]
     for cuda in choices if re.fullmatch(r"\d+\.\d+\.\d+", own) else ():
         oldest, newest = BUILDS[cuda]
-        if numbers(oldest) <= numbers(own) <= numbers(newest):
+        if oldest <= torch.series <= newest[:2]:
             return Torch(f"{own}+cu{cuda.replace('.', '')}", cuda, gpus=machine.gpus)
     cuda = choices[0]
-    return Torch(f"{BUILDS[cuda][1]}+cu{cuda.replace('.', '')}", cuda, gpus=machine.gpus)
+    return Torch(f"{dotted(BUILDS[cuda][1])}+cu{cuda.replace('.', '')}", cuda, gpus=machine.gpus)
 
 
 def _change_to(machine: Machine, torch: Torch) -> str:
     """Exact versions make pip replace these three, and leave numpy and the rest alone."""
-    _, minor, patch = release = numbers(torch.version, 3)
+    _, minor, patch = release = releases.parse(torch.version)
     tag = str(torch.version).partition("+")[2]
     return machine.pip(
         "install",
@@ -92,65 +97,60 @@ def _same_again(machine: Machine) -> str:
 def _does_not_import(machine: Machine, change: str) -> Finding:
     torch = machine.torch
     if torch.ran_out:
-        summary = "torch ran out of memory or time while loading, so the doctor could check little."
-        fix = (
-            "Close other programs, let Windows manage the size of its paging file, and try again."
-            if machine.windows
-            else "Close other programs, lift any limit on memory, and try again."
-        )
+        summary = say("torch.ran_out")
+        fix = say("torch.free_memory_windows") if machine.windows else say("torch.free_memory")
         return Finding("torch-ran-out", "error", summary, fix, detail=torch.error)
-    command, first = change or _same_again(machine), ""
+    command = change or _same_again(machine)
+    first: Text = ""
     if not torch.version:
-        first = f"Check that {machine.executable} is the Python that ComfyUI uses. If it is, go on."
+        first = say("torch.check_python", executable=machine.executable)
     elif machine.windows:
-        first = f"Install the Visual C++ runtime from {VC_RUNTIME}. If that does not help, go on."
-    fix = f"{first} {CLOSE_AND_INSTALL if command else AS_COMFYUI_SAYS}".strip()
-    summary = "torch does not import, so ComfyUI cannot start."
-    return Finding("torch-broken", "error", summary, fix, command, torch.error)
+        first = say("torch.try_runtime", url=VC_RUNTIME)
+    steps = sentences(first, CLOSE_AND_INSTALL if command else AS_COMFYUI_SAYS)
+    summary = say("torch.broken")
+    return Finding("torch-broken", "error", summary, steps, command, torch.error)
 
 
 def _on_nvidia(machine: Machine, change: str) -> Iterator[Finding]:
     torch, best = machine.torch, max(machine.gpus, key=lambda gpu: gpu.arch)
-    fix = CLOSE_AND_INSTALL if change else "No torch that ComfyUI accepts supports this GPU."
+    fix = CLOSE_AND_INSTALL if change else say("torch.none_fits")
     if not torch.cuda:
-        summary = f"torch {torch.version} is built without CUDA, so the {best.name} goes unused."
+        summary = say("torch.cpu_only", torch=torch.version, gpu=best.name)
         if not _wants_the_cpu(machine):
             yield Finding("torch-cpu-only", "error", summary, fix, change)
         return
     if not torch.gpus and not _driver_is_old(machine, torch):
-        summary = f"torch cannot use the {best.name}, so everything runs on the CPU."
-        hint = (
-            "Check that CUDA_VISIBLE_DEVICES does not hide it, and restart after a driver update."
-        )
+        summary = say("torch.gpu_hidden", gpu=best.name)
+        hint = say("torch.unhide_gpu")
         yield Finding("gpu-hidden", "warning", summary, hint)
     for gpu in dict.fromkeys(machine.gpus):
         if _has_kernels(torch, gpu.arch):
             continue
         name, built = f"torch-no-kernels:sm{gpu.arch}", ", ".join(torch.kernels_for)
-        summary = (
-            f"torch {torch.version} has no kernels for the {gpu.name} (sm{gpu.arch}), so every "
-            'call on it fails with "no kernel image is available".'
-        )
+        summary = say("torch.no_kernels", torch=torch.version, gpu=gpu.name, arch=gpu.arch)
         if gpu.arch == best.arch:
             yield Finding(name, "error", summary, fix, change, built)
         else:
-            yield Finding(name, "info", summary, f"Keep ComfyUI on the {best.name}.", detail=built)
+            yield Finding(name, "info", summary, say("torch.keep_gpu", gpu=best.name), detail=built)
     if uses_the_gpu(machine) and not torch.has_flash and best.arch >= 80:
-        summary = "This torch has no flash attention, as is usual on Windows, so sdpa is slower."
-        fix = "Nothing is needed: auto chooses a faster backend where there is one."
+        summary = say("torch.no_flash")
+        fix = say("torch.no_flash_fix")
         yield Finding("torch-no-flash", "info", summary, fix)
 
 
 def _driver(machine: Machine, torch: Torch) -> Iterator[Finding]:
     if machine.arch and machine.driver_cuda and _driver_is_old(machine, torch):
-        needed = numbers(torch.cuda)[0]
-        summary = (
-            f"torch {torch.version} needs CUDA {needed}, but driver {machine.driver} supports "
-            f"only {dotted(machine.driver_cuda)}, so the GPU cannot be used."
+        needed = torch.cuda_series[0]
+        summary = say(
+            "torch.driver_old",
+            torch=torch.version,
+            needed=needed,
+            driver=machine.driver,
+            supported=dotted(machine.driver_cuda),
         )
-        fix = "Update the NVIDIA driver."
+        fix = say("torch.update_driver")
         if wanted := DRIVER_FOR_CUDA.get(needed):
-            fix = f"Update the NVIDIA driver to {wanted} or later."
+            fix = say("torch.update_driver_to", version=wanted)
         yield Finding("driver-old", "error", summary, fix)
 
 
@@ -159,18 +159,18 @@ def findings(machine: Machine) -> Iterator[Finding]:
     change = _change_to(machine, better) if better else ""
     if torch.error:
         yield _does_not_import(machine, change)
-    elif numbers(torch.version) < machine.oldest_torch:
-        summary = f"torch {torch.version} is too old for this ComfyUI, which needs 2.7 or later."
-        if numbers(torch.version) < (2, 4):
-            summary = f"torch {torch.version} is older than 2.4, so the router stays off."
+    elif torch.series < machine.oldest_torch:
+        summary = say("torch.old_for_comfyui", torch=torch.version)
+        if torch.series < (2, 4):
+            summary = say("torch.old_for_router", torch=torch.version)
         fix = CLOSE_AND_INSTALL if change else AS_COMFYUI_SAYS
         yield Finding("torch-old", "error", summary, fix, change)
     elif machine.other_vendor:
-        summary = "This torch is not for an NVIDIA GPU, so attention runs as ComfyUI chooses."
-        yield Finding("no-gpu", "info", summary, "Nothing is needed.")
+        summary = say("torch.other_vendor")
+        yield Finding("no-gpu", "info", summary, say("doctor.nothing_needed"))
     elif not machine.gpus:
-        summary = "No NVIDIA GPU was found, so attention runs as it would without the router."
-        yield Finding("no-gpu", "info", summary, "If you have one, install its driver from NVIDIA.")
+        summary = say("torch.no_gpu")
+        yield Finding("no-gpu", "info", summary, say("torch.install_driver"))
     else:
         yield from _on_nvidia(machine, change)
     yield from _driver(machine, better or torch)

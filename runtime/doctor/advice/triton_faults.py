@@ -5,32 +5,36 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ...system.findings import Finding
+from ....messages.message import Text, say
+from ...system.findings import Finding, lines, sentences
 from ...system.paths import PACK
 from ..probes import inventory
 from ..probes.evidence import Evidence
-from ..probes.imports import lacks_triton
-from ..probes.machine import Machine, dotted, numbers
+from ..probes.machine import Machine
+from ..probes.releases import dotted
 from ..triton import cache, prerequisites, ptxas, versions
 from ..triton.prerequisites import Needs
 from ..wheels import sage_releases
 from .torch_faults import VC_RUNTIME
 
-COST = "Triton and SageAttention cannot run until this is fixed."
-CLOSE_AND_INSTALL = "Close ComfyUI, then install the Triton that fits with this command."
+CLOSE_AND_INSTALL = say("triton.install")
+
+
+def _stops_triton(cause: Text) -> Text:
+    return say("triton.stopped", cause=cause)
 
 
 def _old_runtimes(machine: Machine, needs: Needs) -> Iterator[Finding]:
     for dll in needs.old_runtimes:
-        state = f"{dll.name} is missing."
+        state = say("triton.dll_missing", dll=dll.name)
         if dll.version:
-            state = f"{dll.name} is version {dll.version}, and Triton needs 14.42 or later."
-        fix = f"Install the Visual C++ runtime from {VC_RUNTIME}."
+            state = say("triton.dll_old", dll=dll.name, version=dll.version)
+        fix: Text = say("triton.install_runtime", url=VC_RUNTIME)
         if dll.beside_python:
             newer = f"{prerequisites.system_folder(machine)}\\{dll.name}"
-            then = f"Then copy {newer} over {dll.beside_python}, which hides it."
-            fix = f"{fix} {then}"
-        yield Finding(f"vc-runtime:{dll.name}", "error", f"{state} {COST}", fix)
+            then = say("triton.copy_dll", newer=newer, older=dll.beside_python)
+            fix = sentences(fix, then)
+        yield Finding(f"vc-runtime:{dll.name}", "error", _stops_triton(state), fix)
 
 
 def _headers(machine: Machine, needs: Needs) -> Iterator[Finding]:
@@ -38,41 +42,41 @@ def _headers(machine: Machine, needs: Needs) -> Iterator[Finding]:
         return
     version, home = dotted(machine.python[:2]), needs.python_home
     if not machine.windows:
-        fix = f"Install Python's development files, such as the package python{version}-dev."
+        fix = say("triton.install_headers", version=version)
     elif url := sage_releases.headers_for(machine):
-        fix = f"Download {url} and copy its folders include and libs into {home}."
+        fix = say("triton.download_headers", url=url, home=home)
     else:
-        fix = f"Copy the folders include and libs, not Lib, from a full Python {version} to {home}."
-    lacks = f"This Python lacks files that Triton needs: {', '.join(needs.missing_headers)}."
-    yield Finding("python-headers", "error", f"{lacks} {COST}", fix)
+        fix = say("triton.copy_headers", version=version, home=home)
+    lacks = say("triton.no_headers", files=needs.missing_headers)
+    yield Finding("python-headers", "error", _stops_triton(lacks), fix)
 
 
-def _bad_cc(machine: Machine, detail: str) -> Finding:
-    state = f'The variable CC is "{machine.environ["CC"]}", which is not a working C compiler.'
-    fix = "Remove CC from your environment variables, and from the file that starts ComfyUI."
-    return Finding("bad-cc", "error", f"{state} {COST}", fix, detail=detail)
+def _bad_cc(machine: Machine, detail: Text) -> Finding:
+    state = say("triton.bad_cc", value=machine.environ["CC"])
+    fix = say("triton.remove_cc")
+    return Finding("bad-cc", "error", _stops_triton(state), fix, detail=detail)
 
 
 def _compiler(machine: Machine, needs: Needs) -> Iterator[Finding]:
     if needs.cc_fails:
         yield _bad_cc(machine, needs.cc_fails)
     if not needs.has_compiler and (needs.cc_fails or "CC" not in machine.environ):
-        state = "No C compiler is on PATH."
-        yield Finding("no-compiler", "error", f"{state} {COST}", "Install gcc.")
+        state = say("triton.no_compiler")
+        yield Finding("no-compiler", "error", _stops_triton(state), say("triton.install_gcc"))
 
 
 def _unspellable(needs: Needs) -> Iterator[Finding]:
     places = {
-        "Python": (needs.unspellable_python, r"Move ComfyUI to a folder such as C:\ComfyUI."),
+        "Python": (needs.unspellable_python, say("triton.move_comfyui")),
         "The temporary folder": (
             needs.unspellable_temp,
-            r"Create C:\Temp and set the environment variables TEMP and TMP to it.",
+            say("triton.move_temp"),
         ),
     }
     for what, (folder, fix) in places.items():
         if folder:
-            state = f"Triton's compiler cannot read the letters in {folder} on this Windows."
-            yield Finding(f"awkward-path:{what}", "error", f"{state} {COST}", fix)
+            state = say("triton.unspellable", folder=folder)
+            yield Finding(f"awkward-path:{what}", "error", _stops_triton(state), fix)
 
 
 def _for_the_c_helper(machine: Machine, needs: Needs) -> list[Finding]:
@@ -90,20 +94,20 @@ def unmet_needs(machine: Machine, evidence: Evidence) -> list[Finding]:
 
 def _awkward_paths(machine: Machine) -> Iterator[Finding]:
     places = {
-        "Python": (machine.executable, r"If it still fails, move ComfyUI to C:\ComfyUI."),
+        "Python": (machine.executable, say("triton.else_move_comfyui")),
         "The temporary folder": (
             machine.variable("TEMP"),
-            r"If it still fails, create C:\Temp and set the variables TEMP and TMP to it.",
+            say("triton.else_move_temp"),
         ),
         "Triton's cache": (
             cache.folder_of(machine),
-            r"If it still fails, set the variable TRITON_CACHE_DIR to C:\triton.",
+            say("triton.else_move_cache"),
         ),
     }
     for what, (place, fix) in places.items():
-        summary = f"Triton's tools can fail on the letters outside ASCII in {place}."
+        summary = say("triton.not_ascii", place=place)
         if place.isascii():
-            summary = f"Triton's tools can fail on the space in {place}."
+            summary = say("triton.space", place=place)
         if " " in place or not place.isascii():
             yield Finding(f"awkward-path:{what}", "warning", summary, fix)
 
@@ -124,41 +128,41 @@ def breaks_torch(evidence: Evidence) -> bool:
 
 def _reinstall(machine: Machine, release: tuple[int, ...]) -> Finding:
     if machine.windows and "triton" in machine.packages:
-        summary = "The package triton is installed, and fails. Windows needs triton-windows alone."
+        summary = say("triton.wrong_package")
         remove = machine.pip("uninstall", "-y", "triton", "triton-windows")
         command = f"{remove}\n{versions.triton_install(machine, release)}"
         return Finding("triton-wrong-package", "error", summary, CLOSE_AND_INSTALL, command)
     command = versions.triton_install(machine, release, "--force-reinstall", "--no-deps")
     return Finding(
-        "triton-fails", "error", f"Triton fails its test. {COST}", CLOSE_AND_INSTALL, command
+        "triton-fails", "error", _stops_triton(say("triton.fails")), CLOSE_AND_INSTALL, command
     )
 
 
 def _unexplained(machine: Machine, evidence: Evidence) -> Iterator[Finding]:
-    stage, own = evidence.triton.failed, numbers(machine.triton)
+    stage, own = evidence.triton.failed, machine.triton_series
     if stage == "C helper" and "CC" in machine.environ:
         yield _bad_cc(machine, "")
     elif stage == "C helper" and not machine.windows:
-        state = "The C compiler cannot build a Python extension."
-        fix = "Install gcc with its C library's headers, such as the package build-essential."
-        yield Finding("compiler-fails", "error", f"{state} {COST}", fix)
+        state = say("triton.compiler_fails")
+        fix = say("triton.install_build_tools")
+        yield Finding("compiler-fails", "error", _stops_triton(state), fix)
     elif stage == "ptxas" and '"' in (place := f"{machine.executable} {PACK}"):
-        state = "Triton cannot compile from a folder with a quotation mark in its name."
-        fix = "Move ComfyUI to a folder without one."
-        yield Finding("awkward-path:Python", "error", f"{state} {COST}", fix, detail=place)
+        state = say("triton.quote")
+        fix = say("triton.move_from_quote")
+        yield Finding("awkward-path:Python", "error", _stops_triton(state), fix, detail=place)
     else:
         # Turing's last Triton is kept, even beside a torch that pairs with a later one.
         keeps = machine.arch == versions.TURING and versions.serves_the_gpu(machine, own)
         if release := (own if keeps else versions.paired_triton(machine) or own):
             yield _reinstall(machine, release)
         else:
-            fix = "A folder named triton was not installed by pip. Move or rename it."
-            yield Finding("triton-fails", "error", f"Triton fails its test. {COST}", fix)
+            fix = say("triton.stray_folder")
+            yield Finding("triton-fails", "error", _stops_triton(say("triton.fails")), fix)
         yield from _awkward_paths(machine) if machine.windows and stage != "import" else ()
 
 
 def _pairing(machine: Machine, evidence: Evidence, torch_changes: bool) -> Finding | None:
-    pair, own = versions.paired_triton(machine), numbers(machine.triton)
+    pair, own = versions.paired_triton(machine), machine.triton_series
     if not pair or not own or own == pair:
         return None
     if torch_changes and not machine.windows:
@@ -167,33 +171,33 @@ def _pairing(machine: Machine, evidence: Evidence, torch_changes: bool) -> Findi
     if machine.windows and "triton" in machine.packages:
         command = _reinstall(machine, pair).command
     if breaks_torch(evidence):
-        summary = f"Triton {machine.triton} breaks torch {torch}, so ComfyUI may not start."
+        summary = say("triton.breaks_torch", triton=machine.triton, torch=torch)
         detail = evidence.packages[inventory.COMPILER].cause
         return Finding("triton-mismatch", "error", summary, CLOSE_AND_INSTALL, command, detail)
     if machine.arch >= 100 and own < (3, 3):
-        summary = f"Triton {machine.triton} does not know this GPU, so SageAttention cannot run."
+        summary = say("triton.unknown_gpu", triton=machine.triton)
         return Finding("triton-blackwell", "error", summary, CLOSE_AND_INSTALL, command)
-    summary = f"Triton {machine.triton} is not made for torch {torch}, which needs {dotted(pair)}."
+    summary = say("triton.mismatch", triton=machine.triton, torch=torch, needed=dotted(pair))
     if torch_changes:
         return Finding("triton-mismatch", "warning", summary, CLOSE_AND_INSTALL, command)
     if not versions.triton_worth_adding(machine) or evidence.triton.failed:
         return None
-    fix = "It passed its test. Only if torch.compile fails, change it with this command."
+    fix = say("triton.change_if_needed")
     return Finding("triton-mismatch", "info", summary, fix, command)
 
 
 def _absent(machine: Machine, evidence: Evidence, has_script: bool) -> Iterator[Finding]:
     if not (release := versions.triton_worth_adding(machine)):
         return
-    summary = "Triton is not installed. SageAttention and the router's own kernels need it."
+    summary = say("triton.absent")
     needs = unmet_needs(machine, evidence)
     if has_script:
-        fix = "The install script for SageAttention adds it, with the files that it needs."
+        fix = say("triton.added_by_script")
         yield Finding("triton-absent", "info", summary, fix)
         return
-    fix = "ComfyUI works without it. To add it, close ComfyUI and run this command."
+    fix = say("triton.add")
     yield Finding("triton-absent", "info", summary, fix, versions.triton_install(machine, release))
-    wanted = any(map(lacks_triton, evidence.packages.values()))
+    wanted = any(package.lacks_triton for package in evidence.packages.values())
     yield from (replace(need, severity="error" if wanted else "info") for need in needs)
 
 
@@ -204,14 +208,14 @@ def _failure(machine: Machine, evidence: Evidence, is_replaced: bool) -> list[Fi
         known = {finding.id for finding in found}
         found = [f for f in _unexplained(machine, evidence) if f.id not in known] + found
     if found:
-        found[0] = replace(found[0], detail=f"{found[0].detail}\n{progress.message}".strip())
+        found[0] = replace(found[0], detail=lines(found[0].detail, progress.message))
     # With no GPU to use it on, a broken Triton costs nothing.
     return found if machine.gpus else [replace(each, severity="warning") for each in found]
 
 
 def is_in_use(machine: Machine) -> bool:
     """False where the GPU is too old for this Triton's attention kernels."""
-    return not machine.gpus or versions.serves_the_gpu(machine, numbers(machine.triton))
+    return not machine.gpus or versions.serves_the_gpu(machine, machine.triton_series)
 
 
 def findings(
@@ -232,8 +236,8 @@ def findings(
         yield pairing
     will_be_used = is_in_use(machine) or (pairing and versions.triton_worth_adding(machine))
     if progress.ran_out:
-        summary = "Triton ran out of memory or time during its test, so it is unchecked."
-        fix = "Close other programs or unload your models, then check again."
+        summary = say("triton.ran_out")
+        fix = say("triton.free_memory")
         yield Finding("unseen:triton", "info", summary, fix, detail=progress.message)
     elif progress.failed == "import" or (progress.failed and will_be_used):
         is_replaced = pairing is not None or (torch_changes and not machine.windows)
@@ -241,6 +245,6 @@ def findings(
     if is_in_use(machine):
         yield from ptxas.findings(machine, evidence.slots)
     elif machine.arch == versions.TURING and not will_be_used:
-        summary = f"Triton {machine.triton} cannot run SageAttention on an RTX 20 or GTX 16 card."
-        fix = "Nothing is needed. Where it can, auto uses comfy-kitchen's 8-bit kernel instead."
+        summary = say("triton.turing", triton=machine.triton)
+        fix = say("triton.turing_fix")
         yield Finding("triton-turing", "info", summary, fix)

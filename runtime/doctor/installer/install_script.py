@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ....messages.message import Text
 from ..advice import package_faults
 from ..examination import Examination, examine
 from ..probes import machine
@@ -21,7 +22,7 @@ __all__ = ["NoScript", "Script", "failure", "for_this_machine", "save"]
 class Script:
     name: str
     content: bytes
-    steps: tuple[str, ...]  # what it would do now, a sentence each. It looks again when it runs
+    steps: tuple[Text, ...]  # what it would do now, a sentence each. It looks again when it runs
 
 
 def for_this_machine(examination: Examination | None = None) -> Script:

@@ -5,10 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from urllib.parse import unquote
 
+from ....messages.message import Text, say
+from ...system.findings import sentences
 from ..advice import torch_faults, triton_faults
+from ..probes import releases
 from ..probes.evidence import Evidence
 from ..probes.imports import Package
-from ..probes.machine import Machine, dotted, numbers
+from ..probes.machine import Machine
+from ..probes.releases import dotted
 from ..triton import ptxas, versions
 from ..wheels import build_tags, sage_releases
 
@@ -16,14 +20,14 @@ HEADER_FOLDERS = ("include", "libs")  # beside python.exe
 
 
 class NoScript(Exception):
-    """Its text is the reason, for the user."""
+    """Raised with the reason, for the user."""
 
 
 @dataclass(frozen=True)
 class Install:
     requirement: str  # for pip: a name with versions, or a link
     folders: tuple[str, ...]  # what it replaces in site-packages
-    description: str
+    description: Text
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,8 @@ class Plan:
         return packages + list(HEADER_FOLDERS if self.headers else ())
 
     @property
-    def steps(self) -> list[str]:
-        headers = ["Add the Python headers that Triton needs, from the maker of triton-windows."]
+    def steps(self) -> list[Text]:
+        headers: list[Text] = [say("install.headers")]
         return [install.description for install in self.installs] + (
             headers if self.headers else []
         )
@@ -46,22 +50,22 @@ class Plan:
 
 def _check_the_machine(machine: Machine) -> None:
     if not machine.arch:
-        raise NoScript("SageAttention needs an NVIDIA GPU, and this ComfyUI uses none.")
+        raise NoScript(say("install.no_gpu"))
     if machine.arch < versions.TURING:
-        raise NoScript("SageAttention needs an RTX 20 or GTX 16 card, or a newer one.")
+        raise NoScript(say("install.old_gpu"))
     for finding in torch_faults.findings(machine):
         if finding.severity != "info":
-            raise NoScript(f"The doctor found a problem to fix first. {finding.summary}")
+            raise NoScript(say("install.fix_first", problem=finding.summary))
     if not machine.torch.cuda:
-        raise NoScript("SageAttention needs a CUDA build of torch.")
+        raise NoScript(say("install.no_cuda"))
 
 
 def _sage_can_stay(machine: Machine, sage: Package) -> bool:
     if sage.state == "unknown":
-        raise NoScript("The installed SageAttention could not be checked. Run the doctor again.")
+        raise NoScript(say("install.sage_unchecked"))
     if sage.shadow:
-        raise NoScript(f"The folder {sage.shadow} would hide SageAttention. Move it first.")
-    if numbers(sage.version) < ((2,) if machine.windows else (1,)):
+        raise NoScript(say("install.sage_hidden", folder=sage.shadow))
+    if releases.parse(sage.version) < ((2,) if machine.windows else (1,)):
         return False
     misfits = {each.tag for each in build_tags.judge(machine, sage.build) if each.fits is False}
     if sage.state == "working":
@@ -73,21 +77,25 @@ def _sage_can_stay(machine: Machine, sage: Package) -> bool:
 def _sage(machine: Machine) -> Install:
     folders = ("sageattention", "sageattention-*")
     if not machine.windows:
-        description = "Install SageAttention 1.0.6, the newest wheel that its makers publish."
+        description = say("install.sage_1")
         return Install(sage_releases.LINUX_REQUIREMENT, folders, description)
     if not (url := sage_releases.windows_wheel(machine)):
         raise NoScript(
-            f"No known wheel of SageAttention fits torch {machine.torch.version} and Python "
-            f"{dotted(machine.python[:2])} on this GPU (sm{machine.arch})."
+            say(
+                "install.no_wheel",
+                torch=machine.torch.version,
+                python=dotted(machine.python[:2]),
+                arch=machine.arch,
+            )
         )
     version = unquote(url).rpartition("/")[2].split("-")[1]
-    return Install(url, folders, f"Install SageAttention {version} from its maker's releases.")
+    return Install(url, folders, say("install.sage", version=version))
 
 
 def _triton_can_stay(machine: Machine, evidence: Evidence) -> bool:
-    own, progress = numbers(machine.triton), evidence.triton
+    own, progress = machine.triton_series, evidence.triton
     if progress.ran_out:
-        raise NoScript("The installed Triton could not be checked. Run the doctor again.")
+        raise NoScript(say("install.triton_unchecked"))
     suits = versions.serves_the_gpu(machine, own) and (machine.arch < 100 or own >= (3, 3))
     works = progress.failed is None or (
         progress.failed == "C helper" and bool(evidence.needs.missing_headers)
@@ -99,23 +107,20 @@ def _triton_can_stay(machine: Machine, evidence: Evidence) -> bool:
 def _triton(machine: Machine) -> list[Install]:
     if not (release := versions.triton_worth_adding(machine)):
         if versions.paired_triton(machine) is None:
-            raise NoScript(f"It is not known which Triton torch {machine.torch.version} needs.")
-        raise NoScript(
-            f"On an RTX 20 or GTX 16 card, SageAttention needs a Triton that is not made for "
-            f"torch {machine.torch.version}. Where it can, auto uses comfy-kitchen's 8-bit kernel."
-        )
+            raise NoScript(say("install.triton_unknown", torch=machine.torch.version))
+        raise NoScript(say("install.turing", torch=machine.torch.version))
     found = [
         Install(
             versions.triton_requirement(machine, release),
             ("triton", "triton-*", "triton_windows-*", "pytorch_triton-*"),
-            f"Install Triton {dotted(release)}, which goes with your torch.",
+            say("install.triton", release=dotted(release)),
         )
     ]
     if release <= (3, 4) and "setuptools" not in machine.packages:
         folders = ("setuptools", "setuptools-*", "_distutils_hack")
-        found.append(Install("setuptools", folders, "Install setuptools, which this Triton needs."))
+        found.append(Install("setuptools", folders, say("install.setuptools")))
     if versions.has_old_bitsandbytes(machine):
-        description = "Update bitsandbytes, because Triton would break the one that you have."
+        description = say("install.bitsandbytes")
         found.append(
             Install(versions.BITSANDBYTES, ("bitsandbytes", "bitsandbytes-*"), description)
         )
@@ -130,7 +135,7 @@ def _headers(machine: Machine, evidence: Evidence) -> str | None:
         if need.id == "python-headers" and machine.portable and sage_releases.headers_for(machine):
             url = sage_releases.headers_for(machine)
         else:
-            raise NoScript(f"The doctor found a problem to fix first. {need.summary} {need.fix}")
+            raise NoScript(say("install.fix_first", problem=sentences(need.summary, need.fix)))
     return url
 
 
@@ -142,5 +147,5 @@ def make(machine: Machine, evidence: Evidence) -> Plan:
     keeps_sage = _sage_can_stay(machine, sage) and (sage.state == "working" or bool(triton))
     plan = Plan((*triton, *([] if keeps_sage else [_sage(machine)])), _headers(machine, evidence))
     if not plan.steps:
-        raise NoScript(f"SageAttention {sage.version} is installed already.")
+        raise NoScript(say("install.already", version=sage.version))
     return plan

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from ....messages.message import Text
 from ...system import process
 from ...system.findings import brief, progress
 from . import shortage
@@ -38,12 +39,9 @@ class Package:
     build: str = ""  # the tags that say which torch and CUDA it is for
     links_torch: bool = False  # it has parts that were compiled against one torch
     shadow: str | None = None  # a folder that Python finds first
-    cause: str = ""
+    cause: Text = ""
     through: tuple[str, ...] = ()  # the other suspects that were involved when its import failed
-
-
-def lacks_triton(package: Package) -> bool:
-    return package.state == "broken" and "No module named 'triton'" in package.cause
+    lacks_triton: bool = False  # its import failed because no Triton is installed
 
 
 def _modules_involved(error: BaseException | None) -> Iterator[str]:
@@ -79,7 +77,9 @@ def main(job: dict[str, Any]) -> None:
         except Exception as error:
             involved = {module.partition(".")[0] for module in _modules_involved(error)} - {name}
             through = [suspect for suspect in SUSPECTS if suspect in involved]
-            process.answer({"state": "broken", "cause": brief(error), "through": through})
+            lacks_triton = "No module named 'triton'" in str(error)
+            found = {"cause": brief(error), "through": through, "lacks_triton": lacks_triton}
+            process.answer({"state": "broken", **found})
             return  # what a failed import leaves behind would mislead about the next
 
 
@@ -92,11 +92,16 @@ def probe(packages: Sequence[Package]) -> list[Package]:
         outcome = process.run_job("import", {"packages": names}, TIME_LIMIT)
         answers = list(outcome.answers)
         if len(answers) < len(names) and not (answers and answers[-1]["state"] == "broken"):
-            answers.append({"state": "broken", "cause": f"Python {outcome.ending}"})
+            answers.append({"state": "broken", "cause": outcome.said_of("Python")})
         for package, answer in zip(waiting, answers, strict=False):
             state, cause = answer["state"], answer.get("cause", "")
             if state == "broken" and shortage.explains(outcome, cause):
                 state = "unknown"
             through = tuple(answer.get("through", ()))
-            done.append(replace(package, state=state, cause=cause, through=through))
+            lacks_triton = answer.get("lacks_triton", False)
+            done.append(
+                replace(
+                    package, state=state, cause=cause, through=through, lacks_triton=lacks_triton
+                )
+            )
     return done

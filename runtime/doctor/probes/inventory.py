@@ -12,8 +12,9 @@ from pathlib import Path
 from ....kernels import installed
 from ..triton import versions
 from ..wheels import build_tags
+from . import releases
 from .imports import ENTRIES, Package
-from .machine import Machine, numbers
+from .machine import Machine
 
 COMPILER = "torch._dynamo"  # ComfyUI imports it at its start, and it imports Triton
 # By import name, with the distribution. They load Triton or a kernel without declaring it.
@@ -69,7 +70,7 @@ def _xformers_build(folder: Path, version: str) -> str:
     except (OSError, ValueError, LookupError, TypeError):
         return ""
     torch, _, cuda = str(built).partition("+")
-    stable_abi = numbers(version, 3) >= (0, 0, 35)
+    stable_abi = releases.parse(version) >= (0, 0, 35)
     return f"{cuda}torch{torch}{'andhigher' if stable_abi else ''}"
 
 

@@ -11,13 +11,14 @@ import sys
 import sysconfig
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 
 from ...system import driver, paths
 from ...system.driver import Gpu
-from . import launchers, shell, torch_facts
+from . import launchers, releases, shell, torch_facts
 from .launchers import Launch
+from .releases import Release
 from .torch_facts import Torch
 
 TRITONS = ("triton-windows", "triton", "pytorch-triton")
@@ -33,17 +34,6 @@ DISTRIBUTIONS = (
     "setuptools",
     "wheel",
 )
-
-
-@lru_cache(256)
-def numbers(version: str | None, count: int = 2) -> tuple[int, ...]:
-    """The leading numbers of a version; empty where there is none."""
-    found = re.match(r"\D*(\d+(?:\.\d+)*)", version or "")
-    return tuple(map(int, found[1].split(".")))[:count] if found else ()
-
-
-def dotted(version: tuple[int, ...]) -> str:
-    return ".".join(map(str, version))
 
 
 @dataclass(frozen=True)
@@ -71,6 +61,13 @@ class Machine:
     @property
     def triton(self) -> str | None:
         return next(filter(None, map(self.packages.get, TRITONS)), None)
+
+    @cached_property
+    def triton_series(self) -> Release:
+        return releases.parse(self.triton)[:2]
+
+    def release_of(self, distribution: str) -> Release:
+        return releases.parse(self.packages.get(distribution))
 
     @cached_property
     def other_vendor(self) -> bool:

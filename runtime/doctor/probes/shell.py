@@ -6,11 +6,13 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 
+from ....messages.message import say
+
 _PLAIN = re.compile(r"[\w.:\\/-]+")
 WHERE_TO_PASTE = {
-    "cmd": "Paste the command into Command Prompt, not PowerShell.",
-    "PowerShell": "Paste the command into PowerShell, not Command Prompt.",
-    "sh": "Paste the command into a terminal.",
+    "cmd": say("paste.cmd"),
+    "PowerShell": say("paste.powershell"),
+    "sh": say("paste.sh"),
 }
 
 

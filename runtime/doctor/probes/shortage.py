@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import sys
 
+from ....messages.message import Text
 from ...system.process import Outcome
 
 _NO_MEMORY = re.compile(
@@ -13,6 +14,7 @@ _NO_MEMORY = re.compile(
     r"|paging file|not enough memory|WinError (8|14|1450|1455)\]|0xC000012D|0xC0000017",
     re.IGNORECASE,
 )
+_NO_MEMORY_ON_WINDOWS = {0xC000012D, 0xC0000017}
 # Under a cap below this, libraries crash in many ways that do not mention memory.
 TIGHT_CAP_BYTES = 16 * 2**30
 
@@ -26,11 +28,14 @@ def _memory_is_capped() -> bool:
     return any(0 <= limit < TIGHT_CAP_BYTES for limit in limits)
 
 
-def explains(outcome: Outcome, error: str) -> bool:
-    """Whether a child process failed for want of memory or time."""
+def explains(outcome: Outcome, error: Text, tool_status: int | None = None) -> bool:
+    """Whether a child process, or a tool that it ran, failed for want of memory or time."""
+    printed = error if isinstance(error, str) else ""  # our own messages say nothing of memory
+    statuses = {status & 0xFFFFFFFF for status in (outcome.status, tool_status) if status}
     return bool(
         outcome.timed_out
         or outcome.killed
-        or _NO_MEMORY.search(f"{error}\n{outcome.output}")
+        or statuses & _NO_MEMORY_ON_WINDOWS
+        or _NO_MEMORY.search(f"{printed}\n{outcome.output}")
         or (not outcome.ok and _memory_is_capped())
     )

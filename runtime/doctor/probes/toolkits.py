@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...system import process
-from .machine import Machine, numbers
+from . import releases
+from .machine import Machine
 
 TIME_LIMIT = 10.0
 VARIABLES = ("CUDA_PATH", "CUDA_HOME")
@@ -33,6 +34,11 @@ def on_path(machine: Machine, name: str) -> list[Path]:
     return [place for place in places if os.path.isfile(place)]
 
 
+def _by_name(folder: Path) -> tuple[int, ...]:
+    """As in v12.8 and cuda-12.8."""
+    return releases.parse(folder.name.rpartition("-")[2])[:2]
+
+
 def versioned_folders(machine: Machine) -> list[Path]:
     """Those of torch's CUDA major come first, nearest minor first: the newest is often wrong."""
     if machine.windows:
@@ -42,10 +48,10 @@ def versioned_folders(machine: Machine) -> list[Path]:
         found = [folder for parent in UNIX_PARENTS for folder in parent.glob("cuda-[0-9]*")]
     names = [name for name in machine.environ if name.startswith("CUDA_PATH_V")]
     found += [Path(machine.variable(name)) for name in names]
-    wanted = (*numbers(machine.torch.cuda), 12, 8)
+    wanted = (*machine.torch.cuda_series, 12, 8)
 
     def distance(folder: Path) -> tuple[int, int, str]:
-        major, minor, *_ = (*numbers(folder.name), 0, 0)
+        major, minor, *_ = (*_by_name(folder), 0, 0)
         return abs(major - wanted[0]), abs(minor - wanted[1]), folder.name
 
     return sorted(set(found), key=distance)
@@ -53,17 +59,19 @@ def versioned_folders(machine: Machine) -> list[Path]:
 
 def release(text: str) -> tuple[int, ...]:
     """The CUDA version in the answer of `nvcc --version` or `ptxas --version`."""
-    return numbers(text.partition(", release ")[2])
+    return releases.parse(text.partition(", release ")[2])[:2]
 
 
 def describe(machine: Machine, folder: Path) -> Toolkit:
     nvcc = folder / "bin" / program(machine, "nvcc")
     has_nvcc = os.path.isfile(nvcc)
     try:
-        version = numbers(json.loads((folder / "version.json").read_bytes())["cuda"]["version"])
+        version = releases.parse(
+            str(json.loads((folder / "version.json").read_bytes())["cuda"]["version"])
+        )[:2]
     except (OSError, ValueError, LookupError, TypeError):
         answer = process.run_tool([nvcc, "--version"], TIME_LIMIT).output if has_nvcc else ""
-        version = release(answer) or numbers(folder.name)
+        version = release(answer) or _by_name(folder)
     return Toolkit(folder, version, nvcc if has_nvcc else None)
 
 

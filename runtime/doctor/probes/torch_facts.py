@@ -10,10 +10,12 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ....kernels import installed
+from ....messages.message import Text
 from ...system import process
 from ...system.driver import Gpu
 from ...system.findings import brief
-from . import shortage
+from . import releases, shortage
+from .releases import Release
 
 TIME_LIMIT = 120.0
 
@@ -28,8 +30,17 @@ class Torch:
     has_flash: bool = False
     cxx11_abi: bool | None = None
     gpus: tuple[Gpu, ...] = ()  # the NVIDIA GPUs that it can use
-    error: str = ""  # why it does not import
+    error: Text = ""  # why it does not import
     ran_out: bool = False  # of memory or time, so the error says nothing about the install
+
+    @property
+    def series(self) -> Release:
+        """Its major and minor version, which is what compiled packages are tied to."""
+        return releases.parse(self.version)[:2]
+
+    @property
+    def cuda_series(self) -> Release:
+        return releases.parse(self.cuda)[:2]
 
 
 def on_disk() -> Torch:
@@ -87,7 +98,7 @@ def gather() -> Torch:
         return _by_import()
     outcome = process.run_job("torch", {}, TIME_LIMIT)
     found: dict[str, Any] = (
-        outcome.answers[0] if outcome.answers else {"error": f"Python {outcome.ending}"}
+        outcome.answers[0] if outcome.answers else {"error": outcome.said_of("Python")}
     )
     if found["error"]:
         ran_out = shortage.explains(outcome, found["error"])

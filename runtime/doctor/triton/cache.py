@@ -8,14 +8,15 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from ....messages.message import say
 from ...system.findings import Finding
-from ..probes.machine import Machine, numbers
+from ..probes.machine import Machine
 
 WINDOWS_PATH_LIMIT = 260
 LONGEST_ENTRY = 150  # a hash folder, a temporary folder in it, and a kernel's file name
 MOST_ENTRIES = 2000  # the newest; a cache can hold tens of thousands
 MOST_NAMED = 20
-MOVE_IT = r"Set the environment variable TRITON_CACHE_DIR to C:\triton."
+MOVE_IT = say("triton_cache.move")
 _ENTRY = re.compile(r"[0-9a-f]{32,64}|[A-Z2-7]{52}|[\w-]{43}")
 
 
@@ -36,7 +37,7 @@ def _is_stale(machine: Machine, file: Path) -> bool:
     if re.fullmatch(r"(cuda_utils|__triton_launcher)\.(pyd|so)", file.name):
         data, own = file.read_bytes(), b"3%d" % machine.python[1]
         pythons = set(re.findall(rb"python(3\d+)\.dll", data))
-        return numbers(machine.triton) <= (3, 3) and (not data or bool(pythons - {own}))
+        return machine.triton_series <= (3, 3) and (not data or bool(pythons - {own}))
     return False
 
 
@@ -57,10 +58,10 @@ def _stale(machine: Machine, folder: str) -> Iterator[Finding]:
         return
     entries = [Path(entry.path) for entry in newest if _ENTRY.fullmatch(entry.name)]
     if stale := list(_stale_entries(machine, entries[:MOST_ENTRIES])):
-        summary = "Triton's cache holds damaged or outdated files, so kernels can fail to load."
-        fix = f"Close ComfyUI, then delete the folder {folder}. Triton fills it again by itself."
+        summary = say("triton_cache.stale")
+        fix = say("triton_cache.delete", folder=folder)
         if len(entries) < len(newest):  # the user keeps other things there
-            fix = "Close ComfyUI, then delete the folders listed below, and nothing else."
+            fix = say("triton_cache.delete_listed")
         else:
             stale = stale[:MOST_NAMED]
         yield Finding("stale-cache", "warning", summary, fix, detail="\n".join(map(str, stale)))
@@ -69,20 +70,19 @@ def _stale(machine: Machine, folder: str) -> Iterator[Finding]:
 def findings(machine: Machine) -> Iterator[Finding]:
     folder = folder_of(machine)
     if machine.windows and len(folder) + LONGEST_ENTRY > WINDOWS_PATH_LIMIT:
-        summary = (
-            f"Triton's cache path has {len(folder)} characters, so its files can pass Windows' "
-            f"limit of {WINDOWS_PATH_LIMIT} and kernels fail to compile: {folder}"
+        summary = say(
+            "triton_cache.long_path", length=len(folder), limit=WINDOWS_PATH_LIMIT, folder=folder
         )
         yield Finding("long-cache-path", "warning", summary, MOVE_IT)
     chosen = machine.variable("TRITON_CACHE_DIR") or machine.variable("TRITON_HOME")
-    if machine.windows and numbers(machine.triton) >= (3, 5) and not chosen.isascii():
-        summary = f"Triton cannot read a variable with letters outside ASCII, as in {chosen}."
-        fix = f"Remove the environment variable TRITON_HOME, if you have one. {MOVE_IT}"
+    if machine.windows and machine.triton_series >= (3, 5) and not chosen.isascii():
+        summary = say("triton_cache.not_ascii", folder=chosen)
+        fix = say("triton_cache.remove_home", then=MOVE_IT)
         yield Finding("cache-unreadable-name", "warning", summary, fix)
     whole = Path(os.path.abspath(folder))
     nearest = next((path for path in (whole, *whole.parents) if os.path.exists(path)), None)
     if nearest is None or not (os.path.isdir(nearest) and os.access(nearest, os.W_OK)):
-        summary = f"Triton cannot write its cache in {folder}, so no kernel compiles."
-        fix = "Set the environment variable TRITON_CACHE_DIR to a folder that you can write to."
+        summary = say("triton_cache.unwritable", folder=folder)
+        fix = say("triton_cache.choose_folder")
         yield Finding("cache-unwritable", "warning", summary, fix)
     yield from _stale(machine, folder)

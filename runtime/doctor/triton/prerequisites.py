@@ -12,9 +12,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from ....messages.message import Text, say
 from ...system import process
+from ...system.findings import lines
 from ..probes import toolkits
-from ..probes.machine import Machine, dotted
+from ..probes.machine import Machine
+from ..probes.releases import dotted
 
 OLDEST_VC_RUNTIME = (14, 42)
 _VERSION_SIGNATURE = struct.pack("<I", 0xFEEF04BD)
@@ -31,7 +34,7 @@ class OldRuntime:
 class Needs:
     python_home: str = ""
     missing_headers: tuple[str, ...] = ()
-    cc_fails: str | None = None  # what the program that CC names did, where it is no compiler
+    cc_fails: Text | None = None  # what the program that CC names did, where it is no compiler
     has_compiler: bool = True
     old_runtimes: tuple[OldRuntime, ...] = ()
     # Folders whose letters Windows' language lacks, and so does the compiler that Triton brings.
@@ -72,12 +75,16 @@ def _headers(machine: Machine) -> tuple[Path, list[str]]:
     return home, ["include/Python.h", "include/pyconfig.h", library]
 
 
-def _cc_fails(machine: Machine) -> str | None:
+def _cc_fails(machine: Machine) -> Text | None:
     if (chosen := machine.environ.get("CC")) is None:
         return None
     program = shutil.which(chosen, path=machine.environ.get("PATH", ""))
     if program is None:
-        return f"{chosen}: a folder" if os.path.isdir(chosen) else f"{chosen}: no such program"
+        return (
+            say("triton.cc_is_folder", chosen=chosen)
+            if os.path.isdir(chosen)
+            else say("triton.cc_missing", chosen=chosen)
+        )
     with tempfile.TemporaryDirectory(prefix="ar", ignore_cleanup_errors=True) as folder:
         source = Path(folder, "probe.c")
         source.write_text("#define JOIN(a, b) a##b\nint JOIN(it_, compiles);\n")
@@ -85,8 +92,8 @@ def _cc_fails(machine: Machine) -> str | None:
         outcome = process.run_tool([program, "-E", source], toolkits.TIME_LIMIT)
     if "it_compiles" in outcome.output or outcome.timed_out:
         return None
-    ending = f"{program} {outcome.ending}"
-    return f"{ending}\n{outcome.output[-300:]}".strip()
+    ending = outcome.said_of(program)
+    return lines(ending, outcome.output[-300:].strip())
 
 
 def _unspellable(machine: Machine, folder: str) -> str | None:

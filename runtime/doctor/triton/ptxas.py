@@ -10,24 +10,26 @@ from pathlib import Path
 from typing import Any
 
 from ....kernels import installed
+from ....messages.message import Text, say
 from ...system import process
-from ...system.findings import Finding
+from ...system.findings import Finding, lines
 from ..probes import toolkits
-from ..probes.machine import Machine, dotted, numbers
+from ..probes.machine import Machine
+from ..probes.releases import dotted
 
 TIME_LIMIT = 5.0
 PLAIN = "TRITON_PTXAS_PATH"
 # From 3.4, triton-windows builds the variable's name from the program's, ".exe" included.
 DOTTED = "TRITON_PTXAS.EXE_PATH"
-BUNDLED = "bundled with Triton"
+BUNDLED = say("ptxas.bundled")
 _EMPTY_KERNEL = ".version 6.0\n.target sm_50\n.address_size 64\n.visible .entry probe() { ret; }\n"
 
 
 @dataclass(frozen=True)
 class Rejection:
     path: str
-    source: str
-    reason: str
+    source: Text
+    reason: Text
 
 
 @dataclass
@@ -38,14 +40,14 @@ class Slot:
     variables: tuple[str, ...]
     archs: tuple[int, ...]
     path: str | None = None
-    source: str | None = None
+    source: Text | None = None
     version: str | None = None
     rejected: list[Rejection] = field(default_factory=list)
 
 
 def _second_slot(machine: Machine) -> tuple[int, tuple[str, ...]] | None:
     """The first architecture that goes to ptxas-blackwell, and that program's variables."""
-    triton, name = numbers(machine.triton), "TRITON_PTXAS_BLACKWELL_PATH"
+    triton, name = machine.triton_series, "TRITON_PTXAS_BLACKWELL_PATH"
     if triton >= (3, 9):
         return 90, (name, "TRITON_PTXAS_BLACKWELL.EXE_PATH") if machine.windows else (name,)
     if machine.windows:
@@ -57,9 +59,7 @@ def _second_slot(machine: Machine) -> tuple[int, tuple[str, ...]] | None:
 
 def _slots(machine: Machine) -> list[Slot]:
     archs = tuple(sorted({gpu.arch for gpu in machine.gpus}))
-    variables = (
-        (DOTTED, PLAIN) if machine.windows and numbers(machine.triton) >= (3, 4) else (PLAIN,)
-    )
+    variables = (DOTTED, PLAIN) if machine.windows and machine.triton_series >= (3, 4) else (PLAIN,)
     second = _second_slot(machine)
     if second is None or not archs or archs[-1] < second[0]:
         return [Slot("ptxas", variables, archs)]
@@ -70,7 +70,7 @@ def _slots(machine: Machine) -> list[Slot]:
     ]
 
 
-def _candidates(machine: Machine, slot: Slot, triton: Path | None) -> Iterator[tuple[Path, str]]:
+def _candidates(machine: Machine, slot: Slot, triton: Path | None) -> Iterator[tuple[Path, Text]]:
     name = toolkits.program(machine, "ptxas")
     for variable in dict.fromkeys((*slot.variables, PLAIN)):
         if value := machine.variable(variable):
@@ -84,14 +84,16 @@ def _candidates(machine: Machine, slot: Slot, triton: Path | None) -> Iterator[t
         if value := machine.variable(variable):
             yield Path(value, "bin", name), variable
     for folder in toolkits.versioned_folders(machine):
-        yield folder / "bin" / name, "CUDA toolkit"
+        yield folder / "bin" / name, say("ptxas.from_toolkit")
     if triton:
         for pattern in (f"nvidia/*/bin/{name}", f"torch/bin/{name}"):
-            yield from ((path, "pip package") for path in sorted(triton.parent.glob(pattern)))
+            yield from (
+                (path, say("ptxas.from_pip")) for path in sorted(triton.parent.glob(pattern))
+            )
     yield from ((path, "PATH") for path in toolkits.on_path(machine, "ptxas"))
 
 
-def _assembly_problem(path: Path, arch: int) -> str | None:
+def _assembly_problem(path: Path, arch: int) -> Text | None:
     with tempfile.TemporaryDirectory(prefix="ar", ignore_cleanup_errors=True) as folder:
         source = Path(folder, "probe.ptx")
         source.write_text(_EMPTY_KERNEL)
@@ -106,27 +108,31 @@ def _assembly_problem(path: Path, arch: int) -> str | None:
     if outcome.ok:
         return None
     if "is not defined" in outcome.output:
-        return f"it does not know this GPU (sm_{arch} is not defined)"
-    return f"asked to compile for sm_{arch}, it {outcome.ending}: {outcome.output[-200:]}"
+        return say("ptxas.unknown_gpu", arch=arch)
+    return say(
+        "ptxas.cannot_compile", arch=arch, ending=outcome.ending, printed=outcome.output[-200:]
+    )
 
 
-def _trial(machine: Machine, slot: Slot, path: Path) -> tuple[tuple[int, ...], str | None]:
+def _trial(machine: Machine, slot: Slot, path: Path) -> tuple[tuple[int, ...], Text | None]:
     """Its CUDA version, and what rules it out."""
     if not os.path.isfile(path):
-        return (), "it is a folder with no ptxas in it" if os.path.isdir(path) else "it is missing"
+        return (), say("ptxas.folder") if os.path.isdir(path) else say("ptxas.missing")
     outcome = process.run_tool([path, "--version"], TIME_LIMIT)
     version = toolkits.release(outcome.output)
     if not outcome.ok:
-        return (), f"it {outcome.ending}"
+        return (), say("ptxas.ended", ending=outcome.ending)
     if not version or "ptxas" not in outcome.output:
-        return (), "it does not answer as ptxas does"
-    named = f"it is from CUDA {dotted(version)}"
-    if version[0] >= 13 and () < numbers(machine.triton) <= (3, 4):
-        return version, f"{named}, which Triton {machine.triton} rejects"
+        return (), say("ptxas.wrong_answer")
+    cuda = dotted(version)
+    if version[0] >= 13 and () < machine.triton_series <= (3, 4):
+        return version, say("ptxas.too_new_for_triton", cuda=cuda, triton=machine.triton)
     if machine.driver_cuda and version[0] > machine.driver_cuda[0]:
-        return version, f"{named}, and the driver supports only {dotted(machine.driver_cuda)}"
+        return version, say(
+            "ptxas.too_new_for_driver", cuda=cuda, supported=dotted(machine.driver_cuda)
+        )
     problem = next(filter(None, (_assembly_problem(path, arch) for arch in slot.archs)), None)
-    return version, problem and f"{named}, and {problem}"
+    return version, problem and say("ptxas.unfit", cuda=cuda, problem=problem)
 
 
 def choose(machine: Machine, triton: Path | None = None) -> list[Slot]:
@@ -172,21 +178,25 @@ def status(slots: list[Slot]) -> list[dict[str, Any]]:
 
 def findings(machine: Machine, slots: list[Slot]) -> Iterator[Finding]:
     for slot in slots:
-        detail = "\n".join(f"{r.path} ({r.source}): {r.reason}" for r in slot.rejected)
+        detail = lines(
+            *(
+                say("ptxas.rejected", path=r.path, source=r.source, reason=r.reason)
+                for r in slot.rejected
+            )
+        )
         if slot.path is None:
             yield Finding(
                 f"ptxas-none:{slot.program}",
                 "error" if machine.gpus else "warning",
-                "No ptxas works here, so Triton cannot compile and SageAttention cannot run.",
-                "Install one with this command, then restart ComfyUI.",
+                say("ptxas.none"),
+                say("ptxas.install"),
                 machine.pip("install", "--upgrade", "nvidia-cuda-nvcc-cu12"),
                 detail,
             )
         elif slot.rejected:
             first = slot.rejected[0]
-            summary = (
-                f"Triton cannot use {first.path}, so it was replaced by {slot.path} "
-                f"(CUDA {slot.version})."
+            summary = say(
+                "ptxas.replaced", rejected=first.path, chosen=slot.path, cuda=slot.version
             )
-            fix = "Nothing is needed."
+            fix = say("doctor.nothing_needed")
             yield Finding(f"ptxas-replaced:{slot.program}", "info", summary, fix, detail=detail)

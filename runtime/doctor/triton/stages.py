@@ -12,8 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ....messages.message import Text, say
 from ...system import process
-from ..probes import shortage
+from ...system.findings import lines
+from ..probes import releases, shortage
 from ..probes.machine import Machine
 
 TIME_LIMIT = 180.0
@@ -28,7 +30,7 @@ PyMODINIT_FUNC PyInit_helper(void) { return PyModule_Create(&module); }
 class Progress:
     passed: tuple[str, ...] = ()
     failed: str | None = None
-    message: str = ""  # the failing tool's own words
+    message: Text = ""  # the failing tool's own words
     ran_out: bool = False  # of memory or time, so the failure says nothing about Triton
 
 
@@ -57,7 +59,7 @@ def _ptxas(arch: int) -> None:
 
     from .sample import count_up
 
-    by_name = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 2)
+    by_name = releases.parse(triton.__version__) >= (3, 2)
     source = triton.compiler.ASTSource(count_up, {"out" if by_name else 0: "*i32"}, {})
     triton.compile(source, target=GPUTarget("cuda", arch, 32))
 
@@ -79,8 +81,7 @@ def main(job: dict[str, Any]) -> None:
             stage(job["arch"])
         except Exception as error:
             status = getattr(error, "returncode", None)
-            decoded = f"\nThe tool {process.describe_exit(status)}." if status else ""
-            process.answer({"error": f"{type(error).__name__}: {error}{decoded}"})
+            process.answer({"error": f"{type(error).__name__}: {error}", "status": status})
             return
         process.answer({"passed": name})
 
@@ -95,7 +96,12 @@ def run(machine: Machine, ptxas_variables: Mapping[str, str], launch: bool) -> P
     passed = tuple(answer["passed"] for answer in outcome.answers if "passed" in answer)
     if passed == stages:
         return Progress(passed)
-    error = next((a["error"] for a in outcome.answers if "error" in a), f"Python {outcome.ending}")
+    failure = next((answer for answer in outcome.answers if "error" in answer), {})
+    error, status = failure.get("error", ""), failure.get("status")
     printed = "" if error.startswith("PTXASError") else outcome.output  # it is the whole PTX
-    message = f"{printed[-1500:]}\n{error[-1000:]}".strip()
-    return Progress(passed, stages[len(passed)], message, shortage.explains(outcome, error))
+    message = lines(
+        printed[-1500:].strip(),
+        error[-1000:].strip() or outcome.said_of("Python"),
+        say("triton.tool_ended", ending=process.describe_exit(status)) if status else "",
+    )
+    return Progress(passed, stages[len(passed)], message, shortage.explains(outcome, error, status))

@@ -1,23 +1,21 @@
-"""Which Triton goes with this torch and this GPU, and whether ComfyUI is new enough."""
+"""Which Triton goes with this torch and this GPU."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
-from ...system.findings import Finding
-from ..probes.machine import Machine, numbers
+from ..probes.machine import Machine
+from ..probes.releases import dotted
 
 # The Triton minor that each torch 2.x minor is built against.
 TRITON_FOR_TORCH = {4: 0, 5: 1, 6: 2, 7: 3, 8: 4, 9: 5, 10: 6, 11: 6, 12: 7, 13: 7, 14: 8}
 TURING = 75
 LAST_TRITON_FOR_TURING = (3, 2)
-OLDEST_COMFYUI = (0, 3, 64)
 # Older releases import triton.ops wherever they find a Triton, and newer Tritons lack it.
-BITSANDBYTES = "bitsandbytes>=0.45.1"
+OLDEST_BITSANDBYTES = (0, 45, 1)
+BITSANDBYTES = f"bitsandbytes>={dotted(OLDEST_BITSANDBYTES)}"
 
 
 def paired_triton(machine: Machine) -> tuple[int, ...] | None:
-    torch = numbers(machine.torch.version)
+    torch = machine.torch.series
     minor = TRITON_FOR_TORCH.get(torch[1]) if len(torch) == 2 and torch[0] == 2 else None
     if minor is None:
         return None
@@ -25,7 +23,7 @@ def paired_triton(machine: Machine) -> tuple[int, ...] | None:
 
 
 def triton_pairs(machine: Machine) -> bool:
-    return numbers(machine.triton) == paired_triton(machine)
+    return machine.triton_series == paired_triton(machine)
 
 
 def serves_the_gpu(machine: Machine, triton: tuple[int, ...]) -> bool:
@@ -45,19 +43,10 @@ def triton_requirement(machine: Machine, release: tuple[int, ...]) -> str:
 
 
 def has_old_bitsandbytes(machine: Machine) -> bool:
-    return () < numbers(machine.packages.get("bitsandbytes"), 3) < numbers(BITSANDBYTES, 3)
+    return () < machine.release_of("bitsandbytes") < OLDEST_BITSANDBYTES
 
 
 def triton_install(machine: Machine, release: tuple[int, ...], *options: str) -> str:
     """With an update of whatever that Triton is known to break."""
     others = [BITSANDBYTES] if has_old_bitsandbytes(machine) else []
     return machine.pip("install", *options, triton_requirement(machine, release), *others)
-
-
-def findings(machine: Machine) -> Iterator[Finding]:
-    comfyui = machine.comfyui_version()
-    if comfyui and numbers(comfyui, 3) < OLDEST_COMFYUI:
-        summary = (
-            f"ComfyUI {comfyui} is older than 0.3.64, so the nodes and some hooks are missing."
-        )
-        yield Finding("comfyui-old", "warning", summary, "Update ComfyUI.")

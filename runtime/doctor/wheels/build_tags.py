@@ -6,7 +6,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..probes.machine import Machine, dotted, numbers
+from ....messages.message import Text, say
+from ..probes import releases
+from ..probes.machine import Machine
+from ..probes.releases import dotted
 
 _EXTENSIONS = re.compile(
     r"attn|attention|torch.|.torch|cuda|xformers|mslk|natten|nunchaku|deepspeed|mamba|causal.conv"
@@ -23,7 +26,7 @@ _FIRST_CUDA_OF_TORCH_2_10 = (12, 6)
 class Judgement:
     tag: str
     fits: bool | None  # None where it cannot be told
-    reason: str
+    reason: Text
 
 
 def is_torch_extension(distribution: str, build: str) -> bool:
@@ -31,7 +34,7 @@ def is_torch_extension(distribution: str, build: str) -> bool:
     return bool(_EXTENSIONS.search(distribution.lower()) or _TORCH.search(build.lower()))
 
 
-def cuda_of(build: str) -> tuple[int, ...]:
+def _cuda_of(build: str) -> tuple[int, ...]:
     found = _CUDA.search(build)
     return tuple(int(part) for part in found.groups() if part) if found else ()
 
@@ -39,7 +42,7 @@ def cuda_of(build: str) -> tuple[int, ...]:
 def _torch_of(digits: str, cuda: tuple[int, ...]) -> tuple[int, ...]:
     """Empty where it is ambiguous. Some builders leave out the dots: 28, 271, 2100."""
     if "." in digits:
-        return numbers(digits)
+        return releases.parse(digits)[:2]
     if len(digits) == 1:
         return ()
     if len(digits) == 4 or (len(digits) == 3 and digits[:2] == "11"):
@@ -54,54 +57,54 @@ def _torch_of(digits: str, cuda: tuple[int, ...]) -> tuple[int, ...]:
 def judge_cuda(machine: Machine, built: tuple[int, ...]) -> Judgement:
     cuda, own = dotted(built), machine.torch.cuda
     if machine.arch >= 100 and len(built) == 2 and built < (12, 8):
-        return Judgement("GPU", False, f"It is for CUDA {cuda}, and this GPU needs 12.8 or later.")
+        return Judgement("GPU", False, say("wheel.cuda_too_old", cuda=cuda))
     if not own:
-        return Judgement("CUDA", False, f"It is for CUDA {cuda}, and this torch has no CUDA.")
-    reason = f"It is for CUDA {cuda}, and this torch is built with {own}."
-    return Judgement("CUDA", numbers(own)[:1] == built[:1], reason)
+        return Judgement("CUDA", False, say("wheel.no_cuda", cuda=cuda))
+    reason = say("wheel.cuda", cuda=cuda, own=own)
+    return Judgement("CUDA", machine.torch.cuda_series[:1] == built[:1], reason)
 
 
 def judge_torch(machine: Machine, built: tuple[int, ...], or_later: bool = False) -> Judgement:
     wanted, own = dotted(built), machine.torch.version
     if not own:
-        return Judgement("torch", False, f"It is for torch {wanted}, and this Python has no torch.")
+        return Judgement("torch", False, say("wheel.no_torch", wanted=wanted))
     if or_later:
-        reason = f"It is for torch {wanted} and higher, and this is torch {own}."
-        return Judgement("torch", numbers(own) >= built, reason)
-    reason = f"It is for torch {wanted} only, and this is torch {own}."
-    return Judgement("torch", numbers(own) == built, reason)
+        reason = say("wheel.torch_or_later", wanted=wanted, own=own)
+        return Judgement("torch", machine.torch.series >= built, reason)
+    reason = say("wheel.torch", wanted=wanted, own=own)
+    return Judgement("torch", machine.torch.series == built, reason)
 
 
 def _abi(machine: Machine, is_new: bool) -> Judgement:
     own = machine.torch.cxx11_abi
     if machine.windows:
-        return Judgement("C++ ABI", True, "This tag means nothing on Windows.")
+        return Judgement("C++ ABI", True, say("wheel.abi_on_windows"))
     if own is None:
-        return Judgement("C++ ABI", None, "The C++ ABI of this torch is not known.")
-    reason = f"It is for cxx11abi{str(is_new).upper()}, and this torch is {str(own).upper()}."
+        return Judgement("C++ ABI", None, say("wheel.abi_unknown"))
+    reason = say("wheel.abi", wanted=str(is_new).upper(), own=str(own).upper())
     return Judgement("C++ ABI", own == is_new, reason)
 
 
 def _gpus(machine: Machine, archs: list[int]) -> Judgement:
-    named = ", ".join(f"sm{arch}" for arch in archs)
+    named = [f"sm{arch}" for arch in archs]
     if not machine.arch:
-        return Judgement("GPU", False, f"It is for {named}, and no NVIDIA GPU was found.")
+        return Judgement("GPU", False, say("wheel.no_gpu", archs=named))
     fits = any(arch // 10 == machine.arch // 10 and arch <= machine.arch for arch in archs)
-    return Judgement("GPU", fits, f"It is for {named}, and this GPU is sm{machine.arch}.")
+    return Judgement("GPU", fits, say("wheel.gpu", archs=named, own=machine.arch))
 
 
 def judge(machine: Machine, build: str) -> Iterator[Judgement]:
     """Judges the tags that it has, and says nothing of those that it lacks."""
     build = build.lower()
-    if cuda := cuda_of(build):
+    if cuda := _cuda_of(build):
         yield judge_cuda(machine, cuda)
     elif "rocm" in build and not machine.torch.hip:
-        yield Judgement("CUDA", False, "It is for AMD's ROCm, and this torch is not.")
+        yield Judgement("CUDA", False, say("wheel.rocm"))
     if torch := _TORCH.search(build):
         if built := _torch_of(torch[1], cuda):
             yield judge_torch(machine, built, bool(_OR_LATER.search(build)))
         else:
-            yield Judgement("torch", None, f"The tag {torch[0]} can mean more than one torch.")
+            yield Judgement("torch", None, say("wheel.ambiguous", tag=torch[0]))
     if abi := re.search(r"cxx11\.?abi\.?(true|false|1|0)", build):
         yield _abi(machine, abi[1] in ("true", "1"))
     if archs := re.findall(r"(?<![a-z])sm\.?(\d{2,3})", build):

@@ -13,7 +13,10 @@ from packaging import tags
 from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
-from ..probes.machine import Machine, dotted, numbers
+from ....messages.message import Text, say
+from ...system.findings import sentences
+from ..probes.machine import Machine
+from ..probes.releases import dotted
 from ..triton.versions import paired_triton
 from . import archive, build_tags
 from .archive import Contents
@@ -22,12 +25,12 @@ from .build_tags import Judgement
 MOST_CHARACTERS = 2000
 _QUOTES = "\"'`<>\u201c\u201d\u2018\u2019"
 PUBLISHERS = {
-    ("sageattention", True): "They are at https://github.com/woct0rdho/SageAttention/releases.",
-    ("sageattention", False): "Its makers publish a wheel of 1.0.6 only. Version 2 is compiled.",
-    ("flash_attn", True): "Only community builders, such as kingbri1 and mjun0812, publish them.",
-    ("flash_attn", False): "They are at https://github.com/Dao-AILab/flash-attention/releases.",
-    ("xformers", True): "ComfyUI does not need xformers, and installing it can replace torch.",
-    ("xformers", False): "ComfyUI does not need xformers, and installing it can replace torch.",
+    ("sageattention", True): say("wheel.sage_for_windows"),
+    ("sageattention", False): say("wheel.sage_for_linux"),
+    ("flash_attn", True): say("wheel.flash_for_windows"),
+    ("flash_attn", False): say("wheel.flash_for_linux"),
+    ("xformers", True): say("wheel.xformers"),
+    ("xformers", False): say("wheel.xformers"),
 }
 
 
@@ -85,7 +88,7 @@ def _by_release(machine: Machine, package: str, version: Version) -> Iterator[Ju
         yield build_tags.judge_torch(machine, release[:2], or_later=release >= (2, 11))
     elif package == "xformers" and release >= (0, 0, 36):
         yield build_tags.judge_torch(machine, (2, 10), or_later=True)
-        if numbers(machine.packages.get("mslk"), 3) <= (0, 0, 0):
+        if not any(machine.release_of("mslk")):
             reason = "Its attention is in the package mslk, which is not installed here."
             yield Judgement("mslk", None, reason)
 
@@ -141,14 +144,15 @@ def overall(judgements: list[Judgement]) -> bool | None:
     return False if False in answers else None if None in answers else True
 
 
-def what_to_look_for(machine: Machine, package: str) -> str:
+def what_to_look_for(machine: Machine, package: str) -> Text:
     if machine.other_vendor:
-        return "Only a build for your own GPU's maker can work."
+        return say("wheel.other_vendor")
     if not machine.torch.cuda:
-        return "These wheels need a CUDA build of torch."
-    python, torch = "".join(map(str, machine.python[:2])), dotted(numbers(machine.torch.version))
+        return say("wheel.needs_cuda")
+    python, torch = "".join(map(str, machine.python[:2])), dotted(machine.torch.series)
     wanted = [f"cu{machine.torch.cuda.replace('.', '')}", f"torch{torch}", f"cp{python}"]
     if package == "flash_attn" and not machine.windows and machine.torch.cxx11_abi is not None:
         wanted.append(f"cxx11abi{str(machine.torch.cxx11_abi).upper()}")
-    tagged = f"A wheel that fits is tagged {', '.join([*wanted, machine.platform])}."
-    return f"{tagged} {PUBLISHERS.get((package, machine.windows), '')}".strip()
+    wanted.append(machine.platform)
+    tagged = say("wheel.look_for", tags=wanted)
+    return sentences(tagged, PUBLISHERS.get((package, machine.windows), ""))
