@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+from support import said
 from support.simulated import AMD, LAYOUTS, NEEDS_OF_FLAG, TRITON_OF_TORCH, Install, minor
 
 GPUS = {"GTX 10": 61, "RTX 20": 75, "RTX 30": 86, "RTX 40": 89, "RTX 50": 120, "AMD": AMD}
@@ -134,13 +135,13 @@ def ids(install):
 def test_an_rtx_20_is_offered_no_triton_and_keeps_its_torch():
     found = ids(Install(75, "portable", "2.9.1+cu130"))
     assert not any(finding.command for finding in found.values())
-    assert "comfy-kitchen" in found["sage-2-absent"].fix
+    assert found["sage-2-absent"].fix.code == "install.turing"
 
 
 def test_from_stock_portable_to_sage_is_one_step():
     install = Install(89, "portable", "2.14.1+cu130")
     (step,) = [finding for finding in install.findings() if finding.command]
-    assert step.offers_script and "Command Prompt" in step.fix
+    assert step.offers_script and "paste.cmd" in said.by(step)
     install.follow(step)
     assert install.runs_sage() and install.packages["triton-windows"] == "3.8.0"
 
@@ -156,4 +157,7 @@ def test_a_cpu_torch_is_replaced_by_the_same_release_so_that_sage_stays():
 def test_removing_a_broken_sage_is_not_all_clear_while_the_flag_remains():
     install = Install(86, "portable", "2.9.1+cu130", "--use-sage-attention")
     (step,) = serious(install.findings())
-    assert step.severity == "error" and "run_nvidia_gpu.bat" in step.fix
+    assert step.severity == "error" and said.by(step)["launch.remove_in_file"] == {
+        "path": LAYOUTS["portable"][1],
+        "flag": "--use-sage-attention",
+    }

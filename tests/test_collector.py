@@ -15,13 +15,24 @@ def usual_threshold():
     gc.set_threshold(*before)
 
 
+def collections_while_allocating():
+    seen = []
+    gc.collect()
+    gc.callbacks.append(lambda phase, _: seen.append(phase))
+    try:
+        _kept = [[] for _ in range(50_000)]
+    finally:
+        gc.callbacks.pop()
+    return seen.count("start")
+
+
 def test_it_is_spared_only_inside_even_after_an_error(usual_threshold):
     with pytest.raises(KeyError), collector.spared():
-        assert gc.get_threshold()[0] == collector.ALLOCATIONS_BETWEEN_COLLECTIONS
+        inside = collections_while_allocating()
         raise KeyError
-    assert gc.get_threshold()[0] == 700
+    assert inside == 0 and collections_while_allocating() > 10
 
 
 def test_installing_leaves_the_hosts_collector_alone(usual_threshold):
     api.install()
-    assert gc.get_threshold()[0] == 700 and gc.isenabled()
+    assert collections_while_allocating() > 10

@@ -12,14 +12,23 @@ from types import SimpleNamespace
 import pytest
 from attention_router.kernels import installed
 from attention_router.runtime.doctor.advice import building, hand_patches
-from attention_router.runtime.doctor.probes import imports, inventory, launchers, shell, toolkits
+from attention_router.runtime.doctor.probes import (
+    imports,
+    inventory,
+    launchers,
+    releases,
+    shell,
+    shortage,
+    toolkits,
+)
 from attention_router.runtime.doctor.probes import machine as machine_module
 from attention_router.runtime.doctor.probes.imports import Package
 from attention_router.runtime.doctor.probes.launchers import Launch
 from attention_router.runtime.doctor.triton import cache, prerequisites
 from attention_router.runtime.doctor.triton.stages import Progress
+from attention_router.runtime.system import process
 from attention_router.runtime.system.driver import Gpu
-from support import installing, pack, server
+from support import installing, pack, said, server
 from support.machines import PYTHON, advice, linux, windows
 
 
@@ -39,31 +48,39 @@ def test_a_healthy_machine_has_no_finding():
     ("machine", "finding", "says"),
     [
         (windows(torch={"cuda": None, "gpus": ()}), "torch-cpu-only", "torch==2.8.0+cu128"),
-        (windows(torch={"cuda": "13.0", "gpus": ()}, driver_cuda=(12, 6)), "driver-old", "580"),
+        (
+            windows(torch={"cuda": "13.0", "gpus": ()}, driver_cuda=(12, 6)),
+            "driver-old",
+            "torch.update_driver_to",
+        ),
         (
             windows(120, {"kernels_for": ("sm_80", "sm_90")}),
             "torch-no-kernels:sm120",
-            "no kernel image",
+            "torch.no_kernels",
         ),
         (windows(61), "torch-no-kernels:sm61", "whl/cu126"),
-        (windows(torch={"version": "2.3.1"}), "torch-old", "2.4"),
-        (windows(torch={"gpus": ()}), "gpu-hidden", "CUDA_VISIBLE_DEVICES"),
-        (windows(torch={"has_flash": False}), "torch-no-flash", "slower"),
-        (windows(torch={"error": "OSError: c10.dll"}), "torch-broken", "Visual C++"),
+        (windows(torch={"version": "2.3.1"}), "torch-old", "torch.old_for_router"),
+        (windows(torch={"gpus": ()}), "gpu-hidden", "torch.unhide_gpu"),
+        (windows(torch={"has_flash": False}), "torch-no-flash", "torch.no_flash"),
+        (windows(torch={"error": "OSError: c10.dll"}), "torch-broken", "torch.try_runtime"),
         (
             windows(torch={"version": "2.4.1"}, packages={}),
             "triton-absent",
             f'{PYTHON} -s -m pip install "triton-windows>=3.1,<3.2"',
         ),
-        (windows(packages={"triton-windows": "3.6.0"}), "triton-mismatch", "needs 3.4"),
-        (windows(75), "triton-turing", "comfy-kitchen"),
+        (
+            windows(packages={"triton-windows": "3.6.0"}),
+            "triton-mismatch",
+            "triton-windows>=3.4,<3.5",
+        ),
+        (windows(75), "triton-turing", "triton.turing_fix"),
         (windows(torch={"error": "OSError: c10.dll"}), "torch-broken", "torch==2.8.0+cu128"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_each_misfit_of_versions_gets_its_cause_and_fix(machine, finding, says):
     found = advice(machine)[finding]
-    assert says in f"{found.summary} {found.fix} {found.command}" and found.fix
+    assert (says in said.by(found) or says in found.command) and found.fix
 
 
 @pytest.mark.parametrize(
@@ -83,14 +100,14 @@ def test_commands_are_quoted_for_the_users_shell(on_windows, environ, expected):
 @pytest.mark.parametrize(
     ("machine", "name", "label"),
     [
-        (windows(packages={}), "cmd", "into Command Prompt"),
-        (windows(packages={}, environ={}), "PowerShell", "into PowerShell"),
-        (linux(), "sh", "into a terminal"),
+        (windows(packages={}), "cmd", "paste.cmd"),
+        (windows(packages={}, environ={}), "PowerShell", "paste.powershell"),
+        (linux(), "sh", "paste.sh"),
     ],
 )
 def test_a_command_is_labelled_with_its_shell(machine, name, label):
     finding = advice(machine)["sage-2-absent"]
-    assert finding.offers_script and finding.shell == name and label in finding.fix
+    assert finding.offers_script and finding.shell == name and label in said.by(finding)
 
 
 @pytest.mark.parametrize(
@@ -144,12 +161,12 @@ def test_flags_are_read_from_the_files_that_start_comfyui(tmp_path):
     }
     found = advice(windows(launch=launch))  # its Sage works
     assert serious(found) == [f"flag-blocks-start:--use-{x}-attention" for x in ("flash", "ck")]
-    assert "Comfy.Server.LaunchArgs" in found["flag-blocks-start:--use-flash-attention"].fix
+    assert "launch.remove_in_desktop" in said.by(found["flag-blocks-start:--use-flash-attention"])
 
 
 def test_where_it_cannot_see_the_flags_it_says_so():
     found = advice(windows(packages={}, launch=Launch(is_installed=True)))
-    assert "--use-sage-attention" in found["unseen:launch-flags"].fix
+    assert "--use-sage-attention" in found["unseen:launch-flags"].fix.values["flags"]
 
 
 @pytest.fixture
@@ -180,11 +197,13 @@ def test_a_wheel_for_another_torch_is_broken_with_the_mismatch_and_the_way_to_on
     (sage,) = probed(windows(), "sageattention")
     (finding,) = advice(windows(), sage).values()
     assert sage.state == "broken" and "DLL load failed" in finding.detail
-    assert "It is for torch 2.9 only, and this is torch 2.8.0" in finding.summary
+    assert said.by(finding)["wheel.torch"] == {"wanted": "2.9", "own": "2.8.0+cu128"}
     assert finding.offers_script and "doctor --script" in finding.command
     finding = advice(windows(torch={"version": "2.4.1"}), sage)["wheel-broken:sageattention"]
-    wanted = "cu128", "torch2.4", "cp312", "win_amd64", "woct0rdho", "--use-sage-attention"
-    assert all(word in finding.fix for word in wanted) and "uninstall" in finding.command
+    told = said.by(finding)
+    assert told["wheel.look_for"] == {"tags": ("cu128", "torch2.4", "cp312", "win_amd64")}
+    assert told["package.remove_flag"] == {"flag": "--use-sage-attention"}
+    assert "wheel.sage_for_windows" in told and "uninstall" in finding.command
 
 
 def test_a_crash_a_stub_and_a_lack_of_memory_are_told_apart_and_hide_nothing_after_them(site):
@@ -229,14 +248,14 @@ def test_xformers_without_mslk_is_told_what_it_lacks(machine, command):
     finding = advice(machine, Package("xformers", "stub", "0.0.36", "xformers"))[
         "wheel-stub:xformers"
     ]
-    assert "mslk" in finding.summary and finding.command.endswith(command)
+    assert finding.summary.code == "package.lacks_mslk" and finding.command.endswith(command)
 
 
 def test_a_source_folder_that_hides_the_installed_package(site):
     pytest.importorskip("sageattention")
     folder = site("sageattention", "")
     found = advice(windows(), *probed(windows(), "sageattention"))
-    assert str(folder) in found["wheel-shadowed:sageattention"].summary
+    assert str(folder) in found["wheel-shadowed:sageattention"].summary.values["folder"]
 
 
 def test_an_edited_sage_core_is_found(tmp_path, monkeypatch):
@@ -287,8 +306,10 @@ def test_toolkits_and_readiness_to_compile(tmp_path):
     machine = machine_using(newest, {"setuptools": "65.5"})
     kits = toolkits.find(machine)
     nvcc, compiler, lack = building.obstacles(machine, kits)
-    assert "would use CUDA 13.1" in nvcc and f"CUDA_PATH to {fitting}" in nvcc
-    assert "cl.exe" in compiler and "wheel is not installed" in lack
+    assert nvcc.values["used"] == "13.1" and nvcc.values["remedy"].values == {
+        "folder": str(fitting)
+    }
+    assert (compiler.code, lack.code) == ("build.no_cl", "build.no_wheel")
     assert list(by_id(building.toolkit_findings(machine, kits))) == ["toolkit-no-cudart:v12.8"]
     assert building.obstacles(machine_using(fitting, tools), kits) == []
 
@@ -300,8 +321,10 @@ def test_an_old_vc_runtime_beside_python_is_named(tmp_path):
     failed = Progress((), "import", "DLL load failed")
     found = advice(machine, triton=failed, needs=prerequisites.look(machine))
     finding = found["vc-runtime:msvcp140.dll"]
-    assert "is version 14.29" in finding.summary and finding.detail == "DLL load failed"
-    assert serious(found) == [finding.id, "python-headers"] and str(tmp_path) in finding.fix
+    assert said.by(finding)["triton.dll_old"]["version"] == "14.29"
+    assert finding.detail == "DLL load failed"
+    assert serious(found) == [finding.id, "python-headers"]
+    assert said.by(finding)["triton.copy_dll"]["older"] == str(tmp_path / "msvcp140.dll")
 
 
 def test_awkward_paths_are_suspected_only_when_triton_fails():
@@ -309,7 +332,10 @@ def test_awkward_paths_are_suspected_only_when_triton_fails():
     assert advice(machine) == {}
     failed = Progress(("import", "C helper"), "ptxas", "Internal error")
     reinstall, python, temp = advice(machine, triton=failed).values()
-    assert reinstall.command and "outside ASCII" in python.summary and "the space" in temp.summary
+    assert reinstall.command and (python.summary.code, temp.summary.code) == (
+        "triton.not_ascii",
+        "triton.space",
+    )
     quoted = advice(linux(executable='/srv/"new"/python'), triton=failed)
     assert serious(quoted) == ["awkward-path:Python"]
 
@@ -324,20 +350,24 @@ def test_cc_is_tried_and_not_only_found(cc, is_bad):
 
 
 def test_a_stale_cache_is_found_where_the_variable_puts_it(tmp_path):
-    cache = tmp_path / "cache"
+    folder = tmp_path / "cache"
 
     def found(triton):
-        machine = linux(triton=triton, environ={"TRITON_CACHE_DIR": str(cache)})
+        machine = linux(triton=triton, environ={"TRITON_CACHE_DIR": str(folder)})
         return by_id(cache.findings(machine))
 
     entries = {f"{'A' * 52}/k.json": "{}", f"{'B' * 52}/cuda_utils.pyd": "MZ python312.dll"}
-    installing.write(cache, entries)
+    installing.write(folder, entries)
     assert found("3.2.0") == {}
-    installing.write(cache, {f"{'C' * 52}/__triton_launcher.pyd": "MZ python311.dll"})
-    assert found("3.6.0") == {} and f"the folder {cache}." in found("3.2.0")["stale-cache"].fix
-    installing.write(cache, {f"{'D' * 52}/k.json": "\0\0", "my models/a.json": ""})
+    installing.write(folder, {f"{'C' * 52}/__triton_launcher.pyd": "MZ python311.dll"})
+    assert found("3.6.0") == {} and found("3.2.0")["stale-cache"].fix.values == {
+        "folder": str(folder)
+    }
+    installing.write(folder, {f"{'D' * 52}/k.json": "\0\0", "my models/a.json": ""})
     finding = found("3.6.0")["stale-cache"]
-    assert "nothing else" in finding.fix and finding.detail == str(cache / ("D" * 52))
+    assert finding.fix.code == "triton_cache.delete_listed" and finding.detail == str(
+        folder / ("D" * 52)
+    )
 
 
 def test_a_cache_that_triton_cannot_use(tmp_path):
@@ -364,6 +394,56 @@ def test_the_command_works_when_torch_does_not_import(site, source):
     printed = pack.command("doctor", env=broken)
     assert printed.returncode == 1 and "torch does not import" in printed.stdout
     assert sys.executable in printed.stdout and "Traceback" not in printed.stderr
+
+
+def test_the_command_speaks_chinese_even_of_a_child_that_crashed(site):
+    broken = {"PYTHONPATH": str(site("torch", "import os; os._exit(7)")), "PYTHONUTF8": "1"}
+    printed = pack.command("doctor", "--language", "zh", env=broken).stdout
+    assert "torch 无法导入" in printed and "Python 已退出" in printed
+    assert "Paste" not in printed and "exited" not in printed
+
+
+def test_without_packaging_the_command_says_how_to_install_it(site):
+    lacking = site("packaging", "raise ModuleNotFoundError('absent', name='packaging')")
+    printed = pack.command("doctor", env={"PYTHONPATH": str(lacking)})
+    assert printed.returncode == 2 and printed.stderr.strip().endswith("pip install packaging")
+
+
+@pytest.mark.parametrize(
+    ("version", "release"),
+    [
+        ("2.9.0a0+git1a2b3c", (2, 9, 0)),
+        ("2.10.0.dev20251101+cu130", (2, 10, 0)),
+        ("3.2.0.post19", (3, 2, 0)),
+        ("2.5.1-my build", (2, 5, 1)),
+        ("12.8, V12.8.93", (12, 8)),
+        ("unknown", ()),
+        (None, ()),
+    ],
+)
+def test_a_build_counts_as_its_release(version, release):
+    assert releases.parse(version) == release
+
+
+def test_a_nightly_torch_with_its_own_triton_has_no_finding():
+    packages = {"triton-windows": "3.4.0a0.post20+git1a2b", "sageattention": "2.2.0"}
+    assert advice(windows(torch={"version": "2.8.0a0+git1a2b"}, packages=packages)) == {}
+
+
+@pytest.mark.parametrize(
+    ("status", "ran_out"), [(0xC000012D, True), (-1073741801, True), (0xC0000135, False)]
+)
+def test_a_windows_status_tells_a_lack_of_memory(status, ran_out):
+    crashed = process.Outcome(False, process.describe_exit(status), status=status)
+    assert shortage.explains(crashed, crashed.said_of("Python")) is ran_out
+    assert shortage.explains(process.Outcome(True, process.describe_exit(0)), "", status) is ran_out
+
+
+def test_a_package_that_finds_no_triton_is_told_to_install_it(site):
+    site("hqq", "import sys; sys.path[:] = []; import triton", "1.0")
+    machine = windows(packages={})
+    finding = advice(machine, *probed(machine, "hqq"))["wheel-broken:hqq"]
+    assert "package.install_triton" in said.by(finding) and "triton-windows" in finding.command
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux")

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from attention_router.messages.message import say
 from attention_router.runtime.guards import failure_dump
 from attention_router.runtime.system.home import Home, Store
-from attention_router.runtime.system.settings import Settings
+from attention_router.runtime.system.settings import Settings, SettingsFile
 from attention_router.runtime.tools import replay
 from safetensors.torch import save
 from support import calls, clocked, described, faulty, pack
@@ -51,25 +52,25 @@ def test_other_spellings_read_as_the_clean_file(home, content):
 @pytest.mark.parametrize(
     ("content", "named", "precision"),
     [
-        (b'{"sage_min_tokens": -1}', "sage_min_tokens is -1", "balanced"),
-        (b'{"sage_min_tokens": true}', "sage_min_tokens is True", "balanced"),
-        (b'{"comment": "mine"}', "'comment' is not a setting", "balanced"),
-        (b'{"backend": "sdap"}', "backend is 'sdap'", "exact"),
-        (b'{"bakend": "triton"}', "'bakend' is not a setting", "exact"),
-        (b'{"precision": "exatc"}', "precision is 'exatc'", "exact"),
-        (b'{"precision": null}', "precision is None", "exact"),
-        (b'{"presicion": "high"}', "'presicion' is not a setting", "exact"),
-        (b'{"quality": "Exact"}', "'quality' is not a setting", "exact"),
-        (b'{"settings": {"backend": "sdpa"}}', "'settings' is not a setting", "exact"),
-        (b'{"precison": "exact", "precision": "balanced"}', "'precison' is not", "balanced"),
+        (b'{"sage_min_tokens": -1}', "sage_min_tokens", "balanced"),
+        (b'{"sage_min_tokens": true}', "sage_min_tokens", "balanced"),
+        (b'{"comment": "mine"}', "'comment'", "balanced"),
+        (b'{"backend": "sdap"}', "backend", "exact"),
+        (b'{"bakend": "triton"}', "'bakend'", "exact"),
+        (b'{"precision": "exatc"}', "precision", "exact"),
+        (b'{"precision": null}', "precision", "exact"),
+        (b'{"presicion": "high"}', "'presicion'", "exact"),
+        (b'{"quality": "Exact"}', "'quality'", "exact"),
+        (b'{"settings": {"backend": "sdpa"}}', "'settings'", "exact"),
+        (b'{"precison": "exact", "precision": "balanced"}', "'precison'", "balanced"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_entry_is_named_and_keeps_exact_if_it_may_mean_that(home, content, named, precision):
     assert written(home, content) == Settings(precision=precision)
     (note,) = calls.notes("settings")
-    assert named in note.summary
-    assert note.summary.endswith("precision is exact.") == (precision == "exact")
+    assert note.summary.values["mistake"].values["name"] == named
+    assert (note.summary.code == "setting.entry_ignored_exact") == (precision == "exact")
     assert (home / "settings.json").read_bytes() == content
     written(home, b"{}")
     assert calls.notes() == []
@@ -80,18 +81,18 @@ def holding(content):
 
 
 DAMAGE = {
-    "trailing comma": (holding(b'{"precision": "exact",}'), "not valid JSON"),
-    "cut short": (holding(b'{"precision": "ex'), "not valid JSON"),
-    "Chinese quotes": (holding('{"precision": “exact”}'.encode()), "not valid JSON"),
-    "zeros": (holding(bytes(64)), "not valid JSON"),
-    "nested": (holding(b"[" * 60000), "not valid JSON"),
-    "blank": (holding(b""), "does not hold a JSON object"),
-    "list": (holding(b'["exact"]'), "does not hold a JSON object"),
-    "no text": (holding(b"\x80\x81\x82\x83"), "neither UTF-8 nor UTF-16"),
-    "newer": (holding(b'{"format": 2, "backend": "sage"}'), "its format is 2"),
-    "large": (holding(b" " * 70000), "larger than the limit of 64 KiB"),
-    "will not open": (Path.mkdir, "cannot be opened"),
-    "broken link": (lambda file: file.symlink_to(file.with_name("gone")), "cannot be opened"),
+    "trailing comma": (holding(b'{"precision": "exact",}'), "file.not_json"),
+    "cut short": (holding(b'{"precision": "ex'), "file.not_json"),
+    "Chinese quotes": (holding('{"precision": “exact”}'.encode()), "file.not_json"),
+    "zeros": (holding(bytes(64)), "file.not_json"),
+    "nested": (holding(b"[" * 60000), "file.not_json"),
+    "blank": (holding(b""), "file.not_object"),
+    "list": (holding(b'["exact"]'), "file.not_object"),
+    "no text": (holding(b"\x80\x81\x82\x83"), "file.not_text"),
+    "newer": (holding(b'{"format": 2, "backend": "sage"}'), "file.newer_format"),
+    "large": (holding(b" " * 70000), "file.too_large"),
+    "will not open": (Path.mkdir, "file.cannot_open"),
+    "broken link": (lambda file: file.symlink_to(file.with_name("gone")), "file.cannot_open"),
 }
 
 
@@ -108,10 +109,10 @@ def test_an_unreadable_file_never_turns_exact_into_8_bit(home, monkeypatch, spoi
     file.unlink(), spoil(file)
     assert next_run() == {"sdpa": 1} and calls.router().settings == good
     (note,) = calls.notes()
-    assert named in note.summary and note.summary.endswith("last read from it apply.")
+    assert (note.summary.code, note.summary.values["cause"].code) == ("setting.file_ignored", named)
     described.restart()
     assert next_run() == {"sdpa": 1} and calls.router().settings == Settings(precision="exact")
-    assert calls.notes()[0].summary.endswith("The defaults apply, but precision is exact.")
+    assert calls.notes()[0].summary.code == "setting.file_ignored_exact"
     file.rmdir() if file.is_dir() else file.unlink()
     assert next_run() == {"sage": 1} and calls.notes() == []
 
@@ -141,6 +142,65 @@ def test_saving_keeps_other_entries_and_never_overwrites_a_corrupt_file(home):
     with pytest.raises(ValueError, match="left as it is"):
         calls.configure(backend="sdpa")
     assert (home / "settings.json").read_bytes() == b"{oops"
+
+
+def test_an_unknown_setting_is_told_the_real_ones(home):
+    written(home, b'{"comment": 1}')
+    assert calls.notes()[0].summary.values["mistake"].values["settings"] == tuple(vars(Settings()))
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("was_read", [False, True])
+def test_a_damaged_file_is_set_aside_whole_and_what_applied_still_does(home, damage, was_read):
+    file, settings = home / "settings.json", SettingsFile(Home())
+    settings.save({"capture_max_mb": 7})
+    settings = settings if was_read else SettingsFile(Home())
+    file.unlink(), DAMAGE[damage][0](file)
+
+    def state(path):
+        return path.is_file() and path.read_bytes(), path.is_dir(), path.is_symlink()
+
+    before, applied = state(file), settings.read()
+    assert state(settings.repair()) == before and settings.repair() is None
+    later = Home()
+    assert SettingsFile(later).read() == applied and later.findings.listed() == []
+
+
+@pytest.mark.parametrize(
+    ("entry", "precision"),
+    [
+        ('"backend": "sage2"', "balanced"),
+        ('"precision": "exatc"', "exact"),
+        ('"mode": "sdpa"', "exact"),
+    ],
+)
+def test_a_repair_drops_only_bad_entries_and_keeps_a_wish_for_exact(home, entry, precision):
+    written(home, content := f'{{{entry}, "guards": false}}'.encode())
+    settings = calls.router().settings_file
+    assert settings.repair().read_bytes() == content and calls.notes() == []
+    assert settings.read() == Settings(precision=precision, guards=False)
+
+
+def test_a_second_repair_keeps_the_first_backup_and_a_link_stays_a_link(home, tmp_path):
+    home.mkdir(exist_ok=True)
+    (home / "settings.json").symlink_to(tmp_path / "shared.json")
+    for content in (b"{first", b"{second"):
+        written(home, content)
+        calls.router().settings_file.repair()
+    assert {path.read_bytes() for path in home.glob("settings-backup-*")} == {b"{first", b"{second"}
+    assert (home / "settings.json").is_symlink() and calls.notes() == []
+
+
+def test_choosing_a_backend_replaces_a_bad_one(home):
+    written(home, b'{"backend": "sage2"}')
+    calls.configure(backend="auto")
+    assert calls.router().settings == Settings() and calls.notes() == []
+
+
+def test_a_stored_message_is_a_message_again(home):
+    message = say("process.ended", program="Python", ending=say("process.status", status=3))
+    store().put("key", {"why": message})
+    assert store().entries() == {"key": {"why": message}}
 
 
 def test_the_variable_beats_the_file(home, monkeypatch):
@@ -308,7 +368,7 @@ def test_saving_never_writes_a_file_too_large_to_read_back(home):
 
 def test_many_unknown_settings_give_few_findings(home):
     written(home, json.dumps({f"key {number}": 1 for number in range(150)}).encode())
-    assert len(calls.notes()) == 11 and "140 more" in calls.notes()[-1].summary
+    assert len(calls.notes()) == 11 and calls.notes()[-1].summary.values["count"] == 140
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows does not look the user up")
@@ -316,7 +376,7 @@ def test_a_home_under_an_unknown_user_gives_a_finding(monkeypatch, tmp_path):
     monkeypatch.setenv("ATTENTION_ROUTER_HOME", "~nosuchuser/x")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     home = Home()
-    assert "~" not in str(home.folder) and "names no user" in home.findings.listed()[0].summary
+    assert "~" not in str(home.folder) and home.findings.listed()[0].id == "home-unknown"
 
 
 @pytest.mark.parametrize(

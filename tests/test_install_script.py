@@ -20,6 +20,7 @@ from attention_router.runtime.doctor.triton.prerequisites import Needs
 from attention_router.runtime.doctor.wheels import filenames, sage_releases
 from support import installing, machines, pack
 from support.machines import windows
+from support.said import within
 
 NO_HEADERS = Needs("python_embeded", ("Python.h",))
 
@@ -61,22 +62,23 @@ def test_a_package_that_triton_would_break_is_updated_with_it():
 @pytest.mark.parametrize(
     ("machine", "needs", "reason"),
     [
-        (stock(version="2.4.1", cuda="12.4"), Needs(), "No known wheel"),
-        (stock(version="2.7.1", cuda="11.8"), Needs(), "No known wheel"),
-        (stock(version="2.99.0"), Needs(), "not known which Triton"),
-        (stock(75), Needs(), "comfy-kitchen"),
-        (stock(61), Needs(), "RTX 20"),
-        (windows(torch={"hip": "7.2", "cuda": None}), Needs(), "NVIDIA GPU"),
-        (windows(torch={"cuda": None}), Needs(), "built without CUDA"),
-        (stock(python=(3, 14, 0)), NO_HEADERS, "from a full Python 3.14"),
-        (stock(environ={"CC": "cl"}), Needs(cc_fails="no such program"), "Remove CC"),
-        (stock(), Needs(unspellable_python="D:\\工具"), "Move ComfyUI"),
-        (windows(), Needs(), "installed already"),
+        (stock(version="2.4.1", cuda="12.4"), Needs(), "install.no_wheel"),
+        (stock(version="2.7.1", cuda="11.8"), Needs(), "install.no_wheel"),
+        (stock(version="2.99.0"), Needs(), "install.triton_unknown"),
+        (stock(75), Needs(), "install.turing"),
+        (stock(61), Needs(), "install.old_gpu"),
+        (windows(torch={"hip": "7.2", "cuda": None}), Needs(), "install.no_gpu"),
+        (windows(torch={"cuda": None}), Needs(), "torch.cpu_only"),
+        (stock(python=(3, 14, 0)), NO_HEADERS, "triton.copy_headers"),
+        (stock(environ={"CC": "cl"}), Needs(cc_fails="no such program"), "triton.remove_cc"),
+        (stock(), Needs(unspellable_python="D:\\工具"), "triton.move_comfyui"),
+        (windows(), Needs(), "install.already"),
     ],
 )
 def test_where_nothing_fits_it_says_why(machine, needs, reason):
-    with pytest.raises(NoScript, match=reason):
+    with pytest.raises(NoScript) as refusal:
         plan_for(machine, needs)
+    assert reason in within(refusal.value.args)
 
 
 @pytest.fixture

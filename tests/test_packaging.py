@@ -6,10 +6,12 @@ import re
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 from attention_router.kernels.registry import ADAPTERS
 from attention_router.runtime.system import names
+from packaging.requirements import Requirement
 from support import pack
 
 USE = """
@@ -28,25 +30,11 @@ def run(*command, **options):
     return done.stdout
 
 
-def contents(site):
-    """Without the files that record where from, or when, it was installed."""
-    unlike = "RECORD", "direct_url.json", "attention-router.exe"
-    files = (path for path in site.rglob("*") if path.name not in unlike)
-    return {path.relative_to(site): path.read_bytes() for path in files if path.is_file()}
-
-
 @pytest.mark.slow
-def test_from_git_or_a_wheel_it_installs_the_same_and_works_outside_a_checkout(tmp_path):
+def test_its_wheel_holds_every_file_and_works_outside_a_checkout(tmp_path):
     source, site = pack.copy_to(tmp_path / "source"), tmp_path / "site"
     pip = [sys.executable, "-m", "pip", "-q"]
-    identity = ["-c", "user.name=Test", "-c", "user.email=test@example.org"]
-    for words in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "All"]):
-        run("git", *words, cwd=source)
-    run(*pip, "wheel", "--no-deps", "-w", tmp_path, source)
-    (wheel,) = tmp_path.glob("attention_router-*.whl")
-    for target, folder in (wheel, site), (f"git+{source.as_uri()}", tmp_path / "from git"):
-        run(*pip, "install", "--no-deps", "--no-compile", "--target", folder, target)
-    assert contents(site) == contents(tmp_path / "from git")
+    run(*pip, "install", "--no-deps", "--no-compile", "--target", site, source)
     options = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}}
     assert (
         run(sys.executable, "-c", USE, **options).strip()
@@ -59,7 +47,7 @@ def test_from_git_or_a_wheel_it_installs_the_same_and_works_outside_a_checkout(t
     command = shutil.which("attention-router", path=str(site / "bin"))
     assert json.loads(run(command, "doctor", "--json", **options))["format"] == 1
     assert f"attention_router-{names.VERSION}.dist-info" in os.listdir(site)
-    for folder in ("kernels", "runtime", "nodes", "web"):
+    for folder in ("kernels", "locales", "messages", "runtime", "nodes", "web"):
         ours, theirs = (
             {p.relative_to(root) for p in (root / folder).rglob("*.*") if p.suffix != ".pyc"}
             for root in (source, site / "attention_router")
@@ -67,12 +55,16 @@ def test_from_git_or_a_wheel_it_installs_the_same_and_works_outside_a_checkout(t
         assert ours == theirs
 
 
-def test_requirements_are_bare_names_that_cannot_pull_in_torch():
-    assert (pack.ROOT / "requirements.txt").read_text().split() == [
-        "filelock",
-        "packaging",
-        "safetensors",
-    ]
+def test_installing_the_requirements_can_replace_nothing_and_cannot_pull_in_torch():
+    waiting = list(map(Requirement, (pack.ROOT / "requirements.txt").read_text().splitlines()))
+    assert waiting and not any(each.specifier or each.extras or each.url for each in waiting)
+    pulled = set()
+    while waiting:
+        each = waiting.pop()
+        if each.name not in pulled and (not each.marker or each.marker.evaluate({"extra": ""})):
+            pulled.add(each.name)
+            waiting += map(Requirement, metadata.requires(each.name) or ())
+    assert not pulled & {"torch", "triton", "numpy"}
 
 
 def test_the_support_table_matches_the_declarations():

@@ -10,7 +10,7 @@ from attention_router.kernels import installed
 from attention_router.runtime.doctor.probes import toolkits
 from attention_router.runtime.doctor.triton import ptxas
 from attention_router.runtime.system import process
-from support import machines, pack
+from support import machines, pack, said
 
 TRITON = installed.location("triton") or Path("absent")
 REAL = {
@@ -64,8 +64,9 @@ def test_a_ptxas_that_does_not_know_the_gpu_is_replaced(tmp_path, triton, variab
     slots = ptxas.choose(machine, triton_with(tmp_path, "12.9"))
     assert Path(ptxas.variables(slots)[variable]).resolve() == REAL["12.9"].resolve()
     (finding,) = ptxas.findings(machine, slots)
-    assert "was replaced" in finding.summary and str(REAL["12.6"]) in finding.summary
-    assert "12.6" in finding.detail and "sm_120" in finding.detail
+    told = said.by(finding)
+    assert told["ptxas.replaced"]["rejected"] == str(REAL["12.6"])
+    assert told["ptxas.unfit"]["cuda"] == "12.6" and told["ptxas.unknown_gpu"] == {"arch": 120}
 
 
 @pytest.mark.parametrize(
@@ -79,7 +80,8 @@ def test_cuda_13_is_passed_over_where_triton_or_the_driver_rejects_it(tmp_path, 
     (slot,) = ptxas.choose(
         machines.linux(environ=environ, **changes), triton_with(tmp_path, "exit 66")
     )
-    assert (slot.version, slot.rejected[0].reason) == (version, "it exited with status 66")
+    assert slot.version == version
+    assert said.within(slot.rejected[0].reason)["process.status"] == {"status": 66}
 
 
 def test_among_toolkits_torchs_cuda_beats_the_newest(tmp_path):
@@ -91,7 +93,7 @@ def test_among_toolkits_torchs_cuda_beats_the_newest(tmp_path):
 def test_pips_cuda_package_comes_before_path(tmp_path):
     place(tmp_path / "site/nvidia/cuda_nvcc/bin/ptxas", "12.6")
     machine = machines.linux(environ={"PATH": str(place(tmp_path / "bin/ptxas", "12.9").parent)})
-    assert ptxas.choose(machine, triton_with(tmp_path, "exit 1"))[0].source == "pip package"
+    assert ptxas.choose(machine, triton_with(tmp_path, "exit 1"))[0].source.code == "ptxas.from_pip"
 
 
 def test_tritons_own_ptxas_is_not_named_in_letters_that_it_cannot_read(tmp_path):
@@ -104,10 +106,10 @@ def test_hanging_silent_and_missing_candidates_are_each_reported(tmp_path, monke
     silent = place(tmp_path / "bin/ptxas", "true").parent
     machine = machines.linux(environ={ptxas.PLAIN: str(tmp_path / "gone"), "PATH": str(silent)})
     slots = ptxas.choose(machine, triton_with(tmp_path, "/bin/sleep 100"))
-    assert [rejection.reason for rejection in slots[0].rejected] == [
-        "it is missing",
-        "it did not finish within 0.5 seconds",
-        "it does not answer as ptxas does",
+    assert [list(said.within(rejection.reason)) for rejection in slots[0].rejected] == [
+        ["ptxas.missing"],
+        ["ptxas.ended", "process.timed_out"],
+        ["ptxas.wrong_answer"],
     ]
     assert ptxas.variables(slots) == {} and next(ptxas.findings(machine, slots)).severity == "error"
 
@@ -134,4 +136,5 @@ def test_the_real_triton_fails_on_a_bad_variable_and_compiles_once_installed(tmp
 
 @pytest.mark.parametrize("code", [3221225781, -1073741515])
 def test_windows_status_codes_are_decoded_signed_or_not(code):
-    assert "0xC0000135: a DLL that it needs is missing" in process.describe_exit(code)
+    told = process.describe_exit(code).values
+    assert (told["hex"], told["meaning"].code) == ("C0000135", "process.dll_missing")

@@ -95,7 +95,7 @@ class Page:
         try:
             script = install_script.for_this_machine(self._reporter.examination())
         except install_script.NoScript as reason:
-            raise ValueError(str(reason)) from reason
+            raise ValueError(*reason.args) from reason
         if script.name.endswith(".bat"):
             result = f"Close ComfyUI, then double-click {script.name} among your downloads."
         else:

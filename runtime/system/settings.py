@@ -94,7 +94,7 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
 
 def parse(name: str, value: object) -> Any:
     if name not in _PARSERS:
-        raise ValueError(say("setting.unknown", name=f"{name!r:.60}", settings=_PARSERS))
+        raise ValueError(say("setting.unknown", name=f"{name!r:.60}", settings=list(_PARSERS)))
     try:
         return _PARSERS[name](None if isinstance(value, list | dict) else value)
     except ValueError as expected:

@@ -205,7 +205,8 @@ class Install:
         if "torch" in self.damaged:
             return Package(name, "unknown", *facts)
         if error := self.import_error(distribution):
-            return Package(name, "broken", *facts, None, error[0], tuple(filter(None, error[1:])))
+            through, lacks_triton = tuple(filter(None, error[1:])), error[0].endswith("'triton'")
+            return Package(name, "broken", *facts, None, error[0], through, lacks_triton)
         return Package(name, "working" if self.works(distribution) else "stub", *facts)
 
     def evidence(self):
@@ -305,7 +306,7 @@ class Install:
 
     def follow(self, finding):
         """Whether there was anything to do."""
-        fix, starter = finding.fix, LAYOUTS[self.layout][1]
+        fix, starter = str(finding.fix), LAYOUTS[self.layout][1]
         by_hand = {
             "flag": (None, self.flag and self.flag[2:] in fix and starter in fix),
             "cc": (None, "Remove CC from" in fix),
