@@ -13,7 +13,7 @@ from collections.abc import Callable
 from string import Formatter
 from typing import Any
 
-from .catalogue import ENGLISH, template
+from .catalogue import ENGLISH, languages, template
 
 
 class Message:
@@ -84,6 +84,11 @@ def replaced(content: Any, convert: Callable[[Message], Any]) -> Any:
 
 def in_words(content: Any, language: str = ENGLISH) -> Any:
     return replaced(content, lambda message: message.words(language))
+
+
+def in_every_language(content: Any) -> Any:
+    """For the page, which chooses among them: a node's result may be read in any."""
+    return replaced(content, lambda said: {"words": {x: said.words(x) for x in languages()}})
 
 
 def as_json(message: Message) -> dict[str, Any]:

@@ -8,8 +8,9 @@ import comfy.model_management
 import comfy.utils
 from comfy_api.latest import io
 
+from ..messages.message import in_every_language
 from ..runtime import api
-from ..runtime.reporting import page, rendering
+from ..runtime.reporting import rendering
 from ..runtime.tools import bench
 from .reporting import ReportingNode
 
@@ -48,5 +49,5 @@ class AttentionBenchmark(ReportingNode):
         return cls.output(
             rendering.benchmark(content, rendering.Markdown()),
             content,
-            page.in_every_language({"content": content}),
+            in_every_language({"content": content}),
         )

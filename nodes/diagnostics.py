@@ -25,6 +25,4 @@ class AttentionDiagnostics(ReportingNode):
     def execute(cls, after: Any = None) -> Any:
         content = api.current().reporter.report(wait_for_gpu=True)
         markdown = rendering.report(content, rendering.Markdown())
-        return cls.output(
-            markdown, content, page.of_report(content, api.current().router.host.prompt())
-        )
+        return cls.output(markdown, content, page.of_report(content))

@@ -5,15 +5,15 @@ from __future__ import annotations
 import asyncio
 import json
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any
 
 from aiohttp import web
 
-from ..messages.message import Text, in_words, said_by
+from ..messages.message import Text, in_every_language, in_words, said_by, say
 from ..runtime import api
-from ..runtime.reporting.page import Page, Payload, in_every_language
+from ..runtime.reporting.page import Page, Payload
 
 MOST_BODY_BYTES = 4096
 Handler = Callable[[web.Request], Awaitable[web.Response]]
@@ -27,10 +27,10 @@ def _refusal(status: int, cause: Text) -> web.Response:
     return web.json_response(in_every_language({"error": cause}), status=status)
 
 
-def _get(work: Callable[[], Payload]) -> Handler:
-    async def handle(_request: web.Request) -> web.Response:
+def _get(work: Callable[[Mapping[str, str]], Payload]) -> Handler:
+    async def handle(request: web.Request) -> web.Response:
         try:
-            return web.json_response(await asyncio.to_thread(work))
+            return web.json_response(await asyncio.to_thread(work, request.query))
         except ValueError as error:
             return _refusal(409, said_by(error))
 
@@ -41,16 +41,16 @@ def _post(work: Callable[[Payload], Payload], tell_every_tab: Callable[[], None]
     async def handle(request: web.Request) -> web.Response:
         # A form on another site cannot send this type without the browser asking first.
         if request.content_type != "application/json":
-            return _refusal(415, "The body must be sent as application/json.")
+            return _refusal(415, say("page.not_json"))
         raw = b""
         async for chunk in request.content.iter_chunked(MOST_BODY_BYTES):
             raw += chunk
             if len(raw) > MOST_BODY_BYTES:
-                return _refusal(413, f"The body is larger than {MOST_BODY_BYTES} bytes.")
+                return _refusal(413, say("page.too_large", most=MOST_BODY_BYTES))
         try:
             body = json.loads(raw or "{}")
             if not isinstance(body, dict):
-                raise ValueError("The body must be a JSON object.")
+                raise ValueError(say("page.not_an_object"))
             answer = await asyncio.to_thread(work, body)
         except (ValueError, RecursionError) as error:
             return _refusal(400, said_by(error))
@@ -68,11 +68,11 @@ def register() -> None:
         return  # a script is using ComfyUI as a library
     changed = partial(server.send_sync, "attention_router.changed", {})
     progress = partial(server.send_sync, "attention_router.progress")
-    reads: dict[str, Callable[[], Payload]] = {
-        "report": lambda: in_words(api.current().reporter.report(wait_for_gpu=False)),
-        "page": lambda: _page().report(),
-        "settings": lambda: _page().settings(),
-        "script": lambda: _page().script(),
+    reads: dict[str, Callable[[Mapping[str, str]], Payload]] = {
+        "report": lambda _: in_words(api.current().reporter.report(wait_for_gpu=False)),
+        "page": lambda query: _page().report(query.get("prompt_id")),
+        "settings": lambda _: _page().settings(),
+        "script": lambda _: _page().script(),
     }
     changes: dict[str, Callable[[Payload], Payload]] = {
         "settings": lambda body: _page().save_settings(body),

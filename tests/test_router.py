@@ -19,7 +19,7 @@ from attention_router.runtime.calls.scope import INSIDE_NODE, Scope
 from attention_router.runtime.guards.outcomes import Verbatim
 from attention_router.runtime.hooks.torch.sdpa_proxy import SdpaProxy
 from attention_router.runtime.routing import router as router_module
-from attention_router.runtime.routing.ledger import rows
+from attention_router.runtime.routing.ledger import ledger
 from attention_router.runtime.system.locks import Lock
 from support import calls, described, faulty, pack
 from test_guard import watch_of
@@ -192,7 +192,7 @@ def test_a_hundred_thousand_calls_of_varying_shape_leave_memory_flat(enlist, mon
     tracemalloc.stop()
     assert grown < 1000 and kept < 600_000
     assert sum(calls.counts().values()) + calls.router().ledger.current.dropped_calls == 100_000
-    assert len(calls.rows()) <= rows.MOST_GROUPS * rows.ROWS_PER_GROUP
+    assert len(calls.rows()) <= ledger.MOST_GROUPS * ledger.ROWS_PER_GROUP
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")

@@ -1,8 +1,9 @@
 // The buttons that do something on the server. Each shows its progress, and then its result.
 import { api } from "../../scripts/api.js";
 import { button, element } from "./elements.js";
-import { act, post, request, tell } from "./service.js";
-import { t } from "./strings.js";
+import { forgetResults, post, request, tell } from "./service.js";
+import { t, words } from "./strings.js";
+import { toast } from "./toasts.js";
 
 const MEASURING_NODE = "attention-router-measure";
 const POLL_MS = 500;
@@ -30,45 +31,64 @@ async function endOf(promptId) {
 // As a prompt, so that it never shares the GPU with the user's own, and Cancel ends it.
 async function measure() {
   const showProgress = ({ detail: { node, value, max } }) => {
-    const text = t("Timing the backends ({0} of {1})", value, max);
+    const text = t("timing", { value, max });
     if (node === MEASURING_NODE) tell("gain", { kind: "busy", text });
   };
   const output = { [MEASURING_NODE]: { class_type: "AttentionBenchmark", inputs: {} } };
   api.addEventListener("progress", showProgress);
   try {
     const { prompt_id } = await api.queuePrompt(0, { output, workflow: { nodes: [] } });
-    if ((await endOf(prompt_id)) !== "success") throw new Error("The timing did not finish.");
+    if ((await endOf(prompt_id)) !== "success") throw new Error(t("timingFailed"));
   } finally {
     api.removeEventListener("progress", showProgress);
   }
   const { gains } = (await request("page")).content;
-  return gains.some(({ id }) => id === "fastest-is-quicker")
-    ? "The backends are timed, and a quicker one was found."
-    : "The backends are timed. None would save a tenth of this run.";
+  const isFound = gains.some(({ id }) => id === "fastest-is-quicker");
+  return { kind: "ok", text: t(isFound ? "timedQuicker" : "timedNoGain") };
 }
 
 const answer = (id, accept) => () => post("offer", { id, accept });
 
-// Each has a slot for its status, a label, a text for while it is busy, and its work.
+// By its label, each has a slot for its status, a label for while it is busy, and its work.
 const BUTTONS = {
-  selfTest: () => ["selfTest", "Run the self-test again", "Starting", () => post("self_test")],
-  clear: () => ["clear", "Clear demotions", "Clearing", () => post("clear_demotions")],
-  script: () => ["script", "Download the install script", "Checking the install", downloadScript],
-  switch: (id) => ["gain", "Switch to fastest", "Saving", answer(id, true)],
-  measure: () => ["gain", "Time them now", "Waiting in the queue", measure],
-  decline: (id) => ["gain", "Do not suggest this again", "Saving", answer(id, false)],
+  selfTest: () => ["selfTest", "starting", () => post("self_test")],
+  retry: () => ["retry", "saving", () => post("clear_demotions")],
+  script: () => ["script", "checking", downloadScript],
+  switch: (id) => ["gain", "saving", answer(id, true)],
+  measure: () => ["gain", "queued", measure],
+  decline: (id) => ["gain", "saving", answer(id, false)],
 };
 
+function isInView(line) {
+  const { top, bottom, height } = line.getBoundingClientRect();
+  return height > 0 && top >= 0 && bottom <= window.innerHeight;
+}
+
+// A node may reach beyond the window, and the user may have closed the sidebar meanwhile.
+function show(slot, status) {
+  tell(slot, status);
+  if (![...document.querySelectorAll(".ar-dock > .ar-outcome")].some(isInView)) {
+    toast(status.kind, words(status.text));
+  }
+}
+
+async function act(slot, busyLabel, work) {
+  forgetResults();
+  show(slot, { kind: "busy", text: t(busyLabel) });
+  show(slot, await work().catch((error) => ({ kind: "error", text: error.message })));
+}
+
 export function actionButton(actions, name, id) {
-  const [slot, label, busyText, work] = BUTTONS[name](id);
-  const made = button(label, () => act(slot, busyText, work));
+  const [slot, busyLabel, work] = BUTTONS[name](id);
+  const made = button(name, () => act(slot, busyLabel, work));
   made.disabled = actions[slot]?.kind === "busy";
   return made;
 }
 
-export function actionStatus(actions, slot) {
-  const status = actions[slot];
-  if (!status) return null;
-  const line = element("div", `ar-outcome ar-${status.kind}`, t(status.text));
-  return Object.assign(line, { role: "status" });
+// It sticks to the panel's lower edge, however far that has been scrolled.
+export function dock(actions) {
+  const lines = Object.values(actions).map(({ kind, text }) =>
+    Object.assign(element("div", `ar-outcome ar-${kind}`, words(text)), { role: "status" }),
+  );
+  return lines.length > 0 && element("div", "ar-dock", lines);
 }

@@ -1,36 +1,45 @@
 // The parts of the report that lie under folds.
 import { chip, element, folded, quiet, table } from "./elements.js";
-import { percent, t } from "./strings.js";
+import { label, percent, t, words } from "./strings.js";
+
+// The label for one of the report's fixed values, such as a state.
+const named = (kind, value) => label(`${kind}_${value.replaceAll(" ", "_")}`) ?? value;
+const fold = (key, ...children) => folded(key, t(key), ...children);
 
 function shapeText(call) {
   const size = (name) => (call.ranges[name] ?? [call[name]]).join("-");
-  const heads = call.heads === call.kv_heads ? call.heads : `${call.heads}/${call.kv_heads}`;
-  const sizes = [size("q_len"), size("kv_len"), heads, call.head_dim, size("batch"), call.dtype];
-  const text = t("{0} queries, {1} keys, {2} heads of width {3}, batch {4}, {5}", ...sizes);
-  return call.mask ? t("{0}, with a {1} mask", text, call.mask) : text;
+  const shape = t("shape", {
+    queries: size("q_len"),
+    keys: size("kv_len"),
+    heads: call.heads === call.kv_heads ? call.heads : `${call.heads}/${call.kv_heads}`,
+    width: call.head_dim,
+    batch: size("batch"),
+    dtype: call.dtype,
+  });
+  return call.mask ? t("shapeWithMask", { shape, mask: call.mask }) : shape;
 }
 
 function callView(call, page) {
-  const node = call.node_id ? `${call.title ?? call.node_type} #${call.node_id}` : "";
   return element(
     "div",
     "ar-call",
     element(
       "div",
       "ar-spread",
-      element("b", "", node || t("Outside any node")),
-      element("span", "", chip(call.backend, page), " ", t("Calls: {0}", call.count)),
+      element("b", "", call.title ?? call.node_type ?? t("outsideNodes")),
+      element("span", "", chip(call.backend, page), " ", t("calls", { count: call.count })),
     ),
     call.pack && quiet([call.pack, call.function].filter(Boolean).join(": ")),
     element("div", "", shapeText(call)),
-    call.reasons.map((reason) => quiet(t(reason))),
+    call.reasons.map((reason) => quiet(words(reason))),
   );
 }
 
-function sparseView(layers) {
-  const header = ["Layer", "Work done", "Error", "Worst", "Sparse calls", "Dense calls"];
-  const rows = layers.map((each) => [
-    [each.node_id && `#${each.node_id}`, each.layer].filter(Boolean).join(" "),
+function sparseView({ sparse_layers, nodes }) {
+  const header = ["layer", "workDone", "numericError", "worstError", "sparseCalls", "denseCalls"];
+  const titleOf = (id) => nodes.find(({ node_id }) => node_id === id)?.title;
+  const rows = sparse_layers.map((each) => [
+    [titleOf(each.node_id), each.layer].filter(Boolean).join(" "),
     percent(each.share),
     each.error?.toFixed(3) ?? "-",
     each.worst_error?.toFixed(3) ?? "-",
@@ -41,53 +50,55 @@ function sparseView(layers) {
 }
 
 function stateView({ name, about, state, detail }) {
+  const head = [element("b", "", words(name)), element("span", "", named("state", state))];
   return element(
     "div",
     "ar-call",
-    element("div", "ar-spread", element("b", "", t(name)), element("span", "", t(state))),
-    about && element("div", "", t(about)),
-    quiet(t(detail)),
+    element("div", "ar-spread", head),
+    about && element("div", "", words(about)),
+    quiet(words(detail)),
   );
 }
 
 function flat(value) {
   if (Array.isArray(value)) return value.map(flat).join(", ") || "-";
-  if (value && typeof value === "object")
-    return Object.values(value).filter(Boolean).map(flat).join(" ");
-  return t(String(value ?? "-"));
+  if (typeof value === "boolean") return t(value ? "yes" : "no");
+  if (!value || typeof value !== "object" || value.words) return String(words(value ?? "-"));
+  const parts = { ...value, state: value.state && named("state", value.state) };
+  return Object.values(parts).filter(Boolean).map(flat).join(" ");
 }
 
 function environmentRows({ environment, cudnn, ptxas }) {
   const { passed, failed } = environment.triton_stages;
-  const stages = t("passed: {0}; failed: {1}", flat(passed), flat(failed));
+  const stages = (names) => flat(names.filter(Boolean).map((name) => named("stage", name)));
+  const triton_stages = t("stages", { passed: stages(passed), failed: stages([failed]) });
+  const cudnn_attention = t("cudnnState", {
+    enabled: flat(cudnn.enabled),
+    list: flat(cudnn.priority_list),
+  });
+  const facts = Object.entries({ ...environment, triton_stages, cudnn_attention });
   return [
-    ...Object.entries({ ...environment, triton_stages: stages }).map(([name, value]) => [
-      name.replaceAll("_", " "),
-      flat(value),
-    ]),
-    ["cuDNN", t("enabled: {0}; ComfyUI's list: {1}", cudnn.enabled, flat(cudnn.priority_list))],
-    ...ptxas.flatMap((slot) => [
-      [
-        slot.program,
-        slot.path ? `${slot.path} (CUDA ${slot.version}, ${t(slot.source)})` : t("none works"),
-      ],
-      ...slot.rejected.map(({ path, reason }) => [t("rejected"), `${path}: ${t(reason)}`]),
+    ...facts.map(([key, value]) => [named("env", key), flat(value)]),
+    ...ptxas.flatMap(({ program, path, version, source, rejected }) => [
+      [program, path ? `${path} (CUDA ${version}, ${words(source)})` : t("noneWorks")],
+      ...rejected.map((each) => [t("rejected"), `${each.path}: ${words(each.reason)}`]),
     ]),
   ];
 }
 
-export function detailsView(page) {
-  const { calls, sparse_layers, backends, hooks } = page.content;
-  const fold = (title, ...children) => folded(title, title, ...children);
+export function runDetails(page) {
+  const { calls, sparse_layers } = page.content;
+  const shapes = calls.map((call) => callView(call, page));
   return [
-    calls.length > 0 &&
-      fold(
-        "Shapes and reasons",
-        calls.map((call) => callView(call, page)),
-      ),
-    sparse_layers.length > 0 && fold("Sparse layers", sparseView(sparse_layers)),
-    fold("Backends", backends.map(stateView)),
-    fold("Hooks", hooks.map(stateView)),
-    fold("Environment", table(null, environmentRows(page.content))),
+    calls.length > 0 && fold("shapes", shapes),
+    sparse_layers.length > 0 && fold("sparseLayers", sparseView(page.content)),
+  ];
+}
+
+export function machineDetails({ content }) {
+  return [
+    fold("backends", content.backends.map(stateView)),
+    fold("hooks", content.hooks.map(stateView)),
+    fold("environment", table(null, environmentRows(content))),
   ];
 }

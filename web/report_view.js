@@ -1,13 +1,12 @@
 // The report as the Diagnostics node and the sidebar show it: the answer first.
-import { actionButton, actionStatus } from "./actions.js";
-import { detailsView } from "./details_view.js";
+import { actionButton } from "./actions.js";
+import { machineDetails, runDetails } from "./details_view.js";
 import { button, chip, copyButton, element, folded, quiet } from "./elements.js";
-import { percent, seconds, t } from "./strings.js";
+import { percent, seconds, t, words } from "./strings.js";
 import { toast } from "./toasts.js";
 import { showNode } from "./workflows.js";
 
-const LABELS = { error: "Problem", warning: "Warning", info: "Note" };
-
+const sentences = (list) => list.map(words).join(" ");
 const buttons = (...each) => element("div", "ar-buttons", each);
 
 // Where a button does the same as the command, the command goes under the fold.
@@ -15,26 +14,23 @@ function findingView(finding, label, controls) {
   const { id, severity, summary, fix, command, detail } = finding;
   const commandRow =
     command &&
-    element("div", "ar-command", element("code", "", command), copyButton("Copy", command));
-  const hidden = [controls && commandRow, detail && element("pre", "", t(detail))].filter(Boolean);
+    element("div", "ar-command", element("code", "", command), copyButton("copy", command));
+  const hidden = [controls && commandRow, detail && element("pre", "", words(detail))].filter(Boolean);
   return element(
     "div",
     `ar-finding ar-${severity}`,
-    element("div", "", element("b", "", t("{0}: ", t(label))), t(summary)),
-    fix && quiet(t(fix)),
+    element("div", "", element("b", "", t("heading", { name: t(label) })), words(summary)),
+    fix && quiet(words(fix)),
     controls || commandRow,
-    hidden.length > 0 && folded(`details of ${id}`, "Details", hidden),
+    hidden.length > 0 && folded(`details of ${id}`, t("details"), hidden),
   );
 }
 
 function findingsView(findings, actions) {
   const scripted = actions && findings.find(({ offers_script }) => offers_script);
-  const download = () => [
-    buttons(actionButton(actions, "script")),
-    actionStatus(actions, "script"),
-  ];
+  const download = () => buttons(actionButton(actions, "script"));
   return findings.map((finding) =>
-    findingView(finding, LABELS[finding.severity], finding === scripted && download()),
+    findingView(finding, finding.severity, finding === scripted && download()),
   );
 }
 
@@ -43,31 +39,33 @@ function gainsView({ gains, findings }, actions) {
     const finding = findings.find((each) => each.id === id);
     const names = [action, "decline"].filter(Boolean);
     const row = actions && buttons(names.map((name) => actionButton(actions, name, id)));
-    return findingView({ ...finding, severity: "ok" }, "Faster", row);
+    return findingView({ ...finding, severity: "ok" }, "faster", row);
   });
 }
 
-function nodeView({ node_id, title, asked, ran, seconds: took }, page) {
+function nodeView({ node_id, title, asked, ran, cached, seconds: took }, page) {
   const show = async () => {
     if (await showNode(page.content.run.prompt_id, node_id)) return;
-    toast("info", t("That node is not in a workflow that is open here."));
+    toast("info", t("nodeNotOpen"));
   };
   const name = node_id
-    ? Object.assign(button("", show), { className: "ar-link", textContent: title })
-    : element("b", "", t("Outside any node"));
-  if (node_id) name.title = t("Show node #{0}", node_id);
+    ? Object.assign(button("showNode", show), { className: "ar-link", textContent: title })
+    : element("b", "", t("outsideNodes"));
+  if (node_id) name.title = t("showNode");
+  const time = took && !cached && element("span", "", t("aboutSeconds", { seconds: seconds(took) }));
   const way = ({ backend, why, share }) =>
     element(
       "div",
       "ar-way",
       element("div", "", chip(backend, page), ran.length > 1 && quiet(percent(share))),
-      element("div", "", t(why)),
+      element("div", "", words(why)),
     );
   return element(
     "div",
     "ar-node",
-    element("div", "ar-spread", name, took && element("span", "", t("about {0} s", seconds(took)))),
-    quiet(asked.map((sentence) => t(sentence)).join(" ")),
+    element("div", "ar-spread", name, time),
+    cached && element("div", "ar-cached", t("cached")),
+    quiet(sentences(asked)),
     ran.map(way),
   );
 }
@@ -78,25 +76,27 @@ function namesView(page) {
   return element(
     "div",
     "ar-names",
-    explained.map(({ name, about }) => quiet(element("b", "", name), ": ", t(about))),
+    explained.map(({ name, about }) => quiet(element("b", "", name), ": ", words(about))),
   );
 }
 
-// Without `actions`, it is a record of an earlier run, and has no button that changes anything.
-export function reportView(page, actions) {
+const verdictView = ({ severity, summary }) =>
+  element("div", `ar-verdict ar-${severity}`, words(summary));
+
+export const originText = (name) => (name ? t("otherWorkflow", { name }) : t("unknownWorkflow"));
+
+function answerView(page, findings, verdict, actions) {
   const { content } = page;
-  const sentences = (list) => list.map((sentence) => t(sentence)).join(" ");
-  const others = content.findings.filter(({ id }) => !content.gains.some((gain) => gain.id === id));
+  const others = findings.filter(({ id }) => !content.gains.some((gain) => gain.id === id));
   const isUrgent = ({ id, severity }) => severity !== "info" || id === "nothing-ran";
   return [
     element("div", "ar-lead", sentences(content.lead)),
     quiet(sentences(content.small_print)),
-    element("div", `ar-verdict ar-${content.verdict.severity}`, t(content.verdict.summary)),
+    verdict && verdictView(verdict),
     gainsView(content, actions),
-    actions && actionStatus(actions, "gain"),
     findingsView(others.filter(isUrgent), actions),
     content.nodes.length > 0 && [
-      element("h4", "", t("What ran")),
+      element("h4", "", t("whatRan")),
       content.nodes.map((node) => nodeView(node, page)),
       namesView(page),
     ],
@@ -104,7 +104,30 @@ export function reportView(page, actions) {
       others.filter((finding) => !isUrgent(finding)),
       actions,
     ),
-    detailsView(page),
-    buttons(copyButton("Copy for a bug report", page.bug_report)),
+    runDetails(page),
+  ];
+}
+
+const ending = (page) => [
+  machineDetails(page),
+  buttons(copyButton("copyBugReport", page.bug_report)),
+];
+
+// Without `actions`, it is only a record, and has no button that changes anything.
+export function reportView(page, actions) {
+  const { findings, verdict } = page.content;
+  return [answerView(page, findings, verdict, actions), ending(page)];
+}
+
+// For a node in another workflow than the one that ran: the machine, and that run under a fold.
+export function machineView(page, actions, origin) {
+  const { findings, run } = page.content;
+  const ofRun = findings.filter(({ id }) => run.findings.includes(id));
+  const ofMachine = findings.filter((finding) => !ofRun.includes(finding));
+  return [
+    verdictView(page.machine_verdict),
+    findingsView(ofMachine, actions),
+    folded("other run", originText(origin), answerView(page, ofRun, null, actions)),
+    ending(page),
   ];
 }

@@ -5,7 +5,8 @@ import { t, words } from "./strings.js";
 const RETRY_MS = 3000;
 const watchers = new Set();
 let pageText = "";
-let latestRequest = 0;
+let isAsking = false;
+let isStale = false; // something has changed since the request under way was sent
 let retry;
 
 // `actions` has each button's progress or result. Its members are replaced, never changed.
@@ -42,30 +43,31 @@ function take(page) {
 }
 
 export async function refresh() {
-  const number = ++latestRequest;
+  isStale = true;
+  if (isAsking) return;
+  isAsking = true;
   clearTimeout(retry);
   try {
-    const page = await request("page");
-    if (number === latestRequest) take(page);
+    while (isStale) {
+      isStale = false;
+      take(await request("page"));
+    }
   } catch (error) {
-    if (number !== latestRequest) return;
     update({ trouble: error.message });
     retry = setTimeout(refresh, RETRY_MS);
+  } finally {
+    isAsking = false;
   }
 }
 
+// A status is a `kind`, which is "busy" or a severity, and a `text`.
 export function tell(action, status) {
   update({ actions: { ...state.actions, [action]: status } });
 }
 
-// `work` gives the sentence that says what came of it.
-export async function act(action, busyText, work) {
-  tell(action, { kind: "busy", text: busyText });
-  try {
-    tell(action, { kind: "ok", text: await work() });
-  } catch (error) {
-    tell(action, { kind: "error", text: error.message });
-  }
+export function forgetResults() {
+  const busy = Object.entries(state.actions).filter(([, { kind }]) => kind === "busy");
+  if (busy.length < Object.keys(state.actions).length) update({ actions: Object.fromEntries(busy) });
 }
 
 export async function post(name, body = {}) {
@@ -80,12 +82,12 @@ export function followServer() {
   api.addEventListener("status", ({ detail }) => {
     const before = waiting;
     waiting = detail?.exec_info?.queue_remaining ?? null;
-    const ended = Object.entries(state.actions).filter(([, { kind }]) => kind !== "busy");
-    const actions = { ...state.actions };
-    if (before === null || waiting > before) for (const [name] of ended) delete actions[name];
-    update({ isRunning: waiting > 0, actions });
-    if (before === null || !waiting || waiting < before) refresh();
+    // A result may say what to do once ComfyUI is closed, so it stays until ComfyUI is back.
+    if (waiting !== null && (before === null || waiting > before)) forgetResults();
+    update({ isRunning: waiting > 0 });
+    refresh();
   });
+  api.addEventListener("execution_cached", refresh); // the run has begun
   api.addEventListener("attention_router.changed", refresh);
   api.addEventListener("attention_router.progress", ({ detail }) => {
     if (state.actions.selfTest?.kind === "busy") tell("selfTest", { kind: "busy", ...detail });

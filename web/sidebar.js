@@ -1,41 +1,40 @@
 // The Attention tab, which always shows the server's present state.
 import { app } from "../../scripts/app.js";
-import { actionButton, actionStatus } from "./actions.js";
-import { element, quiet } from "./elements.js";
+import { actionButton, dock } from "./actions.js";
+import { element } from "./elements.js";
 import { live } from "./live.js";
-import { reportView } from "./report_view.js";
+import { originText, reportView } from "./report_view.js";
 import { refresh, state } from "./service.js";
 import { t } from "./strings.js";
+import { HERE, originOf } from "./workflows.js";
 
-function body(page, trouble, isRunning, actions) {
-  if (trouble) {
-    const text = `${t(trouble)} ${t("This page tries again by itself.")}`;
-    return element("div", "ar-verdict ar-warning", text);
-  }
-  if (!page) return element("div", "ar-outcome ar-busy", t("Checking the install"));
-  const slots = ["selfTest", "clear"];
+// The last report stays when ComfyUI closes, since its commands are to be run then.
+function body(page, trouble, actions, origin) {
+  const warning =
+    trouble && element("div", "ar-verdict ar-warning", t(page ? "stale" : "retrying", { trouble }));
+  if (!page) return warning || element("div", "ar-outcome ar-busy", t("checking"));
+  const names = ["selfTest", page.content.demotions.length > 0 && "retry"].filter(Boolean);
+  const buttons = names.map((name) => actionButton(actions, name));
   return [
-    isRunning && quiet(t("A prompt is running. This page is updated when it ends.")),
-    reportView(page, actions),
-    element(
-      "div",
-      "ar-buttons",
-      slots.map((name) => actionButton(actions, name)),
-    ),
-    slots.map((slot) => actionStatus(actions, slot)),
+    warning,
+    origin !== HERE && element("div", "ar-origin", originText(origin)),
+    reportView(page, trouble ? null : actions),
+    !trouble && element("div", "ar-buttons", buttons),
+    dock(actions),
   ];
 }
 
 export function addSidebarTab() {
   const panel = live(
     "ar-sidebar",
-    () => [state.page, state.trouble, state.isRunning, state.actions],
+    () => [state.page, state.trouble, state.actions, originOf(state.page?.content.run ?? {})],
     (...inputs) => [element("h3", "", "Attention Router"), body(...inputs)],
   );
   app.extensionManager.registerSidebarTab({
     id: "attention-router",
     icon: "pi pi-bolt",
-    title: "Attention",
+    title: t("tab"),
+    label: "attentionRouter.tab", // ComfyUI looks it up, and so follows a change of language
     tooltip: "Attention Router",
     type: "custom",
     render(container) {

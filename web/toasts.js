@@ -5,7 +5,8 @@ import { t } from "./strings.js";
 
 const URGENT = /^(demoted|self-test|override-failed|settings):/;
 
-export function toast(severity, detail) {
+export function toast(kind, detail) {
+  const severity = { ok: "success", warning: "warn", error: "error" }[kind] ?? "info";
   app.extensionManager.toast.add({ severity, summary: "Attention Router", detail, life: 15000 });
 }
 
@@ -15,8 +16,7 @@ function toastNew(storage, key, findings, forgetsTheRest) {
   storage.setItem(key, JSON.stringify(forgetsTheRest ? ids : [...new Set([...known, ...ids])]));
   const fresh = findings.find(({ id }) => !known.includes(id));
   if (!fresh) return;
-  const severity = { error: "error", warning: "warn", info: "info" }[fresh.severity];
-  toast(severity, `${t(fresh.summary)} ${t("See the Attention tab in the sidebar.")}`);
+  toast(fresh.severity, t("seeTab", { text: fresh.summary }));
 }
 
 export function toastWhatIsNew() {
@@ -24,8 +24,12 @@ export function toastWhatIsNew() {
   watch(() => {
     if (state.page === seen) return;
     seen = state.page;
-    const { findings, gains } = seen.content;
-    const urgent = findings.filter(({ id, severity }) => severity === "error" || URGENT.test(id));
+    const { findings, gains, run } = seen.content;
+    // What goes wrong in a run is news in each run.
+    const inItsRun = (id) => (run.findings.includes(id) ? `${run.prompt_id} ${id}` : id);
+    const urgent = findings
+      .filter(({ id, severity }) => severity === "error" || URGENT.test(id))
+      .map((finding) => ({ ...finding, id: inItsRun(finding.id) }));
     const offered = gains.filter(({ action }) => action === "switch").map(({ id }) => id);
     const offers = findings.filter(({ id }) => offered.includes(id));
     toastNew(sessionStorage, "AttentionRouter.toasted", urgent, true);

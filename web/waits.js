@@ -1,17 +1,10 @@
-// The text that explains a wait on the running node. ComfyUI would neither translate nor remove it.
+// The text that explains a wait on the running node. ComfyUI draws it, but would never remove it.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { t } from "./strings.js";
+import { words } from "./strings.js";
+import { mayBeActive } from "./workflows.js";
 
 const WIDGET = "$$node-text-preview";
-const WAITS = [
-  [/^Self-testing (\w+) \(once for this install\)$/, "Self-testing {0} (once for this install)"],
-  [/^Compiling (\w+) for .* \(once for this install\)$/, "Compiling {0} (once for this install)"],
-  [
-    /^Timing ([\w ]+) \((\d+) of (\d+)\) on .*, once for this GPU$/,
-    "Timing {0} ({1} of {2}), once for this GPU",
-  ],
-];
 const waiting = new Map(); // each node that shows a wait, with its widget
 
 function removeOurs() {
@@ -24,20 +17,17 @@ function removeOurs() {
   waiting.clear();
 }
 
-function reword(text) {
-  const [pattern, sentence] = WAITS.find(([each]) => each.test(text)) ?? [];
-  if (!pattern) return;
+function show(nodeId, text) {
+  api.dispatchCustomEvent("progress_text", { nodeId, text });
   for (const node of app.canvas.graph.nodes) {
     const widget = node.widgets?.find(({ name, value }) => name === WIDGET && value === text);
-    if (!widget) continue;
-    widget.value = t(sentence, ...pattern.exec(text).slice(1));
-    waiting.set(node, widget);
+    if (widget) waiting.set(node, widget);
   }
 }
 
 export function followWaits() {
-  api.addEventListener("progress_text", ({ detail: { text } }) =>
-    // After ComfyUI's own listener has made the widget.
-    queueMicrotask(() => (text ? reword(text) : removeOurs())),
-  );
+  api.addEventListener("attention_router.wait", ({ detail: { prompt_id, node_id, text } }) => {
+    if (!text) removeOurs();
+    else if (mayBeActive(prompt_id)) show(node_id, words(text));
+  });
 }

@@ -1,20 +1,32 @@
 // Knows which open workflow each prompt came from, since node ids repeat between workflows.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { state, update, watch } from "./service.js";
+import { request, state, update, watch } from "./service.js";
 
+export const HERE = Symbol("the active workflow");
 const MOST_PROMPTS = 1000;
 const owners = new Map(); // by prompt id
 const early = new Map(); // results that came before the answer that names their prompt
 const results = new WeakMap(); // by workflow, then by the id that a node ran under
-const reports = new WeakMap(); // of each workflow's latest run
+const runs = new WeakMap(); // each workflow's latest report, and the latest prompt to end
 let lookedFor = "";
 let queueing = 0;
+let noted = null;
+let unseen = false; // a prompt was adopted, so its nodes' results went elsewhere
 
 const tabs = () => app.extensionManager.workflow;
 
 export const activeWorkflow = () => tabs().activeWorkflow;
-export const lastReport = () => reports.get(activeWorkflow() ?? owners);
+export const lastReport = () => runs.get(activeWorkflow() ?? owners)?.page;
+export const mayBeActive = (promptId) =>
+  owners.has(promptId) ? owners.get(promptId) === activeWorkflow() : queueing > 0;
+
+// Where a run was queued: HERE, in the workflow on the canvas; in another, by its name; or "".
+export function originOf({ prompt_id }) {
+  const workflow = owners.get(prompt_id);
+  if (!prompt_id || workflow === activeWorkflow()) return HERE;
+  return tabs().openWorkflows.includes(workflow) ? workflow.filename : "";
+}
 
 // A node in a subgraph runs as "12:4", and one that a node expanded into as "12.0.0.3".
 export function nodeFor(runId) {
@@ -36,6 +48,11 @@ function keep(workflow, runId, output, time) {
   results.get(workflow).set(runId, { shown, time });
 }
 
+function onlyOneWithId(id) {
+  const same = tabs().openWorkflows.filter((each) => id && each.activeState?.id === id);
+  return same.length === 1 ? same[0] : undefined;
+}
+
 function own(promptId, workflow) {
   owners.set(promptId, workflow);
   if (owners.size > MOST_PROMPTS) owners.delete(owners.keys().next().value);
@@ -46,26 +63,51 @@ function own(promptId, workflow) {
 async function adoptLatest() {
   const history = await (await api.fetchApi("/history?max_items=1")).json();
   for (const [promptId, { prompt, outputs, status }] of Object.entries(history)) {
-    const id = prompt[3]?.extra_pnginfo?.workflow?.id;
-    const same = tabs().openWorkflows.filter((each) => id && each.activeState?.id === id);
-    if (owners.has(promptId) || same.length !== 1) continue;
-    own(promptId, same[0]);
+    const workflow = owners.get(promptId) ?? onlyOneWithId(prompt[3]?.extra_pnginfo?.workflow?.id);
+    if (!workflow) continue;
+    own(promptId, workflow);
     const time = status?.messages?.at(-1)?.[1]?.timestamp ?? Date.now();
-    for (const [runId, output] of Object.entries(outputs)) keep(same[0], runId, output, time);
+    for (const [runId, output] of Object.entries(outputs)) keep(workflow, runId, output, time);
     update();
   }
 }
 
 function noteReport() {
-  const content = state.page?.content;
-  if (!content?.run.prompt_id) return;
-  const workflow = owners.get(content.run.prompt_id);
-  if (workflow) reports.set(workflow, content);
+  const run = state.page?.content.run;
+  if (!run?.prompt_id) return;
+  const adopted = !owners.has(run.prompt_id) && !queueing && onlyOneWithId(run.workflow_id);
+  if (adopted) {
+    own(run.prompt_id, adopted);
+    unseen = true;
+  }
+  const workflow = owners.get(run.prompt_id);
+  if (workflow && state.page !== noted) {
+    noted = state.page;
+    runs.set(workflow, { ...runs.get(workflow), page: state.page });
+  }
   const loaded = tabs().openWorkflows.map((each) => each.activeState?.id);
-  const key = [content.run.prompt_id, content.times.run, loaded].join();
-  if (workflow || queueing || state.isRunning || key === lookedFor) return;
+  const key = [run.prompt_id, loaded].join();
+  if ((workflow && !unseen) || queueing || state.isRunning || key === lookedFor) return;
   lookedFor = key;
+  unseen = false;
   adoptLatest().catch((error) => console.warn("Attention Router: no history.", error));
+}
+
+// The next prompt in the queue may start before the page has heard how this workflow's ended.
+async function catchUp() {
+  const run = runs.get(activeWorkflow() ?? owners);
+  const shown = run?.page?.content.run;
+  const isFinal = shown?.prompt_id === run?.promptId && shown?.status !== "running";
+  if (!run?.promptId || run.isAsked || isFinal || state.trouble) return;
+  run.isAsked = true;
+  const page = await request(`page?prompt_id=${encodeURIComponent(run.promptId)}`).catch(() => null);
+  if (page?.content.run.prompt_id === run.promptId) run.page = page;
+}
+
+function noteEnd({ detail: { prompt_id } }) {
+  const workflow = owners.get(prompt_id);
+  if (!workflow) return;
+  runs.set(workflow, { page: runs.get(workflow)?.page, promptId: prompt_id });
 }
 
 export function followPrompts() {
@@ -75,7 +117,8 @@ export function followPrompts() {
     queueing += 1;
     try {
       const answer = await queuePrompt.apply(this, args);
-      if (workflow) own(answer.prompt_id, workflow);
+      // The page's own timing prompt belongs to no workflow.
+      if (workflow && args[1]?.workflow?.nodes?.length) own(answer.prompt_id, workflow);
       return answer;
     } finally {
       if (!--queueing) early.clear();
@@ -89,7 +132,11 @@ export function followPrompts() {
     else if (queueing) early.set(prompt_id, [...(early.get(prompt_id) ?? []), result]);
     update();
   });
+  for (const ending of ["execution_success", "execution_error", "execution_interrupted"]) {
+    api.addEventListener(ending, noteEnd);
+  }
   watch(noteReport);
+  watch(catchUp);
 }
 
 // Whether the node could be found.

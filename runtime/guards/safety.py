@@ -155,5 +155,4 @@ class Safety:
         self._watches.clear()
         for layer in self.layers:
             layer.watches.clear()
-        self.home.findings.withdraw("non-finite-inputs")
         self._changed()

@@ -18,6 +18,7 @@ from .comfy.node_context import NodeContext
 from .comfy.node_outputs import NodeOutputs
 from .comfy.ops import ComfyOps
 from .comfy.optimized_attention import OptimizedAttention
+from .comfy.prompt_events import PromptEvents
 from .comfy.sampling_steps import SamplingSteps
 from .comfy.services import ComfyServices
 from .packs.flash_provider import FlashProvider
@@ -44,6 +45,7 @@ class Hooks:
             self.nodes,
             SamplingSteps(router, self.recheck),
             NodeOutputs(router, self.nodes),
+            PromptEvents(router, self.nodes),
             Libraries(router),
             FlashProvider(router),
         )

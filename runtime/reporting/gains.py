@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ...messages.message import Message, say
 from ..routing.ledger.rows import Row
 from ..routing.request import BY_MODEL, BY_SETTING
 from ..routing.router import Router
@@ -19,8 +20,8 @@ WORTH_SWITCHING, WORTH_MEASURING, DOMINANT = 0.1, 0.25, 1 / 3  # shares of the r
 @dataclass(frozen=True)
 class Gain:
     id: str
-    summary: str
-    fix: str
+    summary: Message
+    fix: Message
     action: str = ""  # what the page's button does: "switch" or "measure"
 
 
@@ -34,15 +35,13 @@ def _fastest(estimates: Estimates) -> Gain | None:
     open_rows = list(filter(_could_switch, estimates.rows))
     by_setting = [row for row in open_rows if row.route.decided_by == BY_SETTING]
     for rows, fix, action in (
-        (by_setting, "Set the default backend to fastest.", "switch"),
-        (open_rows, "Choose fastest in a selector, since the setting is outranked here.", ""),
+        (by_setting, say("gain.fastest.by_setting"), "switch"),
+        (open_rows, say("gain.fastest.by_selector"), ""),
     ):
         as_run, at_best = estimates.with_fastest(rows)
         if as_run - at_best > WORTH_SWITCHING * (estimates.run_seconds or as_run):
-            summary = (
-                f"The backend fastest would save an estimated {seconds_text(as_run - at_best)} s, "
-                f"by running that attention {as_run / at_best:.1f} times as fast."
-            )
+            saved = seconds_text(as_run - at_best)
+            summary = say("gain.fastest", seconds=saved, times=as_run / at_best)
             return Gain(FASTEST, summary, fix, action)
     return None
 
@@ -52,8 +51,8 @@ def _measure(estimates: Estimates) -> Gain | None:
     unknown = estimates.seconds_in(row for row in rows if not estimates.is_benchmarked(row))
     if not estimates.run_seconds or unknown < WORTH_MEASURING * estimates.run_seconds:
         return None
-    summary = "Another backend may be quicker on this workflow. Not all have been timed on it."
-    fix = "The Attention Benchmark node times them, once for this GPU."
+    summary = say("gain.measure")
+    fix = say("gain.measure.fix")
     return Gain(MEASURE, summary, fix, "measure")
 
 
@@ -74,11 +73,8 @@ def _sparse(router: Router, estimates: Estimates) -> Gain | None:
     seconds = estimates.seconds_in(filter(would_get_it, estimates.rows))
     if not estimates.run_seconds or seconds < DOMINANT * estimates.run_seconds:
         return None
-    summary = (
-        f"Long video calls took about {seconds_text(seconds)} s of this run. The backend sparse "
-        "can skip much of that work, at the price of a less exact picture."
-    )
-    fix = "Choose sparse in an Attention Backend Select before the sampler, and compare one seed."
+    summary = say("gain.sparse", seconds=seconds_text(seconds))
+    fix = say("gain.sparse.fix")
     return Gain(SPARSE, summary, fix)
 
 

@@ -2,46 +2,64 @@
 
 from __future__ import annotations
 
+from ...messages.message import Message, say
+from ..routing.ledger.run import Run, Status
 from .estimates import Times, seconds_text
 
 ABOUT_EQUAL = 0.05
 
 
-def _took(attention: float, run: float | None) -> str:
+def _took(attention: float, run: float | None) -> Message:
     took = seconds_text(attention)
     if run is None:
-        return f"Attention took about {took} s."
-    return f"Attention took about {took} s of this {seconds_text(max(run, attention))} s run."
+        return say("lead.took", seconds=took)
+    return say("lead.took_of_run", seconds=took, run=seconds_text(max(run, attention)))
 
 
-def _against_stock(attention: float, stock: float, in_comfyui: bool) -> str:
-    is_equal, seconds = abs(stock - attention) <= ABOUT_EQUAL * stock, seconds_text(stock)
-    if in_comfyui and is_equal:
-        return "Stock ComfyUI would have taken about as long for it."
+def _against_stock(attention: float, stock: float, in_comfyui: bool) -> Message:
+    if abs(stock - attention) <= ABOUT_EQUAL * stock:
+        return say("lead.stock_equal") if in_comfyui else say("lead.unrouted_equal")
     if in_comfyui:
-        return f"Stock ComfyUI would have taken about {seconds} s for it."
-    if is_equal:
-        return "Without the router it would have taken about as long."
-    return f"Without the router it would have taken about {seconds} s."
+        return say("lead.stock", seconds=seconds_text(stock))
+    return say("lead.unrouted", seconds=seconds_text(stock))
 
 
-def sentences(times: Times, has_calls: bool) -> list[str]:
-    if not has_calls:
-        return ["No attention has run yet."]
+def _of_times(times: Times) -> list[Message]:
     if times.attention is None:
-        return ["Attention ran, but too little of it was timed to give a figure."]
+        return [say("lead.untimed")]
     took = _took(times.attention, times.run)
     if times.stock is None:
         return [took]
     return [took, _against_stock(times.attention, times.stock, times.run is not None)]
 
 
-def small_print(times: Times) -> list[str]:
-    if times.attention is None:
+def _cut_short(run: Run, status: Status | None) -> Message:
+    node = run.label_of(run.at or "")
+    if run.stopped_by:
+        return say("lead.stopped", node=node, selector=run.stopped_by)
+    if status == "stopped":
+        return say("lead.cancelled", node=node)
+    return say("lead.failed", node=node)
+
+
+def sentences(run: Run, status: Status | None, times: Times) -> list[Message]:
+    if status == "running":
+        return [say("lead.running")]
+    if status in ("stopped", "failed"):
+        return [_cut_short(run, status)]
+    if run.rows():
+        return _of_times(times)
+    if run.behind_its_result().rows:
+        return [say("lead.all_cached")]
+    return [say("lead.none_in_run") if run.nodes and not run.only_asks() else say("lead.none_yet")]
+
+
+def small_print(status: Status | None, times: Times) -> list[Message]:
+    if times.attention is None or status not in (None, "finished"):
         return []
-    notes = ["These are estimates, from calls timed on this machine."]
+    notes = [say("lead.estimates")]
     if times.stock is None:
-        notes.append("What stock would run has not been timed on these calls.")
+        notes.append(say("lead.stock_untimed"))
     if times.untimed_calls:
-        notes.append(f"Calls that were not timed, and are left out: {times.untimed_calls:,}.")
+        notes.append(say("lead.left_out", count=times.untimed_calls))
     return notes

@@ -7,15 +7,18 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
+from ...messages.message import Message, say
+from ..calls.scope import INSIDE_NODE
 from ..doctor.examination import Examination, examine
 from ..doctor.probes import machine
 from ..hooks.lifecycle import Hooks
 from ..hooks.packs import authors
 from ..hooks.torch import cudnn
 from ..routing.ledger.rows import Row
+from ..routing.ledger.run import Run, Status, Work
 from ..system.findings import Finding
 from ..system.locks import Lock
-from . import backend_states, by_node, gains, lead, run_findings
+from . import backend_states, by_node, by_selector, gains, lead, run_findings
 from .estimates import Estimates
 from .report import Report, assemble
 
@@ -39,8 +42,9 @@ class Reporter:
         self._hooks, self._router, self._lock = hooks, hooks.router, Lock()
         self._examination: Examination | None = None
 
-    def report(self, wait_for_gpu: bool) -> Report:
-        return assemble(self.examination(), self.live_part(wait_for_gpu))
+    def report(self, wait_for_gpu: bool, prompt_id: str | None = None) -> Report:
+        """It holds messages, which whoever shows it puts into words."""
+        return assemble(self.examination(), self.live_part(wait_for_gpu, prompt_id))
 
     def examination(self) -> Examination:
         """The toolchain is examined once, which takes some seconds."""
@@ -49,78 +53,98 @@ class Reporter:
             self._examination = examination
         return examination
 
-    def self_test_all(self, show: Callable[[str], object] = bool) -> dict[str, bool]:
+    def self_test_all(self, show: Callable[[Message], object] = bool) -> dict[str, bool]:
         """Whether each backend that this machine has passed."""
         verdicts, device = self._router.safety.verdicts, self._router.hardware.main_device()
         allowed = self._router.allowed_kernels()
         kernels = [k for k in allowed if not k.variants and verdicts.is_testable(k, device)]
         verdicts.start(kernels, device)
         for number, kernel in enumerate(kernels, 1):
-            show(f"Self-testing {kernel.name} ({number} of {len(kernels)})")
+            show(say("page.self_testing", backend=kernel.name, number=number, count=len(kernels)))
             verdicts.wait_for([kernel], device)
         found = {kernel.name: verdicts.known(kernel, device) for kernel in kernels}
         return {name: bool(each and each.state == "working") for name, each in found.items()}
 
-    def test_everything_again(self, show: Callable[[str], object] = bool) -> dict[str, bool]:
+    def test_everything_again(self, show: Callable[[Message], object] = bool) -> dict[str, bool]:
         self._router.safety.verdicts.forget(self._router.kernels.values())
         self._examination = None
         passed = self.self_test_all(show)
-        show("Checking the install")
+        show(say("page.checking"))
         return passed
 
-    def live_part(self, wait_for_gpu: bool) -> dict[str, Any]:
+    def _findings_of(self, run: Run, work: Work, status: Status | None) -> list[Finding]:
+        """Those that are about this run, and not about the machine."""
         router = self._router
+        prompt = router.host.prompt() if run is router.ledger.current else {}
+        found = [
+            *run_findings.of_repairs(work.repairs, router.safety.listed_demotions()),
+            *work.findings,
+            *run_findings.of_routes(work.rows),
+            *run_findings.of_precision(router, work.rows),
+            *run_findings.of_sparse([layer.as_dict() for layer in work.sparse_layers]),
+            *(run_findings.nothing_ran(run, prompt) if status in (None, "finished") else ()),
+        ]
+        return list({finding.id: finding for finding in found}.values())
+
+    def live_part(self, wait_for_gpu: bool, prompt_id: str | None = None) -> dict[str, Any]:
+        router = self._router
+        run = router.ledger.to_report(prompt_id)
         if wait_for_gpu:
             router.safety.tallies.collect()
-            router.ledger.latest().collect(wait=True)
+            run.collect(wait=True)
         if not self._hooks.nodes.active:  # in ComfyUI, settings apply from the next prompt
             router.apply_settings()
         settings, device = router.settings_file.read(), router.hardware.main_device()
-        run, prompt_id = router.ledger.latest(), router.host.prompt_id()
-        rows, backends = run.rows(), backend_states.states(router)
-        is_earlier = prompt_id is not None and (run.prompt_id != prompt_id or run.is_empty())
-        sparse_layers = [layer.as_dict() for layer in list(run.sparse_layers.values())]
-        estimates = Estimates(router, rows, run.seconds)
-        times, open_gains = estimates.times(), list(gains.open_to_user(router, estimates))
-        demotions, repairs = router.safety.listed_demotions(), list(run.repairs.values())
+        # A node that asks is where the run ends, as far as its own result can tell.
+        status = "finished" if run.status == "running" and INSIDE_NODE.get() else run.status
+        made, work, backends = run.rows(), run.behind_its_result(), backend_states.states(router)
+        estimates, demotions = (
+            Estimates(router, made, run.seconds),
+            router.safety.listed_demotions(),
+        )
+        is_whole = status in (None, "finished")  # a part of a run would give wrong shares
+        open_gains = list(gains.open_to_user(router, estimates)) if is_whole else []
+        of_run = self._findings_of(run, work, status)
+        of_run += (Finding(gain.id, "info", gain.summary, gain.fix) for gain in open_gains)
         found = [
             *run_findings.of_self_tests(router, device),
             *run_findings.of_demotions(demotions),
-            *run_findings.of_repairs(repairs, demotions),
-            *run.findings.listed(),
-            *{finding.id: finding for finding in run_findings.of_routes(rows)}.values(),
-            *run_findings.of_precision(router, rows),
-            *run_findings.of_choices(router, settings.backend, rows, backends),
-            *run_findings.of_sparse(sparse_layers),
+            *of_run,
+            *run_findings.of_choices(router, settings.backend, work.rows, backends),
+            *run_findings.of_guards(settings.guards),
             *run_findings.of_launch_flag(router.host),
-            *(
-                run_findings.nothing_ran(router.host.prompt(), not run.is_empty())
-                if is_earlier
-                else ()
-            ),
-            *(Finding(gain.id, "info", gain.summary, gain.fix) for gain in open_gains),
             *authors.planted_stubs(),
             *router.findings.listed(),
         ]
+        times, findings, fresh = estimates.times(), list(map(asdict, found)), set(made)
+        cached = {row.node[0] for row in work.rows if row not in fresh}
+        selectors = by_selector.selectors(run, status, findings)
         return {
-            "lead": lead.sentences(times, bool(rows)),
-            "small_print": lead.small_print(times),
+            "lead": lead.sentences(run, status, times),
+            "small_print": lead.small_print(status, times),
             "times": asdict(times),
             "gains": [{"id": gain.id, "action": gain.action} for gain in open_gains],
-            "nodes": by_node.nodes(rows),
-            "findings": [asdict(finding) for finding in found],
+            "nodes": [
+                {**node, "cached": node["node_id"] in cached} for node in by_node.nodes(work.rows)
+            ],
+            "selectors": selectors,
+            "findings": findings,
             "backends": backends,
-            "calls": [row.as_dict() for row in rows],
-            "shares": _shares(rows),
-            "sparse_layers": sparse_layers,
+            "calls": [{**row.as_dict(), "cached": row not in fresh} for row in work.rows],
+            "shares": _shares(work.rows),
+            "sparse_layers": [layer.as_dict() for layer in work.sparse_layers],
             "run": {
                 "prompt_id": run.prompt_id,
-                "is_earlier": is_earlier,
+                "workflow_id": run.workflow_id,
+                "status": status,
+                "is_earlier": run is not router.ledger.current,
+                "nodes": {node_id: node.state for node_id, node in run.nodes.items()},
+                "findings": [finding.id for finding in of_run],
                 "dropped_calls": run.dropped_calls,
-                "selectors": list(run.selectors),
+                "selectors": [each["node_id"] for each in selectors],
             },
             "demotions": [{**asdict(each), "layers": list(each.layers)} for each in demotions],
-            "repairs": [repair.as_dict() for repair in repairs],
+            "repairs": [repair.as_dict() for repair in work.repairs],
             "hooks": self._hooks.states(),
             "cudnn": cudnn.status(),
             "settings": asdict(settings),

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ...messages.catalogue import ENGLISH
-from ...messages.message import in_words
+from ...messages.message import in_words, say
 from . import privacy, titles
 
 BAR_WIDTH = 20
@@ -56,13 +56,18 @@ class Plain(Markdown):
         return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def _finding(style: Markdown, finding: dict[str, Any]) -> list[str]:
-    label = {"error": "Problem", "warning": "Warning", "info": "Note"}[finding["severity"]]
-    parts = [style.text(f"{label}: {finding['summary']} {finding['fix']}")]
-    return parts + [style.block(x) for x in (finding["command"], finding["detail"]) if x]
+def _finding(style: Markdown, finding: dict[str, Any], language: str = ENGLISH) -> list[str]:
+    summary, fix = finding["summary"], finding["fix"]
+    line = {
+        "error": say("text.problem", summary=summary, fix=fix),
+        "warning": say("text.warning", summary=summary, fix=fix),
+        "info": say("text.note", summary=summary, fix=fix),
+    }[finding["severity"]]
+    blocks = [style.block(x) for x in (finding["command"], finding["detail"]) if x]
+    return [style.text(line.words(language)), *blocks]
 
 
-def shape_text(call: dict[str, Any]) -> str:
+def _shape(call: dict[str, Any]) -> str:
     def size(name: str) -> str:
         return "-".join(map(str, call["ranges"].get(name, [call[name]])))
 
@@ -72,28 +77,27 @@ def shape_text(call: dict[str, Any]) -> str:
         else f"{call['heads']}/{call['kv_heads']}"
     )
     mask = f", {call['mask']} mask" if call["mask"] else ""
-    tokens = f"{size('q_len')} x {size('kv_len')} tokens"
-    return f"{size('batch')} x {heads} heads of {call['head_dim']}, {tokens}, {call['dtype']}{mask}"
+    tokens = f"{size('q_len')} queries, {size('kv_len')} keys"
+    sizes = f"{heads} heads of size {call['head_dim']}, batch {size('batch')}"
+    return f"{tokens}, {sizes}, {call['dtype']}{mask}"
 
 
 def _why(call: dict[str, Any]) -> str:
-    lost = f"; {call['lost']} lost" if call["lost"] else ""
-    decider = call["override"] or call["decided_by"]
-    return f"{'; '.join(call['reasons'])} ({call['requested']}, by {decider}{lost})"
+    return f"{'; '.join(call['reasons'])} ({call['requested']} was asked for)"
 
 
 def _node(call: dict[str, Any]) -> str:
-    node = f"{call['node_type']} {call['node_id']}" if call["node_id"] else "outside any node"
+    node = call["title"] or call["node_type"] if call["node_id"] else "outside any node"
     return f"{node} ({call['pack']})" if call["pack"] else node
 
 
 def _nodes(style: Markdown, report: dict[str, Any]) -> list[str]:
     rows = [
         (
-            f"{node['title']} #{node['node_id']}" if node["node_id"] else "outside any node",
+            node["title"] if node["node_id"] else "outside any node",
             way["backend"],
             f"{way['share']:.0%}",
-            " ".join([*node["asked"], way["why"]]),
+            " ".join([*["Reused from the cache."] * node["cached"], *node["asked"], way["why"]]),
         )
         for node in report["nodes"]
         for way in node["ran"]
@@ -109,7 +113,7 @@ def _calls(style: Markdown, report: dict[str, Any]) -> list[str]:
     rows = [
         (
             _node(call),
-            shape_text(call),
+            _shape(call),
             call["backend"],
             _why(call),
             call["count"],
@@ -124,9 +128,10 @@ def _sparse_layers(style: Markdown, report: dict[str, Any]) -> list[str]:
     def error(value: float | None) -> str:
         return "" if value is None else f"{value:.3f}"
 
+    named = {node["node_id"]: node["title"] for node in report["nodes"]}
     rows = [
         (
-            each["node_id"],
+            named.get(each["node_id"]),
             each["layer"],
             f"{each['share']:.0%}",
             error(each["error"]),
@@ -177,9 +182,9 @@ def _toolchain_rows(report: dict[str, Any]) -> list[tuple[str, str]]:
 def report(content: dict[str, Any], style: Markdown) -> str:
     content = in_words(content)
     parts = [style.heading(f"Attention Router: {content['verdict']['summary']}")]
-    parts += [style.text(" ".join(content["lead"] + content["small_print"]))] * bool(
-        content["nodes"]
-    )
+    if content["nodes"] or content["run"]["prompt_id"]:
+        whose = ["This is about the run before this one."] * content["run"]["is_earlier"]
+        parts.append(style.text(" ".join(whose + content["lead"] + content["small_print"])))
     parts += [part for finding in content["findings"] for part in _finding(style, finding)]
     parts += _nodes(style, content) + _calls(style, content) + _sparse_layers(style, content)
     for title, key in (("Backends", "backends"), ("Hooks", "hooks")):
@@ -196,31 +201,23 @@ def short_report(content: dict[str, Any], language: str = ENGLISH) -> str:
     """For the terminal: the verdict, the machine in a line, and the findings."""
     content = in_words(content, language)
     facts, style = content["environment"], Plain()
-    names = {
-        "python": "Python",
-        "torch": "torch",
-        "triton": "Triton",
-        "comfyui": "ComfyUI",
-        "driver": "driver",
-    }
+    names = {"python": "Python", "torch": "torch", "triton": "Triton", "comfyui": "ComfyUI"}
     versions = [f"{label} {facts[key]}" for key, label in names.items() if facts[key]]
+    if facts["driver"]:
+        versions.append(say("text.driver", version=facts["driver"]).words(language))
     working = [row["name"] for row in content["backends"] if row["state"] == "working"]
     head = [
         f"Attention Router: {content['verdict']['summary']}",
         ", ".join([*map(flat, facts["gpus"]), *versions]),
-        f"Working backends: {flat(working)}",
+        say("text.working", backends=working or say("text.none")).words(language),
     ]
-    return (
-        "\n\n".join(
-            ["\n".join(head), *("\n".join(_finding(style, f)) for f in content["findings"])]
-        )
-        + "\n"
-    )
+    findings = ("\n".join(_finding(style, each, language)) for each in content["findings"])
+    return "\n\n".join(["\n".join(head), *findings]) + "\n"
 
 
-def bug_report(content: dict[str, Any], prompt: Mapping[str, Any] | None = None) -> str:
+def bug_report(content: dict[str, Any]) -> str:
     """Markdown in English, without the user's name, home folder and titles of nodes."""
-    return report(privacy.anonymous(titles.removed(in_words(content), prompt or {})), Markdown())
+    return report(privacy.anonymous(in_words(titles.removed(content))), Markdown())
 
 
 def _milliseconds(ms: float) -> str:
@@ -241,6 +238,7 @@ def bench_table(results: list[dict[str, Any]], style: Markdown) -> str:
 
 
 def benchmark(content: dict[str, Any], style: Markdown) -> str:
+    content = in_words(content)
     parts = [style.heading(f"Attention benchmark on {content['device']}")]
     for shape in content["shapes"]:
         parts += [

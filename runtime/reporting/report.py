@@ -6,6 +6,7 @@ import tempfile
 from dataclasses import asdict
 from typing import Any
 
+from ...messages.message import Text, say
 from ..doctor.examination import Examination, examine
 from ..doctor.probes import machine
 from ..doctor.triton import ptxas
@@ -28,22 +29,22 @@ class Report(dict[str, Any]):
         return rendering.report(self, rendering.Plain())
 
 
-def _verdict(listed: list[dict[str, Any]]) -> dict[str, str]:
+def verdict(listed: list[dict[str, Any]], status: str | None = None) -> dict[str, Text]:
     errors, warnings = (sum(f["severity"] == kind for f in listed) for kind in SEVERITIES[:2])
-    names, counted = [finding["id"] for finding in listed], []
-    if errors:
-        counted.append(f"{errors} problems to fix." if errors > 1 else "1 problem to fix.")
-    if warnings:
-        counted.append(
-            f"{warnings} warnings to look at." if warnings > 1 else "1 warning to look at."
-        )
-    if "switched-off" in names:
-        counted.insert(0, "The router is switched off.")
+    names = [finding["id"] for finding in listed]
+    counted = [
+        *[say("verdict.switched_off")] * ("switched-off" in names),
+        *[say("verdict.problems", count=errors)] * bool(errors),
+        *[say("verdict.warnings", count=warnings)] * bool(warnings),
+    ]
     if counted:
-        return {"severity": "error" if errors else "warning", "summary": " ".join(counted)}
-    if any(name.startswith(NOT_SEEN) for name in names):
-        return {"severity": "ok", "summary": "No problem found in what the router can see."}
-    return {"severity": "ok", "summary": "All clear."}
+        summary = say("verdict.counted", sentences=counted)
+        return {"severity": "error" if errors else "warning", "summary": summary}
+    if status == "running":
+        return {"severity": "ok", "summary": say("verdict.so_far")}
+    if status == "failed" or any(name.startswith(NOT_SEEN) for name in names):
+        return {"severity": "ok", "summary": say("verdict.none_seen")}
+    return {"severity": "ok", "summary": say("verdict.all_clear")}
 
 
 def assemble(examination: Examination, live: dict[str, Any]) -> Report:
@@ -52,7 +53,7 @@ def assemble(examination: Examination, live: dict[str, Any]) -> Report:
     return Report(
         {
             "format": FORMAT,
-            "verdict": _verdict(listed),
+            "verdict": verdict(listed, live["run"]["status"]),
             "environment": examination.environment,
             **live,
             "findings": listed,
@@ -61,7 +62,7 @@ def assemble(examination: Examination, live: dict[str, Any]) -> Report:
     )
 
 
-def _without_torch(cause: str, found: list[Finding]) -> dict[str, Any]:
+def _without_torch(cause: Text, found: list[Finding]) -> dict[str, Any]:
     home = Home(read_only=True)
     chosen = SettingsFile(home).read()
     kernels = [name for name in BACKENDS if name not in ("auto", "comfy", "fastest")]
@@ -79,7 +80,15 @@ def _without_torch(cause: str, found: list[Finding]) -> dict[str, Any]:
         "calls": [],
         "shares": [],
         "sparse_layers": [],
-        "run": {"prompt_id": None, "is_earlier": False, "dropped_calls": 0, "selectors": []},
+        "selectors": [],
+        "run": {
+            **dict.fromkeys(("prompt_id", "workflow_id", "status")),
+            "is_earlier": False,
+            "nodes": {},
+            "findings": [],
+            "dropped_calls": 0,
+            "selectors": [],
+        },
         "demotions": [],
         "repairs": [],
         "hooks": [],
@@ -99,15 +108,12 @@ def from_outside() -> dict[str, Any]:
     examination = examine(machine.in_full())
     torch = examination.machine.torch
     if torch.error or torch.series < (2, 4):
-        return assemble(examination, _without_torch("it needs a working torch 2.4 or later", []))
+        return assemble(examination, _without_torch(say("survey.needs_torch"), []))
     with tempfile.TemporaryDirectory(prefix="ar", ignore_cleanup_errors=True) as cache:
         environment = {**ptxas.variables(examination.ptxas), "TRITON_CACHE_DIR": cache}
         outcome = process.run_job("backends", {}, SURVEY_TIME_LIMIT, environment, _show_progress)
     if outcome.answers and "backends" in outcome.answers[-1]:
         return assemble(examination, outcome.answers[-1])
-    summary = (
-        f"While loading the attention backends, Python {outcome.ending}. ComfyUI may do the same."
-    )
-    fix = "Fix the other findings first, or remove the attention package that you installed last."
+    summary, fix = say("survey.crash", ending=outcome.ending), say("survey.crash.fix")
     crash = Finding("backends-crash", "error", summary, fix, detail=outcome.output[-1500:])
-    return assemble(examination, _without_torch("loading the backends crashed", [crash]))
+    return assemble(examination, _without_torch(say("survey.crashed"), [crash]))

@@ -7,9 +7,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ...kernels.signature import Device
+from ...messages.message import Text, say
+from ..calls.choice import by_number
 from ..calls.origin import MAY_BE_LOSSY
 from ..guards.demotions import Demotion
 from ..routing.ledger.rows import Repair, Row
+from ..routing.ledger.run import Run
 from ..routing.router import Router
 from ..system.findings import Finding
 from ..system.host import Host
@@ -27,27 +30,24 @@ def of_self_tests(router: Router, device: Device) -> Iterator[Finding]:
         if verdict is None or verdict.state == "working":
             continue
         if verdict.state == "broken":
-            summary = f"{name} failed its self-test, so no call is routed to it."
-            fix = (
-                "Other backends run in its place. After any change to it, run the self-test again."
+            summary, fix = (
+                say("run.self_test_failed", backend=name),
+                say("run.self_test_failed.fix"),
             )
         else:
-            summary = f"The self-test of {name} could not finish, so it is not used for now."
-            fix = "It is tried again by itself. If the GPU is full, unloading models helps."
+            summary = say("run.self_test_unfinished", backend=name)
+            fix = say("run.self_test_unfinished.fix")
         yield Finding(f"self-test:{name}", "warning", summary, fix, detail=verdict.detail)
 
 
 def of_demotions(demotions: list[Demotion]) -> Iterator[Finding]:
     for each in demotions:
-        summary = f"{each.backend} went wrong on some calls, and was demoted: {each.reason}."
-        fix = "A safer backend runs such calls now. Clear the demotions to try it again."
+        summary = say("run.demoted", backend=each.backend, reason=each.reason)
         if each.layers:
-            named = "; ".join(
-                [*each.layers[:NAMED_LAYERS], *["..."] * bool(each.layers[NAMED_LAYERS:])]
-            )
-            summary += f" That holds only in these layers: {named}."
+            named = [*each.layers[:NAMED_LAYERS], *["..."] * bool(each.layers[NAMED_LAYERS:])]
+            summary = say("run.demoted_in_layers", demoted=summary, layers=named)
         name = f"demoted:{each.backend}:{each.call}"
-        yield Finding(name, "warning", summary, fix, detail=each.call)
+        yield Finding(name, "warning", summary, say("run.demoted.fix"), detail=each.call)
 
 
 def of_repairs(repairs: list[Repair], demotions: list[Demotion]) -> Iterator[Finding]:
@@ -62,18 +62,14 @@ def of_repairs(repairs: list[Repair], demotions: list[Demotion]) -> Iterator[Fin
         last, calls = group[-1], sum(each.calls for each in group)
         name, trouble = last.subject.name, last.reason
         if last.subject.owner == "model":
-            summary = (
-                f"The attention that {name} sets failed, as {trouble}. "
-                "The router ran those calls itself, so the result lacks what that node adds."
-            )
-            fix = "Bypass that node. The router picks a quick kernel without it."
+            summary = say("run.override_failed", node=name, trouble=trouble)
+            fix = say("run.override_failed.fix")
             yield Finding(f"override-failed:{name}", "warning", summary, fix)
         else:
-            summary = (
-                f"In {last.node}, {name} went wrong, as {trouble}. "
-                f"Calls that were run again, exactly: {calls:,}."
+            summary = say(
+                "run.repaired", node=last.node, backend=name, trouble=trouble, count=calls
             )
-            fix = "The result is right, so nothing is needed. It took a little longer."
+            fix = say("run.repaired.fix")
             yield Finding(
                 f"repaired:{last.node_id}:{name}", "warning", summary, fix, detail=last.call
             )
@@ -86,15 +82,13 @@ def of_precision(router: Router, rows: list[Row]) -> Iterator[Finding]:
         route, kernel = row.route, router.kernels.get(row.route.backend)
         who = route.origin.override or route.decided_by
         if kernel and kernel.lossy:
-            what = f"ran {kernel.name}, which is not exact"
+            summary = say("run.not_exact", who=who, node=row.label, backend=kernel.name)
         elif route.by_model and route.origin.model_runs in MAY_BE_LOSSY:
-            what = "ran an attention function that may not be exact"
+            summary = say("run.maybe_not_exact", who=who, node=row.label)
         else:
             continue
-        summary = f"Precision is set to exact, but {who} outranks it: {row.label} {what}."
-        fix = "For an exact result, bypass that node or take that choice back."
-        name = f"not-exact:{row.node[0]}:{who}"
-        found[name] = Finding(name, "warning", summary, fix)
+        name = f"not-exact:{row.node[0]}:{by_number(who)}"
+        found[name] = Finding(name, "warning", summary, say("run.not_exact.fix"))
     yield from found.values()
 
 
@@ -103,16 +97,21 @@ def of_routes(rows: list[Row]) -> Iterator[Finding]:
         route, node = row.route, row.label
         library, override = route.origin.library, route.origin.override
         if route.lost:
-            summary = f"In {node}, {route.lost} had no effect on some calls: {route.reasons[0]}."
+            name = f"selector-lost:{by_number(route.lost)}:{row.node[0]}"
             if override:
-                summary = f"{override} overrides {route.lost}, in {node}."
-            fix = "Bypass that node to let the selector decide." if override else ""
-            yield Finding(f"selector-lost:{route.lost}:{row.node[0]}", "warning", summary, fix)
+                summary = say("run.overridden", by=override, selector=route.lost, node=node)
+                yield Finding(name, "warning", summary, say("run.overridden.fix"))
+            else:
+                reason = route.reasons[0]
+                summary = say("run.no_effect", node=node, selector=route.lost, reason=reason)
+                yield Finding(name, "warning", summary)
         if route.untouched and library and not library.is_shim:
-            function, pack = library.called.function, library.pack or row.pack or "its caller"
-            summary = f"In {node}, {pack} called {function} with no guard: {route.reasons[0]}."
-            fix = "If results are black, switch that pack's attention option to sdpa."
-            yield Finding(f"unseen:{row.node[0]}:{function}", "info", summary, fix)
+            function, pack = library.called.function, library.pack or row.pack or say("run.caller")
+            summary = say(
+                "run.unguarded", node=node, pack=pack, function=function, reason=route.reasons[0]
+            )
+            name = f"unseen:{row.node[0]}:{function}"
+            yield Finding(name, "info", summary, say("run.unguarded.fix"))
 
 
 def of_choices(
@@ -123,50 +122,44 @@ def of_choices(
     chosen |= {row.route.requested for row in rows if not row.route.origin.library}
     for backend in backends:
         if (name := backend["name"]) in chosen and not backend["usable"]:
-            summary = f"{name} was chosen, but this machine cannot run it: {backend['detail']}."
-            fix = "Another backend runs in its place. Choose auto, or install what is missing."
-            yield Finding(f"chosen-backend:{name}", "warning", summary, fix)
+            summary = say("run.lacking", backend=name, reason=backend["detail"])
+            yield Finding(f"chosen-backend:{name}", "warning", summary, say("run.lacking.fix"))
 
 
 def of_sparse(layers: list[dict[str, Any]]) -> Iterator[Finding]:
     rough = [each["worst_error"] for each in layers if not each["error_budget"]]
     if rough := [error for error in rough if error and error > ROUGH_ERROR]:
-        summary = (
-            f"At a fixed keep, the error of sparse reached {max(rough):.2f} in {len(rough)} of "
-            f"{len(layers)} layers. Expect a visible loss."
-        )
-        fix = "Raise keep, or set it to 0 so that error_budget decides."
-        yield Finding("sparse:rough", "warning", summary, fix)
+        summary = say("run.sparse_rough", error=max(rough), rough=len(rough), layers=len(layers))
+        yield Finding("sparse:rough", "warning", summary, say("run.sparse_rough.fix"))
     if layers and not any(each["sparse_calls"] for each in layers):
-        summary = "sparse saved no time: no layer met the error budget with a share that pays."
-        yield Finding("sparse:dense", "info", summary, "Raise error_budget, or choose auto.")
+        yield Finding("sparse:dense", "info", say("run.sparse_dense"), say("run.sparse_dense.fix"))
 
 
 def of_launch_flag(host: Host) -> Iterator[Finding]:
     if host.launch_flag:
-        summary = (
-            f"The launch flag {host.launch_flag} outranks the setting: it chooses "
-            f"{host.launch_backend} for the calls that it governs in stock ComfyUI."
-        )
-        yield Finding("launch-flag", "info", summary, "Remove the flag to let the setting decide.")
+        summary = say("run.launch_flag", flag=host.launch_flag, backend=host.launch_backend)
+        yield Finding("launch-flag", "info", summary, say("run.launch_flag.fix"))
 
 
-def _how_to_see_attention(prompt: Mapping[str, Any]) -> str:
+def of_guards(are_on: bool) -> Iterator[Finding]:
+    if not are_on:
+        yield Finding("guards-off", "warning", say("run.guards_off"), say("run.guards_off.fix"))
+
+
+def _how_to_see_attention(run: Run, prompt: Mapping[str, Any]) -> Text:
     """Only advice that the user's own workflow allows."""
     ours = [node for node in prompt.values() if node.get("class_type") in REPORTING_IDS]
-    if len(ours) == len(prompt):
-        return "Run one of your own workflows, then open Attention in the sidebar."
-    if any("after" not in node.get("inputs", {}) for node in ours):
-        return "Wire a late output into the after input, so that the report comes last."
-    if any(name.endswith("seed") for node in prompt.values() for name in node.get("inputs", {})):
-        return "ComfyUI reuses a result when nothing has changed. Change the seed, and run again."
+    if run.only_asks():
+        return say("run.nothing_ran.own_workflow")
+    if run.behind_its_result().rows:
+        inputs = (name for node in prompt.values() for name in node.get("inputs", {}))
+        return say("run.nothing_ran.seed") if any(x.endswith("seed") for x in inputs) else ""
+    if run.status == "running" and any("after" not in node.get("inputs", {}) for node in ours):
+        return say("run.nothing_ran.wire")
     return ""
 
 
-def nothing_ran(prompt: Mapping[str, Any], shows_earlier: bool) -> Iterator[Finding]:
-    kinds = {node.get("class_type") for node in prompt.values()}
-    summary, fix = "No attention ran in the latest prompt.", _how_to_see_attention(prompt)
-    if shows_earlier:
-        summary += " What is shown here is from an earlier one."
-    if not (shows_earlier and kinds <= set(REPORTING_IDS)):  # such a prompt asks about that one
-        yield Finding("nothing-ran", "info", summary, fix)
+def nothing_ran(run: Run, prompt: Mapping[str, Any]) -> Iterator[Finding]:
+    """`prompt` is that run's, or empty where it is no longer known."""
+    if run.nodes and not run.rows() and (fix := _how_to_see_attention(run, prompt)):
+        yield Finding("nothing-ran", "info", say("run.nothing_ran"), fix)

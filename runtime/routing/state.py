@@ -13,7 +13,7 @@ from ..system.home import Home, Store
 from ..system.host import Host
 from ..system.settings import Settings, SettingsFile
 from .ledger.last_run import LastRun
-from .ledger.rows import Ledger
+from .ledger.ledger import Ledger
 from .tuning.timings import Timings
 
 

@@ -26,7 +26,6 @@ class Host:
     sdpa_order: tuple[str, ...] | None = None  # by ComfyUI's priority list, if it has one
     had_cudnn: bool = True  # by torch's flag
     raise_if_cancelled: Callable[[], None] = _nothing
-    prompt_id: Callable[[], str | None] = _nothing
     prompt: Callable[[], Mapping[str, Any]] = dict  # the latest, by node id
     show_progress: Callable[[Text], None] = _nothing
     # Newer ComfyUI records a model's allocations, and one that fails spoils the recording.

@@ -6,6 +6,6 @@ BACKENDS = tuple(dict.fromkeys(("auto", "sdpa", "sage", "comfy", "fastest", *ADA
 ON_UNSUPPORTED = ("fallback", "error")
 PRECISIONS = ("balanced", "exact")
 SELECTOR_ID = "AttentionBackendSelect"
-SELECTOR_TITLE = "value"
+SELECTOR_TITLE = "Attention Backend Select"
 REPORTING_IDS = ("AttentionDiagnostics", "AttentionBenchmark")
 VERSION = "1.0.0"

@@ -5,7 +5,8 @@ from dataclasses import asdict, replace
 from attention_router.kernels.registry import all_kernels
 from attention_router.runtime.doctor import examination
 from attention_router.runtime.hooks.comfy import host_call
-from attention_router.runtime.routing.ledger import meter, rows
+from attention_router.runtime.routing.ledger import meter
+from attention_router.runtime.routing.ledger.run import Run
 from attention_router.runtime.routing.policy import never_slower
 
 from . import calls, described, faulty, machines
@@ -63,7 +64,7 @@ def start(monkeypatch, *kinds, broken=False):
     described.inject_times(monkeypatch, sdpa_seconds=6.0)
     monkeypatch.setattr(never_slower, "SMALLEST_TIMED_FLOPS", 1)
     monkeypatch.setattr(meter, "perf_counter", lambda: now[0])
-    monkeypatch.setattr(rows.Run, "note_progress", _note_progress)
+    monkeypatch.setattr(Run, "note_progress", _note_progress)
     calls.configure(sage_min_tokens=0)
     return router
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ....messages.message import Message
 from ...calls.scope import node_label
+from ...system.names import SELECTOR_ID
 
 TITLES = "NODE_DISPLAY_NAME_MAPPINGS"
 MOST_REMEMBERED = 16384
@@ -107,17 +108,20 @@ class Graph:
             name: [self._digests.get(value[0]), value[1]] if is_link(value) else value
             for name, value in sorted(self.inputs(node_id).items())
         }
+        kind = self.class_of(node_id)
+        own = node_id if kind == SELECTOR_ID else None  # its id is in its cache key
         # An expansion may put any object in a graph, and printing a tensor is slow.
-        text = json.dumps([self.class_of(node_id), inputs], default=id, skipkeys=True)
+        text = json.dumps([kind, own, inputs], default=id, skipkeys=True)
         return hashlib.sha256(text.encode()).hexdigest()
 
-    def _digest(self, node_id: str) -> str:
+    def digest(self, node_id: str) -> str:
+        """Like ComfyUI's cache key, it covers the node and all that is upstream."""
         return bottom_up(node_id, self._digests, self.sources, self._digest_from_known)
 
     def deeds_of(self, node_id: str) -> Deeds | None:
         if node_id in self.fresh or not self._remembered:
             return self.fresh.get(node_id)
-        if deeds := self._remembered.pop(digest := self._digest(node_id), None):
+        if deeds := self._remembered.pop(digest := self.digest(node_id), None):
             self._remembered[digest] = deeds  # the last to be forgotten
         return deeds
 
@@ -126,7 +130,7 @@ class Graph:
         if node_id not in self.fresh:
             if len(self._remembered) >= MOST_REMEMBERED:
                 del self._remembered[next(iter(self._remembered))]
-            self.fresh[node_id] = self._remembered[self._digest(node_id)] = Deeds()
+            self.fresh[node_id] = self._remembered[self.digest(node_id)] = Deeds()
         return self.fresh[node_id]
 
     def note_inputs(self, node_id: str, inputs: Mapping[str, Sequence[Any]]) -> None:

@@ -8,11 +8,14 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ....kernels.segments import BadOffsets
+from ....messages.message import Text, said_by, say
+from ...calls.choice import by_number
+from ...calls.errors import UnsupportedAttention
 from ...calls.scope import INSIDE_NODE
+from ...routing.ledger.run import Node
 from ...routing.router import Router
 from ...system.findings import Finding, brief
 from ...system.host import Host, is_cancellation
-from ...system.names import SELECTOR_ID
 from ..base import Hook
 from . import node_failures
 from .graph import Deeds, Graph
@@ -37,19 +40,23 @@ def _pack_of(class_type: str) -> str | None:
 
 def _selection_findings(scope: NodeScope, selection: Selection) -> Iterator[Finding]:
     for doubt in selection.doubts:
-        summary = f"A selector before {scope.label} was not applied, as {doubt}."
-        fix = "Put the selector directly before that node, and run the workflow again."
+        summary = say("node.selector_unclear", node=scope.label, doubt=doubt)
+        fix = say("node.selector_unclear.fix")
         yield Finding(f"selector-unclear:{scope.node_id}", "warning", summary, fix)
     for loser, winner in selection.lost.items():
-        summary = (
-            f"In {scope.label}, {loser.source} ({loser.backend}) lost to "
-            f"{winner.source} ({winner.backend}), which is nearer."
+        summary = say(
+            "node.selector_lost",
+            node=scope.label,
+            loser=loser.source,
+            lost=loser.backend,
+            winner=winner.source,
+            won=winner.backend,
         )
-        yield Finding(f"selector-lost:{loser.source}:{scope.node_id}", "info", summary)
+        yield Finding(f"selector-lost:{by_number(loser.source)}:{scope.node_id}", "info", summary)
 
 
 class NodeContext(Hook):
-    name = "ComfyUI's running node"
+    name = say("hook.running_node")
     needs = "comfy_execution.utils"
 
     def __init__(self, router: Router, recheck_hooks: Callable[[], None]) -> None:
@@ -57,18 +64,16 @@ class NodeContext(Hook):
         self.recheck_hooks = recheck_hooks
         self.graph: Graph | None = None
         self._selectors: Selectors
+        self.sees_endings = False  # or no run could be said to be running
         self._remembered: dict[str, Deeds] = {}
-        self.unchecked: dict[str, Any] = {}  # as in Scope, for the node that ran last
+        self.unchecked: dict[Text, Any] = {}  # as in Scope, for the node that ran last
 
     def reporting_faults(self, action: Callable[..., Any], *arguments: Any) -> Any:
         """Bookkeeping must never fail a user's node."""
         try:
             return action(*arguments)
         except Exception as error:
-            summary = (
-                f"The router lost track of a node, so its selector may not apply: {brief(error)}."
-            )
-            fix = "Update Attention Router."
+            summary, fix = say("node.lost_track", error=brief(error)), say("node.lost_track.fix")
             self.router.findings.note(Finding("node-tracking", "warning", summary, fix))
             return None
 
@@ -80,8 +85,10 @@ class NodeContext(Hook):
             self.graph = Graph(prompt, self._remembered)
             self._selectors = Selectors(self.graph, _output_types)
             self.router.begin_prompt(prompt_id)
-            kinds = ((node_id, self.graph.class_of(node_id)) for node_id in prompt.all_node_ids())
-            self.router.ledger.current.selectors = tuple(n for n, k in kinds if k == SELECTOR_ID)
+            graph, run = self.graph, self.router.ledger.current
+            run.status = "running" if self.sees_endings else None
+            queued = prompt.get_original_prompt()
+            run.nodes = {each: Node(graph.class_of(each), graph.title_of(each)) for each in queued}
         return self.graph
 
     def _select(self, scope: NodeScope) -> Selection:
@@ -119,6 +126,8 @@ class NodeContext(Hook):
             router.ledger.current.note_progress()
             router.ledger.current.collect()
             router.last_run.save_soon()
+            if isinstance(error, UnsupportedAttention) and (choice := left.latest_choice):
+                router.ledger.current.stopped_by = choice.source
             self.unchecked.update(left.unchecked)
             for finding in self._findings_after(left, error):
                 router.ledger.note(finding)
@@ -131,25 +140,25 @@ class NodeContext(Hook):
         try:
             self.router.safety.offsets.read(wait=True)
         except BadOffsets as late:
-            summary = f"{scope.label} made a variable-length call with bad offsets. {late}."
-            yield Finding(
-                f"bad-offsets:{scope.node_id}", "error", summary, "Report it to its pack."
-            )
+            summary = say("node.bad_offsets", node=scope.label, error=said_by(late))
+            fix = say("node.bad_offsets.fix")
+            yield Finding(f"bad-offsets:{scope.node_id}", "error", summary, fix)
         for choice in scope.windows_without_steps():
-            summary = (
-                f"{scope.label} does not use ComfyUI's sampling steps, so {choice.source} ran "
-                f"{choice.backend} throughout, and not from {choice.window[0]:g} to "
-                f"{choice.window[1]:g} of the run."
+            start, end = choice.window
+            summary = say(
+                "node.no_steps",
+                node=scope.label,
+                selector=choice.source,
+                backend=choice.backend,
+                start=start,
+                end=end,
             )
-            fix = "Set start_percent to 0 and end_percent to 1, or split the run between two nodes."
-            yield Finding(
-                f"selector-range:{choice.source}:{scope.node_id}", "warning", summary, fix
-            )
+            name = f"selector-range:{by_number(choice.source)}:{scope.node_id}"
+            yield Finding(name, "warning", summary, say("node.no_steps.fix"))
         if scope.has_steps and not self.router.ledger.current.has_calls_in(scope.node_id):
-            summary = f"{scope.label} sampled a model whose attention never reached the router."
-            fix = "That model runs kernels of its own, where no guard or selector applies."
-            yield Finding(f"unseen:{scope.node_id}", "info", summary, fix)
-            self.unchecked["the model's own kernels"] = None
+            summary = say("node.unseen", node=scope.label)
+            yield Finding(f"unseen:{scope.node_id}", "info", summary, say("node.unseen.fix"))
+            self.unchecked[say("node.own_kernels")] = None
 
     def install(self) -> None:
         self.progress = importlib.import_module("comfy_execution.progress").get_progress_state
@@ -165,10 +174,9 @@ class NodeContext(Hook):
             return leave(manager, kind, error, traceback)
 
         self.owner.__enter__, self.owner.__exit__ = entering, leaving
-        self.router.host.prompt_id = lambda: self.progress().prompt_id or None
         self.router.host.prompt = lambda: self.progress().dynprompt.get_original_prompt()
 
     def undo(self) -> None:
         self.owner.__enter__, self.owner.__exit__ = self.originals
         self.graph, self.router.running = None, self.router.outside_nodes
-        self.router.host.prompt_id, self.router.host.prompt = Host().prompt_id, Host().prompt
+        self.router.host.prompt = Host().prompt

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from ....messages.message import say
 from ...routing.router import Router
 from ..base import Hook
 from . import non_finite
@@ -30,7 +31,7 @@ def _overrides(lists: Any) -> Iterator[Any]:
 
 
 class NodeOutputs(Hook):
-    name = "the results of ComfyUI's nodes"
+    name = say("hook.node_results")
     needs = "comfy_execution.utils"
 
     def __init__(self, router: Router, nodes: NodeContext) -> None:
@@ -39,6 +40,7 @@ class NodeOutputs(Hook):
 
     def _before(self, prompt_id: str, node_id: str, inputs: Lists) -> tuple[Graph, int]:
         graph = self._nodes.follow_prompt(prompt_id)
+        self.router.ledger.current.enter(node_id)
         graph.note_inputs(node_id, inputs)
         self._nodes.unchecked.clear()
         return graph, self.router.safety.non_finite_inputs
@@ -62,7 +64,7 @@ class NodeOutputs(Hook):
     def install(self) -> None:
         self._module = sys.modules.get("execution")
         if self._module is None or not self._nodes.active:
-            self.detail = "no server is running"
+            self.detail = say("hook.no_server")
             return
         original = self._original = getattr(self._module, NAME)
         if tuple(inspect.signature(original).parameters)[:4] not in (

@@ -39,13 +39,16 @@ class _ChoiceNow:
         selection = scope.selection
         if selection.by_role:
             role = calling_role(scope.node_type)
-            return _for_step(selection.by_role.get(role, selection.main), scope.step)
+            scope.latest_choice = selection.by_role.get(role, selection.main)
+            return _for_step(scope.latest_choice, scope.step)
+        scope.latest_choice = selection.main
         choice = vars(scope)["choice"] = _for_step(selection.main, scope.step)
         return choice
 
 
 class NodeScope(Scope):
     choice: Any = _ChoiceNow()
+    latest_choice: Choice | None = None  # that a call was made under
 
     def __init__(self, place: int, select: Callable[[NodeScope], Selection], **node: Any) -> None:
         """`place` is the item of a list that the node runs on."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ....messages.message import Text, say
 from ...calls.reference import all_finite
-from ...routing.ledger.rows import Ledger
+from ...routing.ledger.ledger import Ledger
 from ...system.findings import Finding
 from . import pack_options
 from .graph import Graph

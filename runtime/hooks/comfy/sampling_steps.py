@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from ....messages.message import say
 from ...routing.router import Router
 from ..base import Hook, rebind
 
@@ -31,7 +32,7 @@ class SamplerStep:
 
 
 class SamplingSteps(Hook):
-    name = "ComfyUI's sampling steps"
+    name = say("hook.sampling_steps")
     needs = "comfy.samplers"
 
     def __init__(self, router: Router, recheck_hooks: Callable[[], None]) -> None:

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ....messages.message import Text, in_every_language, say
 from ...calls.scope import INSIDE_NODE
 from ...system.host import Host
 from ..base import Hook
@@ -67,13 +68,16 @@ class _MallocGraph(threading.local):
 
 
 class ComfyServices(Hook):
-    name = "ComfyUI's folders and flags"
+    name = say("hook.services")
     needs = "comfy.model_management"
 
-    def _show_progress(self, text: str) -> None:
+    def _show_progress(self, text: Text) -> None:
+        """Not as ComfyUI's own progress text, which has one language for every browser."""
         server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
         if server is not None and (node_id := self.router.scope.node_id):
-            server.send_progress_text(text, node_id)
+            prompt_id = self.router.ledger.current.prompt_id
+            wait = {"prompt_id": prompt_id, "node_id": node_id, "text": text}
+            server.send_sync("attention_router.wait", in_every_language(wait))
 
     def install(self) -> None:
         host, graph = self.router.host, _MallocGraph()
@@ -84,7 +88,7 @@ class ComfyServices(Hook):
         host.raise_if_cancelled, host.show_progress = _raise_if_cancelled, self._show_progress
         host.is_recording, host.unrecorded = graph.is_recording, graph.unrecorded
         host.makes_room = _has_dynamic_vram
-        self.detail = host.launch_flag or "no attention flag"
+        self.detail = host.launch_flag or say("hook.no_flag")
 
     def undo(self) -> None:
         for name in FILLED_IN:

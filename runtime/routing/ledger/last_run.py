@@ -21,7 +21,7 @@ class LastRun:
     def _from_ledger(self) -> list[Shape]:
         """Those that cost the most come first."""
         shapes: dict[Shape, Shape] = {}  # one for all the nodes that ran it
-        rows = self._ledger.latest().rows()
+        rows = self._ledger.latest().behind_its_result().rows
         for row in sorted(rows, key=lambda row: -row.count * row.signature.flops):
             seen, mask = row.signature, "causal" if row.signature.causal else None
             if seen.mask:

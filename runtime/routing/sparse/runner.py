@@ -13,7 +13,7 @@ from ...calls.sparse_options import SparseOptions
 from ...guards.guard import Guard
 from ...guards.outcomes import Failure, Fault
 from ...guards.sampled_check import relative_errors
-from ..ledger.rows import Ledger
+from ..ledger.ledger import Ledger
 from ..ledger.sparse_layers import Reading, SparseLayer
 from .budget import Share
 

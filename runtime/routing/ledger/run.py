@@ -1,0 +1,130 @@
+"""One run of a workflow: how it stands, and what each of its nodes did."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from time import perf_counter
+from typing import Literal, NamedTuple
+
+from ....kernels.bounded import Bounded
+from ....messages.message import Message
+from ...calls.scope import node_label
+from ...system.findings import Finding, Findings
+from ...system.names import REPORTING_IDS
+from .rows import Repair, Row
+from .sparse_layers import SparseLayer
+
+MOST_SPARSE_LAYERS = MOST_REPAIRS = 512
+# Stopped is on purpose: by Cancel, or by a selector whose on_unsupported is error.
+Status = Literal["running", "finished", "stopped", "failed"]
+NodeState = Literal["not run", "ran", "cached", "bypassed"]
+
+
+@dataclass
+class Node:
+    kind: str
+    title: str | None = None
+    state: NodeState = "not run"
+
+
+class Work(NamedTuple):
+    """What attention did in one node. It holds for as long as ComfyUI reuses that node's result."""
+
+    rows: list[Row]
+    sparse_layers: list[SparseLayer]
+    repairs: list[Repair]
+    findings: list[Finding]
+
+
+def on_canvas(node_id: str | None) -> str | None:
+    """A node that 12 has expanded into runs as "12.0.0.3"."""
+    return node_id and node_id.partition(".")[0]
+
+
+@dataclass
+class Run:
+    """One prompt in ComfyUI; elsewhere, the whole process."""
+
+    prompt_id: str | None = None
+    workflow_id: str | None = None  # as the frontend saves it, so copies of a workflow share it
+    status: Status | None = None  # None where no server is running
+    nodes: dict[str, Node] = field(default_factory=dict)
+    at: str | None = None  # the node that runs, or ran last
+    stopped_by: Message | None = None  # a selector
+    groups: dict[tuple[object, ...], list[Row]] = field(default_factory=dict)
+    dropped_calls: int = 0
+    findings: Findings = field(default_factory=Findings)  # those that are about this run alone
+    sparse_layers: Bounded[object, SparseLayer] = field(
+        default_factory=lambda: Bounded(MOST_SPARSE_LAYERS)
+    )
+    repairs: Bounded[object, Repair] = field(default_factory=lambda: Bounded(MOST_REPAIRS))
+    reused: list[Work] = field(default_factory=list)  # of its cached nodes
+    started: float = field(default_factory=perf_counter)
+    seconds: float | None = None  # until its latest node began or ended
+    _noted_in: dict[str, str] = field(default_factory=dict)  # the node, by a finding's id
+
+    def note_progress(self) -> None:
+        self.seconds = perf_counter() - self.started
+
+    def enter(self, node_id: str) -> None:
+        self.at = on_canvas(node_id)
+        if node := self.nodes.get(self.at or ""):
+            node.state = "ran"
+
+    def note(self, finding: Finding) -> None:
+        self.findings.note(finding)
+        if self.at:
+            self._noted_in[finding.id] = self.at
+
+    def label_of(self, node_id: str) -> Message:
+        node = self.nodes.get(node_id) or Node("?")
+        return node_label(node_id, node.kind, node.title)
+
+    def work_of(self, node_id: str) -> Work:
+        return Work(
+            [row for row in self.rows() if on_canvas(row.node[0]) == node_id],
+            [each for each in self.sparse_layers.values() if on_canvas(each.node_id) == node_id],
+            [each for each in self.repairs.values() if on_canvas(each.node_id) == node_id],
+            [each for each in self.findings.listed() if self._noted_in.get(each.id) == node_id],
+        )
+
+    def reuse(self, node_id: str, work: Work) -> None:
+        """The cache goes by inputs, so the node may have had another id or title when it ran."""
+        node = self.nodes[node_id]
+        rows = [replace(row, node=(node_id, node.kind), title=node.title) for row in work.rows]
+        layers = [replace(layer, node_id=node_id) for layer in work.sparse_layers]
+        self.reused.append(work._replace(rows=rows, sparse_layers=layers))
+
+    def behind_its_result(self) -> Work:
+        """All that ran now, and all that had run in its cached nodes."""
+        layers, repairs = list(self.sparse_layers.values()), list(self.repairs.values())
+        whole = Work(self.rows(), layers, repairs, self.findings.listed())
+        for work in list(self.reused):
+            whole.rows.extend(work.rows)
+            whole.sparse_layers.extend(work.sparse_layers)
+            whole.repairs.extend(work.repairs)
+            whole.findings.extend(work.findings)
+        return whole
+
+    def collect(self, wait: bool = False) -> None:
+        """Takes in the times and errors that have arrived from the GPU."""
+        for row in self.rows():
+            row.meter.collect(wait)
+        for layer in list(self.sparse_layers.values()):
+            layer.collect()
+
+    def has_calls_in(self, node_id: str | None) -> bool:
+        return any(row.node[0] == node_id for row in self.rows())
+
+    def is_empty(self) -> bool:
+        return not any(self.behind_its_result())
+
+    def only_asks(self) -> bool:
+        """A prompt of nothing but Diagnostics or Benchmark is a question about the run before."""
+        kinds = {node.kind for node in self.nodes.values() if node.state != "bypassed"}
+        return bool(kinds) and kinds <= set(REPORTING_IDS) and self.is_empty()
+
+    def rows(self) -> list[Row]:
+        """Of the calls that it made itself."""
+        groups = list(self.groups.values())  # the prompt's thread may be adding to them
+        return [row for group in groups for row in list(group) if row.count > 0]
