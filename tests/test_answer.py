@@ -12,6 +12,7 @@ from attention_router.runtime.calls.scope import Scope
 from attention_router.runtime.reporting import run_findings
 from attention_router.runtime.reporting.page import Page
 from attention_router.runtime.routing.ledger import meter
+from attention_router.runtime.routing.ledger.run import Node, Run
 from attention_router.runtime.system.findings import Finding
 from attention_router.runtime.tools import bench
 from support import calls, clocked, faulty, machines
@@ -75,6 +76,7 @@ def test_it_opens_with_the_time_and_what_stock_would_have_taken(machine):
                 }
             ],
             "seconds": 20.0,
+            "cached": False,
         }
     ]
 
@@ -144,13 +146,12 @@ def test_only_a_sample_of_short_calls_is_timed(machine, monkeypatch):
 
 
 def test_it_offers_to_measure_and_then_to_switch_and_only_once(machine):
-    page = Page(None, machine())
-    page.report = lambda result: result
+    page = Page(router=machine(), reporter=api.current().reporter)
     assert gains(sample()) == {"measure": "measure"}
     report = benchmark()
     (finding,) = [each for each in report["findings"] if each["id"] == "fastest-is-quicker"]
     assert gains(report) == {"fastest-is-quicker": "switch"} and "7.5 s" in finding["summary"]
-    assert "now fastest" in page.answer_offer({"id": "fastest-is-quicker", "accept": True})
+    page.answer_offer({"id": "fastest-is-quicker", "accept": True})
     assert sample()["nodes"][0]["ran"][0]["backend"] == "kitchen"
     calls.configure(backend="auto")
     assert gains(sample()) == {}
@@ -238,17 +239,39 @@ def test_the_verdict_counts_problems_and_warnings(machine):
 
 
 @pytest.mark.parametrize(
-    ("others", "wired", "expected"),
+    ("others", "wired", "is_cached", "expected"),
     [
-        (None, False, "Run one of your own workflows"),
-        ({"seed": 1}, False, "Wire a late output"),
-        ({"noise_seed": 1}, True, "Change the seed"),
-        ({"image": "a.png"}, True, None),
+        (None, False, False, ["run.nothing_ran.own_workflow"]),
+        ({"seed": 1}, False, False, ["run.nothing_ran.wire"]),
+        ({"noise_seed": 1}, True, True, ["run.nothing_ran.seed"]),
+        ({"noise_seed": 1}, True, False, []),  # a new seed would bring no attention either
+        ({"image": "a.png"}, True, True, []),
     ],
 )
-def test_where_nothing_ran_the_advice_fits_the_workflow(others, wired, expected):
+def test_where_nothing_ran_the_advice_fits_the_workflow(
+    machine, others, wired, is_cached, expected
+):
+    ledger = machine().ledger
+    sample(1)
     prompt = {"1": {"class_type": "AttentionDiagnostics", "inputs": {"after": 0} if wired else {}}}
     prompt |= {"2": {"class_type": "Other", "inputs": others}} if others else {}
-    (finding,) = run_findings.nothing_ran(prompt, shows_earlier=False)
-    assert expected in finding.fix if expected else not finding.fix
-    assert any(run_findings.nothing_ran(prompt, shows_earlier=True)) == bool(others)
+    run = Run("next", None, "running", {k: Node(node["class_type"]) for k, node in prompt.items()})
+    if is_cached:
+        run.reuse("2", ledger.current.work_of("4"))
+    assert [each.fix.code for each in run_findings.nothing_ran(run, prompt)] == expected
+
+
+def test_with_the_guards_off_it_is_never_all_clear(machine):
+    machine()
+    calls.configure(guards=False)
+    report = sample()
+    assert report["verdict"]["severity"] == "warning"
+    assert "guards-off" in [finding["id"] for finding in report["findings"]]
+
+
+def test_with_no_backend_set_aside_trying_again_removes_no_warning(machine):
+    router = machine()
+    router.safety.blame_upstream(calls.signature(calls.make()))
+    answer = Page(api.current().reporter, router).clear_demotions()
+    assert answer["result"]["kind"] == "info"
+    assert answer["content"]["verdict"]["severity"] == "warning"

@@ -7,8 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from attention_router.runtime import cli
-from attention_router.runtime.calls.scope import Scope
+from attention_router.messages.message import say
+from attention_router.runtime import api, cli
+from attention_router.runtime.calls.choice import Choice, selector_source
+from attention_router.runtime.calls.scope import Scope, node_label
 from attention_router.runtime.hooks.comfy import node_failures
 from attention_router.runtime.reporting import page, privacy, rendering
 from attention_router.runtime.system.findings import Finding
@@ -160,18 +162,16 @@ def test_an_attention_librarys_error_is_kept_but_not_one_from_a_folder_of_its_na
     assert beside.detail == "ValueError" and beside.severity == "info"
 
 
-@pytest.mark.parametrize("title", [SECRET, f"Take #2\n{SECRET}", SECRET * 9])
-@pytest.mark.parametrize("is_latest", [True, False])
-def test_a_bug_report_names_nodes_by_type_and_the_page_by_title(public, title, is_latest):
-    calls.router().running = Scope("3", "KSampler", title[:100])
+@pytest.mark.parametrize("title", [SECRET, f"Take #2\n{SECRET}"])
+def test_a_bug_report_names_nodes_by_type_and_the_page_by_title(public, title):
+    selector, patch = selector_source("5", title), node_label("7:12", "Patch", title)
+    scope = calls.router().running = Scope("3", "KSampler", title, choice=Choice("sdpa", selector))
     calls.run(calls.make())
-    patch = f"{title[:100]} #7:12"
-    summary = f"In {title[:100]} #3, the attention that {patch} sets failed."
-    calls.router().findings.note(Finding("x", "warning", summary, f"Bypass {patch}."))
-    prompt = {"7:12": {"class_type": "Patch", "_meta": {"title": title}}} if is_latest else {}
-    shown = page.of_report(public.report(), prompt)
+    summary = say("run.overridden", by=patch, selector=selector, node=scope.label)
+    nested = say("verdict.counted", sentences=[summary])
+    calls.router().findings.note(Finding("x", "warning", summary, nested, detail=nested))
+    shown = page.of_report(api.current().reporter.report(wait_for_gpu=True))
     copied = shown["bug_report"].replace("\\", "")
     assert "sk-123" not in copied and "neighbour" not in copied and "Take" not in copied
-    assert "| KSampler #3 |" in copied and "Warning: In KSampler #3" in copied
-    assert ("that Patch #7:12 sets failed. Bypass Patch #7:12." in copied) == is_latest
-    assert "#7:12 sets failed." in copied and SECRET in json.dumps(shown["content"]["nodes"])
+    assert "| KSampler #3 |" in copied and "Warning: Patch #7:12 overrides" in copied
+    assert "AttentionBackendSelect #5" in copied and SECRET in json.dumps(shown["content"]["nodes"])

@@ -2,9 +2,11 @@
 
 import json
 import re
+from functools import partial
 
 import pytest
-from attention_router.runtime import cli
+from attention_router.messages.message import say
+from attention_router.runtime import api, cli
 from attention_router.runtime.calls.scope import Scope
 from attention_router.runtime.reporting import rendering
 from attention_router.runtime.system.findings import Finding
@@ -48,12 +50,13 @@ def test_users_text_stays_text_in_markdown(public):
 
 
 def test_the_doctor_speaks_chinese_on_request(public, monkeypatch, capsys):
-    calls.router().findings.note(Finding("x", "warning", "There was nothing to clear."))
-    monkeypatch.setattr("attention_router.runtime.reporting.report.from_outside", public.report)
+    calls.router().findings.note(Finding("x", "warning", say("page.nothing_demoted")))
+    report = partial(api.current().reporter.report, wait_for_gpu=True)
+    monkeypatch.setattr("attention_router.runtime.reporting.report.from_outside", report)
     monkeypatch.setattr(cli.machine, "hide_what_comfyui_does_not_see", bool)
     assert cli.main(["doctor", "--language", "zh"]) == 0
     printed = capsys.readouterr().out
-    assert "警告" in printed and not re.search("Working|nothing|warning", printed)
+    assert "警告" in printed and not re.search("Working|aside|warning", printed)
 
 
 def test_the_report_prints_as_text(public):

@@ -1,30 +1,44 @@
 // The panel on each of the pack's nodes.
 import { app } from "../../scripts/app.js";
+import { dock } from "./actions.js";
 import { benchmarkView } from "./benchmark_view.js";
 import { element, quiet } from "./elements.js";
 import { live } from "./live.js";
-import { reportView } from "./report_view.js";
+import { machineView, reportView } from "./report_view.js";
 import { selectorView } from "./selector_view.js";
 import { chosenBackend, markLists } from "./selector_widgets.js";
 import { state } from "./service.js";
 import { t } from "./strings.js";
-import { lastReport, resultOf } from "./workflows.js";
+import { HERE, lastReport, originOf, resultOf } from "./workflows.js";
 
 export const SELECTOR = "AttentionBackendSelect";
 const DIAGNOSTICS = "AttentionDiagnostics";
 const BENCHMARK = "AttentionBenchmark";
 
-function resultView(node, result, page, actions) {
+const fromRunAt = ({ time }) => t("fromRunAt", { time: new Date(time).toLocaleTimeString() });
+
+// It follows its own workflow's last run, even one that ended before it reached this node.
+function diagnosticsView(result, own, page, actions) {
+  const run = page?.content.run;
+  const isOwn = run?.prompt_id && originOf(run) === HERE;
+  const wasAsked = run && result?.shown.content.run.prompt_id === run.prompt_id;
+  const record = result?.shown.content.run.is_earlier ? result.shown : (own ?? result?.shown);
+  const shown = isOwn || wasAsked ? page : record;
+  if (!shown) return quiet(t("runToSee"));
+  const origin = originOf(shown.content.run);
+  const offered = shown === page ? actions : null;
+  return [
+    shown !== page && quiet(shown === own ? t("earlierRun") : fromRunAt(result)),
+    origin === HERE ? reportView(shown, offered) : machineView(shown, offered, origin),
+  ];
+}
+
+function resultView(node, kept, own, page, actions) {
   const isReport = node.comfyClass === DIAGNOSTICS;
-  if (!result || isReport !== "verdict" in result.shown.content) {
-    return quiet(t("Run the workflow to see the result here."));
-  }
-  const when = t("From the run at {0}.", new Date(result.time).toLocaleTimeString());
-  if (!isReport) return [quiet(when), benchmarkView(result.shown, page)];
-  const isLatest = page && page.content.run.prompt_id === result.shown.content.run.prompt_id;
-  if (isLatest) return reportView(page, actions);
-  const note = quiet(`${when} ${t("The Attention tab in the sidebar is up to date.")}`);
-  return [note, reportView(result.shown)];
+  const result = kept && isReport === "verdict" in kept.shown.content ? kept : undefined;
+  if (isReport) return diagnosticsView(result, own, page, actions);
+  if (!result) return quiet(t("runToSee"));
+  return [quiet(fromRunAt(result)), benchmarkView(result.shown, page)];
 }
 
 // Nodes 2.0 keeps the first element that it got for a node id, through an undo and across
@@ -32,16 +46,16 @@ function resultView(node, result, page, actions) {
 function inputsFor(maker) {
   const node = app.canvas?.graph?.getNodeById(maker.id);
   const { page, trouble, actions } = state;
-  const own = node?.comfyClass === SELECTOR ? lastReport() : node && resultOf(node);
-  return [node, own, trouble ? null : page, actions, chosenBackend(node)];
+  return [node, node && resultOf(node), lastReport(), page, trouble, actions, chosenBackend(node)];
 }
 
-function view(node, own, page, actions, backend) {
+function view(node, result, own, page, trouble, actions, backend) {
   if (node?.comfyClass === SELECTOR) {
     return element("div", "ar-status", selectorView(node, backend, own, page));
   }
-  const isOurs = [DIAGNOSTICS, BENCHMARK].includes(node?.comfyClass);
-  return isOurs && element("div", "ar-result", resultView(node, own, page, actions));
+  if (![DIAGNOSTICS, BENCHMARK].includes(node?.comfyClass)) return null;
+  const shown = resultView(node, result, own, page, trouble ? null : actions);
+  return element("div", "ar-result", shown, node.comfyClass === DIAGNOSTICS && dock(actions));
 }
 
 function addPanel(node, leastHeight) {

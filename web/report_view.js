@@ -15,7 +15,9 @@ function findingView(finding, label, controls) {
   const commandRow =
     command &&
     element("div", "ar-command", element("code", "", command), copyButton("copy", command));
-  const hidden = [controls && commandRow, detail && element("pre", "", words(detail))].filter(Boolean);
+  const hidden = [controls && commandRow, detail && element("pre", "", words(detail))].filter(
+    Boolean,
+  );
   return element(
     "div",
     `ar-finding ar-${severity}`,
@@ -52,7 +54,8 @@ function nodeView({ node_id, title, asked, ran, cached, seconds: took }, page) {
     ? Object.assign(button("showNode", show), { className: "ar-link", textContent: title })
     : element("b", "", t("outsideNodes"));
   if (node_id) name.title = t("showNode");
-  const time = took && !cached && element("span", "", t("aboutSeconds", { seconds: seconds(took) }));
+  const time =
+    took && !cached && element("span", "", t("aboutSeconds", { seconds: seconds(took) }));
   const way = ({ backend, why, share }) =>
     element(
       "div",

@@ -16,11 +16,14 @@ function lastRun(node, backend, report, isLacking) {
   if (requested.length && !requested.includes(backend) && !hasStopped) {
     return quiet(t("ranWithOther", { backend: requested[0] }));
   }
-  const sentence = ({ summary, why }) => [summary, isLacking ? "" : why].map(words).join(" ").trim();
+  const sentence = ({ summary, why }) =>
+    [summary, isLacking ? "" : why].map(words).join(" ").trim();
   const distinct = new Map(outcomes.map((each) => [sentence(each), each.severity]));
   const ids = outcomes.flatMap((each) => each.findings);
   return [
-    [...distinct].map(([text, severity]) => (severity ? note(severity, text) : element("div", "", text))),
+    [...distinct].map(([text, severity]) =>
+      severity ? note(severity, text) : element("div", "", text),
+    ),
     report.findings
       .filter(({ id }) => ids.includes(id))
       .map(({ severity, summary }) => note(severity, words(summary))),

@@ -67,7 +67,8 @@ export function tell(action, status) {
 
 export function forgetResults() {
   const busy = Object.entries(state.actions).filter(([, { kind }]) => kind === "busy");
-  if (busy.length < Object.keys(state.actions).length) update({ actions: Object.fromEntries(busy) });
+  if (busy.length < Object.keys(state.actions).length)
+    update({ actions: Object.fromEntries(busy) });
 }
 
 export async function post(name, body = {}) {

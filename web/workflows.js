@@ -100,7 +100,9 @@ async function catchUp() {
   const isFinal = shown?.prompt_id === run?.promptId && shown?.status !== "running";
   if (!run?.promptId || run.isAsked || isFinal || state.trouble) return;
   run.isAsked = true;
-  const page = await request(`page?prompt_id=${encodeURIComponent(run.promptId)}`).catch(() => null);
+  const page = await request(`page?prompt_id=${encodeURIComponent(run.promptId)}`).catch(
+    () => null,
+  );
   if (page?.content.run.prompt_id === run.promptId) run.page = page;
 }
 

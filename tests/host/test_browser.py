@@ -38,7 +38,7 @@ def test_a_selector_that_lost_says_so_on_its_node(page):
     browser.build(page, NODES | core, links)
     queue(page)
     status = page.locator(".ar-status:visible")
-    expect(status).to_contain_text("ModelAttentionBackend #7 overrides selector 4")
+    expect(status).to_contain_text("overrides the selector “Attention Backend Select”")
     expect(status).not_to_contain_text("did the work")
 
 

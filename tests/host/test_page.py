@@ -3,6 +3,7 @@
 import getpass
 import json
 import re
+from functools import reduce
 
 import pytest
 from support import browser, skips
@@ -13,10 +14,12 @@ pytest.importorskip("comfyui_frontend_package")
 pytestmark = pytest.mark.skipif(not browser.chromium(), reason=skips.NO_BROWSER)
 expect.set_options(timeout=30_000)
 
+ENGLISH = r"(?:\b[A-Za-z][a-z']+[,.]? ){2}[a-z]+\b"
+PROGRAMS = {"ptxas", "ptxas-blackwell"}
 MARKUP = "<img src=x> <b>{0}</b>"
 WAIT_SHOWN = "app.graph.nodes.flatMap((n) => n.widgets ?? []).find((w) => w.name[0] == '$')?.value"
 NOTE_FIRST_WAIT = f"""app.api.addEventListener(
-    "progress_text", () => queueMicrotask(() => (window.told ||= {WAIT_SHOWN})))"""
+    "attention_router.wait", () => queueMicrotask(() => (window.told ||= {WAIT_SHOWN})))"""
 ANSWER = "Attention took about 16 s of this 24 s run. Stock ComfyUI would have taken about 28 s"
 START = """
 import pytest
@@ -25,6 +28,12 @@ clocked.patches = getattr(clocked, "patches", None) or pytest.MonkeyPatch()
 clocked.patches.undo()
 for file in calls.router().home.folder.glob("*.json"):
     file.unlink()
+"""
+UNTIL_CANCELLED = """
+import time
+for _ in range(600):
+    time.sleep(0.1)
+    comfy.model_management.throw_exception_if_processing_interrupted()
 """
 BOTH_LOOKS = pytest.mark.parametrize(
     "page", [{}, browser.NODES_2], ids=["classic", "nodes2"], indirect=True
@@ -118,16 +127,25 @@ def test_a_demotion_a_failed_self_test_the_script_and_a_second_tab(page, site, o
 
     other = browser.new_tab(page.context, site)
     beside = open_sidebar(other)
-    beside.get_by_text("Clear demotions").click()
-    expect(beside).to_contain_text("Cleared. These will be tried again: sage.")
+    expect(beside).not_to_contain_text(re.compile("demot", re.I))
+    beside.get_by_role("button", name="Try the set-aside backends again").click()
+    expect(beside.locator(".ar-dock")).to_have_text("These will be tried again: sage.")
+    expect(beside.get_by_role("button", name="Try the set-aside backends again")).to_have_count(0)
     expect(sidebar.locator(".ar-verdict")).to_have_text("1 warning to look at.")
     other.evaluate("app.extensionManager.setting.set('AttentionRouter.guards', false)")
     page.wait_for_function("app.extensionManager.setting.get('AttentionRouter.guards') === false")
+    expect(sidebar).to_contain_text("The guards are off")
     other.close()
 
+    page.set_viewport_size({"width": 1500, "height": 420})
     progress = browser.record(page, ".ar-sidebar .ar-busy")
     sidebar.get_by_role("button", name="Run the self-test again").click()
-    expect(sidebar).to_contain_text("These did not pass: xformers.", timeout=120_000)
+    expect(sidebar.locator(".ar-busy")).to_be_in_viewport(ratio=1)
+    sidebar.locator("h3").scroll_into_view_if_needed()
+    failed = sidebar.locator(".ar-outcome.ar-warning")
+    expect(failed).to_contain_text("These did not pass: xformers.", timeout=120_000)
+    expect(failed).to_be_in_viewport(ratio=1)
+    expect(sidebar.get_by_text("Run the self-test again", exact=True)).not_to_be_in_viewport()
     assert progress()[:2] == ["Starting", "Self-testing sage (1 of 2)"]
 
 
@@ -208,7 +226,8 @@ def test_panels_follow_an_undo_other_workflows_and_subgraphs(page, on_gpu):
 
 
 def test_settings_and_the_sidebar_through_a_stop_and_a_restart(site, on_gpu):
-    on_gpu(then="calls.configure(backend='sdpa', sage_min_tokens=2048)")
+    settings = "calls.configure(backend='sdpa', sage_min_tokens=2048)"
+    on_gpu(then=f"{settings}\nclocked.without_sage_or_triton()")
 
     def before(context):
         context.route("**/attention_router/page", lambda route: route.abort(), times=2)
@@ -219,6 +238,8 @@ def test_settings_and_the_sidebar_through_a_stop_and_a_restart(site, on_gpu):
             "app.extensionManager.setting.get('AttentionRouter.{}')",
         )
         expect(sidebar.locator(".ar-verdict")).to_have_text("All clear.")
+        with page.expect_download():
+            sidebar.get_by_text("Download the install script").click()
         assert page.evaluate(value.format("backend")) == "sdpa"
         browser.open_settings(page)
         backend = page.locator("[id='AttentionRouter.backend']")
@@ -239,6 +260,9 @@ def test_settings_and_the_sidebar_through_a_stop_and_a_restart(site, on_gpu):
         site.__exit__()
         try:
             expect(sidebar).to_contain_text("ComfyUI does not answer.")
+            expect(sidebar.locator(".ar-dock")).to_contain_text("Close ComfyUI, then double-click")
+            expect(sidebar.locator("code").first).to_be_visible()
+            expect(sidebar.get_by_text("Copy for a bug report")).to_be_visible()
             choose("fastest")
             expect(page.get_by_text("The setting was not changed.")).to_be_visible()
             expect(backend).to_contain_text("sdpa")
@@ -278,6 +302,113 @@ def test_in_chinese_no_english_sentence_is_left_but_in_the_bug_report(page, on_g
     assert page.evaluate("window.told").startswith("正在为 sdpa 测速")
     sidebar.evaluate("(all) => all.querySelectorAll('details').forEach((x) => { x.open = true })")
     text = "\n".join(page.locator(".ar-panel:visible").all_inner_texts())
-    assert re.findall(r"(?:\b[a-z']+[,.]? ){3}[a-z]+", text) == []
+    browser.photograph(page, "chinese")
+    commands = page.locator(".ar-panel:visible code").all_inner_texts()
+    assert re.findall(ENGLISH, reduce(lambda left, x: left.replace(x, ""), commands, text)) == []
+    expect(page.locator(".attention-router-tab-button")).to_contain_text("注意力")
+    names = sidebar.locator("[data-name=environment] td:first-child").all_inner_texts()
+    assert len(names) > 20 and {name for name in names if name.isascii()} <= PROGRAMS
     sidebar.get_by_text("复制为错误报告").click()
     assert "Attention took about 16 s" in page.evaluate("navigator.clipboard.readText()")
+
+
+def choose(page, **values):
+    page.evaluate(
+        """(values) => {
+        for (const widget of app.graph.nodes[3].widgets) {
+            if (!(widget.name in values)) continue;
+            widget.value = values[widget.name];
+            widget.callback?.(widget.value);
+        }
+    }""",
+        values,
+    )
+
+
+def test_a_stop_by_a_selector_shows_everywhere_each_time_and_only_in_its_workflow(page, on_gpu):
+    on_gpu()
+    build(page)
+    page.evaluate("app.graph.nodes[3].title = 'Strict'")
+    (result, status), sidebar = panels(page), open_sidebar(page)
+    queue(page)
+    expect(result.locator(".ar-verdict")).to_have_text("All clear.")
+
+    choose(page, backend="flash", on_unsupported="error")
+    toasts = browser.count_toasts(page, "See the Attention tab")
+    for stops in (1, 2):
+        queue(page)
+        page.wait_for_function(f"{toasts} == {stops}")
+    stopped = "The run was stopped at High noise by the selector “Strict”."
+    for panel in (result, sidebar):
+        expect(panel.locator(".ar-lead")).to_have_text(stopped)
+        expect(panel.locator(".ar-verdict.ar-error")).to_have_count(1)
+        expect(panel).not_to_contain_text(re.compile(r"#\d|selector \d"))
+    expect(status).to_contain_text("It stopped the last run at High noise.")
+    browser.photograph(page, "stopped")
+
+    name = page.evaluate("app.extensionManager.workflow.activeWorkflow.filename")
+    browser.clear(page)
+    browser.build(page, {"report": NODES["report"]})
+    queue(page)
+    expect(result.locator(".ar-verdict")).to_have_text("All clear.")
+    for panel in (result, sidebar):
+        expect(panel).to_contain_text(f"The last run was of another workflow: {name}")
+    expect(result.get_by_text(stopped)).to_be_hidden()
+
+
+def test_cached_bypassed_and_unwired_nodes_and_sparse_that_came_to_nothing(page, on_gpu):
+    on_gpu("clocked.Sage, clocked.Cudnn, clocked.Sparse")
+    build(page)
+    result, status = panels(page)
+    queue(page)
+    expect(status).to_have_text("In the last run, sage did the work.")
+    page.evaluate("app.queuePrompt(0)")
+    expect(status).to_have_text("ComfyUI reused the earlier result, in which sage did the work.")
+    expect(result.locator(".ar-node")).to_contain_text("High noiseReused from an earlier run")
+    expect(result).to_contain_text("Change the seed")
+
+    choose(page, backend="sparse")
+    queue(page)
+    expect(status).to_contain_text(
+        "Nothing ran sparse: sage did the work. These calls are too short"
+    )
+
+    page.evaluate("app.graph.nodes[3].mode = 4")
+    queue(page)
+    expect(status).to_have_text("It was bypassed in the last run.")
+
+    page.evaluate("""() => {
+        const [model, , , pick, sampler] = app.graph.nodes;
+        model.connect(0, sampler, "model");
+        pick.mode = 0;
+        pick.widgets.find(({ name }) => name === "on_unsupported").value = "error";
+    }""")
+    queue(page)
+    expect(status).to_contain_text("The last run did not need it.")
+
+
+def test_a_run_that_is_loading_is_cancelled_or_fails_before_sampling(page, site, on_gpu):
+    on_gpu()
+    links = [["model", 0, "load", "value"], ["load", 0, "pick", "value"], *LINKS[1:]]
+    browser.build(page, NODES | {"load": ["TestScript", [0, 560]]}, links)
+    (result, status), sidebar = panels(page), open_sidebar(page)
+
+    page.evaluate("app.graph.nodes[6].title = 'Loader'")
+
+    def load(code):
+        page.evaluate("(code) => { app.graph.nodes[6].widgets[0].value = code }", code)
+        queue(page)
+
+    load("result = value")
+    expect(sidebar.locator(".ar-lead")).to_contain_text("Attention took")
+    load(UNTIL_CANCELLED)
+    for panel in (sidebar.locator(".ar-lead"), result.locator(".ar-lead"), status):
+        expect(panel).to_have_text("The workflow is still running.")
+    expect(sidebar).not_to_contain_text(re.compile("seed|All clear|No attention"))
+    site.request("/interrupt", {})
+    expect(sidebar.locator(".ar-lead")).to_have_text("The run was cancelled at Loader.")
+
+    load("raise OSError('no such model')")
+    expect(result.locator(".ar-lead")).to_have_text("The run failed at Loader.")
+    expect(status).to_have_text("The last run ended before any attention ran under it.")
+    expect(sidebar).not_to_contain_text(re.compile("seed|All clear|No attention"))

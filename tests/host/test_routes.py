@@ -2,6 +2,7 @@ import json
 
 import pytest
 from support import graphs, pack
+from support.server import PromptFailed, Server
 
 SETTINGS = "/attention_router/settings"
 
@@ -52,3 +53,23 @@ def test_node_and_command_benchmark_the_shapes_that_ran(comfy):
     comfy.wait_until(lambda: saved() == [(32, 32), (32, 16)])
     printed = pack.command("bench", "--json", env={"ATTENTION_ROUTER_HOME": str(comfy.home)})
     assert [shape["call"] for shape in json.loads(printed.stdout)["shapes"]] == expected
+
+
+def test_with_an_lru_cache_a_reused_run_is_not_taken_for_the_stop_before_it(newest, tmp_path):
+    def through(backend):
+        pick = graphs.select(graphs.link("model"), backend, "error")
+        return graphs.wan(pick=pick, sampler=graphs.sampler("pick", seed=1))
+
+    with Server(newest, tmp_path, ("--cpu", "--cache-lru", "32"), warm=True) as comfy:
+        comfy.settle()
+        comfy.run(through("sdpa"))
+        stopped = comfy.queue(through("flash"))
+        with pytest.raises(PromptFailed):
+            comfy.wait(stopped)
+        comfy.run(through("sdpa"))
+        report = comfy.report()
+        before = comfy.get(f"/attention_router/page?prompt_id={stopped}")["content"]
+    assert (report["run"]["status"], report["run"]["nodes"]["sampler"]) == ("finished", "cached")
+    assert {(call["requested"], call["cached"]) for call in report["calls"]} == {("sdpa", True)}
+    assert "error" not in {finding["severity"] for finding in report["findings"]}
+    assert before["run"]["status"] == "stopped" and before["verdict"]["severity"] == "error"

@@ -58,6 +58,13 @@ RECORD = """(selector) => {
     const look = () => document.querySelectorAll(selector).forEach((e) => texts.add(e.textContent));
     new MutationObserver(look).observe(document.body, { subtree: true, childList: true });
 }"""
+COUNT_TOASTS = """(text) => {
+    window.toasts = new Set();
+    const look = () => document.querySelectorAll(".p-toast-message").forEach((toast) => {
+        if (toast.textContent.includes(text)) window.toasts.add(toast);
+    });
+    new MutationObserver(look).observe(document.body, { subtree: true, childList: true });
+}"""
 
 
 def chromium():
@@ -100,6 +107,12 @@ def record(page, selector):
     """For text that is soon replaced. Gives a function that lists all that has been there."""
     page.evaluate(RECORD, selector)
     return lambda: page.evaluate("(selector) => [...window.recorded[selector]]", selector)
+
+
+def count_toasts(page, text):
+    """Gives an expression for the number that have held that text since."""
+    page.evaluate(COUNT_TOASTS, text)
+    return "window.toasts.size"
 
 
 def build(page, nodes, links=()):

@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 
 from ...calls.samples import Shape
 from ...system.home import Home, Store
-from .rows import Ledger
+from .ledger import Ledger
 
 MOST_SHAPES = 12
 
