@@ -4,8 +4,9 @@ import json
 
 import pytest
 import torch
+from attention_router.messages.message import say
 from attention_router.runtime import api
-from attention_router.runtime.calls.choice import Choice
+from attention_router.runtime.calls.choice import Choice, selector_source
 from attention_router.runtime.calls.origin import Origin
 from attention_router.runtime.calls.samples import Shape
 from attention_router.runtime.calls.scope import Scope
@@ -25,8 +26,8 @@ COMFYUI = Origin(hosted=True)
 def machine(monkeypatch):
     def machine(*kinds, **more):
         router = clocked.start(monkeypatch, *kinds, **more)
-        pc = machines.windows()
-        found = machines.examination.Examination(pc, {}, [], [], machines.evidence(pc))
+        pc, environment = machines.windows(), {"triton_stages": {"passed": [], "failed": None}}
+        found = machines.examination.Examination(pc, environment, [], [], machines.evidence(pc))
         monkeypatch.setattr(api.current().reporter, "examination", lambda: found)
         return router
 
@@ -37,7 +38,7 @@ def sample(count=10, backend=None, origin=COMFYUI, fresh=True, **sizes):
     router = calls.router()
     if fresh:
         calls.next_prompt()
-    choice = backend and Choice(backend, "selector 3")
+    choice = backend and Choice(backend, selector_source("3", "Pick"))
     router.running = Scope("4", "KSampler", "High noise", choice=choice)
     for _ in range(count):
         router.run(calls.make(**sizes), origin)
@@ -209,9 +210,16 @@ def test_each_reason_has_a_plain_sentence(machine, call, expected):
 
 def test_comfy_outside_its_step_range_is_not_said_to_be_sdpa(machine):
     router = machine(Sage)
-    router.running = Scope("4", choice=Choice("comfy", "selector 3", exact_because="the step is"))
+    router.running = Scope(
+        "4",
+        choice=Choice(
+            "comfy",
+            selector_source("3", "Pick"),
+            exact_because=say("exact.window", start=0.5, end=1),
+        ),
+    )
     router.attend(COMFYUI, lambda call, _: calls.exact(call), *calls.make().qkv)
-    assert api.report()["nodes"][0]["asked"] == ["Selector #3 asked for comfy."]
+    assert api.report()["nodes"][0]["asked"] == ["comfy was asked for by the selector “Pick”."]
     assert "sdpa was chosen" not in json.dumps(calls.rows())
 
 

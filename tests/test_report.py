@@ -45,7 +45,7 @@ def test_users_text_stays_text_in_markdown(public):
     assert not [tag for tag in ("<b>", "<img", "<a ", "<em>", "<strong>", "<h1>") if tag in page]
     assert (
         page.count("&lt;b&gt;x&lt;/b&gt; | ![i](https://example.org) `c` **s** _e_ @name # heading")
-        == 6
+        == 4
     )
 
 
