@@ -10,6 +10,7 @@ from attention_router.kernels.backends import flash, sage, sage3
 from attention_router.kernels.registry import all_kernels
 from attention_router.kernels.signature import Device
 from support import calls
+from support.reasons import codes
 
 KERNELS = {kernel.name: kernel for kernel in all_kernels()}
 
@@ -68,13 +69,13 @@ def test_on_sm86_sage_sums_in_fp32_where_the_build_can(monkeypatch):
     ("build", "arch", "refusal"),
     [
         (sage.Build("2.2.0", 2, fork=True, fp16_cuda=True), 89, None),
-        (sage.Build("2.2.0", 2, fork=True, fp16_cuda=True), 120, "for sm80 to sm89, not sm120"),
+        (sage.Build("2.2.0", 2, fork=True, fp16_cuda=True), 120, "refusal.sage_windows_arch"),
         (sage.Build("2.2.0", 2, fp16_cuda=True), 120, None),
-        (sage.Build("2.2.0", 2), 89, "built without this kernel"),
-        (sage.Build("1.0.6", 1), 89, "came with version 2"),
+        (sage.Build("2.2.0", 2), 89, "refusal.sage_built_without"),
+        (sage.Build("1.0.6", 1), 89, "refusal.sage_old"),
     ],
 )
 def test_sages_fp16_kernel_is_absent_where_the_build_lacks_it(monkeypatch, build, arch, refusal):
     monkeypatch.setattr(sage, "installed_build", lambda: build)
     reasons = KERNELS["sage_fp16_cuda"].device_refusals(Device("nvidia", arch=arch))
-    assert [refusal in reason for reason in reasons] == [True] * bool(refusal)
+    assert codes(reasons) == [refusal] * bool(refusal)

@@ -28,6 +28,7 @@ ORDER = (
     "messages",
 )
 WITHOUT_TORCH = ("messages", "runtime.system", "runtime.doctor", "runtime.cli")
+MUTATORS = ("add", "append", "clear", "extend", "insert", "pop", "remove", "setdefault", "update")
 COMFYUI = {"comfy", "comfy_api", "comfy_execution", "folder_paths", "server"}
 
 
@@ -76,14 +77,40 @@ def test_no_modules_import_each_other_even_for_type_checking():
     assert order.index("runtime.guards.guard") < order.index("runtime.routing.planner")
 
 
-def test_no_module_keeps_state_of_its_own():
-    """These three stand for what a process has only one of."""
-    rebinding = {
-        ".".join(parts)
-        for parts, tree in modules()
-        if any(isinstance(node, ast.Global) for node in ast.walk(tree))
+def changed_globals(tree):
+    """The module's own variables that its functions rebind, or change in place."""
+    statements = [each for each in tree.body if isinstance(each, ast.Assign | ast.AnnAssign)]
+    targets = [getattr(each, "target", None) or each.targets[0] for each in statements]
+    own = {each.id for each in targets if isinstance(each, ast.Name)}
+    functions = (each for each in ast.walk(tree) if isinstance(each, ast.FunctionDef))
+    for node in (node for function in functions for node in ast.walk(function)):
+        if isinstance(node, ast.Global):
+            yield from node.names
+        elif isinstance(node, ast.Attribute | ast.Subscript):
+            changes = not isinstance(node.ctx, ast.Load) or getattr(node, "attr", "") in MUTATORS
+            if changes and getattr(node.value, "id", None) in own:
+                yield node.value.id
+
+
+def test_only_what_a_process_has_one_of_is_kept_in_a_module():
+    """All else is the Router's, but for context variables and functools' caches."""
+    found = {(".".join(p), name) for p, tree in modules() for name in changed_globals(tree)}
+    assert found == {
+        ("runtime.api", "_runtime"),
+        # torch's table of operators, and TorchScript's of builtins.
+        ("runtime.routing.operators", "_router"),
+        ("runtime.routing.operators", "_library_functions"),
+        ("runtime.hooks.torch.sdpa_proxy", "_NEVER_FREED"),
+        # Other libraries' functions, the locks that a fork renews, and a child's own channel.
+        ("runtime.hooks.packs.in_place", "HANDLERS"),
+        ("runtime.system.locks", "_every_lock"),
+        ("runtime.system.process", "_serving"),
+        # Compiled kernels.
+        ("kernels.triton_kernels.__init__", "_bound"),
+        ("kernels.triton_kernels.int8.__init__", "_bound"),
+        ("kernels.triton_kernels.sparse.__init__", "_bound"),
+        ("kernels.triton_kernels.launch", "_compiled"),
     }
-    assert rebinding == {"runtime.api", "runtime.routing.operators", "runtime.system.process"}
 
 
 def test_the_doctor_and_the_files_load_without_torch():

@@ -8,6 +8,7 @@ from attention_router.runtime.calls.errors import RestartNeeded
 from attention_router.runtime.guards import guard
 from attention_router.runtime.routing import router as router_module
 from support import calls, described, faulty
+from support.reasons import codes, say
 
 CRASH = RuntimeError("CUDA error: an illegal memory access was encountered")
 
@@ -46,7 +47,7 @@ def test_a_crash_on_the_first_call_bans_that_shape_and_build_across_restarts(enl
     run(length=70)
     run(length=256)
     assert [row["backend"] for row in calls.rows()] == ["sdpa", "sage"]
-    assert "CUDA crashed" in calls.rows()[0]["reasons"][0] and len(calls.demotions()) == 1
+    assert "crash.while_it_ran" in codes(calls.rows()) and len(calls.demotions()) == 1
     kernel.load = lambda: "another version"
     described.trust(described.restart(), [kernel])
     run()
@@ -78,7 +79,7 @@ def test_a_kernel_that_only_ran_before_a_crash_is_watched_and_then_cleared(enlis
     run(5)
     assert len(waits) == 2
     end_node(CRASH)
-    assert "watches sage" in calls.notes("restart-needed")[0].fix
+    assert calls.notes("restart-needed")[0].fix == say("crash.watched", backends=["sage"])
     for expected_waits in (10, 2):
         waits.clear()
         described.restart()
@@ -161,7 +162,7 @@ def test_a_crash_that_surfaces_only_as_the_node_ends_is_noted(enlist, monkeypatc
     run()
     monkeypatch.setattr(calls.router().safety.tallies, "collect", Mock(side_effect=CRASH))
     end_node(error)
-    assert "watches sage" in calls.notes("restart-needed")[0].fix
+    assert calls.notes("restart-needed")[0].fix == say("crash.watched", backends=["sage"])
 
 
 def test_a_spoilt_record_of_crashes_bans_nothing(enlist):
@@ -207,6 +208,7 @@ def test_a_crash_that_the_first_release_stored_bans_its_whole_class(enlist, home
     with calls.api.use("sage"):
         calls.run(calls.make(**CRASHED | change))
     assert calls.counts() == {backend: 1}
+    assert calls.demotions()[0].call == calls.signature(calls.make(**CRASHED)).as_message()
 
 
 def test_of_an_error_that_a_node_wrapped_only_cudas_words_are_kept(enlist, home):

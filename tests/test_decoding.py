@@ -7,6 +7,7 @@ from attention_router.runtime.calls.choice import Choice
 from attention_router.runtime.calls.origin import Origin
 from attention_router.runtime.routing import router as router_module
 from support import calls, described, faulty
+from support.reasons import SELECTOR
 
 ORIGIN = Origin(hosted=True, host_exact=True, text_encoder=True, any_layout=True)
 USUAL = calls.make(1, 9, batch=2)
@@ -105,6 +106,6 @@ def test_a_call_that_the_router_would_reshape_or_give_a_kernel_never_gets_one(pu
     router = described.start([kernel], has_flash=False)
     described.trust(router, [kernel])
     decode(calls.make(1, 9, heads=4, kv_heads=2))
-    router.running.choice = Choice("triton", "a selector")
+    router.running.choice = Choice("triton", SELECTOR)
     decode(USUAL)
     assert not router.shortcuts

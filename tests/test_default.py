@@ -31,6 +31,7 @@ from support.geforce import (
     WITH_TRITON,
     Machine,
 )
+from support.reasons import SELECTOR, about, codes, say, values
 
 
 @pytest.fixture
@@ -79,14 +80,14 @@ def test_where_stock_has_flash_only_8_bit_and_masked_calls_are_timed(machine):
 def test_the_rule_gives_way_past_5_percent_and_cudnn_comes_last(machine, times, expected):
     route = machine("RTX 4090", WITH_SAGE, **times).route(WAN)
     assert route.backend == expected
-    assert route.reasons[-1].startswith("never_slower: sage measured") == (expected != "sage")
+    assert ("route.slower" in codes(route.reasons)) == (expected != "sage")
 
 
 def test_an_exact_route_says_why_it_is_exact_and_why_it_is_not_sdpa(machine):
-    assert machine("RTX 4090", ("cudnn",)).route(SHAPES["sd15-self"]).reasons == (
-        "sage: head_dim 40 is not one of 64, 96, 128",
-        "never_slower: sdpa measured 1.67 times as long as cudnn",
-    )
+    exact, slower = machine("RTX 4090", ("cudnn",)).route(SHAPES["sd15-self"]).reasons
+    assert values(exact, "refusal.head_dim")["head_dim"] == 40
+    expected = {"backend": "sdpa", "times": pytest.approx(10 / 6), "best": "cudnn"}
+    assert values(slower, "route.slower") == expected
 
 
 def test_native_within_5_percent_of_stock_stays_and_nothing_else_is_timed(machine):
@@ -117,7 +118,7 @@ def test_small_calls_are_not_timed_and_stay_on_torch(machine):
     route = pc.route(Shape("", 1, 2, 2, 1024, 1024, 64))
     assert (route.backend, route.reasons) == (
         "sdpa",
-        ("sage: the call is too small for it to pay",),
+        (about("sage", say("route.too_small")),),
     )
     assert (
         pc.runs(SHAPES["sdxl-cross"]) == "sdpa"
@@ -140,7 +141,10 @@ def test_allow_cudnn_false_keeps_it_out_of_every_mode(machine):
     assert not [name for name in pc.raced if "cudnn" in name]
     assert "cudnn" not in [kernel.name for kernel in warmup.kernels_in_order_of_need(pc.router)]
     (row,) = [row for row in calls.live_report()["backends"] if row["name"] == "cudnn"]
-    assert (row["usable"], row["detail"]) == (False, "the setting allow_cudnn is off")
+    assert (row["usable"], row["detail"]) == (
+        False,
+        say("refusal.switched_off", setting="allow_cudnn"),
+    )
 
 
 def test_comfy_and_the_pytorch_flag_keep_up_but_a_chosen_kernel_runs_as_asked(machine):
@@ -149,7 +153,7 @@ def test_comfy_and_the_pytorch_flag_keep_up_but_a_chosen_kernel_runs_as_asked(ma
     assert [pc.runs(FLUX, choice=name) for name in ("sdpa", "sage")] == ["sdpa", "sage"]
     assert pc.runs(SHAPES["sd15-self"], choice="sage3") == "cudnn"
     assert pc.runs(FLUX, Origin(hosted=True, host_runs="other"), "comfy") == "comfy"
-    assert pc.runs(FLUX, Origin(hosted=True, model_choice="an override")) == "comfy"
+    assert pc.runs(FLUX, Origin(hosted=True, has_unknown_keyword=True)) == "comfy"
     assert pc.runs(FLUX, Origin(hosted=True, wrapper="speedy")) == "comfy"
     pc.router.host.launch_flag, pc.router.host.launch_backend = "--use-pytorch", "sdpa"
     assert pc.runs(FLUX) == pc.runs(FLUX, VAE) == "cudnn"
@@ -163,7 +167,7 @@ def test_a_text_encoder_is_not_handed_to_a_function_that_would_reach_cudnn(machi
 def test_a_call_that_must_raise_is_not_timed_first(machine):
     pc = machine("RTX 5090", ("cudnn",))
     with pytest.raises(RuntimeError, match="cannot run this call"):
-        pc.route(FLUX, choice=Choice("sage", "a selector", strict=True))
+        pc.route(FLUX, choice=Choice("sage", SELECTOR, strict=True))
     assert pc.raced == []
 
 
@@ -181,7 +185,7 @@ def test_kitchen_takes_over_where_sage_is_demoted(machine):
     assert (plan.route.backend, route.backend, route.reasons[0]) == (
         "sage",
         "kitchen",
-        "sage: demoted: it failed",
+        about("sage", say("failure.demoted", reason="it failed")),
     )
 
 
@@ -190,7 +194,7 @@ def test_language_models_and_precision_exact_stay_exact(machine):
     assert pc.runs(FLUX, mask="causal") == "triton"
     assert pc.candidates(FLUX, mask="causal_additive") == ["sage unmasked", "triton", "sdpa"]
     calls.configure(precision="exact")
-    assert pc.route(WAN).reasons[0] == "sage: the precision setting is exact"
+    assert pc.route(WAN).reasons[0] == about("sage", say("exact.setting"))
     assert pc.runs(WAN) == "triton" and pc.runs(WAN, choice="sage") == "sage"
 
 
@@ -200,7 +204,7 @@ def test_sages_flag_makes_nothing_lossy_that_stock_and_auto_both_keep_exact(mach
     decoding = replace(SHAPES["qwen3-vl-decode"], mask=None)
     short = SHAPES["sdxl-cross"]
     assert {pc.runs(decoding, origin) for origin in (DIRECT, TEXT_ENCODER, VAE)} == {"sdpa"}
-    assert pc.route(decoding, DIRECT).decided_by == "setting"
+    assert pc.route(decoding, DIRECT).decided_by.code == "who.setting"
     assert pc.runs(FLUX, DIRECT, mask="causal") == pc.runs(short, mask="key_padding") == "sdpa"
     assert (pc.runs(short), pc.runs(PADDED)) == ("sage", "sage unmasked")
     assert pc.runs(short, mask="key_padding", choice="sage") == "sage unmasked"
@@ -356,7 +360,7 @@ def test_a_wait_for_the_compiler_is_explained_only_once_it_is_noticeable(enlist,
 
     kernel.spoil = wait_until_shown
     calls.run(calls.make(64))
-    assert shown[0].startswith("Compiling sage") and shown[1:] == [""]
+    assert values(shown, "progress.compiling")["backend"] == "sage" and shown[1:] == [""]
 
 
 def test_never_slower_leaves_alone_what_it_cannot_time(machine):
@@ -366,7 +370,7 @@ def test_never_slower_leaves_alone_what_it_cannot_time(machine):
     amd = described.start(pc.router.kernels.values(), kind="rocm")
     assert amd.plan_for(
         Call(q, q, q), Origin(hosted=True, host_runs="xformers", routed_only=True)
-    ).route.reasons == ("device rocm is not an NVIDIA GPU",)
+    ).route.reasons == (say("refusal.not_nvidia", device="rocm"),)
     assert pc.raced == []
 
 
@@ -430,7 +434,7 @@ def test_no_mask_changes_what_runs_a_later_one(enlist, name, in_place):
         assert torch.equal(calls.run(masked), calls.exact(masked)) == (bias == -3)
     assert calls.counts() == {name: 2, "sdpa": 2}
     assert calls.rows()[1]["reasons"] == [
-        f"{name}: the additive mask does more than hide whole keys"
+        about(name, say("refusal.mask_stays", mask=say("shape.additive")))
     ]
 
 
@@ -448,7 +452,10 @@ def test_what_is_left_of_a_masked_call_must_suit_the_kernel_too(enlist):
     enlist(faulty.Timed(), masks_key_tail=False)
     for shown in (128, 77):
         calls.run(calls.with_bias(calls.make(256), (torch.arange(256) < shown)[None]))
-    assert calls.counts() == {"sage": 1, "sdpa": 1} and "kv_len 77" in calls.rows()[1]["reasons"][0]
+    assert (
+        calls.counts() == {"sage": 1, "sdpa": 1}
+        and values(calls.rows(), "refusal.key_padding")["kv_len"] == 77
+    )
 
 
 def test_a_layer_that_its_data_demoted_gets_the_exact_kernel_that_keeps_up_with_stock(machine):

@@ -19,6 +19,7 @@ from attention_router.runtime.routing.tuning import race as racing
 from attention_router.runtime.tools import bench
 from support import calls, described
 from support.faulty import Raises, Timed, Unwritten
+from support.reasons import about, codes, say, values
 
 FULL = torch.cuda.OutOfMemoryError("CUDA out of memory")
 MASKS = Support(masks=True, causal=True, gqa=True)
@@ -55,9 +56,7 @@ def visible_keys(call):
 
 def test_the_quickest_wins_within_the_precision_setting(race):
     race(Timed("sage", 0.2), Timed("triton", 0.5, bits=16), Timed("sage3", 0.1, bits=4))
-    assert winner() == "sage" and calls.rows()[0]["reasons"] == [
-        "measured fastest, 5.0 times sdpa's speed"
-    ]
+    assert winner() == "sage" and calls.rows()[0]["reasons"] == [say("route.fastest_by", times=5.0)]
     calls.configure(precision="exact")
     assert winner() == "triton"
 
@@ -172,14 +171,18 @@ def test_a_spoilt_time_in_the_file_is_measured_again(race, home, spoilt, name):
     next(iter(content["entries"].values()))["ms"][name] = spoilt
     (home / "tuning.json").write_text(json.dumps(content))
     described.restart()
-    assert winner() == "sage" and "5.0 times" in calls.rows()[0]["reasons"][0]
+    assert winner() == "sage" and values(calls.rows(), "route.fastest_by")[
+        "times"
+    ] == pytest.approx(5)
 
 
 @pytest.mark.parametrize("sound_calls", [0, 1, 3], ids=["at once", "after warming", "in a round"])
 def test_an_error_while_timing_demotes_that_kernel_and_never_reaches_the_user(race, sound_calls):
     kernel, _ = race(Timed("sage", 0.5), Timed("triton", 0.55, bits=16))
     kernel.spoil = lambda out, *_: out if kernel.calls <= sound_calls else 1 / 0
-    assert winner() == "triton" and "ZeroDivisionError" in calls.demotions()[0].reason
+    assert (
+        winner() == "triton" and "ZeroDivisionError" in calls.demotions()[0].reason.values["error"]
+    )
     del kernel.spoil
     calls.router().safety.clear_demotions()
     assert winner() == "sage"
@@ -189,7 +192,7 @@ def test_an_error_from_a_backends_look_at_the_gpu_never_reaches_the_user(race):
     kernel, _ = race(Timed("sage", 0.2), Timed("triton", 0.5, bits=16))
     kernel.device_refusals = lambda device: 1 / 0
     assert winner() == "triton"
-    assert "ZeroDivisionError" in calls.live_report()["backends"][1]["detail"]
+    assert "ZeroDivisionError" in str(calls.live_report()["backends"][1]["detail"])
 
 
 def test_a_crash_while_timing_bans_that_kernel(race):
@@ -212,8 +215,10 @@ def test_out_of_memory_shrinks_the_sample_whose_times_are_then_not_stored(race):
 def test_lasting_lack_of_memory_is_reported_and_retried_later(race, pass_time):
     kernel, _ = race(Raises(FULL), Timed("triton", 0.5, bits=16))
     assert winner() == "triton" and calls.demotions() == []
-    assert "out of memory" in calls.notes("not-timed")[0].summary
-    assert "sage: it could not be timed" in calls.rows()[0]["reasons"][1]
+    assert "timing.out_of_memory" in codes(calls.notes("not-timed")[0].summary)
+    assert calls.rows()[0]["reasons"][1] == about(
+        "sage", say("timing.failed", cause=say("timing.out_of_memory"))
+    )
     kernel.spoil, kernel.calls = (lambda out, *_: out), 0
     assert winner() == "triton" and kernel.calls == 0
     pass_time(6)
@@ -234,7 +239,8 @@ def test_timing_is_unrecorded_shows_progress_and_can_be_cancelled(race):
     host.unrecorded = lambda: contextlib.nullcontext(shown.append("paused"))
     with pytest.raises(cancel):
         winner()
-    assert shown[0] == "paused" and shown[1].startswith("Timing sdpa (1 of 2)") and shown[-1] == ""
+    assert shown[0] == "paused" and shown[-1] == ""
+    assert values(shown, "progress.timing").items() >= {("backend", "sdpa"), ("total", 2)}
     assert calls.router().timings.store.entries() == {} and calls.demotions() == []
 
 
@@ -367,10 +373,14 @@ def test_the_report_says_when_fastest_would_be_clearly_quicker(race):
     content = bench.run(router, [shape], torch.device("cpu"), lambda *tick: ticks.append(tick))
     assert [result["ms"] for result in content["shapes"][0]["results"]] == [1000, 500, 250, 250]
     assert ticks[-1] == (4, 4) and calls.counts() == {"sage": 1}
-    assert "2.0 times as fast" in calls.live_report()["findings"][0]["summary"]
+    assert "2.0 times as fast" in str(calls.live_report()["findings"][0]["summary"])
     huge = replace(shape, q_len=10**6, kv_len=10**6)
     (shrunk,) = bench.run(router, [huge], torch.device("cpu"), lambda *_: None)["shapes"]
-    assert "256 x 256 tokens" in shrunk["call"]
+    assert values(shrunk["call"], "shape.tokens") == {"count": 256}
+    assert [each["heading"].code for each in (shrunk, *content["shapes"])] == [
+        "timing.heading_on_cpu",
+        "timing.heading",
+    ]
 
 
 def test_two_gpus_keep_their_own_timings_side_by_side(race):
@@ -416,7 +426,7 @@ def test_a_nan_on_the_sample_or_an_error_from_torch_is_passing_trouble(race, mon
     assert winner() == "sdpa" and calls.demotions() == [] and calls.notes("not-timed")
     monkeypatch.setattr(racing, "_with_random_inputs", lambda call: 1 / 0)
     assert winner(q_len=256) == "sdpa" and calls.demotions() == []
-    assert "ZeroDivisionError" in calls.notes("not-timed")[1].summary
+    assert "ZeroDivisionError" in calls.notes("not-timed")[1].summary.values["cause"]
 
 
 def test_a_route_to_torch_that_trouble_forced_is_also_planned_again(race, pass_time):

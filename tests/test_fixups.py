@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import by_hand, calls, faulty, skips
+from support.reasons import say
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -22,19 +23,20 @@ def assert_ran(out, fault, count=1):
     exact = by_hand.batched(*(x.transpose(1, 2) for x in (Q, K, V)), mask=SHOWN)
     assert by_hand.error(out.transpose(1, 2), exact) < 2e-3
     (row,), (finding,) = calls.rows(), calls.live_report()["findings"]
-    assert row["count"] == count and fault in row["reasons"][-1] and fault in finding["summary"]
+    assert row["count"] == count and row["reasons"][-1] == say("route.mended", fault=fault)
+    assert finding["summary"].values["faults"] == (fault,)
 
 
 @pytest.mark.parametrize(
     ("mask", "fault"),
     [
-        (bias(torch.bfloat16), "its mask is bfloat16, and Q is float16"),
-        (bias(torch.float64), "its mask is float64"),
-        (SHOWN, "its mask has 1 dimensions"),
-        (SHOWN.expand(1, 1, 1, 24, 24), "its mask has 5 dimensions"),
+        (bias(torch.bfloat16), say("fixup.mask_dtype", mask="bfloat16", q="float16")),
+        (bias(torch.float64), say("fixup.mask_dtype", mask="float64", q="float16")),
+        (SHOWN, say("fixup.mask_rank", rank=1)),
+        (SHOWN.expand(1, 1, 1, 24, 24), say("fixup.mask_rank", rank=5)),
         pytest.param(
             bias(torch.float16).cpu(),
-            "its mask is on cpu",
+            say("fixup.mask_device", mask="cpu", q=Q.device),
             marks=pytest.mark.skipif(DEVICE == "cpu", reason=skips.NO_GPU),
         ),
     ],
@@ -66,7 +68,7 @@ def test_a_kernel_list_that_cannot_run_it_even_after_a_shortcut_was_made(public)
         assert not torch.backends.cuda.math_sdp_enabled()
     assert plain.count == 3
     plain.count = 0
-    assert_ran(out, "its sdpa_kernel allows no kernel")
+    assert_ran(out, say("fixup.kernel_list"))
 
 
 def test_such_a_list_asked_for_exact_attention(enlist):

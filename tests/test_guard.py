@@ -14,6 +14,7 @@ from attention_router.runtime.guards.watch import Subject, Watch
 from attention_router.runtime.routing import router as router_module
 from support import calls, described, faulty, pack
 from support.calls import exact
+from support.reasons import codes, say
 
 FULL = torch.cuda.OutOfMemoryError("CUDA out of memory")
 
@@ -39,7 +40,7 @@ def test_garbage_on_real_data_is_recomputed_and_only_that_shape_is_demoted(enlis
     call = calls.make(1024, mask=mask)
     assert torch.equal(calls.run(call), exact(call)) and torch.equal(calls.run(call), exact(call))
     assert calls.counts() == {"sdpa": 2}
-    assert "error on real data" in calls.demotions()[0].reason
+    assert calls.demotions()[0].reason.code == "failure.too_wrong"
     assert calls.run(calls.make(128), pack.load().explain).backend == "sage"
 
 
@@ -106,7 +107,7 @@ def test_a_result_of_another_shape_or_dtype_is_refused_on_any_call(enlist, chang
     calls.run(call)
     kernel.spoil = lambda out, *_: change(out)
     assert torch.equal(calls.run(call), exact(call))
-    assert "it returned" in calls.demotions()[0].reason
+    assert "failure.misshapen" in codes(calls.demotions()[0].reason)
 
 
 @pytest.mark.parametrize(
@@ -125,7 +126,7 @@ class TestNonFinite:
         call.v[..., 3] = 0
         assert calls.error(calls.run(call), call) < 0.02
         assert calls.counts() == ({"sage": 2} if on_device else {"sage": 1, "sdpa": 1})
-        assert "NaN" in calls.live_report()["demotions"][0]["reason"]
+        assert calls.live_report()["demotions"][0]["reason"] == say("failure.not_finite")
 
     @pytest.mark.parametrize("earlier_calls", [0, 1])
     def test_non_finite_inputs_are_blamed_upstream(self, enlist, on_device, earlier_calls):
@@ -136,7 +137,7 @@ class TestNonFinite:
         call.v[0, 0, 0, 0] = float("nan")
         assert not calls.run(call).isfinite().all()
         assert calls.live_report()["demotions"] == []
-        assert "upstream" in calls.notes("non-finite")[0].summary
+        assert calls.notes("non-finite")[0].summary.code == "guard.non_finite_inputs"
         calls.next_prompt()
         assert calls.notes() == []
 
@@ -182,7 +183,10 @@ def test_where_the_check_on_the_gpu_raises_the_host_checks_and_no_kernel_is_blam
 def test_an_exact_kernels_nan_is_found_by_its_check(enlist):
     kernel, call = enlist(faulty.Timed(bits=16)), calls.make()
     kernel.spoil = lambda out, *_: out * float("nan")
-    assert torch.equal(calls.run(call), exact(call)) and "NaN" in calls.demotions()[0].reason
+    assert (
+        torch.equal(calls.run(call), exact(call))
+        and calls.demotions()[0].reason.code == "failure.not_finite"
+    )
 
 
 def test_growing_values_stay_finite(enlist):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from attention_router.runtime.calls.scope import Scope
 from support import calls, described, faulty
+from support.reasons import say, values
 from test_guard import needs_the_interpreter
 
 WRONG, NOT_FINITE = 7, 9  # the marks of WrongOnMarkedData
@@ -49,9 +50,13 @@ def test_a_layer_that_is_wrong_from_the_start_never_reaches_the_result(enlist, d
     assert [model.wrong_layers() for _ in range(3)] == [[]] * 3
     assert calls.counts() == {"sage": 3 * (depth - 2), "sdpa": 3 * 2}
     assert kernel.calls == 3 * (depth - 2) + 2
-    names = ("blocks.0", "blocks.13") if style == "blocks" else ("Model", "Model, call 14")
+    names = (
+        ("blocks.0", "blocks.13")
+        if style == "blocks"
+        else ("Model", say("who.layer", name="Model", call=14))
+    )
     assert [demotion.layers for demotion in calls.demotions()] == [names]
-    assert f"these layers: {'; '.join(names)}." in calls.live_report()["findings"][0]["summary"]
+    assert "; ".join(map(str, names)) in str(calls.live_report()["findings"][0]["summary"])
 
 
 @pytest.mark.parametrize(
@@ -120,7 +125,9 @@ def test_a_layer_that_is_wrong_on_one_call_alone_is_repaired_and_reported(enlist
     (repair,), (finding,) = report["repairs"], report["findings"]
     assert (repair["backend"], repair["layer"], repair["calls"]) == ("sage", "blocks.0", 1)
     assert repair["node_id"] == "7"
-    assert finding["severity"] == "warning" and "was 4.0" in finding["summary"]
+    assert finding["severity"] == "warning" and values(repair, "failure.too_wrong")[
+        "error"
+    ] == pytest.approx(4, abs=0.1)
     assert report["demotions"] == []
 
 

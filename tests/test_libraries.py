@@ -11,6 +11,7 @@ import pytest
 import torch
 from support import by_hand, calls, described, libraries, pack
 from support.by_hand import error, offsets, randn
+from support.reasons import say, values
 
 public = pack.load()
 Q, K, V = randn(3, 2, 40, 4, 64)  # each is (batch, tokens, heads, head_dim)
@@ -59,7 +60,16 @@ def test_every_way_of_holding_the_function_is_routed_and_restored():
     assert inspect.signature(early) == signature
     assert all(is_sages(holder(Q, K, V)) for holder in holders)
     assert seen("function", "pack", "requested", "backend", "decided_by", "count") == [
-        ("sageattn", "test_libraries", "sage", "sage", "sageattn in test_libraries", 3)
+        (
+            "sageattn",
+            "test_libraries",
+            "sage",
+            "sage",
+            say(
+                "who.library", caller=say("who.in_pack", function="sageattn", pack="test_libraries")
+            ),
+            3,
+        )
     ]
     public.uninstall()
     assert early.__code__ is code and not vars(early) and sys.meta_path == finders
@@ -89,7 +99,7 @@ def test_a_selector_outranks_the_library_and_comfy_leaves_it(sage):
     with public.use("comfy"):
         assert is_sages(sage.sageattn(Q, K, V, "NHD"))
     assert seen("backend", "decided_by") == [
-        ("sdpa", "use()"),
+        ("sdpa", say("who.use")),
         ("sage", "sageattn in test_libraries"),
     ]
 
@@ -175,7 +185,7 @@ def test_a_variant_for_another_gpu_is_not_run():
     from sageattention import core
 
     assert error(core.sageattn_qk_int8_pv_fp8_cuda(Q, K, V, "NHD"), EXACT) < 0.002
-    assert core.RAN == [] and "older than sm89" in calls.rows()[0]["reasons"][0]
+    assert core.RAN == [] and values(calls.rows(), "refusal.arch_old")["least"] == 89
 
 
 def test_sage_3_keeps_its_option_and_no_longer_alters_k():
@@ -236,9 +246,13 @@ def test_what_the_router_cannot_honour_passes_through_and_is_not_all_clear(sage)
     flash_attn.flash_attn_func(Q, K, V, dropout_p=0.1)
     assert flash_attn.flash_attn_func(Q.clone().requires_grad_(), K, V).requires_grad
     assert error(windowed, by_hand.batched(Q, K, V, window=(3, 3))) < 0.002
-    assert [(row["guarded"], row["reasons"][0].split()[-1]) for row in calls.rows()] == [
-        (False, word)
-        for word in ("return_lse", "window_size", "block_table", "keys", "dropout_p", "gradients")
+    assert [(row["guarded"], row["reasons"][0]) for row in calls.rows()] == [
+        (False, say("route.library_option", option="return_lse")),
+        (False, say("route.library_option", option="window_size")),
+        (False, say("route.library_option", option="block_table")),
+        (False, say("route.library_cache")),
+        (False, say("route.library_option", option="dropout_p")),
+        (False, say("irregular.gradients")),
     ]
     found = [finding["id"].split(":")[0] for finding in calls.live_report()["findings"]]
     assert found.count("unseen") == 4 and "selector-lost" in found
@@ -260,7 +274,10 @@ def test_private_kernels_are_named_but_not_when_sage_itself_uses_them(sage):
     sage.core.per_thread_int8_triton(Q, K)
     (finding,) = calls.live_report()["findings"]
     assert finding["severity"] == "warning"
-    assert "test_libraries ran SageAttention's private kernels" in finding["summary"]
+    assert values(finding, "hook.unseen_in_pack").items() >= {
+        ("pack", "test_libraries"),
+        ("what", say("who.private_sage")),
+    }
 
 
 def test_a_function_that_cannot_be_redirected_is_named(sage):
@@ -350,7 +367,9 @@ def test_under_precision_exact_the_report_says_that_a_packs_own_sage_ran(sage):
     calls.configure(precision="exact")
     assert is_sages(sage.sageattn(Q, K, V, "NHD"))
     (finding,) = [each for each in calls.live_report()["findings"] if "not-exact" in each["id"]]
-    assert finding["severity"] == "warning" and "sageattn in test_libraries" in finding["summary"]
+    assert finding["severity"] == "warning" and "sageattn in test_libraries" in str(
+        finding["summary"]
+    )
 
 
 def test_on_another_vendors_gpu_a_library_that_raises_is_replaced():

@@ -6,6 +6,7 @@ from attention_router.runtime.calls.choice import Choice
 from attention_router.runtime.calls.sparse_options import SparseOptions
 from support import calls
 from support.geforce import FLUX, PADDED, SHAPES, VAE, WAN, WITH_SAGE, WITH_TRITON, Machine
+from support.reasons import SELECTOR, about, say, values
 
 OWN = ("int8", "int8_pv_fp16", "int8_pv_int8", "int8_pv_fp8", "sparse")
 TIMES = {"int8_pv_fp16": 3.3, "int8_pv_int8": 2.8, "int8_pv_fp8": 2.4}
@@ -42,7 +43,7 @@ def test_with_sage_auto_times_none_of_them_and_fastest_times_them_all(machine):
 
 
 def test_the_name_int8_means_its_quickest_variant_and_is_no_fallback(machine):
-    pc, strictly = machine(), Choice("int8", "a selector", strict=True)
+    pc, strictly = machine(), Choice("int8", SELECTOR, strict=True)
     assert pc.runs(PADDED, choice=strictly) == pc.runs(WAN, choice=strictly) == "int8_pv_fp8"
     with pytest.raises(RuntimeError, match="head_dim 512 is not from 1 to 128"):
         pc.route(SHAPES["vae-1024px"], choice=strictly)
@@ -52,10 +53,10 @@ def test_other_cards_and_old_tritons_are_refused_with_the_reason(machine, monkey
     real = calls.router().kernels["int8_pv_fp16"]
     pc = machine("RTX 2060")
     for name in "int8", "sparse":
-        assert "sm75 is not one of sm80, sm86, sm89" in pc.route(WAN, choice=name).reasons[0]
+        assert values(pc.route(WAN, choice=name).reasons[0], "refusal.arch_unknown")["arch"] == 75
     monkeypatch.setattr(installed, "version", lambda _: "3.2.0.post21")
     device = machine().router.hardware.main_device()
-    assert real.device_refusals(device) == ["it needs Triton 3.3 or later, not 3.2.0.post21"]
+    assert real.device_refusals(device) == [say("refusal.triton_old", version="3.2.0.post21")]
 
 
 def test_sparse_runs_only_where_it_is_chosen(machine):
@@ -66,10 +67,12 @@ def test_sparse_runs_only_where_it_is_chosen(machine):
 
 
 def test_short_calls_run_as_under_auto_even_where_a_refusal_is_an_error(machine):
-    pc, strictly = machine(others=WITH_SAGE), Choice("sparse", "a selector", strict=True)
+    pc, strictly = machine(others=WITH_SAGE), Choice("sparse", SELECTOR, strict=True)
     route = pc.route(FLUX, choice=strictly)
     assert route.backend == "sage"
-    assert route.reasons[0] == "sparse: q_len 4608 is under sparse_min_tokens (12288)"
+    assert route.reasons[0] == about(
+        "sparse", say("sparse.too_short", axis="q_len", length=4608, least=12288)
+    )
     assert pc.runs(SHAPES["wan-480p-cross"], choice=strictly) == "triton"
     with pytest.raises(RuntimeError, match="is_causal=True would be ignored"):
         pc.route(WAN, choice=strictly, mask="causal")
@@ -98,6 +101,6 @@ def test_the_quicker_the_dense_route_the_smaller_the_share_that_pays(machine):
     assert 0.1 < pc.route(WAN, choice="sparse").sparse.most_that_pays < 0.25
     pc.times["sage"] = 0.5
     route = pc.route(WAN, choice="sparse", heads=12, kv_heads=12)
-    assert route.backend == "sage" and "it would save no time" in route.reasons[0]
-    fixed = Choice("sparse", "a selector", sparse=SparseOptions(keep=0.9))
+    assert route.backend == "sage" and route.reasons[0] == about("sparse", say("sparse.no_gain"))
+    fixed = Choice("sparse", SELECTOR, sparse=SparseOptions(keep=0.9))
     assert pc.runs(WAN, choice=fixed, heads=12, kv_heads=12) == "sparse"

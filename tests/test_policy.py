@@ -1,12 +1,13 @@
 """Routes over a grid of calls and described GPUs, with the real SageAttention's declarations."""
 
 from collections import defaultdict
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 
 import pytest
 import torch
 from attention_router.kernels.backends import sage
-from attention_router.kernels.contract import AsCalled, Kernel, Traits
+from attention_router.kernels.contract import HALF, AsCalled, Kernel, Traits
 from attention_router.kernels.registry import ADAPTERS, all_kernels
 from attention_router.kernels.signature import Device, Signature
 from attention_router.runtime.calls.choice import NESTED, WRAPPED, Choice
@@ -18,10 +19,17 @@ from attention_router.runtime.routing.policy.facts import (
     NeedsSelfTest,
     NeedsTiming,
 )
-from attention_router.runtime.routing.request import SDPA, Candidate, request_for
+from attention_router.runtime.routing.request import (
+    BY_MODEL,
+    BY_SETTING,
+    SDPA,
+    Candidate,
+    request_for,
+)
 from attention_router.runtime.system.host import Host
 from attention_router.runtime.system.settings import Settings
 from support import calls, described, faulty
+from support.reasons import SELECTOR, about, codes, say, values
 
 KERNELS = {kernel.name: kernel for kernel in all_kernels()}
 FIRST = sage.Build("1.0.6", 1)
@@ -42,11 +50,10 @@ def installed(monkeypatch):
 
 
 def explain(public, backend=None, change=None, **sizes):
+    """As public.explain, but with the reasons still as messages."""
     call = calls.make(**{"q_len": 1024, **sizes}).replace(**(change or {}))
-    if backend is None:
-        return calls.run(call, public.explain)
-    with public.use(backend):
-        return calls.run(call, public.explain)
+    with public.use(backend) if backend else nullcontext():
+        return calls.router().explain(call)
 
 
 @pytest.mark.parametrize("build", [FIRST, SECOND, FORK], ids=lambda build: build.version)
@@ -79,29 +86,41 @@ def test_choosing_sage_lifts_the_floor_and_takes_the_builds_head_dims(
 @pytest.mark.parametrize(
     ("sizes", "change", "reason"),
     [
-        ({"head_dim": 512}, {}, "head_dim 512 is not one of 64, 96, 128"),
-        ({"dtype": "float32"}, {}, "dtype float32 is not one of float16, bfloat16"),
-        ({"kv_len": 1023}, {}, "kv_len 1023 is under sage_min_tokens (1024)"),
-        ({"q_len": 16, "kv_len": 1024}, {}, "q_len 16 is under sage_min_tokens (1024)"),
-        ({"mask": "causal_additive"}, {}, "the additive mask does more than hide whole keys"),
+        (
+            {"head_dim": 512},
+            {},
+            say(
+                "refusal.head_dim",
+                head_dim=512,
+                allowed=say("refusal.one_of", values=(64, 96, 128)),
+            ),
+        ),
+        ({"dtype": "float32"}, {}, say("refusal.dtype", dtype="float32", allowed=HALF)),
+        ({"kv_len": 1023}, {}, say("route.under_sage_min", axis="kv_len", length=1023, least=1024)),
+        (
+            {"q_len": 16, "kv_len": 1024},
+            {},
+            say("route.under_sage_min", axis="q_len", length=16, least=1024),
+        ),
+        ({"mask": "causal_additive"}, {}, say("refusal.mask_stays", mask=say("shape.additive"))),
         (
             {"mask": "causal", "kv_len": 2048},
             {},
-            "causal attention, as in language models, stays exact",
+            say("exact.causal"),
         ),
-        ({}, {"dropout_p": 0.1}, "dropout_p 0.1 would be ignored"),
-        ({}, {"scale": 1.0}, "scale 1 is 8.0 times the default and magnifies rounding"),
+        ({}, {"dropout_p": 0.1}, say("refusal.dropout", dropout=0.1)),
+        ({}, {"scale": 1.0}, say("refusal.scale_large", scale=1.0, times=8.0)),
         (
             {"heads": 4, "kv_heads": 2},
             {"gqa": False},
-            "heads differs between query (4) and key (2)",
+            say("irregular.axis", axis="heads", query=4, key=2),
         ),
     ],
 )
 def test_each_refusal_has_one_reason_with_its_values(public, installed, sizes, change, reason):
     installed(SECOND)
     route = explain(public, None, change, **sizes)
-    assert (route.backend, route.reasons) == ("sdpa", (f"sage: {reason}",))
+    assert (route.backend, route.reasons) == ("sdpa", (about("sage", reason),))
 
 
 def test_all_reasons_are_given_together(public, installed):
@@ -124,17 +143,21 @@ def test_a_build_that_weighs_key_padding_gets_only_lengths_where_that_is_negligi
 @pytest.mark.parametrize(
     ("device", "dtype", "reason"),
     [
-        ({"kind": "rocm"}, "float16", "device rocm is not an NVIDIA GPU"),
-        ({"kind": "mps"}, "float16", "device mps is not an NVIDIA GPU"),
-        ({"kind": "xpu"}, "float16", "device xpu is not an NVIDIA GPU"),
-        ({"arch": 75}, "bfloat16", "bfloat16 needs sm80 or newer, and this GPU is sm75"),
-        ({"arch": 61}, "float16", "GPU sm61 is not one of"),
+        ({"kind": "rocm"}, "float16", say("refusal.not_nvidia", device="rocm")),
+        ({"kind": "mps"}, "float16", say("refusal.not_nvidia", device="mps")),
+        ({"kind": "xpu"}, "float16", say("refusal.not_nvidia", device="xpu")),
+        ({"arch": 75}, "bfloat16", say("refusal.bfloat16", arch=75)),
+        (
+            {"arch": 61},
+            "float16",
+            say("refusal.arch_unknown", arch=61, known=[f"sm{n}" for n in sage.FORK_ARCHS]),
+        ),
     ],
 )
 def test_auto_never_takes_sage_on_unsuited_hardware(public, installed, device, dtype, reason):
     installed(FORK, **device)
     route = explain(public, dtype=dtype)
-    assert route.backend == "sdpa" and reason in route.reasons[0]
+    assert route.backend == "sdpa" and values(route.reasons[0], reason.code) == reason.values
 
 
 def test_the_tensors_own_gpu_decides(installed):
@@ -150,24 +173,24 @@ def test_triton_refuses_releases_whose_compiler_aborts_for_sm90(monkeypatch):
     refusals = [
         KERNELS["triton"].device_refusals(replace(CALL.device, arch=arch)) for arch in (89, 90)
     ]
-    assert refusals == [[], ["sm90 needs Triton 3.3 or later, not 3.2.0.post19"]]
+    assert refusals == [[], [say("refusal.triton_old_for_arch", arch=90, version="3.2.0.post19")]]
 
 
 def test_sizes_over_the_launch_grid_are_refused(installed):
     installed(SECOND)
     assert KERNELS["sage"].refusals(replace(CALL, batch=65536)) == [
-        "batch 65536 is over CUDA's grid limit of 65535"
+        say("refusal.grid", axis="batch", size=65536, most=65535)
     ]
 
 
 def test_a_selector_beats_the_launch_flag_which_beats_the_setting():
     flag, settings = Host("--use-sage-attention", "sage"), Settings(backend="sdpa")
-    cases = ((None, Host()), (None, flag), (Choice("comfy", "use()"), flag))
+    cases = ((None, Host()), (None, flag), (Choice("comfy", say("who.use")), flag))
     requests = [request_for(choice, Origin(hosted=True), host, settings) for choice, host in cases]
     assert [(request.backend, request.decided_by) for request in requests] == [
-        ("sdpa", "setting"),
-        ("sage", "launch flag --use-sage-attention"),
-        ("comfy", "use()"),
+        ("sdpa", BY_SETTING),
+        ("sage", say("who.flag", flag="--use-sage-attention")),
+        ("comfy", say("who.use")),
     ]
 
 
@@ -175,7 +198,7 @@ def test_gradients_and_a_callers_own_kernel_choice_stay_with_torch(public, insta
     installed(SECOND)
     call = calls.make(1024)
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-        assert "sdpa_kernel" in calls.run(call, public.explain).reasons[0]
+        assert "irregular.kernels_chosen" in codes(calls.router().explain(call).reasons)
     call.q.requires_grad_()
     assert calls.run(call, public.explain).reasons == ("sage: an input requires gradients",)
 
@@ -187,7 +210,8 @@ def test_a_missing_or_broken_sage_is_named_in_the_reason(public, monkeypatch):
         raise ImportError("DLL load failed while importing _fused")
 
     monkeypatch.setattr(sage, "installed_build", fail)
-    assert "does not load (ImportError: DLL load failed" in explain(public).reasons[0]
+    error = values(explain(public).reasons, "refusal.does_not_load")["error"]
+    assert error == "ImportError: DLL load failed while importing _fused"
 
 
 def test_an_unknown_backend_is_refused_with_the_choices(public):
@@ -205,24 +229,44 @@ def test_each_adapter_is_listed_under_its_own_name():
 @pytest.mark.parametrize(
     ("name", "changes", "reason"),
     [
-        ("flash", {"mask": "bool"}, "the bool mask would be ignored"),
-        ("flash", {"causal": True, "q_len": 8}, "is_causal needs equal lengths, not 8 and 2048"),
-        ("kitchen", {"causal": True}, "is_causal=True would be ignored"),
-        ("sage3", {"kv_heads": 2}, "8 query heads cannot share 2 key heads"),
-        ("sage3", {"scale": 0.1}, "scale 0.1 would be ignored"),
-        ("triton", {"scale": -0.1}, "scale -0.1 is not positive"),
-        ("triton", {"dtype": "float64"}, "dtype float64 is not one of float16, bfloat16, float32"),
+        ("flash", {"mask": "bool"}, say("refusal.mask", mask="bool")),
+        (
+            "flash",
+            {"causal": True, "q_len": 8},
+            say("refusal.causal_unequal", q_len=8, kv_len=2048),
+        ),
+        ("kitchen", {"causal": True}, say("refusal.causal")),
+        ("sage3", {"kv_heads": 2}, say("refusal.grouped", heads=8, kv_heads=2)),
+        ("sage3", {"scale": 0.1}, say("refusal.scale", scale=0.1)),
+        ("triton", {"scale": -0.1}, say("refusal.scale_not_positive", scale=-0.1)),
+        (
+            "triton",
+            {"dtype": "float64"},
+            say("refusal.dtype", dtype="float64", allowed=(*HALF, "float32")),
+        ),
         (
             "triton",
             {"heads": 65536, "kv_heads": 65536},
-            "heads 65536 is over CUDA's grid limit of 65535",
+            say("refusal.grid", axis="heads", size=65536, most=65535),
         ),
-        ("triton", {"device": Device("nvidia", arch=75)}, "GPU sm75 is older than sm80"),
-        ("triton", {"device": Device("rocm")}, "device rocm is not an NVIDIA GPU"),
+        (
+            "triton",
+            {"device": Device("nvidia", arch=75)},
+            say("refusal.arch_old", arch=75, least=80),
+        ),
+        ("triton", {"device": Device("rocm")}, say("refusal.not_nvidia", device="rocm")),
         ("triton", {"irregular": ("it is odd",)}, "it is odd"),
-        ("flash", {"head_dim": 36}, "head_dim 36 is not a multiple of 8 from 8 to 256"),
-        ("cudnn", {"q_len": 1}, "q_len 1 is under 16"),
-        ("cudnn", {"kv_len": 1}, "kv_len 1 is under 2"),
+        (
+            "flash",
+            {"head_dim": 36},
+            say(
+                "refusal.head_dim",
+                head_dim=36,
+                allowed=say("refusal.multiples", step=8, least=8, most=256),
+            ),
+        ),
+        ("cudnn", {"q_len": 1}, say("refusal.q_len", q_len=1, least=16)),
+        ("cudnn", {"kv_len": 1}, say("refusal.one_key")),
     ],
 )
 def test_what_a_backend_does_not_declare_is_refused(monkeypatch, name, changes, reason):
@@ -241,7 +285,7 @@ SAGE, REFUSED = Candidate("sage"), Eligibility(refusals=("no",), takes_masks=Fal
 
 def answer_to(backend=None, origin=DIRECT, call=CALL, host=None, strict=False, **given):
     """The policy alone, on facts that are all given here. `dropping` is for every mask dropped."""
-    choice = Choice(backend, "a selector", strict) if isinstance(backend, str) else backend
+    choice = Choice(backend, SELECTOR, strict) if isinstance(backend, str) else backend
     settings = given.pop("settings", Settings(never_slower=False))
     request, dropping = (
         request_for(choice, origin, host or Host(), settings),
@@ -281,7 +325,7 @@ def test_the_policy_asks_for_what_it_lacks_and_only_where_that_could_matter():
 @pytest.mark.parametrize(
     ("backend", "origin", "call", "expected"),
     [
-        ("sage", Origin(hosted=True, model_choice="an override"), CALL, "comfy"),
+        ("sage", Origin(hosted=True, has_unknown_keyword=True), CALL, "comfy"),
         ("sage", Origin(hosted=True, model_exact="upcast"), CALL, "sdpa"),
         (None, Origin(hosted=True, host_exact=True), CALL, "sdpa"),
         ("auto", Origin(hosted=True, host_exact=True), CALL, "sdpa"),
@@ -333,7 +377,7 @@ EXACT = Settings(precision="exact", never_slower=False)
         ("comfy", HOSTED, {}, "comfy"),  # torch would only fail again
         ("comfy", ON_KITCHEN, {"kitchen": LOSSY}, "kitchen, sdpa"),
         (None, ON_KITCHEN, {"call": ON_AMD}, "comfy, sdpa"),
-        (None, ON_KITCHEN.but(model_choice="a keyword"), {"kitchen": LOSSY}, "comfy"),
+        (None, ON_KITCHEN.but(has_unknown_keyword=True), {"kitchen": LOSSY}, "comfy"),
         (None, Origin(wrapper="speedy"), {}, "comfy, sdpa"),
     ],
 )
@@ -344,16 +388,16 @@ def test_the_order_of_the_candidates(backend, origin, more, expected):
 @pytest.mark.parametrize(
     ("backend", "origin", "more", "expected"),
     [
-        (None, PREFERS, {}, ("comfy", "model")),
-        (None, PREFERS, {"host": Host("--use-sage-attention", "sage")}, ("comfy", "model")),
-        (None, PREFERS.but(model_runs="kitchen"), {"kitchen": LOSSY}, ("kitchen", "model")),
-        ("sdpa", PREFERS, {"strict": True}, ("sdpa", "a selector")),
-        ("auto", PREFERS, {}, ("sage", "a selector")),
-        ("comfy", PREFERS, {}, ("comfy", "model")),
-        (None, PREFERS, {"settings": EXACT}, ("sdpa", "setting")),
-        (None, PREFERS.but(model_runs="sdpa"), {"settings": EXACT}, ("comfy", "model")),
-        (None, PREFERS.but(model_exact="upcast"), {}, ("sdpa", "model")),
-        ("sdpa", PREFERS.but(override="a node"), {"settings": EXACT}, ("comfy", "model")),
+        (None, PREFERS, {}, ("comfy", BY_MODEL)),
+        (None, PREFERS, {"host": Host("--use-sage-attention", "sage")}, ("comfy", BY_MODEL)),
+        (None, PREFERS.but(model_runs="kitchen"), {"kitchen": LOSSY}, ("kitchen", BY_MODEL)),
+        ("sdpa", PREFERS, {"strict": True}, ("sdpa", SELECTOR)),
+        ("auto", PREFERS, {}, ("sage", SELECTOR)),
+        ("comfy", PREFERS, {}, ("comfy", BY_MODEL)),
+        (None, PREFERS, {"settings": EXACT}, ("sdpa", BY_SETTING)),
+        (None, PREFERS.but(model_runs="sdpa"), {"settings": EXACT}, ("comfy", BY_MODEL)),
+        (None, PREFERS.but(model_exact="upcast"), {}, ("sdpa", BY_MODEL)),
+        ("sdpa", PREFERS.but(override="a node"), {"settings": EXACT}, ("comfy", BY_MODEL)),
     ],
 )
 def test_a_checkpoints_preference_ranks_below_a_selector_and_precision_exact(
@@ -387,14 +431,16 @@ def test_under_an_exact_launch_flag_auto_makes_no_direct_call_lossy(flag, settin
     ],
 )
 def test_comfy_is_exact_outside_its_selectors_steps(origin, expected):
-    assert decide(Choice("comfy", "", exact_because="an early step"), origin) == expected
+    assert decide(Choice("comfy", SELECTOR, exact_because="an early step"), origin) == expected
 
 
 def test_on_unsupported_error_raises_only_where_the_users_own_choice_is_refused():
     refused = replace(LOSSY, refusals=("head_dim 512 is too wide",))
-    with pytest.raises(rules.UnsupportedAttention, match=r"a selector.*head_dim 512 is too wide"):
+    with pytest.raises(
+        rules.UnsupportedAttention, match=r"selector “Quick”.*head_dim 512 is too wide"
+    ):
         decide("sage", strict=True, sage=refused)
-    outside_window = Choice("sage", "a selector", True, exact_because="an early step")
+    outside_window = Choice("sage", SELECTOR, True, exact_because="an early step")
     assert decide("sage", strict=True) == "sage"
     assert (
         decide("auto", strict=True, sage=refused) == decide(outside_window, strict=True) == "sdpa"
@@ -408,16 +454,16 @@ SAGE_FLAG = Host("--use-sage-attention", "sage")
 @pytest.mark.parametrize(
     ("origin", "host", "settings", "expected"),
     [
-        (Origin(hosted=True, host_exact=True), SAGE_FLAG, Settings(), ("setting", True)),
+        (Origin(hosted=True, host_exact=True), SAGE_FLAG, Settings(), (BY_SETTING, True)),
         (
             Origin(hosted=True, host_exact=True),
             Host("--quad", "comfy"),
             Settings(),
-            ("launch flag --quad", True),
+            (say("who.flag", flag="--quad"), True),
         ),
-        (Origin(hosted=True, host_exact=True), Host(), Settings("sage"), ("setting", True)),
-        (Origin(hosted=True, model_choice="an override"), Host(), Settings(), ("model", False)),
-        (HOSTED, Host(), Settings("sage", "exact"), ("setting", False)),
+        (Origin(hosted=True, host_exact=True), Host(), Settings("sage"), (BY_SETTING, True)),
+        (Origin(hosted=True, has_unknown_keyword=True), Host(), Settings(), (BY_MODEL, False)),
+        (HOSTED, Host(), Settings("sage", "exact"), (BY_SETTING, False)),
     ],
 )
 def test_who_is_named_as_deciding_and_whether_the_call_stays_exact(
@@ -433,7 +479,7 @@ def test_only_a_selector_takes_a_call_from_another_packs_wrapper():
 
 def test_a_step_outside_the_window_keeps_its_kernel_if_that_is_exact():
     early, origin = (
-        Choice("triton", "", exact_because="early"),
+        Choice("triton", SELECTOR, exact_because="early"),
         Origin(hosted=True, host_runs="other"),
     )
     assert decide(early, origin, triton=Eligibility()) == "triton"
@@ -450,18 +496,22 @@ def test_a_mask_is_dropped_only_where_that_could_help(backend):
 def test_fastest_says_why_an_irregular_call_stays_on_torch(public, installed):
     installed(SECOND)
     route = explain(public, "fastest", {"gqa": False}, heads=4, kv_heads=2)
-    assert route.reasons == ("heads differs between query (4) and key (2)",)
+    assert route.reasons == (say("irregular.axis", axis="heads", query=4, key=2),)
 
 
 @pytest.mark.parametrize(
     ("verdict", "backend", "reason"),
     [
-        (None, "sage", "it has yet to pass its self-test"),
-        (described.Verdict("broken", "garbage"), "sdpa", "sage: it failed its self-test: garbage"),
+        (None, "sage", say("refusal.untested")),
+        (
+            described.Verdict("broken", "garbage"),
+            "sdpa",
+            about("sage", say("refusal.self_test_failed", detail="garbage")),
+        ),
         (
             described.Verdict("unverified", "full"),
             "sdpa",
-            "sage: its self-test will be retried: full",
+            about("sage", say("refusal.self_test_unfinished", detail="full")),
         ),
     ],
 )
@@ -473,7 +523,10 @@ def test_the_verdict_decides(public, enlist, verdict, backend, reason):
     route = explain(public)
     assert (route.backend, route.reasons[-1]) == (backend, reason)
     assert explain(public, "sage", head_dim=512).reasons == (
-        "sage: head_dim 512 is not from 1 to 128",
+        about(
+            "sage",
+            say("refusal.head_dim", head_dim=512, allowed=say("refusal.range", least=1, most=128)),
+        ),
     )
 
 
@@ -515,10 +568,10 @@ def calling(backend="sage", **more):
 
 
 def test_a_models_own_choice_is_the_reason_and_outranks_the_device():
-    origin = Origin(hosted=True, routed_only=True, model_choice="an override")
+    origin = Origin(hosted=True, routed_only=True, has_unknown_keyword=True)
     for call in CALL, ON_AMD:
         route = route_for(origin, "sage", call)
-        assert (route.backend, route.reasons) == ("comfy", ("an override",))
+        assert (route.backend, route.reasons) == ("comfy", (say("route.unknown_keyword"),))
 
 
 @pytest.mark.parametrize(
@@ -545,7 +598,7 @@ def test_an_option_that_only_the_library_knows_is_the_reason_before_an_odd_mask(
 def test_only_a_selector_that_asked_for_another_backend_loses_to_a_library():
     own, shim = calling(passes="private"), calling("flash", passes="odd", is_shim=True)
     asked = (own, "sdpa"), (own, "sage"), (shim, None)
-    assert [route_for(*each).lost for each in asked] == ["a selector", "", ""]
+    assert [route_for(*each).lost for each in asked] == [SELECTOR, "", ""]
 
 
 def test_a_selector_takes_a_call_of_the_flash_attn_shim_to_another_kernel():
@@ -554,6 +607,8 @@ def test_a_selector_takes_a_call_of_the_flash_attn_shim_to_another_kernel():
 
 
 def test_a_kernel_is_said_to_be_called_only_where_a_pack_called_it_unasked():
-    assert answer_to(settings=Settings(backend="sage"))[0].reasons == ("sage was chosen",)
-    assert route_for(calling(), "sage").reasons == ("sage was chosen",)
-    assert route_for(calling()).reasons == ("sage was called",)
+    assert answer_to(settings=Settings(backend="sage"))[0].reasons == (
+        say("route.chosen", backend="sage"),
+    )
+    assert route_for(calling(), "sage").reasons == (say("route.chosen", backend="sage"),)
+    assert route_for(calling()).reasons == (say("route.called", backend="sage"),)

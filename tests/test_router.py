@@ -22,6 +22,7 @@ from attention_router.runtime.routing import router as router_module
 from attention_router.runtime.routing.ledger import ledger
 from attention_router.runtime.system.locks import Lock
 from support import calls, described, faulty, pack
+from support.reasons import SELECTOR, codes
 from test_guard import watch_of
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -70,7 +71,7 @@ def test_the_node_the_choice_and_the_origin_each_get_their_own_plan(enlist):
     enlist(faulty.Lossy())
     router = calls.router()
     plans = [router.plan_for(BASE, origin) for origin in (DIRECT, Origin(host_exact=True))]
-    router.scope.choice = Choice("sdpa", "a selector")
+    router.scope.choice = Choice("sdpa", SELECTOR)
     plans.append(router.plan_for(BASE, DIRECT))
     router.running = Scope("7")
     plans.append(router.plan_for(BASE, DIRECT))
@@ -81,14 +82,14 @@ def test_the_node_the_choice_and_the_origin_each_get_their_own_plan(enlist):
 @pytest.mark.parametrize(
     ("found", "traits", "warm", "reason"),
     [
-        ("side stream", {"follows_stream": False}, True, "ignores the current stream"),
-        ("capturing", {"follows_stream": False}, True, "ignores the current stream"),
-        ("capturing", {"repairable": True}, False, "has not run this shape"),
-        ("capturing", {}, True, "cannot be checked during graph capture"),
-        ("capturing", {"trusted": False}, False, "cannot wait during graph capture"),
-        ("capturing", {"repairable": True}, True, "suits Sage"),
-        ("capturing", {"guards": False}, True, "suits Sage"),
-        ("side stream", {}, False, "suits Sage"),
+        ("side stream", {"follows_stream": False}, True, "refusal.stream"),
+        ("capturing", {"follows_stream": False}, True, "refusal.stream"),
+        ("capturing", {"repairable": True}, False, "refusal.new_in_capture"),
+        ("capturing", {}, True, "refusal.unchecked_in_capture"),
+        ("capturing", {"trusted": False}, False, "refusal.untested_in_capture"),
+        ("capturing", {"repairable": True}, True, "route.suits_sage"),
+        ("capturing", {"guards": False}, True, "route.suits_sage"),
+        ("side stream", {}, False, "route.suits_sage"),
     ],
 )
 def test_streams_and_graph_capture(enlist, monkeypatch, found, traits, warm, reason):
@@ -101,7 +102,7 @@ def test_streams_and_graph_capture(enlist, monkeypatch, found, traits, warm, rea
         calls.router().safety.tallies.slot_of(watch_of("an earlier call"))
     monkeypatch.setattr(router_module, "execution_mode_of", lambda *_, **__: (found,))
     (given,) = calls.router().plan_for(BASE, DIRECT).route.reasons
-    assert reason in given
+    assert reason in codes(given)
 
 
 def test_during_graph_capture_nothing_waits_for_the_gpu(enlist, monkeypatch):
@@ -257,7 +258,7 @@ def test_a_shortcut_ends_when_the_selectors_choice_changes_within_a_node(enlist)
     enlist(faulty.Lossy())
     scope = calls.router().running = Scope("7")
     for backend in ("sdpa", "sage"):
-        scope.choice = Choice(backend, "a selector")
+        scope.choice = Choice(backend, SELECTOR)
         for _ in range(3):
             calls.run(calls.make())
     assert calls.counts() == {"sdpa": 3, "sage": 3}
@@ -370,7 +371,7 @@ def test_any_list_of_kernels_that_a_direct_caller_narrows_is_its_own_choice(left
 def test_explain_follows_the_nodes_selector_and_leaves_no_trace(enlist, public):
     enlist(faulty.Lossy(), trusted=False)
     router = calls.router()
-    router.running = Scope("7", "KSampler", choice=Choice("sage", "selector 3"))
+    router.running = Scope("7", "KSampler", choice=Choice("sage", SELECTOR))
     route = calls.run(calls.make(4096, heads=8), public.explain)
     assert (route.decided_by, route.reasons[-1]) == (
         "selector 3",

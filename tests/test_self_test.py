@@ -9,6 +9,7 @@ from attention_router.runtime import api
 from attention_router.runtime.guards import verdicts
 from attention_router.runtime.system import process
 from support import calls, described, faulty
+from support.reasons import codes
 
 pytestmark = pytest.mark.slow
 
@@ -39,15 +40,15 @@ def children(monkeypatch):
 @pytest.mark.parametrize(
     ("kernel", "cause", "lasts"),
     [
-        (faulty.Unwritten, "its error is", True),
-        (faulty.Aborts, "its process", True),
-        (faulty.Raises, "no kernel image", False),
+        (faulty.Unwritten, "self_test.too_wrong", True),
+        (faulty.Aborts, "self_test.process", True),
+        (faulty.Raises, "failure.raised", False),
     ],
 )
 def test_a_bad_build_is_found_and_never_routed_to(enlist, kernel, cause, lasts):
     kernel, call = enlist(kernel(), trusted=False), calls.make()
     assert torch.equal(calls.run(call), calls.exact(call)) and kernel.calls == 0
-    assert verdict_on(kernel).state == "broken" and cause in verdict_on(kernel).detail
+    assert verdict_on(kernel).state == "broken" and verdict_on(kernel).detail.code == cause
     assert calls.live_report()["findings"][0]["id"] == "self-test:sage"
     described.restart()
     assert (verdict_on(kernel) is not None) == lasts
@@ -93,7 +94,7 @@ def test_out_of_memory_is_reported_and_retried_in_the_background(
         "unverified",
         False,
     )
-    assert "could not finish" in report["findings"][0]["summary"]
+    assert report["findings"][0]["id"] == "self-test:sage"
     flag.unlink()
     calls.next_prompt()
     calls.run(calls.make())
@@ -110,7 +111,7 @@ def test_a_time_out_is_retried_and_after_two_no_prompt_waits_for_it(enlist, monk
     kernel = enlist(faulty.Lossy(), trusted=False)
     for waits_again in (True, False):
         calls.run(calls.make())
-        assert "did not finish within" in verdict_on(kernel).detail
+        assert "did not finish within" in str(verdict_on(kernel).detail)
         described.restart()
         assert (verdict_on(kernel) is None) == waits_again
     monkeypatch.setattr(verdicts, "TIME_LIMIT", 120)
@@ -153,7 +154,7 @@ def test_a_backend_reinstalled_under_a_running_process_asks_for_a_restart(
     if tested_before:
         api.current().reporter.test_everything_again()
     calls.run(calls.make())
-    assert kernel.calls == 0 and "Restart ComfyUI" in calls.notes("restart-to-load")[0].fix
+    assert kernel.calls == 0 and calls.notes("restart-to-load")[0].fix.code == "guard.replaced_fix"
     stored = home / "self-tests.json"
     assert not stored.exists() or json.loads(stored.read_text())["entries"] == {}
     described.restart()
@@ -181,4 +182,4 @@ def test_the_real_sage_1_gets_only_calls_that_it_computes_correctly(enlist):
         before = call.k.clone()
         assert calls.error(calls.run(call), call) < 0.05 and torch.equal(call.k, before)
     assert calls.counts() == {"sage": 2, "sdpa": 3}
-    assert "weighs key padding" in verdict_on(kernel).detail
+    assert "self_test.weighs_padding" in codes(verdict_on(kernel).detail)

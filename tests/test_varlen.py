@@ -4,6 +4,7 @@ import pytest
 import torch
 from support import by_hand, calls, described, faulty, interpreter, pack, skips
 from support.by_hand import error
+from support.reasons import codes, say
 
 public = pack.load()
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -156,7 +157,7 @@ def test_a_build_that_fails_only_on_segments_keeps_its_other_calls(monkeypatch):
     monkeypatch.setattr(self_test, "_signature_of", described.DescribedGpu().signature_of)
     monkeypatch.setattr(self_test, "_repairable", lambda call: False)
     detail, traits = self_test.examine(IgnoresSegments(), torch.device("cpu"))
-    assert not traits.varlen and "fails on variable lengths" in detail
+    assert not traits.varlen and "self_test.no_varlen" in codes(detail)
     assert self_test.examine(Segmented(), torch.device("cpu"))[1].varlen
 
 
@@ -178,9 +179,9 @@ def test_auto_takes_the_quicker_exact_kernel_for_short_windows(
 @pytest.mark.parametrize(
     ("name", "changes", "reason"),
     [
-        ("kitchen", {}, "takes no variable lengths"),
-        ("triton", {"head_dim": 512}, "head_dim must be at most 256"),
-        ("flash", {"causal": True}, "needs the same offsets"),
+        ("kitchen", {}, say("refusal.varlen")),
+        ("triton", {"head_dim": 512}, say("refusal.varlen_head_dim", most=256)),
+        ("flash", {"causal": True}, say("refusal.varlen_causal")),
         ("flash", {"causal": True, "from_end": True}, ""),
         ("flash", {"causal": True, "shares_offsets": True}, ""),
     ],
@@ -192,7 +193,7 @@ def test_refusals(name, changes, reason):
         gpu, dtype="float16", varlen=True, **sizes | changes
     )
     reasons = calls.router().kernels[name]._feature_refusals(signature)
-    assert len(reasons) == bool(reason) and all(reason in text for text in reasons)
+    assert reasons == [reason] * bool(reason)
 
 
 @pytest.mark.parametrize("gpu", [True, False], ids=["operator", "graph break"])

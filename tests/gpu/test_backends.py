@@ -64,7 +64,7 @@ def test_a_cudnn_plan_failure_falls_back(working, public, monkeypatch):
     call = calls.make(512, device="cuda", heads=16, kv_heads=4, mask="causal_additive")
     with public.use("cudnn"):
         assert calls.error(calls.run(call), call) < 0.001
-    assert "No valid execution plans" in calls.demotions()[0].reason
+    assert "No valid execution plans" in calls.demotions()[0].reason.values["error"]
 
 
 def test_fastest_never_decodes_on_cudnn(public):

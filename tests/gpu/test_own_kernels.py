@@ -4,6 +4,7 @@ import pytest
 import torch
 from attention_router.runtime.guards import self_test
 from support import calls
+from support.reasons import codes
 
 VARIANTS = ("int8_pv_fp16", "int8_pv_int8", "int8_pv_fp8")
 
@@ -47,7 +48,8 @@ def test_the_self_test_finds_fp8_that_is_summed_in_the_tensor_cores(gpu):
         pytest.skip("only sm89 and sm90 are known to sum FP8 in few bits")
     from support import fp8_fault
 
-    assert self_test.examine(fp8_fault.SumsInFloat32(), torch.device("cuda"))[0].startswith("pass")
+    detail, _ = self_test.examine(fp8_fault.SumsInFloat32(), torch.device("cuda"))
+    assert "self_test.passed" in codes(detail)
     with pytest.raises(self_test.WrongResult, match="slight keys"):
         self_test.examine(fp8_fault.SumsInTensorCores(), torch.device("cuda"))
 

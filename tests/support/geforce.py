@@ -12,6 +12,7 @@ from attention_router.runtime.calls.samples import TYPICAL
 from attention_router.runtime.routing.tuning import race as racing
 
 from . import described, faulty
+from .reasons import SELECTOR
 
 SHAPES = {shape.name: shape for shape in TYPICAL}
 WAN, FLUX, PADDED = SHAPES["wan-480p-self"], SHAPES["flux-1024px"], SHAPES["qwen-image-padded"]
@@ -71,9 +72,7 @@ class Machine:
         mask = rows and tensor(1, 1, rows, shape.kv_len)
         grouped = shape.heads != shape.kv_heads
         call = Call(q, k, k, mask, is_causal=shape.mask == "causal", enable_gqa=grouped)
-        self.router.scope.choice = (
-            Choice(choice, "a selector") if isinstance(choice, str) else choice
-        )
+        self.router.scope.choice = Choice(choice, SELECTOR) if isinstance(choice, str) else choice
         return self.router.plan_for(call, origin)
 
     def route(self, *args, **kwargs):
