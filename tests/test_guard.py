@@ -461,3 +461,16 @@ def test_only_a_call_that_may_compile_explains_a_delay(enlist, compiles, repaira
         calls.run(calls.make())
         calls.router().invalidate()
     assert calls.counts() == {"sage": 2} and len(texts) == notices
+
+
+@pytest.mark.parametrize("hidden", [False, torch.finfo(torch.bfloat16).min], ids=["bool", "least"])
+@pytest.mark.parametrize(("wrong_rows", "backend"), [(2, "sage"), (3, "sdpa")])
+def test_an_exact_kernel_is_not_judged_on_rows_of_padding(enlist, hidden, wrong_rows, backend):
+    kernel = enlist(faulty.Timed(bits=16, support=faulty.contract.Support(masks=True)))
+    kernel.spoil = lambda out, *_: out.index_fill(2, torch.arange(wrong_rows), 0.5)
+    calls.configure(backend="sage")
+    call = calls.make(dtype="bfloat16")
+    mask = torch.ones(64, 64, dtype=torch.bool) if hidden is False else call.q.new_zeros(64, 64)
+    mask[:2] = hidden
+    calls.run(calls.with_bias(call, mask))
+    assert calls.counts() == {backend: 1}

@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import installed
 from ..call import Call, Runner
 from ..contract import EIGHT_BIT_TOLERANCE, HALF, Kernel, Support
-from ..layout import aligned, unbroadcast
+from ..layout import INT32_SPAN, aligned, unbroadcast
 from ..signature import Device, Signature
 from ..slicing import MIB, Slicing, in_head_slices
 
@@ -67,4 +67,9 @@ class Kitchen(Kernel):
         return []
 
     def prepare(self, signature: Signature) -> Runner:
+        # With few keys, the rounded Q is all its scratch. Slices would save nothing, and the
+        # host could not launch them as fast as the GPU runs them.
+        elements = signature.batch * signature.heads * signature.q_len * signature.head_dim
+        if signature.kv_len * 16 <= signature.q_len and elements < INT32_SPAN:
+            return _attend
         return partial(in_head_slices, _attend, SLICING)

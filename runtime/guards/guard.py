@@ -59,7 +59,9 @@ class Guard:
         # To save a failing call, the fault must be seen while its inputs still exist.
         saves = settings.capture_failures and kernel and not signature.capturing
         on_gpu = job.traits.repairable and not saves
-        self.inspection = Inspection(safety.tallies, signature, job.scope, on_gpu)
+        self.inspection = Inspection(
+            safety.tallies, signature, job.scope, on_gpu, not self._is_lossy
+        )
         self._key = job.subject.name, signature.shape_class
         self._ran: Ran | None = None  # until a kernel's first call
         self._calls = self._calls_to_skip = self._next_rest = 0

@@ -41,9 +41,12 @@ def _in_layout_of(call: Call, out: Any) -> Tensor | None:
 
 
 class Inspection:
-    def __init__(self, tallies: Tallies, signature: Signature, scope: Scope, on_gpu: bool) -> None:
+    def __init__(
+        self, tallies: Tallies, signature: Signature, scope: Scope, on_gpu: bool, is_exact: bool
+    ) -> None:
         self._tallies, self._signature, self._scope = tallies, signature, scope
         self.on_gpu = on_gpu and (tallies.is_allocated or not signature.capturing)
+        self._is_exact = is_exact
         self._sampled: SampledCheck | None = None
 
     def measure(self, out: Tensor, call: Call, turn: int | None = None) -> Tensor:
@@ -52,7 +55,7 @@ class Inspection:
         if self.on_gpu:
             norms: Tensor = tiled().measure(out, call, turn)
             return norms
-        self._sampled = self._sampled or SampledCheck(self._signature)
+        self._sampled = self._sampled or SampledCheck(self._signature, self._is_exact)
         return self._sampled.measure(out, call, turn)
 
     def __call__(self, out: Any, call: Call, watch: Watch, tolerance: float | None) -> Any:

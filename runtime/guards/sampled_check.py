@@ -23,6 +23,7 @@ from ..calls.reference import mask_of_rows
 
 MOST_SPLITS, FEWEST_KEYS_PER_SPLIT = 16, 1024
 TURNS_PER_COPY = 64
+SWAMPING_BIAS = -6e4  # from here on, adding it in fp32 takes digits from a score
 BLOCKS_PER_PROCESSOR = 3  # of 64 rows
 
 
@@ -33,6 +34,14 @@ def relative_errors(norms: Tensor, allowance: float = ROW_ALLOWANCE) -> Tensor:
     usual = whole_size[..., None] * sizes.shape[-1] ** -0.5
     by_row = (missed / torch.maximum(sizes, usual)).amax(-1)
     return torch.maximum(whole_miss / whole_size, by_row / allowance)
+
+
+def _see_no_key(call: Call, rows: Tensor) -> Tensor:
+    """As padding does. torch's own kernels disagree on such rows, so none is wrong there."""
+    mask = mask_of_rows(call, rows)
+    assert mask is not None
+    highest = mask.amax(3, keepdim=True)
+    return ~highest if mask.dtype == torch.bool else highest < SWAMPING_BIAS
 
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:
@@ -59,8 +68,8 @@ def _over_split_keys(call: Call, splits: int) -> Tensor:
 
 
 class SampledCheck:
-    def __init__(self, signature: Signature) -> None:
-        self._splits, device = 1, signature.device
+    def __init__(self, signature: Signature, is_of_exact: bool = False) -> None:
+        self._is_of_exact, self._splits, device = is_of_exact, 1, signature.device
         if signature.causal and not signature.varlen:
             signature = replace(signature, causal=False, mask="bool", mask_per_query=True)
         if device.is_cuda and not signature.mask and efficient_takes(signature.as_one_segment()):
@@ -117,5 +126,7 @@ class SampledCheck:
             count = len(rows)
         both = torch.stack((out.index_select(2, rows) - exact, exact), 3)
         norms = torch.linalg.vector_norm(both, dim=4, dtype=torch.float64)
+        if self._is_of_exact and call.mask.tensor is not None:
+            norms.masked_fill_(_see_no_key(call, rows), 0)
         norms[..., 1].clamp_min_(smallest_size(out.dtype, out.shape[3]))
         return norms.unflatten(2, (-1, count))

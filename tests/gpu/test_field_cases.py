@@ -249,4 +249,5 @@ def test_a_difficult_layer_is_demoted_alone_on_real_sage(sage):
     for _ in range(3):
         errors = [calls.error(out, block.call) for out, block in zip(model(), model, strict=True)]
         assert max(errors) < sage.tolerance
-    assert calls.counts()["sage"] == 15 and calls.demotions()[0].layers == ("3",)
+    assert calls.counts()["sage"] == 15 + 1 and calls.demotions()[0].layers == ("3",)
+    assert [repair["calls"] for repair in calls.live_report()["repairs"]] == [1]
