@@ -83,10 +83,19 @@ def pytest(python: Path, words: list[str]) -> None:
     run(python.with_name("pytest.exe" if WINDOWS else "pytest"), "-n", "auto", *words)
 
 
-def test(words: list[str]) -> None:
+def has_comfyui() -> bool:
+    """Clones one where there is none."""
     sys.path.insert(0, str(ROOT / "tests"))
-    has_host = importlib.import_module("support.server").checkouts()
-    host = ["-r", "tests/requirements-host.txt"] if has_host else []
+    server, hosts = (importlib.import_module(f"support.{name}") for name in ("server", "hosts"))
+    try:
+        return bool(server.checkouts() or hosts.clone())
+    except hosts.CannotClone as refusal:
+        print(refusal, flush=True)
+        return False
+
+
+def test(words: list[str]) -> None:
+    host = ["-r", "tests/requirements-host.txt"] if has_comfyui() else []
     python = newest("-r", "tests/requirements.txt", *host)
     # Off the path, or ComfyUI would use it in every test.
     install(python, "--no-deps", "--upgrade", "--target", ROOT / ".venv" / "apart", XFORMERS)

@@ -11,7 +11,7 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
-from . import graphs, warm_start
+from . import graphs, hosts, warm_start
 from .pack import ROOT, copy_to
 
 START_SECONDS = 240
@@ -21,7 +21,7 @@ _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 def checkouts():
     named = [Path(entry) for entry in os.environ.get("COMFYUI_PATH", "").split(os.pathsep) if entry]
-    cached = sorted((Path.home() / ".cache" / "attention-router" / "hosts").glob("*"))
+    cached = sorted(hosts.cache().glob("*"))
     found = [path.resolve() for path in (*named, *cached, ROOT.parent.parent)]
     return list(dict.fromkeys(path for path in found if (path / "comfy" / "ops.py").is_file()))
 

@@ -3,7 +3,7 @@
 from collections import Counter
 
 NO_GPU = "an NVIDIA GPU (run tests/gpu on a machine that has one)"
-NO_HOST = "ComfyUI (clone it under ~/.cache/attention-router/hosts/, or set COMFYUI_PATH)"
+NO_HOST = "ComfyUI (scripts/run.py test clones it, or says why it cannot; or set COMFYUI_PATH)"
 NO_PEERS = (
     "other packs (clone those in tests/support/peers.py under ~/.cache/attention-router/peers/)"
 )
