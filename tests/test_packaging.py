@@ -31,10 +31,13 @@ def run(*command, **options):
 
 
 @pytest.mark.slow
-def test_its_wheel_holds_every_file_and_works_outside_a_checkout(tmp_path):
+def test_installed_from_git_it_holds_every_file_and_works_outside_a_checkout(tmp_path):
     source, site = pack.copy_to(tmp_path / "source"), tmp_path / "site"
     pip = [sys.executable, "-m", "pip", "-q"]
-    run(*pip, "install", "--no-deps", "--no-compile", "--target", site, source)
+    identity = ["-c", "user.name=Test", "-c", "user.email=test@example.org"]
+    for words in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "All"]):
+        run("git", *words, cwd=source)
+    run(*pip, "install", "--no-deps", "--no-compile", "--target", site, f"git+{source.as_uri()}")
     options = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}}
     assert (
         run(sys.executable, "-c", USE, **options).strip()
