@@ -14,7 +14,7 @@ Quality = Literal["exact", "quantised", "sparse"]
 HALF = ("float16", "bfloat16")
 GRID_LIMIT = 65535  # CUDA's bound on grid axes y and z
 EXACT_TOLERANCE = 0.01  # bf16 rounding alone gives 0.002
-# Sound kernels reach 0.02 on trained activations and 0.04 on random ones; see docs/routing.md.
+# Sound kernels reach 0.03 on trained activations and 0.04 on random ones; see docs/routing.md.
 EIGHT_BIT_TOLERANCE = 0.06
 # Rounding errors in the scores grow with the scale, and softmax magnifies them.
 LOSSY_SCALE_LIMIT = 2.0

@@ -77,11 +77,16 @@ def test_the_support_table_matches_the_declarations():
     assert len(printed) == 2 + len(ADAPTERS) and lines[start:][: len(printed) + 1] == [*printed, ""]
 
 
-def test_links_in_the_documents_lead_somewhere():
+def test_links_in_the_documents_lead_to_a_file_and_a_heading():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.+)", page.read_text("utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
     pages = [*pack.ROOT.glob("*.md"), *pack.ROOT.glob("docs/*.md")]
     links = [
-        (page, link)
+        (page.parent / (file or page.name), anchor)
         for page in pages
-        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text("utf-8"))
     ]
-    assert links and [link for page, link in links if not (page.parent / link).exists()] == []
+    broken = [(to, at) for to, at in links if not to.exists() or (at and at not in anchors(to))]
+    assert links and broken == []

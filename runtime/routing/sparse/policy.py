@@ -14,7 +14,7 @@ from .budget import LEAST_KEEP
 NAME, DENSE_TWIN = "sparse", "int8"
 MOST_KEEP = 0.75
 # Grouping, ranking and pooling take this share of the dense twin's time, a further
-# OVERHEAD_TOKENS / tokens of it, and a fixed time. Measured: see docs/sparse.md.
+# OVERHEAD_TOKENS / tokens of it, and a fixed time. Measured: see docs/kernels.md.
 OVERHEAD, OVERHEAD_TOKENS, OVERHEAD_MS = 0.08, 5600, 0.9
 WORTHWHILE = 0.9  # of the dense route's time
 
