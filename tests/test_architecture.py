@@ -77,11 +77,16 @@ def test_no_modules_import_each_other_even_for_type_checking():
     assert order.index("runtime.guards.guard") < order.index("runtime.routing.planner")
 
 
+def is_cache(value):
+    return isinstance(value, ast.Call) and getattr(value.func, "id", "") == "Bounded"
+
+
 def changed_globals(tree):
-    """The module's own variables that its functions rebind, or change in place."""
+    """The module's own caches, and the variables that its functions rebind, or change in place."""
     statements = [each for each in tree.body if isinstance(each, ast.Assign | ast.AnnAssign)]
     targets = [getattr(each, "target", None) or each.targets[0] for each in statements]
     own = {each.id for each in targets if isinstance(each, ast.Name)}
+    yield from (t.id for t, s in zip(targets, statements, strict=True) if is_cache(s.value))
     functions = (each for each in ast.walk(tree) if isinstance(each, ast.FunctionDef))
     for node in (node for function in functions for node in ast.walk(function)):
         if isinstance(node, ast.Global):

@@ -87,7 +87,7 @@ def test_a_kernel_that_only_ran_before_a_crash_is_watched_and_then_cleared(enlis
         assert (calls.counts(), calls.demotions()) == ({"sage": 5}, [])
         assert len(waits) == expected_waits
         end_node(ending if expected_waits == 10 else None)
-        assert ("outside the router's kernels" in str(calls.notes())) == bool(
+        assert ("crash.elsewhere" in codes([note.summary for note in calls.notes()])) == bool(
             ending and expected_waits == 10
         )
 

@@ -216,7 +216,7 @@ def test_a_stored_route_stays_when_the_times_would_now_differ(machine):
     assert later.runs(WAN) == "sage" and later.raced == []
 
 
-@pytest.mark.parametrize("found", ["capturing", "an input requires gradients"])
+@pytest.mark.parametrize("found", ["capturing", say("irregular.gradients")])
 def test_where_nothing_can_be_timed_the_rule_stands(machine, monkeypatch, found):
     pc = machine("RTX 4090", WITH_TRITON)
     monkeypatch.setattr(router_module, "execution_mode_of", lambda *_, **__: (found,))

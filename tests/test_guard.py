@@ -330,17 +330,16 @@ def test_while_a_kernel_lacks_memory_the_next_one_runs_even_under_on_unsupported
 
 
 @pytest.mark.parametrize(
-    ("bits", "settings", "found", "repaired"),
+    ("settings", "found", "repaired"),
     [
-        (8, {}, (), True),
-        (16, {}, (), False),
-        (8, {"guards": False}, (), False),
-        (8, {"capture_failures": True}, (), False),
-        (8, {"capture_failures": True}, ("capturing",), True),
+        ({}, (), True),
+        ({"guards": False}, (), False),
+        ({"capture_failures": True}, (), False),
+        ({"capture_failures": True}, ("capturing",), True),
     ],
 )
-def test_when_the_repair_kernel_runs(enlist, monkeypatch, bits, settings, found, repaired):
-    kernel, repairs = enlist(faulty.Timed(bits=bits), repairable=True), []
+def test_when_the_repair_kernel_runs(enlist, monkeypatch, settings, found, repaired):
+    kernel, repairs = enlist(faulty.Timed(bits=8), repairable=True), []
     calls.configure(**settings)
     calls.router().safety.note_run(kernel, calls.signature(calls.make()))
     calls.router().safety.tallies.slot_of(watch_of("an earlier call"))

@@ -16,6 +16,7 @@ from support.reasons import say, values
 public = pack.load()
 Q, K, V = randn(3, 2, 40, 4, 64)  # each is (batch, tokens, heads, head_dim)
 EXACT = by_hand.batched(Q, K, V)
+BY_THE_CALL = say("who.library", caller=say("who.in_pack", function="sageattn", pack=__name__))
 
 
 @pytest.fixture(autouse=True)
@@ -65,9 +66,7 @@ def test_every_way_of_holding_the_function_is_routed_and_restored():
             "test_libraries",
             "sage",
             "sage",
-            say(
-                "who.library", caller=say("who.in_pack", function="sageattn", pack="test_libraries")
-            ),
+            BY_THE_CALL,
             3,
         )
     ]
@@ -100,7 +99,7 @@ def test_a_selector_outranks_the_library_and_comfy_leaves_it(sage):
         assert is_sages(sage.sageattn(Q, K, V, "NHD"))
     assert seen("backend", "decided_by") == [
         ("sdpa", say("who.use")),
-        ("sage", "sageattn in test_libraries"),
+        ("sage", BY_THE_CALL),
     ]
 
 

@@ -22,7 +22,7 @@ from attention_router.runtime.routing import router as router_module
 from attention_router.runtime.routing.ledger import ledger
 from attention_router.runtime.system.locks import Lock
 from support import calls, described, faulty, pack
-from support.reasons import SELECTOR, codes
+from support.reasons import SELECTOR, codes, say
 from test_guard import watch_of
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -357,7 +357,7 @@ def test_inputs_on_different_devices_are_left_to_torch(name):
         )
 
     call = Call(*map(tensor, ("q", "k", "v", "mask")))
-    assert execution_mode.execution_mode_of(call, True) == ("the inputs are on different devices",)
+    assert execution_mode.execution_mode_of(call, True) == (say("irregular.devices"),)
 
 
 @pytest.mark.parametrize("left_out", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH"])
@@ -365,7 +365,7 @@ def test_any_list_of_kernels_that_a_direct_caller_narrows_is_its_own_choice(left
     names = {"FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH"} - {left_out}
     with sdpa_kernel([getattr(SDPBackend, name) for name in names]):
         direct, hosted = (execution_mode.execution_mode_of(BASE, each) for each in (True, False))
-    assert "sdpa_kernel" in direct[0] and hosted == ()
+    assert direct == (say("irregular.kernels_chosen"),) and hosted == ()
 
 
 def test_explain_follows_the_nodes_selector_and_leaves_no_trace(enlist, public):
@@ -439,6 +439,6 @@ def test_the_hosts_own_function_is_a_candidate_under_the_guard(public, kind):
     assert attend(None) == Verbatim("its own")
     assert torch.equal(attend(RuntimeError("no kernel image")), calls.exact(call))
     assert calls.counts() == {"comfy": 1, "sdpa": 1}
-    assert calls.live_report()["repairs"][0]["backend"] == "ComfyUI's own attention"
+    assert calls.live_report()["repairs"][0]["backend"] == say("who.comfy")
     with pytest.raises(torch.cuda.OutOfMemoryError):  # ComfyUI answers it, as by tiling a VAE
         attend(torch.cuda.OutOfMemoryError("CUDA out of memory"))
