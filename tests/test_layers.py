@@ -157,5 +157,5 @@ def test_under_on_unsupported_error_a_demoted_layer_stops_the_run(enlist, public
     model.blocks[1].mark(WRONG)
     with public.use("sage", "error"):
         model()
-        with pytest.raises(public.UnsupportedAttention, match="demoted: in some layers"):
+        with pytest.raises(public.UnsupportedAttention, match="set aside: in some layers"):
             model()
