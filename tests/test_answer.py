@@ -76,6 +76,7 @@ def test_it_opens_with_the_time_and_what_stock_would_have_taken(machine):
                     "calls": 10,
                 }
             ],
+            "ran_sparse": False,
             "seconds": 20.0,
             "cached": False,
         }
@@ -220,7 +221,7 @@ def test_comfy_outside_its_step_range_is_not_said_to_be_sdpa(machine):
     )
     router.attend(COMFYUI, lambda call, _: calls.exact(call), *calls.make().qkv)
     assert api.report()["nodes"][0]["asked"] == ["comfy was asked for by the selector “Pick”."]
-    assert "sdpa was chosen" not in json.dumps(calls.rows())
+    assert "sdpa was chosen" not in json.dumps(api.report()["calls"])
 
 
 def test_it_is_not_all_clear_while_the_chosen_backend_is_lacking_or_the_router_is_off(

@@ -70,8 +70,7 @@ function flat(value) {
 
 function environmentRows({ environment, cudnn, ptxas }) {
   const { passed, failed } = environment.triton_stages;
-  const stages = (names) => flat(names.filter(Boolean).map((name) => named("stage", name)));
-  const triton_stages = t("stages", { passed: stages(passed), failed: stages([failed]) });
+  const triton_stages = t("stages", { passed: flat(passed), failed: flat(failed) });
   const cudnn_attention = t("cudnnState", {
     enabled: flat(cudnn.enabled),
     list: flat(cudnn.priority_list),

@@ -33,7 +33,7 @@ def _without_calls(run: Run, status: Status | None, node_id: str) -> Message:
 def _with_calls(run: Run, rows: list[Row]) -> tuple[Message, Text]:
     """The sentence, and the reason where sparse came to nothing."""
     backends = list(dict.fromkeys(row.route.backend for row in rows))
-    if policy.NAME not in backends and all(row.route.requested == policy.NAME for row in rows):
+    if all(row.route.requested == policy.NAME and not row.ran_sparse for row in rows):
         largest = max(rows, key=lambda row: row.count * row.signature.flops)
         return say("selected.nothing_sparse", backends=backends), by_node.why(largest.route)
     if set(rows).isdisjoint(run.rows()):

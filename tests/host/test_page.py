@@ -359,6 +359,7 @@ def test_a_stop_by_a_selector_shows_everywhere_each_time_and_only_in_its_workflo
 def test_cached_bypassed_and_unwired_nodes_and_sparse_that_came_to_nothing(page, on_gpu):
     on_gpu("clocked.Sage, clocked.Cudnn, clocked.Sparse")
     build(page)
+    page.evaluate("app.graph.nodes[4].widgets[1].value = 'fixed'")  # the seed
     result, status = panels(page)
     queue(page)
     expect(status).to_have_text("In the last run, sage did the work.")
