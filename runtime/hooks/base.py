@@ -6,10 +6,12 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...messages.message import Text
-from ..routing.router import Router
+
+if TYPE_CHECKING:  # the ptxas hook needs no torch, and is tested under Wine without it
+    from ..routing.router import Router
 
 
 class Hook:
