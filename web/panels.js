@@ -81,6 +81,7 @@ export function decorate(node) {
   if (node.comfyClass === SELECTOR) {
     markLists(node);
     addPanel(node, 96);
+    node.setSize([310, node.computeSize()[1]]); // room for a name beside its label
   } else if ([DIAGNOSTICS, BENCHMARK].includes(node.comfyClass)) {
     addPanel(node, 260);
     node.setSize([480, 460]);

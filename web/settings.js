@@ -69,7 +69,7 @@ async function repair() {
   try {
     const { settings, backup } = await request("repair_settings", {});
     show(settings);
-    if (backup) toast("success", t("settingsRepaired", { backup }));
+    if (backup) toast("ok", t("settingsRepaired", { backup }));
     else toast("info", t("settingsSound"));
   } catch (error) {
     toast("error", error.message);
