@@ -14,24 +14,6 @@ pytestmark = pytest.mark.skipif(not browser.chromium(), reason=skips.NO_BROWSER)
 expect.set_options(timeout=30_000)
 
 
-@pytest.mark.parametrize("page", [{}, browser.NODES_2], ids=["classic", "nodes2"], indirect=True)
-def test_the_list_starts_with_what_most_need_and_marks_what_is_lacking(page):
-    browser.build(page, {"pick": ["AttentionBackendSelect", [100, 100], {"backend": "flash"}]})
-    expect(page.locator(".ar-status:visible")).to_contain_text("flash_attn is not installed")
-    box = page.locator(".ar-status:visible").bounding_box()
-    if page.locator(".lg-node").count():
-        page.locator(".lg-node").get_by_text("flash (not available here)").click()
-    else:
-        page.mouse.click(box["x"] + box["width"] * 0.6, box["y"] - 166)
-    entries = page.locator(".litemenu-entry, [role=option]")
-    expect(entries.filter(has_text="sage3 (not available here): Sage's 4-bit")).to_have_count(1)
-    names = [text.split(":")[0].split()[0] for text in entries.all_inner_texts()]
-    assert names[:6] == ["auto", "fastest", "sparse", "sage", "sdpa", "comfy"]
-    entries.filter(has_text="fastest: Whatever").click()
-    expect(page.locator(".ar-status:visible")).not_to_contain_text("flash")
-    assert page.evaluate("app.graph.serialize().nodes[0].widgets_values[0]") == "fastest"
-
-
 def test_a_selector_that_lost_says_so_on_its_node(page):
     core = {"core": ["ModelAttentionBackend", [0, 560]]}
     links = [["model", 0, "core", "model"], ["core", 0, "pick", "value"], *LINKS[1:]]

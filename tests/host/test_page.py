@@ -246,7 +246,7 @@ def test_settings_and_the_sidebar_through_a_stop_and_a_restart(site, on_gpu):
 
         def choose(name):
             backend.click()
-            page.get_by_role("option", name=re.compile(f"^{name}:")).click()
+            page.get_by_role("option", name=re.compile(f"^{name} ")).click()
 
         number = page.locator(
             "[id='AttentionRouter.sage_min_tokens'] input, input[id$='sage_min_tokens']"

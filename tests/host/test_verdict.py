@@ -1,6 +1,7 @@
 """Overrides, failed nodes and NaN in a real ComfyUI: none of them is ever "All clear"."""
 
 import pytest
+from attention_router.messages.message import say
 from support import graphs
 from support.graphs import link, sampler, script, select
 from support.server import PromptFailed
@@ -54,7 +55,7 @@ def test_a_failing_override_falls_back_and_its_node_is_named(described, body, tr
     plain = described.run(graphs.wan(sampler=sampler(seed=1)))["out"]["seen"][0]
     assert described.run(overridden(body))["out"]["seen"][0]["digest"] == plain["digest"]
     summary = only(described, "override-failed")["summary"]
-    assert summary.startswith(f"The attention that TestScript #patch sets failed, as {trouble}")
+    assert summary.startswith(f"The attention that TestScript sets failed, as {trouble}")
 
 
 def test_with_triton_an_overrides_nan_is_mended_without_waiting(described):
@@ -74,7 +75,7 @@ def test_an_override_may_change_the_picture(described):
 def test_under_precision_exact_a_node_that_wins_is_named_unless_it_is_exact(described):
     start(described, "faulty.Lossy()", precision="exact")
     described.run(overridden("return q"))
-    assert "but TestScript #patch outranks it" in only(described, "not-exact")["summary"]
+    assert "but TestScript outranks it" in only(described, "not-exact")["summary"]
     core = ("ModelAttentionBackend", {"model": link("model"), "attention": "pytorch attention"})
     described.run(graphs.wan(core=core, sampler=sampler("core")))
     assert described.report()["verdict"]["summary"] == "All clear."
@@ -112,32 +113,49 @@ def test_what_an_override_hands_back_is_never_made_sparse(described):
 def test_a_selector_under_cores_node_says_that_it_lost(described):
     core = ("ModelAttentionBackend", {"model": link("model"), "attention": "pytorch attention"})
     described.run(graphs.wan(core=core, pick=select(link("core"), "sage"), sampler=sampler("pick")))
-    assert "ModelAttentionBackend #core overrides" in only(described, "selector-lost")["summary"]
+    assert "overrides the selector" in only(described, "selector-lost")["summary"]
     calls = described.report()["calls"]
     assert {(call["requested"], call["lost"]) for call in calls} == {("comfy", "selector pick")}
 
 
 @pytest.mark.parametrize(
-    ("code", "cause", "fix"),
+    ("code", "cause"),
     [
-        ("import flash_attn", "needs flash-attn", "provide_flash_attn"),
-        ("raise ImportError('FlashAttention2 has been toggled on')", "flash-attn", "Choose sdpa"),
-        ("assert 0, 'SM89 kernel is not available'", "no kernel for this GPU", "sdpa"),
-        ("import triton; triton.compile(None)", "Triton could not", "findings on Triton"),
-        ("import sageattention as s; s.sageattn(1, 2, 3)", "its attention library failed", "sdpa"),
+        ("import flash_attn", "no_flash"),
+        ("raise ImportError('FlashAttention2 has been toggled on')", "no_flash"),
+        ("assert 0, 'SM89 kernel is not available'", "sage_build"),
+        ("import triton; triton.compile(None)", "triton"),
+        ("import sageattention as s; s.sageattn(1, 2, 3)", "library"),
         (
             "x = torch.ones(1, 2, 8, 8); F.scaled_dot_product_attention(x, x[..., :4], x)",
-            "an attention call that cannot run",
-            "belong together",
+            "bad_call",
         ),
     ],
 )
-def test_a_failed_node_gets_its_pack_cause_and_fix(described, code, cause, fix):
+def test_a_failed_node_gets_its_pack_cause_and_fix(described, code, cause):
     with pytest.raises(PromptFailed):
         described.run({"node": script(code), "out": graphs.inspect("node")})
     finding = only(described, "node-failed")
-    assert finding["summary"].startswith("TestScript #node failed in comfy_nodes: ")
-    assert finding["severity"] == "error" and cause in finding["summary"] and fix in finding["fix"]
+    option = say("pack_option.not_found")
+    fix = option if cause == "library" else say(f"failure.{cause}.fix", option=option)
+    because = say(f"failure.{cause}")
+    summary = say("failure.explained", node="TestScript", pack="comfy_nodes", cause=because)
+    assert (finding["summary"], finding["fix"]) == (str(summary), str(fix))
+    assert finding["severity"] == "error"
+
+
+def test_a_part_that_the_flash_shim_lacks_is_not_answered_with_the_shim(described):
+    code = """
+from support import pack
+imports = pack.module("runtime.hooks.packs.flash_import")
+"""
+    try:
+        with pytest.raises(PromptFailed):
+            node = script(f"{code}imports.provide(); import flash_attn.no_such_part")
+            described.run({"node": node, "out": graphs.inspect("node")})
+        assert str(say("failure.beyond_shim")) in only(described, "node-failed")["summary"]
+    finally:
+        described.run_code(f"{code}imports.withdraw()")
 
 
 def test_the_fix_names_the_option_that_chose_flash_attn(described):
@@ -145,7 +163,8 @@ def test_the_fix_names_the_option_that_chose_flash_attn(described):
     graph = {"load": loader, "node": script("import flash_attn", value=link("load"))}
     with pytest.raises(PromptFailed):
         described.run(graph | {"out": graphs.inspect("node")})
-    assert only(described, "node-failed")["fix"].startswith("Set attention_mode on TestText #load")
+    option = say("pack_option.turn_off", name="attention_mode", node="TestText")
+    assert only(described, "node-failed")["fix"].startswith(str(option))
 
 
 def test_another_failure_is_not_blamed_on_attention_and_a_good_run_clears_it(described):
@@ -168,10 +187,11 @@ def test_the_node_that_first_made_a_nan_is_named_also_when_it_is_cached(describe
     graph = graphs.wan(spoil=script(SPOIL, value=link("latent")), sampler=sampler(latent="spoil"))
     described.run(graph)
     summary = only(described, "non-finite-output")["summary"]
-    assert summary.startswith("TestScript #spoil was the first to make a latent with NaN")
-    assert summary.endswith("not the cause: the router saw none in that node.")
+    what, cause = say("nan.latent"), say("nan.no_attention")
+    assert summary == str(say("nan.first", node="TestScript", what=what, cause=cause))
     described.run(graph | {"sampler": sampler(latent="spoil")})
-    assert "NaN or infinity by TestScript #spoil" in only(described, "non-finite-output")["summary"]
+    given = say("nan.given", node="KSampler", earlier="TestScript")
+    assert only(described, "non-finite-output")["summary"] == str(given)
 
 
 def test_one_black_frame_of_a_long_video_is_found(described):
@@ -188,8 +208,8 @@ def test_whether_attention_made_the_nan(described):
 
     text = script("result = [[value[0][0] * float('nan'), value[0][1]]]", value=link("good"))
     spoilt = {"good": ("TestConditioning", {}), "text": text}
-    assert cause(**spoilt, sampler=sampler("pick")).endswith("its inputs already held NaN.")
-    assert cause(**spoilt).endswith("not the cause: each call was exact, or was checked.")
+    assert cause(**spoilt, sampler=sampler("pick")) == str(say("nan.inputs"))
+    assert cause(**spoilt) == str(say("nan.checked"))
     start(described, "faulty.DividesByChannelPeak()", guards=False)
     assert cause(sampler=sampler("pick")) == (
         "Attention may be the cause: nothing checked sage, with the guards off."
@@ -212,4 +232,4 @@ with libraries.standing_in():
 def test_a_model_whose_attention_never_reaches_the_router_is_named(described):
     code = "result = value.clone(); result.set_model_unet_function_wrapper(lambda _, a: a['input'])"
     described.run(graphs.wan(own=script(code, value=link("model")), sampler=sampler("own")))
-    assert "KSampler #sampler sampled a model whose" in only(described, "unseen")["summary"]
+    assert "KSampler sampled a model whose" in only(described, "unseen")["summary"]
