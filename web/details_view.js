@@ -64,8 +64,7 @@ function flat(value) {
   if (Array.isArray(value)) return value.map(flat).join(", ") || "-";
   if (typeof value === "boolean") return t(value ? "yes" : "no");
   if (!value || typeof value !== "object" || value.words) return String(words(value ?? "-"));
-  const parts = { ...value, state: value.state && named("state", value.state) };
-  return Object.values(parts).filter(Boolean).map(flat).join(" ");
+  return Object.values(value).filter(Boolean).map(flat).join(" ");
 }
 
 function environmentRows({ environment, cudnn, ptxas }) {

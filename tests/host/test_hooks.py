@@ -8,6 +8,7 @@ import pytest
 from support import graphs, pack
 from support.graphs import link, sampler, script, select
 from support.server import Server
+from support.shown import content_of
 
 IMPORTS = """
 import attention_router as router, comfy.ops, comfy.samplers, sys
@@ -58,10 +59,10 @@ def printed_by_the_doctor():
 
 def test_route_node_and_command_give_the_same_report(comfy):
     ui = comfy.run(graphs.wan(out=graphs.diagnostics("sampler")))["out"]
-    routed, shown = comfy.report(), ui["attention_router"][0]["content"]
+    routed, shown = comfy.report(), content_of(ui)
     printed = json.loads(printed_by_the_doctor())
     assert 0 < shown["times"].pop("run") <= routed["times"].pop("run")
-    assert shown == routed and "| KSampler sampler |" in ui["text"][0]
+    assert shown == routed and "| KSampler |" in ui["text"][0]
     assert printed.keys() == routed.keys() and printed["backends"] == routed["backends"]
     assert printed["environment"] == {**routed["environment"], "comfyui": None}
 

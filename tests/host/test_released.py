@@ -5,6 +5,7 @@ import json
 import pytest
 from support import graphs
 from support.released import RELEASES, run_program
+from support.shown import content_of
 
 EACH_RELEASE = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 BACKENDS = """auto sdpa sage comfy fastest triton kitchen flash xformers cudnn cudnn_fp16 sage3
@@ -15,7 +16,7 @@ sage_fp16_cuda sage_fp16_triton sage_fp8 int8 sparse int8_pv_fp16 int8_pv_int8 i
 def test_its_workflow_with_all_three_nodes_runs(comfy, release):
     saved = json.loads((release / "prompt.json").read_text())
     outputs = comfy.run({key: (node["class_type"], node["inputs"]) for key, node in saved.items()})
-    report, benchmark = (outputs[key]["attention_router"][0]["content"] for key in "67")
+    report, benchmark = (content_of(outputs[key]) for key in "67")
     assert {(call["requested"], call["decided_by"]) for call in report["calls"]} == {
         (saved["4"]["inputs"]["backend"], "selector 4")
     }

@@ -3,6 +3,7 @@ import json
 import pytest
 from support import graphs, pack
 from support.server import PromptFailed, Server
+from support.shown import content_of
 
 SETTINGS = "/attention_router/settings"
 
@@ -40,8 +41,10 @@ def test_routes_that_change_state_do_not_answer_get(comfy, name):
 
 def test_node_and_command_benchmark_the_shapes_that_ran(comfy):
     ui = comfy.run(graphs.wan(out=("AttentionBenchmark", {"after": graphs.link("sampler")})))["out"]
-    shapes = ui["attention_router"][0]["content"]["shapes"]
-    expected = [f"1 x 2 heads of 128, 32 x {keys} tokens, bfloat16" for keys in (32, 16)]
+    shapes = content_of(ui)["shapes"]
+    expected = [
+        f"32 tokens{keys}, 2 heads of size 128, bfloat16" for keys in ("", " attending to 16")
+    ]
     assert [shape["call"] for shape in shapes] == expected
     assert all(0 < shape["results"][0]["error"] < 0.01 for shape in shapes)
 
