@@ -104,6 +104,7 @@ async function catchUp() {
     () => null,
   );
   if (page?.content.run.prompt_id === run.promptId) run.page = page;
+  else if (shown?.status === "running") run.page = undefined; // ComfyUI has forgotten it
 }
 
 function noteEnd({ detail: { prompt_id } }) {

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.skipif(not browser.chromium(), reason=skips.NO_BROWSER)
 expect.set_options(timeout=30_000)
 
 ENGLISH = r"(?:\b[A-Za-z][a-z']+[,.]? ){2}[a-z]+\b"
+CHINESE = {"Comfy.Locale": "zh", "Comfy.Sidebar.Size": "normal"}  # which shows the tabs' labels
 PROGRAMS = {"ptxas", "ptxas-blackwell"}
 MARKUP = "<img src=x> <b>{0}</b>"
 WAIT_SHOWN = "app.graph.nodes.flatMap((n) => n.widgets ?? []).find((w) => w.name[0] == '$')?.value"
@@ -44,6 +45,7 @@ BOTH_LOOKS = pytest.mark.parametrize(
 def on_gpu(site):
     def on_gpu(arguments="", then=""):
         site.run_code(f"{START}clocked.start(clocked.patches, {arguments})\n{then}")
+        site.report()  # the first examines the machine, which a busy one is slow to do
 
     yield on_gpu
     site.run_code(f"{START}described.api.start_over(described.Router())")
@@ -291,7 +293,7 @@ def test_settings_and_the_sidebar_through_a_stop_and_a_restart(site, on_gpu):
     site.run_code("import comfy.cli_args as c; c.args.use_pytorch_cross_attention = False")
 
 
-@pytest.mark.parametrize("page", [{"Comfy.Locale": "zh"}], ids=["zh"], indirect=True)
+@pytest.mark.parametrize("page", [CHINESE], ids=["zh"], indirect=True)
 def test_in_chinese_no_english_sentence_is_left_but_in_the_bug_report(page, on_gpu):
     on_gpu("broken=True", "clocked.without_sage_or_triton()")
     build(page, "采样")

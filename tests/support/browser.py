@@ -15,6 +15,7 @@ SETTINGS = {
     "Comfy.TutorialCompleted": True,
     "Comfy.Minimap.Visible": False,
     "Comfy.Locale": "en",
+    "Comfy.Sidebar.Size": "small",
     "Comfy.VueNodes.Enabled": False,
     "Comfy.ColorPalette": "dark",
 }

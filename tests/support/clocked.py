@@ -3,6 +3,7 @@
 from dataclasses import asdict, replace
 
 from attention_router.kernels.registry import all_kernels
+from attention_router.messages.message import say
 from attention_router.runtime.doctor import examination
 from attention_router.runtime.hooks.comfy import host_call
 from attention_router.runtime.routing.ledger import meter
@@ -58,7 +59,8 @@ def start(monkeypatch, *kinds, broken=False):
     router.host.sdpa_order = ("flash", "cudnn", "efficient", "math")
     described.trust(router, kernels)
     if broken:
-        verdict = described.Verdict("broken", "its error is 4.1 on head_dim 128, over 0.06")
+        why = say("self_test.too_wrong", error=4.1, sample="bfloat16", tolerance=0.06)
+        verdict = described.Verdict("broken", why)
         key = router.safety.verdicts.key(router.kernels["xformers"], router.hardware.main_device())
         router.safety.verdicts.store.put(key, asdict(verdict))
     described.inject_times(monkeypatch, sdpa_seconds=6.0)
