@@ -205,32 +205,30 @@ def test_the_dialog_lists_the_same_choices_and_repairs_the_file(page, site):
     page.get_by_role("option", name=label(page, "choice_auto")).click()
     precision = page.locator("[id='AttentionRouter.precision']")
     expect(precision).to_have_text(label(page, "precision_balanced"))
-    repair = page.get_by_role("button", name=label(page, "repairSettings"))
-    for damaged in (
-        '{"backend": "sage2", "precision": "balanced", "sage_min_tokens": 2048}',
-        '{"backend": "sage",}',
-    ):
-        file.parent.mkdir(exist_ok=True)
-        file.write_text(damaged)
-        page.evaluate("window.dispatchEvent(new Event('focus'))")
-        expect(repair).to_be_in_viewport()
-        browser.photograph(page, f"damaged-{page.is_classic}")
-        page.evaluate("app.extensionManager.toast.removeAll()")
-        repair.click()
-        expect(repair).to_have_count(0)
-        assert json.loads(file.read_text())["sage_min_tokens"] == 2048
-        backup = max(site.home.glob("settings-backup-*"), key=lambda each: each.stat().st_mtime)
-        assert backup.read_text() == damaged
-        expect(page.get_by_text(backup.name).first).to_be_in_viewport()
-    page.evaluate("app.extensionManager.toast.removeAll()")
     precision.click()
     with page.expect_response("**/attention_router/settings"):
         page.get_by_role("option", name=label(page, "precision_exact")).click()
     assert json.loads(file.read_text())["precision"] == "exact"
+    repair = page.get_by_role("button", name=label(page, "repairSettings"))
+    for damaged in (
+        '{"backend": "sage2", "precision": "exact", "sage_min_tokens": 2048}',
+        '{"backend": "sage",}',
+    ):
+        file.write_text(damaged)
+        page.evaluate("window.dispatchEvent(new Event('focus'))")
+        expect(repair).to_be_in_viewport()
+        browser.photograph(page, f"damaged-{page.is_classic}")
+        repair.press("Enter")  # toasts may lie over it for a while
+        expect(repair).to_have_count(0)
+        assert json.loads(file.read_text())["sage_min_tokens"] == 2048
+        backup = max(site.home.glob("settings-backup-*"), key=lambda each: each.stat().st_mtime)
+        assert backup.read_text() == damaged
+        result = label(page, "settingsRepaired").format(backup=backup.name)
+        expect(page.get_by_text(result, exact=True)).to_be_in_viewport()
     file.unlink()
     page.evaluate("window.dispatchEvent(new Event('focus'))")
     expect(precision).to_have_text(label(page, "precision_balanced"))
-    page.mouse.click(20, 500)
+    page.mouse.click(20, 500)  # beside the dialog
     expect(page.get_by_role("dialog")).to_have_count(0)
 
 

@@ -190,8 +190,7 @@ def test_the_node_that_first_made_a_nan_is_named_also_when_it_is_cached(describe
     what, cause = say("nan.latent"), say("nan.no_attention")
     assert summary == str(say("nan.first", node="TestScript", what=what, cause=cause))
     described.run(graph | {"sampler": sampler(latent="spoil")})
-    given = say("nan.given", node="KSampler", earlier="TestScript")
-    assert only(described, "non-finite-output")["summary"] == str(given)
+    assert only(described, "non-finite-output")["summary"] == summary
 
 
 def test_one_black_frame_of_a_long_video_is_found(described):
