@@ -24,7 +24,9 @@ def _page() -> Page:
 
 
 def _refusal(status: int, cause: Text) -> web.Response:
-    return web.json_response(in_every_language({"error": cause}), status=status)
+    """`error` is for programs, and `cause` for the page."""
+    answer = {"error": str(cause), "cause": in_every_language(cause)}
+    return web.json_response(answer, status=status)
 
 
 def _get(work: Callable[[Mapping[str, str]], Payload]) -> Handler:

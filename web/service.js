@@ -33,7 +33,7 @@ export async function request(name, body) {
   });
   const answer = await response.json().catch(() => null);
   if (response.ok && answer) return answer;
-  throw new Error(words(answer?.error) || t("httpError", { status: response.status }));
+  throw new Error(words(answer?.cause) || t("httpError", { status: response.status }));
 }
 
 function take(page) {

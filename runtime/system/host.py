@@ -33,7 +33,7 @@ class Host:
     unrecorded: Callable[[], AbstractContextManager[object]] = nullcontext
     makes_room: Callable[[], bool] = bool  # dynamic VRAM evicts weights for whatever is allocated
     # The node that set each attention override, by the function that it set.
-    override_nodes: WeakKeyDictionary[Any, str] = field(default_factory=WeakKeyDictionary)
+    override_nodes: WeakKeyDictionary[Any, Text] = field(default_factory=WeakKeyDictionary)
 
     @contextmanager
     def explaining_delay(self, text: Text) -> Iterator[None]:
