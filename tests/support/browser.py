@@ -135,7 +135,7 @@ def queue(page):
 
 
 def open_sidebar(page):
-    page.locator(".attention-router-tab-button").click()
+    page.locator(".attention-router-tab-button, [data-testid=attention-router-tab-button]").click()
     return page.locator(".ar-sidebar")
 
 
