@@ -96,7 +96,7 @@ from comfy.ldm.minimax import vae
 from support import calls
 layer = vae.Attention(2, 64, operations=torch.nn).half()
 layer(torch.randn(1, 1797, 128).half())
-result = [(row["backend"], row["reasons"]) for row in calls.rows()]
+result = [(row["backend"], list(map(str, row["reasons"]))) for row in calls.rows()]
 """
     assert described.evaluate(code) == [["sdpa", ["sage: text encoders and VAEs stay exact"]]]
 
@@ -114,11 +114,12 @@ def test_a_wait_for_a_self_test_is_shown_on_the_node_and_can_be_cancelled(descri
         ):
             prompt = described.queue(graph)
             async for message in socket:
-                if message.type is aiohttp.WSMsgType.BINARY:
-                    return prompt, message.data
+                if message.json()["type"] == "attention_router.wait":
+                    return prompt, message.json()["data"]
 
     prompt, shown = asyncio.run(asyncio.wait_for(queue_and_listen(), 60))
-    assert shown.endswith(b"samplerSelf-testing sage (once for this install)")
+    assert (shown["prompt_id"], shown["node_id"]) == (prompt, "sampler")
+    assert shown["text"]["words"]["en"] == "Self-testing sage (once for this install)"
     described.request("/interrupt", {})
     described.wait(prompt)
     assert described.events["execution_interrupted"]["node_id"] == "sampler"

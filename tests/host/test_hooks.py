@@ -22,7 +22,10 @@ def evaluate(comfy, code):
 
 def live_report(comfy):
     """For a server of one test, where examining the toolchain would take most of the time."""
-    return comfy.evaluate("from support import calls; result = calls.live_report()")
+    words = "from attention_router.messages.message import in_words"
+    return comfy.evaluate(
+        f"from support import calls; {words}; result = in_words(calls.live_report())"
+    )
 
 
 def total(comfy):
