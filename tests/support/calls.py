@@ -90,4 +90,6 @@ def notes(prefix=""):
 
 def live_report():
     """The report without the examination of the toolchain, which takes seconds."""
-    return api.current().reporter.live_part(wait_for_gpu=True)
+    return api.current().reporter.live_part(
+        wait_for_gpu=True, prompt_id=router().ledger.latest().prompt_id
+    )
