@@ -5,6 +5,7 @@ import { language } from "./strings.js";
 class Live extends HTMLElement {
   #drawnFrom = [];
   #unwatch;
+  #isOpen = new Map(); // by name, also while a new run has nothing to put in a fold yet
 
   connectedCallback() {
     this.#unwatch = watch(() => this.redraw());
@@ -20,11 +21,13 @@ class Live extends HTMLElement {
     const inputs = [language(), ...this.inputs()];
     if (inputs.every((input, place) => input === this.#drawnFrom[place])) return;
     this.#drawnFrom = inputs;
-    const open = [...this.querySelectorAll("details[open]")].map(({ dataset }) => dataset.name);
+    for (const fold of this.querySelectorAll("details")) {
+      this.#isOpen.set(fold.dataset.name, fold.open);
+    }
     const { scrollTop } = this;
     this.replaceChildren(...[this.view(...inputs.slice(1))].flat(Infinity).filter(Boolean));
     for (const fold of this.querySelectorAll("details")) {
-      fold.open = open.includes(fold.dataset.name);
+      fold.open = this.#isOpen.get(fold.dataset.name) ?? false;
     }
     this.scrollTop = scrollTop;
   }

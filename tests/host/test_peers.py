@@ -88,7 +88,7 @@ def test_kjnodes_sage_patch_is_guarded_and_the_selector_says_that_it_lost(beside
     patch = ("PathchSageAttentionKJ", {"model": link("model"), "sage_attention": "auto"})
     graph = graphs.wan(patch=patch, pick=select(link("patch"), "sdpa"), sampler=sampler("pick"))
     run(beside, graph)
-    label = "PathchSageAttentionKJ #patch"
+    label = "Patch Sage Attention KJ"
     assert ran(beside, "backend", "decided_by", "pack", "override", "lost", "count") == {
         ("sage", "model", KJ, label, "selector pick", 4)
     }
