@@ -69,7 +69,7 @@ def test_its_settings_shapes_and_verdicts_open_without_a_finding(upgraded, relea
 def test_its_record_of_a_crash_still_counts(upgraded):
     calls.configure(backend="sage")
     calls.run(calls.make(512))
-    assert "CUDA crashed" in calls.rows()[0]["reasons"][0]
+    assert "CUDA crashed" in str(calls.rows()[0]["reasons"][0])
 
 
 @only("622a17c")
@@ -123,4 +123,4 @@ def test_timings_that_a_nan_spoilt_in_it_recover(upgraded):
 def test_its_benchmark_still_counts(upgraded):
     calls.configure(backend="sdpa")
     calls.run(calls.make(64))
-    assert "5.0 times as fast" in calls.live_report()["findings"][-1]["summary"]
+    assert calls.live_report()["findings"][-1]["summary"].values["times"] == pytest.approx(5)

@@ -94,3 +94,10 @@ def test_an_error_is_never_crowded_out_by_lesser_findings():
         findings.note(Finding(str(number), "warning", ""))
     findings.note(Finding("restart-needed", "error", ""))
     assert len(calls.notes()) == 100 and calls.notes("restart-needed")
+
+
+def test_of_two_prompts_with_one_id_the_later_is_reported(public):
+    for tokens in (16, 32):
+        calls.next_prompt()
+        calls.run(calls.make(tokens))
+    assert [row["q_len"] for row in calls.live_report()["calls"]] == [32]

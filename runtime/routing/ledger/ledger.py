@@ -55,7 +55,9 @@ class Ledger:
         """That prompt's run while it is remembered, and otherwise the present one."""
         current, earlier = self.current, list(self._earlier)
         usual = earlier[-1] if earlier and current.only_asks() else current
-        return next((run for run in earlier if run.prompt_id == prompt_id), usual)
+        # A program can give two prompts one id.
+        runs = [usual, *reversed(earlier)]
+        return next((run for run in runs if run.prompt_id == prompt_id), usual)
 
     def note(self, finding: Finding) -> None:
         self.current.note(finding)
