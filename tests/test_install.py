@@ -126,7 +126,7 @@ def test_a_harmful_replacement_is_taken_back_and_its_pack_named(other_pack, sour
     other_pack(source)
     api.install()
     assert_crash_cases_are_right()
-    assert calls.notes("hook-taken-back")[0].summary.values["pack"] == "speedy"
+    assert calls.notes("hook-taken-back")[0].summary.values["pack"].startswith("speedy")
     assert sum(calls.counts().values()) == 2
 
 
@@ -150,7 +150,7 @@ def test_cudnn_is_turned_off_again_but_not_inside_a_callers_own_choice(other_pac
     other_pack("import torch\ntorch.backends.cuda.enable_cudnn_sdp(True)")
     api.current().hooks.recheck()
     assert not torch.backends.cuda.cudnn_sdp_enabled()
-    assert calls.notes("cudnn")[0].summary.values["pack"] == "speedy"
+    assert calls.notes("cudnn")[0].summary.values["pack"].values["packs"] == ("speedy",)
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
         api.current().hooks.recheck()
         assert torch.backends.cuda.cudnn_sdp_enabled()
