@@ -369,7 +369,7 @@ try:
         preference = types.SimpleNamespace(function=function)
         out = wan.optimized_attention(x, x, x, 1, preferred_attention=preference)
         (row,) = calls.rows()
-        return [round(float(out.mean())), row["backend"], row["decided_by"], row["count"]]
+        return [round(float(out.mean())), row["backend"], str(row["decided_by"]), row["count"]]
     doubles = lambda q, *_, **__: q * 2
     result = [attend(None), attend(doubles)]
     with router.use("sdpa", "error"):
