@@ -72,6 +72,9 @@ def open_list(page):
     """Of the first node's first widget, as a user does."""
     if page.is_classic:
         middle = "({ pos, size, widgets }) => [pos[0] + size[0] / 2, pos[1] + widgets[0].y + 10]"
+        # The canvas places widgets when it draws, and takes two quick clicks for a double click.
+        page.wait_for_timeout(500)
+        page.evaluate("app.canvas.draw(true, true)")
         x, y = page.evaluate(f"({middle})({FIRST})")
         page.mouse.click(*page.evaluate(ON_SCREEN, [x, y]))
     else:
@@ -170,7 +173,6 @@ def test_a_promoted_backend_is_the_one_that_the_selector_describes(page):
         subgraph.addInput("backend", "COMBO").connect(input, selector);
     }""")
     page.wait_for_function(f"{FIRST}.widgets[0]?.options.values.length === 7")
-    page.wait_for_timeout(500)  # the canvas places a new widget when it next draws
     choose(page, "choice_sdpa")
     (queued,) = page.evaluate("app.graphToPrompt()")["output"].values()
     assert queued["inputs"]["backend"] == "sdpa"
