@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
@@ -64,6 +64,14 @@ class Sparsity(NamedTuple):
     values: str  # the variant of the 8-bit kernel that computes them
 
 
+class Span(NamedTuple):
+    """Tokens of a joint sequence that are not the picture being made."""
+
+    kind: Literal["text", "audio", "reference"]
+    start: int
+    stop: int
+
+
 class Context(NamedTuple):
     """Where in a workflow a call is made. Each part is None where it is not known."""
 
@@ -71,6 +79,9 @@ class Context(NamedTuple):
     layer: Any = None  # the same object for the same layer of a model, at every step
     step: Any = None  # has `index` and `count`
     sparsity: Sparsity | None = None  # this layer's, at this step
+    # Each in order, with no overlap, and within the call's own lengths.
+    query_spans: tuple[Span, ...] = ()
+    key_spans: tuple[Span, ...] = ()
 
 
 class Call:
