@@ -4,12 +4,13 @@ from ..runtime import api
 from ..runtime.hooks.comfy import startup
 from . import routes
 from .benchmark import AttentionBenchmark
+from .compare import AttentionCompare
 from .diagnostics import AttentionDiagnostics
 from .selector import AttentionBackendSelect
 
 CLASSES = {
     node.__name__: node
-    for node in (AttentionBackendSelect, AttentionDiagnostics, AttentionBenchmark)
+    for node in (AttentionBackendSelect, AttentionDiagnostics, AttentionBenchmark, AttentionCompare)
 }
 TITLES = {name: node.define_schema().display_name for name, node in CLASSES.items()}
 

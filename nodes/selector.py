@@ -8,7 +8,7 @@ from comfy_api.latest import io
 
 from ..runtime import api
 from ..runtime.calls.choice import selector_source
-from ..runtime.calls.sparse_options import LEAST_BUDGET, USUAL_OPTIONS
+from ..runtime.calls.sparse_options import LEAST_BUDGET, LEVELS, USUAL_OPTIONS
 from ..runtime.hooks.comfy import widgets
 from ..runtime.system.names import BACKENDS, ON_UNSUPPORTED, SELECTOR_ID, SELECTOR_TITLE
 
@@ -73,7 +73,8 @@ class AttentionBackendSelect(io.ComfyNode):
                 _percent(
                     "error_budget",
                     USUAL_OPTIONS.error_budget,
-                    "For sparse: higher is quicker. Lower it if the picture suffers.",
+                    "For sparse: higher is quicker. {careful} is careful, {balanced} balanced and "
+                    "{fast} fast. Lower it if the picture suffers.".format(**LEVELS),
                     LEAST_BUDGET,
                 ),
                 _percent(

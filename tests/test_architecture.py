@@ -12,6 +12,7 @@ ORDER = (
     "nodes",
     "runtime.cli",
     "runtime.api",
+    "runtime.trials",
     "runtime.reporting",
     "runtime.tools",
     "runtime.hooks",

@@ -8,12 +8,13 @@ import { machineView, reportView } from "./report_view.js";
 import { selectorView } from "./selector_view.js";
 import { chosenBackend, markLists } from "./selector_widgets.js";
 import { state } from "./service.js";
-import { t } from "./strings.js";
+import { t, words } from "./strings.js";
 import { HERE, lastReport, originOf, resultOf } from "./workflows.js";
 
 export const SELECTOR = "AttentionBackendSelect";
 const DIAGNOSTICS = "AttentionDiagnostics";
 const BENCHMARK = "AttentionBenchmark";
+const COMPARE = "AttentionCompare";
 
 const fromRunAt = ({ time }) => t("fromRunAt", { time: new Date(time).toLocaleTimeString() });
 
@@ -53,6 +54,9 @@ function view(node, result, own, page, trouble, actions, backend) {
   if (node?.comfyClass === SELECTOR) {
     return element("div", "ar-status", selectorView(node, backend, own, page));
   }
+  if (node?.comfyClass === COMPARE) {
+    return element("div", "ar-status", words(result?.shown.sentence) || quiet(t("runToSee")));
+  }
   if (![DIAGNOSTICS, BENCHMARK].includes(node?.comfyClass)) return null;
   const shown = resultView(node, result, own, page, trouble ? null : actions);
   return element("div", "ar-result", shown, node.comfyClass === DIAGNOSTICS && dock(actions));
@@ -82,6 +86,9 @@ export function decorate(node) {
     markLists(node);
     addPanel(node, 96);
     node.setSize([310, node.computeSize()[1]]); // room for a name beside its label
+  } else if (node.comfyClass === COMPARE) {
+    addPanel(node, 96);
+    node.setSize([310, node.computeSize()[1]]);
   } else if ([DIAGNOSTICS, BENCHMARK].includes(node.comfyClass)) {
     addPanel(node, 260);
     node.setSize([480, 460]);

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from ...messages.message import say
 
 LEAST_BUDGET = 0.01  # 8-bit rounding alone gives about this
+LEVELS = {"careful": 0.04, "balanced": 0.08, "fast": 0.16}  # of error_budget
 
 
 class SparseOptions(NamedTuple):
-    error_budget: float = 0.08
+    error_budget: float = LEVELS["balanced"]
     keep: float = 0.0  # a fixed share of the blocks; with 0, the budget decides
     dense_percent: float = 0.2  # the first steps lay the picture out
 

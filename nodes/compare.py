@@ -1,0 +1,60 @@
+"""Attention Compare."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import comfy.model_management
+import comfy.utils
+from comfy_api.latest import io
+
+from ..messages.message import in_every_language
+from ..runtime.trials import side_by_side
+
+
+class AttentionCompare(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> Any:
+        sound_tip = "Wire in both sounds, or neither."
+        return io.Schema(
+            node_id="AttentionCompare",
+            display_name="Attention Compare",
+            category="attention router",
+            description="Shows how close two pictures or videos are, and where they differ.",
+            inputs=[
+                io.Image.Input("reference", tooltip="Made with exact attention."),
+                io.Image.Input(
+                    "candidate", tooltip="The same seed, with the setting to be judged."
+                ),
+                io.Audio.Input("reference_audio", optional=True, tooltip=sound_tip),
+                io.Audio.Input("candidate_audio", optional=True, tooltip=sound_tip),
+            ],
+            outputs=[
+                io.Image.Output(
+                    "images", display_name="images", tooltip="The two beside their difference."
+                ),
+                io.String.Output("report", display_name="report", tooltip="The result in words."),
+                io.String.Output("json", display_name="json", tooltip="The result as JSON."),
+            ],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def execute(
+        cls,
+        reference: Any,
+        candidate: Any,
+        reference_audio: Any = None,
+        candidate_audio: Any = None,
+    ) -> Any:
+        sheet, found = side_by_side.compare(
+            (reference, candidate),
+            (reference_audio, candidate_audio),
+            comfy.model_management.get_torch_device(),
+            comfy.utils.ProgressBar(1).update_absolute,
+        )
+        sentence = side_by_side.sentence(found)
+        for_page = in_every_language({"content": found, "sentence": sentence})
+        ui = {"text": [str(sentence)], "attention_router": [for_page]}
+        return io.NodeOutput(sheet, str(sentence), json.dumps(found, indent=2), ui=ui)

@@ -1,0 +1,88 @@
+"""How close one picture, clip or sound is to another. Clips are read a frame at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...messages.message import Message, say
+from ..system.findings import brief
+
+SSIM_WINDOW = 11  # as in Wang et al., 2004
+FAINTEST = 1e-12  # the power of silence, so that noise added to it has a finite ratio
+Audio = Mapping[str, Any]  # ComfyUI's: a waveform and a sample_rate
+
+
+@dataclass(frozen=True)
+class Closeness:
+    psnr: float | None  # in dB, of the mean squared error of all frames; None where identical
+    ssim: float
+    worst_frame: int  # from 0
+    frames: int
+
+
+def as_shown(frame: Tensor) -> Tensor:
+    """(height, width, channels) from 0 to 1, as a saved picture has it: NaN is black."""
+    if frame.dtype == torch.uint8:
+        return frame.float() / 255
+    return frame.float().nan_to_num(0.0).clamp(0, 1)
+
+
+def _ssim(reference: Tensor, candidate: Tensor) -> float:
+    try:
+        from kornia.metrics import ssim  # it takes a second to import
+    except Exception as error:
+        raise ValueError(say("compare.no_kornia", error=brief(error))) from error
+    window = min(SSIM_WINDOW, (min(reference.shape[:2]) - 1) | 1)  # odd, and inside the frame
+    first, second = (each.movedim(2, 0)[None] for each in (reference, candidate))
+    return ssim(first, second, window, eps=0.0, padding="valid").mean().item()
+
+
+def of_frames(pairs: Iterable[tuple[Tensor, Tensor]], device: torch.device) -> Closeness:
+    errors, similarities = [], []
+    for pair in pairs:
+        reference, candidate = (as_shown(each.to(device)) for each in pair)
+        errors.append(torch.nn.functional.mse_loss(candidate, reference).item())
+        similarities.append(_ssim(reference, candidate) if errors[-1] else 1.0)
+    count, total = len(errors), sum(errors)
+    psnr = 10 * math.log10(count / total) if total else None
+    return Closeness(psnr, sum(similarities) / count, errors.index(max(errors)), count)
+
+
+def require_alike(reference: tuple[int, ...], candidate: tuple[int, ...]) -> None:
+    """Of two shapes. Raises ValueError with the difference."""
+    for shape in (reference, candidate):
+        if len(shape) != 4 or not all(shape):
+            raise ValueError(say("compare.not_images", shape=str(tuple(shape))))
+    if reference[1:3] != candidate[1:3]:
+        first, second = (f"{shape[2]} x {shape[1]}" for shape in (reference, candidate))
+        raise ValueError(say("compare.sizes", reference=first, candidate=second))
+    if reference[0] != candidate[0]:
+        raise ValueError(say("compare.lengths", reference=reference[0], candidate=candidate[0]))
+    if reference[3] != candidate[3]:
+        raise ValueError(say("compare.channels", reference=reference[3], candidate=candidate[3]))
+
+
+def _sound(audio: Audio) -> Message:
+    *others, samples = audio["waveform"].shape
+    rate = audio["sample_rate"]
+    return say("compare.sound", channels=math.prod(others), samples=samples, rate=rate)
+
+
+def snr(reference: Audio, candidate: Audio) -> float | None:
+    """In dB, or None where they are identical. Raises ValueError if they are not alike."""
+    if _sound(reference) != _sound(candidate):
+        raise ValueError(
+            say("compare.sounds", reference=_sound(reference), candidate=_sound(candidate))
+        )
+    signal, other = (
+        each["waveform"].cpu().double().nan_to_num(0.0, 1.0, -1.0).flatten()
+        for each in (reference, candidate)
+    )
+    noise = (other - signal).square().sum().item()
+    return 10 * math.log10(max(signal.square().sum().item(), FAINTEST) / noise) if noise else None
