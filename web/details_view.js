@@ -35,6 +35,11 @@ function callView(call, page) {
   );
 }
 
+const protectedText = (counts) =>
+  Object.entries(counts)
+    .map(([kind, count]) => t(`tokens_${kind}`, { count }))
+    .join(", ");
+
 function sparseView({ sparse_layers, nodes }) {
   const header = ["layer", "workDone", "numericError", "worstError", "sparseCalls", "denseCalls"];
   const titleOf = (id) => nodes.find(({ node_id }) => node_id === id)?.title;
@@ -45,8 +50,9 @@ function sparseView({ sparse_layers, nodes }) {
     each.worst_error?.toFixed(3) ?? "-",
     each.sparse_calls,
     each.dense_calls,
+    protectedText(each.protected) || "-",
   ]);
-  return table(header, rows);
+  return table([...header, "protectedTokens"], rows);
 }
 
 function stateView({ name, about, state, detail }) {

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any
 
 from torch.nn import Module
 
 from ...kernels.bounded import Bounded
 from ...messages.message import Text, say
+from .forwards import module_frames
 
 MOST_CALLS_PER_MODULE = MOST_WATCHES = 256
-_MODULE_CALL = Module._call_impl.__code__
 _CALLS_SO_FAR = "attention_router_calls"
 
 
@@ -36,23 +34,13 @@ class Layer:
         return say("who.layer", name=name, call=self.place + 1) if self.place else name
 
 
-def _module_frames() -> Iterator[FrameType]:
-    """Innermost first. Only these frames' locals are read: reading a forward's would keep its
-    tensors alive past their `del`."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if frame.f_code is _MODULE_CALL:
-            yield frame
-        frame = frame.f_back
-
-
 class Layers:
     def __init__(self) -> None:
         self._by_module: dict[int, list[Layer]] = {}
 
     def current(self) -> Layer | None:
         """Ask once for each call. None where no module is running."""
-        frames = _module_frames()
+        frames = module_frames()
         if (frame := next(frames, None)) is None:
             return None
         # The count lives in the frame, so that it starts anew with each forward.

@@ -50,7 +50,7 @@ class Origin:
     library: Library | None = None
     mended: tuple[Text, ...] = ()  # what torch had refused the call for
     no_lossy: Text = ""  # why the caller must get exact attention, if it must
-    dense_because: Text = ""  # why `sparse` is ruled out, if it is
+    is_handed_back: bool = False  # by an override, which may do so because it must stay dense
 
     @lru_cache(maxsize=1024)  # noqa: B019
     def but(self, **changes: Any) -> Origin:
@@ -59,6 +59,11 @@ class Origin:
 
     def without_models_function(self) -> Origin:
         return self.but(override="", has_preference=False, model_runs="other")
+
+    @property
+    def dense_because(self) -> Text:
+        """Why `sparse` is ruled out, if it is."""
+        return say("sparse.handed_back") if self.is_handed_back else ""
 
     @property
     def owner_of_function(self) -> Text:

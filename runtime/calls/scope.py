@@ -67,6 +67,14 @@ class Scope:
         self.step = step
         self.has_steps |= step is not None
 
+    def step_of_call(self) -> Step | None:
+        """It may look at the stack, so only `sparse` asks."""
+        return self.step
+
+    def share_denoised(self, step: Step | None) -> float | None:
+        """Of the whole denoising, as that step begins. None where it is not known."""
+        return None if step is None else step.index / step.count
+
     def note_unchecked(self, name: Text, out: Tensor) -> None:
         """Nothing waits: the sum is read only if the node's own result turns out not finite."""
         if not (out.is_cuda and torch.cuda.is_current_stream_capturing()):

@@ -11,6 +11,12 @@ from ..routing.sparse import policy
 from ..system.names import SELECTOR_ID
 from . import by_node
 
+KINDS = {
+    "text": say("kinds.text"),
+    "audio": say("kinds.audio"),
+    "reference": say("kinds.reference"),
+}
+
 
 def _names(said: object, node_id: str) -> bool:
     """Whether that selector is among a message's values, however deep."""
@@ -41,6 +47,13 @@ def _with_calls(run: Run, rows: list[Row]) -> tuple[Message, Text]:
     return say("selected.ran", backends=backends), ""
 
 
+def _with_protected(summary: Message, work: Work, rows: list[Row]) -> Message:
+    nodes = {row.node[0] for row in rows if row.ran_sparse}
+    found = {kind for x in work.sparse_layers if x.node_id in nodes for kind in x.protected}
+    kinds = [words for kind, words in KINDS.items() if kind in found]
+    return say("kinds.protected", summary=summary, kinds=kinds) if kinds else summary
+
+
 def _selector(run: Run, status: Status | None, work: Work, node_id: str) -> dict[str, Any]:
     rows = [row for row in work.rows if _names(row.route.decided_by, node_id)]
     is_outranked = any(_names(row.route.lost, node_id) for row in work.rows)
@@ -51,6 +64,7 @@ def _selector(run: Run, status: Status | None, work: Work, node_id: str) -> dict
         summary = say("lead.running")
     elif rows:
         summary, why = _with_calls(run, rows)
+        summary = _with_protected(summary, work, rows)
     else:
         summary = (
             say("selected.outranked") if is_outranked else _without_calls(run, status, node_id)

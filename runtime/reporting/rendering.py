@@ -138,10 +138,20 @@ def _sparse_layers(style: Markdown, report: dict[str, Any]) -> list[str]:
             error(each["worst_error"]),
             each["sparse_calls"],
             each["dense_calls"],
+            ", ".join(f"{count:,} {kind}" for kind, count in each["protected"].items()),
         )
         for each in report["sparse_layers"]
     ]
-    header = "Node", "Layer", "Share", "Error", "Worst", "Sparse calls", "Dense calls"
+    header = (
+        "Node",
+        "Layer",
+        "Share",
+        "Error",
+        "Worst",
+        "Sparse calls",
+        "Dense calls",
+        "Protected tokens",
+    )
     return [style.heading("Sparse layers"), style.table(header, rows)] if rows else []
 
 

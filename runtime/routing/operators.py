@@ -56,6 +56,7 @@ def as_number(origin: Origin) -> int:
         + (16 if origin.model_exact else 0)
         + (32 if origin.host_runs == "xformers" else 0)
         + (64 if origin.model_runs == "kitchen" else 0)
+        + (128 if origin.is_handed_back else 0)
     )
 
 
@@ -70,6 +71,7 @@ def _from_number(number: int) -> Origin:
         host_runs="xformers" if number & 32 else "sdpa",
         has_preference=bool(number & 64),
         model_runs="kitchen" if number & 64 else "other",
+        is_handed_back=bool(number & 128),
         routed_only=True,
     )
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...kernels.call import NO_MASK, Bias, Call, Runner
+from ...kernels.call import NO_MASK, Bias, Call, Context, Runner, Span
 from ...kernels.layout import Layout, empty_output, laid_out, unbroadcast
 from ...kernels.signature import Signature
 from ...messages.message import Text, say
@@ -105,9 +105,23 @@ def refusal(signature: Signature) -> Failure:
     return Failure(Fault.REFUSED, say("refusal.mask_stays", mask=signature.mask_kind))
 
 
+def _among(keys: Keys, context: Context | None) -> Context | None:
+    """With its spans of keys where they lie once the hidden keys are gone."""
+    if context is None or not context.key_spans:
+        return context
+    edges = [edge for span in context.key_spans for edge in (span.start, span.stop)]
+    if isinstance(keys, slice):
+        edges = [min(max(edge, keys.start), keys.stop) - keys.start for edge in edges]
+    else:
+        edges = torch.searchsorted(keys, keys.new_tensor(edges)).tolist()
+    moved = zip(context.key_spans, edges[::2], edges[1::2], strict=True)
+    return context._replace(key_spans=tuple(Span(x.kind, a, b) for x, a, b in moved if a < b))
+
+
 def _attend_visible(attend: Runner, kept: list[Keys], layout: Layout | None, call: Call) -> Tensor:
     def on(q: Tensor, k: Tensor, v: Tensor, keys: Keys) -> Tensor:
-        return attend(call.replace(q=q, k=k[:, :, keys], v=v[:, :, keys], mask=NO_MASK))
+        k, v, context = k[:, :, keys], v[:, :, keys], _among(keys, call.context)
+        return attend(call.replace(q=q, k=k, v=v, mask=NO_MASK, context=context))
 
     if len(kept) == 1:
         out = on(call.q, call.k, call.v, kept[0])

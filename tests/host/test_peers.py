@@ -72,6 +72,18 @@ def test_wan_video_wrapper_follows_a_selector_but_not_its_step_range(beside):
     assert "ran sdpa throughout" in findings(beside)["selector-range:selector pick:run"]["summary"]
 
 
+def test_wan_video_wrappers_first_steps_stay_dense_under_sparse(beside):
+    settings = beside.report()["settings"]
+    beside.run_code("from support import joint_models; joint_models.start()")
+    graph = peers.wan(beside, "sdpa", 64, "sparse", dense_percent=0.3)
+    graph["run"][1]["steps"] = 5
+    beside.run(graph)
+    shares = {each["backend"]: each["calls"] for each in beside.report()["shares"]}
+    assert shares == {"sage": 2 * 4, "sparse": 3 * 4}
+    assert "sparse:no-steps:run" not in findings(beside)
+    beside.run_code(f"from support import calls; calls.configure(**{settings})")
+
+
 def test_wan_video_wrapper_runs_on_the_stand_in_for_flash_attn(beside):
     flash = run(beside, peers.wan(beside, "flash_attn_2", 64))
     assert ran(beside, "function", "backend") >= {("flash_attn_varlen_func", "sdpa")}

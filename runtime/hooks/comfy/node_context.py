@@ -17,7 +17,7 @@ from ...routing.router import Router
 from ...system.findings import Finding, brief
 from ...system.host import Host, is_cancellation
 from ..base import Hook
-from . import node_failures
+from . import node_failures, pack_steps
 from .graph import Deeds, Graph
 from .node_scope import NodeScope
 from .selection import Selection, Selectors
@@ -67,6 +67,7 @@ class NodeContext(Hook):
         self.sees_endings = False  # or no run could be said to be running
         self._remembered: dict[str, Deeds] = {}
         self.unchecked: dict[Text, Any] = {}  # as in Scope, for the node that ran last
+        self.schedules: dict[str, pack_steps.Lists] = {}  # of this prompt's nodes
 
     def reporting_faults(self, action: Callable[..., Any], *arguments: Any) -> Any:
         """Bookkeeping must never fail a user's node."""
@@ -84,6 +85,7 @@ class NodeContext(Hook):
                 self.reporting_faults(self._selectors.settle)
             self.graph = Graph(prompt, self._remembered)
             self._selectors = Selectors(self.graph, _output_types)
+            self.schedules.clear()
             self.router.begin_prompt(prompt_id)
             graph, run = self.graph, self.router.ledger.current
             run.status = "running" if self.sees_endings else None
@@ -114,7 +116,8 @@ class NodeContext(Hook):
         self.router.ledger.current.note_progress()
         kind, title = graph.class_of(node_id), graph.title_of(node_id)
         node = {"node_id": node_id, "node_type": kind, "title": title, "pack": _pack_of(kind)}
-        self.router.running = NodeScope(context.list_index or 0, self._select, **node)
+        schedule = self.schedules.get(node_id, {})
+        self.router.running = NodeScope(context.list_index or 0, self._select, schedule, **node)
         manager.attention_router_token = INSIDE_NODE.set(self.router.running)
 
     def _leave(self, manager: Any, error: BaseException | None) -> None:
@@ -155,7 +158,15 @@ class NodeContext(Hook):
             )
             name = f"selector-range:{by_number(choice.source)}:{scope.node_id}"
             yield Finding(name, "warning", summary, say("node.no_steps.fix"))
-        if scope.has_steps and not self.router.ledger.current.has_calls_in(scope.node_id):
+        if scope.lacked_steps:
+            summary, fix = say("kinds.no_steps", node=scope.label), say("kinds.no_steps.fix")
+            yield Finding(f"sparse:no-steps:{scope.node_id}", "warning", summary, fix)
+        if scope.has_cores_sparse:
+            summary = say("kinds.cores_sparse", node=scope.label)
+            fix = say("kinds.cores_sparse.fix")
+            yield Finding(f"unseen:{scope.node_id}:core-sparse", "info", summary, fix)
+            self.unchecked[say("kinds.cores_node")] = None
+        elif scope.has_steps and not self.router.ledger.current.has_calls_in(scope.node_id):
             summary = say("node.unseen", node=scope.label)
             yield Finding(f"unseen:{scope.node_id}", "info", summary, say("node.unseen.fix"))
             self.unchecked[say("node.own_kernels")] = None

@@ -12,7 +12,7 @@ from typing import Any
 from ....messages.message import say
 from ...routing.router import Router
 from ..base import Hook
-from . import non_finite
+from . import non_finite, pack_steps
 from .graph import Graph
 from .node_context import NodeContext
 from .overrides import OVERRIDE
@@ -42,6 +42,7 @@ class NodeOutputs(Hook):
         graph = self._nodes.follow_prompt(prompt_id)
         self.router.ledger.current.enter(node_id)
         graph.note_inputs(node_id, inputs)
+        self._nodes.schedules[node_id] = pack_steps.schedule_in(inputs)
         self._nodes.unchecked.clear()
         return graph, self.router.safety.non_finite_inputs
 

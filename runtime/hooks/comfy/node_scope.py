@@ -11,6 +11,7 @@ from ....messages.message import say
 from ...calls.choice import Choice
 from ...calls.roles import calling_role
 from ...calls.scope import Scope, Step
+from . import pack_steps
 from .selection import Selection
 
 WHOLE_RUN = (0.0, 1.0)
@@ -49,11 +50,19 @@ class _ChoiceNow:
 class NodeScope(Scope):
     choice: Any = _ChoiceNow()
     latest_choice: Choice | None = None  # that a call was made under
+    lacked_steps = False  # `sparse` could not tell which calls to keep dense
+    has_cores_sparse = False  # on its model, where some calls never reach the router
 
-    def __init__(self, place: int, select: Callable[[NodeScope], Selection], **node: Any) -> None:
+    def __init__(
+        self,
+        place: int,
+        select: Callable[[NodeScope], Selection],
+        schedule: pack_steps.Lists,
+        **node: Any,
+    ) -> None:
         """`place` is the item of a list that the node runs on."""
         super().__init__(**node)
-        self.place, self._select = place, select
+        self.place, self._select, self._schedule = place, select, schedule
         self.move_to(None)
 
     @cached_property
@@ -63,6 +72,13 @@ class NodeScope(Scope):
     def move_to(self, step: Step | None) -> None:
         super().move_to(step)
         vars(self).pop("choice", None)
+
+    def step_of_call(self) -> Step | None:
+        return self.step or pack_steps.current(self._schedule, self.place)
+
+    def share_denoised(self, step: Any) -> float | None:
+        self.lacked_steps |= step is None
+        return None if step is None else step.denoised
 
     def windows_without_steps(self) -> list[Choice]:
         """Selectors whose step range came to nothing, though attention ran under them."""

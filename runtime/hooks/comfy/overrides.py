@@ -14,10 +14,12 @@ from ...calls.origin import Origin, Runs
 from ...guards.outcomes import Verbatim
 from ...system.host import Host
 from ..packs import authors
+from . import core_sparse
 from .host_call import HOST_RUNS, HostAttention
 
 OVERRIDE, PREFERENCE = "optimized_attention_override", "preferred_attention"
 CORES_OVERRIDE = "ModelPatcher.set_model_optimized_attention."
+CORES_SPARSE = say("kinds.cores_node")
 
 
 def override_in(kwargs: dict[str, Any]) -> Any:
@@ -49,6 +51,8 @@ def _label(host: Host, override: Any) -> Text:
     with suppress(TypeError):  # it cannot be referred to weakly
         if label := host.override_nodes.get(override):
             return label
+    if core_sparse.is_its(override):  # it sets a new one as sampling starts, over a later node's
+        return CORES_SPARSE
     code = getattr(getattr(override, "func", override), "__code__", None)
     pack = authors.pack_holding(getattr(code, "co_filename", None))
     return _of_unknown_node(pack)

@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ....kernels.call import Call
-from ....messages.message import say
 from ...calls.choice import OVERRIDDEN
 from ...calls.origin import PREFERRED, Origin
 from ...guards.outcomes import Verbatim
@@ -43,7 +42,7 @@ class _Origins:
         self.upcast = replace(usual, model_exact="upcast")
         self.unknown = replace(usual, has_unknown_keyword=True)
         self.prefers_kitchen = replace(usual, has_preference=True, model_runs="kitchen")
-        self.handed_back = replace(usual, dense_because=say("sparse.handed_back"))
+        self.handed_back = replace(usual, is_handed_back=True)
 
 
 def routed(module: Any, host_function: HostAttention, hook: Hook, usual: Origin) -> HostAttention:
@@ -85,6 +84,8 @@ def routed(module: Any, host_function: HostAttention, hook: Hook, usual: Origin)
         compiling = is_dynamo_compiling()
         if not compiling and (outer := OVERRIDDEN.get()):
             return overrides.take_back(outer, attend, *args, **kwargs, **{HANDED_BACK: True})
+        if compiling and override_in(kwargs) is not None:
+            kwargs[HANDED_BACK] = True
         is_held = not isinstance(q, Tensor) and type(q) is container
         if is_held:
             q, k, v = q.peek(), k.peek(), v.peek()

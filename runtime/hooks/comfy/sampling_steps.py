@@ -1,8 +1,9 @@
-"""Follows the sampler's steps, for the selector's start_percent and end_percent."""
+"""Follows the sampler's steps, for the selector's start_percent, end_percent and dense_percent."""
 
 from __future__ import annotations
 
 import sys
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,14 +12,18 @@ from typing import Any
 from ....messages.message import say
 from ...routing.router import Router
 from ..base import Hook, rebind
+from . import core_sparse
+from .node_scope import NodeScope
 
 NAME = "calc_cond_batch"
+LEVELS = 1000  # of noise, as in ComfyUI's own tables
 
 
 @dataclass
 class SamplerStep:
     timestep: Any
     sigmas: Any
+    model: Any
 
     @property
     def count(self) -> int:
@@ -29,6 +34,22 @@ class SamplerStep:
         """A sampler may also evaluate the model inside a step."""
         sigma = float(self.timestep.flatten()[0]) * (1 - 1e-4)
         return min(self.count - 1, sum(later >= sigma for later in self.sigmas.tolist()[1:]))
+
+    def _share_at(self, sigma: float) -> float:
+        """The inverse of the model's percent_to_sigma."""
+        to_sigma = self.model.model_sampling.percent_to_sigma
+        return bisect_left(range(LEVELS), -sigma, key=lambda n: -to_sigma(n / LEVELS)) / LEVELS
+
+    @cached_property
+    def denoised(self) -> float:
+        """The share of the whole denoising that is done. A sampler's first and last noise place it
+        in a chain, however the workflow split the steps, and whichever part is cached."""
+        try:
+            start, end = (self._share_at(float(self.sigmas[at])) for at in (0, -1))
+        except (AttributeError, TypeError):  # a pack's model, with no such table
+            start, end = 0.0, 1.0
+        whole = round(self.count / (end - start)) if end > start else 0
+        return (round(start * whole) + self.index) / whole if whole else start
 
 
 class SamplingSteps(Hook):
@@ -60,9 +81,11 @@ class SamplingSteps(Hook):
         ) -> Any:
             self.recheck_hooks()  # some packs patch attention as sampling starts
             scope = self.router.scope
-            sigmas = model_options.get("transformer_options", {}).get("sample_sigmas")
-            before = scope.step
-            scope.move_to(None if sigmas is None else SamplerStep(timestep, sigmas))
+            options = model_options.get("transformer_options", {})
+            sigmas, before = options.get("sample_sigmas"), scope.step
+            if isinstance(scope, NodeScope) and core_sparse.runs_past_the_router(options):
+                scope.has_cores_sparse = True
+            scope.move_to(None if sigmas is None else SamplerStep(timestep, sigmas, model))
             try:
                 return original(model, conds, x_in, timestep, model_options, *args, **kwargs)
             finally:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ....kernels.call import Span
 from ....messages.message import Text
 
 
@@ -46,6 +47,13 @@ class SparseLayer:
     error_total: float = 0.0
     worst_error: float = 0.0
     unread: Reading | None = None
+    protected: dict[str, int] = field(default_factory=dict)  # tokens by kind, in its latest call
+
+    def note_spans(self, spans: tuple[Span, ...]) -> None:
+        counts = dict.fromkeys((span.kind for span in spans), 0)
+        for span in spans:
+            counts[span.kind] += span.stop - span.start
+        self.protected = {str(kind): count for kind, count in counts.items()}
 
     def note_sparse(self, share: float) -> None:
         self.sparse_calls += 1
@@ -74,6 +82,7 @@ class SparseLayer:
             "node_id": self.node_id,
             "layer": self.name,
             "tokens": self.tokens,
+            "protected": self.protected,
             "error_budget": self.budget,
             "share": self.share_total / self.sparse_calls if self.sparse_calls else 1.0,
             "error": self.error_total / self.errors if self.errors else None,

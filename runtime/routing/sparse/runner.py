@@ -10,6 +10,7 @@ from torch import Tensor
 from ....kernels.call import Call, Context, Sparsity
 from ....messages.message import say
 from ...calls.sparse_options import SparseOptions
+from ...calls.token_kinds import spans_of_call
 from ...guards.guard import Guard
 from ...guards.outcomes import Failure, Fault
 from ...guards.sampled_check import relative_errors
@@ -51,13 +52,18 @@ class SparseCalls:
     def __call__(self, call: Call) -> Any:
         scope, options = self._scope, self._options
         context = call.context = call.context or Context(
-            scope.node_id, self._guard.safety.layers.current(), scope.step
+            scope.node_id, self._guard.safety.layers.current(), scope.step_of_call()
         )
         early = options.dense_percent
-        if context.step and context.step.index / context.step.count + 1e-9 < early:
+        done = scope.share_denoised(context.step) if early else None
+        if done is not None and done + 1e-9 < early:
             return Failure(Fault.PASSED, say("sparse.early_step", share=early))
+        queries, keys = spans_of_call(call.q.shape[2], call.k.shape[2])
+        if keys:
+            context = call.context = context._replace(query_spans=queries, key_spans=keys)
         budget = None if options.keep else options.error_budget
         record = self._ledger.sparse_layer(scope, context.layer, call.k.shape[2], budget)
+        record.note_spans(context.key_spans)
         if options.keep:
             return self._at_fixed_share(call, options.keep, record)
         key = context.layer, self._guard.job.signature, budget
