@@ -5,12 +5,14 @@ import os
 import subprocess
 import sys
 import threading
+import tracemalloc
 from pathlib import Path
 
 import pytest
 import torch
 from attention_router.messages.message import say
 from attention_router.runtime.guards import failure_dump
+from attention_router.runtime.system import storage
 from attention_router.runtime.system.home import Home, Store
 from attention_router.runtime.system.settings import Settings, SettingsFile
 from attention_router.runtime.tools import replay
@@ -399,3 +401,39 @@ def test_a_call_that_torch_refused_is_not_benchmarked(public):
     with pytest.raises(RuntimeError):
         torch.nn.functional.scaled_dot_product_attention(x, x, x)
     assert calls.rows() == calls.router().last_run.shapes() == []
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (lambda own: own.put("verdict", "passed"), {"verdict": "passed"}),
+        (lambda own: own.remove("verdict"), {}),
+        (lambda own: own.clear(), {}),
+    ],
+)
+def test_a_change_that_a_full_disk_refused_outranks_the_file_and_is_saved_later(
+    monkeypatch, change, expected
+):
+    def refuse(*_):
+        raise OSError(28, "No space left on device")
+
+    own = store()
+    own.put("verdict", "failed")
+    with monkeypatch.context() as full:
+        full.setattr(storage, "write_atomically", refuse)
+        change(own)
+        own.read_again()
+        assert own.entries() == expected
+    own.put("other", 1)
+    assert store().entries() == {**expected, "other": 1}
+
+
+@pytest.mark.parametrize("size", [storage.LONGEST_MENDED - 20, 4 * 2**20 - 20])
+@pytest.mark.parametrize("filler", ["a", "\\\\"])
+def test_an_unterminated_string_costs_a_few_times_its_size(home, size, filler):
+    home.mkdir(exist_ok=True)
+    (home / "example.json").write_text('{"entries": "' + filler * (size // len(filler)))
+    tracemalloc.start()
+    entries, peak = store().entries(), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert entries == {} and calls.notes("cache-unreadable") and peak < 20 * 2**20

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,8 @@ class Store:
     def __init__(self, home: Home, name: str) -> None:
         self._home, self.path = home, home.folder / name
         self._entries: dict[str, Any] | None = None
+        # Changes that the file has missed. They outrank it, and go with the next that it takes.
+        self._unsaved: deque[Callable[[dict[str, Any]], object]] = deque(maxlen=MOST_ENTRIES)
         self._lock = Lock()
 
     def _read(self) -> dict[str, Any]:
@@ -54,7 +57,10 @@ class Store:
         """Another ComfyUI may have added to the file."""
         with self._lock:
             try:
-                self._entries = {**self.entries(), **self._read()}
+                ours, stored = self.entries(), self._read()
+                for change in self._unsaved:
+                    change(stored)
+                self._entries = {**ours, **stored}
             except UnreadableFile as error:
                 self._note_unreadable(error)
 
@@ -73,16 +79,20 @@ class Store:
             edited = dict(self.entries())  # other threads may be going through the old one
             change(edited)
             self._entries = dict(list(edited.items())[-MOST_ENTRIES:])
-            if keep and not self._home.read_only:
-                self._edit_on_disk(change)
+            if keep:
+                self._unsaved.append(change)
+                if not self._home.read_only:
+                    self._save()
 
-    def _edit_on_disk(self, change: Callable[[dict[str, Any]], object]) -> None:
+    def _save(self) -> None:
         try:
             with storage.locked(self._home.folder):
                 entries = self._read_or_set_aside()
-                change(entries)
+                for change in self._unsaved:
+                    change(entries)
                 kept = dict(list(entries.items())[-MOST_ENTRIES:])
                 storage.write_object(self.path, {"entries": kept}, MOST_BYTES)
+            self._unsaved.clear()
         except UnreadableFile as error:
             self._note_unreadable(error)
         except OSError as error:

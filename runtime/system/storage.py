@@ -18,7 +18,9 @@ FORMAT = 1
 LOCK_SECONDS = 10.0
 ABANDONED_SECONDS = 60.0  # a draft this old belongs to a process that was killed
 _DRAFT = re.compile(r"\..+\.(json|safetensors)\.[0-9a-f]{8}")
-_STRING_OR_LITERAL = re.compile(r'"(?:[^"\\]|\\.)*"?|\b(true|false|null)\b', re.IGNORECASE)
+# No group repeats, since the matcher would keep a mark for each character of a long string.
+_ESCAPE_QUOTE_OR_LITERAL = re.compile(r'\\.|"|\b(?:true|false|null)\b', re.IGNORECASE)
+LONGEST_MENDED = 2**18  # characters. Nobody edits a longer file by hand
 
 
 class UnreadableFile(ValueError):
@@ -48,12 +50,19 @@ def _patiently(action: Callable[[], Result]) -> Result:
 
 def _parse(text: str) -> Any:
     """People write True and FALSE. Mending that is slow, so sound JSON is spared it."""
-    with contextlib.suppress(ValueError):
+    try:
         return json.loads(text, object_hook=from_json)
-    return json.loads(
-        _STRING_OR_LITERAL.sub(lambda m: m[0].lower() if m[1] else m[0], text),
-        object_hook=from_json,
-    )
+    except ValueError:
+        if len(text) > LONGEST_MENDED:
+            raise
+    in_string = False
+
+    def mended(found: re.Match[str]) -> str:
+        nonlocal in_string
+        in_string ^= found[0] == '"'
+        return found[0] if in_string else found[0].lower()
+
+    return json.loads(_ESCAPE_QUOTE_OR_LITERAL.sub(mended, text), object_hook=from_json)
 
 
 def read_object(path: Path, most_bytes: int, strict: bool = False) -> dict[str, Any]:
