@@ -18,10 +18,15 @@ class Device:
     prefers_cudnn: bool = False  # whether torch itself puts cuDNN first on it
     processors: int = 1
     is_cuda: bool = False  # torch's CUDA operators run on it
+    driver_cuda: int | None = None  # the major version of the newest CUDA that its driver runs
 
     @property
     def is_nvidia(self) -> bool:
         return self.kind == "nvidia"
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.kind not in ("cpu", "meta", "unknown")
 
 
 @dataclass(frozen=True)

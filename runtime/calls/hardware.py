@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+from typing import Any, NamedTuple
 
 import torch
 
 from ...kernels.call import Call
 from ...kernels.signature import Device, Signature
+from ..system import driver
 from .describe import describe
 
 
@@ -19,6 +21,18 @@ def _prefers_cudnn(device: torch.device) -> bool:
         first = torch._C._get_sdp_priority_order()[0]
         return bool(first == torch.nn.attention.SDPBackend.CUDNN_ATTENTION.value)
     return False
+
+
+class Vram(NamedTuple):
+    """In bytes."""
+
+    total: int
+    outside_torch: int  # other programs, the desktop, and weights under ComfyUI's dynamic VRAM
+
+
+def _gpu_in_use() -> Any:
+    """torch's module for it. Asking must not be what starts the GPU."""
+    return next((module for module in (torch.cuda, torch.xpu) if module.is_initialized()), None)
 
 
 class Hardware:
@@ -42,6 +56,7 @@ class Hardware:
             prefers_cudnn=arch // 10 in (9, 10) and _prefers_cudnn(device),
             processors=properties.multi_processor_count,
             is_cuda=True,
+            driver_cuda=(driver.newest_cuda() or [None])[0],
         )
 
     def device(self, device: torch.device) -> Device:
@@ -54,6 +69,22 @@ class Hardware:
 
     def signature_of(self, call: Call) -> Signature:
         return describe(call, self.device(call.q.device))
+
+    def reset_peak_vram(self) -> None:
+        with contextlib.suppress(AttributeError, RuntimeError):
+            _gpu_in_use().reset_peak_memory_stats()
+
+    def peak_vram(self) -> int | None:
+        """The most bytes in torch's tensors since the reset. Not every allocator counts them."""
+        with contextlib.suppress(AttributeError, RuntimeError):
+            return int(_gpu_in_use().max_memory_allocated())
+        return None
+
+    def vram(self) -> Vram | None:
+        with contextlib.suppress(AttributeError, RuntimeError):
+            free, total = _gpu_in_use().mem_get_info()
+            return Vram(total, total - free - _gpu_in_use().memory_reserved())
+        return None
 
 
 def main_torch_device() -> torch.device:

@@ -20,6 +20,7 @@ from ..base import Hook
 from . import node_failures, pack_steps
 from .graph import Deeds, Graph
 from .node_scope import NodeScope
+from .peak_vram import PeakVram
 from .selection import Selection, Selectors
 
 
@@ -64,6 +65,7 @@ class NodeContext(Hook):
         self.recheck_hooks = recheck_hooks
         self.graph: Graph | None = None
         self._selectors: Selectors
+        self._peak = PeakVram(router)
         self.sees_endings = False  # or no run could be said to be running
         self._remembered: dict[str, Deeds] = {}
         self.unchecked: dict[Text, Any] = {}  # as in Scope, for the node that ran last
@@ -113,6 +115,7 @@ class NodeContext(Hook):
             return  # the server is validating a prompt that has yet to run
         graph, node_id = self.follow_prompt(context.prompt_id), str(context.node_id)
         self.recheck_hooks()
+        self.router.hardware.reset_peak_vram()
         self.router.ledger.current.note_progress()
         kind, title = graph.class_of(node_id), graph.title_of(node_id)
         node = {"node_id": node_id, "node_type": kind, "title": title, "pack": _pack_of(kind)}
@@ -123,6 +126,7 @@ class NodeContext(Hook):
     def _leave(self, manager: Any, error: BaseException | None) -> None:
         left, router = INSIDE_NODE.get(), self.router
         if isinstance(left, NodeScope) and hasattr(manager, "attention_router_token"):
+            self._peak.read()
             INSIDE_NODE.reset(manager.attention_router_token)
             router.running = INSIDE_NODE.get() or router.outside_nodes
             router.safety.after_node(left, error)
@@ -185,9 +189,11 @@ class NodeContext(Hook):
             return leave(manager, kind, error, traceback)
 
         self.owner.__enter__, self.owner.__exit__ = entering, leaving
+        self._peak.watch_resets()
         self.router.host.prompt = lambda: self.progress().dynprompt.get_original_prompt()
 
     def undo(self) -> None:
+        self._peak.close()
         self.owner.__enter__, self.owner.__exit__ = self.originals
         self.graph, self.router.running = None, self.router.outside_nodes
         self.router.host.prompt = Host().prompt

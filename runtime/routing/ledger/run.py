@@ -25,6 +25,7 @@ class Node:
     kind: str
     title: str | None = None
     state: NodeState = "not run"
+    peak_vram: int | None = None  # bytes in torch's tensors while it ran; None without a GPU
 
 
 class Work(NamedTuple):
@@ -70,6 +71,14 @@ class Run:
         self.at = on_canvas(node_id)
         if node := self.nodes.get(self.at or ""):
             node.state = "ran"
+
+    def note_peak_vram(self, node_id: str | None, peak: int | None) -> None:
+        if peak and (node := self.nodes.get(on_canvas(node_id) or "")):
+            node.peak_vram = max(node.peak_vram or 0, peak)
+
+    @property
+    def peak_vram(self) -> int | None:
+        return max((node.peak_vram or 0 for node in self.nodes.values()), default=0) or None
 
     def note(self, finding: Finding) -> None:
         self.findings.note(finding)
