@@ -27,7 +27,8 @@ class Support:
     vendors: tuple[str, ...] = ("nvidia",)
     dtypes: tuple[str, ...] = HALF
     head_dims: Collection[int] = range(1, 129)
-    min_arch: int = 80
+    min_arch: int = 80  # this and the next two are of NVIDIA's GPUs
+    bfloat16_from: int = 80
     archs: tuple[int, ...] = ()  # when given, only these
     masks: bool = False
     dense_masks: bool = True  # if it takes masks: also those that differ by query or head
@@ -115,7 +116,11 @@ class Kernel:
 
     def device_refusals(self, device: Device) -> list[Text]:
         if device.kind not in self.support.vendors:
+            if "rocm" in self.support.vendors:
+                return [say("refusal.not_nvidia_or_amd", device=device.kind)]
             return [say("refusal.not_nvidia", device=device.kind)]
+        if not device.is_nvidia:
+            return []
         support = self.support_on(device)
         if support.archs and device.arch not in support.archs:
             known = [f"sm{arch}" for arch in support.archs]
@@ -140,7 +145,7 @@ class Kernel:
         elif (
             signature.dtype == "bfloat16"
             and signature.device.is_nvidia
-            and signature.device.arch < 80
+            and signature.device.arch < support.bfloat16_from
         ):
             reasons.append(say("refusal.bfloat16", arch=signature.device.arch))
         if signature.head_dim not in support.head_dims:

@@ -43,8 +43,8 @@ def machine(monkeypatch):
     ("card", "installed", "expected"),
     [
         # Wan in fp16, Flux in bf16, a padded prompt, SD 1.5, Wan's cross-attention, masked GQA
-        ("RTX 2060", PORTABLE, "kitchen, sdpa, sdpa, sdpa, sdpa, sdpa"),
-        ("RTX 2060", WITH_SAGE, "sage, sdpa, sdpa, sdpa, sdpa, sdpa"),
+        ("RTX 2060", PORTABLE, "kitchen, kitchen, kitchen unmasked, sdpa, sdpa, sdpa"),
+        ("RTX 2060", WITH_SAGE, "sage, kitchen, kitchen unmasked, sdpa, sdpa, sdpa"),
         ("RTX 3060", PORTABLE, "kitchen, kitchen, kitchen unmasked, cudnn, cudnn, sdpa"),
         ("RTX 3060", WITH_TRITON, "kitchen, kitchen, kitchen unmasked, triton, triton, triton"),
         ("RTX 4090", WITH_SAGE, "sage, sage, sage unmasked, triton, triton, triton"),
@@ -370,7 +370,7 @@ def test_never_slower_leaves_alone_what_it_cannot_time(machine):
     amd = described.start(pc.router.kernels.values(), kind="rocm")
     assert amd.plan_for(
         Call(q, q, q), Origin(hosted=True, host_runs="xformers", routed_only=True)
-    ).route.reasons == (say("refusal.not_nvidia", device="rocm"),)
+    ).route.reasons == (say("route.hosts_choice", device="rocm"),)
     assert pc.raced == []
 
 

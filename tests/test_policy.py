@@ -143,9 +143,9 @@ def test_a_build_that_weighs_key_padding_gets_only_lengths_where_that_is_negligi
 @pytest.mark.parametrize(
     ("device", "dtype", "reason"),
     [
-        ({"kind": "rocm"}, "float16", say("refusal.not_nvidia", device="rocm")),
-        ({"kind": "mps"}, "float16", say("refusal.not_nvidia", device="mps")),
-        ({"kind": "xpu"}, "float16", say("refusal.not_nvidia", device="xpu")),
+        ({"kind": "rocm"}, "float16", say("route.hosts_choice", device="rocm")),
+        ({"kind": "mps"}, "float16", say("route.hosts_choice", device="mps")),
+        ({"kind": "xpu"}, "float16", say("route.hosts_choice", device="xpu")),
         ({"arch": 75}, "bfloat16", say("refusal.bfloat16", arch=75)),
         (
             {"arch": 61},
@@ -341,7 +341,6 @@ def test_the_policy_asks_for_what_it_lacks_and_only_where_that_could_matter():
         ("comfy", Origin(hosted=True, routed_only=True), CALL, "sdpa"),
         ("sdpa", HOSTED, CALL, "sdpa"),
         (None, HOSTED, ON_AMD, "comfy"),
-        ("fastest", HOSTED, ON_AMD, "comfy"),
         ("sdpa", HOSTED, ON_AMD, "sdpa"),
     ],
 )
@@ -353,6 +352,7 @@ def test_on_other_vendors_the_hosts_function_stands_in_for_a_refused_kernel():
     origin, refused = Origin(hosted=True, host_runs="other"), replace(LOSSY, refusals=("no",))
     assert decide("sage", origin, ON_AMD, sage=refused) == "comfy"
     assert decide("sage", HOSTED, ON_AMD, sage=refused) == "sdpa"
+    assert decide("fastest", HOSTED, ON_AMD, sage=refused) == "comfy"
     assert decide("sage", origin, CALL, sage=refused) == "sdpa"
     assert decide(None, HOSTED, ON_AMD, Host("--use-pytorch-cross-attention", "sdpa")) == "comfy"
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 from functools import cache, partial
+from importlib import metadata
 from typing import Any
 
 import torch
@@ -20,11 +21,19 @@ from ..slicing import MIB, Slicing, in_head_slices
 # ComfyUI frees Q, K and V once they are quantised, and so peaks at 4.5 times Q. The guards still
 # need them. Slices whose scratch is half of Q give the same peak.
 SLICING = Slicing(scratch_per_byte=2.5, from_bytes=64 * MIB, smallest_budget=0)
+WHEELS_CUDA, WHEELS_DRIVER = 13, 580
 
 
 @cache
 def _library() -> Any:
     return importlib.import_module("comfy_kitchen")
+
+
+@cache
+def _is_own_build() -> bool:
+    """One that came from no index may have been built with an older CUDA."""
+    found = metadata.distributions(name="comfy_kitchen")
+    return any(each.read_text("direct_url.json") for each in found)
 
 
 def _attend(call: Call) -> Tensor:
@@ -41,9 +50,11 @@ class Kitchen(Kernel):
     about = say("about.kitchen")
     packages = ("comfy_kitchen",)
     support = Support(
+        vendors=("nvidia", "rocm"),
         dtypes=(*HALF, "float32"),
         head_dims=range(1, 257),
         min_arch=75,
+        bfloat16_from=75,  # it only reads and writes bf16, and multiplies in 8 bits
         masks=True,
         gqa=True,
         custom_scale=True,
@@ -58,14 +69,28 @@ class Kitchen(Kernel):
         return installed.version("comfy_kitchen")
 
     def device_refusals(self, device: Device) -> list[Text]:
-        reasons = super().device_refusals(device)
-        if reasons:
-            return reasons
+        return (
+            super().device_refusals(device)
+            or self.driver_refusals(device)
+            or self.library_refusals(device)
+        )
+
+    def driver_refusals(self, device: Device) -> list[Text]:
+        """Its own check of availability overlooks the driver, and the first launch then fails."""
+        is_old = device.is_nvidia and (device.driver_cuda or WHEELS_CUDA) < WHEELS_CUDA
+        if is_old and not _is_own_build():
+            return [say("refusal.kitchen_driver", driver=WHEELS_DRIVER)]
+        return []
+
+    def library_refusals(self, device: Device) -> list[Text]:
+        """What the installed comfy-kitchen says of this kernel on this GPU."""
         if not hasattr(_library(), "int8_attention"):
             return [say("refusal.kitchen_old", version=self.load())]
-        if not _library().int8_attention_is_available(torch.device("cuda", device.index)):
+        if _library().int8_attention_is_available(torch.device("cuda", device.index)):
+            return []
+        if device.is_nvidia:
             return [say("refusal.kitchen_no_extension", version=self.load())]
-        return []
+        return [say("refusal.kitchen_amd", version=self.load())]
 
     def prepare(self, signature: Signature) -> Runner:
         # With few keys, the rounded Q is all its scratch. Slices would save nothing, and the

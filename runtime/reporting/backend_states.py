@@ -36,7 +36,7 @@ def _state(router: Router, kernel: Kernel, device: Device) -> dict[str, Any]:
         state, detail = "broken" if build.is_installed else "absent", build.problem
     elif kernel not in router.allowed_kernels():
         state, detail = "absent", say("refusal.switched_off", setting=kernel.switch)
-    elif not device.is_nvidia:
+    elif not device.is_gpu:
         state, detail = "unverified", say("about.no_gpu")
     elif reasons := router.safety.builds.device_refusals(kernel, device):
         state, detail = "absent", say("route.clauses", reasons=reasons)

@@ -12,7 +12,11 @@ from ..routing.sparse.policy import NAME as SPARSE
 
 # The first that has the code of one of a route's reasons explains it.
 PLAINLY = {
-    say("plainly.no_gpu"): ("refusal.not_nvidia",),
+    say("plainly.other_vendor"): (
+        "refusal.not_nvidia",
+        "refusal.not_nvidia_or_amd",
+        "refusal.kitchen_amd",
+    ),
     say("plainly.went_wrong"): (
         "failure.demoted",
         "failure.too_wrong",
@@ -40,11 +44,13 @@ PLAINLY = {
     say("plainly.suits_8_bit"): ("route.suits_8_bit",),
     say("plainly.short_for_8_bit"): ("route.under_sage_min", "route.one_query", "route.too_small"),
     say("plainly.quicker"): ("route.slower",),
+    say("plainly.old_driver"): ("refusal.kitchen_driver",),
     say("plainly.missing"): ("refusal.absent", "refusal.does_not_load"),
     say("plainly.wrapped"): ("route.wrapped",),
     say("plainly.unknown_keyword"): ("route.unknown_keyword",),
     say("plainly.handed_back"): ("sparse.handed_back",),
     say("plainly.left_as_it_was"): ("route.left_as_it_was",),
+    say("plainly.hosts_choice"): ("route.hosts_choice",),
 }
 
 
@@ -56,12 +62,19 @@ def _codes(route: Route) -> set[str]:
     return {reason.code for _, reason in reasons if isinstance(reason, Message)}
 
 
+def _is_on_cpu(route: Route) -> bool:
+    reasons = (split(reason)[1] for reason in route.reasons)
+    return any(isinstance(each, Message) and each.values.get("device") == "cpu" for each in reasons)
+
+
 def why(route: Route) -> Message:
     if route.origin.override:
         return say("plainly.overridden", node=route.origin.override)
     if route.untouched:
         return say("plainly.unguarded")
     found = _codes(route)
+    if found & {"refusal.not_nvidia", "refusal.not_nvidia_or_amd"} and _is_on_cpu(route):
+        return say("plainly.no_gpu")
     for sentence, codes in PLAINLY.items():
         if found.intersection(codes):
             return sentence

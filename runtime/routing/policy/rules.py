@@ -27,7 +27,7 @@ def _left_to_library(signature: Signature, request: Request, library: Library) -
         reason = say("route.library_ignores_mask", fault=signature.irregular[0])
     is_chosen = request.explicit and request.backend not in ("auto", "fastest")
     if not (reason or is_chosen or signature.mask or library.is_shim):
-        reason = "" if kind in ("nvidia", "cpu") else say("refusal.not_nvidia", device=kind)
+        reason = "" if kind in ("nvidia", "cpu") else say("route.hosts_choice", device=kind)
     if not reason:
         return None
     route = request.route(SDPA if library.is_shim else Candidate(library.backend), reason)
@@ -39,40 +39,52 @@ def _hosts_own(request: Request) -> Candidate:
     return COMFY if request.origin.hosted and not request.origin.routed_only else SDPA
 
 
-def _on_function_that(runs: Runs, reason: Text, request: Request, facts: Facts) -> Route:
+def _on_function_that(
+    runs: Runs, reason: Text, signature: Signature, request: Request, facts: Facts
+) -> Route:
     """Where it only calls comfy-kitchen, our adapter does instead, and the result is checked."""
     is_known = runs == "kitchen" and not request.origin.has_unknown_keyword
-    if is_known and not refusals(Candidate(runs), request, facts):
+    if is_known and signature.device.is_nvidia and not refusals(Candidate(runs), request, facts):
         return replace(request.route(Candidate(runs), reason), is_as_asked=True)
     return request.route(_hosts_own(request), reason)
 
 
-def _by_the_model(request: Request, facts: Facts) -> Route:
+def _by_the_model(signature: Signature, request: Request, facts: Facts) -> Route:
     origin = request.origin
     reason = say("route.preferred")
     if origin.override:
         reason = say("route.overridden", node=origin.override)
-    return _on_function_that(origin.model_runs, reason, request, facts)
+    return _on_function_that(origin.model_runs, reason, signature, request, facts)
 
 
-def _on_comfy(request: Request, facts: Facts) -> Route:
+def _on_comfy(signature: Signature, request: Request, facts: Facts) -> Route:
     origin, reason = request.origin, chosen("comfy")
     may_be_lossy = origin.host_runs == "kitchen" or (
         origin.host_runs == "other" and not origin.model_exact  # ComfyUI's Sage heeds the model
     )
     if request.exact_because and may_be_lossy and not origin.host_exact:
         return request.route(SDPA, request.exact_because)
-    return _on_function_that(origin.host_runs, reason, request, facts)
+    return _on_function_that(origin.host_runs, reason, signature, request, facts)
 
 
-def _without_nvidia(signature: Signature, request: Request) -> Route:
+def _without_nvidia(signature: Signature, request: Request, facts: Facts) -> Route | None:
+    """The host's own choice, unless the user has made another."""
     candidate, kind = _hosts_own(request), signature.device.kind
+    if request.backend == "fastest" and kind == "rocm":
+        route = fastest.route(signature, request, facts)
+        return request.route(candidate, *route.reasons) if route.backend == "sdpa" else route
+    is_named = request.backend not in ("auto", "fastest")
+    is_set = request.names_a_kernel and signature.device.is_gpu and not request.by_flag
+    if (is_named and request.explicit) or (is_set and not request.origin.library):
+        return None
     if kind == "unknown":
         return request.route(candidate, *signature.irregular)
     if request.backend == candidate.kernel:
         return request.route(candidate, chosen(request.backend))
     if request.backend in ("sdpa", "comfy"):  # neither needs a GPU
         return request.route(candidate, say("route.left_as_it_was", device=kind))
+    if signature.device.is_gpu:
+        return request.route(candidate, say("route.hosts_choice", device=kind))
     return request.route(candidate, say("refusal.not_nvidia", device=kind))
 
 
@@ -82,17 +94,17 @@ def _settled(signature: Signature, request: Request, facts: Facts) -> Route | No
     if origin.library and (route := _left_to_library(signature, request, origin.library)):
         return route
     if request.by_model:
-        return _by_the_model(request, facts)
+        return _by_the_model(signature, request, facts)
     if origin.has_unknown_keyword:
         return request.route(COMFY, say("route.unknown_keyword"))
     wants_kernel = request.explicit and (request.names_a_kernel or request.backend == "fastest")
     if origin.wrapper and not wants_kernel:
         return request.route(COMFY, say("route.wrapped", pack=origin.wrapper))
-    if not device.is_nvidia and (request.backend in ("auto", "fastest") or not request.explicit):
-        return _without_nvidia(signature, request)
+    if not device.is_nvidia and (route := _without_nvidia(signature, request, facts)):
+        return route
     if request.backend == "sdpa":
         return request.route(SDPA, chosen("sdpa"))
-    return _on_comfy(request, facts) if request.backend == "comfy" else None
+    return _on_comfy(signature, request, facts) if request.backend == "comfy" else None
 
 
 def _candidate_for(name: str, signature: Signature, request: Request, facts: Facts) -> Candidate:
@@ -122,7 +134,7 @@ def _on_named_kernel(signature: Signature, request: Request, facts: Facts) -> Ro
         )
     # On other vendors' devices ComfyUI knows better than we do which kernel is safe.
     keep_host = not signature.device.is_nvidia and request.origin.host_runs != "sdpa"
-    return request.route(COMFY if keep_host else SDPA, *reasons)
+    return request.route(_hosts_own(request) if keep_host else SDPA, *reasons)
 
 
 def _by_the_rule(signature: Signature, request: Request, facts: Facts) -> Route:

@@ -18,8 +18,8 @@ def kernels_in_order_of_need(router: Router) -> list[Kernel]:
         [router.host.launch_backend, settings.backend],
         settings.precision != "exact",
     )
-    if settings.backend in ("auto", "fastest", "sparse") and lossy_allowed:
-        sage, device = router.kernels.get("sage"), router.hardware.main_device()
+    sage, device = router.kernels.get("sage"), router.hardware.main_device()
+    if settings.backend in ("auto", "fastest", "sparse") and lossy_allowed and device.is_nvidia:
         has_sage = sage is not None and router.safety.verdicts.is_testable(sage, device)
         names += ["sage", "kitchen"] if has_sage else auto.IN_PLACE_OF_SAGE
     if settings.never_slower and (settings.backend != "sdpa" or router.host.launch_backend):
