@@ -1,6 +1,7 @@
 """`auto` with no setting changed, on described GeForce machines with injected timings."""
 
 import runpy
+import threading
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -44,7 +45,7 @@ def machine(monkeypatch):
     [
         # Wan in fp16, Flux in bf16, a padded prompt, SD 1.5, Wan's cross-attention, masked GQA
         ("RTX 2060", PORTABLE, "kitchen, kitchen, kitchen unmasked, sdpa, sdpa, sdpa"),
-        ("RTX 2060", WITH_SAGE, "sage, kitchen, kitchen unmasked, sdpa, sdpa, sdpa"),
+        ("RTX 2060", WITH_SAGE, "kitchen, kitchen, kitchen unmasked, sdpa, sdpa, sdpa"),
         ("RTX 3060", PORTABLE, "kitchen, kitchen, kitchen unmasked, cudnn, cudnn, sdpa"),
         ("RTX 3060", WITH_TRITON, "kitchen, kitchen, kitchen unmasked, triton, triton, triton"),
         ("RTX 4090", WITH_SAGE, "sage, sage, sage unmasked, triton, triton, triton"),
@@ -62,7 +63,7 @@ def test_where_stock_has_flash_only_8_bit_and_masked_calls_are_timed(machine):
     pc = machine("RTX 4090", WITH_SAGE, windows=False)
     untimed = [SHAPES[name] for name in ("sd15-self", "vae-1024px", "wan-480p-cross", "clip-text")]
     assert {pc.runs(shape) for shape in untimed} == {"sdpa"} and pc.raced == []
-    assert pc.runs(WAN) == "sage" and pc.raced == ["sdpa", "sage"]
+    assert pc.runs(WAN) == "sage" and pc.raced == ["sdpa", "sage", "kitchen"]
 
 
 @pytest.mark.parametrize(
@@ -78,9 +79,61 @@ def test_where_stock_has_flash_only_8_bit_and_masked_calls_are_timed(machine):
     ids=str,
 )
 def test_the_rule_gives_way_past_5_percent_and_cudnn_comes_last(machine, times, expected):
-    route = machine("RTX 4090", WITH_SAGE, **times).route(WAN)
+    route = machine("RTX 4090", WITH_SAGE, kitchen=9, **times).route(WAN)
     assert route.backend == expected
     assert ("route.slower" in codes(route.reasons)) == (expected != "sage")
+
+
+@pytest.mark.parametrize(
+    ("sage", "expected"), [(2.15, "sage"), (2.25, "kitchen"), (5.5, "kitchen"), (9, "kitchen")]
+)
+def test_sage_gives_way_to_an_8_bit_kernel_over_a_tenth_quicker(machine, sage, expected):
+    pc = machine("RTX 4090", WITH_SAGE, sage=sage, kitchen=2)
+    assert (pc.runs(WAN), pc.runs(PADDED)) == (expected, f"{expected} unmasked")
+    if expected != "sage":
+        slower = {"backend": "sage", "times": pytest.approx(sage / 2), "best": "kitchen"}
+        assert values(pc.route(WAN).reasons, "route.slower") == slower
+    assert pc.runs(WAN, choice="sage") == "sage"
+    calls.configure(never_slower=False)
+    assert pc.runs(WAN) == "sage"
+
+
+@pytest.mark.parametrize("state", ["untested", "cut short", "precompiled"])
+def test_a_kernel_that_compiles_races_sage_only_once_no_prompt_would_wait(
+    machine, monkeypatch, state
+):
+    pc = machine("RTX 4090", (*WITH_SAGE, "int8", "int8_pv_fp8"), int8_pv_fp8=1)
+    verdicts, device = pc.router.safety.verdicts, pc.router.hardware.main_device()
+    key = verdicts.key(pc.router.kernels["int8_pv_fp8"], device)
+    entry = {**verdicts.store.entries()[key], "precompiled": state == "precompiled"}
+    verdicts.store.put(key, None if state == "untested" else entry)
+    monkeypatch.delattr("attention_router.runtime.system.process.run_job")
+    assert pc.runs(WAN) == ("int8_pv_fp8" if state == "precompiled" else "sage")
+    assert ("int8_pv_fp8" in pc.raced) == (state == "precompiled")
+
+
+def test_start_up_prepares_sages_rivals_last_and_again_until_a_child_gets_through(
+    machine, monkeypatch
+):
+    pc, jobs = machine("RTX 4090", (*WITH_SAGE, "int8", "int8_pv_fp8")), []
+    verdicts, device = pc.router.safety.verdicts, pc.router.hardware.main_device()
+    rival, endings = pc.router.kernels["int8_pv_fp8"], [[], [{"precompiled": ["int8_pv_fp8"]}]]
+    passed = {"verdict": verdicts.store.entries()[verdicts.key(rival, device)], "lasting": True}
+    verdicts.store.put(verdicts.key(rival, device), None)
+
+    def run_job(name, job, limit, listener):
+        jobs.append([adapter for _, adapter in job["kernels"]])
+        listener([passed, *endings.pop(0)])
+        return SimpleNamespace(answers=[])
+
+    monkeypatch.setattr("attention_router.runtime.system.process.run_job", run_job)
+    for is_ready in (False, True, True):
+        earlier = set(threading.enumerate())
+        warmup.get_ready(pc.router)
+        for thread in set(threading.enumerate()) - earlier:
+            thread.join()
+        assert verdicts.is_precompiled(rival, device) == is_ready
+    assert jobs == [["Int8PvFp8"]] * 2
 
 
 def test_an_exact_route_says_why_it_is_exact_and_why_it_is_not_sdpa(machine):

@@ -11,6 +11,7 @@ import torch
 from ...kernels.backends.triton_exact import triton_kernels
 from ...kernels.call import Call
 from ...kernels.contract import Kernel, Traits
+from ...kernels.signature import Signature
 from ..calls.hardware import Hardware
 from ..calls.samples import Shape, random_call
 
@@ -29,6 +30,10 @@ SHAPES = (
 MOST_THREADS = 6
 
 _signature_of = Hardware().signature_of
+
+
+def covers(signature: Signature) -> bool:
+    return any((x.dtype, x.head_dim) == (signature.dtype, signature.head_dim) for x in SHAPES)
 
 
 def spare_threads() -> int:

@@ -219,3 +219,4 @@ def main(job: dict[str, Any]) -> None:
     if job["precompile"] and device.type == "cuda":
         for _ in precompiling.steps(working, device, job["compile_in_threads"]):
             answer({"compiled": True})
+        answer({"precompiled": [kernel.name for kernel, _ in working]})

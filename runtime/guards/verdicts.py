@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
@@ -65,6 +65,11 @@ class Verdicts:
         timed_out_once = isinstance(entry, dict) and entry.get("timeouts") == 1
         return self._unstored.get(key) or (None if timed_out_once else _parsed(entry))
 
+    def is_precompiled(self, kernel: Kernel, device: Device) -> bool:
+        """Whether Triton's cache has been filled for it. A prompt cuts that short."""
+        entry = self.store.entries().get(self.key(kernel, device))
+        return isinstance(entry, dict) and entry.get("precompiled") is not False
+
     def retry_at(self, kernel: Kernel, device: Device) -> float:
         return self._retries.due_at(self.key(kernel, device))
 
@@ -74,20 +79,28 @@ class Verdicts:
     def is_testing(self) -> bool:
         return any(thread.is_alive() for thread, _ in list(self._awaited.values()))
 
-    def _is_due(self, kernel: Kernel, device: Device) -> bool:
+    def _is_due(self, kernel: Kernel, device: Device, must_precompile: bool) -> bool:
         thread, _ = self._awaited.get(self.key(kernel, device), (None, None))
         if thread and thread.is_alive():
             return False
         verdict = self.known(kernel, device)
         if verdict is None:
             return True
+        if verdict.state == "working":
+            return must_precompile and not self.is_precompiled(kernel, device)
         return verdict.state == "unverified" and retries.has_come(self.retry_at(kernel, device))
 
-    def start(self, kernels: Iterable[Kernel], device: Device) -> threading.Thread | None:
+    def start(
+        self, kernels: Iterable[Kernel], device: Device, to_precompile: Collection[Kernel] = ()
+    ) -> threading.Thread | None:
         """Tests those that are due, in this order, in the background."""
         testable = [kernel for kernel in kernels if self.is_testable(kernel, device)]
         with self._lock:
-            if due := [kernel for kernel in testable if self._is_due(kernel, device)]:
+            if due := [
+                kernel
+                for kernel in testable
+                if self._is_due(kernel, device, kernel in to_precompile)
+            ]:
                 thread = threading.Thread(target=self._test, args=(due, device), daemon=True)
                 for kernel in due:
                     self._awaited[self.key(kernel, device)] = thread, threading.Event()
@@ -134,7 +147,7 @@ class Verdicts:
         if self._builds.is_outdated(kernel):
             verdict, lasting = Verdict("unverified", self._builds.of(kernel).problem), False
         if lasting:
-            self.store.put(key, asdict(verdict))
+            self.store.put(key, {**asdict(verdict), "precompiled": False})
             self._unstored.pop(key, None)
         else:
             self._unstored[key] = verdict
@@ -162,7 +175,7 @@ class Verdicts:
 
     def _run_child(self, queue: list[Kernel], device: Device) -> None:
         """Takes from the queue each kernel that gets its verdict."""
-        first, started = queue[0], []
+        first, started, by_name = queue[0], [], {kernel.name: kernel for kernel in queue}
 
         def listen(answers: list[dict[str, Any]]) -> None:
             for answer in answers:
@@ -170,6 +183,9 @@ class Verdicts:
                     started.append(answer["started"])
                 elif (verdict := _parsed(answer.get("verdict"))) is not None:
                     self._record(queue.pop(0), device, verdict, answer["lasting"])
+                for key in (self.key(by_name[x], device) for x in answer.get("precompiled", ())):
+                    if isinstance(entry := self.store.entries().get(key), dict):
+                        self.store.put(key, {**entry, "precompiled": True})
             if not queue and not self.may_precompile:
                 raise process.Stop
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import tempfile
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from ...messages.message import Text, say
+from ..doctor.advice import worth_installing
 from ..doctor.examination import Examination, examine
 from ..doctor.probes import machine
 from ..doctor.triton import ptxas
 from ..system import process
-from ..system.findings import SEVERITIES, Finding, progress
+from ..system.findings import SEVERITIES, Finding, progress, sentences
 from ..system.home import Home
 from ..system.names import BACKENDS
 from ..system.settings import SettingsFile
@@ -19,6 +20,7 @@ from . import rendering
 
 FORMAT = 1
 SURVEY_TIME_LIMIT = 900.0
+NOTICEABLE = 0.15  # of a run. Halving less than this saves under a tenth of it
 NOT_SEEN = ("unseen:", "node-failed:")
 
 
@@ -47,8 +49,20 @@ def verdict(listed: list[dict[str, Any]], status: str | None = None) -> dict[str
     return {"severity": "ok", "summary": say("verdict.all_clear")}
 
 
+def _with_most_saved(finding: Finding, times: dict[str, Any]) -> Finding:
+    """What is not installed cannot be timed, but the run shows what there is to gain."""
+    if finding.id not in worth_installing.OFFERS or not (times["attention"] and times["run"]):
+        return finding
+    share = min(1.0, times["attention"] / times["run"])
+    most = (
+        say("worth.little", share=share) if share < NOTICEABLE else say("worth.most", share=share)
+    )
+    return replace(finding, summary=sentences(finding.summary, most))
+
+
 def assemble(examination: Examination, live: dict[str, Any]) -> Report:
-    listed = [*map(asdict, examination.findings), *live["findings"]]
+    examined = (_with_most_saved(finding, live["times"]) for finding in examination.findings)
+    listed = [*map(asdict, examined), *live["findings"]]
     listed.sort(key=lambda finding: SEVERITIES.index(finding["severity"]))
     return Report(
         {

@@ -15,7 +15,7 @@ from ..probes.launchers import PACKAGE_OF_FLAG
 from ..probes.machine import Machine
 from ..triton import versions
 from ..wheels import build_tags, filenames
-from . import torch_faults, triton_faults
+from . import torch_faults, triton_faults, worth_installing
 
 SAGE, KITCHEN = "sageattention", "comfy_kitchen"
 REMOVE = say("package.remove")
@@ -164,15 +164,19 @@ def _about_to_break(machine: Machine, evidence: Evidence, torch_changes: bool) -
         yield Finding("wheel-mismatch:bitsandbytes", "warning", summary, fix, command)
 
 
-def _offer_of_sage(machine: Machine, sage: Package, no_script: Text | None) -> Iterator[Finding]:
+def _offer_of_sage(
+    machine: Machine, evidence: Evidence, no_script: Text | None
+) -> Iterator[Finding]:
+    sage = evidence.packages[SAGE]
     if not machine.torch.cuda or machine.arch < versions.TURING or machine.torch.error:
         return
     if sage.state == "absent":
-        summary = say("package.no_sage")
+        summary: Text = say("package.no_sage")
     elif sage.state == "working" and releases.parse(sage.version) < (2,):
         summary = say("package.sage_1")
     else:
         return
+    summary = sentences(summary, worth_installing.of_sage(machine, evidence))
     finding = Finding("sage-2-absent", "info", summary, no_script or "")
     if sage.state == "working" and not machine.windows:
         yield replace(finding, fix=say("package.compile_sage_2"))
@@ -198,4 +202,4 @@ def findings(
         if finding:
             yield finding
     yield from _about_to_break(machine, evidence, torch_changes)
-    yield from _offer_of_sage(machine, evidence.packages[SAGE], no_script)
+    yield from _offer_of_sage(machine, evidence, no_script)

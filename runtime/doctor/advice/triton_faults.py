@@ -15,6 +15,7 @@ from ..probes.releases import dotted
 from ..triton import cache, prerequisites, ptxas, versions
 from ..triton.prerequisites import Needs
 from ..wheels import sage_releases
+from . import worth_installing
 from .torch_faults import VC_RUNTIME
 
 CLOSE_AND_INSTALL = say("triton.install")
@@ -189,7 +190,7 @@ def _pairing(machine: Machine, evidence: Evidence, torch_changes: bool) -> Findi
 def _absent(machine: Machine, evidence: Evidence, has_script: bool) -> Iterator[Finding]:
     if not (release := versions.triton_worth_adding(machine)):
         return
-    summary = say("triton.absent")
+    summary = sentences(say("triton.absent"), worth_installing.of_triton(machine, evidence))
     needs = unmet_needs(machine, evidence)
     if has_script:
         fix = say("triton.added_by_script")

@@ -8,6 +8,7 @@ from ....kernels.contract import Kernel, Traits
 from ....kernels.signature import Signature
 from ....messages.message import Text, say
 from ...calls.scope import Scope
+from ...guards import precompiling
 from ..request import Candidate
 from ..state import State
 from .facts import Eligibility
@@ -67,6 +68,9 @@ class Eligibilities(dict[Candidate, Eligibility]):
         if verdict is None and given.capturing:
             reason = say("refusal.untested_in_capture")
             return replace(found, refusals=(reason,))
+        if kernel.compiles:
+            is_ready = safety.verdicts.is_precompiled(kernel, device) and precompiling.covers(given)
+            found = replace(found, would_compile=not is_ready)
         if verdict is None:
             return replace(found, is_tested=False)
         if verdict.state == "unverified":

@@ -21,6 +21,7 @@ class Eligibility:
     takes_masks: bool = True
     refusals: tuple[Text, ...] = ()  # from its declarations, its build and its self-test
     is_tested: bool = True
+    would_compile: bool = False  # its first call may wait for Triton's compiler
     demotion: Demotion | None = None
     obstacle: Text = ""  # a reason that holds only for now
     has_demoted_layers: bool = False

@@ -31,6 +31,15 @@ def kernels_in_order_of_need(router: Router) -> list[Kernel]:
     return [allowed[name] for name in dict.fromkeys(names) if name in allowed]
 
 
+def _rivals_of_sage(router: Router, needed: list[Kernel]) -> list[Kernel]:
+    """Those that compile. No prompt waits for them: `auto` times them once they are ready."""
+    if not router.settings.never_slower or router.kernels.get("sage") not in needed:
+        return []
+    families = (router.kernels[name] for name in auto.IN_PLACE_OF_SAGE if name in router.kernels)
+    names = [name for kernel in families for name in kernel.variants or [kernel.name]]
+    return [k for k in router.allowed_kernels() if k.name in names and k.compiles]
+
+
 def get_ready(router: Router) -> None:
     """This process runs nothing on the GPU for it: a child does, and its memory goes with it."""
     verdicts, device = router.safety.verdicts, router.hardware.main_device()
@@ -50,4 +59,6 @@ def get_ready(router: Router) -> None:
     if child is not None:
         child.join()
     if router.ledger.current.prompt_id is None:  # a prompt needs the GPU's memory more
-        verdicts.start([k for k in router.allowed_kernels() if k.name in CALLED_BY_PACKS], device)
+        called = [k for k in router.allowed_kernels() if k.name in CALLED_BY_PACKS]
+        rivals = _rivals_of_sage(router, kernels)
+        verdicts.start([*called, *rivals], device, to_precompile=rivals)
