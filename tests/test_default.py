@@ -317,6 +317,7 @@ def test_the_whole_path_from_timing_to_a_guarded_cudnn_call(enlist, monkeypatch)
     ids=str,
 )
 def test_start_up_tests_what_the_first_prompt_will_need(monkeypatch, settings, flag, expected):
+    described.start()
     calls.configure(**settings)
     calls.router().host.launch_backend = flag
     monkeypatch.setattr(calls.router().safety.verdicts, "is_testable", lambda *_: True)
@@ -324,6 +325,7 @@ def test_start_up_tests_what_the_first_prompt_will_need(monkeypatch, settings, f
 
 
 def test_without_sage_start_up_tests_each_kernel_that_may_take_its_place(monkeypatch):
+    described.start()
     monkeypatch.setattr(calls.router().safety.verdicts, "is_testable", lambda *_: False)
     names = [kernel.name for kernel in warmup.kernels_in_order_of_need(calls.router())]
     assert names == ["kitchen", "int8_pv_fp16", "int8_pv_int8", "int8_pv_fp8", "cudnn", "triton"]
