@@ -77,7 +77,9 @@ def test_the_sparse_example_renders_one_seed_both_ways(page, site):
         if kind != "CLIPLoader":
             graph[key] = (models[kind], {}) if kind in models else (kind, inputs)
     assert len({inputs["seed"] for kind, inputs in graph.values() if kind == "KSampler"}) == 1
-    assert any("images" in output for output in site.run(graph).values())
+    outputs = {graph[key][0]: output for key, output in site.run(graph).items()}
+    assert "images" in outputs["SaveVideo"]
+    assert outputs["AttentionCompare"]["attention_router"][0]["content"]["ssim"] > 0.99
     calls = [call for call in site.report()["calls"] if call["node_type"] == "KSampler"]
     assert {call["requested"] for call in calls} == {"auto", "sparse"}
 
