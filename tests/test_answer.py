@@ -4,20 +4,21 @@ import json
 
 import pytest
 import torch
+from attention_router.kernels.contract import AsCalled
 from attention_router.messages.message import say
 from attention_router.runtime import api
 from attention_router.runtime.calls.choice import Choice, selector_source
-from attention_router.runtime.calls.origin import Origin
+from attention_router.runtime.calls.origin import Library, Origin
 from attention_router.runtime.calls.samples import Shape
-from attention_router.runtime.calls.scope import Scope
+from attention_router.runtime.calls.scope import Scope, node_label
 from attention_router.runtime.reporting import run_findings
 from attention_router.runtime.reporting.page import Page
 from attention_router.runtime.routing.ledger import meter
 from attention_router.runtime.routing.ledger.run import Node, Run
 from attention_router.runtime.system.findings import Finding
 from attention_router.runtime.tools import bench
-from support import calls, clocked, faulty, machines
-from support.clocked import Cudnn, Kitchen, Sage, Sparse
+from support import calls, clocked, faulty, machines, said
+from support.clocked import Cudnn, Int8, Kitchen, Sage, Sparse
 
 COMFYUI = Origin(hosted=True)
 
@@ -182,13 +183,48 @@ def test_the_switch_is_offered_only_where_it_would_help(
 
 
 def test_sparse_is_suggested_only_where_long_calls_dominate(machine, monkeypatch):
-    machine(Sage, Cudnn, Sparse)
+    machine(Sage, Cudnn, Sparse, Int8)
+    calls.configure(never_slower=False)  # or it would find that 64 tokens cannot gain
     assert "try-sparse" not in gains(sample())
     calls.configure(sparse_min_tokens=64)
     assert "try-sparse" in gains(sample())
     assert "try-sparse" not in gains(sample(origin=Origin(hosted=True, host_exact=True)))
     monkeypatch.setattr(clocked, "REST_OF_THE_RUN", 3)
     assert "try-sparse" not in gains(sample())
+
+
+def under_a_node(node_type):
+    library = Library("sage", AsCalled("sageattention", "sageattn", False))
+    return Origin(any_layout=True, library=library, override=node_label("2", node_type, "Patch"))
+
+
+def fix_of(name):
+    found = [each["fix"] for each in calls.live_report()["findings"] if each["id"] == name]
+    return set(said.within(found)) - {"system.sentences", "who.node"}
+
+
+@pytest.mark.parametrize(
+    ("node_type", "first"),
+    [("PathchSageAttentionKJ", "offer.bypass"), ("DiffusionModelLoaderKJ", "offer.turn_off")],
+)
+def test_offers_reach_a_patched_model_and_name_the_node(machine, node_type, first):
+    machine(Sage, Kitchen, Sparse, Int8)
+    calls.configure(sparse_min_tokens=64, never_slower=False)
+    assert gains(sample(origin=under_a_node(node_type))) == {"measure": "measure", "try-sparse": ""}
+    assert gains(benchmark())["fastest-is-quicker"] == ""  # the setting would change nothing
+    assert fix_of("fastest-is-quicker") == {first, "offer.choose_fastest"}
+    assert fix_of("try-sparse") == {first, "gain.sparse.fix"}
+
+
+@pytest.mark.parametrize(
+    "origin",
+    [under_a_node("BlockSparseAttention"), Origin(hosted=True, is_handed_back=True)],
+    ids=["to Sage", "to the router"],
+)
+def test_what_a_sparse_node_left_dense_is_not_offered_sparse(machine, origin):
+    machine(Sage, Kitchen, Sparse, Int8)
+    calls.configure(sparse_min_tokens=64, never_slower=False)
+    assert "try-sparse" not in gains(sample(origin=origin))
 
 
 @pytest.mark.parametrize(

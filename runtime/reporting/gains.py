@@ -2,41 +2,74 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from ...messages.message import Message, say
-from ..routing.ledger.rows import Row
-from ..routing.request import BY_MODEL, BY_SETTING
+from ...messages.message import Message, Text, say
+from ..calls.choice import Choice, selector_source
+from ..calls.scope import Scope
+from ..hooks.comfy import overrides
+from ..routing import planner
+from ..routing.assembly import Assembly
+from ..routing.ledger.rows import Count, Row
+from ..routing.request import BY_MODEL, BY_SETTING, Route, request_for, split
 from ..routing.router import Router
 from ..routing.sparse import policy
+from ..system.findings import sentences
 from .estimates import Estimates, seconds_text
 
 FASTEST, MEASURE, SPARSE = "fastest-is-quicker", "measure", "try-sparse"
 OFFERS = (FASTEST, MEASURE, SPARSE)
 WORTH_SWITCHING, WORTH_MEASURING, DOMINANT = 0.1, 0.25, 1 / 3  # shares of the run
+SPARSE_CHOSEN = Choice(policy.NAME, selector_source(""))
+OUTDATED = ("refusal.kitchen_old",)
 
 
 @dataclass(frozen=True)
 class Gain:
     id: str
     summary: Message
-    fix: Message
+    fix: Text
     action: str = ""  # what the page's button does: "switch" or "measure"
 
 
+def _patch_of(row: Row) -> Text:
+    """The node that outranks the user's choice, if it is known only to swap the kernel."""
+    origin = row.route.origin
+    node = origin.override
+    if not node or not (origin.library or origin.model_runs != "other"):
+        return ""
+    # A sparse node leaves its dense calls to an earlier patch, and its model may depend on it.
+    kind = node.values.get("node_type", "") if isinstance(node, Message) else ""
+    return "" if node == overrides.CORES_SPARSE or "sparse" in str(kind).lower() else node
+
+
 def _could_switch(row: Row) -> bool:
-    route = row.route
-    return route.requested not in ("fastest", policy.NAME) and route.decided_by != BY_MODEL
+    if row.route.decided_by == BY_MODEL:
+        return bool(_patch_of(row))
+    return row.route.requested not in ("fastest", policy.NAME)
+
+
+def _after_patches(rows: Iterable[Row], fix: Text) -> Text:
+    """A loader may have the patch as an option, and cannot be bypassed."""
+
+    def step(node: Text) -> Message:
+        is_loader = isinstance(node, Message) and "Loader" in str(node.values.get("node_type"))
+        return say("offer.turn_off", node=node) if is_loader else say("offer.bypass", node=node)
+
+    return sentences(*map(step, dict.fromkeys(filter(None, map(_patch_of, rows)))), fix)
 
 
 def _fastest(estimates: Estimates) -> Gain | None:
     """The setting's switch is offered only for the calls that the setting decides."""
     open_rows = list(filter(_could_switch, estimates.rows))
     by_setting = [row for row in open_rows if row.route.decided_by == BY_SETTING]
+    by_selector: Text = say("gain.fastest.by_selector")
+    if any(map(_patch_of, open_rows)):
+        by_selector = _after_patches(open_rows, say("offer.choose_fastest"))
     for rows, fix, action in (
         (by_setting, say("gain.fastest.by_setting"), "switch"),
-        (open_rows, say("gain.fastest.by_selector"), ""),
+        (open_rows, by_selector, ""),
     ):
         as_run, at_best = estimates.with_fastest(rows)
         if as_run - at_best > WORTH_SWITCHING * (estimates.run_seconds or as_run):
@@ -56,26 +89,37 @@ def _measure(estimates: Estimates) -> Gain | None:
     return Gain(MEASURE, summary, fix, "measure")
 
 
+def _under_sparse(router: Router, row: Row) -> Route:
+    """As the policy would route it with a selector on `sparse`, and no patch in the way."""
+    origin = row.route.origin.without_models_function()
+    if _patch_of(row):  # ComfyUI's own function would get the call, and not the library
+        origin = origin.but(library=None, is_handed_back=False)
+    request = request_for(SPARSE_CHOSEN, origin, router.host, router.settings)
+    return planner.foresee(Assembly(router, Scope(), request, row.signature, lambda _: Count()))[0]
+
+
 def _sparse(router: Router, estimates: Estimates) -> Gain | None:
-    kernel, safety = router.kernels.get(policy.NAME), router.safety
+    def is_open(row: Row) -> bool:
+        route, lengths = row.route, (row.signature.q_len, row.signature.kv_len)
+        is_free = route.decided_by != BY_MODEL or _patch_of(row)
+        is_long = min(lengths) >= router.settings.sparse_min_tokens
+        return bool(is_long and is_free and route.requested != policy.NAME and not route.exact)
 
-    def would_get_it(row: Row) -> bool:
-        signature, route = row.signature, row.route
-        is_long = min(signature.q_len, signature.kv_len) >= router.settings.sparse_min_tokens
-        is_open = (
-            route.requested != policy.NAME and route.decided_by != BY_MODEL and not route.exact
-        )
-        if not (kernel and is_long and is_open):
-            return False
-        is_there = safety.verdicts.is_testable(kernel, signature.device)
-        return is_there and not kernel.refusals(signature.without_mask())
+    routes = {row: _under_sparse(router, row) for row in filter(is_open, estimates.rows)}
+    ready = [row for row, route in routes.items() if route.sparse]
+    outdated = [row for row, route in routes.items() if _needs_an_update(route)]
+    for rows, first in ((ready, ""), (outdated, say("offer.update_comfyui"))):
+        seconds = estimates.seconds_in(rows)
+        if estimates.run_seconds and seconds >= DOMINANT * estimates.run_seconds:
+            summary = say("gain.sparse", seconds=seconds_text(seconds))
+            fix = sentences(first, _after_patches(rows, say("gain.sparse.fix")))
+            return Gain(SPARSE, summary, fix)
+    return None
 
-    seconds = estimates.seconds_in(filter(would_get_it, estimates.rows))
-    if not estimates.run_seconds or seconds < DOMINANT * estimates.run_seconds:
-        return None
-    summary = say("gain.sparse", seconds=seconds_text(seconds))
-    fix = say("gain.sparse.fix")
-    return Gain(SPARSE, summary, fix)
+
+def _needs_an_update(route: Route) -> bool:
+    reasons = (reason for backend, reason in map(split, route.reasons) if backend == policy.NAME)
+    return any(isinstance(each, Message) and each.code in OUTDATED for each in reasons)
 
 
 def open_to_user(router: Router, estimates: Estimates) -> Iterator[Gain]:

@@ -61,12 +61,18 @@ def explain(assembly: Assembly, call: Call) -> Route:
     return replace(route, reasons=(*why, *route.reasons, *untested))
 
 
+def foresee(assembly: Assembly) -> tuple[Route, bool]:
+    """The first route of a call yet to be made, and whether no test or timing could change it."""
+    inquiry = _Inquiry(assembly, None, may_act=False)
+    return inquiry.decide()[0], not (inquiry.cannot_time or inquiry.presumed_working)
+
+
 @dataclass
 class _Inquiry:
     """Asks the policy until it has all that it needs."""
 
     assembly: Assembly
-    call: Call
+    call: Call | None
     may_act: bool = True
     cannot_time: Text = ""
     presumed_working: set[Candidate] = field(default_factory=set)
@@ -119,7 +125,7 @@ class _Inquiry:
             return known
         if signature.capturing:
             self.cannot_time = say("timing.in_capture")
-        elif not self.may_act:
+        elif self.call is None or not self.may_act:
             self.cannot_time = say("timing.not_yet")
         elif candidates in self.raced:
             self.cannot_time = say("timing.no_clock")

@@ -109,6 +109,24 @@ def test_kjnodes_sage_patch_is_guarded_and_the_selector_says_that_it_lost(beside
     assert beside.report()["demotions"]
 
 
+def test_with_kjnodes_sage_patch_the_offers_name_it_and_following_them_works(beside):
+    settings, start = beside.report()["settings"], "from support import calls, clocked as c"
+    beside.run_code(
+        f"""{start}; import pytest; c.undone = pytest.MonkeyPatch()
+c.start(c.undone, c.Sage, c.Kitchen, c.Sparse, c.Int8)
+calls.configure(sparse_min_tokens=32, never_slower=False)"""
+    )
+    try:
+        patch = ("PathchSageAttentionKJ", {"model": link("model"), "sage_attention": "auto"})
+        beside.run(graphs.wan(patch=patch, sampler=sampler("patch")))
+        assert [gain["id"] for gain in beside.report()["gains"]] == ["measure", "try-sparse"]
+        assert findings(beside)["try-sparse"]["fix"].startswith("Bypass Patch Sage Attention KJ")
+        beside.run(graphs.wan(pick=select(link("model"), "sparse"), sampler=sampler("pick")))
+        assert ("sparse",) in ran(beside, "backend")
+    finally:
+        beside.run_code(f"{start}; c.undone.undo(); calls.configure(**{settings})")
+
+
 @pytest.mark.skipif(not browser.chromium(), reason=skips.NO_BROWSER)
 def test_the_seedvr2_and_qwen3_vl_examples_run_from_the_page(beside):
     shutil.copy(beside.checkout / "input/example.png", beside.base / "input")

@@ -46,6 +46,10 @@ class Sparse(Clocked):
         self.quality = "sparse"
 
 
+class Int8(Clocked):
+    name, seconds, values = "int8", 2.0, "fp16"
+
+
 class Broken(faulty.Unwritten):
     name, about = "xformers", ABOUT["xformers"]
 
