@@ -74,7 +74,7 @@ def register() -> None:
         "report": lambda _: in_words(api.current().reporter.report(wait_for_gpu=False)),
         "page": lambda query: _page().report(query.get("prompt_id")),
         "settings": lambda _: _page().settings(),
-        "script": lambda _: _page().script(),
+        "script": lambda query: _page().script("triton_only" in query),
     }
     changes: dict[str, Callable[[Payload], Payload]] = {
         "settings": lambda body: _page().save_settings(body),

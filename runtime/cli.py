@@ -59,11 +59,11 @@ def _showing_slow_steps(wanted: bool) -> Iterator[None]:
         progress.removeHandler(handler)
 
 
-def _write_script(wanted: Path) -> int:
+def _write_script(wanted: Path, triton_only: bool) -> int:
     from .doctor.installer import install_script
 
     try:
-        script = install_script.for_this_machine()
+        script = install_script.for_this_machine(triton_only=triton_only)
         path = install_script.save(script, wanted)
     except install_script.NoScript as reason:
         print(f"No script was written, and nothing was changed. {reason}")
@@ -82,7 +82,7 @@ def _write_script(wanted: Path) -> int:
 def _install_step(arguments: argparse.Namespace) -> int:
     from .doctor.installer import steps
 
-    return steps.run(arguments.step)
+    return steps.run(arguments.step, arguments.triton_only)
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
@@ -91,12 +91,14 @@ def _doctor(arguments: argparse.Namespace) -> int:
 
     if arguments.script and (arguments.json or arguments.full):
         raise UsageError("--script prints no report, so it does not go with --json or --full.")
+    if arguments.triton_only and not arguments.script:
+        raise UsageError("--triton-only goes with --script FILE.")
     if arguments.bug_report and arguments.json:
         raise UsageError("--bug-report prints Markdown, so it does not go with --json.")
     machine.hide_what_comfyui_does_not_see()
     with _showing_slow_steps(sys.stderr.isatty() or not arguments.json):
         if arguments.script:
-            return _write_script(arguments.script)
+            return _write_script(arguments.script, arguments.triton_only)
         content = report.from_outside()
     if arguments.json:
         print(json.dumps(in_words(content), indent=2))
@@ -109,9 +111,10 @@ def _doctor(arguments: argparse.Namespace) -> int:
             else rendering.short_report(content, arguments.language),
             end="",
         )
-    if arguments.expect_sage is None:
+    triton_only = arguments.expect_triton is not None
+    if (known := arguments.expect_triton if triton_only else arguments.expect_sage) is None:
         return int(content["verdict"]["severity"] == "error")
-    if failure := install_script.failure(content, arguments.expect_sage):
+    if failure := install_script.failure(content, known, triton_only):
         print(f"\n{failure}", file=sys.stderr if arguments.json else sys.stdout)
     return int(failure is not None)
 
@@ -226,14 +229,15 @@ def _parser() -> argparse.ArgumentParser:
     either.add_argument(
         "--script", type=Path, metavar="FILE", help="write a script that installs SageAttention"
     )
-    either.add_argument(
-        "--expect-sage",
-        nargs="*",
-        metavar="ID",
-        help="exit with 0 only if SageAttention works, and no problem is found but these",
+    doctor.add_argument(
+        "--triton-only", action="store_true", help="with --script: Triton, without SageAttention"
     )
+    for flag, name in (("--expect-sage", "SageAttention"), ("--expect-triton", "Triton")):
+        text = f"exit with 0 only if {name} works, and no problem is found but these"
+        either.add_argument(flag, nargs="*", metavar="ID", help=text)
     step = command("install-step", _install_step, "what the install script runs; not for typing")
     step.add_argument("step", choices=("plan", "apply"))
+    step.add_argument("--triton-only", action="store_true")
     command("check", _check, "run the known crash cases against a reference")
     bench = command("bench", _bench, "time every backend, by default on the last workflow's shapes")
     bench.add_argument(

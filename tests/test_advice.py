@@ -140,10 +140,19 @@ def test_an_rtx_20_is_offered_no_triton_and_keeps_its_torch():
 
 def test_from_stock_portable_to_sage_is_one_step():
     install = Install(89, "portable", "2.14.1+cu130")
-    (step,) = [finding for finding in install.findings() if finding.command]
+    alone, step = [finding for finding in install.findings() if finding.command]
+    assert alone.offers_triton_script
     assert step.offers_script and "paste.cmd" in said.by(step)
     install.follow(step)
     assert install.runs_sage() and install.packages["triton-windows"] == "3.8.0"
+
+
+def test_triton_alone_is_one_step_too_and_sage_can_follow():
+    install = Install(86, "portable", "2.10.0+cu130")
+    install.follow(ids(install)["triton-absent"])
+    assert install.triton == 6 and install.has_headers and "sageattention" not in install.packages
+    (step,) = [finding for finding in install.findings() if finding.command]
+    assert install.follow(step) and install.runs_sage()
 
 
 def test_a_cpu_torch_is_replaced_by_the_same_release_so_that_sage_stays():

@@ -66,6 +66,11 @@ def test_a_healthy_machine_has_no_finding():
         (
             windows(torch={"version": "2.4.1"}, packages={}),
             "triton-absent",
+            "doctor --script install-triton.bat --triton-only",
+        ),
+        (
+            windows(75, {"version": "2.4.1"}, packages={}),
+            "triton-absent",
             f'{PYTHON} -s -m pip install "triton-windows>=3.1,<3.2"',
         ),
         (

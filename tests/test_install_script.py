@@ -7,6 +7,7 @@ import subprocess
 import sysconfig
 import venv
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib.metadata import distribution
 from pathlib import Path
 
@@ -16,13 +17,17 @@ from attention_router.runtime import cli
 from attention_router.runtime.doctor.examination import Examination
 from attention_router.runtime.doctor.installer import install_script, planning
 from attention_router.runtime.doctor.installer.install_script import NoScript
+from attention_router.runtime.doctor.probes import torch_facts
 from attention_router.runtime.doctor.triton.prerequisites import Needs
-from attention_router.runtime.doctor.wheels import filenames, sage_releases
+from attention_router.runtime.doctor.wheels import checksums, filenames, sage_releases
 from support import installing, machines, pack
 from support.machines import windows
 from support.said import within
 
 NO_HEADERS = Needs("python_embeded", ("Python.h",))
+# A small wheel that is the real Triton once it is imported.
+LINKED = """__path__, __file__ = [{real!r}], {real!r} + "/__init__.py"
+exec(compile(open(__file__).read(), __file__, "exec"))"""
 
 
 def stock(arch=89, version="2.10.0", cuda="13.0", **changes):
@@ -51,6 +56,80 @@ def test_each_machine_gets_its_triton_its_wheel_and_the_headers(machine, triton,
     assert link.startswith(f"{sage_releases.WINDOWS_RELEASES}/download/v2.2.0-windows.post")
     assert filenames.overall(filenames.judge(machine, link)[1]) is True
     assert plan.headers.endswith("/python_3.12.7_include_libs.zip")
+    assert planning.told(machine, plan)[-1].code == "install.verified"
+
+
+@pytest.mark.parametrize("platform", ["win_amd64", "linux_x86_64"])
+def test_pip_is_given_the_hash_of_the_file_for_this_python_and_system(platform):
+    sums = Path(checksums.__file__).with_name("SHA256SUMS.txt").read_text().splitlines()
+    files = dict(line.split() for line in sums if not line.startswith("#"))
+    for torch, python in [(f"2.{minor}.0", 12) for minor in range(4, 15)] + [("2.14.1", 14)]:
+        machine = stock(86, torch, platform=platform, python=(3, python, 0), packages={})
+        machine = replace(machine, packages={"bitsandbytes": "0.45.0"})
+        plan = planning.make(machine, machines.evidence(machine), triton_only=True)
+        lines = [checksums.pinned(machine, each.requirement) for each in plan.installs]
+        chosen = [files[line.partition("sha256:")[2]] for line in lines]
+        assert f"-cp3{python}-" in chosen[0] and chosen[0].startswith("triton")
+        assert all(file.endswith(("any.whl", f"{platform[-6:]}.whl")) for file in chosen)
+    assert all(len(bytes.fromhex(digest)) == 32 for digest in files)
+
+
+def test_a_download_with_no_known_hash_is_named():
+    machine = stock(python=(3, 11, 9))
+    named = planning.told(machine, plan := plan_for(machine))[-1]
+    assert (named.code, named.values) == ("install.unverified", {"downloads": (plan.headers,)})
+
+
+def declaring(release, **changes):
+    machine = stock(version="2.16.0", **changes)
+    return replace(machine, torch=replace(machine.torch, triton=release))
+
+
+@pytest.mark.parametrize(
+    ("line", "release"),
+    [
+        ('triton~=3.9.0; platform_system == "Linux" and python_version < "3.15"', (3, 9)),
+        ("pytorch-triton==3.10.0+git1a2b3c", (3, 10)),
+        ('triton (==3.1.0) ; platform_system == "Linux"', (3, 1)),
+        ("pytorch-triton-rocm==3.9.0", ()),
+    ],
+)
+def test_the_triton_that_torch_declares_is_read(line, release, tmp_path, monkeypatch):
+    installing.write(tmp_path, installing.package("torch", "2.16.0", "", requires=["sympy", line]))
+    monkeypatch.syspath_prepend(tmp_path)
+    assert torch_facts.declared_triton() == release
+
+
+def test_a_torch_newer_than_the_table_gets_the_triton_that_it_declares():
+    on_linux = declaring((3, 9), platform="linux_x86_64")
+    assert plan_for(on_linux, Needs()).installs[0].requirement == "triton>=3.9,<3.10"
+    assert machines.advice(declaring((3, 8)))["triton-absent"].offers_triton_script
+
+
+@pytest.mark.parametrize(
+    ("release", "why"), [((3, 9), "install.triton_awaited"), ((), "install.triton_unknown")]
+)
+def test_where_no_such_triton_is_known_the_doctor_says_what_still_works(release, why):
+    found = machines.advice(declaring(release))
+    assert {why, "install.kitchen_serves"} <= within(found["triton-absent"].fix).keys()
+    assert not any(finding.command or finding.severity != "info" for finding in found.values())
+
+
+def test_asked_for_by_name_the_script_tries_for_a_triton_that_may_have_come_since():
+    told = within(planning.told(machine := declaring((3, 9)), plan_for(machine)))
+    assert told["install.unverified"] == {"downloads": ("triton-windows>=3.9,<3.10",)}
+    assert "install.triton_awaited" in told
+
+
+@pytest.mark.parametrize(
+    ("machine", "reason"),
+    [
+        (stock(75, "2.6.0", "12.4"), "install.old_gpu_for_triton"),
+        (windows(), "install.triton_already"),
+    ],
+)
+def test_triton_alone_is_refused_where_it_would_add_nothing(machine, reason):
+    assert planning.refusal(machine, machines.evidence(machine), triton_only=True).code == reason
 
 
 def test_a_package_that_triton_would_break_is_updated_with_it():
@@ -106,7 +185,10 @@ def test_the_command_writes_a_bat_file_and_replaces_only_its_own(ask, tmp_path):
     assert status == 2 and "cannot be written" in said
 
 
-def test_the_command_writes_nothing_where_no_wheel_fits(ask, tmp_path):
+def test_where_no_wheel_fits_the_command_writes_only_the_script_for_triton(ask, tmp_path):
+    status, said = ask(stock(version="2.4.1", cuda="12.4"), tmp_path, "--triton-only")
+    assert status == 0 and "Triton 3.1" in said and "Sage" not in said
+    assert b"plan --triton-only" in (tmp_path / "install-triton.bat").read_bytes()
     status, said = ask(stock(version="2.4.1", cuda="12.4"), tmp_path / "a.bat")
     assert status == 1 and "No known wheel" in said and not (tmp_path / "a.bat").exists()
 
@@ -146,7 +228,7 @@ class Linux:
         self.server = server
         basics = {"PATH": os.environ["PATH"], "HOME": str(folder)}
         self.environment = basics | server.pip_variables(os.devnull)
-        router = pack.copy_to(folder / "attention-router")
+        self.router = router = pack.copy_to(folder / "attention-router")
         self.written = self.start(self.python, router, "doctor", "--script", folder).communicate()
 
     def start(self, *command):
@@ -158,6 +240,7 @@ class Linux:
     def offer(self, source):
         wheel = installing.zipped(installing.package("sageattention", "1.0.6", source))
         self.server.files["/sageattention-1.0.6-py3-none-any.whl"] = wheel
+        self.server.publish(self.router)
 
     def run(self, answer="y\n"):
         child = self.start(self.script)
@@ -210,6 +293,10 @@ def test_under_sh_each_failure_leaves_all_as_it_was_and_then_it_succeeds(linux):
     assert_unchanged(linux.run(""), "never changes torch", str(linux.python), listed)
     assert linux.server.asked == []
     assert_unchanged(linux.run(), "The download failed")
+    linux.offer(installing.WORKING_SAGE)
+    (name,) = linux.server.files
+    linux.server.files[name] = installing.zipped(installing.package("sageattention", "1.0.6", ""))
+    assert_unchanged(linux.run(), "DO NOT MATCH THE HASHES", "published SHA-256")
     linux.offer(installing.BROKEN_SAGE)
     assert_unchanged(linux.run(), "importing _fused", "back as they were")
     linux.offer(installing.WORKING_SAGE)
@@ -226,6 +313,31 @@ def test_under_sh_each_failure_leaves_all_as_it_was_and_then_it_succeeds(linux):
     assert changed - {backup.name} == {
         f"sageattention{end}" for end in ("", "-2.2.0.dist-info", "-1.0.6.dist-info")
     }
+
+
+def test_triton_alone_is_undone_if_it_fails_and_then_the_real_one_is_installed(linux):
+    real = installed.location("triton")
+    entry_points = distribution("triton").read_text("entry_points.txt")
+    installing.write(linux.site, {"sageattention/__init__.py": installing.BROKEN_SAGE})
+    for path in linux.site.glob("triton*"):
+        path.unlink()
+    linux.start(
+        linux.python, linux.router, "doctor", "--script", linux.script, "--triton-only"
+    ).wait()
+    before = linux.snapshot()
+    for source, says in (("", "back as they were"), (LINKED.format(real=str(real)), "and works")):
+        assert linux.snapshot() == before
+        backends = {"triton-3.8.0.dist-info/entry_points.txt": entry_points}
+        wheel = installing.zipped(installing.package("triton", "3.8.0", source) | backends)
+        linux.server.files["/triton-3.8.0-py3-none-any.whl"] = wheel
+        if source:  # the first time it knows no hash, and says so
+            linux.server.publish(linux.router)
+        else:
+            (linux.router / "runtime/doctor/wheels/SHA256SUMS.txt").write_text("")
+        said, status = linux.run()
+        assert says in said and status == (not source), said
+        assert ("NOT VERIFIED" in said.partition("type y")[0]) == (not source)
+    assert sage_in(linux.snapshot()) == sage_in(before) and (linux.site / "triton").is_dir()
 
 
 def test_a_sage_that_was_built_after_the_script_was_made_stays(linux):

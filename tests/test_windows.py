@@ -253,7 +253,9 @@ def test_the_install_script_from_stock_to_sage_past_each_failure(tmp_path, prefi
     assert written.returncode == 0 and "double-click" in written.stdout, written
     script = portable.folder / "安装.bat"
 
-    def run(answer):
+    def run(answer, publish=True):
+        if publish:
+            server.publish(router)
         return portable.wine("cmd", "/c", script.name, typed=f"{answer}\r\n")
 
     def sage(source):
@@ -265,7 +267,7 @@ def test_the_install_script_from_stock_to_sage_past_each_failure(tmp_path, prefi
         portable.variables |= server.pip_variables("nul")
         before = installing.snapshot(portable.home)
 
-        declined = run("no")
+        declined = run("no", publish=False)
         assert declined.returncode == 1 and server.asked == []
         assert all(word in declined.stdout for word in ("Triton 3.6", SAGE, "Python headers"))
 
@@ -277,6 +279,13 @@ def test_the_install_script_from_stock_to_sage_past_each_failure(tmp_path, prefi
         assert server.asked[-1] == HEADERS_PATH and installing.snapshot(portable.home) == before
 
         server.files[HEADERS_PATH] = installing.zipped({"include/Python.h": "", "libs/a.lib": ""})
+        server.publish(router)
+        published = server.files[HEADERS_PATH]
+        server.files[HEADERS_PATH] = installing.zipped({"include/Python.h": "not the maker's"})
+        assert "is not the published file" in run("y", publish=False).stdout
+        assert installing.snapshot(portable.home) == before
+
+        server.files[HEADERS_PATH] = published
         undone = run("y")
         assert undone.returncode == 1 and "importing _fused" in undone.stdout, undone
         assert "back as they were" in undone.stdout and installing.snapshot(portable.home) == before

@@ -8,8 +8,8 @@ import { toast } from "./toasts.js";
 const MEASURING_NODE = "attention-router-measure";
 const POLL_MS = 500;
 
-async function downloadScript() {
-  const { name, base64, result } = await request("script");
+async function downloadScript(route) {
+  const { name, base64, result } = await request(route);
   const bytes = Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));
   const href = URL.createObjectURL(new Blob([bytes], { type: "application/octet-stream" }));
   Object.assign(element("a"), { href, download: name }).click();
@@ -53,7 +53,8 @@ const answer = (id, accept) => () => post("offer", { id, accept });
 const BUTTONS = {
   selfTest: () => ["selfTest", "starting", () => post("self_test")],
   retry: () => ["retry", "saving", () => post("clear_demotions")],
-  script: () => ["script", "checking", downloadScript],
+  script: () => ["script", "checking", () => downloadScript("script")],
+  tritonScript: () => ["script", "checking", () => downloadScript("script?triton_only")],
   switch: (id) => ["gain", "saving", answer(id, true)],
   measure: () => ["gain", "queued", measure],
   decline: (id) => ["gain", "saving", answer(id, false)],

@@ -29,10 +29,13 @@ function findingView(finding, label, controls) {
 }
 
 function findingsView(findings, actions) {
-  const scripted = actions && findings.find(({ offers_script }) => offers_script);
-  const download = () => buttons(actionButton(actions, "script"));
+  const scripts = new Map([
+    [findings.find((each) => each.offers_triton_script), "tritonScript"],
+    [findings.find((each) => each.offers_script), "script"],
+  ]);
+  const download = (name) => actions && name && buttons(actionButton(actions, name));
   return findings.map((finding) =>
-    findingView(finding, finding.severity, finding === scripted && download()),
+    findingView(finding, finding.severity, download(scripts.get(finding))),
   );
 }
 

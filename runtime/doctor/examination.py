@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...messages.message import said_by, say
+from ...messages.message import say
 from ..system.findings import Finding, sentences
 from ..system.names import VERSION
 from .advice import (
@@ -97,18 +97,15 @@ def advise(machine: Machine, evidence: Evidence) -> list[Finding]:
     """Where torch has to change, all else is judged against the new one, so one look is enough."""
     if evidence.packages[package_faults.KITCHEN].state == "broken":
         machine = replace(machine, oldest_torch=(2, 7))  # which ComfyUI's comfy-kitchen asks for
-    try:
-        planning.make(machine, evidence)
-        no_script = None
-    except planning.NoScript as reason:
-        no_script = said_by(reason)
+    no_script = planning.refusal(machine, evidence)
+    adds_triton = planning.refusal(machine, evidence, triton_only=True) is None
     new_torch = None if machine.torch.ran_out else torch_faults.replacement(machine)
     planned, changes = replace(machine, torch=new_torch or machine.torch), new_torch is not None
     # Compiled packages care for torch's release and its CUDA's major version, and nothing else.
     before, after = ((t.series, t.cuda_series[:1]) for t in (machine.torch, planned.torch))
     found = [
         *torch_faults.findings(machine),
-        *triton_faults.findings(planned, evidence, changes, has_script=no_script is None),
+        *triton_faults.findings(planned, evidence, changes, has_script=adds_triton),
         *package_faults.findings(planned, evidence, before != after, no_script),
     ]
     commands = {finding.command for finding in found}

@@ -94,9 +94,9 @@ class Page:
         self._router.offers.put(str(name), "accepted" if is_taken else "declined")
         return self._after(result)
 
-    def script(self) -> Payload:
+    def script(self, triton_only: bool = False) -> Payload:
         try:
-            script = install_script.for_this_machine(self._reporter.examination())
+            script = install_script.for_this_machine(self._reporter.examination(), triton_only)
         except install_script.NoScript as reason:
             raise ValueError(said_by(reason)) from reason
         if script.name.endswith(".bat"):

@@ -26,6 +26,7 @@ class Finding:
     detail: Text = ""  # the failing tool's own words
     shell: str = ""  # what the command is quoted for: "cmd", "PowerShell" or "sh"
     offers_script: bool = False  # the install script is the fix
+    offers_triton_script: bool = False  # the script that installs Triton alone is
 
 
 class Findings:

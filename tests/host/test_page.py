@@ -121,6 +121,10 @@ def test_a_demotion_a_failed_self_test_the_script_and_a_second_tab(page, site, o
         1
     )
     with page.expect_download() as download:
+        sidebar.get_by_text("Download the script for Triton alone").click()
+    assert download.value.suggested_filename == "install-triton.bat"
+    assert b"install-step plan --triton-only" in download.value.path().read_bytes()
+    with page.expect_download() as download:
         sidebar.get_by_text("Download the install script").click()
     assert download.value.suggested_filename.endswith(".bat")
     assert b"install-step plan" in download.value.path().read_bytes()

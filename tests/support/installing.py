@@ -126,6 +126,14 @@ class Server(ThreadingHTTPServer):
         index = f"{self.url}/simple"
         return {"PIP_CONFIG_FILE": nowhere, "PIP_INDEX_URL": index, "PIP_NO_CACHE_DIR": "1"}
 
+    def publish(self, router):
+        """Makes the files that it now serves the only ones that a copy of the pack can verify."""
+        sums = {
+            Path(name).name: hashlib.sha256(body).hexdigest() for name, body in self.files.items()
+        }
+        lines = (f"{digest}  {name}\n" for name, digest in sums.items())
+        (router / "runtime/doctor/wheels/SHA256SUMS.txt").write_text("".join(lines))
+
     def redirect(self, router):
         """Points a copy of the pack's links here."""
         links = router / "runtime/doctor/wheels/sage_releases.py"

@@ -154,6 +154,9 @@ class Install:
         compiles = self.triton_runs_attention() and not self.triton_fails_at()
         return self.works("sageattention") and compiles
 
+    def has_what_it_installs(self, triton_only):
+        return self.triton and not self.triton_fails_at() if triton_only else self.runs_sage()
+
     def troubles(self):
         named = [name for name in self.packages if not name.startswith("triton")]
         stage = self.triton_fails_at() if self.triton and self.arch else None
@@ -266,11 +269,13 @@ class Install:
             if force or "--upgrade" in words or not (own and each.specifier.contains(own)):
                 self._put(each.name, list(each.specifier.filter(PYPI[each.name]))[-1])
 
-    def _run_script(self):
+    def _run_script(self, triton_only):
         try:
-            plan = planning.make(self.machine(), self.evidence())
+            plan = planning.make(self.machine(), self.evidence(), triton_only)
         except planning.NoScript:
-            assert self.runs_sage(), "the script was offered, and then refused"
+            assert self.has_what_it_installs(triton_only), (
+                "the script was offered, and then refused"
+            )
             return
         for install in plan.installs:
             if install.requirement.startswith("https://"):
@@ -279,7 +284,7 @@ class Install:
             else:
                 self._install([install.requirement, "--force-reinstall"])
         self.has_headers |= bool(plan.headers)
-        assert self.runs_sage(), "the script's own check would fail"
+        assert self.has_what_it_installs(triton_only), "the script's own check would fail"
 
     def _run(self, line, shell):
         assert shell == {"portable": "cmd", "linux": "sh"}.get(self.layout, "PowerShell")
@@ -291,7 +296,7 @@ class Install:
         assert words.pop(0) == LAYOUTS[self.layout][0].replace("\\", "/")
         assert self.layout != "portable" or words.pop(0) == "-s"
         if words[1:3] == ["doctor", "--script"]:
-            return self._run_script()
+            return self._run_script("--triton-only" in words)
         if words == ["-m", "ensurepip"]:
             self.has_pip = True
             return

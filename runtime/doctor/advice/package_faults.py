@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from ....messages.message import Text, say
 from ...system.findings import Finding, Severity, sentences
-from ...system.paths import PACK
 from ..probes import inventory, releases
 from ..probes.evidence import Evidence
 from ..probes.imports import ENTRIES, Package
@@ -21,14 +20,9 @@ SAGE, KITCHEN = "sageattention", "comfy_kitchen"
 REMOVE = say("package.remove")
 
 
-def script_name(machine: Machine) -> str:
-    return "install-sage.bat" if machine.windows else "install-sage.sh"
-
-
 def _by_script(machine: Machine, finding: Finding) -> Finding:
     fix = say("package.by_script")
-    command = machine.python_command(str(PACK), "doctor", "--script", script_name(machine))
-    return replace(finding, fix=fix, command=command, offers_script=True)
+    return replace(finding, fix=fix, command=machine.script_command(), offers_script=True)
 
 
 def removal(machine: Machine, package: Package) -> str:

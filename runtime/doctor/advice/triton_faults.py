@@ -154,7 +154,7 @@ def _unexplained(machine: Machine, evidence: Evidence) -> Iterator[Finding]:
     else:
         # Turing's last Triton is kept, even beside a torch that pairs with a later one.
         keeps = machine.arch == versions.TURING and versions.serves_the_gpu(machine, own)
-        if release := (own if keeps else versions.paired_triton(machine) or own):
+        if release := (own if keeps else versions.published_pair(machine) or own):
             yield _reinstall(machine, release)
         else:
             fix = say("triton.stray_folder")
@@ -163,7 +163,13 @@ def _unexplained(machine: Machine, evidence: Evidence) -> Iterator[Finding]:
 
 
 def _pairing(machine: Machine, evidence: Evidence, torch_changes: bool) -> Finding | None:
-    pair, own = versions.paired_triton(machine), machine.triton_series
+    pair, own = versions.published_pair(machine), machine.triton_series
+    if not pair and breaks_torch(evidence):
+        summary = say("triton.breaks_torch", triton=machine.triton, torch=machine.torch.version)
+        fix = sentences(versions.without_triton(machine), say("package.remove"))
+        command = machine.pip("uninstall", "-y", "triton", "triton-windows")
+        detail = evidence.packages[inventory.COMPILER].cause
+        return Finding("triton-mismatch", "error", summary, fix, command, detail)
     if not pair or not own or own == pair:
         return None
     if torch_changes and not machine.windows:
@@ -189,12 +195,16 @@ def _pairing(machine: Machine, evidence: Evidence, torch_changes: bool) -> Findi
 
 def _absent(machine: Machine, evidence: Evidence, has_script: bool) -> Iterator[Finding]:
     if not (release := versions.triton_worth_adding(machine)):
+        is_new = machine.torch.series > (2, max(versions.TRITON_FOR_TORCH))
+        if is_new and machine.torch.cuda and machine.arch > versions.TURING:
+            fix = versions.without_triton(machine)
+            yield Finding("triton-absent", "info", say("triton.absent"), fix)
         return
     summary = sentences(say("triton.absent"), worth_installing.of_triton(machine, evidence))
     needs = unmet_needs(machine, evidence)
     if has_script:
-        fix = say("triton.added_by_script")
-        yield Finding("triton-absent", "info", summary, fix)
+        fix, command = say("triton.added_by_script"), machine.script_command(triton_only=True)
+        yield Finding("triton-absent", "info", summary, fix, command, offers_triton_script=True)
         return
     fix = say("triton.add")
     yield Finding("triton-absent", "info", summary, fix, versions.triton_install(machine, release))

@@ -24,12 +24,13 @@ def _places(machine: Machine) -> Iterator[str]:
             yield f'if not exist "%{name}%" set {_quoted(f"{name}={short}")}'
 
 
-def render(machine: Machine) -> bytes:
+def render(machine: Machine, triton_only: bool) -> bytes:
     step = f'"%PYTHON%" {"-s " if machine.portable else ""}"%ROUTER%" install-step'
     failed = "if %errorlevel% neq 0 goto not_downloaded"
+    pip = f'"%PIP%" -I -m pip install {words.PIP_OPTIONS} --target %WORK%\\new -r %WORK%\\'
     lines = [
         "@echo off",
-        f"rem {words.MARK}",
+        f"rem {words.MARK} for {words.subject(triton_only)}",
         "setlocal EnableExtensions DisableDelayedExpansion",
         "chcp 65001 >nul",
         *_places(machine),
@@ -41,10 +42,11 @@ def render(machine: Machine) -> bytes:
         "if %errorlevel% neq 0 goto moved",
         "",
         "rem Look at what is installed now, list what is needed, and ask.",
-        f"{step} plan",
+        f"{step} plan{' --triton-only' * triton_only}",
         "if %errorlevel% neq 0 goto end",
         "",
-        rf"if not exist %WORK%\{words.PACKAGES} goto headers",
+        rf"if not exist %WORK%\{words.PACKAGES} "
+        rf"if not exist %WORK%\{words.UNVERIFIED} goto headers",
         'set "PIP=%PYTHON%"',
         '"%PYTHON%" -I -m pip --version >nul 2>nul',
         "if %errorlevel% equ 0 goto packages",
@@ -52,8 +54,13 @@ def render(machine: Machine) -> bytes:
         failed,
         r'set "PIP=%WORK%\pip\Scripts\python.exe"',
         ":packages",
-        rf'"%PIP%" -I -m pip install {words.PIP_OPTIONS} --target %WORK%\new'
-        rf" -r %WORK%\{words.PACKAGES}",
+        "rem pip refuses a file that lacks the SHA-256 on its line.",
+        rf"if not exist %WORK%\{words.PACKAGES} goto unverified",
+        pip + words.PACKAGES,
+        failed,
+        ":unverified",
+        rf"if not exist %WORK%\{words.UNVERIFIED} goto headers",
+        pip + words.UNVERIFIED,
         failed,
         ":headers",
         rf"if not exist %WORK%\{words.HEADERS} goto apply",

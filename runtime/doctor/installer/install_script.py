@@ -1,4 +1,4 @@
-"""The script that takes a machine from stock to SageAttention. The user runs it, not the pack."""
+"""The script that installs Triton, with or without Sage. The user runs it, not the pack."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ....messages.message import Text
-from ..advice import package_faults
 from ..examination import Examination, examine
 from ..probes import machine
+from ..triton import stages
 from . import bat, planning, sh, words
 from .planning import NoScript
 
@@ -25,13 +25,14 @@ class Script:
     steps: tuple[Text, ...]  # what it would do now, a sentence each. It looks again when it runs
 
 
-def for_this_machine(examination: Examination | None = None) -> Script:
+def for_this_machine(examination: Examination | None = None, triton_only: bool = False) -> Script:
     """Raises NoScript with the reason. Examining the machine takes some seconds."""
     examination = examination or examine(machine.in_full())
     here = examination.machine
-    plan = planning.make(here, examination.evidence)
+    plan = planning.make(here, examination.evidence, triton_only)
     render = bat.render if here.windows else sh.render
-    return Script(package_faults.script_name(here), render(here), tuple(plan.steps))
+    steps = tuple(planning.told(here, plan))
+    return Script(here.script_name(triton_only), render(here, triton_only), steps)
 
 
 def save(script: Script, wanted: Path) -> Path:
@@ -57,12 +58,20 @@ def _is_replaceable(path: Path) -> bool:
     return not start or words.MARK.encode() in start
 
 
-def failure(report: Mapping[str, Any], known: Collection[str]) -> str | None:
+def failure(
+    report: Mapping[str, Any], known: Collection[str], triton_only: bool = False
+) -> str | None:
     """Why the script must undo its work. `known` names the problems that were there before it."""
-    sage = next(backend for backend in report["backends"] if backend["name"] == "sage")
-    if sage["state"] != "working":
+    backends = {backend["name"]: backend for backend in report["backends"]}
+    if triton_only:
+        if len(report["environment"]["triton_stages"]["passed"]) < len(stages.STAGES):
+            return "Triton does not pass its test here."
+        if backends["triton"]["state"] == backends["int8"]["state"] == "broken":
+            return f"The router's kernels do not work with it: {backends['int8']['detail']}"
+    elif (sage := backends["sage"])["state"] != "working":
         return f"SageAttention does not work here: {sage['detail']}"
     for finding in report["findings"]:
         if finding["severity"] == "error" and finding["id"] not in known:
-            return f"SageAttention works, but there is a new problem. {finding['summary']}"
+            name = words.subject(triton_only)
+            return f"{name} works, but there is a new problem. {finding['summary']}"
     return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from urllib.parse import unquote
 
-from ....messages.message import Text, say
+from ....messages.message import Text, said_by, say
 from ...system.findings import sentences
 from ..advice import torch_faults, triton_faults
 from ..probes import releases
@@ -14,7 +14,7 @@ from ..probes.imports import Package
 from ..probes.machine import Machine
 from ..probes.releases import dotted
 from ..triton import ptxas, versions
-from ..wheels import build_tags, sage_releases
+from ..wheels import build_tags, checksums, sage_releases
 
 HEADER_FOLDERS = ("include", "libs")  # beside python.exe
 
@@ -48,9 +48,25 @@ class Plan:
         )
 
 
-def _check_the_machine(machine: Machine) -> None:
+def unverifiable(machine: Machine, plan: Plan) -> list[str]:
+    """The downloads for which the pack holds no SHA-256."""
+    wanted = [each.requirement for each in plan.installs]
+    names = [each for each in wanted if not checksums.pinned(machine, each)]
+    return names + ([plan.headers] if plan.headers and not checksums.of_link(plan.headers) else [])
+
+
+def told(machine: Machine, plan: Plan) -> list[Text]:
+    """All that the user reads before saying yes."""
+    if names := unverifiable(machine, plan):
+        return [*plan.steps, say("install.unverified", downloads=names)]
+    return [*plan.steps, say("install.verified")]
+
+
+def _check_the_machine(machine: Machine, triton_only: bool) -> None:
     if not machine.arch:
         raise NoScript(say("install.no_gpu"))
+    if triton_only and machine.arch <= versions.TURING:
+        raise NoScript(say("install.old_gpu_for_triton"))
     if machine.arch < versions.TURING:
         raise NoScript(say("install.old_gpu"))
     for finding in torch_faults.findings(machine):
@@ -104,16 +120,18 @@ def _triton_can_stay(machine: Machine, evidence: Evidence) -> bool:
     return bool(evidence.slots) and suits and is_sound
 
 
-def _triton(machine: Machine) -> list[Install]:
-    if not (release := versions.triton_worth_adding(machine)):
-        if versions.paired_triton(machine) is None:
-            raise NoScript(say("install.triton_unknown", torch=machine.torch.version))
+def _triton(machine: Machine, hopeful: bool) -> list[Install]:
+    release = versions.paired_triton(machine) if hopeful else versions.published_pair(machine)
+    if not release:
+        raise NoScript(versions.without_triton(machine))
+    if not versions.serves_the_gpu(machine, release):
         raise NoScript(say("install.turing", torch=machine.torch.version))
+    caveat = "" if versions.published_pair(machine) else versions.without_triton(machine)
     found = [
         Install(
             versions.triton_requirement(machine, release),
             ("triton", "triton-*", "triton_windows-*", "pytorch_triton-*"),
-            say("install.triton", release=dotted(release)),
+            sentences(say("install.triton", release=dotted(release)), caveat),
         )
     ]
     if release <= (3, 4) and "setuptools" not in machine.packages:
@@ -139,13 +157,31 @@ def _headers(machine: Machine, evidence: Evidence) -> str | None:
     return url
 
 
-def make(machine: Machine, evidence: Evidence) -> Plan:
-    """Raises NoScript where nothing fits, or where nothing needs doing."""
-    _check_the_machine(machine)
+def make(
+    machine: Machine, evidence: Evidence, triton_only: bool = False, hopeful: bool = True
+) -> Plan:
+    """Raises NoScript where nothing fits, or where nothing needs doing.
+
+    If `hopeful`, it tries for a Triton that may have been published since this pack was.
+    """
+    _check_the_machine(machine, triton_only)
     sage = evidence.packages["sageattention"]
-    triton = [] if _triton_can_stay(machine, evidence) else _triton(machine)
+    triton = [] if _triton_can_stay(machine, evidence) else _triton(machine, hopeful)
+    if triton_only:
+        if not (plan := Plan(tuple(triton), _headers(machine, evidence))).steps:
+            raise NoScript(say("install.triton_already", version=machine.triton))
+        return plan
     keeps_sage = _sage_can_stay(machine, sage) and (sage.state == "working" or bool(triton))
     plan = Plan((*triton, *([] if keeps_sage else [_sage(machine)])), _headers(machine, evidence))
     if not plan.steps:
         raise NoScript(say("install.already", version=sage.version))
     return plan
+
+
+def refusal(machine: Machine, evidence: Evidence, triton_only: bool = False) -> Text | None:
+    """Why the doctor does not offer the script, if it does not."""
+    try:
+        make(machine, evidence, triton_only, hopeful=False)
+    except NoScript as reason:
+        return said_by(reason)
+    return None

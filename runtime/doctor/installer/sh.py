@@ -10,10 +10,10 @@ from ..probes.machine import Machine
 from . import words
 
 
-def render(machine: Machine) -> bytes:
+def render(machine: Machine, triton_only: bool) -> bytes:
     lines = [
         "#!/bin/sh",
-        f"# {words.MARK}",
+        f"# {words.MARK} for {words.subject(triton_only)}",
         f"PYTHON={quote(machine.executable)}",
         f"ROUTER={quote(str(PACK))}",
         f"SITE={quote(machine.site_packages)}",
@@ -24,15 +24,18 @@ def render(machine: Machine) -> bytes:
         f'[ -x "$PYTHON" ] && [ -d "$ROUTER" ] && cd "$SITE" || give_up "{words.MOVED}"',
         "",
         "# Look at what is installed now, list what is needed, and ask.",
-        '"$PYTHON" "$ROUTER" install-step plan || exit 1',
+        f'"$PYTHON" "$ROUTER" install-step plan{" --triton-only" * triton_only} || exit 1',
         "",
         "PIP=$PYTHON",
         'if ! "$PYTHON" -I -m pip --version >/dev/null 2>&1; then',
         '  "$PYTHON" -I -m venv $WORK/pip || not_downloaded',
         "  PIP=$WORK/pip/bin/python",
         "fi",
-        f'"$PIP" -I -m pip install {words.PIP_OPTIONS} \\',
-        f"  --target $WORK/new -r $WORK/{words.PACKAGES} || not_downloaded",
+        "# pip refuses a file that lacks the SHA-256 on its line.",
+        f"for LIST in $WORK/{words.PACKAGES} $WORK/{words.UNVERIFIED}; do",
+        f'  [ ! -e $LIST ] || "$PIP" -I -m pip install {words.PIP_OPTIONS} \\',
+        "    --target $WORK/new -r $LIST || not_downloaded",
+        "done",
         "",
         "# Move the old folders to a backup and the new ones in. Check, and undo if that fails.",
         'exec "$PYTHON" "$ROUTER" install-step apply',

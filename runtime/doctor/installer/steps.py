@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import shutil
 import signal
 import subprocess
@@ -17,6 +18,7 @@ from ...system.paths import PACK
 from ..examination import examine
 from ..probes import machine
 from ..probes.machine import Machine
+from ..wheels import checksums
 from . import planning, words
 from .planning import HEADER_FOLDERS, NoScript
 from .swap import RECORD_BYTES, Place, Swap
@@ -84,8 +86,8 @@ def _undo(swap: Swap, work: Path) -> bool:
     return False
 
 
-def _plan(place: Place, work: Path) -> bool:
-    _tell(f"{words.FOR_WHOM}\n  {sys.executable}")
+def _plan(place: Place, work: Path, triton_only: bool) -> bool:
+    _tell(f"{words.FOR_WHOM.format(words.subject(triton_only))}\n  {sys.executable}")
     for swap in Swap.unfinished(place):
         if not swap.changed_by_others():
             _tell(words.INTERRUPTED)
@@ -99,18 +101,26 @@ def _plan(place: Place, work: Path) -> bool:
     _tell(words.LOOKING)
     packages = place.stamps([EVERY_PACKAGE])
     examination = examine(machine.in_full())
-    plan = planning.make(examination.machine, examination.evidence)
+    here = examination.machine
+    plan = planning.make(here, examination.evidence, triton_only)
     old = place.stamps(plan.folders)
-    steps = [*plan.steps, *([words.SET_ASIDE.format(", ".join(sorted(old)))] if old else [])]
+    steps = planning.told(here, plan) + [words.SET_ASIDE.format(", ".join(sorted(old)))] * bool(old)
     _tell("\n".join([*(f"  - {step}" for step in steps), *words.PROMISES]))
     _ask()
     known = [finding.id for finding in examination.findings if finding.severity == "error"]
-    judged = {"patterns": plan.folders, "seen": packages | old, "known": known}
+    judged = {
+        "patterns": plan.folders,
+        "seen": packages | old,
+        "known": known,
+        "alone": triton_only,
+    }
     shutil.rmtree(work, ignore_errors=True)
     (work / "new").mkdir(parents=True)
     storage.write_object(work / JUDGED, judged, RECORD_BYTES)
-    if plan.installs:
-        (work / words.PACKAGES).write_text("\n".join(each.requirement for each in plan.installs))
+    for each in plan.installs:
+        line = checksums.pinned(here, each.requirement)
+        with (work / (words.PACKAGES if line else words.UNVERIFIED)).open("a") as file:
+            print(line or each.requirement, file=file)
     if plan.headers:
         (work / words.HEADERS).write_text(plan.headers)
     _tell(words.DOWNLOADING)
@@ -119,7 +129,11 @@ def _plan(place: Place, work: Path) -> bool:
 
 def _unpack_headers(place: Place, work: Path) -> None:
     """Other packages' headers are kept beside the new ones."""
+    link = (work / words.HEADERS).read_text()
     try:
+        found = hashlib.sha256((work / "headers.zip").read_bytes()).hexdigest()
+        if (published := checksums.of_link(link)) and found != published:
+            raise NoScript(words.MISMATCH.format(link, found, published))
         for name in HEADER_FOLDERS:
             if place.of(name).is_dir():
                 shutil.copytree(place.of(name), work / "new" / name, copy_function=shutil.copy)
@@ -136,12 +150,14 @@ def _apply(here: Machine, place: Place, work: Path) -> bool:
         raise NoScript(words.OVERTAKEN)
     if (work / words.HEADERS).exists():
         _unpack_headers(place, work)
+    triton_only = bool(judged.get("alone"))
+    expectation = "--expect-triton" if triton_only else "--expect-sage"
     swap, works = Swap.begin(place, judged["patterns"], work / "new"), False
     try:
         _on_being_stopped(signal.default_int_handler)
         swap.move_in(work / "new")
         _tell(words.CHECKING)
-        check = [*here.python_words, str(PACK), "doctor", "--expect-sage", *judged["known"]]
+        check = [*here.python_words, str(PACK), "doctor", expectation, *judged["known"]]
         works = subprocess.run(check, stdin=subprocess.DEVNULL).returncode == 0
     except OSError as error:
         _tell(words.NOT_MOVED.format(error.strerror or error))
@@ -150,13 +166,13 @@ def _apply(here: Machine, place: Place, work: Path) -> bool:
     _on_being_stopped(signal.SIG_IGN)
     if works:
         _end(swap)
-        _tell(words.DONE)
+        _tell(words.DONE.format(words.subject(triton_only)))
     else:
         _undo(swap, work)
     return works
 
 
-def run(step: str) -> int:
+def run(step: str, triton_only: bool = False) -> int:
     """The exit status: 0 where the script may go on."""
     machine.hide_what_comfyui_does_not_see()
     here = machine.at_a_glance()
@@ -167,7 +183,7 @@ def run(step: str) -> int:
             raise NoScript(words.MOVED)
         with _alone():
             if step == "plan":
-                return int(not _plan(place, work))
+                return int(not _plan(place, work, triton_only))
             try:
                 return int(not _apply(here, place, work))
             finally:

@@ -100,6 +100,13 @@ class Machine:
         command = self.python_command("-m", "pip", *arguments)
         return command if self.has_pip else f"{self.python_command('-m', 'ensurepip')}\n{command}"
 
+    def script_name(self, triton_only: bool = False) -> str:
+        return f"install-{'triton' if triton_only else 'sage'}.{'bat' if self.windows else 'sh'}"
+
+    def script_command(self, triton_only: bool = False) -> str:
+        words = ["doctor", "--script", self.script_name(triton_only)]
+        return self.python_command(str(paths.PACK), *words, *["--triton-only"] * triton_only)
+
     def comfyui_version(self) -> str | None:
         try:
             text = (self.comfyui / "comfyui_version.py").read_text() if self.comfyui else ""
@@ -158,6 +165,6 @@ def at_a_glance() -> Machine:
 
 
 def in_full() -> Machine:
-    torch = torch_facts.gather()
+    torch = replace(torch_facts.gather(), triton=torch_facts.declared_triton())
     here = _this(torch, torch.gpus or driver.gpus(), driver.version(), DISTRIBUTIONS)
     return replace(here, launch=launchers.find(here.comfyui, Path(sys.executable)))

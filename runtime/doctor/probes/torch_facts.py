@@ -32,6 +32,7 @@ class Torch:
     gpus: tuple[Gpu, ...] = ()  # the NVIDIA GPUs that it can use
     error: Text = ""  # why it does not import
     ran_out: bool = False  # of memory or time, so the error says nothing about the install
+    triton: Release = ()  # the release that its metadata asks for
 
     @property
     def series(self) -> Release:
@@ -41,6 +42,16 @@ class Torch:
     @property
     def cuda_series(self) -> Release:
         return releases.parse(self.cuda)[:2]
+
+
+def declared_triton() -> Release:
+    """torch asks for it on Linux alone, but its wheels for Windows can carry the line too."""
+    try:
+        declared = "\n".join(importlib.metadata.requires("torch") or ())
+    except importlib.metadata.PackageNotFoundError:
+        return ()
+    found = re.search(r"^(?:pytorch[-_])?triton *\(?[=~]= *(\d+)\.(\d+)", declared, re.M)
+    return tuple(map(int, found.groups())) if found else ()
 
 
 def on_disk() -> Torch:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from ....messages.message import Message, say
 from ..probes.machine import Machine
 from ..probes.releases import dotted
 
 # The Triton minor that each torch 2.x minor is built against.
 TRITON_FOR_TORCH = {4: 0, 5: 1, 6: 2, 7: 3, 8: 4, 9: 5, 10: 6, 11: 6, 12: 7, 13: 7, 14: 8}
+NEWEST_FOR_WINDOWS = (3, 8)  # of triton-windows, which follows Triton by weeks or months
 TURING = 75
 LAST_TRITON_FOR_TURING = (3, 2)
 # Older releases import triton.ops wherever they find a Triton, and newer Tritons lack it.
@@ -18,7 +20,7 @@ def paired_triton(machine: Machine) -> tuple[int, ...] | None:
     torch = machine.torch.series
     minor = TRITON_FOR_TORCH.get(torch[1]) if len(torch) == 2 and torch[0] == 2 else None
     if minor is None:
-        return None
+        return machine.torch.triton or None
     return 3, max(minor, 1) if machine.windows else minor  # triton-windows starts at 3.1
 
 
@@ -31,8 +33,23 @@ def serves_the_gpu(machine: Machine, triton: tuple[int, ...]) -> bool:
     return machine.arch > TURING or (machine.arch == TURING and triton <= LAST_TRITON_FOR_TURING)
 
 
-def triton_worth_adding(machine: Machine) -> tuple[int, ...] | None:
+def published_pair(machine: Machine) -> tuple[int, ...] | None:
+    """The Triton that goes with this torch, if it is known to exist for this system."""
     pair = paired_triton(machine)
+    return None if pair and machine.windows and pair > NEWEST_FOR_WINDOWS else pair
+
+
+def without_triton(machine: Machine) -> Message:
+    """Why no Triton is advised for a torch newer than the table, and what works all the same."""
+    torch, pair = machine.torch.version, paired_triton(machine)
+    why = say("install.triton_unknown", torch=torch)
+    if pair:
+        why = say("install.triton_awaited", torch=torch, release=dotted(pair))
+    return say("install.kitchen_serves", why=why)
+
+
+def triton_worth_adding(machine: Machine) -> tuple[int, ...] | None:
+    pair = published_pair(machine)
     return pair if pair and machine.torch.cuda and serves_the_gpu(machine, pair) else None
 
 

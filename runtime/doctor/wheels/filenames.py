@@ -47,7 +47,7 @@ def file_name(pasted: str) -> str:
 
 
 @cache
-def _runnable(python: tuple[int, ...]) -> frozenset[tuple[str, str]]:
+def runnable(python: tuple[int, ...]) -> frozenset[tuple[str, str]]:
     own = "cp" + "".join(map(str, python))
     found = [
         *tags.cpython_tags(python, [own], ["any"]),
@@ -66,7 +66,7 @@ def _standard_tags(machine: Machine, offered: frozenset[tags.Tag]) -> Iterator[J
     python, pairs = machine.python[:2], {(tag.interpreter, tag.abi) for tag in offered}
     named = ", ".join(sorted(map("-".join, pairs)))
     reason = f"It is for {named}, and this is Python {dotted(python)}."
-    yield Judgement("Python", not _runnable(python).isdisjoint(pairs), reason)
+    yield Judgement("Python", not runnable(python).isdisjoint(pairs), reason)
     built = sorted({tag.platform for tag in offered})
     reason = f"It is for {', '.join(built)}, and this is {machine.platform}."
     yield Judgement("platform", not _platforms(machine.platform).isdisjoint(built), reason)
