@@ -99,6 +99,29 @@ def test_getting_ready_leaves_no_memory_taken(public, home):
     assert verdict.state == "working" and torch.cuda.memory_reserved() == before
 
 
+@pytest.mark.slow
+def test_a_precompiled_rival_races_sage_with_no_further_compile(
+    working, gpu, tmp_path, monkeypatch
+):
+    working("sage")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
+    kernels = [calls.router().kernels[name] for name in ("sage", "int8", "int8_pv_fp16")]
+    router, rival = api.start_over(Router(kernels=kernels)).router, kernels[2]
+    verdicts = router.safety.verdicts
+    verdicts.store.put(verdicts.key(rival, gpu), None)
+    verdicts.may_precompile = True
+    verdicts.start([rival], gpu).join()
+    assert verdicts.is_precompiled(rival, gpu)
+    call = calls.make(32760, head_dim=128, heads=12, dtype="bfloat16", device="cuda")
+    calls.configure(backend="sage")
+    router.run(call, COMFYUI)  # Sage's own compile is not the rival's
+    compiled = set(tmp_path.rglob("*.cubin"))
+    calls.configure(backend="auto")
+    router.run(call, COMFYUI)
+    assert rival.name in {each.kernel for each in router.timings.of(calls.signature(call))}
+    assert compiled and set(tmp_path.rglob("*.cubin")) == compiled
+
+
 NEARLY_FULL = """
 import torch
 from support import calls
