@@ -50,9 +50,13 @@ function sparseView({ sparse_layers, nodes }) {
     each.worst_error?.toFixed(3) ?? "-",
     each.sparse_calls,
     each.dense_calls,
-    protectedText(each.protected) || "-",
   ]);
-  return table([...header, "protectedTokens"], rows);
+  const notes = sparse_layers
+    .filter((each) => Object.keys(each.protected).length)
+    .map((each) =>
+      t("protectedTokens", { node: titleOf(each.node_id), tokens: protectedText(each.protected) }),
+    );
+  return [[...new Set(notes)].map((note) => quiet(note)), table(header, rows)];
 }
 
 function stateView({ name, about, state, detail }) {
