@@ -16,6 +16,7 @@ ON_GPU = DEVICE.type == "cuda"
 def start_server(checkout: Path, folder: Path, keep_models: bool = False, **options: Any) -> Any:
     """With `keep_models`, a prompt that does not use a model leaves it in the cache."""
     flags = ["--disable-dynamic-vram", "--highvram"] if ON_GPU else ["--cpu"]
+    flags = options.pop("memory_flags", None) or flags
     flags += ["--cache-lru", "64"] if keep_models else []
     paths = filter(None, (str(Path(__file__).parent), os.environ.get("PYTHONPATH")))
     environment = {"PYTHONPATH": os.pathsep.join(paths), **options.pop("env", {})}
@@ -35,6 +36,12 @@ def wan(steps: int) -> Any:
     model, size = large if ON_GPU else ({}, (64, 64, 5))
     text = ("TestConditioning", {"tokens": 512})
     return graphs.wan(*size, model, text=text, sampler=graphs.sampler(steps=steps))
+
+
+def wan_14b_blocks(steps: int) -> Any:
+    """Four of its 40 blocks, on the same video."""
+    model = {"dim": 5120, "ffn": 13824, "layers": 4} if ON_GPU else {}
+    return {**wan(steps), "model": ("TestWan", model)}
 
 
 def flux(steps: int) -> Any:

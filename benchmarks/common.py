@@ -39,9 +39,12 @@ def in_order(order: list[SDPBackend], call: Any) -> Tensor:
 
 
 def race(
-    runs: Mapping[str, Callable[[], object]], batch_seconds: float = 0.03, settle: bool = False
+    runs: Mapping[str, Callable[[], object]],
+    batch_seconds: float = 0.03,
+    settle: bool = False,
+    rounds: int = 9,
 ) -> dict[str, float]:
-    """Median milliseconds of nine batches, in shuffled turns so that heat hits all alike.
+    """Median milliseconds of the batches, taken in shuffled turns so that heat hits all alike.
 
     With `settle`, each follows an untimed one: a GPU's clock depends on what it ran just before.
     """
@@ -51,7 +54,7 @@ def race(
     }
     seen: dict[str, list[float]] = {name: [] for name in runs}
     shuffler = random.Random(0)
-    for _ in range(9):
+    for _ in range(rounds):
         for name in shuffler.sample(list(runs), len(runs)):
             if settle:
                 timing.seconds_per_call(runs[name], DEVICE, repeats[name])

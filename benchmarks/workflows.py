@@ -42,7 +42,7 @@ CHOSEN: dict[str, dict[str, Any]] = {
 Figures = dict[str, list[float]]
 
 
-def _switch(name: str, flag: bool = False, **settings: object) -> str:
+def switch(name: str, flag: bool = False, **settings: object) -> str:
     """`flag` is --use-pytorch-cross-attention, which is what stock does on NVIDIA anyway."""
     undo = FLAG.format("attention_sage", "attention_pytorch") + CUDNN_BY_HAND.format(True)
     undo += f"comfy.cli_args.args.use_pytorch_cross_attention = {flag}\n"
@@ -50,34 +50,34 @@ def _switch(name: str, flag: bool = False, **settings: object) -> str:
 
 
 STEP_SET_UPS = {
-    **{name: _switch(name) for name in (*STOCKS, *INSTALLS)},
-    SAGE_FLAG: _switch("stock, Linux") + FLAG.format("attention_pytorch", "attention_sage"),
-    "Linux, Sage, guards off": _switch("Linux, Sage", guards=False),
-    SPARSE: _switch("as Windows, no Sage"),
+    **{name: switch(name) for name in (*STOCKS, *INSTALLS)},
+    SAGE_FLAG: switch("stock, Linux") + FLAG.format("attention_pytorch", "attention_sage"),
+    "Linux, Sage, guards off": switch("Linux, Sage", guards=False),
+    SPARSE: switch("as Windows, no Sage"),
     **{
-        f"{name}, {backend}": _switch(name, backend=backend)
+        f"{name}, {backend}": switch(name, backend=backend)
         for name, backend in (
             ("as Windows, Sage", "sage"),
             ("as Windows, no Sage", "int8"),
             ("as Windows, no Sage or Triton", "kitchen"),
         )
     },
-    "Linux, Sage, fastest": _switch("Linux, Sage", backend="fastest"),
+    "Linux, Sage, fastest": switch("Linux, Sage", backend="fastest"),
     **{
-        f"{name}, {label}": _switch(name, **how)
+        f"{name}, {label}": switch(name, **how)
         for name in ("Linux, no Sage", "as Windows, no Sage")
         for label, how in CHOSEN.items()
     },
 }
 TOKEN_SET_UPS = {
-    f"Linux, {NO_CUDNN}": _switch("stock, Linux") + CUDNN_BY_HAND.format(False),
-    "Linux, Sage": _switch("Linux, Sage"),
-    f"as Windows, {NO_CUDNN}": _switch("stock, as Windows") + CUDNN_BY_HAND.format(False),
-    "as Windows, Sage": _switch("as Windows, Sage"),
+    f"Linux, {NO_CUDNN}": switch("stock, Linux") + CUDNN_BY_HAND.format(False),
+    "Linux, Sage": switch("Linux, Sage"),
+    f"as Windows, {NO_CUDNN}": switch("stock, as Windows") + CUDNN_BY_HAND.format(False),
+    "as Windows, Sage": switch("as Windows, Sage"),
 }
 
 
-def _step_seconds(comfy: Any, graph: Any) -> float:
+def step_seconds(comfy: Any, graph: Any) -> float:
     return float(statistics.mean(comfy.run(graph)["out"]["seen"][0]["step_seconds"]))
 
 
@@ -104,7 +104,7 @@ def _token_seconds(comfy: Any) -> float:
     return float(statistics.median(seen["step_seconds"]))
 
 
-def _in_turns(
+def in_turns(
     comfy: Any, set_ups: dict[str, str], measure: Callable[[str], float], rounds: int
 ) -> tuple[Figures, dict[str, str]]:
     """The first round warms up. Also gives each set-up's backends."""
@@ -159,17 +159,17 @@ def main() -> None:
         works = {
             "wan": (
                 STEP_SET_UPS,
-                lambda name: _step_seconds(comfy, _wan(name, arguments.keep)),
+                lambda name: step_seconds(comfy, _wan(name, arguments.keep)),
                 arguments.rounds,
             ),
             "flux": (
                 {name: code for name, code in STEP_SET_UPS.items() if name != SPARSE},
-                lambda _: _step_seconds(comfy, flux(8)),
+                lambda _: step_seconds(comfy, flux(8)),
                 arguments.rounds,
             ),
             "override": (
-                {name: _switch(name) for name in ("stock, as Windows", "as Windows, Sage")},
-                lambda _: _step_seconds(comfy, _overridden(flux(8))),
+                {name: switch(name) for name in ("stock, as Windows", "as Windows, Sage")},
+                lambda _: step_seconds(comfy, _overridden(flux(8))),
                 arguments.rounds * 2,
             ),
             "token": (TOKEN_SET_UPS, lambda _: _token_seconds(comfy), arguments.rounds * 8),
@@ -179,7 +179,7 @@ def main() -> None:
                 set_ups, measure, rounds = works[work]
                 wanted = f"{arguments.set_ups}|^stock|{NO_CUDNN}"
                 set_ups = {name: code for name, code in set_ups.items() if re.search(wanted, name)}
-                results[work] = _in_turns(comfy, set_ups, measure, rounds)
+                results[work] = in_turns(comfy, set_ups, measure, rounds)
         finally:
             _print(results)
             if arguments.json:

@@ -67,6 +67,10 @@ def random_weights(model, dtype):
 
 def timed_model(weights, dtype):
     """Notes when each step ends, for TestInspect."""
+    if getattr(
+        getattr(comfy, "memory_management", None), "aimdo_enabled", False
+    ):  # it keeps the tensors that it is given
+        weights = {name: tensor.cpu().clone() for name, tensor in weights.items()}
     model = comfy.sd.load_diffusion_model_state_dict(weights, {"dtype": dtype})
     model.set_model_compute_dtype(dtype)
 
