@@ -60,8 +60,9 @@ NO_MASK, CAUSAL = Mask(), Causal()
 
 
 class Sparsity(NamedTuple):
-    keep: float  # the share of the blocks of keys that are computed
-    values: str  # the variant of the 8-bit kernel that computes them
+    keep: float  # the share of the unmarked keys that are computed
+    values: str  # the variant of the pack's 8-bit kernel that computes them
+    orders: dict[object, tuple[Tensor, ...]] | None = None  # of the tokens; the kernel adds to it
 
 
 class Span(NamedTuple):

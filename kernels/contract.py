@@ -110,6 +110,10 @@ class Kernel:
         """The same, as close to the pack's own call as is safe, so that it loses no speed."""
         return self.prepare(signature)
 
+    def tile_jobs(self, device: Device) -> dict[str, Runner]:
+        """Its Triton kernels that have candidate tiles, by their names in tile_picks.py."""
+        return {}
+
     def support_on(self, device: Device) -> Support:
         """What the installed build takes on this device."""
         return self.support

@@ -26,7 +26,9 @@ ADAPTERS = {
     "int8_pv_fp16": "int8.Int8PvFp16",
     "int8_pv_int8": "int8.Int8PvInt8",
     "int8_pv_fp8": "int8.Int8PvFp8",
+    "sparse_kitchen": "sparse_kitchen.SparseKitchen",
 }
+UNNAMED = ("sparse_kitchen",)  # users choose `sparse`, which runs on it where that is best
 
 
 def all_kernels() -> list[Kernel]:

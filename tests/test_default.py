@@ -127,6 +127,7 @@ def test_start_up_prepares_sages_rivals_last_and_again_until_a_child_gets_throug
         return SimpleNamespace(answers=[])
 
     monkeypatch.setattr("attention_router.runtime.system.process.run_job", run_job)
+    monkeypatch.setattr(warmup.TileTuner, "time_the_rest", lambda _: None)
     for is_ready in (False, True, True):
         earlier = set(threading.enumerate())
         warmup.get_ready(pc.router)

@@ -5,7 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from attention_router.kernels.call import Span
 from attention_router.runtime.calls.scope import INSIDE_NODE, Scope
+from attention_router.runtime.routing.sparse import costs, policy, reuse, runner
 from support import calls, faulty
 
 
@@ -158,3 +160,77 @@ def test_a_kernel_that_raises_is_demoted_and_the_run_goes_on_dense(kernel, publi
 def test_bad_options_are_named(public, backend, options, message):
     with pytest.raises(ValueError, match=message), public.use(backend, **options):
         pass
+
+
+def with_spans(monkeypatch, *spans):
+    monkeypatch.setattr(runner, "spans_of_call", lambda *_: (spans, spans))
+
+
+def test_a_few_rows_of_sound_between_text_and_video_have_a_budget_of_their_own(
+    kernel, public, monkeypatch
+):
+    kernel.rows = slice(40, 52)
+    sample(public, [Layer(0.2)])
+    assert 0.2 * -math.log(kernel.shares[-1]) > 0.12
+    with_spans(monkeypatch, Span("text", 0, 40), Span("audio", 40, 52))
+    sample(public, [Layer(0.08)])
+    assert 0.06 < 0.08 * -math.log(kernel.shares[-1]) <= 0.082
+
+
+def test_marked_tokens_count_towards_the_share_and_too_many_leave_the_call_dense(
+    kernel, public, monkeypatch
+):
+    with_spans(monkeypatch, Span("reference", 128, 256))
+    sample(public, [Layer(0.02)], keep=0.2)
+    assert layers_in_report()[0]["share"] == pytest.approx(0.6)
+    with_spans(monkeypatch, Span("reference", 20, 256))
+    sample(public, [Layer(0.02)])
+    assert calls.counts() == {"sage": 10}
+
+
+class Ordering(Sparse):
+    """Its error also grows by `staling` for each call since its order was found."""
+
+    staling, found = 0.05, 0
+
+    def run(self, call):
+        keep, _, orders = call.context.sparsity
+        if not orders:
+            self.found += 1
+            orders["only"] = (torch.zeros(1000, dtype=torch.int32),)
+            self.age = -1
+        self.age += 1
+        return calls.exact(call) * (1 - 0.04 * (1 + self.staling * self.age) * math.log(keep))
+
+
+@pytest.fixture
+def ordering(enlist, monkeypatch):
+    monkeypatch.setattr(policy, "KERNELS", [costs.KERNELS[0]._replace(grouping_tokens=50)])
+    calls.configure(sparse_min_tokens=0)
+    return enlist(Ordering(), faulty.Timed("int8", values="fp16"), faulty.Timed("sage"))
+
+
+def test_an_order_is_used_again_over_small_steps_and_the_run_still_repeats(ordering, public):
+    errors = sample(public, [Layer(0)], 20)
+    assert ordering.found <= 9 and max(map(max, errors)) <= 0.082
+    assert layers_in_report()[0]["repeated_calls"] == 0
+    assert sample(public, [Layer(0)], 20) == errors
+
+
+def test_over_large_steps_only_the_second_prompt_s_call_uses_it(ordering, public):
+    sample(public, [Layer(0)], 4)
+    assert ordering.found == 3
+    sample(public, [Layer(0)] * 2, 4)
+    assert ordering.found == 3 + 4
+
+
+def test_a_stale_order_that_misses_the_budget_never_reaches_the_caller(ordering, public):
+    ordering.staling = 3
+    errors = sample(public, [Layer(0)], 20)
+    assert max(map(max, errors)) <= 0.082 and layers_in_report()[0]["repeated_calls"] == 1
+
+
+def test_orders_past_the_bound_on_memory_are_not_kept(ordering, public, monkeypatch):
+    monkeypatch.setattr(reuse, "MOST_BYTES", 3999)
+    sample(public, [Layer(0)], 20)
+    assert ordering.found == 16

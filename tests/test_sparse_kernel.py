@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from attention_router.kernels.call import Context, Span, Sparsity
 from support import calls, pack
 
 pytest.importorskip("triton", minversion="3.3")
@@ -82,6 +83,29 @@ def test_a_few_text_tokens_among_the_video_are_not_sacrificed():
     assert (out - exact).norm() < 0.06 * exact.norm()
 
 
+def test_marked_keys_are_always_computed_and_only_text_and_sound_have_dense_queries():
+    call, text, reference = make(TOKENS), Span("text", 300, 450), Span("reference", 700, 1000)
+    call.context = Context(query_spans=(text, reference), key_spans=(text, reference))
+    for _, start, stop in text, reference:
+        call.v[:, :, start:stop] *= 100  # so that every row shows a lost key of these
+    out, exact = sparse.attend(call, "fp16", 0.03).float(), calls.exact(call).float()
+    errors = ((out - exact).norm(dim=3) / exact.norm(dim=3))[0, 0]
+    assert errors[300:450].max() < 0.04 and errors[700:1000].median() > 0.06
+    assert torch.cosine_similarity(out, exact, 3).quantile(0.01) > 0.98
+
+
+def test_a_kept_order_is_used_again_but_not_for_other_marks():
+    call, orders = make(140, 400), {}
+    call.context = Context(sparsity=Sparsity(0.5, "fp16", orders))
+    first = sparse.attend(call, "fp16", 0.5)
+    ((key, (queries, keys)),) = orders.items()
+    orders[key] = queries.cpu(), keys.flip(1).cpu()
+    assert not torch.equal(sparse.attend(call, "fp16", 0.5), first)
+    call.context = call.context._replace(key_spans=(Span("text", 9, 20),))
+    sparse.attend(call, "fp16", 0.5)
+    assert len(orders) == 2
+
+
 @pytest.mark.parametrize("spoilt", range(2))
 def test_a_nan_comes_out_as_nan_and_reads_nothing_out_of_bounds(spoilt):
     call = make(140, 400)
@@ -94,5 +118,6 @@ def test_slices_of_heads_give_what_one_launch_gives(monkeypatch):
     whole = sparse.attend(call, "int8", 0.5)
     monkeypatch.setattr(sparse, "_bound", {})
     monkeypatch.setattr(packing, "SMALLEST_BUDGET", 1)
+    monkeypatch.setattr(sparse, "SMALLEST_SCRATCH", 1)
     assert torch.equal(sparse.attend(call, "int8", 0.5), whole)
     assert len(next(iter(sparse._bound.values())).slices) == 2

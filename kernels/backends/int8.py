@@ -59,6 +59,9 @@ class Int8PvFp16(Kernel):
     def prepare(self, signature: Signature) -> Runner:
         return partial(_kernels().attend, values=self.values)
 
+    def tile_jobs(self, device: Device) -> dict[str, Runner]:
+        return {f"int8 {self.values}": partial(_kernels().attend, values=self.values)}
+
 
 class Int8PvInt8(Int8PvFp16):
     name = "int8_pv_int8"

@@ -13,7 +13,7 @@ from torch import Tensor
 from ...messages.message import Text, say
 from .. import installed
 from ..call import Call, Runner
-from ..contract import EIGHT_BIT_TOLERANCE, HALF, Kernel, Support
+from ..contract import EIGHT_BIT_TOLERANCE, HALF, Kernel, Quality, Support
 from ..layout import INT32_SPAN, aligned, unbroadcast
 from ..signature import Device, Signature
 from ..slicing import MIB, Slicing, in_head_slices
@@ -59,7 +59,7 @@ class Kitchen(Kernel):
         gqa=True,
         custom_scale=True,
     )
-    quality = "quantised"
+    quality: Quality = "quantised"
     bits = 8
     tolerance = EIGHT_BIT_TOLERANCE
     run_on = "H100"

@@ -51,3 +51,6 @@ class Triton(Kernel):
     def prepare(self, signature: Signature) -> Runner:
         attend: Runner = triton_kernels().attend
         return attend
+
+    def tile_jobs(self, device: Device) -> dict[str, Runner]:
+        return {"exact": triton_kernels().attend}

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import tile_picks
 from ..bounded import Bounded
 from ..call import Call
 from ..layout import empty_output
 from ..segments import Segments
+from ..tile_picks import picks
 from .check import bind_measure, bind_tally
 from .exact import bind_exact
 from .halves import bind_halved, halving_pays
@@ -37,7 +39,7 @@ def _launch(
     key = (
         (q.shape, q.stride(), k.shape, k.stride(), v.stride(), out.stride()),
         call.mask.key() if mask is None else (mask.shape, mask.stride(), mask.dtype),
-        (q.dtype, q.get_device(), scale, binder),
+        (q.dtype, (device := q.get_device()), scale, binder, picks.get(("exact", device))),
     )
     bias = q if mask is None else mask
     launch, given = _bound.get(key), (q, k, v, out, bias)
@@ -59,7 +61,9 @@ def _bind_attention(call: Call, operands: Operands, scale: float, chip: Chip) ->
         return bind_wide(operands, call.mask.causal, scale, chip)
     if halving_pays(call.q, call.k):
         return bind_halved(operands, call.mask.causal, scale, chip)
-    return bind_exact(operands, call.mask.causal, scale, chip, repairing=False)
+    is_timed = call.q.shape[3] == tile_picks.HEAD_DIM and not call.mask.key()
+    pick = picks.get(("exact", call.q.get_device()), 0) if is_timed else 0
+    return bind_exact(operands, call.mask.causal, scale, chip, repairing=False, pick=pick)
 
 
 def _bind_repair(call: Call, operands: Operands, scale: float, chip: Chip) -> tuple[Launch, Launch]:

@@ -39,7 +39,7 @@ def _launches(
 
 
 def bind_exact(
-    operands: Operands, causal: bool, scale: float, chip: Chip, repairing: bool
+    operands: Operands, causal: bool, scale: float, chip: Chip, repairing: bool, pick: int = 0
 ) -> Launch:
     """When repairing, it computes only heads that failed a check, and tiles that are not finite."""
     q, k, _, out, mask = operands.tensors
@@ -92,5 +92,5 @@ def bind_exact(
         purpose = "halved"
     mask_bytes = mask.element_size() if mask_kind > KEY_MASK else 0
     return with_tiles_that_fit(
-        bound_with, exact_tiles(chip, purpose, width, q.element_size(), mask_bytes)
+        bound_with, exact_tiles(chip, purpose, width, q.element_size(), mask_bytes, pick)
     )

@@ -1,4 +1,4 @@
-"""Tile sizes by chip and class of shape: measured for sm90, and sized to fit for the others."""
+"""Tile sizes by chip and class of shape: measured on sm90, with its own instructions or others'."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -11,6 +11,7 @@ from .launch import Tiles
 
 Choice = TypeVar("Choice")
 Bound = TypeVar("Bound")
+ON_MMA_SYNC = Tiles(128, 32, 4, 2), Tiles(128, 32, 4, 3), Tiles(128, 32, 8, 3)
 SMALLEST = Tiles(16, 16, warps=2, stages=1)
 
 
@@ -33,7 +34,9 @@ def width_for(head_dim: int) -> int:
 
 
 @cache
-def exact_tiles(chip: Chip, purpose: str, width: int, size: int, mask_bytes: int) -> list[Tiles]:
+def exact_tiles(
+    chip: Chip, purpose: str, width: int, size: int, mask_bytes: int, pick: int = 0
+) -> list[Tiles]:
     """Best first. `size` is bytes per element, and `mask_bytes` the same for a dense mask."""
     row_bytes = width * size
     if purpose == "decode":
@@ -62,6 +65,8 @@ def exact_tiles(chip: Chip, purpose: str, width: int, size: int, mask_bytes: int
         )
     elif chip.arch == 90:
         best = Tiles(128, 32, 8, 2)
+    elif width == 128 and size == 2 and not mask_bytes:
+        best = ON_MMA_SYNC[pick]
     elif row_bytes <= 256 and size == 2:
         best = Tiles(128, 32 if mask_bytes else 64, 4 if width <= 64 else 8, 2)
     else:

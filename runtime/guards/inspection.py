@@ -47,7 +47,7 @@ class Inspection:
         self._tallies, self._signature, self._scope = tallies, signature, scope
         self.on_gpu = on_gpu and (tallies.is_allocated or not signature.capturing)
         self._is_exact = is_exact
-        self._sampled: SampledCheck | None = None
+        self._sampled: dict[int, SampledCheck] = {}  # by the number of queries
 
     def measure(self, out: Tensor, call: Call, turn: int | None = None) -> Tensor:
         """The norms that sampled_check.py describes. Nothing waits."""
@@ -55,8 +55,9 @@ class Inspection:
         if self.on_gpu:
             norms: Tensor = triton_kernels().measure(out, call, turn)
             return norms
-        self._sampled = self._sampled or SampledCheck(self._signature, self._is_exact)
-        return self._sampled.measure(out, call, turn)
+        if (length := call.q.shape[2]) not in self._sampled:
+            self._sampled[length] = SampledCheck(self._signature, self._is_exact)
+        return self._sampled[length].measure(out, call, turn)
 
     def __call__(self, out: Any, call: Call, watch: Watch, tolerance: float | None) -> Any:
         """The result, repaired where the GPU can do that, or a Failure.

@@ -70,9 +70,8 @@ class Assembly:
         guard = self._guard(route.candidate, partial(self.record, route))
         if not route.sparse:
             return Step(route, guard, self.record, guard, flops)
-        values = self.state.kernels[route.sparse.variant].values  # type: ignore[attr-defined]
-        most, options = route.sparse.most_that_pays, self.request.sparse
-        sparse = SparseCalls(guard, self.state.ledger, options, values, most)
+        values = getattr(self.state.kernels[route.sparse.variant], "values", "")
+        sparse = SparseCalls(guard, self.state.ledger, self.request.sparse, values, route.sparse)
         return Step(route, sparse, self.record, guard, flops)
 
     def contender(self, candidate: Candidate) -> Contender:

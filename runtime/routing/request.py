@@ -61,6 +61,7 @@ SDPA, COMFY = Candidate("sdpa"), Candidate("comfy")
 class SparseRoute(NamedTuple):
     variant: str  # the dense kernel whose arithmetic it uses
     most_that_pays: float  # as a share of the blocks
+    grouping: float  # the share of the blocks that takes as long as ordering the tokens
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """Names that saved workflows and settings depend on. The lists are the same on every machine."""
 
-from ...kernels.registry import ADAPTERS
+from ...kernels.registry import ADAPTERS, UNNAMED
 
-BACKENDS = tuple(dict.fromkeys(("auto", "sdpa", "sage", "comfy", "fastest", *ADAPTERS)))
+_ALL = dict.fromkeys(("auto", "sdpa", "sage", "comfy", "fastest", *ADAPTERS))
+BACKENDS = tuple(name for name in _ALL if name not in UNNAMED)
 ON_UNSUPPORTED = ("fallback", "error")
 PRECISIONS = ("balanced", "exact")
 SELECTOR_ID = "AttentionBackendSelect"

@@ -47,6 +47,14 @@ def working(gpu, public):
     return require
 
 
+@pytest.fixture(params=["sparse", "sparse_kitchen"])
+def sparse_kernel(request, working):
+    """The name of the one kernel that `sparse` may run on."""
+    working(request.param)
+    del calls.router().kernels[{"sparse": "sparse_kitchen"}.get(request.param, "sparse")]
+    return request.param
+
+
 @pytest.fixture
 def sage(working):
     """And `auto` gives it every call that its rule allows, however small."""

@@ -121,13 +121,15 @@ def test_every_route_takes_any_offset_and_strides(working, public, name):
     is_lossy = name != "sdpa" and working("sage" if name == "auto" else name).lossy
     tolerance = 0.3 if name == "sage3" else 0.1 if is_lossy else 0.01  # a single row varies widely
     calls.configure(sage_min_tokens=0, sparse_min_tokens=0, never_slower=False)
-    options = {"keep": 1.0} if name == "sparse" else {}
+    options = {"keep": 1.0} if name.startswith("sparse") else {}
+    if name == "sparse_kitchen":
+        del calls.router().kernels["sparse"]
     # The more that a backend compiles for each kind of view, the fewer it gets.
     seeds = {"sdpa": 1500, "cudnn": 120, "kitchen": 120, "triton": 24, "sparse": 16}
     for seed in range(seeds.get(name, 12 if name.startswith("int8") else 40)):
         call = views.random_call(seed, "cuda", lengths=(1, 77, 256, 988))
         calls.router().scope.lengths.clear()  # or cuDNN would soon be refused
-        with public.use(name, **options):
+        with public.use("sparse" if options else name, **options):
             assert calls.error(calls.run(call), call) < tolerance, (seed, calls.rows()[-1])
     assert [d for d in calls.demotions() if not d.by_data] == []
 

@@ -9,7 +9,7 @@ from attention_router.runtime.calls.origin import VARLEN
 from support import calls, neighbours
 
 LOSSY = [kernel.name for kernel in all_kernels() if kernel.lossy and not kernel.variants]
-DENSE = [name for name in LOSSY if name != "sparse"]
+DENSE = [name for name in LOSSY if not name.startswith("sparse")]
 
 
 def as_without_triton(kernel):
@@ -85,8 +85,9 @@ def test_one_segment_item_or_head_is_right_whatever_the_others_hold(checked, nam
     assert ran >= 15
 
 
-def test_on_sparse_one_item_or_head_is_within_its_budget_whatever_the_others_hold(working, public):
-    working("sparse")
+def test_on_sparse_one_item_or_head_is_within_its_budget_whatever_the_others_hold(
+    sparse_kernel, public
+):
     calls.configure(sparse_min_tokens=0, never_slower=False)
     for seed in range(12):
         part = ("item", "head", "masked keys")[seed % 3]

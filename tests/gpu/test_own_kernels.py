@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from attention_router.kernels.call import Span
 from attention_router.runtime.guards import self_test
+from attention_router.runtime.routing.sparse import runner
 from support import calls
 from support.reasons import codes
 
@@ -54,21 +56,33 @@ def test_the_self_test_finds_fp8_that_is_summed_in_the_tensor_cores(gpu):
         self_test.examine(fp8_fault.SumsInTensorCores(), torch.device("cuda"))
 
 
-def test_random_weights_have_nothing_to_skip_so_the_budget_keeps_them_dense(working, public):
-    working("sparse")
+def test_random_weights_have_nothing_to_skip_so_the_budget_keeps_them_dense(sparse_kernel, public):
     call = calls.make(16384, head_dim=128, heads=8, device="cuda")
     with public.use("sparse"):
         assert calls.error(calls.run(call), call) < 0.045
-    assert "sparse" not in calls.counts()
+    assert sparse_kernel not in calls.counts()
 
 
 @pytest.mark.parametrize("budget", [0.04, 0.08])
-def test_the_budget_holds_on_all_rows_and_the_same_inputs_repeat(working, public, budget):
-    working("sparse")
+def test_the_budget_holds_on_all_rows_and_the_same_inputs_repeat(sparse_kernel, public, budget):
     calls.configure(never_slower=False)
     call = calls.like_video(32000, heads=4, device="cuda", topics=40, noise=0.7)
     with public.use("sparse", error_budget=budget):
         first, again = calls.run(call), calls.run(call)
     (layer,) = calls.live_report()["sparse_layers"]
-    assert torch.equal(first, again) and calls.counts() == {"sparse": 2} and layer["share"] < 0.7
+    assert (
+        torch.equal(first, again) and calls.counts() == {sparse_kernel: 2} and layer["share"] < 0.7
+    )
     assert calls.error(first, call, 4096) < budget * 1.2
+
+
+def test_text_and_sound_come_out_right_among_a_sparse_video(sparse_kernel, public, monkeypatch):
+    spans = Span("text", 0, 300), Span("audio", 300, 714)
+    monkeypatch.setattr(runner, "spans_of_call", lambda *_: (spans, spans))
+    calls.configure(never_slower=False)
+    call = calls.like_video(32000, heads=4, device="cuda", topics=40, noise=0.7)
+    call.q[:, :, :714] = calls.make(714, heads=4, device="cuda", seed=2).q  # they read everything
+    with public.use("sparse"):
+        out, exact = calls.run(call).float(), calls.exact(call).float()
+    assert (out - exact)[:, :, :714].norm() < 0.03 * exact[:, :, :714].norm()
+    assert (out - exact).norm() < 0.1 * exact.norm() and calls.counts() == {sparse_kernel: 1}

@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from functools import partial
 
 import torch
 
@@ -145,3 +146,24 @@ class StarvedWhileFlagged(Lossy):
         if os.path.exists(os.environ["FULL_GPU"]):
             raise torch.cuda.OutOfMemoryError("CUDA out of memory")
         return out
+
+
+class Tiled(Lossy):
+    """In each job one candidate is quicker than the others."""
+
+    name, precompiles = "tiled", True
+
+    def _run(self, job, quickest, call):
+        pick = pack.module("kernels.tile_picks").picks[job, call.q.get_device()]
+        if job == "crashing":
+            os._exit(3)
+        time.sleep(0.02 if pick == quickest else 0.06)
+        return torch.tensor(pick == 2)
+
+    def tile_jobs(self, device):
+        if JOB_FLAG in sys.argv:  # in the child
+            tiles = pack.module("runtime.routing.tuning.tiles")
+            tiles.SAMPLE = tiles.Shape("", 1, 1, 1, 8, 8, 8)
+            pack.module("runtime.routing.tuning.race").AGREEMENT = 100  # the machine may be busy
+        jobs = {"second": 1, "third, with other bits": 2, "crashing": 0}
+        return {job: partial(self._run, job, quickest) for job, quickest in jobs.items()}

@@ -7,6 +7,7 @@ from ...bounded import Bounded
 from ...call import Call
 from ...layout import additive_mask, empty_output, unbroadcast
 from ...segments import Segments, segments_of
+from ...tile_picks import picks
 from .. import tiles
 from ..launch import Launch, bind, ceil_div, remember
 from ..operands import Operands, prepare
@@ -19,10 +20,10 @@ MOST_BOUND = 256
 
 
 class _Dense:
-    def __init__(self, call: Call, operands: Operands, values: str) -> None:
+    def __init__(self, call: Call, operands: Operands, values: str, pick: int) -> None:
         variant, arch = variants.VARIANTS[values], tiles.chip_of(call.q.device).arch
         purpose = "masked" if call.mask.key() else "plain"
-        chosen = variants.tiles_for(variant, arch, call.q.shape[3], purpose)
+        chosen = variants.tiles_for(variant, arch, call.q.shape[3], purpose, pick)
         segments = segments_of(call)
         packer = Packer(operands, variant, chosen, segments)
         source = packer.source(is_masked=call.mask.tensor is not None)
@@ -94,8 +95,9 @@ def attend(call: Call, values: str) -> Tensor:
     operands = prepare(*call.qkv, empty_output(call.q), None)
     q, k, v, out, _ = operands.tensors
     layout = q.shape, k.shape, *operands.strides, operands.unit, q.dtype, q.get_device()
-    key = *layout, call.mask.key(), call.scale, values
+    pick = picks.get((f"int8 {values}", q.get_device()), 0)
+    key = *layout, call.mask.key(), call.scale, values, pick
     if (dense := _bound.get(key)) is None:
-        dense = remember(_bound, key, _Dense(call, operands, values))
+        dense = remember(_bound, key, _Dense(call, operands, values, pick))
     dense(call, q, k, v, out)
     return out

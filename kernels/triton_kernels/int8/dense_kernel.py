@@ -84,7 +84,7 @@ def dense_kernel(
         bias += unit * k_tokens
         acc = tl.zeros([ROWS, WIDTH], tl.float32)
         total = tl.zeros([ROWS], tl.float32)
-        peak = tl.full([ROWS], NO_PEAK, tl.float32)
+        level = tl.full([ROWS], NO_PEAK, tl.float32)
         last, whole, diagonal = kv_len, kv_len // KEYS, row_block * ROWS
         if FROM_END:
             diagonal += kv_len - q_len
@@ -96,17 +96,17 @@ def dense_kernel(
         if CAUSAL or VARLEN:
             for block in tl.range(whole, tl.cdiv(last, KEYS), num_stages=1):
                 edge = _edge(bias, block * KEYS + lanes, last, limits, MASK, CAUSAL)
-                acc, total, peak = fold_block(
-                    acc, total, peak, queries, steps, k_blocks, k_steps, v_blocks, place + block,
+                acc, total, level = fold_block(
+                    acc, total, level, queries, steps, k_blocks, k_steps, v_blocks, place + block,
                     edge, KEYS, HALF_SUMS)
         else:  # as a loop, the last block would make the long one spill registers
             whole = (kv_len - 1) // KEYS
-            acc, total, peak = fold_block(
-                acc, total, peak, queries, steps, k_blocks, k_steps, v_blocks, place + whole,
+            acc, total, level = fold_block(
+                acc, total, level, queries, steps, k_blocks, k_steps, v_blocks, place + whole,
                 _edge(bias, whole * KEYS + lanes, last, limits, MASK, CAUSAL), KEYS, HALF_SUMS)
         for block in range(whole):
-            acc, total, peak = fold_block(
-                acc, total, peak, queries, steps, k_blocks, k_steps, v_blocks, place + block,
+            acc, total, level = fold_block(
+                acc, total, level, queries, steps, k_blocks, k_steps, v_blocks, place + block,
                 tl.load(bias + block * KEYS + lanes) if MASK else None, KEYS, HALF_SUMS)
         # fmt: on
         out_rows = out + (q_first + rows) * out_token * UNIT

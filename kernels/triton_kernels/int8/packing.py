@@ -94,13 +94,14 @@ class Packer:
         plain = Source(tuple(self.strides[3:9]), self.unit, *sizes)
         return plain._replace(**changes)  # type: ignore[arg-type]
 
-    def slices(self, source: Source, more_bytes: int = 0) -> list[range]:
+    def slices(self, source: Source, more_bytes: int = 0, least_budget: int = 0) -> list[range]:
         """Of about equal size. `more_bytes` is other scratch that each unit needs."""
         tokens = source.blocks * source.keys
         each = self.width * tokens * (1 + self.variant.dtype.itemsize)
         each += self.parts * (STATISTICS.value + 2 * self.chunks) * self.width * 4
         each += self.group * self.q_len * (self.width + 4) + 4 * tokens * source.is_masked
-        most = max(1, min(int(self._budget // (each + more_bytes)), GRID_LIMIT // self.group))
+        budget = max(self._budget, least_budget)
+        most = max(1, min(int(budget // (each + more_bytes)), GRID_LIMIT // self.group))
         size = ceil_div(self.units, ceil_div(self.units, most))
         return [range(self.units)[first : first + size] for first in range(0, self.units, size)]
 

@@ -26,10 +26,15 @@ def products(
 
 
 @triton.jit
+def _rough_log2(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.int32, bitcast=True).to(tl.float32) * (1 / 8388608) - 127.0
+
+
+@triton.jit
 def _fold(
     acc: tl.tensor,
     total: tl.tensor,
-    peak: tl.tensor,
+    level: tl.tensor,  # the score whose weight is the unit of both sums
     scores: tl.tensor,
     factor: tl.tensor,  # of each row, to powers of two
     top: tl.tensor,  # each row's highest score, times its factor
@@ -39,20 +44,23 @@ def _fold(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     KEYS: tl.constexpr = scores.shape[1]
     WIDTH: tl.constexpr = acc.shape[1]
-    new_peak = tl.maximum(peak, top)
-    decay = tl.exp2(peak - new_peak)
+    least = level
+    if v_blocks.dtype.element_ty == tl.int8:
+        # Seven bits are too few to share with a higher peak. So the sums take each block's own
+        # peak as their unit, unless that is too small to count.
+        least += _rough_log2(total) - 50.0
+    new_level = tl.maximum(least, top)
+    decay = tl.exp2(level - new_level)
     acc_decay = tl.broadcast_to(decay[:, None], acc.shape)
     at = v_blocks + tl.cast(block, tl.int64) * (KEYS * WIDTH) + grid_of(WIDTH, KEYS)
     values = tl.trans(tl.load(at))
     if values.dtype == tl.int8:
-        # Seven bits are too few to share with a higher peak, so each block has its own.
-        weights = tl.exp2(scores * factor[:, None] - (top - 6.98)[:, None])
-        share = tl.exp2(top - new_peak)
-        total = total * decay + tl.sum(weights, 1) * share
-        part = tl.dot(to_int8(in_operand_order(weights)), values).to(tl.float32)
-        acc = tl.fma(acc, acc_decay, part * share[:, None])
+        weights = tl.exp2(scores * factor[:, None] - (new_level - 6.98)[:, None])  # up to 127
+        total = total * decay + tl.sum(weights, 1)
+        part = tl.dot(to_int8(in_operand_order(weights)), values)
+        acc = tl.fma(acc, acc_decay, part.to(tl.float32))
     elif values.dtype == tl.float16:
-        weights = tl.exp2(scores * factor[:, None] - new_peak[:, None])
+        weights = tl.exp2(scores * factor[:, None] - new_level[:, None])
         total = total * decay + tl.sum(weights, 1)
         if HALF_SUMS:
             part = tl.dot(weights.to(tl.float16), values, out_dtype=tl.float16)
@@ -60,19 +68,19 @@ def _fold(
         else:
             acc = tl.dot(weights.to(tl.float16), values, acc * acc_decay)
     else:
-        weights = tl.exp2(scores * factor[:, None] - (new_peak - 8.8)[:, None])  # up to 448
+        weights = tl.exp2(scores * factor[:, None] - (new_level - 8.8)[:, None])  # up to 448
         total = total * decay + tl.sum(weights, 1)
         # FP8 tensor cores sum in about 14 bits, and would drop small terms from a long sum.
         # The compiler folds a + into them, but not an fma.
         acc = tl.fma(acc, acc_decay, tl.dot(in_operand_order(weights).to(values.dtype), values))
-    return acc, total, new_peak
+    return acc, total, new_level
 
 
 @triton.jit
 def fold_block(
     acc: tl.tensor,
     total: tl.tensor,
-    peak: tl.tensor,
+    level: tl.tensor,
     queries: tl.tensor,
     q_steps: tl.tensor,
     k_blocks: tl.tensor,
@@ -91,7 +99,7 @@ def fold_block(
         scores = whole.to(tl.float32) * factor[:, None] + bias
         top = tl.maximum(tl.max(scores, 1), NO_PEAK)
         factor = tl.full(factor.shape, 1.0, tl.float32)
-    return _fold(acc, total, peak, scores, factor, top, v_blocks, block, HALF_SUMS)
+    return _fold(acc, total, level, scores, factor, top, v_blocks, block, HALF_SUMS)
 
 
 @triton.jit

@@ -1,5 +1,6 @@
 """8-bit attention over a share of the blocks of keys."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -8,12 +9,14 @@ from torch import Tensor
 from ...bounded import Bounded
 from ...call import Call
 from ...layout import empty_output
+from ...sparse.orders import SMALLEST_SCRATCH, Marked, count_of, marked_in, orders_for, pinned_count
+from ...tile_picks import picks
 from .. import tiles
 from ..int8 import variants
 from ..int8.packing import Packer, Source
 from ..launch import Launch, Tiles, bind, ceil_div, remember
 from ..operands import Operands, prepare
-from .grouping import Grouping, stray_count
+from .grouping import Grouping
 from .sparse_kernels import POOL, choose_kernel, rank_kernel, sparse_kernel
 
 MOST_BOUND = 32
@@ -30,9 +33,11 @@ class _Slice(NamedTuple):
 
 
 class _Sparse:
-    def __init__(self, call: Call, operands: Operands, values: str) -> None:
+    def __init__(
+        self, call: Call, operands: Operands, values: str, marked: Marked, pick: int
+    ) -> None:
         variant, arch = variants.VARIANTS[values], tiles.chip_of(call.q.device).arch
-        chosen = variants.tiles_for(variant, arch, call.q.shape[3], "sparse")
+        chosen = variants.tiles_for(variant, arch, call.q.shape[3], "sparse", pick)
         packer = self.packer = Packer(operands, variant, chosen)
         self.half_sums, self.grouping = variants.sums_in_half(variant, arch), Grouping(packer)
         self.source = packer.source(is_grouped=True)
@@ -43,9 +48,11 @@ class _Sparse:
         )
         self.row_blocks = ceil_div(packer.q_len, chosen.rows)
         self.columns = self.means.blocks * POOL.value
-        self.stray_rows = ceil_div(stray_count(packer.q_len), chosen.rows)
-        self.stray_blocks = stray_count(packer.kv_len) // chosen.keys
+        self.pinned_rows = ceil_div(pinned_count(packer.q_len, marked.queries), chosen.rows)
+        self.pinned_blocks = ceil_div(pinned_count(packer.kv_len, marked.keys), chosen.keys)
+        self.marked_blocks = count_of(marked.keys) // chosen.keys
         more = 8 * packer.group * (self.row_blocks * self.columns + packer.q_len)
+        more += 8 * packer.width * self.columns
         # A slice has too few heads to fill the GPU with their survey, and all of it is small.
         self.look = packer.bind_survey(range(packer.units), self.source)
         self.slices = [
@@ -56,7 +63,7 @@ class _Sparse:
                 packer.bind_pack(range(len(units)), self.means),
                 self._bind_rank(units),
             )
-            for units in packer.slices(self.source, more + 8 * packer.width * self.columns)
+            for units in packer.slices(self.source, more, SMALLEST_SCRATCH)
         ]
 
     def _bind_rank(self, units: range) -> Launch:
@@ -64,7 +71,7 @@ class _Sparse:
         return bind(
             rank_kernel,
             (self.row_blocks, len(units) * packer.group, 1),
-            packer.tiles._replace(stages=2, registers=0),
+            packer.tiles._replace(warps=4, stages=2, registers=0),
             (packer.empty(0, dtype=torch.int8), FP32, torch.int8, FP32, FP32, FP32),
             (packer.group, packer.q_len, packer.kv_len),
             (packer.width, *packer.tiles[:2]),
@@ -77,7 +84,7 @@ class _Sparse:
             (self.row_blocks, len(units) * self.packer.group, 1),
             Tiles(0, 0, warps=min(8, most // USUAL_COLUMNS), stages=1),
             (table, chosen),
-            (self.columns, self.whole, kept, self.stray_rows, self.stray_blocks),
+            (self.columns, self.whole, kept, self.pinned_rows, self.pinned_blocks),
             (most, float(self.packer.tiles.keys.bit_length() - 1)),
         )(table, chosen)
 
@@ -89,14 +96,13 @@ class _Sparse:
             (self.row_blocks * len(units) * packer.group, 1, 1),
             packer.tiles,
             tensors,
-            (*packer.strides[9:12], *sizes, kept, self.stray_rows),
+            (*packer.strides[9:12], *sizes, kept, self.pinned_rows),
             (packer.unit, packer.head_dim, packer.width, *packer.tiles[:2], self.half_sums),
         )(*tensors)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, call: Call, keep: float) -> Tensor:
         packer, most = self.packer, len(self.slices[0].units)
-        with torch.autocast(q.device.type, enabled=False):
-            q_order, k_order = self.grouping(q, k)
+        q_order, k_order = orders_for(call, partial(self.grouping, q, k))
         out, surveys = empty_output(call.q), packer.new_survey(packer.units)
         packed, pooled = packer.new_packed(most, self.source), packer.new_packed(most, self.means)
         queries = packer.new_queries(most)
@@ -105,7 +111,8 @@ class _Sparse:
         spreads = unused = packer.empty(most, self.blocks)
         table = packer.empty(most * packer.group, self.row_blocks, self.columns)
         chosen = torch.empty_like(table, dtype=INT32)
-        kept = min(self.whole, max(self.stray_blocks + 1, round(keep * self.whole)))
+        kept = self.marked_blocks + round(keep * (self.whole - self.marked_blocks))
+        kept = min(self.whole, max(self.pinned_blocks + 1, kept))
         self.look(q, k, v, unused, unused, unused, *surveys)
         for units, round_queries, pack, pack_means, rank in self.slices:
             survey = surveys.from_unit(units.start)
@@ -133,10 +140,11 @@ _bound: Bounded[tuple[object, ...], _Sparse] = Bounded(MOST_BOUND)
 
 
 def attend(call: Call, values: str, keep: float) -> Tensor:
-    """Each block of queries computes that share of the blocks of keys. It takes no mask."""
+    """Each block of queries computes the marked keys and that share of the rest."""
     operands = prepare(*call.qkv, empty_output(call.q, "meta"), None)
     q, k, v, *_ = operands.tensors
-    key = q.shape, k.shape, *operands.strides, operands.unit, q.dtype, q.device, call.scale, values
-    if (sparse := _bound.get(key)) is None:
-        sparse = remember(_bound, key, _Sparse(call, operands, values))
+    layout = q.shape, k.shape, *operands.strides, operands.unit, q.dtype, q.device
+    chosen = values, marked_in(call), picks.get((f"sparse {values}", q.get_device()), 0)
+    if (sparse := _bound.get(key := (*layout, call.scale, *chosen))) is None:
+        sparse = remember(_bound, key, _Sparse(call, operands, *chosen))
     return sparse(q, k, v, call, keep)

@@ -1,7 +1,7 @@
 """Orders each head's tokens so that like ones share a block.
 
 Two keys are alike if the queries score them alike, and the other way round. So each side is
-measured under the other's second moments. Strays, which no centre is near, come first.
+measured under the other's second moments.
 """
 
 from typing import NamedTuple
@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...call import Span
+from ...sparse.orders import Marked, Orders, order_by
 from .. import tiles
 from ..int8.packing import Packer
 from ..launch import Launch, Tiles, bind, ceil_div
@@ -18,8 +20,6 @@ MOMENT_SAMPLE = 512
 SAMPLE_STRIDE = 5  # the centres are fitted to every fifth token
 ROUNDS = 2
 TOKENS_PER_CENTRE = 128
-TOKENS_PER_STRAY = 128
-STRAY_BLOCK = 128  # a multiple of every tile's rows and keys
 CENTRES, TOKENS, MOST_CENTRES = (
     kernels.CENTRES.value,
     kernels.TOKENS.value,
@@ -27,10 +27,6 @@ CENTRES, TOKENS, MOST_CENTRES = (
 )
 MATRIX, ONE_WARP = Tiles(0, 0, warps=8, stages=2), Tiles(0, 0, warps=1, stages=1)
 BF16, FP32, INT32 = torch.bfloat16, torch.float32, torch.int32
-
-
-def stray_count(tokens: int) -> int:
-    return min(tokens, max(1, round(tokens / TOKENS_PER_STRAY / STRAY_BLOCK)) * STRAY_BLOCK)
 
 
 class _Fit(NamedTuple):
@@ -106,11 +102,10 @@ class _Side:
             move(*moved)
         return fit, torch.baddbmm(offsets, centres.float(), directions.float().mT)
 
-    def order(self, fit: _Fit) -> Tensor:
+    def order(self, fit: _Fit, spans: tuple[Span, ...]) -> Tensor:
         """Once its centres are lined up."""
         self.label(*fit)
-        strays = fit.distances.topk(stray_count(self.tokens), sorted=False).indices
-        return fit.labels.scatter_(1, strays, -1).sort(stable=True).indices.int()
+        return order_by(fit.labels, fit.distances, spans)
 
 
 class Grouping:
@@ -132,8 +127,7 @@ class Grouping:
         padding = self.packer.width - x.shape[3]
         return torch.nn.functional.pad(sample, (0, padding)) if padding else sample
 
-    def __call__(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-        """Each order is (batch * heads, tokens)."""
+    def __call__(self, q: Tensor, k: Tensor, marked: Marked) -> Orders:
         group, queries, keys = self.packer.group, self._sample(q), self._sample(k)
         q_mean, k_mean = queries.mean(1), keys.mean(1)
         keys -= k_mean[:, None]
@@ -148,4 +142,6 @@ class Grouping:
         k_fit, k_closeness = self.keys.fit(k, k_mean, for_keys)
         self.line_up(q_closeness, q_fit.chain, q_fit.places, k_closeness, k_fit.chain, k_fit.places)
         del q_closeness, k_closeness
-        return self.queries.order(q_fit), self.keys.order(k_fit)
+        return Orders(
+            self.queries.order(q_fit, marked.queries), self.keys.order(k_fit, marked.keys)
+        )

@@ -1,7 +1,7 @@
 """Each block of queries ranks the blocks of keys, computes the best, and pools the rest.
 
 The blocks' means are packed like any keys, so one softmax takes both. The first blocks of each
-side hold the strays: every query computes those keys, and those queries compute every key.
+side are pinned: every query computes those keys, and those queries compute every key.
 The last block of keys, which may be ragged, is always computed too.
 """
 
@@ -68,18 +68,18 @@ def choose_kernel(
     columns: tl.int32,
     whole: tl.int32,
     kept: tl.int32,
-    stray_rows: tl.int32,
-    stray_blocks: tl.int32,
+    pinned_rows: tl.int32,
+    pinned_blocks: tl.int32,
     MOST: tl.constexpr,
     LOG2_KEYS: tl.constexpr,
 ) -> None:
     """Lists each row's best blocks in order, and turns its costs into the pooled terms' bias."""
     row = (tl.program_id(1).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)) * columns
-    if tl.program_id(0) < stray_rows:
+    if tl.program_id(0) < pinned_rows:
         kept = whole
     index = tl.arange(0, MOST)
     cost = tl.load(table + row + index, index < whole, other=0.0).to(tl.int32, bitcast=True)
-    cost = tl.where(index < stray_blocks, 0x7FFFFFFF, cost & 0x7FFFFFFF)
+    cost = tl.where(index < pinned_blocks, 0x7FFFFFFF, cost & 0x7FFFFFFF)
     cost = tl.where(index < whole, cost & -MOST | index, -1)  # no two are equal
     lowest = 0
     for place in range(31):
@@ -115,7 +115,7 @@ def sparse_kernel(
     q_len: tl.int32,
     kv_len: tl.int32,
     kept: tl.int32,
-    stray_rows: tl.int32,
+    pinned_rows: tl.int32,
     UNIT: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -125,14 +125,14 @@ def sparse_kernel(
 ) -> None:
     row_blocks, blocks = tl.cdiv(q_len, ROWS), tl.cdiv(kv_len, KEYS)
     whole, pools = blocks - 1, tl.cdiv(blocks, POOL)
-    # The strays of all heads start first, since they take longest.
-    later = tl.program_id(0) - tl.num_programs(0) // row_blocks * stray_rows
+    # The pinned rows of all heads start first, since they take longest.
+    later = tl.program_id(0) - tl.num_programs(0) // row_blocks * pinned_rows
     if later < 0:
-        slot, row_block = tl.program_id(0) // stray_rows, tl.program_id(0) % stray_rows
+        slot, row_block = tl.program_id(0) // pinned_rows, tl.program_id(0) % pinned_rows
         kept = whole
     else:
-        others = row_blocks - stray_rows
-        slot, row_block = later // others, stray_rows + later % others
+        others = row_blocks - pinned_rows
+        slot, row_block = later // others, pinned_rows + later % others
     unit, head = (slot // group).to(tl.int64), first_unit * group + slot.to(tl.int64)
     batch, head_of_batch = head // (kv_heads * group), head % (kv_heads * group)
     rows = row_block * ROWS + tl.arange(0, ROWS)
@@ -142,20 +142,20 @@ def sparse_kernel(
     first = slot // group * blocks
     acc = tl.zeros([ROWS, WIDTH], tl.float32)
     total = tl.zeros([ROWS], tl.float32)
-    peak = tl.full([ROWS], NO_PEAK, tl.float32)
+    level = tl.full([ROWS], NO_PEAK, tl.float32)
     edge = tl.where(whole * KEYS + tl.arange(0, KEYS)[None, :] < kv_len, 0.0, float("-inf"))
     # fmt: off
-    acc, total, peak = fold_block(
-        acc, total, peak, queries, steps, k_blocks, k_steps, v_blocks, first + whole, edge, KEYS,
+    acc, total, level = fold_block(
+        acc, total, level, queries, steps, k_blocks, k_steps, v_blocks, first + whole, edge, KEYS,
         HALF_SUMS)
     for pool in tl.range(pools, num_stages=2):
         bias = tl.load(table + row + pool * POOL + tl.arange(0, POOL)[None, :])
-        acc, total, peak = fold_block(
-            acc, total, peak, queries, steps, pooled_keys, pooled_steps, pooled_values,
+        acc, total, level = fold_block(
+            acc, total, level, queries, steps, pooled_keys, pooled_steps, pooled_values,
             slot // group * pools + pool, bias, POOL, HALF_SUMS)
     for place in range(kept):
-        acc, total, peak = fold_block(
-            acc, total, peak, queries, steps, k_blocks, k_steps, v_blocks,
+        acc, total, level = fold_block(
+            acc, total, level, queries, steps, k_blocks, k_steps, v_blocks,
             first + tl.load(chosen + row + place), None, KEYS, HALF_SUMS)
     # fmt: on
     tokens = tl.load(order + head * q_len + rows, rows < q_len, other=0)

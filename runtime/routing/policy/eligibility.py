@@ -89,7 +89,7 @@ class Eligibilities(dict[Candidate, Eligibility]):
     def _lacking(self, kernel: Kernel) -> tuple[Text, ...]:
         """One call on the CPU says nothing of a machine that has a GPU."""
         device = self.signature.device
-        device = device if device.is_nvidia else self.state.hardware.main_device()
+        device = device if device.is_gpu else self.state.hardware.main_device()
         if reasons := self.safety.builds.device_refusals(kernel, device):
             return tuple(reasons)
         verdict = self.safety.verdicts.known(kernel, device)

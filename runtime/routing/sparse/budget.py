@@ -9,14 +9,14 @@ from ....kernels.bounded import Bounded
 
 FIRST_KEEP, LEAST_KEEP = 0.2, 0.03
 AIM = 0.9  # of the budget, so that the next step seldom has to run twice
-CLOSE_ENOUGH = 0.8  # of the budget; above this a share is left as it is
+CLOSE_ENOUGH = 0.8  # of the budget; from here up to the aim, a share is left as it is
 EXPONENT = 1.2  # on trained weights, the error goes about as (-log share) to this power
 LEAST_RISE = 1.15
 LONGEST_REST = 16
 MOST_REMEMBERED = 512
 
 
-def _share_for(wanted: float, keep: float, error: float) -> float:
+def share_for(wanted: float, keep: float, error: float) -> float:
     ratio = min(wanted / max(error, 1e-9), 3.0)
     return max(LEAST_KEEP, float(keep ** (ratio ** (1 / EXPONENT))))
 
@@ -44,17 +44,17 @@ class Share:
         return min(self.keep, most)
 
     def met(self, keep: float, error: float) -> None:
-        is_close = error >= self.budget * CLOSE_ENOUGH
-        self.keep = keep if is_close else _share_for(self.budget * AIM, keep, error)
+        is_close = CLOSE_ENOUGH <= error / self.budget <= AIM
+        self.keep = keep if is_close else share_for(self.budget * AIM, keep, error)
         self.next_rest = 2
 
     def after_miss(self, keep: float, error: float, most: float) -> float | None:
         """The share to run the call again with. None where none that pays would do."""
         if math.isnan(error) or keep >= most:
             return None
-        if _share_for(self.budget, keep, error) > most:
+        if share_for(self.budget, keep, error) > most:
             return None
-        return min(most, max(keep * LEAST_RISE, _share_for(self.budget * AIM, keep, error)))
+        return min(most, max(keep * LEAST_RISE, share_for(self.budget * AIM, keep, error)))
 
     def give_up(self, most: float) -> None:
         """Attention sharpens as a picture forms, so the layer is tried again, ever more seldom."""

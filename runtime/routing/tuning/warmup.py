@@ -8,6 +8,8 @@ from ....kernels.backends.triton_exact import triton_kernels
 from ....kernels.contract import Kernel
 from ..policy import auto, fastest, never_slower
 from ..router import Router
+from ..sparse import costs
+from .tiles import TileTuner
 
 CALLED_BY_PACKS = ("sage", "flash", "sage3", "sage_fp8", "sage_fp16_cuda", "sage_fp16_triton")
 
@@ -22,6 +24,8 @@ def kernels_in_order_of_need(router: Router) -> list[Kernel]:
     if settings.backend in ("auto", "fastest", "sparse") and lossy_allowed and device.is_nvidia:
         has_sage = sage is not None and router.safety.verdicts.is_testable(sage, device)
         names += ["sage", "kitchen"] if has_sage else auto.IN_PLACE_OF_SAGE
+    if settings.backend == "sparse" and lossy_allowed:
+        names += [name for each in costs.KERNELS for name in (each.backend, each.twin)]
     if settings.never_slower and (settings.backend != "sdpa" or router.host.launch_backend):
         names += ["cudnn", *never_slower.OWN_EXACT_KERNELS]
     if settings.backend == "fastest":
@@ -46,6 +50,7 @@ def get_ready(router: Router) -> None:
     kernels = [k for k in kernels_in_order_of_need(router) if verdicts.is_testable(k, device)]
     verdicts.may_precompile = router.ledger.current.prompt_id is None
     child = verdicts.start(kernels, device)
+    TileTuner(router, device).use_stored()
     for kernel in kernels:
         verdicts.wait_quietly(kernel, device)
         verdict = verdicts.known(kernel, device)
@@ -61,4 +66,6 @@ def get_ready(router: Router) -> None:
     if router.ledger.current.prompt_id is None:  # a prompt needs the GPU's memory more
         called = [k for k in router.allowed_kernels() if k.name in CALLED_BY_PACKS]
         rivals = _rivals_of_sage(router, kernels)
-        verdicts.start([*called, *rivals], device, to_precompile=rivals)
+        if child := verdicts.start([*called, *rivals], device, to_precompile=rivals):
+            child.join()
+        TileTuner(router, device).time_the_rest()

@@ -1,0 +1,61 @@
+"""comfy-kitchen's sparse kernel on tokens that the pack has grouped. It needs no Triton."""
+
+from __future__ import annotations
+
+import importlib
+from dataclasses import replace
+
+import torch
+from packaging.version import Version
+from torch import Tensor
+
+from ...messages.message import Text, say
+from ..call import Call, Runner
+from ..contract import HALF, Support
+from ..signature import Device, Signature
+from ..sparse import on_kitchen
+from .kitchen import Kitchen
+
+HEAD_DIMS = (64, 96, 128, 256)  # each build has some of them
+OLDEST = Version("0.2.43")  # before it, the kernel took no more keys than queries
+
+
+def _has(device: Device, head_dim: int) -> bool:
+    is_available = importlib.import_module("comfy_kitchen").sol_attn_is_available
+    return bool(is_available(torch.device("cuda", device.index), head_dim))
+
+
+def _attend(call: Call) -> Tensor:
+    """With no share given, as in the self-test, it must be as right as a dense kernel."""
+    sparsity = call.context and call.context.sparsity
+    sol_attn = importlib.import_module("comfy_kitchen").sol_attn
+    return on_kitchen.attend(sol_attn, call, sparsity.keep if sparsity else 1.0)
+
+
+class SparseKitchen(Kitchen):
+    name = "sparse_kitchen"
+    about = say("about.sparse_kitchen")
+    support = replace(Kitchen.support, dtypes=HALF, head_dims=HEAD_DIMS, masks=False, gqa=False)
+    quality = "sparse"
+
+    def support_on(self, device: Device) -> Support:
+        if self._is_old():
+            return self.support
+        return replace(
+            self.support, head_dims=[n for n in HEAD_DIMS if _has(device, n)] or HEAD_DIMS
+        )
+
+    def _is_old(self) -> bool:
+        return Version(self.load()) < OLDEST
+
+    def library_refusals(self, device: Device) -> list[Text]:
+        if self._is_old():
+            return [say("refusal.kitchen_no_sparse", version=self.load())]
+        if any(_has(device, head_dim) for head_dim in HEAD_DIMS):
+            return []
+        return super().library_refusals(device) or [
+            say("refusal.kitchen_sparse_unbuilt", version=self.load())
+        ]
+
+    def prepare(self, signature: Signature) -> Runner:
+        return _attend

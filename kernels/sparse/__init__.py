@@ -1,0 +1,1 @@
+"""The parts of sparse attention that need no Triton."""

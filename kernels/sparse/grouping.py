@@ -1,0 +1,177 @@
+"""Orders each head's tokens so that like ones share a block, in plain torch.
+
+Two keys are alike if the queries score them alike, and the other way round. So each side is
+measured under the other's second moments. Nothing sums with atomics, so the same tokens give the
+same order, and nothing waits for the GPU.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .orders import SMALLEST_SCRATCH, Marked, Orders, order_by
+
+MOMENT_SAMPLE = 512
+ROOT_ROUNDS = 5
+TOKENS_PER_CENTRE, FEWEST_CENTRES, MOST_CENTRES = 128, 16, 512
+SAMPLES_PER_CENTRE = 16
+ROUNDS = 2
+# A centre with fewer sampled tokens is dropped, so that those tokens stand out as strays.
+FEWEST_MEMBERS = 3
+DROPPED = -6e4
+CHAIN = FEWEST_CENTRES
+POWER_ROUNDS = 3
+HALF = torch.float16  # RTX 20 has no matrix units for bf16
+
+
+class _Fit(NamedTuple):
+    """Of each head. A token's features are `(token - mean) @ basis`, with a length of about 1.
+
+    Their last channel is set to 1, and a centre's holds its offset. So one product gives how
+    close a token is to each centre, with no pass over the result.
+    """
+
+    mean: Tensor
+    basis: Tensor
+    centres: Tensor
+
+
+def _sample(x: Tensor, count: int) -> Tensor:
+    """Evenly spread tokens of (heads, tokens, channels)."""
+    return x[:, torch.arange(count, device=x.device) * x.shape[1] // count]
+
+
+def _root(moments: Tensor) -> Tensor:
+    """By Newton and Schulz, since torch's own factorisations load a library and wait."""
+    root = moments / torch.linalg.matrix_norm(moments, keepdim=True).clamp_min(1e-30)
+    inverse = identity = torch.eye(root.shape[1], device=root.device).expand_as(root)
+    for _ in range(ROOT_ROUNDS):
+        step = torch.baddbmm(identity, inverse, root, beta=1.5, alpha=-0.5)
+        root, inverse = root @ step, step @ inverse
+    return root
+
+
+def _basis(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    """For the queries' heads, and then the keys'."""
+    queries, keys = (_sample(x, MOMENT_SAMPLE).float() for x in (q, k))
+    both = torch.cat((queries, keys))
+    means = both.mean(1, keepdim=True)
+    both -= means
+    others = torch.cat((both[len(q) :], queries))
+    basis = _root(others.mT @ others)
+    basis[..., -1] = 0
+    size = torch.linalg.matrix_norm(both @ basis, keepdim=True) * MOMENT_SAMPLE**-0.5
+    return means.to(q.dtype), (basis / size.clamp_min(1e-30)).to(HALF)
+
+
+def _features(x: Tensor, mean: Tensor, basis: Tensor) -> Tensor:
+    features = torch.sub(x, mean, out=x.new_empty(x.shape, dtype=HALF)) @ basis
+    features[..., -1] = 1
+    return features
+
+
+def _offsets(centres: Tensor) -> Tensor:
+    """A token is nearest the centre with the highest product plus offset."""
+    return centres.square().sum(2) * -0.5
+
+
+def _by_main_direction(nodes: Tensor) -> Tensor:
+    spread = nodes - nodes.mean(1, keepdim=True)
+    gram = spread @ spread.mT
+    along = gram.take_along_dim(gram.diagonal(0, 1, 2).argmax(1)[:, None, None], 2)
+    for _ in range(POWER_ROUNDS):
+        along = gram @ along
+    return along.argsort(dim=1, stable=True)
+
+
+def _chained(nodes: Tensor) -> Tensor:
+    """Each is followed by the nearest that is left."""
+    count, size, _ = nodes.shape
+    closeness = torch.baddbmm(_offsets(nodes)[:, None], nodes, nodes.mT).nan_to_num_(0, 0, 0)
+    chain = [nodes.new_zeros(count, 1, 1, dtype=torch.int64)]
+    for _ in range(size - 1):
+        closeness.scatter_(2, chain[-1].expand(count, size, 1), float("-inf"))
+        chain.append(closeness.gather(1, chain[-1].expand(count, 1, size)).argmax(2, keepdim=True))
+    return torch.cat(chain, 1)
+
+
+def _lined_up(centres: Tensor) -> Tensor:
+    """Half of the blocks straddle two groups, so neighbours must be alike. A chain takes three
+    launches for each centre, so they are first halved into short runs."""
+    heads, size, channels = centres.shape
+    nodes, places = (
+        centres.float().contiguous(),
+        torch.arange(size, device=centres.device).repeat(heads),
+    )
+    while size >= CHAIN:
+        nodes = nodes.view(-1, size, channels)
+        moves = _by_main_direction(nodes) if size > CHAIN else _chained(nodes)
+        nodes, places = nodes.take_along_dim(moves, 1), places.view(moves.shape).gather(1, moves)
+        size //= 2
+    return places.view(heads, -1, 1)
+
+
+def _k_means(features: Tensor) -> Tensor:
+    centres = features[:, SAMPLES_PER_CENTRE // 2 :: SAMPLES_PER_CENTRE].clone()
+    centres[..., -1] = _offsets(centres[..., :-1])
+    for _ in range(ROUNDS):
+        belongs = features @ centres.mT
+        nearest = belongs.argmax(2, keepdim=True)
+        sums = belongs.zero_().scatter_(2, nearest, 1).mT @ features
+        centres, members = sums / sums[..., -1:].clamp_min(1), sums[..., -1]
+        centres[..., -1] = _offsets(centres[..., :-1]).masked_fill_(
+            members < FEWEST_MEMBERS, DROPPED
+        )
+        del belongs
+    return centres
+
+
+def _runs(heads: int, bytes_each: int, scratch: int) -> list[slice]:
+    at_once = max(1, scratch // bytes_each)
+    return [slice(first, min(heads, first + at_once)) for first in range(0, heads, at_once)]
+
+
+def _fit(q: Tensor, k: Tensor, scratch: int) -> _Fit:
+    """Both sides at once, which halves the launches."""
+    wanted = max(q.shape[1], k.shape[1]) / TOKENS_PER_CENTRE
+    count = min(MOST_CENTRES, max(FEWEST_CENTRES, 1 << int(wanted * 0.7).bit_length()))
+    samples, (mean, basis) = count * SAMPLES_PER_CENTRE, _basis(q, k)
+    features = _features(torch.cat([_sample(x, samples) for x in (q, k)]), mean, basis)
+    runs = _runs(len(features), samples * count * HALF.itemsize, scratch)
+    centres = torch.cat([_k_means(features[run]) for run in runs])
+    del features
+    return _Fit(mean, basis, centres.take_along_dim(_lined_up(centres[..., :-1]), 1))
+
+
+def _labels(x: Tensor, fit: _Fit) -> tuple[Tensor, Tensor]:
+    """They sort the tokens by centre, and then towards the next. Also the distances from those."""
+    features = _features(x, fit.mean, fit.basis)
+    closeness = features @ fit.centres.mT
+    best, place = closeness.max(2, keepdim=True)
+    last = closeness.shape[2] - 1
+    before, after = (closeness.gather(2, (place + n).clamp_(0, last)) for n in (-1, 1))
+    length = torch.linalg.vector_norm(features, dim=2, keepdim=True, dtype=torch.float32)
+    onward = (after.float() - before).sigmoid_().nan_to_num_(0.0)
+    return torch.add(onward, place, alpha=2), length.square_().sub_(best, alpha=2)
+
+
+def _labelled(x: Tensor, fit: _Fit, scratch: int) -> tuple[Tensor, Tensor]:
+    each = x.shape[1] * (fit.centres.shape[1] + 2 * x.shape[2]) * HALF.itemsize
+    found = (_labels(x[r], _Fit(*(part[r] for part in fit))) for r in _runs(len(x), each, scratch))
+    labels, distances = (torch.cat(parts)[..., 0] for parts in zip(*found, strict=True))
+    return labels, distances
+
+
+def find_orders(q: Tensor, k: Tensor, marked: Marked) -> Orders:
+    """Q and K have as many heads. Its scratch is about the size of Q, and is freed on return."""
+    scratch, heads = max(SMALLEST_SCRATCH, q.numel() * q.element_size()), q.shape[1]
+    queries, keys = [], []
+    for item_q, item_k in zip(q, k, strict=True):
+        fit = _fit(item_q, item_k, scratch)
+        q_fit, k_fit = (_Fit(*(part[at : at + heads] for part in fit)) for at in (0, heads))
+        queries.append(order_by(*_labelled(item_q, q_fit, scratch), marked.queries))
+        keys.append(order_by(*_labelled(item_k, k_fit, scratch), marked.keys))
+    return Orders(torch.cat(queries), torch.cat(keys))

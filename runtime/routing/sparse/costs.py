@@ -1,0 +1,29 @@
+"""What a sparse kernel costs, as a share of the time of its dense twin. See docs/kernels.md."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Costs(NamedTuple):
+    backend: str
+    twin: str  # the dense backend whose time is measured in its place
+    usual_keep: float  # the share at which its error is about the default budget
+    per_share: float  # what computing every block would take
+    overhead: float  # ranking and pooling
+    overhead_tokens: float  # over the tokens: grouping and packing
+    overhead_ms: float
+    grouping_tokens: float  # over the tokens: what an order from an earlier call saves
+
+    def milliseconds(self, keep: float, tokens: int, twin_ms: float) -> float:
+        share = self.per_share * keep + self.overhead + self.overhead_tokens / tokens
+        return share * twin_ms + self.overhead_ms
+
+    def keep_within(self, ms: float, tokens: int, twin_ms: float) -> float:
+        return (ms - self.milliseconds(0, tokens, twin_ms)) / (self.per_share * twin_ms)
+
+
+KERNELS = (
+    Costs("sparse", "int8", 0.15, 1.0, 0.08, 5600, 0.9, 3000),
+    Costs("sparse_kitchen", "kitchen", 0.2, 1.15, 0.02, 9000, 3.0, 5500),
+)
