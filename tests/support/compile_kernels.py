@@ -17,7 +17,7 @@ from . import pack
 
 pack.load()
 
-from attention_router.kernels import triton_kernels
+from attention_router.kernels import tile_picks, triton_kernels
 from attention_router.kernels.backends.int8 import OLDEST_TRITON
 from attention_router.kernels.call import Call
 from attention_router.kernels.triton_kernels import int8, launch, sparse, tiles
@@ -99,6 +99,17 @@ def eight_bit_calls(arch):
     yield "int8 varlen", dense, samples.random_varlen(plain, [90, 600], "cpu")
 
 
+def other_tiles(arch):
+    """A candidate that fails to compile is only passed over, so each arch tries one variant."""
+    plain = samples.random_call(samples.Shape("", 1, 2, 2, 600, 600, 128), "cpu")
+    values = {80: "fp16", 86: "int8", 89: "fp8", 120: "fp16"}.get(arch)
+    jobs = {f"int8 {values}": partial(int8.attend, values=values)} if values else {}
+    for job, attend in (jobs | {"exact": triton_kernels.attend} if arch == 86 else jobs).items():
+        for pick in range(1, tile_picks.CANDIDATES):
+            tile_picks.picks[job, -1] = pick
+            yield f"{job}, tiles {pick}", attend, plain
+
+
 def precompile(calls):
     """Returns a list that will hold each kernel that Triton has to compile afterwards."""
     late = []
@@ -126,6 +137,10 @@ def main(arch):
         late = precompile(eight_bit_calls(arch))
         assert not compiled, "precompiling must load and launch nothing"
         for name, attend, given in eight_bit_calls(arch):
+            compiled.clear()
+            attend(given)
+            shared[name] = max(kernel.metadata.shared for kernel in compiled)
+        for name, attend, given in other_tiles(arch):
             compiled.clear()
             attend(given)
             shared[name] = max(kernel.metadata.shared for kernel in compiled)
