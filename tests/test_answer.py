@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from attention_router.kernels.backends import sparse_kitchen
 from attention_router.kernels.contract import AsCalled
 from attention_router.messages.message import say
 from attention_router.runtime import api
@@ -191,6 +192,26 @@ def test_sparse_is_suggested_only_where_long_calls_dominate(machine, monkeypatch
     assert "try-sparse" not in gains(sample(origin=Origin(hosted=True, host_exact=True)))
     monkeypatch.setattr(clocked, "REST_OF_THE_RUN", 3)
     assert "try-sparse" not in gains(sample())
+
+
+@pytest.mark.parametrize(
+    ("version", "arch", "expected"),
+    [
+        ("0.2.44", 75, {"gain.sparse.fix"}),
+        ("0.2.31", 86, {"offer.update_comfyui", "gain.sparse.fix"}),
+        ("0.2.31", 61, set()),  # no update would help this card
+    ],
+)
+def test_without_triton_sparse_is_offered_on_comfy_kitchen_or_after_an_update(
+    machine, monkeypatch, version, arch, expected
+):
+    monkeypatch.setattr(sparse_kitchen, "_has", lambda *_: True)
+    monkeypatch.setattr(sparse_kitchen.SparseKitchen, "load", lambda _: version)
+    monkeypatch.setattr(sparse_kitchen.SparseKitchen, "packages", ("torch",))
+    machine(Kitchen, sparse_kitchen.SparseKitchen, arch=arch)
+    calls.configure(sparse_min_tokens=64, never_slower=False)
+    sample()
+    assert fix_of("try-sparse") == expected
 
 
 def under_a_node(node_type):

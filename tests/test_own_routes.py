@@ -35,9 +35,9 @@ def test_without_sage_auto_takes_the_quickest_8_bit_kernel(machine, card, times,
     assert machine(card, **times).runs(WAN) == expected
 
 
-def test_with_sage_auto_times_none_of_them_and_fastest_times_them_all(machine):
-    pc = machine(others=WITH_SAGE)
-    assert pc.runs(WAN) == "sage" and not set(pc.raced) & set(OWN)
+def test_auto_keeps_a_sage_that_is_nearly_as_quick_and_fastest_does_not(machine):
+    pc = machine(others=WITH_SAGE, sage=2.6)
+    assert pc.runs(WAN) == "sage"
     assert pc.runs(WAN, choice="fastest") == "int8_pv_fp8"
     assert set(pc.raced) & set(OWN) == set(TIMES)
 
@@ -67,7 +67,7 @@ def test_sparse_runs_only_where_it_is_chosen(machine):
 
 
 def test_short_calls_run_as_under_auto_even_where_a_refusal_is_an_error(machine):
-    pc, strictly = machine(others=WITH_SAGE), Choice("sparse", SELECTOR, strict=True)
+    pc, strictly = machine(others=WITH_SAGE, sage=2.6), Choice("sparse", SELECTOR, strict=True)
     route = pc.route(FLUX, choice=strictly)
     assert route.backend == "sage"
     assert route.reasons[0] == about(

@@ -50,6 +50,7 @@ class Scope:
     shares: Bounded[object, Any] = field(default_factory=_per_node)  # of each sparse layer
     checks: int = 0  # so far. It chooses their rows, which a second run of the node repeats
     has_steps: bool = False
+    lacked_steps: bool = False  # so `sparse` could not tell which calls to keep dense
     # Attention that no guard covered, by name: the sum of its results, where that is known.
     unchecked: dict[Text, Tensor | None] = field(default_factory=dict)
 

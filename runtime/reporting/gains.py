@@ -22,7 +22,6 @@ FASTEST, MEASURE, SPARSE = "fastest-is-quicker", "measure", "try-sparse"
 OFFERS = (FASTEST, MEASURE, SPARSE)
 WORTH_SWITCHING, WORTH_MEASURING, DOMINANT = 0.1, 0.25, 1 / 3  # shares of the run
 SPARSE_CHOSEN = Choice(policy.NAME, selector_source(""))
-OUTDATED = ("refusal.kitchen_old",)
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ def _patch_of(row: Row) -> Text:
 def _could_switch(row: Row) -> bool:
     if row.route.decided_by == BY_MODEL:
         return bool(_patch_of(row))
-    return row.route.requested not in ("fastest", policy.NAME)
+    return row.route.requested not in ("fastest", policy.NAME) and not row.ran_sparse
 
 
 def _after_patches(rows: Iterable[Row], fix: Text) -> Text:
@@ -102,8 +101,9 @@ def _sparse(router: Router, estimates: Estimates) -> Gain | None:
     def is_open(row: Row) -> bool:
         route, lengths = row.route, (row.signature.q_len, row.signature.kv_len)
         is_free = route.decided_by != BY_MODEL or _patch_of(row)
+        is_chosen = route.requested == policy.NAME or row.ran_sparse
         is_long = min(lengths) >= router.settings.sparse_min_tokens
-        return bool(is_long and is_free and route.requested != policy.NAME and not route.exact)
+        return bool(is_long and is_free and not (is_chosen or route.exact))
 
     routes = {row: _under_sparse(router, row) for row in filter(is_open, estimates.rows)}
     ready = [row for row, route in routes.items() if route.sparse]
@@ -119,7 +119,7 @@ def _sparse(router: Router, estimates: Estimates) -> Gain | None:
 
 def _needs_an_update(route: Route) -> bool:
     reasons = (reason for backend, reason in map(split, route.reasons) if backend == policy.NAME)
-    return any(isinstance(each, Message) and each.code in OUTDATED for each in reasons)
+    return any(getattr(each, "code", "") == "refusal.kitchen_no_sparse" for each in reasons)
 
 
 def open_to_user(router: Router, estimates: Estimates) -> Iterator[Gain]:

@@ -97,7 +97,7 @@ def test_a_compiled_model_keeps_its_spans_and_what_its_override_hands_back_stays
 def test_the_report_and_the_selector_name_the_protected_tokens(described):
     graph = graphs.wan(pick=select(link("model"), "sparse"), sampler=sampler("pick"))
     graph["model"] = "TestFlux", {"hidden": 128, "double": 1, "single": 1}
-    graph["latent"] = "EmptySD3LatentImage", {"width": 64, "height": 64, "batch_size": 1}
+    graph["latent"] = "EmptySD3LatentImage", {"width": 256, "height": 256, "batch_size": 1}
     described.run(graph)
     report = described.report()
     assert [layer["protected"] for layer in report["sparse_layers"]] == [{"text": 16}] * 2

@@ -54,9 +54,9 @@ class Broken(faulty.Unwritten):
     name, about = "xformers", ABOUT["xformers"]
 
 
-def start(monkeypatch, *kinds, broken=False):
+def start(monkeypatch, *kinds, broken=False, arch=89):
     kernels = [kind() for kind in kinds or (Sage, Kitchen, Cudnn)]
-    gpu = {"arch": 89, "has_flash": False, "name": "Described RTX 4090"}
+    gpu = {"arch": arch, "has_flash": False, "name": "Described RTX 4090"}
     # On the CPU, ComfyUI takes another function than on an NVIDIA card.
     monkeypatch.setitem(host_call.HOST_RUNS, "attention_sub_quad", "sdpa")
     router = described.start([*kernels, *[Broken()] * broken], **gpu)

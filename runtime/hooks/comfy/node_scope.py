@@ -50,7 +50,6 @@ class _ChoiceNow:
 class NodeScope(Scope):
     choice: Any = _ChoiceNow()
     latest_choice: Choice | None = None  # that a call was made under
-    lacked_steps = False  # `sparse` could not tell which calls to keep dense
     has_cores_sparse = False  # on its model, where some calls never reach the router
 
     def __init__(
@@ -77,7 +76,6 @@ class NodeScope(Scope):
         return self.step or pack_steps.current(self._schedule, self.place)
 
     def share_denoised(self, step: Any) -> float | None:
-        self.lacked_steps |= step is None
         return None if step is None else step.denoised
 
     def windows_without_steps(self) -> list[Choice]:

@@ -65,6 +65,7 @@ class SparseCalls:
         )
         early = options.dense_percent
         done = scope.share_denoised(context.step) if early else None
+        scope.lacked_steps |= bool(early) and done is None
         if done is not None and done + 1e-9 < early:
             return Failure(Fault.PASSED, say("sparse.early_step", share=early))
         queries, keys = spans_of_call(call.q.shape[2], call.k.shape[2])
