@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
+from .layout import Layout
+
 
 class Mask:
     """Which keys each query sees. This base class hides none."""
@@ -83,6 +85,7 @@ class Context(NamedTuple):
     # Each in order, with no overlap, and within the call's own lengths.
     query_spans: tuple[Span, ...] = ()
     key_spans: tuple[Span, ...] = ()
+    layout: Layout | None = None  # that the result will be copied into, unless it has it already
 
 
 class Call:

@@ -19,6 +19,7 @@ class Device:
     processors: int = 1
     is_cuda: bool = False  # torch's CUDA operators run on it
     driver_cuda: int | None = None  # the major version of the newest CUDA that its driver runs
+    memory: int = 0  # in bytes, where it is known
 
     @property
     def is_nvidia(self) -> bool:
@@ -86,8 +87,12 @@ class Signature:
         return (*self.family, *(round(2 * math.log2(max(size, 1))) for size in sizes))
 
     @property
+    def scores(self) -> int:
+        return self.batch * self.heads * self.q_len * self.kv_len
+
+    @property
     def flops(self) -> int:
-        return 4 * self.batch * self.heads * self.q_len * self.kv_len * self.head_dim
+        return 4 * self.scores * self.head_dim
 
     @property
     def sizes(self) -> tuple[int, int, int]:

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from torch import Tensor
 
 from .call import Bias, Call, Runner
-from .layout import empty_output, unbroadcast
+from .layout import empty_laid_out, empty_output, unbroadcast
 
 MIB = 2**20
 LARGEST_BUDGET = 2048 * MIB  # keeps every slice within 32-bit offsets
+SCRATCH_SHARE = 0.097  # of Q, K, V and the output, which are all that stock's exact kernels hold
 
 
 class Slicing(NamedTuple):
-    scratch_per_byte: float  # the kernel's scratch and output, for each byte of Q
+    per_query_byte: float  # the kernel's scratch and output, for each byte of Q
+    per_key_byte: float  # and for each byte of K
     from_bytes: int  # a smaller Q runs whole
-    smallest_budget: int  # a slice's scratch is half of Q, or this if it is more
+    smallest_budget: int  # for a slice's scratch. Smaller slices cost more time than they are worth
 
 
 def query_heads(call: Call, kv_heads: slice) -> slice:
@@ -36,16 +39,45 @@ def part_of(call: Call, items: slice, kv_heads: slice) -> Call:
     )
 
 
+def output_for(call: Call) -> Tensor:
+    """In the layout that spares the caller a copy."""
+    if call.context and call.context.layout:
+        return empty_laid_out(call.q, call.q.shape[3], call.context.layout)
+    return empty_output(call.q)
+
+
+def _sizes(slicing: Slicing, call: Call) -> tuple[int, int]:
+    """How many key heads the first slice may have, and how many each later one.
+
+    The first runs before the output exists, so it has that room too.
+    """
+    units = call.k.shape[:2].numel()
+    queries, keys = call.q.nbytes, call.k.nbytes
+    scratch = (queries * slicing.per_query_byte + keys * slicing.per_key_byte) / units
+    budget = max(SCRATCH_SHARE * 2 * (queries + keys), slicing.smallest_budget)
+    budget, room = min(budget, LARGEST_BUDGET), min(budget + queries, LARGEST_BUDGET)
+    later = max(1, int(budget / scratch))
+    first = max(later, int(min(room / scratch, budget * units / queries)))
+    return first - (first - call.k.shape[1]) % later, later  # so that no third size is compiled
+
+
+def _slices(call: Call, size: int, later: int) -> Iterator[tuple[slice, slice]]:
+    (batch, kv_heads), item, head = call.k.shape[:2], 0, 0
+    while item < batch:
+        items = 1 if head else max(1, size // kv_heads)
+        yield slice(item, item + items), slice(head, head + size)
+        item, head = (item, head + size) if head + size < kv_heads else (item + items, 0)
+        size = later
+
+
 def in_head_slices(attend: Runner, slicing: Slicing, call: Call) -> Tensor:
-    size = max(call.q.numel(), call.k.numel()) * call.q.element_size()
-    if size <= slicing.from_bytes:
+    if max(call.q.nbytes, call.k.nbytes) <= slicing.from_bytes:
         return attend(call)
-    batch, kv_heads = call.k.shape[:2]
-    budget = min(max(size / 2, slicing.smallest_budget), LARGEST_BUDGET)
-    at_once = max(1, int(batch * kv_heads * budget / (size * slicing.scratch_per_byte)))
-    item_count, out = max(1, at_once // kv_heads), empty_output(call.q)
-    for item in range(0, batch, item_count):
-        for head in range(0, kv_heads, at_once):
-            items, heads = slice(item, item + item_count), slice(head, head + at_once)
-            out[items, query_heads(call, heads)] = attend(part_of(call, items, heads))
+    out = None
+    for items, heads in _slices(call, *_sizes(slicing, call)):
+        part = attend(part_of(call, items, heads))
+        out = output_for(call) if out is None else out
+        out[items, query_heads(call, heads)] = part
+        del part
+    assert out is not None
     return out

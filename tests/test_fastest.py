@@ -359,7 +359,8 @@ def test_head_slices_give_the_whole_result(sizes):
         return calls.reference.in_float64(part, torch.arange(64)).float()
 
     assert (
-        calls.error(slicing.in_head_slices(attend, slicing.Slicing(4.5, 0, 0), call), call) < 1e-6
+        calls.error(slicing.in_head_slices(attend, slicing.Slicing(1.5, 3.0, 0, 0), call), call)
+        < 1e-6
     )
     assert max(seen) <= call.q.numel() / 9 and sum(seen) == call.q.numel()
 

@@ -17,7 +17,7 @@ from attention_router.runtime.system.findings import Finding
 from support import calls, probes
 
 SECRET = "sk-123 a portrait of my neighbour"
-NO_INPUTS = SimpleNamespace(inputs=lambda _: {}, sources=lambda _: [])
+NO_INPUTS = SimpleNamespace(inputs=lambda _: {}, upstream=lambda node: [node])
 
 
 @pytest.fixture(autouse=True)

@@ -440,5 +440,4 @@ def test_the_hosts_own_function_is_a_candidate_under_the_guard(public, kind):
     assert torch.equal(attend(RuntimeError("no kernel image")), calls.exact(call))
     assert calls.counts() == {"comfy": 1, "sdpa": 1}
     assert calls.live_report()["repairs"][0]["backend"] == say("who.comfy")
-    with pytest.raises(torch.cuda.OutOfMemoryError):  # ComfyUI answers it, as by tiling a VAE
-        attend(torch.cuda.OutOfMemoryError("CUDA out of memory"))
+    assert torch.equal(attend(torch.cuda.OutOfMemoryError("CUDA out of memory")), calls.exact(call))

@@ -1,13 +1,15 @@
 """Described AMD and Intel GPUs, and where comfy-kitchen may run."""
 
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from types import SimpleNamespace
 
 import pytest
+import torch
 from attention_router.kernels.backends import kitchen
 from attention_router.kernels.signature import Device
 from attention_router.messages.message import say
+from attention_router.runtime.calls.origin import Origin
 from support import calls, described, faulty, pack, said
 
 AMD = faulty.contract.Support(vendors=("nvidia", "rocm"))
@@ -71,3 +73,29 @@ def test_on_amd_kitchen_runs_only_where_the_user_asks(
         calls.run(calls.make())
     assert calls.counts() == {runs: 1}
     assert calls.live_report()["nodes"][0]["ran"][0]["why"] != say("plainly.no_gpu")
+
+
+@pytest.mark.parametrize("kind", ["rocm", "xpu"])
+def test_where_torchs_fused_kernel_raises_its_math_kernel_runs(monkeypatch, kind):
+    def native(*args, **kwargs):
+        if torch.backends.cuda.flash_sdp_enabled():
+            raise RuntimeError("HIP error: invalid argument")
+        return calls.NATIVE(*args, **kwargs)
+
+    described.start([], kind=kind)
+    monkeypatch.setattr(faulty.sdpa, "NATIVE", native)
+    call = calls.make()
+    assert calls.error(calls.run(call), call) < 0.01
+    assert "fixup.fused_kernel" in said.within(calls.live_report()["findings"][0]["summary"])
+
+
+@pytest.mark.parametrize("kind", ["nvidia", "rocm"])
+def test_a_kitchen_that_failed_its_self_test_is_not_reached_through_comfyui(enlist, kind):
+    kernel = enlist(faulty.Timed("kitchen", support=AMD), gpu={"kind": kind})
+    router, call = calls.router(), calls.make()
+    key = router.safety.verdicts.key(kernel, router.hardware.main_device())
+    router.safety.verdicts.store.put(key, asdict(described.Verdict("broken", "it aborted")))
+    calls.configure(backend="comfy")
+    router.attend(Origin(hosted=True, host_runs="kitchen"), pytest.fail, *call.qkv)
+    assert calls.counts() == {"sdpa": 1} and calls.live_report()["repairs"] == []
+    assert "refusal.self_test_failed" in said.within(calls.rows()[0]["reasons"])

@@ -1,7 +1,7 @@
 // The report as the Diagnostics node and the sidebar show it: the answer first.
 import { actionButton } from "./actions.js";
 import { machineDetails, runDetails } from "./details_view.js";
-import { button, chip, copyButton, element, folded, quiet } from "./elements.js";
+import { bar, button, chip, copyButton, element, folded, quiet, table } from "./elements.js";
 import { percent, seconds, t, words } from "./strings.js";
 import { toast } from "./toasts.js";
 import { showNode } from "./workflows.js";
@@ -76,6 +76,12 @@ function nodeView({ node_id, title, asked, ran, cached, seconds: took }, page) {
   );
 }
 
+function vramView({ summary, total, nodes }) {
+  const whole = Math.max(total, nodes[0].peak);
+  const rows = nodes.map(({ node, peak, size }) => [words(node), bar(peak / whole), words(size)]);
+  return folded("vram", words(summary), table(null, rows), quiet(t("vramCounts")));
+}
+
 function namesView(page) {
   const ran = new Set(page.content.nodes.flatMap((node) => node.ran.map((way) => way.backend)));
   const explained = page.choices.filter(({ name }) => ran.has(name));
@@ -106,6 +112,7 @@ function answerView(page, findings, verdict, actions) {
       content.nodes.map((node) => nodeView(node, page)),
       namesView(page),
     ],
+    content.vram?.nodes.length > 0 && vramView(content.vram),
     findingsView(
       others.filter((finding) => !isUrgent(finding)),
       actions,

@@ -19,8 +19,8 @@ from ..signature import Device, Signature
 from ..slicing import MIB, Slicing, in_head_slices
 
 # ComfyUI frees Q, K and V once they are quantised, and so peaks at 4.5 times Q. The guards still
-# need them. Slices whose scratch is half of Q give the same peak.
-SLICING = Slicing(scratch_per_byte=2.5, from_bytes=64 * MIB, smallest_budget=0)
+# need them. In slices, the peak is under that.
+SLICING = Slicing(1.5, 1.0, from_bytes=64 * MIB, smallest_budget=40 * MIB)
 WHEELS_CUDA, WHEELS_DRIVER = 13, 580
 
 

@@ -24,7 +24,7 @@ from ..unrouted import unrouted
 UPSTREAM_ARCHS = (80, 86, 89, 90, 120, 121)
 FORK_ARCHS = (75, 80, 86, 87, 89, 90, 100, 120, 121)
 # Quantised copies, a transposed V and the output. Under 512 MiB, slices cost too much time.
-SLICING = Slicing(scratch_per_byte=4.5, from_bytes=int(512 * MIB / 4.5), smallest_budget=128 * MIB)
+SLICING = Slicing(1.5, 3.0, from_bytes=int(512 * MIB / 4.5), smallest_budget=124 * MIB)
 # A pack's own call had the memory, and is cut only where 32-bit offsets would overflow.
 SLICING_AS_CALLED = SLICING._replace(from_bytes=4096 * MIB - 1)
 MEAN_SAMPLE = 64  # keys of a segment. Any shift leaves the softmax as it is, so near is enough

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -14,6 +15,7 @@ from ..signature import Signature
 from ..slicing import part_of
 from ..stock import HAS_GQA, LAYOUTS, WITHOUT_CUDNN, first_to_take, flash_takes
 from . import sdpa_varlen
+from .sdpa_pieces import MOST_SCORES, InLinearMemory, Listener, as_4d, in_pieces
 
 # The C binding, which no assignment to torch.nn.functional can replace: calling it cannot recurse.
 NATIVE: Callable[..., Tensor] = torch._C._nn.scaled_dot_product_attention
@@ -64,17 +66,16 @@ def _without_cudnn(attend: Runner, call: Call) -> Tensor:
         torch.backends.cuda.enable_cudnn_sdp(True)
 
 
-def _with_keys_expanded(call: Call) -> Tensor:
+def _with_keys_expanded(native: Runner, call: Call) -> Tensor:
     k, v = expand_kv(call.k, call.v, call.q.shape[1])
-    return as_given(call.replace(k=k, v=v, gqa=False))
+    return native(call.replace(k=k, v=v, gqa=False))
 
 
-def _with_groups_folded(call: Call) -> Tensor:
+def _with_groups_folded(native: Runner, call: Call) -> Tensor:
     """The query heads of a group become more rows of one head, so no key is copied."""
     q, k = call.q, call.k
     folded = q.reshape(q.shape[0], k.shape[1], -1, q.shape[3])
-    out = NATIVE(folded, k, call.v, call.mask.tensor, call.dropout_p, False, scale=call.scale)
-    return out.reshape(q.shape)
+    return native(call.replace(q=folded, gqa=False)).reshape(q.shape)
 
 
 def _in_batches(attend: Runner, call: Call) -> Tensor:
@@ -82,14 +83,15 @@ def _in_batches(attend: Runner, call: Call) -> Tensor:
     return torch.cat([attend(part_of(call, slice(at, at + BATCH_LIMIT), heads)) for at in starts])
 
 
-def _form_for(signature: Signature) -> Runner:
+def _form_for(signature: Signature, native: Runner) -> Runner:
     """A form of the call that one of torch's kernels runs in linear memory, without cuDNN."""
-    attend: Runner = as_given
+    attend = native
     if signature.mask and signature.causal:  # only the math kernel rejects this, so the form stays
         return attend
     if signature.grouped and (signature.irregular or not flash_takes(signature)):
         rows_differ = signature.causal or signature.mask_per_query or signature.mask_per_head
-        attend = _with_keys_expanded if signature.irregular or rows_differ else _with_groups_folded
+        form = _with_keys_expanded if signature.irregular or rows_differ else _with_groups_folded
+        attend = partial(form, native)
     if signature.batch > BATCH_LIMIT and not signature.irregular:
         attend = partial(_in_batches, attend)
     return attend
@@ -110,7 +112,10 @@ class FusedKernels:
     A view that starts or steps anywhere else costs the process, so it is copied first.
     """
 
-    def __init__(self, signature: Signature, attend: Runner, layout: Layout | None) -> None:
+    def __init__(
+        self, signature: Signature, native: Runner, attend: Runner, layout: Layout | None
+    ) -> None:
+        self._native = native
         self._attend, self._layout, self._needs_cast = attend, layout, signature.mask_needs_cast
         self._own_layout = LAYOUTS[first_to_take(signature, WITHOUT_CUDNN)]
 
@@ -128,7 +133,7 @@ class FusedKernels:
         except (RuntimeError, ValueError):  # under vmap a tensor has no address; V is not 4-D
             return None
         has_gaps = not qc == kc == vc == 1
-        if has_gaps and self._attend is as_given:
+        if has_gaps and self._attend is self._native:
             return None
         if (
             has_gaps
@@ -152,7 +157,7 @@ class FusedKernels:
 
     def __call__(self, call: Call) -> Tensor:
         if (readable := self._readable(call)) is None:
-            return _without_cudnn(as_given, call)
+            return _without_cudnn(self._native, call)
         out, bias = _without_cudnn(self._attend, readable), call.mask.tensor
         # In either case stock torch would not have taken cuDNN, whose layout this is.
         if (
@@ -164,18 +169,43 @@ class FusedKernels:
         return laid_out(out, call.q, self._layout)
 
 
-def prepare(signature: Signature, layout: Layout | None = None) -> Runner:
+def prepare(
+    signature: Signature, layout: Layout | None = None, listener: Listener | None = None
+) -> Runner:
     """`layout` is the one that the caller would have got without the router, if it matters."""
     if signature.varlen:
-        return sdpa_varlen.prepare(signature, prepare(signature.as_one_segment()))
+        return sdpa_varlen.prepare(signature, prepare(signature.as_one_segment(), None, listener))
+    native: Runner = as_given
+    if signature.scores > MOST_SCORES:
+        native = InLinearMemory(as_given, signature.device, listener)
     if signature.device.kind not in ("nvidia", "rocm"):
-        return as_given
-    attend = _form_for(signature)
+        return native
+    attend = _form_for(signature, native)
     if signature.malformed:
         return partial(_without_cudnn, attend)
-    if attend is as_given and LAYOUTS[first_to_take(signature, WITHOUT_CUDNN)] == layout:
+    if attend is native and LAYOUTS[first_to_take(signature, WITHOUT_CUDNN)] == layout:
         layout = None
-    return FusedKernels(signature, attend, layout)
+    return FusedKernels(signature, native, attend, layout)
+
+
+def _in_slices(attend: Runner, most_scores: int, layout: Layout, call: Call) -> Tensor:
+    if (found := as_4d(call)) is None:
+        return attend(call)
+    whole, shape = found
+    return in_pieces(attend, most_scores, layout if len(shape) == 4 else "heads first", whole).view(
+        shape
+    )
+
+
+def prepare_in_slices(signature: Signature, layout: Layout | None, count: int) -> Runner:
+    """For a call that ran out of memory. No slice has more than that part of its scores."""
+    if signature.varlen:
+        segment = prepare_in_slices(signature.as_one_segment(), None, count)
+        return partial(sdpa_varlen.one_by_one, segment)
+    if signature.causal and not signature.mask:  # later rows need a mask in its place
+        signature = replace(signature, causal=False, mask="bool", mask_per_query=True)
+    most = signature.scores // count
+    return partial(_in_slices, prepare(signature), most, layout or "like the query")
 
 
 def keeps_form(run: Runner) -> bool:

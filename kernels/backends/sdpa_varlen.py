@@ -15,6 +15,7 @@ from ..layout import aligned, expand_kv
 from ..segments import Segments, as_one_item, packed
 from ..signature import Signature
 from ..stock import efficient_takes, flash_takes
+from .sdpa_pieces import MOST_SCORES
 
 
 def _on_flash(call: Call) -> Tensor:
@@ -44,17 +45,20 @@ def _mask_for(segments: Segments, rows: int, keys: int, device: torch.device) ->
     return Bias(torch.ones(rows, keys, dtype=torch.bool, device=device).tril_(keys - rows))
 
 
-def _one_by_one(attend: Runner, call: Call) -> Tensor:
+def one_by_one(attend: Runner, call: Call) -> Tensor:
     segments, q = cast(Segments, call.mask), call.q
     k, v = expand_kv(call.k, call.v, q.shape[1])
     out = as_one_item(q.new_zeros(q.shape[2], q.shape[1], v.shape[3]))
     for (first, end), (first_key, end_key) in zip(*map(pairwise, segments.bounds()), strict=True):
-        count = end_key - first_key
-        if segments.from_end:
+        count, step = end_key - first_key, max(1, end - first)
+        if segments.from_end and count > step:  # it needs a mask, with a value for each score
+            step = max(1, MOST_SCORES // count)
+        elif segments.from_end:
             first = max(first, end - count)  # earlier rows see no key
-        if count and end > first:
-            rows, keys = slice(first, end), slice(first_key, end_key)
-            mask = _mask_for(segments, end - first, count, q.device)
+        for start in range(first, end if count else first, step):
+            stop = min(start + step, end)
+            rows, keys = slice(start, stop), slice(first_key, end_key - (end - stop))
+            mask = _mask_for(segments, stop - start, keys.stop - first_key, q.device)
             part = {"q": q[:, :, rows], "k": k[:, :, keys], "v": v[:, :, keys]}
             out[:, :, rows] = attend(call.replace(**part, mask=mask, gqa=False))
     return out
@@ -72,4 +76,4 @@ def prepare(signature: Signature, attend: Runner) -> Runner:
             return _on_flash
         if not signature.from_end and efficient_takes(dense):
             return _on_efficient
-    return partial(_one_by_one, attend)
+    return partial(one_by_one, attend)

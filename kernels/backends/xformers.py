@@ -14,6 +14,7 @@ from ..call import Call, Runner
 from ..contract import HALF, Kernel, Support
 from ..layout import aligned, aligned_bias, expand_kv
 from ..signature import Signature
+from ..unrouted import unrouted
 
 
 @cache
@@ -30,7 +31,8 @@ def _attend(call: Call) -> Tensor:
     if call.mask.tensor is not None:
         bias = aligned_bias(call.mask.tensor, q, k.shape[2]).expand(*q.shape[:3], k.shape[2])
     q, k, v = (aligned(tensor).transpose(1, 2) for tensor in (q, k, v))
-    out: Tensor = _ops().memory_efficient_attention(q, k, v, attn_bias=bias, scale=call.scale)
+    attend = _ops().memory_efficient_attention
+    out: Tensor = unrouted(attend, q, k, v, attn_bias=bias, scale=call.scale)
     return out.transpose(1, 2)
 
 

@@ -41,6 +41,8 @@ def by_number(who: Text) -> Text:
 
 # In force while a hook runs someone else's function: calls from inside it are already recorded.
 NESTED = Choice("comfy", say("who.outer_call"), recorded=False)
+# The same where the router stands in for a library that has failed.
+NESTED_EXACT = Choice("sdpa", say("who.outer_call"), recorded=False)
 # The same inside another pack's wrapper of SDPA, which must not be entered again.
 WRAPPED = Choice("comfy", say("who.outer_call"), recorded=False)
 CHOSEN: ContextVar[Choice | None] = ContextVar("attention_router_choice", default=None)

@@ -134,7 +134,7 @@ def describe_foreign(call: Call) -> Signature:
 def autocast(tensor: Tensor) -> Tensor:
     """The cast that native SDPA makes inside the operator under autocast."""
     kind = tensor.device.type
-    if kind not in ("cuda", "cpu") or not torch.is_autocast_enabled(kind):
+    if kind not in ("cuda", "cpu", "xpu") or not torch.is_autocast_enabled(kind):
         return tensor
     eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
     return tensor.to(torch.get_autocast_dtype(kind)) if eligible else tensor

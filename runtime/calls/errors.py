@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
+
+from ...kernels.signature import Signature
 
 _STICKY = (
     "illegal memory access",
@@ -14,7 +18,16 @@ _STICKY = (
     "invalid program counter",
     "hardware stack error",
 )
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "_status_alloc_failed")
+_OUT_OF_RAM = ("can't allocate memory", "defaultcpuallocator: not enough memory")
+_OUT_OF_MEMORY = (
+    *_OUT_OF_RAM,
+    *("out of memory", "_status_alloc_failed"),
+    *(
+        "out_of_device_memory",
+        "invalid buffer size",
+        "not enough gpu video memory",
+    ),  # Intel, Apple, DirectML
+)
 
 
 class RestartNeeded(RuntimeError):
@@ -28,6 +41,26 @@ class UnsupportedAttention(RuntimeError):
 def is_out_of_memory(error: BaseException) -> bool:
     typed = isinstance(error, torch.cuda.OutOfMemoryError | MemoryError)
     return typed or any(text in str(error).lower() for text in _OUT_OF_MEMORY)
+
+
+def is_out_of_ram(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or any(text in str(error).lower() for text in _OUT_OF_RAM)
+
+
+class Starved(NamedTuple):
+    """An attention call whose lack of memory went on to its caller."""
+
+    signature: Signature
+    was_sliced: bool
+
+
+def mark_starved(error: BaseException, call: Starved) -> None:
+    """On the error itself, since ComfyUI survives some, as by tiling a VAE."""
+    vars(error).setdefault("attention_router_call", call)
+
+
+def starved_call(error: BaseException) -> Starved | None:
+    return vars(error).get("attention_router_call")
 
 
 def crash_in(error: BaseException) -> str:

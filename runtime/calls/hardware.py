@@ -45,8 +45,9 @@ class Hardware:
         properties = torch.cuda.get_device_properties(device)
         arch = properties.major * 10 + properties.minor
         built = getattr(torch.backends.cuda, "is_flash_attention_available", lambda: False)()
+        memory = properties.total_memory
         if torch.version.hip:
-            return Device("rocm", device.index, properties.name, has_flash=built)
+            return Device("rocm", device.index, properties.name, has_flash=built, memory=memory)
         return Device(
             "nvidia",
             device.index,
@@ -57,6 +58,7 @@ class Hardware:
             processors=properties.multi_processor_count,
             is_cuda=True,
             driver_cuda=(driver.newest_cuda() or [None])[0],
+            memory=memory,
         )
 
     def device(self, device: torch.device) -> Device:

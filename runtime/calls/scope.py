@@ -51,6 +51,8 @@ class Scope:
     checks: int = 0  # so far. It chooses their rows, which a second run of the node repeats
     has_steps: bool = False
     lacked_steps: bool = False  # so `sparse` could not tell which calls to keep dense
+    # The most bytes kept from each function that would have freed its inputs early.
+    held_inputs: dict[Text, int] = field(default_factory=dict)
     # Attention that no guard covered, by name: the sum of its results, where that is known.
     unchecked: dict[Text, Tensor | None] = field(default_factory=dict)
 

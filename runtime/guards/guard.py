@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ...kernels.backends.sdpa_pieces import MOST_SCORES
 from ...kernels.call import Call, Context
 from ...kernels.contract import Kernel, Traits
 from ...kernels.layout import Layout, laid_out
@@ -63,7 +64,9 @@ class Guard:
         self.inspection = Inspection(
             safety.tallies, signature, job.scope, on_gpu, not self._is_lossy
         )
+        self._may_switch_device = signature.device.kind in ("nvidia", "rocm")
         self._key = job.subject.name, signature.shape_class
+        self._is_large = signature.scores > MOST_SCORES
         self._ran: Ran | None = None  # until a kernel's first call
         self._calls = self._calls_to_skip = self._next_rest = 0
 
@@ -73,11 +76,13 @@ class Guard:
             if call.context is None:
                 layer = self.safety.layers.current() if self._is_lossy else None
                 call.context = Context(job.scope.node_id, layer, job.scope.step)
+            if job.layout and call.context.layout is not job.layout and self._is_large:
+                call.context = call.context._replace(layout=job.layout)
             layer = call.context.layer if self._is_lossy else None
         return self.safety.watch(self._key, job.subject, job.signature, layer)
 
     def __call__(self, call: Call) -> Any:
-        index = call.q.get_device() if self.job.signature.device.is_cuda else -1
+        index = call.q.get_device() if self._may_switch_device else -1
         if index >= 0 and index != torch._C._cuda_getDevice():
             with torch.cuda.device(index):  # kernels launch on the current device, and some set it
                 return self(call)
@@ -156,11 +161,10 @@ class Guard:
             if is_sticky(error):
                 raise RestartNeeded(self._note_crash(error, isolated)) from error
             if is_out_of_memory(error):
-                # A spoilt recording would only end the prompt later, with a stranger error. And
-                # ComfyUI answers its own function's lack of memory better than torch's would.
-                if self.safety.host.is_recording() or self.job.subject.owner == "caller":
+                # A spoilt recording would only end the prompt later, with a stranger error.
+                if self.safety.host.is_recording():
                     raise
-                if self.job.subject.kernel:
+                if self.job.subject.owner != "model":
                     return self._rest()
             # No Failure holds the traceback, and with it the kernel's scratch memory.
             return Failure(Fault.RAISED, raised(error))

@@ -31,6 +31,11 @@ class Verdict:
     detail: Text
     traits: Traits = field(default_factory=Traits)
 
+    @property
+    def ended_its_process(self) -> bool:
+        is_ending = isinstance(self.detail, Message) and self.detail.code == "self_test.process"
+        return is_ending and self.state == "broken"
+
 
 def _parsed(entry: Any) -> Verdict | None:
     try:
@@ -45,6 +50,7 @@ class Verdicts:
         self.store = Store(home, "self-tests.json")
         self._host, self._builds, self._changed = host, builds, changed
         self._unstored: dict[str, Verdict] = {}  # those that a restart might change
+        self._failures: dict[tuple[Kernel, Device], Verdict | None] = {}  # asked for on each call
         self._awaited: dict[str, tuple[threading.Thread, threading.Event]] = {}
         self._retries = retries.Retries(FIRST_RETRY_SECONDS)
         self._lock = Lock()
@@ -69,6 +75,17 @@ class Verdicts:
         """Whether Triton's cache has been filled for it. A prompt cuts that short."""
         entry = self.store.entries().get(self.key(kernel, device))
         return isinstance(entry, dict) and entry.get("precompiled") is not False
+
+    def failure(self, kernel: Kernel, device: Device) -> Verdict | None:
+        """Its verdict, if that is "broken". It waits for one, except during graph capture."""
+        if (key := (kernel, device)) not in self._failures:
+            verdict = None
+            if self.is_testable(kernel, device):
+                if not (device.is_cuda and torch.cuda.is_current_stream_capturing()):
+                    self.wait_for([kernel], device)
+                verdict = self.known(kernel, device)
+            self._failures[key] = verdict if verdict and verdict.state == "broken" else None
+        return self._failures.get(key)
 
     def retry_at(self, kernel: Kernel, device: Device) -> float:
         return self._retries.due_at(self.key(kernel, device))
@@ -136,6 +153,7 @@ class Verdicts:
     def forget(self, kernels: Iterable[Kernel]) -> None:
         self.store.clear()
         self._unstored.clear()
+        self._failures.clear()
         self._retries.clear()
         self._builds.forget_failures()
         for kernel in kernels:
@@ -151,6 +169,7 @@ class Verdicts:
             self._unstored.pop(key, None)
         else:
             self._unstored[key] = verdict
+        self._failures.clear()
         if verdict.state == "unverified":
             self._retries.failed(key)
         if verdict.state != "working" and not is_retry:

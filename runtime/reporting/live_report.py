@@ -18,7 +18,7 @@ from ..routing.ledger.rows import Row
 from ..routing.ledger.run import Run, Status, Work
 from ..system.findings import Finding
 from ..system.locks import Lock
-from . import backend_states, by_node, by_selector, gains, lead, run_findings
+from . import backend_states, by_node, by_selector, gains, lead, memory, run_findings
 from .estimates import Estimates
 from .report import Report, assemble
 
@@ -127,6 +127,7 @@ class Reporter:
             "nodes": [
                 {**node, "cached": node["node_id"] in cached} for node in by_node.nodes(work.rows)
             ],
+            "vram": memory.of_run(run, device),
             "selectors": selectors,
             "findings": findings,
             "backends": backends,

@@ -106,6 +106,11 @@ def _nodes(style: Markdown, report: dict[str, Any]) -> list[str]:
     return [style.heading("What ran"), table] if rows else []
 
 
+def _vram(style: Markdown, report: dict[str, Any]) -> list[str]:
+    rows = [(each["node"], each["size"]) for each in report["vram"]["nodes"]]
+    return [style.heading("Peak VRAM"), style.table(("Node", "Peak"), rows)] if rows else []
+
+
 def _calls(style: Markdown, report: dict[str, Any]) -> list[str]:
     if not report["calls"]:
         return []
@@ -196,7 +201,8 @@ def report(content: dict[str, Any], style: Markdown) -> str:
         whose = ["This is about the run before this one."] * content["run"]["is_earlier"]
         parts.append(style.text(" ".join(whose + content["lead"] + content["small_print"])))
     parts += [part for finding in content["findings"] for part in _finding(style, finding)]
-    parts += _nodes(style, content) + _calls(style, content) + _sparse_layers(style, content)
+    parts += _nodes(style, content) + _vram(style, content)
+    parts += _calls(style, content) + _sparse_layers(style, content)
     for title, key in (("Backends", "backends"), ("Hooks", "hooks")):
         rows = [(row["name"], row["state"], row["detail"]) for row in content[key]]
         parts += [style.heading(title), style.table(("Name", "State", "Detail"), rows)]

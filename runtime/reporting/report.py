@@ -86,6 +86,7 @@ def _without_torch(cause: Text, found: list[Finding]) -> dict[str, Any]:
         "times": {"run": None, "attention": None, "stock": None, "untimed_calls": 0},
         "gains": [],
         "nodes": [],
+        "vram": {"summary": "", "total": None, "nodes": []},
         "findings": [asdict(finding) for finding in (*found, *home.findings.listed())],
         "backends": [
             {"name": name, "about": "", "state": "unverified", "detail": cause, "usable": False}

@@ -118,8 +118,12 @@ def of_choices(
     router: Router, setting: str, rows: list[Row], backends: list[dict[str, Any]]
 ) -> Iterator[Finding]:
     """A pack that calls a library itself has made no choice of the user's."""
-    chosen = {setting, router.host.launch_backend}
+    chosen = {router.host.launch_backend}
     chosen |= {row.route.requested for row in rows if not row.route.origin.library}
+    device = router.hardware.main_device()
+    if device.is_gpu and not device.is_nvidia:  # there ComfyUI itself runs what its flag names
+        chosen.discard(router.host.launch_backend)
+    chosen.add(setting)
     for backend in backends:
         if (name := backend["name"]) in chosen and not backend["usable"]:
             summary = say("run.lacking", backend=name, reason=backend["detail"])

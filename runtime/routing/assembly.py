@@ -7,17 +7,23 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from ...kernels.backends import sdpa
+from ...kernels.backends.sdpa_pieces import Listener
 from ...kernels.call import Call, Runner
 from ...kernels.contract import Kernel, Traits
 from ...kernels.layout import Layout
 from ...kernels.signature import Signature
 from ...messages.message import Text, say
+from ..calls.describe import dtype_name
 from ..calls.origin import MAY_BE_LOSSY, PREFERRED
 from ..calls.scope import Scope
 from ..guards.guard import Guard, Job, Run
 from ..guards.outcomes import Failure
+from ..guards.slices import Slices
 from ..guards.watch import Subject
+from ..system.findings import Finding
 from . import unmasking
 from .ledger.rows import Count
 from .plan import Step
@@ -66,7 +72,8 @@ class Assembly:
         is_timed = is_large and signature.device.is_nvidia and not signature.irregular
         flops = signature.flops if is_timed else 0
         if route.backend == "sdpa":
-            return Step(route, self._on_torch(route.drops_mask), self.record, None, flops)
+            run = self._on_torch(route.drops_mask, self._note_no_fused_kernel)
+            return Step(route, run, self.record, None, flops)
         guard = self._guard(route.candidate, partial(self.record, route))
         if not route.sparse:
             return Step(route, guard, self.record, guard, flops)
@@ -85,10 +92,30 @@ class Assembly:
             run = unmasking.OnRemovableMask(run)
         return Contender(run, is_checked)
 
-    def _on_torch(self, drops_mask: bool) -> Callable[[Call], Any]:
+    def slices(self) -> Slices:
+        return Slices(self.signature, self._layout, self.state.host, self._note_slices)
+
+    def _note_slices(self) -> None:
+        summary = say("memory.in_slices", node=self.scope.label, call=self.signature.as_message())
+        name, fix = f"in-slices:{self.scope.node_id}", say("memory.in_slices.fix")
+        self.state.ledger.note(Finding(name, "warning", summary, fix))
+
+    def _note_no_fused_kernel(self, dtype: torch.dtype | None) -> None:
+        how = say("memory.in_pieces")
+        if dtype and dtype_name(dtype) != self.signature.dtype:
+            how = say("memory.in_dtype", dtype=dtype_name(dtype))
+        elif dtype:
+            how = say("memory.reshaped")
+        call, name = self.signature.as_message(), f"no-fused-kernel:{self.scope.node_id}"
+        summary = say("memory.no_fused_kernel", node=self.scope.label, call=call, how=how)
+        self.state.ledger.note(Finding(name, "info", summary))
+
+    def _on_torch(
+        self, drops_mask: bool, listener: Listener | None = None
+    ) -> Callable[[Call], Any]:
         if not drops_mask:
-            return sdpa.prepare(self.signature, self._layout)
-        attend = sdpa.prepare(self.signature.without_mask())
+            return sdpa.prepare(self.signature, self._layout, listener)
+        attend = sdpa.prepare(self.signature.without_mask(), None, listener)
         dropping = unmasking.KeyDropping(self.signature, attend, lambda _: [], self._layout)
         return partial(_run_if_admitted, dropping.runner_for)
 
@@ -152,6 +179,6 @@ class Assembly:
             return say("who.unguarded_kernel", backend=kernel.name) if is_open else ""
         if route.by_model:
             return origin.override or PREFERRED
-        may_be_lossy = origin.host_runs in MAY_BE_LOSSY and self.signature.device.is_nvidia
+        may_be_lossy = origin.host_runs in MAY_BE_LOSSY and self.signature.device.is_gpu
         is_open = route.is_callers_own and bool(origin.wrapper or may_be_lossy)
         return origin.owner_of_function if is_open else ""

@@ -13,7 +13,7 @@ from ...kernels.layout import expand_kv
 from ..calls.describe import autocast
 from ..calls.execution_mode import is_transformed
 from ..calls.origin import Origin
-from .operators import as_number, device_of
+from .operators import as_number, device_of, has_failed_self_test
 
 
 def _is_exporting() -> bool:
@@ -27,11 +27,21 @@ def _is_exporting() -> bool:
 
 def _may_route_on(device: torch.device) -> bool:
     """The operator has no rule for vmap or for derivatives, and an export must stand alone."""
-    return device_of(device).is_nvidia and not _is_exporting() and not is_transformed()
+    return device_of(device).is_gpu and not _is_exporting() and not is_transformed()
+
+
+def _is_nvidia(device: torch.device) -> bool:
+    return device_of(device).is_nvidia
+
+
+def is_broken(backend: str, device: torch.device) -> bool:
+    """Then the library's own function must stay out of the graph."""
+    return has_failed_self_test(backend, device)
 
 
 # As torch.compiler.assume_constant_result marks it, without a second of importing the compiler.
-_may_route_on._dynamo_marked_constant = True  # type: ignore[attr-defined]
+for _constant in (_may_route_on, _is_nvidia, is_broken):
+    vars(_constant)["_dynamo_marked_constant"] = True
 
 
 def _are_plain(*tensors: Tensor) -> bool:
@@ -103,6 +113,8 @@ def trace(
     """Router.run for the compiler, which cannot trace a Call on every supported torch."""
     if origin.has_unknown_keyword or origin.wrapper:
         return None
+    if origin.host_exact and origin.host_runs == "exact" and not _is_nvidia(query.device):
+        return None  # plain torch, which ComfyUI prefers there to SDPA
     if dropout_p == 0 and _suits_operator(query, key, value, attn_mask):
         q, k, v = autocast(query), autocast(key), autocast(value)
         mask = None if attn_mask is None else autocast(attn_mask)

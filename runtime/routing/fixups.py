@@ -13,8 +13,10 @@ from ...kernels.call import Bias, Call
 from ...kernels.layout import additive_mask
 from ...messages.message import Text, say
 from ..calls.describe import dtype_name, has_plain_tensors
-from ..calls.errors import UnsupportedAttention
+from ..calls.errors import RestartNeeded, UnsupportedAttention, is_out_of_memory, is_sticky
 from ..calls.origin import Origin
+from ..system.findings import brief
+from .plan import Plan
 
 _NO_KERNEL = ("No available kernel", "No viable backend")
 _USUAL_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -24,13 +26,14 @@ KERNEL_LIST = say("fixup.kernel_list")
 class Mended(NamedTuple):
     call: Call
     faults: tuple[Text, ...]  # what torch objected to
+    allowed: list[SDPBackend] | None = None  # torch's kernels, where the fault lay in those
 
     def kernels(self) -> AbstractContextManager[object]:
-        return sdpa_kernel(_USUAL_KERNELS) if KERNEL_LIST in self.faults else nullcontext()
+        return sdpa_kernel(self.allowed) if self.allowed else nullcontext()
 
     def origin_from(self, origin: Origin) -> Origin:
         """Only the router has the mended call, so no function of the caller's can run it."""
-        no_lossy = say("exact.caller") if KERNEL_LIST in self.faults else ""
+        no_lossy = say("exact.caller") if self.allowed else ""
         return origin.without_models_function().but(
             mended=self.faults, no_lossy=no_lossy or origin.no_lossy, wrapper="", routed_only=True
         )
@@ -53,7 +56,15 @@ def mended_mask(mask: Tensor, q: Tensor) -> tuple[Tensor, list[Text]]:
     return mask, faults
 
 
-def mend(call: Call, error: Exception) -> Mended | None:
+def _is_fused_kernels_fault(plan: Plan, error: Exception) -> bool:
+    """On AMD and Intel, torch picks kernels that then fail on some cards, drivers and shapes."""
+    signature, device = plan.signature, plan.signature.device
+    if device.is_nvidia or not device.is_gpu or signature.malformed or plan.slices is None:
+        return False
+    return not (isinstance(error, RestartNeeded) or is_sticky(error) or is_out_of_memory(error))
+
+
+def mend(call: Call, plan: Plan, error: Exception) -> Mended | None:
     """None where torch's error stands."""
     if not has_plain_tensors(call) or isinstance(error, UnsupportedAttention):
         return None
@@ -62,5 +73,7 @@ def mend(call: Call, error: Exception) -> Mended | None:
         if faults:
             return Mended(call.replace(mask=Bias(mask)), tuple(faults))
     if not torch.backends.cuda.math_sdp_enabled() and any(x in str(error) for x in _NO_KERNEL):
-        return Mended(call, (KERNEL_LIST,))
+        return Mended(call, (KERNEL_LIST,), _USUAL_KERNELS)
+    if _is_fused_kernels_fault(plan, error):
+        return Mended(call, (say("fixup.fused_kernel", error=brief(error)),), [SDPBackend.MATH])
     return None

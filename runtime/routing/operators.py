@@ -16,6 +16,7 @@ from ...kernels.signature import Device
 from ...kernels.stock import LAYOUTS
 from ..calls.inputs import varlen_call
 from ..calls.origin import VARLEN, Origin
+from ..guards.outcomes import Verbatim
 from .policy.stock import torch_kernel_for
 from .router import Router
 
@@ -41,6 +42,10 @@ def device_of(device: torch.device) -> Device:
     return _router.hardware.device(device)
 
 
+def has_failed_self_test(backend: str, device: torch.device) -> bool:
+    return _router.failed_self_test(backend, device) is not None
+
+
 def serve_library(name: str, attend: Callable[..., Tensor]) -> None:
     """`attend` takes compiled.trace_library's arguments, without the name."""
     _library_functions[name] = attend
@@ -57,6 +62,7 @@ def as_number(origin: Origin) -> int:
         + (32 if origin.host_runs == "xformers" else 0)
         + (64 if origin.model_runs == "kitchen" else 0)
         + (128 if origin.is_handed_back else 0)
+        + (256 if origin.model_exact == "upcast" else 0)
     )
 
 
@@ -80,9 +86,16 @@ def _unpack(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Call, Origin, 
     """The graph is compiled for one layout, whichever backend runs later."""
     mask, causal, scale, gqa, number = rest
     call = Call(q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=gqa)
-    origin = _from_number(number)
+    origin, device = _from_number(number), device_of(q.device)
+    if not device.is_nvidia and origin.hosted and not origin.host_exact and _router.host.attention:
+        runs, attend = _router.host.attention
+        exact = "upcast" if number & 256 else origin.model_exact
+        origin = origin.but(routed_only=False, host_runs=runs, model_exact=exact)
+        call.own = lambda call, by_model: attend(call, origin, by_model)
     if origin.any_layout:
         return call, origin, "tokens first"
+    if device.kind not in ("nvidia", "rocm"):
+        return call, origin, "like the query"
     signature = _router.hardware.signature_of(call)
     return call, origin, LAYOUTS[torch_kernel_for(signature, origin, _router.host)]
 
@@ -90,7 +103,7 @@ def _unpack(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Call, Origin, 
 def _run(*arguments: Any) -> Tensor:
     call, origin, layout = _unpack(*arguments)
     out: Any = _router.run(call, origin)
-    out = laid_out(out, call.q, layout)
+    out = laid_out(out.value if type(out) is Verbatim else out, call.q, layout)
     return out.clone() if out.data_ptr() % 16 else out.detach()
 
 

@@ -39,6 +39,7 @@ def plan(assembly: Assembly, call: Call) -> Plan:
         is_lossy,
         is_exact=not is_lossy and origin.host_runs not in MAY_BE_LOSSY,
         holds_always=is_settled and sdpa.keeps_form(steps[0].run),
+        slices=None if routes[-1].is_callers_own else assembly.slices(),
     )
 
 

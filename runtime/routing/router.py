@@ -179,7 +179,7 @@ class Router(State):
         try:
             return plan.run(call)
         except (IndexError, RuntimeError) as error:
-            if (mended := fixups.mend(call, error)) is None:
+            if (mended := fixups.mend(call, plan, error)) is None:
                 raise
         with mended.kernels():
             out = self.plan_for(mended.call, mended.origin_from(origin)).run(mended.call)

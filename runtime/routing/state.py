@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+import torch
+
 from ...kernels.contract import Kernel
 from ...kernels.registry import all_kernels
 from ..calls.hardware import Hardware
 from ..calls.scope import INSIDE_NODE, Scope
 from ..guards.safety import Safety
+from ..guards.verdicts import Verdict
 from ..system.home import Home, Store
 from ..system.host import Host
 from ..system.settings import Settings, SettingsFile
@@ -50,6 +53,13 @@ class State:
     def allowed_kernels(self) -> list[Kernel]:
         kernels = self.kernels.values()
         return [k for k in kernels if k.switch is None or getattr(self.settings, k.switch)]
+
+    def failed_self_test(self, backend: str, device: torch.device) -> Verdict | None:
+        """For a pack's call that only the library itself can run. It may wait for the test."""
+        kernel = self.kernels.get(backend)
+        return (
+            self.safety.verdicts.failure(kernel, self.hardware.device(device)) if kernel else None
+        )
 
     def begin_prompt(self, prompt_id: str) -> None:
         self.safety.verdicts.may_precompile = False  # its process takes GPU memory

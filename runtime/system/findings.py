@@ -65,6 +65,13 @@ def lines(*parts: Text) -> Text:
     return say("system.lines", parts=kept) if len(kept) > 1 else next(iter(kept), "")
 
 
+def size_text(size: int) -> Message:
+    """Of so many bytes, in the units that Windows shows."""
+    if size >= 2**30:
+        return say("memory.gigabytes", number=size / 2**30)
+    return say("memory.megabytes", number=max(1, round(size / 2**20)))
+
+
 def brief(error: BaseException) -> Text:
     if error.args and isinstance(error.args[0], Message):
         return say("error.ours", kind=type(error).__name__, message=error.args[0])

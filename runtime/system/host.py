@@ -32,6 +32,8 @@ class Host:
     is_recording: Callable[[], bool] = bool
     unrecorded: Callable[[], AbstractContextManager[object]] = nullcontext
     makes_room: Callable[[], bool] = bool  # dynamic VRAM evicts weights for whatever is allocated
+    # What ComfyUI's default attention uses, and a way to run a compiled call on it.
+    attention: tuple[Any, Callable[..., Any]] | None = None
     # The node that set each attention override, by the function that it set.
     override_nodes: WeakKeyDictionary[Any, Text] = field(default_factory=WeakKeyDictionary)
 

@@ -38,3 +38,7 @@ class Retries:
 
 def has_come(moment: float) -> bool:
     return monotonic() >= moment
+
+
+def after(seconds: float) -> float:
+    return monotonic() + seconds

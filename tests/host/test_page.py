@@ -419,3 +419,21 @@ def test_a_run_that_is_loading_is_cancelled_or_fails_before_sampling(page, site,
     expect(result.locator(".ar-lead")).to_have_text("The run failed at Loader.")
     expect(status).to_have_text("The last run ended before any attention ran under it.")
     expect(sidebar).not_to_contain_text(re.compile("seed|All clear|No attention"))
+
+
+def test_running_out_of_vram_is_explained_beside_each_nodes_peak(page, on_gpu):
+    full = """
+def full(*_, **__):
+    raise torch.cuda.OutOfMemoryError("CUDA out of memory")
+clocked.patches.setattr(faulty.sdpa, "NATIVE", full)
+router = calls.router()
+router.hardware.peak_vram = lambda: (7 if router.scope.node_type == "KSampler" else 1) * 2**30
+"""
+    on_gpu(then=full)
+    build(page, MARKUP)
+    sidebar = open_sidebar(page)
+    queue(page)
+    expect(sidebar.locator(".ar-finding.ar-error")).to_contain_text(f"{MARKUP} ran out of VRAM")
+    sidebar.get_by_text(f"Peak VRAM: 7.0 GB, in {MARKUP}").dispatch_event("click")
+    expect(sidebar.locator("[data-name=vram] tr").nth(1)).to_contain_text("1.0 GB")
+    expect(sidebar.locator("[data-name=vram] tr").first).to_be_visible()

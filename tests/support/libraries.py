@@ -7,8 +7,15 @@ from pathlib import Path
 from . import described, pack
 
 SITE = Path(__file__).with_name("site")
-PACKAGES = ("sageattention", "sageattn3", "flash_attn")
+PACKAGES = ("sageattention", "sageattn3", "flash_attn", "xformers")
 sage, sage3, flash = (pack.module(f"kernels.backends.{x}") for x in ("sage", "sage3", "flash"))
+
+
+class AnyXformers(pack.module("kernels.backends.xformers").Xformers):
+    """The self-test's process has no described GPU."""
+
+    def device_refusals(self, device):
+        return []
 
 
 def _unload():

@@ -5,8 +5,9 @@ from torch import Tensor
 
 from ...bounded import Bounded
 from ...call import Call
-from ...layout import additive_mask, empty_output, unbroadcast
+from ...layout import additive_mask, unbroadcast
 from ...segments import Segments, segments_of
+from ...slicing import output_for
 from ...tile_picks import picks
 from .. import tiles
 from ..launch import Launch, bind, ceil_div, remember
@@ -92,7 +93,7 @@ _bound: Bounded[tuple[object, ...], _Dense] = Bounded(MOST_BOUND)
 
 def attend(call: Call, values: str) -> Tensor:
     """`values` names a variant. A mask must be the same for every query and head."""
-    operands = prepare(*call.qkv, empty_output(call.q), None)
+    operands = prepare(*call.qkv, output_for(call), None)
     q, k, v, out, _ = operands.tensors
     layout = q.shape, k.shape, *operands.strides, operands.unit, q.dtype, q.get_device()
     pick = picks.get((f"int8 {values}", q.get_device()), 0)

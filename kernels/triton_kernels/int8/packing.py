@@ -12,7 +12,7 @@ from .bias_kernels import bias_kernel, reach_kernel
 from .packing_kernels import CHUNKS, STATISTICS, pack_kernel, round_queries_kernel, survey_kernel
 from .variants import Variant
 
-SCRATCH_SHARE = 0.45  # of Q's size, so that the peak stays under 1.5 times SDPA's
+SCRATCH_SHARE = 0.39  # of Q's size, so that the peak with the inputs is within a tenth of SDPA's
 SMALLEST_BUDGET = 48 * 2**20  # under this, slices cost more time than the memory is worth
 GRID_LIMIT = 65535
 QUERY_ROWS = 128

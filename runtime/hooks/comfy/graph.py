@@ -15,6 +15,7 @@ from ...system.names import SELECTOR_ID
 
 TITLES = "NODE_DISPLAY_NAME_MAPPINGS"
 MOST_REMEMBERED = 16384
+MOST_NODES_SEARCHED = 200
 SWITCHES = ("ComfySwitchNode", "ComfySoftSwitchNode")
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -102,6 +103,16 @@ class Graph:
 
     def sources(self, node_id: str) -> list[str]:
         return [source for source, _ in self.links(node_id).values()]
+
+    def upstream(self, node_id: str) -> list[str]:
+        """The node and those before it, the nearest first. A huge graph is not searched whole."""
+        found = [node_id]
+        for each in found:
+            if len(found) < MOST_NODES_SEARCHED:
+                found += [
+                    other for other in dict.fromkeys(self.sources(each)) if other not in found
+                ]
+        return found
 
     def _digest_from_known(self, node_id: str) -> str:
         inputs = {

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
+from ....kernels.backends.kitchen import SLICING
+from ....kernels.call import Call
+from ....kernels.slicing import in_head_slices
 from ...calls.choice import NESTED, nested
 from ...calls.origin import Runs
 from ...guards.outcomes import Verbatim
@@ -40,6 +44,22 @@ def as_sdpa(
 def hosts_result(function: HostAttention, args: Any, kwargs: Any, *_: object) -> Verbatim:
     """With its first three arguments bound, this is a call's `own`."""
     return Verbatim(nested(NESTED, function, *args, **kwargs))
+
+
+def on_call(function: HostAttention, kwargs: Any, call: Call) -> Tensor:
+    """One of ComfyUI's functions, with a Call's tensors and in its layout."""
+    inputs = *call.qkv, call.q.shape[1], call.mask.tensor
+    options = {**kwargs, "skip_reshape": True, "skip_output_reshape": True}
+    out: Tensor = nested(NESTED, function, *inputs, **options)
+    return out
+
+
+def kitchens_result(
+    function: HostAttention, kwargs: Any, keeps_heads: bool, call: Call, *_: object
+) -> Verbatim:
+    """It would free Q, K and V early, which a fallback needs. Slices keep its peak as low."""
+    out = in_head_slices(partial(on_call, function, kwargs), SLICING, call)
+    return Verbatim(out if keeps_heads else heads_merged(out))
 
 
 def heads_merged(out: Tensor) -> Tensor:

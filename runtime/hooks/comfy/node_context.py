@@ -17,7 +17,7 @@ from ...routing.router import Router
 from ...system.findings import Finding, brief
 from ...system.host import Host, is_cancellation
 from ..base import Hook
-from . import node_failures, pack_steps
+from . import node_failures, out_of_memory, pack_steps
 from .graph import Deeds, Graph
 from .node_scope import NodeScope
 from .peak_vram import PeakVram
@@ -142,7 +142,12 @@ class NodeContext(Hook):
     def _findings_after(self, scope: NodeScope, error: BaseException | None) -> Iterator[Finding]:
         if error is not None:
             if self.graph is not None and not is_cancellation(error):
-                yield node_failures.explain(scope, self.graph, error)
+                found = node_failures.explain(scope, self.graph, error)
+                if lack := node_failures.lack_of_memory(error, found):
+                    found = out_of_memory.explain(
+                        self.router, scope, self.graph, lack, found.detail
+                    )
+                yield found
             return
         try:
             self.router.safety.offsets.read(wait=True)

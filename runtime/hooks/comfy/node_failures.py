@@ -101,6 +101,12 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
         current = current.__cause__ or current.__context__
 
 
+def lack_of_memory(error: BaseException, finding: Finding) -> BaseException | None:
+    """The error behind this one, where `explain` found no other cause."""
+    is_open = isinstance(finding.summary, Message) and finding.summary.code == "failure.unrelated"
+    return next(filter(is_out_of_memory, _chain(error)), None) if is_open else None
+
+
 def _packages(error: BaseException) -> set[str]:
     """Those that the error passed through below any pack. A folder's name could be the user's."""
     packages: set[str] = set()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import Counter
+from functools import partial
 from typing import Any
 
 from ....messages.message import say
@@ -11,7 +12,7 @@ from ...calls.origin import Origin
 from ..base import Hook, namespaces, rebind
 from ..packs import trial
 from .host_call import HOST_RUNS
-from .routed_attention import routed
+from .routed_attention import from_graphs, routed
 
 NAMES = ("optimized_attention", "optimized_attention_masked")
 CHOOSER = "optimized_attention_for_device"
@@ -35,6 +36,8 @@ class OptimizedAttention(Hook):
         self.module, self.module_count = module, 0
         self.default = self._hosts_default()
         self.ours = self._routed(self.default)
+        runs = HOST_RUNS.get(self.default.__name__, "other")
+        self.router.host.attention = runs, partial(from_graphs, module, self.default)
         self.displaced: dict[tuple[int, str], tuple[dict[str, Any], Any]] = {}
         self.verdicts: dict[int, tuple[Any, bool]] = {}
         self.chooser, self.our_chooser = getattr(module, CHOOSER), self._routed_chooser(module)
@@ -101,6 +104,7 @@ class OptimizedAttention(Hook):
         )
 
     def undo(self) -> None:
+        self.router.host.attention = None
         for (_, name), (namespace, found) in self.displaced.items():
             if namespace.get(name) is self.ours:
                 namespace[name] = found

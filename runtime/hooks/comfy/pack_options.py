@@ -10,7 +10,6 @@ from typing import Any
 from ....messages.message import Message, say
 from .graph import Graph
 
-MOST_NODES_SEARCHED = 200
 LIBRARIES = "sage|flash|xformers|sparge"
 # The best first. KJNodes has "disabled", and the Wan and SeedVR2 wrappers have "sdpa".
 OFF = (r"sdpa", r"disabled?|off|none", r"(pytorch|torch|native|comfy)([ _]attention)?", r"eager")
@@ -32,8 +31,7 @@ def _off_among(choices: Sequence[Any]) -> str | None:
 
 def how_to_turn_off(graph: Graph, node_id: str, libraries: str = LIBRARIES) -> Message:
     """A sentence, about the nearest widget that chose one of them, on this node or before it."""
-    queue = [node_id]
-    for each in queue:
+    for each in graph.upstream(node_id):
         for name, value in graph.inputs(each).items():
             if not isinstance(value, str) or not re.search("att(n|ention)", name, re.I):
                 continue
@@ -43,8 +41,4 @@ def how_to_turn_off(graph: Graph, node_id: str, libraries: str = LIBRARIES) -> M
                 if off := _off_among(_choices(graph.class_of(each), name)):
                     return say("pack_option.set", name=name, node=node, value=off)
                 return say("pack_option.turn_off", name=name, node=node)
-        if len(queue) < MOST_NODES_SEARCHED:
-            queue += [
-                source for source in dict.fromkeys(graph.sources(each)) if source not in queue
-            ]
     return say("pack_option.not_found")

@@ -17,8 +17,8 @@ from ...calls.origin import PREFERRED, Origin
 from ...guards.outcomes import Verbatim
 from ...routing import compiled
 from ..base import Hook
-from . import overrides
-from .host_call import HostAttention, as_sdpa, heads_merged, hosts_result
+from . import held_inputs, overrides
+from .host_call import HostAttention, as_sdpa, heads_merged, hosts_result, kitchens_result, on_call
 from .overrides import PREFERENCE, override_in, preference_in
 
 # The router's own keywords, which carry through wrap_attn what only its outside knows.
@@ -45,11 +45,28 @@ class _Origins:
         self.handed_back = replace(usual, is_handed_back=True)
 
 
+def from_graphs(
+    module: Any, default: HostAttention, call: Call, origin: Origin, by_model: bool
+) -> Verbatim:
+    """With its first two arguments bound, it runs a compiled call on ComfyUI's own function."""
+    options: dict[str, Any] = {"enable_gqa": call.gqa} if call.gqa else {}
+    if call.scale is not None:
+        options["scale"] = call.scale
+    if origin.model_exact == "upcast":
+        options["attn_precision"] = torch.float32
+    elif origin.model_exact:
+        options["low_precision_attention"] = False
+    function = module.attention_comfy_kitchen_int8 if by_model else default
+    return Verbatim(on_call(function, options, call))
+
+
 def routed(module: Any, host_function: HostAttention, hook: Hook, usual: Origin) -> HostAttention:
     router, precision_for = hook.router, module.get_attn_precision
     container = getattr(module, "AttentionTensorContainer", None)
-    kitchen = getattr(module, "attention_comfy_kitchen_int8", None)
+    kitchen: Any = getattr(module, "attention_comfy_kitchen_int8", None)
     keeping_heads, merging_heads = _Origins(usual), _Origins(replace(usual, any_layout=True))
+    is_kitchen = host_function is kitchen
+    frees_inputs = usual.host_runs != "sdpa" and held_inputs.may_free_inputs(host_function)
 
     def origin_of(q: Tensor, attn_precision: Any, keeps_heads: bool, kwargs: Any) -> Origin:
         """Takes the router's own keywords out of `kwargs`."""
@@ -101,8 +118,12 @@ def routed(module: Any, host_function: HostAttention, hook: Hook, usual: Origin)
                 return host_function(*args, **kwargs)
         else:
             own = partial(hosts_result, host_function, args, kwargs)
+            if is_held and is_kitchen and not origin.has_unknown_keyword:
+                own = partial(kitchens_result, host_function, kwargs, skip_output_reshape)
             out = router.attend(origin, own, q, k, v, mask, 0.0, False, scale, gqa)
             if type(out) is Verbatim:
+                if is_held and frees_inputs and not is_kitchen:
+                    held_inputs.note(router, origin.owner_of_function, q, k, v)
                 return out.value
         if is_held:
             del q, k, v
@@ -143,19 +164,26 @@ def routed(module: Any, host_function: HostAttention, hook: Hook, usual: Origin)
             if not by_model:  # the model's function may have emptied the containers
                 given = *inputs, *args[3:]
                 return hosts_result(host_function, given, {**kwargs, INSIDE_WRAPPER: True})
+            label = origin.override or PREFERRED
             if not router.settings.guards:  # nothing will need them, so it may free them early
                 inputs.clear()
                 call.q = call.k = call.v = torch.empty(0, 0, 0, 0)
-            label = origin.override or PREFERRED
+            elif type(args[0]) is container:
+                if origin.model_runs == "kitchen" and not origin.has_unknown_keyword:
+                    options = {"scale": call.scale, "enable_gqa": call.gqa}
+                    return kitchens_result(kitchen, options, keeps_heads, call)
+                if held_inputs.may_free_inputs(override_in(kwargs) or preference_in(kwargs)):
+                    held_inputs.note(router, label, *inputs)
             return overrides.run_as_asked(label, wrapped, args, kwargs)
 
         call.own = own
-        if type(out := router.run(call, origin)) is Verbatim:
-            return out.value
+        out = router.run(call, origin)
         del call, inputs[:]
         for holder in args[:3]:
             if type(holder) is container and holder.tensor is not None:
                 holder.take()
+        if type(out) is Verbatim:
+            return out.value
         return out if keeps_heads else heads_merged(out)
 
     def optimized_attention(*args: Any, **kwargs: Any) -> Any:

@@ -21,7 +21,7 @@ def _eight_bit_kernel(router: Router) -> str:
     device, builds = router.hardware.main_device(), router.safety.builds
     causes: list[str] = []
     if not device.is_nvidia:
-        return "no Sage, as there is no NVIDIA GPU"
+        return "ComfyUI's own choice runs, as there is no NVIDIA GPU"
     for kernel in filter(None, map(router.kernels.get, ("sage", *IN_PLACE_OF_SAGE))):
         if not (reasons := builds.device_refusals(kernel, device)):
             return "; ".join(

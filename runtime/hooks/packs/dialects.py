@@ -8,6 +8,7 @@ from __future__ import annotations
 import inspect
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 KV_CACHE, LSE = "a cache of keys", "the log-sum-exp"  # no option can have these names
@@ -73,7 +74,7 @@ class Dialect:
             if "num_splits" in self.declared:
                 self.always_passes = LSE
 
-    def _given(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    def given(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
         if len(args) > len(self.names):
             return None
         given = {self.names[index]: args[index] for index in range(len(args))}
@@ -83,6 +84,28 @@ class Dialect:
             given[name] = kwargs[name]
         return given
 
+    def without_defaults(self, given: dict[str, Any]) -> dict[str, Any]:
+        """For another release of the same function, which may lack some of this one's options."""
+        idle = [name for name, usual in self.usual if not _differs(given.get(name, usual), usual)]
+        idle += ["num_splits", "pack_gqa", "sm_margin"]
+        return {name: value for name, value in given.items() if name not in idle}
+
+    def written(self, asked: Asked) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Undoes `read`, for a call that has been through a compiled graph."""
+        apart = len(self.inputs) - 1
+        inputs = asked[:3] if apart == 2 else (*asked[:apart], torch.stack(asked[:3][apart:], -3))
+        options = {"attn_mask": asked.mask, **dict(asked.tuning)}
+        if self.is_flash:
+            options |= {"causal": asked.causal, "softmax_scale": asked.scale}
+        else:
+            options |= {"is_causal": asked.causal, "sm_scale": asked.scale}
+            if "tensor_layout" in self.declared or asked.tokens_first:
+                options["tensor_layout"] = "NHD" if asked.tokens_first else "HND"
+        for name, value in zip(LENGTHS, asked.lengths or (), strict=False):
+            options[name[:-2] if name[:-2] in self.declared else name] = value
+        known = (name for name in options if self.takes_any or name in self.declared)
+        return tuple(inputs), {name: options[name] for name in known if options[name] is not None}
+
     def _passes(self, given: dict[str, Any]) -> str:
         for name, usual in self.usual:
             if name in given and _differs(given[name], usual):
@@ -91,7 +114,7 @@ class Dialect:
 
     def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Asked | None:
         """None where the arguments do not fit, so that the library says so in its own words."""
-        given = self._given(args, kwargs)
+        given = self.given(args, kwargs)
         if given is None:
             return None
         inputs = [given.get(name) for name in self.inputs]

@@ -12,7 +12,7 @@ from ....messages.message import Text, say
 from ...routing import operators
 from ...system.findings import Finding, brief
 from ..base import Hook
-from . import unseen, window_loop
+from . import unseen, window_loop, xformers_calls
 from .dialects import Dialect
 from .flash_import import FLASH_SHIM
 from .import_watch import ImportWatch
@@ -84,6 +84,8 @@ class Libraries(Hook):
             )
 
     def _watcher(self, kind: unseen.Unseen, redirection: Redirection) -> Handler:
+        if redirection.original.__name__ in xformers_calls.FUNCTIONS:
+            return xformers_calls.XformersFunction(self, kind, redirection.original)
         return unseen.UnseenFunction(self, kind, redirection.original)
 
     def _redirect(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import lru_cache, partial
 from typing import Any
 
@@ -18,15 +18,18 @@ from ....kernels.layout import laid_out
 from ....kernels.segments import Segments, as_one_item
 from ....kernels.unrouted import UNROUTED, unrouted
 from ....messages.message import Text, say
-from ...calls.choice import CHOSEN, NESTED, OVERRIDDEN, nested
+from ...calls.choice import CHOSEN, NESTED, NESTED_EXACT, OVERRIDDEN, nested
+from ...calls.errors import is_sticky
 from ...calls.execution_mode import NEEDS_GRADIENTS
 from ...calls.inputs import check_tensors, varlen_call
 from ...calls.origin import Library, Origin
-from ...guards.outcomes import Verbatim
+from ...guards.outcomes import Verbatim, raised
+from ...guards.verdicts import Verdict
 from ...routing import compiled
 from ...routing.fixups import mended_mask
+from ...system.host import is_cancellation
 from ..base import Hook
-from . import authors
+from . import authors, broken
 from .dialects import KV_CACHE, LSE, Asked, Dialect
 
 _autocasting = torch._C._is_any_autocast_enabled
@@ -73,25 +76,73 @@ class LibraryFunction:
     ) -> None:
         self._hook, self._library, self._dialect, self._original = hook, library, dialect, original
         self.name = f"{library.called.module}.{library.called.function}"
+        self._tested_as = "" if library.is_shim else library.backend
         self._unguarded = say("who.unguarded_function", function=library.called.function)
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_dynamo_compiling():
             return self._trace(args, kwargs)
-        asked = None if UNROUTED.get() else self._dialect.read(args, kwargs)
-        if asked is None:
-            return unrouted(self._original, *args, **kwargs)
-        pack = authors.pack_running(sys._getframe(2))
-        return self.attend(asked, pack, partial(self._pass_on, args, kwargs))
+        if UNROUTED.get():
+            return self._original(*args, **kwargs)
+        return self._eagerly(args, kwargs, authors.pack_running(sys._getframe(2)))
+
+    def _eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any], pack: str = "") -> Any:
+        if (asked := self._dialect.read(args, kwargs)) is not None:
+            return self.attend(asked, pack, partial(self._pass_on, asked, args, kwargs))
+        if args and isinstance(args[0], Tensor):
+            broken.refuse_if_fatal(self._failure(args[0]), self._library.backend, self.name)
+        return unrouted(self._original, *args, **kwargs)
+
+    _outside_the_graph = torch._disable_dynamo(_eagerly)
+
+    def _failure(self, q: Tensor) -> Verdict | None:
+        return self._hook.router.failed_self_test(self._tested_as, q.device)
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         asked = self._dialect.read(args, kwargs)
         if asked is None or asked.passes or not compiled.can_take(asked.q, asked.k, asked.v):
+            if asked is not None and compiled.is_broken(self._tested_as, asked.q.device):
+                return self._outside_the_graph(args, kwargs)
             return self._original(*args, **kwargs)
         return compiled.trace_library(self.name, *asked[:-1])
 
-    def _pass_on(self, args: tuple[Any, ...], kwargs: dict[str, Any], *_: object) -> Verbatim:
-        result = nested(NESTED, unrouted, self._original, *args, **kwargs)
+    def _in_its_place(self, asked: Asked, args: Any, kwargs: Any, trouble: Text) -> Any:
+        """Exact attention with the options that the router's kernels lack, or None."""
+        dialect, function, result = self._dialect, self._library.called.function, None
+        if dialect.is_flash and not dialect.always_passes:
+            given = dialect.without_defaults(dialect.given(args, kwargs) or {})
+            with suppress(NotImplementedError, TypeError):
+                result = broken.on_flash_shim(function, given)
+        elif asked.passes == "return_lse" and asked.mask is None and asked.lengths is None:
+            out = nested(NESTED_EXACT, self.attend, asked._replace(passes=""), "", None)
+            result = out, broken.log_sums(asked)
+        elif not asked.passes:  # only its mask was unfit, which the library ignores
+            result = nested(NESTED_EXACT, self.attend, asked._replace(mask=None), "", None)
+        if result is not None:
+            broken.note_replaced(self._hook.router, function, trouble)
+        return result
+
+    def _on_library(self, asked: Asked, args: Any, kwargs: Any) -> Any:
+        if failure := self._failure(asked.q):
+            trouble = say("refusal.self_test_failed", detail=failure.detail)
+            if (result := self._in_its_place(asked, args, kwargs, trouble)) is not None:
+                return result
+            broken.refuse_if_fatal(failure, self._library.backend, self.name)
+        try:
+            return nested(NESTED, unrouted, self._original, *args, **kwargs)
+        except Exception as error:
+            # With nothing that it passes on, the plan has a next candidate of its own.
+            has_no_next = self._tested_as and (asked.passes or _needs_gradients(asked))
+            stops = is_sticky(error) or is_cancellation(error)
+            if has_no_next and not stops and self._hook.router.settings.guards:
+                with suppress(RuntimeError, ValueError):  # then the fault is the caller's
+                    result = self._in_its_place(asked, args, kwargs, raised(error))
+                    if result is not None:
+                        return result
+            raise
+
+    def _pass_on(self, asked: Asked, args: Any, kwargs: Any, *_: object) -> Verbatim:
+        result = self._on_library(asked, args, kwargs)
         scope, out = self._hook.router.scope, result[0] if isinstance(result, tuple) else result
         if scope.node_id and isinstance(out, Tensor) and not self._library.is_shim:
             scope.note_unchecked(self._unguarded, out)
@@ -107,7 +158,8 @@ class LibraryFunction:
         origin = _origin(library, overridden.label if overridden else "")
         if overridden:
             overridden.recorded_inside = True
-        token = CHOSEN.set(overridden.outer_choice if overridden else CHOSEN.get())
+        chosen = CHOSEN.get()
+        token = CHOSEN.set(overridden.outer_choice if overridden and own else chosen)
         try:
             # Unlike SDPA, these libraries keep their inputs' dtype under autocast.
             with torch._C._DisableAutocast() if _autocasting() else nullcontext():
@@ -161,13 +213,11 @@ class LibraryFunction:
         return varlen_call((q, k, v), lengths, True, asked.scale, from_end=True)
 
     def attend_compiled(self, *arguments: Any) -> Any:
-        """From the operator, which cannot call the library. It would ignore an unfit mask too."""
+        """From the operator."""
         asked = Asked(*arguments, passes="")  # type: ignore[misc]
-
-        def without_mask(*_: object) -> Verbatim:
-            return Verbatim(self.attend(asked._replace(mask=None), "", None))
-
-        return self.attend(asked, "", without_mask)
+        return self.attend(
+            asked, "", lambda *_: self._pass_on(asked, *self._dialect.written(asked))
+        )
 
 
 def library_of(backend: str, module: str, function: str, is_shim: bool) -> Library:

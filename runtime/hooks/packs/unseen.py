@@ -5,23 +5,26 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from functools import lru_cache
-from types import FunctionType
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ....kernels.unrouted import UNROUTED
 from ....messages.message import Text, say
 from ...calls.choice import CHOSEN, OVERRIDDEN
+from ...guards.verdicts import Verdict
 from ...system.findings import Finding
 from ..base import Hook, namespaces
-from . import authors
+from . import authors, broken
 
 
 class Unseen(NamedTuple):
     what: Text
     is_lossy: bool
     functions: tuple[str, ...]
+    backend: str = ""  # whose self-test speaks for these too
 
 
 _QUANTISERS = (
@@ -36,7 +39,14 @@ _SPARGE = (
     "block_sparse_sage2_attn_cuda",
 )
 # The kernels themselves are compiled code, but few callers quantise without these.
-PRIVATE_SAGE = Unseen(say("who.private_sage"), True, _QUANTISERS)
+PRIVATE_SAGE = Unseen(say("who.private_sage"), True, _QUANTISERS, "sage")
+_XFORMERS_ENDINGS = ("", "_forward", "_forward_requires_grad", "_partial")
+XFORMERS = Unseen(
+    "xformers",
+    False,
+    tuple(f"memory_efficient_attention{ending}" for ending in _XFORMERS_ENDINGS),
+    "xformers",
+)
 _SAGE_EXTENSIONS = frozenset(("_qattn_sm80", "_qattn_sm89", "_qattn_sm90"))
 BY_MODULE = {
     "sageattention.core": PRIVATE_SAGE,
@@ -44,7 +54,7 @@ BY_MODULE = {
     "sageattn": Unseen(say("who.early_sage3"), True, ("sageattn_blackwell",)),
     "spas_sage_attn.core": Unseen("SpargeAttention", True, _SPARGE),
     "sparse_sageattn.core": Unseen("Sparse SageAttention", True, ("sparse_sageattn",)),
-    "xformers.ops.fmha": Unseen("xformers", False, ("memory_efficient_attention",)),
+    "xformers.ops.fmha": XFORMERS,
     "comfy.ldm.modules.diffusionmodules.model": Unseen(
         say("who.split_attention"), False, ("slice_attention",)
     ),
@@ -71,14 +81,22 @@ class UnseenFunction:
         self._router, self._kind, self._original = hook.router, kind, original
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not is_dynamo_compiling() and not UNROUTED.get() and OVERRIDDEN.get() is None:
-            choice = CHOSEN.get()
-            if choice is None or choice.recorded:  # otherwise an outer call stands for this one
-                self._note(authors.pack_running(sys._getframe(2)))
+        if not is_dynamo_compiling() and not UNROUTED.get():
+            broken.refuse_if_fatal(self._failure(args), self._kind.backend, self._kind.what)
+            self._notice(sys._getframe(2))
         return self._original(*args, **kwargs)
 
-    def _note(self, pack: str) -> None:
-        scope, (what, is_lossy, _) = self._router.scope, self._kind
+    def _failure(self, args: tuple[Any, ...]) -> Verdict | None:
+        if not (args and isinstance(args[0], Tensor)):
+            return None
+        return self._router.failed_self_test(self._kind.backend, args[0].device)
+
+    def _notice(self, caller: FrameType) -> None:
+        choice = CHOSEN.get()
+        if OVERRIDDEN.get() or (choice and not choice.recorded):
+            return  # an outer call stands for this one
+        scope, (what, is_lossy, *_) = self._router.scope, self._kind
+        pack = authors.pack_running(caller)
         if (name := _name_of(what, pack)) in scope.unchecked:
             return
         scope.unchecked[name] = None

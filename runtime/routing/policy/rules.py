@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ....kernels.signature import Signature
-from ....messages.message import Text, say
+from ....messages.message import Message, Text, say
 from ...calls.errors import UnsupportedAttention
 from ...calls.origin import Library, Runs
 from ..request import COMFY, SDPA, Candidate, Request, Route, about, as_dense, chosen
@@ -186,9 +186,23 @@ def _from(route: Route, signature: Signature, request: Request, facts: Facts) ->
         yield request.route(SDPA)
 
 
+def _failed_self_test(route: Route, facts: Facts) -> list[Text]:
+    """Of comfy-kitchen, where ComfyUI's own function would only call it."""
+    origin = route.origin
+    runs = origin.model_runs if route.by_model else origin.host_runs
+    if route.backend != "comfy" or runs != "kitchen":
+        return []
+    reasons = facts.eligibility[Candidate(runs)].refusals
+    failed = [x for x in reasons if isinstance(x, Message) and x.code == "refusal.self_test_failed"]
+    return [about(runs, reason) for reason in failed]
+
+
 def _routes(signature: Signature, request: Request, facts: Facts) -> Iterator[Route]:
     route = never_slower.keep_up(_by_the_rule(signature, request, facts), signature, request, facts)
-    return _from(route, signature, request, facts)
+    first, *others = _from(route, signature, request, facts)
+    if others and (reasons := _failed_self_test(first, facts)):
+        return iter(each.after(*reasons) for each in others)
+    return iter((first, *others))
 
 
 def decide(signature: Signature, request: Request, facts: Facts) -> tuple[Route, ...] | Need:

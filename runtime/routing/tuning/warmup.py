@@ -11,7 +11,15 @@ from ..router import Router
 from ..sparse import costs
 from .tiles import TileTuner
 
-CALLED_BY_PACKS = ("sage", "flash", "sage3", "sage_fp8", "sage_fp16_cuda", "sage_fp16_triton")
+CALLED_BY_PACKS = (
+    "sage",
+    "flash",
+    "xformers",
+    "sage3",
+    "sage_fp8",
+    "sage_fp16_cuda",
+    "sage_fp16_triton",
+)
 
 
 def kernels_in_order_of_need(router: Router) -> list[Kernel]:

@@ -1,0 +1,1 @@
+from .fmha import *  # noqa: F403
