@@ -198,13 +198,13 @@ def test_random_calls_give_natives_result_or_natives_error(working, public, back
     assert "error" in seen and (backend == "auto" or calls.counts()[backend] > 0)
 
 
-def test_sage_on_video_takes_at_most_one_and_a_half_times_sdpas_memory(sage):
+def test_sage_on_video_peaks_within_a_tenth_of_sdpa_with_the_inputs(sage):
     needs_memory(4)
     call = make(32760, head_dim=128, heads=40)
     routed = scratch(call)
     assert calls.counts() == {"sage": 2} and calls.error(calls.run(call), call, 16) < sage.tolerance
     calls.configure(backend="sdpa")
-    assert routed <= 1.5 * scratch(call)
+    assert routed <= 1.4 * scratch(call)  # which is the output, a quarter of that peak
 
 
 STICKY = """

@@ -28,6 +28,7 @@ def sample(comfy, backend=None, **model):
 def test_wan_runs_on_sage_with_cudnn_out_of_the_list(sage, comfy):
     assert sample(comfy)["finite"]
     report = comfy.report()
+    assert 0 < report["vram"]["nodes"][0]["peak"] < report["vram"]["total"]
     assert [(call["kv_len"], call["backend"]) for call in report["calls"]] == [
         (2048, "sage"),
         (16, "sdpa"),
