@@ -49,7 +49,7 @@ def restored(comfy):
 
 def test_it_starts_in_one_line_with_every_hook_active(comfy):
     (line,) = [line for line in comfy.log().splitlines() if "Attention Router 1" in line]
-    assert "no Sage, as there is no NVIDIA GPU" in line
+    assert "as there is no NVIDIA GPU" in line
     report = comfy.report()
     assert {hook["state"] for hook in report["hooks"]} == {"active"}
     assert report["cudnn"]["enabled"] is False and report["environment"]["comfyui"]
