@@ -140,6 +140,7 @@ def main(arch):
             compiled.clear()
             attend(given)
             shared[name] = max(kernel.metadata.shared for kernel in compiled)
+        late = [*late]  # the other tiles are not precompiled
         for name, attend, given in other_tiles(arch):
             compiled.clear()
             attend(given)
