@@ -4,13 +4,20 @@ from ..runtime import api
 from ..runtime.hooks.comfy import startup
 from . import routes
 from .benchmark import AttentionBenchmark
+from .capture import AttentionTrialCapture
 from .compare import AttentionCompare
 from .diagnostics import AttentionDiagnostics
 from .selector import AttentionBackendSelect
 
 CLASSES = {
     node.__name__: node
-    for node in (AttentionBackendSelect, AttentionDiagnostics, AttentionBenchmark, AttentionCompare)
+    for node in (
+        AttentionBackendSelect,
+        AttentionDiagnostics,
+        AttentionBenchmark,
+        AttentionCompare,
+        AttentionTrialCapture,
+    )
 }
 TITLES = {name: node.define_schema().display_name for name, node in CLASSES.items()}
 

@@ -10,6 +10,7 @@ import comfy.utils
 from comfy_api.latest import io
 
 from ..messages.message import in_every_language
+from ..runtime.system.names import COMPARE_ID
 from ..runtime.trials import side_by_side
 
 
@@ -18,7 +19,7 @@ class AttentionCompare(io.ComfyNode):
     def define_schema(cls) -> Any:
         sound_tip = "Wire in both sounds, or neither."
         return io.Schema(
-            node_id="AttentionCompare",
+            node_id=COMPARE_ID,
             display_name="Attention Compare",
             category="attention router",
             description="Shows how close two pictures or videos are, and where they differ.",

@@ -15,7 +15,7 @@ from ..messages.message import Text, in_every_language, in_words, said_by, say
 from ..runtime import api
 from ..runtime.reporting.page import Page, Payload
 
-MOST_BODY_BYTES = 4096
+MOST_BODY_BYTES, MOST_WORKFLOW_BYTES = 4096, 64 * 2**20
 Handler = Callable[[web.Request], Awaitable[web.Response]]
 
 
@@ -39,16 +39,20 @@ def _get(work: Callable[[Mapping[str, str]], Payload]) -> Handler:
     return handle
 
 
-def _post(work: Callable[[Payload], Payload], tell_every_tab: Callable[[], None]) -> Handler:
+def _post(
+    work: Callable[[Payload], Payload],
+    tell_every_tab: Callable[[], object],
+    most: int = MOST_BODY_BYTES,
+) -> Handler:
     async def handle(request: web.Request) -> web.Response:
         # A form on another site cannot send this type without the browser asking first.
         if request.content_type != "application/json":
             return _refusal(415, say("page.not_json"))
-        raw = b""
+        raw = bytearray()
         async for chunk in request.content.iter_chunked(MOST_BODY_BYTES):
             raw += chunk
-            if len(raw) > MOST_BODY_BYTES:
-                return _refusal(413, say("page.too_large", most=MOST_BODY_BYTES))
+            if len(raw) > most:
+                return _refusal(413, say("page.too_large", most=most))
         try:
             body = json.loads(raw or "{}")
             if not isinstance(body, dict):
@@ -75,6 +79,7 @@ def register() -> None:
         "page": lambda query: _page().report(query.get("prompt_id")),
         "settings": lambda _: _page().settings(),
         "script": lambda query: _page().script("triton_only" in query),
+        "trials": lambda _: api.current().finder.state(),
     }
     changes: dict[str, Callable[[Payload], Payload]] = {
         "settings": lambda body: _page().save_settings(body),
@@ -83,6 +88,16 @@ def register() -> None:
         "clear_demotions": lambda _: _page().clear_demotions(),
         "offer": lambda body: _page().answer_offer(body),
     }
+    of_trials: dict[str, Callable[[Payload], Payload]] = {
+        "plan": lambda body: api.current().finder.plan(body),
+        "start": lambda body: api.current().finder.start(body),
+        "cancel": lambda _: api.current().finder.cancel(),
+        "discard": lambda _: api.current().finder.discard(),
+    }
+    searched = partial(server.send_sync, "attention_router.trials", {})
+    for name, work in of_trials.items():
+        handler = _post(work, searched, MOST_WORKFLOW_BYTES)
+        server.routes.post(f"/attention_router/trials/{name}")(handler)
     for name, read in reads.items():
         server.routes.get(f"/attention_router/{name}")(_get(read))
     for name, change in changes.items():

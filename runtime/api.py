@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +21,9 @@ from .reporting.report import Report
 from .routing import compiled
 from .routing.router import Router
 from .system import paths
+
+if TYPE_CHECKING:
+    from .trials.finder import Finder
 
 __all__ = [
     "UnsupportedAttention",
@@ -39,6 +43,12 @@ class Runtime:
     def __init__(self, router: Router) -> None:
         self.router, self.hooks = router, Hooks(router)
         self.reporter = Reporter(self.hooks)
+
+    @cached_property
+    def finder(self) -> Finder:
+        from .trials.finder import Finder  # it needs Pillow, which only ComfyUI is sure to have
+
+        return Finder(self.hooks, self.reporter)
 
 
 _runtime = Runtime(Router())

@@ -31,7 +31,7 @@ async function copy(text) {
   } catch {
     // The clipboard API is missing on plain HTTP, as when ComfyUI runs on another machine.
     const area = element("textarea", "", text);
-    document.body.append(area);
+    (document.querySelector("dialog:modal") ?? document.body).append(area); // the rest is inert
     area.select();
     const isCopied = document.execCommand("copy");
     area.remove();

@@ -2,8 +2,10 @@
 import { app } from "../../scripts/app.js";
 import { offerBackends } from "./choices.js";
 import { element } from "./elements.js";
-import { SELECTOR, decorate } from "./panels.js";
-import { followSelectors, selectorMenu } from "./selector_widgets.js";
+import { decorate } from "./panels.js";
+import { addSearchDialog } from "./search_dialog.js";
+import { followSearch } from "./search_service.js";
+import { SELECTOR, followSelectors, selectorMenu } from "./selector_widgets.js";
 import { followServer, update } from "./service.js";
 import { SETTINGS, followSettings } from "./settings.js";
 import { addSidebarTab } from "./sidebar.js";
@@ -32,7 +34,9 @@ app.registerExtension({
     followSettings();
     followSelectors();
     addSidebarTab();
+    addSearchDialog();
     followServer();
+    followSearch();
     // No event tells of a change of workflow tab once it is complete. Looking draws nothing anew.
     setInterval(() => document.hidden || update(), LOOK_EVERY_MS);
   },

@@ -6,12 +6,11 @@ import { element, quiet } from "./elements.js";
 import { live } from "./live.js";
 import { machineView, reportView } from "./report_view.js";
 import { selectorView } from "./selector_view.js";
-import { chosenBackend, markLists } from "./selector_widgets.js";
+import { SELECTOR, chosenBackend, markLists } from "./selector_widgets.js";
 import { state } from "./service.js";
 import { t, words } from "./strings.js";
 import { HERE, lastReport, originOf, resultOf } from "./workflows.js";
 
-export const SELECTOR = "AttentionBackendSelect";
 const DIAGNOSTICS = "AttentionDiagnostics";
 const BENCHMARK = "AttentionBenchmark";
 const COMPARE = "AttentionCompare";

@@ -2,6 +2,7 @@
 import { actionButton } from "./actions.js";
 import { machineDetails, runDetails } from "./details_view.js";
 import { bar, button, chip, copyButton, element, folded, quiet, table } from "./elements.js";
+import { searchButton } from "./search_dialog.js";
 import { percent, seconds, t, words } from "./strings.js";
 import { toast } from "./toasts.js";
 import { showNode } from "./workflows.js";
@@ -43,7 +44,12 @@ function gainsView({ gains, findings }, actions) {
   return gains.map(({ id, action }) => {
     const finding = findings.find((each) => each.id === id);
     const names = [action, "decline"].filter(Boolean);
-    const row = actions && buttons(names.map((name) => actionButton(actions, name, id)));
+    const row =
+      actions &&
+      buttons(
+        searchButton(),
+        names.map((name) => actionButton(actions, name, id)),
+      );
     return findingView({ ...finding, severity: "ok" }, "faster", row);
   });
 }

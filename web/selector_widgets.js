@@ -4,7 +4,7 @@ import { LIST_KERNELS, choiceLabel, listedBackends, listsKernels } from "./choic
 import { watch } from "./service.js";
 import { t } from "./strings.js";
 
-const SELECTOR = "AttentionBackendSelect";
+export const SELECTOR = "AttentionBackendSelect";
 const FOR_SPARSE = ["error_budget", "keep", "dense_percent"];
 const LISTS = {
   backend: (chosen) =>

@@ -10,7 +10,14 @@ let isStale = false; // something has changed since the request under way was se
 let retry;
 
 // `actions` has each button's progress or result. Its members are replaced, never changed.
-export const state = { page: null, trouble: "", isRunning: false, actions: {} };
+export const state = {
+  page: null,
+  trouble: "",
+  isRunning: false,
+  actions: {},
+  search: null,
+  searchProgress: null,
+};
 
 export function watch(watcher) {
   watchers.add(watcher);

@@ -4,6 +4,7 @@ import { actionButton, dock } from "./actions.js";
 import { element } from "./elements.js";
 import { live } from "./live.js";
 import { originText, reportView } from "./report_view.js";
+import { searchBlock } from "./search_dialog.js";
 import { refresh, state } from "./service.js";
 import { t } from "./strings.js";
 import { HERE, originOf } from "./workflows.js";
@@ -25,10 +26,15 @@ function body(page, trouble, actions, origin) {
 }
 
 export function addSidebarTab() {
+  const search = searchBlock();
   const panel = live(
     "ar-sidebar",
     () => [state.page, state.trouble, state.actions, originOf(state.page?.content.run ?? {})],
-    (...inputs) => [element("h3", "", "Attention Router"), body(...inputs)],
+    (...inputs) => [
+      element("h3", "", "Attention Router"),
+      !state.trouble && search,
+      body(...inputs),
+    ],
   );
   app.extensionManager.registerSidebarTab({
     id: "attention-router",

@@ -23,3 +23,9 @@ export function seconds(value) {
 }
 
 export const percent = (share) => (share < 0.005 ? "<1%" : `${Math.round(share * 100)}%`);
+
+export function duration(value) {
+  if (value < 90) return t("someSeconds", { count: Math.max(1, Math.round(value)) });
+  if (value < 5400) return t("someMinutes", { count: Math.round(value / 60) });
+  return t("someHours", { count: (value / 3600).toFixed(1) });
+}

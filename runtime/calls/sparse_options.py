@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ...messages.message import say
 
 LEAST_BUDGET = 0.01  # 8-bit rounding alone gives about this
-LEVELS = {"careful": 0.04, "balanced": 0.08, "fast": 0.16}  # of error_budget
+LEVELS = {"careful": 0.04, "balanced": 0.08, "fast": 0.12}  # of error_budget
 
 
 class SparseOptions(NamedTuple):

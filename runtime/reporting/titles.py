@@ -8,12 +8,12 @@ from ...messages.message import Message, replaced
 from ..system.names import SELECTOR_ID
 
 
-def _untitled(value: Any) -> Any:
+def untitled(value: Any) -> Any:
     if isinstance(value, tuple):
-        return tuple(map(_untitled, value))
+        return tuple(map(untitled, value))
     if not isinstance(value, Message):
         return value
-    values = {name: _untitled(inner) for name, inner in value.values.items()}
+    values = {name: untitled(inner) for name, inner in value.values.items()}
     if "title" in values:
         values["title"] = f"{values.get('node_type', SELECTOR_ID)} #{values.get('node_id')}"
     return Message(value.code, values)
@@ -22,7 +22,7 @@ def _untitled(value: Any) -> Any:
 def removed(content: dict[str, Any]) -> dict[str, Any]:
     """From a report that still holds its messages."""
     names = {x["node_id"]: f"{x['node_type']} #{x['node_id']}" for x in content["calls"]}
-    untitled: dict[str, Any] = replaced(content, _untitled)
-    for each in (*untitled["nodes"], *untitled["calls"]):
+    found: dict[str, Any] = replaced(content, untitled)
+    for each in (*found["nodes"], *found["calls"]):
         each["title"] = names.get(each["node_id"])
-    return untitled
+    return found

@@ -8,5 +8,6 @@ ON_UNSUPPORTED = ("fallback", "error")
 PRECISIONS = ("balanced", "exact")
 SELECTOR_ID = "AttentionBackendSelect"
 SELECTOR_TITLE = "Attention Backend Select"
+COMPARE_ID, CAPTURE_ID = "AttentionCompare", "AttentionTrialCapture"
 REPORTING_IDS = ("AttentionDiagnostics", "AttentionBenchmark")
 VERSION = "1.0.0"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from time import perf_counter
 from typing import Any
 
 from ....kernels.segments import BadOffsets
@@ -24,16 +25,16 @@ from .peak_vram import PeakVram
 from .selection import Selection, Selectors
 
 
-def _node_class(class_type: str) -> Any:
+def node_class(class_type: str) -> Any:
     return getattr(sys.modules.get("nodes"), "NODE_CLASS_MAPPINGS", {}).get(class_type)
 
 
-def _output_types(class_type: str) -> list[str]:
-    return [str(kind) for kind in getattr(_node_class(class_type), "RETURN_TYPES", None) or ()]
+def output_types(class_type: str) -> list[str]:
+    return [str(kind) for kind in getattr(node_class(class_type), "RETURN_TYPES", None) or ()]
 
 
 def _pack_of(class_type: str) -> str | None:
-    folder, _, name = str(getattr(_node_class(class_type), "RELATIVE_PYTHON_MODULE", "")).partition(
+    folder, _, name = str(getattr(node_class(class_type), "RELATIVE_PYTHON_MODULE", "")).partition(
         "."
     )
     return name if folder == "custom_nodes" else None
@@ -86,7 +87,7 @@ class NodeContext(Hook):
             if self.graph is not None:
                 self.reporting_faults(self._selectors.settle)
             self.graph = Graph(prompt, self._remembered)
-            self._selectors = Selectors(self.graph, _output_types)
+            self._selectors = Selectors(self.graph, output_types)
             self.schedules.clear()
             self.router.begin_prompt(prompt_id)
             graph, run = self.graph, self.router.ledger.current
@@ -121,12 +122,15 @@ class NodeContext(Hook):
         node = {"node_id": node_id, "node_type": kind, "title": title, "pack": _pack_of(kind)}
         schedule = self.schedules.get(node_id, {})
         self.router.running = NodeScope(context.list_index or 0, self._select, schedule, **node)
+        manager.attention_router_since = perf_counter()
         manager.attention_router_token = INSIDE_NODE.set(self.router.running)
 
     def _leave(self, manager: Any, error: BaseException | None) -> None:
         left, router = INSIDE_NODE.get(), self.router
         if isinstance(left, NodeScope) and hasattr(manager, "attention_router_token"):
             self._peak.read()
+            took = perf_counter() - manager.attention_router_since
+            router.ledger.current.note_seconds(left.node_id, took)
             INSIDE_NODE.reset(manager.attention_router_token)
             router.running = INSIDE_NODE.get() or router.outside_nodes
             router.safety.after_node(left, error)

@@ -15,7 +15,7 @@ LIBRARIES = "sage|flash|xformers|sparge"
 OFF = (r"sdpa", r"disabled?|off|none", r"(pytorch|torch|native|comfy)([ _]attention)?", r"eager")
 
 
-def _choices(class_type: str, name: str) -> Sequence[Any]:
+def choices_of(class_type: str, name: str) -> Sequence[Any]:
     try:
         inputs = sys.modules["nodes"].NODE_CLASS_MAPPINGS[class_type].INPUT_TYPES()
         kind, *more = {**inputs.get("required", {}), **inputs.get("optional", {})}[name]
@@ -38,7 +38,7 @@ def how_to_turn_off(graph: Graph, node_id: str, libraries: str = LIBRARIES) -> M
             # The library may be in the name alone, as in sage_attention: auto.
             if re.search(libraries, f"{name} {value}", re.I) and not _off_among([value]):
                 node = graph.label(each)
-                if off := _off_among(_choices(graph.class_of(each), name)):
+                if off := _off_among(choices_of(graph.class_of(each), name)):
                     return say("pack_option.set", name=name, node=node, value=off)
                 return say("pack_option.turn_off", name=name, node=node)
     return say("pack_option.not_found")

@@ -42,7 +42,7 @@ class Ledger:
     def begin(self, prompt_id: str | None) -> None:
         with self._lock:
             self._with_attention = self.latest()
-            if self.current.prompt_id and not self.current.only_asks():
+            if self.current.prompt_id and not (self.current.only_asks() or self.current.is_trial()):
                 self._earlier.append(self.current)
             self.current = Run(prompt_id)
         self._rows_dropped()
@@ -55,9 +55,15 @@ class Ledger:
         """That prompt's run while it is remembered, and otherwise the present one."""
         current, earlier = self.current, list(self._earlier)
         usual = earlier[-1] if earlier and current.only_asks() else current
+        if current.is_trial():
+            usual = earlier[-1] if earlier else Run()
         # A program can give two prompts one id.
         runs = [usual, *reversed(earlier)]
         return next((run for run in runs if run.prompt_id == prompt_id), usual)
+
+    def remembered(self) -> list[Run]:
+        """The user's own runs, the latest first."""
+        return [run for run in (self.current, *list(self._earlier)[::-1]) if not run.is_trial()]
 
     def note(self, finding: Finding) -> None:
         self.current.note(finding)

@@ -10,7 +10,7 @@ from ....kernels.bounded import Bounded
 from ....messages.message import Message
 from ...calls.scope import node_label
 from ...system.findings import Finding, Findings
-from ...system.names import REPORTING_IDS
+from ...system.names import CAPTURE_ID, REPORTING_IDS
 from .rows import Repair, Row
 from .sparse_layers import SparseLayer
 
@@ -25,6 +25,7 @@ class Node:
     kind: str
     title: str | None = None
     state: NodeState = "not run"
+    seconds: float = 0.0
     peak_vram: int | None = None  # bytes in torch's tensors while it ran; None without a GPU
 
 
@@ -80,6 +81,10 @@ class Run:
     def peak_vram(self) -> int | None:
         return max((node.peak_vram or 0 for node in self.nodes.values()), default=0) or None
 
+    def note_seconds(self, node_id: str | None, seconds: float) -> None:
+        if node := self.nodes.get(on_canvas(node_id) or ""):
+            node.seconds += seconds
+
     def note(self, finding: Finding) -> None:
         self.findings.note(finding)
         if self.at:
@@ -127,6 +132,10 @@ class Run:
 
     def is_empty(self) -> bool:
         return not any(self.behind_its_result())
+
+    def is_trial(self) -> bool:
+        """Find the fastest setting has its own table, and the report keeps to the user's runs."""
+        return any(node.kind == CAPTURE_ID for node in self.nodes.values())
 
     def only_asks(self) -> bool:
         """A prompt of nothing but Diagnostics or Benchmark is a question about the run before."""

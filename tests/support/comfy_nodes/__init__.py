@@ -16,6 +16,8 @@ import comfy.sd
 import torch
 from comfy_execution.graph_utils import GraphBuilder
 
+from . import for_trials
+
 NODE_CLASS_MAPPINGS = {}
 STEP_TIMES = []
 SCRIPT_NUMBERS = itertools.count()
@@ -217,4 +219,5 @@ def TestList(words):
     return (words.split(),)
 
 
+for_trials.register(node, NODE_CLASS_MAPPINGS)
 NODE_CLASS_MAPPINGS["TestList"].OUTPUT_IS_LIST = (True,)

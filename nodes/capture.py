@@ -1,0 +1,44 @@
+"""The node that takes the place of a workflow's outputs in a trial. Users never add it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import comfy.model_management
+import comfy.utils
+from comfy_api.latest import io
+
+from ..runtime import api
+from ..runtime.system.names import CAPTURE_ID
+from ..runtime.trials import footage
+
+
+class AttentionTrialCapture(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> Any:
+        return io.Schema(
+            node_id=CAPTURE_ID,
+            display_name="Attention Trial Capture",
+            category="attention router",
+            description="Find the fastest setting uses this. It does nothing in a workflow.",
+            inputs=[
+                io.String.Input("token"),
+                io.Int.Input("number"),
+                *(io.AnyType.Input(name, optional=True) for name in ("picture", "sound", "fps")),
+            ],
+            is_input_list=True,
+            is_output_node=True,
+            is_deprecated=True,  # which hides it from the lists of nodes, in every release
+        )
+
+    @classmethod
+    def execute(
+        cls, token: Any, number: Any, picture: Any = (), sound: Any = (), fps: Any = (None,)
+    ) -> Any:
+        clip, device = (
+            footage.clip_of(picture, sound, fps[0]),
+            comfy.model_management.get_torch_device(),
+        )
+        show_progress = comfy.utils.ProgressBar(1).update_absolute
+        api.current().finder.capture(token[0], number[0], clip, device, show_progress)
+        return io.NodeOutput()

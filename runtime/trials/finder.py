@@ -1,0 +1,161 @@
+"""What the page's Find the fastest setting asks of the server. There is one search at a time."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from ...messages.message import in_every_language, in_words, say
+from ..hooks.lifecycle import Hooks
+from ..reporting.live_report import Reporter
+from ..routing.ledger.run import Run, on_canvas
+from ..routing.policy.never_slower import SMALLEST_TIMED_FLOPS
+from ..system.locks import Lock
+from . import comfy_queue, foresight, showing
+from .footage import Clip
+from .search import Search
+from .trial import EXACT, Trial, every_trial
+from .workflow import Nodes, Workflow, but_for_seeds
+
+Payload = dict[str, Any]
+
+
+class _Plan(NamedTuple):
+    workflow: Workflow
+    trials: dict[str, Trial]
+    seconds: float | None  # of one trial, going by an earlier run
+
+
+def _prompt_in(body: Mapping[str, Any]) -> Nodes:
+    def is_node(node: object) -> bool:
+        if not isinstance(node, dict) or not isinstance(node.get("inputs"), dict):
+            return False
+        return isinstance(node.get("class_type", ""), str)
+
+    prompt = body.get("prompt")
+    if not (isinstance(prompt, dict) and all(map(is_node, prompt.values()))):
+        raise ValueError(say("search.no_prompt"))
+    return prompt
+
+
+def _attending(runs: list[Run], nodes: Nodes) -> set[str]:
+    """The nodes that have made large calls. Some packs' samplers have no wire for a model."""
+    return {
+        node_id
+        for run in runs
+        for row in run.behind_its_result().rows
+        if (node_id := on_canvas(row.node[0])) in nodes
+        and node_id in run.nodes
+        and run.nodes[node_id].kind == nodes[node_id]["class_type"]
+        and row.signature.flops >= SMALLEST_TIMED_FLOPS
+        and not (row.route.origin.host_exact or row.route.origin.no_lossy)
+    }
+
+
+class Finder:
+    def __init__(self, hooks: Hooks, reporter: Reporter) -> None:
+        self._hooks, self._router, self._reporter = hooks, hooks.router, reporter
+        self._search: Search | None = None
+        self._lock = Lock()
+
+    def _plan(self, body: Mapping[str, Any]) -> _Plan:
+        if not self._hooks.nodes.active:
+            raise ValueError(say("search.switched_off"))
+        nodes = _prompt_in(body)
+        as_run, endings = comfy_queue.validated(nodes)
+        runs = [run for run in self._router.ledger.remembered() if run.status == "finished"]
+        workflow, trials = Workflow(nodes, endings, _attending(runs, nodes)), every_trial()
+        if not workflow.outputs:
+            raise ValueError(say("search.nothing_to_try"))
+        shape = but_for_seeds(as_run)
+        alike = [
+            run
+            for run in runs
+            if but_for_seeds(comfy_queue.earlier_prompt(run.prompt_id) or {}) == shape
+            and all(run.nodes[each].state == "ran" for each in workflow.samplers)
+        ]
+        calls = seconds = None
+        if alike:
+            seconds = sum(alike[0].nodes[each].seconds for each in workflow.rerun)
+            is_patched = bool(workflow.patches or workflow.options)
+            # A patch may have hidden every call from us.
+            calls = foresight.seen_in(alike[0].rows(), workflow, is_patched) or None
+        if self._router.ledger.current.status != "running":
+            self._router.apply_settings()
+        foresight.leave_out_the_futile(self._router, trials.values(), workflow, calls)
+        return _Plan(workflow, trials, seconds)
+
+    def plan(self, body: Mapping[str, Any]) -> Payload:
+        """What would run. It queues nothing."""
+        workflow, trials, seconds = self._plan(body)
+        in_the_way = {*workflow.patches, *(node for node, *_ in workflow.options)}
+        said = [say("search.will_rerun", nodes=workflow.labels(workflow.samplers))]
+        if in_the_way:
+            said.append(say("search.will_bypass", nodes=workflow.labels(in_the_way)))
+        shown: Payload = in_every_language(
+            {
+                "trials": [showing.listed(each) for each in trials.values()],
+                "seconds": seconds,
+                "about": said,
+                "warnings": list(workflow.warnings()),
+            }
+        )
+        return shown
+
+    def start(self, body: Mapping[str, Any]) -> Payload:
+        """`trials` names those to run, and by default all that can."""
+        workflow, trials, _ = self._plan(body)
+        wanted, saved = body.get("trials", list(trials)), body.get("workflow")
+        if not isinstance(wanted, list) or any(each not in list(trials) for each in wanted):
+            raise ValueError(say("search.bad_trials", trials=list(trials)))
+        for trial in trials.values():
+            if trial.name not in (EXACT, *wanted) and trial.state == "waiting":
+                trial.leave_out(say("search.unticked"))
+        with self._lock:
+            self.discard()
+            search = Search(
+                self._router, workflow, saved if isinstance(saved, dict) else {}, trials
+            )
+            self._search = search
+            threading.Thread(target=search.run, name="attention trials", daemon=True).start()
+        return self.state()
+
+    def cancel(self) -> Payload:
+        if search := self._search:
+            search.cancelled.set()
+        return self.state()
+
+    def discard(self) -> Payload:
+        with self._lock:
+            if search := self._search:
+                if search.state == "running":
+                    raise ValueError(say("search.is_running"))
+                search.footage.remove()
+            self._search = None
+        return self.state()
+
+    def state(self) -> Payload:
+        if (search := self._search) is None:
+            return {"search": None}
+        shown = showing.of_search(search)
+        if shown["state"] != "running":
+            card = self._router.hardware.main_device()
+            environment = in_words(self._reporter.examination().environment)
+            shown["markdown"] = showing.markdown(shown, card.name or card.kind, environment)
+        return {"search": in_every_language(shown)}
+
+    def capture(
+        self,
+        token: str,
+        number: int,
+        clip: Clip,
+        device: torch.device,
+        show_progress: Callable[[int, int], object],
+    ) -> None:
+        search = self._search
+        if not (search and search.attempt and search.attempt.prompt_id == token):
+            raise ValueError(say("search.not_a_trial"))
+        search.capture(number, clip, device, show_progress)

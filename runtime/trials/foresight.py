@@ -1,0 +1,111 @@
+"""Asks the router's own planner which trials cannot run here, or would repeat another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ...kernels.signature import Signature
+from ...messages.message import Text, say
+from ..calls.choice import Choice, selector_source
+from ..calls.origin import Origin
+from ..calls.scope import Scope
+from ..hooks.comfy.node_scope import WHOLE_RUN
+from ..hooks.comfy.widgets import parse_choice
+from ..routing import planner
+from ..routing.assembly import Assembly
+from ..routing.ledger.rows import Count, Row
+from ..routing.ledger.run import on_canvas
+from ..routing.request import Route, request_for, split
+from ..routing.router import Router
+from .trial import AGAIN, EXACT, Trial
+from .workflow import Workflow
+
+LONG_VIDEO = 1, 12, 12, 32760, 32760, 128, "float16"  # Wan 1.3B at 480p
+
+
+class Seen(NamedTuple):
+    """A kind of call that one of the workflow's samplers makes."""
+
+    sampler: str
+    signature: Signature
+    origin: Origin
+
+
+def seen_in(rows: Iterable[Row], workflow: Workflow, was_patched: bool) -> list[Seen]:
+    """The heaviest first. With `was_patched`, as they will be once the patches are bypassed."""
+    found = []
+    for row in sorted(rows, key=lambda row: -row.signature.flops):
+        origin = row.route.origin
+        if was_patched:
+            origin = origin.but(override="", dense_because="")
+        if (node_id := on_canvas(row.node[0])) in workflow.samplers:
+            found.append(Seen(str(node_id), row.signature, origin))
+    return found
+
+
+def _route(router: Router, choice: Choice | None, call: Seen) -> tuple[Route, bool]:
+    request = request_for(choice, call.origin, router.host, router.settings)
+    return planner.foresee(Assembly(router, Scope(), request, call.signature, lambda _: Count()))
+
+
+def _choice(trial: Trial, workflow: Workflow, sampler: str) -> Choice | None:
+    if trial.widgets is None:
+        return workflow.selectors.of(sampler).main
+    return parse_choice(trial.widgets, selector_source(""))
+
+
+def _why_never_sparse(router: Router, choice: Choice | None, calls: list[Seen]) -> Text:
+    routes = [_route(router, choice, call) for call in calls]
+    if any(route.sparse or not (is_sure or _against_sparse(route)) for route, is_sure in routes):
+        return ""
+    first = routes[0][0]
+    return say("search.cannot_run", reasons=_against_sparse(first) or first.reasons)
+
+
+def _against_sparse(route: Route) -> list[Text]:
+    return [reason for backend, reason in map(split, route.reasons) if backend == "sparse"]
+
+
+def _kernels(router: Router, trial: Trial, workflow: Workflow, calls: list[Seen]) -> object:
+    """Equal for trials that would run the same kernels. None where only a run can tell."""
+    if trial.widgets is None:
+        selections = [workflow.selectors.of(each) for each in workflow.samplers]
+        if workflow.patches or workflow.options or any(each.doubts for each in selections):
+            return None
+    found = []
+    for call in calls:
+        choice = _choice(trial, workflow, call.sampler)
+        route, is_sure = _route(router, choice, call)
+        if not is_sure:
+            return None
+        # Where ComfyUI's own function only calls torch, it is the exact trial's.
+        is_torch = route.backend == "comfy" and not route.by_model
+        is_torch = is_torch and call.origin.host_runs == "sdpa" and not call.origin.wrapper
+        kernel = "sdpa" if is_torch else str(route.candidate)
+        window = choice.window if choice and kernel != "sdpa" else WHOLE_RUN
+        found.append((kernel, window, choice.sparse if choice and route.sparse else None))
+    return found
+
+
+def leave_out_the_futile(
+    router: Router, trials: Iterable[Trial], workflow: Workflow, calls: list[Seen] | None
+) -> None:
+    """Without `calls`, it can only ask what this machine could do for a long video."""
+    typical = Seen("", Signature(router.hardware.main_device(), *LONG_VIDEO), Origin(hosted=True))
+    earlier: list[tuple[Trial, object]] = []
+    for trial in trials:
+        if trial.name == AGAIN or trial.state in ("left out", "failed"):
+            continue
+        is_open = trial.state == "waiting" and trial.name != EXACT
+        if is_open and trial.widgets and trial.widgets["backend"] == "sparse" and calls != []:
+            choice = _choice(trial, workflow, "")
+            if reason := _why_never_sparse(router, choice, calls or [typical]):
+                trial.leave_out(reason)
+                continue
+        kernels = None if calls is None else _kernels(router, trial, workflow, calls)
+        same = next((each for each, its in earlier if kernels is not None and its == kernels), None)
+        if same and is_open:
+            trial.leave_out(say("search.would_repeat", other=same.title))
+        else:
+            earlier.append((trial, kernels))

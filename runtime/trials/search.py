@@ -1,0 +1,240 @@
+"""Runs the trials of one workflow, each as a prompt of its own, and takes their figures."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import uuid
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from time import perf_counter, sleep
+from typing import Any, Literal
+
+import torch
+
+from ...messages.message import Text, said_by, say
+from ..calls.errors import is_out_of_memory
+from ..reporting.estimates import Estimates
+from ..routing.ledger.rows import Row
+from ..routing.ledger.run import Run, on_canvas
+from ..routing.router import Router
+from ..system import storage
+from ..system.findings import brief, log
+from . import comfy_queue, foresight, rewriting, stalls
+from .footage import Clip, Footage
+from .trial import AGAIN, EXACT, NOW, Measure, Quality, Trial
+from .workflow import Workflow
+
+LOOK_EVERY = 0.025  # seconds
+# One-time work is taken off a trial's time. That is too rough beyond this share of it, or in a
+# run shorter than this, and the trial is then run again.
+MOST_STALLED, SHORT_RUN = 0.2, 10.0
+NOTABLE = 0.05  # of a run's arithmetic
+
+
+class _Cancelled(Exception):
+    pass
+
+
+class _Failed(Exception):
+    pass
+
+
+@dataclass
+class Attempt:
+    """One prompt of a trial."""
+
+    trial: Trial
+    is_repeat: bool
+    prompt_id: str = field(default_factory=lambda: str(uuid.uuid4()))
+    run: Run | None = None  # once a capture has been reached
+    stalled: float = 0.0
+    measures: dict[int, Measure] = field(default_factory=dict)
+    incomparable: Text = ""
+    unwritten: Text = ""
+
+
+def _shares(rows: list[Row], key: Callable[[Row], Any]) -> list[Any]:
+    """Those that did a notable part of the arithmetic, the largest first."""
+    work: Counter[Any] = Counter()
+    for row in rows:
+        work[key(row)] += row.count * row.signature.flops
+    return [name for name, done in work.most_common() if done >= NOTABLE * work.total()]
+
+
+class Search:
+    def __init__(
+        self, router: Router, workflow: Workflow, saved: dict[str, Any], trials: dict[str, Trial]
+    ) -> None:
+        self.router, self.workflow, self.saved, self.trials = router, workflow, saved, trials
+        self.id = uuid.uuid4().hex
+        self.state: Literal["running", "finished", "cancelled"] = "running"
+        self.attempt: Attempt | None = None
+        self.notes: dict[Text, None] = {}  # of what the trials could not reach
+        folder = f"attention-router-{self.id}"
+        self.footage = Footage(comfy_queue.temp_folder(), folder, len(workflow.outputs))
+        self.cancelled = threading.Event()
+
+    def capture(
+        self, number: int, clip: Clip, device: torch.device, show: Callable[[int, int], object]
+    ) -> None:
+        """In the prompt's thread, in place of one of the workflow's output nodes."""
+        attempt = self.attempt
+        assert attempt is not None
+        attempt.run, counter = self.router.ledger.current, itertools.count()
+        attempt.run.collect(wait=True)
+
+        def tick() -> None:
+            show(next(counter), 2 * len(clip.frames))
+
+        if not (clip.frames or clip.sound):
+            return
+        try:
+            self.footage.show(attempt.trial.name, number, clip, tick)
+            if attempt.trial.name == EXACT:
+                attempt.measures[number] = self.footage.keep_reference(number, clip, tick)
+            else:
+                attempt.measures[number] = self.footage.measure(number, clip, device, tick)
+        except ValueError as error:
+            attempt.incomparable = said_by(error)
+        except OSError as error:
+            attempt.unwritten = say("search.unwritten", cause=storage.cause(error))
+
+    def _wait_for(self, attempt: Attempt) -> comfy_queue.Ending:
+        before = perf_counter()
+        while (ending := comfy_queue.take_ending(attempt.prompt_id)) is None:
+            if self.cancelled.is_set():
+                comfy_queue.cancel(attempt.prompt_id)
+            sleep(LOOK_EVERY)
+            run, now = self.router.ledger.current, perf_counter()
+            is_timed = run.prompt_id == attempt.prompt_id and run.at in self.workflow.rerun
+            if is_timed and stalls.prompt_is_stalled():
+                attempt.stalled += now - before
+            before = now
+        return ending
+
+    def _render(self, trial: Trial, is_repeat: bool = False) -> tuple[Attempt, Run]:
+        attempt = self.attempt = Attempt(trial, is_repeat)
+        nodes, captures = rewriting.prompt_for(self.workflow, trial, attempt.prompt_id)
+        comfy_queue.put(attempt.prompt_id, nodes, captures, self.saved)
+        event, data = self._wait_for(attempt)
+        if event in ("removed", "execution_interrupted"):
+            raise _Cancelled
+        if event == "execution_error":
+            node = self.workflow.graph.label(data["node_id"])
+            if data["node_id"] not in self.workflow.nodes:
+                node = say("search.measuring")
+            words = f"{data['exception_type']}: {data['exception_message']}".strip()
+            if "OutOfMemory" in words or is_out_of_memory(RuntimeError(words)):
+                raise _Failed(say("search.out_of_memory", node=node))
+            raise _Failed(say("search.failed", node=node, error=words.splitlines()[0][:300]))
+        if attempt.unwritten or not attempt.run or not (attempt.measures or attempt.incomparable):
+            raise _Failed(attempt.unwritten or say("search.no_picture"))
+        return attempt, attempt.run
+
+    def _seconds(self, attempt: Attempt, run: Run) -> float:
+        return max(0.0, sum(run.nodes[x].seconds for x in self.workflow.rerun) - attempt.stalled)
+
+    def _was_disturbed(self, attempt: Attempt, run: Run) -> bool:
+        seconds, states = self._seconds(attempt, run), {x: n.state for x, n in run.nodes.items()}
+        if attempt.stalled > (MOST_STALLED * seconds if seconds > SHORT_RUN else 0):
+            return True
+        # A new model reaches the GPU inside the sampler. With no cache at all, that is each time.
+        loaders = filter(self.workflow.loads_a_model, self.workflow.needed - self.workflow.rerun)
+        return "cached" in states.values() and any(states[each] == "ran" for each in loaders)
+
+    def _quality(self, row: Row) -> Quality:
+        route, kernel = row.route, self.router.kernels.get(row.route.backend)
+        if route.sparse:
+            return "sparse"
+        if kernel:
+            return "8-bit" if kernel.lossy else "exact"
+        runs = route.origin.model_runs if route.by_model else route.origin.host_runs
+        return "unknown" if route.is_callers_own and runs == "other" else "exact"
+
+    def _note_what_is_beyond_reach(self, trial: Trial, run: Run) -> None:
+        for node_id in self.workflow.rerun:
+            work = run.work_of(node_id)
+            for finding in work.findings:
+                if finding.id.startswith("unseen:") and node_id in self.workflow.samplers:
+                    self.notes[say("search.unseen", finding=finding.summary)] = None
+            for row in work.rows:
+                is_lost = row.route.lost or row.route.untouched
+                if is_lost or (trial.name == EXACT and self._quality(row) == "8-bit"):
+                    who = row.route.origin.override or row.route.decided_by
+                    self.notes[say("search.outranked", node=row.label, who=who)] = None
+
+    def _take_figures(self, attempt: Attempt, run: Run) -> None:
+        trial, rerun = attempt.trial, self.workflow.rerun
+        rows = [row for row in run.rows() if on_canvas(row.node[0]) in rerun]
+        trial.seconds = self._seconds(attempt, run)
+        trial.peak_vram = max(run.nodes[each].peak_vram or 0 for each in rerun) or None
+        if Estimates(self.router, rows, None).times().attention is not None:
+            # A row's first call may have waited for a compiler.
+            meters = [row.meter for row in rows]
+            steady = ((x.usual_seconds() or 0) * x.calls or x.seconds() or 0 for x in meters)
+            trial.attention_seconds = min(sum(steady), trial.seconds)
+        sampled = [row for row in rows if on_canvas(row.node[0]) in self.workflow.samplers]
+        trial.backends = _shares(sampled, lambda row: row.route.backend)
+        qualities = _shares(sampled, self._quality) + ["sparse"] * any(x.ran_sparse for x in rows)
+        order: tuple[Quality, ...] = ("sparse", "unknown", "8-bit", "exact")
+        trial.quality = next((each for each in order if each in qualities), "unknown")
+        attended = {str(on_canvas(row.node[0])) for row in sampled}
+        trial.governed = set(filter(self.workflow.socket_of, attended))
+        trial.measures = {} if attempt.incomparable else attempt.measures
+        trial.remark = attempt.incomparable
+        if trial.widgets and trial.widgets["backend"] == "sparse" and trial.quality != "sparse":
+            trial.remark = trial.remark or say("search.never_sparse")
+        if trial.name != NOW:
+            self._note_what_is_beyond_reach(trial, run)
+
+    def _try(self, trial: Trial) -> None:
+        attempt, run = self._render(trial)
+        if trial.name not in (EXACT, AGAIN) and self._was_disturbed(attempt, run):
+            if self.cancelled.is_set():
+                raise _Cancelled
+            attempt, run = self._render(trial, is_repeat=True)
+        self._take_figures(attempt, run)
+        exact = self.trials[EXACT]
+        if trial is exact:
+            exact.remark = say("search.cold")
+            calls = foresight.seen_in(run.rows(), self.workflow, was_patched=False)
+            foresight.leave_out_the_futile(self.router, self.trials.values(), self.workflow, calls)
+        elif trial.name == AGAIN:
+            exact.seconds, exact.attention_seconds = trial.seconds, trial.attention_seconds
+            exact.peak_vram, exact.remark = trial.peak_vram, ""
+            if trial.measures == exact.measures:
+                self.footage.forget(AGAIN)
+
+    def _try_or_say_why_not(self, trial: Trial) -> None:
+        trial.state = "running"
+        try:
+            self._try(trial)
+        except _Cancelled:
+            self.cancelled.set()
+            trial.leave_out(say("search.cancelled"))
+        except Exception as error:  # the rest go on
+            if not isinstance(error, _Failed | ValueError):
+                log.exception("Attention Router: the trial %s failed", trial.name)
+            is_said = isinstance(error, _Failed | ValueError)
+            trial.state, trial.remark = "failed", said_by(error) if is_said else brief(error)
+        else:
+            trial.state = "done"
+            return
+        self.footage.forget(trial.name)
+        if trial.name == EXACT and self.trials[AGAIN].state == "waiting":
+            is_stopped = self.cancelled.is_set()
+            self.trials[AGAIN].leave_out(trial.remark if is_stopped else say("search.no_reference"))
+
+    def run(self) -> None:
+        try:
+            for trial in self.trials.values():
+                if trial.state == "waiting" and self.cancelled.is_set():
+                    trial.leave_out(say("search.cancelled"))
+                elif trial.state == "waiting":
+                    self._try_or_say_why_not(trial)
+            self.footage.forget_references()
+        finally:
+            self.attempt = None
+            self.state = "cancelled" if self.cancelled.is_set() else "finished"

@@ -1,0 +1,143 @@
+"""A search as the page gets it, and as Markdown to be shared."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Any
+
+from ...messages.message import Message, Text, in_words, replaced, say
+from ..reporting import privacy, titles
+from ..reporting.estimates import seconds_text
+from ..reporting.rendering import Markdown
+from . import comfy_queue, judging, rewriting
+from .search import Search
+from .trial import AGAIN, EXACT, Trial
+
+VERSIONS = {
+    "attention_router": "Attention Router",
+    "comfyui": "ComfyUI",
+    "torch": "torch",
+    "triton": "Triton",
+    "comfy_kitchen": "comfy-kitchen",
+    "driver": "driver",
+    "platform": "system",
+}
+HEADER = "Setting", "Ran", "Run, s", "Attention, s", "Peak VRAM, GiB", "PSNR", "SSIM", "Sound", ""
+
+
+def listed(trial: Trial) -> dict[str, Any]:
+    return {key: getattr(trial, key) for key in ("name", "title", "about", "state", "remark")}
+
+
+def _row(search: Search, trial: Trial) -> dict[str, Any]:
+    grade, measure = judging.grade(trial, search.trials), trial.measure
+    base, is_done = judging.baseline(search.trials), trial.state == "done"
+    figures = ("seconds", "attention_seconds", "peak_vram", "backends")
+    return {
+        **listed(trial),
+        **{key: getattr(trial, key) for key in figures},
+        "speed": base.seconds / trial.seconds if base and base.seconds and trial.seconds else None,
+        "measure": measure and asdict(measure),
+        "worst_frames": {number: each.worst_frame for number, each in trial.measures.items()},
+        "grade": grade and grade._asdict(),
+        "footage": search.footage.listed(trial.name) if is_done else {},
+        "edits": rewriting.edits_for(search.workflow, trial) if is_done else None,
+    }
+
+
+def _notes(search: Search) -> list[dict[str, Any]]:
+    trials, warnings, remarks = search.trials, list(search.notes), list[Text]()
+    if (repeats := judging.repeats(trials)) is False:
+        warnings.insert(0, say("search.does_not_repeat"))
+    elif repeats and trials[AGAIN].measures == trials[EXACT].measures:
+        remarks.append(say("search.repeats"))
+    elif search.state != "running" and not repeats and trials[EXACT].state == "done":
+        remarks.append(say("search.repeat_unknown"))
+    is_lossy = any(each.quality == "sparse" for each in trials.values())
+    if is_lossy and not judging.yardstick(trials):
+        remarks.append(say("search.no_yardstick"))
+    return [
+        *({"severity": "warning", "text": text} for text in warnings),
+        *({"severity": "info", "text": text} for text in remarks),
+    ]
+
+
+def _progress(search: Search) -> dict[str, Any] | None:
+    if (attempt := search.attempt) is None:
+        return None
+    trials = [each for each in search.trials.values() if each.state != "left out"]
+    done = sum(each.state in ("done", "failed") for each in trials)
+    run, steps = search.router.ledger.current, comfy_queue.steps_done(attempt.prompt_id)
+    where: Text = say("search.queued")
+    if run.prompt_id == attempt.prompt_id:
+        is_users = run.at in search.workflow.nodes
+        where = run.label_of(run.at or "") if is_users else say("search.measuring")
+    if steps:
+        where = say("search.step", node=where, step=int(steps[0]), steps=int(steps[1]))
+    title = attempt.trial.title
+    if attempt.is_repeat:
+        title = say("search.once_more", trial=title)
+    times = [each.seconds for each in trials if each.seconds and each.state == "done"]
+    number = min(done + 1, len(trials))
+    return {
+        "text": say("search.progress", number=number, count=len(trials), trial=title, where=where),
+        "share": done / max(len(trials), 1),
+        "seconds_left": times[-1] * (len(trials) - done) if times else None,
+    }
+
+
+def of_search(search: Search) -> dict[str, Any]:
+    is_running, trials = search.state == "running", search.trials
+    advice = None if is_running else judging.recommendation(trials)
+    # The second exact run gives the first its time, and needs a row only if it differs.
+    again = trials[AGAIN]
+    is_same = again.state == "done" and again.measures == trials[EXACT].measures
+    is_merged = is_same or again.state == "left out"
+    return {
+        "id": search.id,
+        "state": search.state,
+        "workflow_id": search.saved.get("id"),
+        "progress": _progress(search) if is_running else None,
+        "rows": [_row(search, x) for x in trials.values() if not (x is again and is_merged)],
+        "outputs": [search.workflow.graph.label(each.node) for each in search.workflow.outputs],
+        "recommended": advice and advice[0].name,
+        "reason": advice and advice[1],
+        "notes": _notes(search),
+    }
+
+
+def _cells(row: dict[str, Any]) -> list[Any]:
+    def figure(value: float | None, form: str) -> str:
+        return "" if value is None else form.format(value)
+
+    measure, remark = row["measure"] or {}, row["remark"]
+    if row["state"] == "failed":  # a node's error may quote the prompt
+        is_memory = isinstance(remark, Message) and remark.code == "search.out_of_memory"
+        remark = remark if is_memory else say("search.it_failed")
+    return [
+        row["title"],
+        ", ".join(row["backends"]),
+        *(seconds_text(x) if x else "" for x in (row["seconds"], row["attention_seconds"])),
+        figure(row["peak_vram"] and row["peak_vram"] / 2**30, "{:.1f}"),
+        figure(measure.get("psnr"), "{:.1f} dB"),
+        figure(measure.get("ssim"), "{:.3f}"),
+        figure(measure.get("audio_snr"), "{:.1f} dB"),
+        say(
+            "system.sentences", parts=[x for x in ((row["grade"] or {}).get("words"), remark) if x]
+        ),
+    ]
+
+
+def markdown(shown: dict[str, Any], card: str, environment: dict[str, Any]) -> str:
+    """In English, and with no prompt, title of a node, or name of the user."""
+    versions = [f"{name} {environment[x]}" for x, name in VERSIONS.items() if environment.get(x)]
+    wheels = [f"{x['name']} {x['version']}" for x in environment["wheels"] if x["version"]]
+    content = {
+        "rows": [_cells(row) for row in shown["rows"]],
+        "lines": [shown["reason"], *(note["text"] for note in shown["notes"])],
+        "machine": "; ".join([card, *versions, *wheels]),
+    }
+    content, style = privacy.anonymous(in_words(replaced(content, titles.untitled))), Markdown()
+    lines = (style.text(each) for each in (*content["lines"], content["machine"]) if each)
+    heading = style.heading(str(say("search.heading")))
+    return "\n\n".join([heading, style.table(HEADER, content["rows"]), *lines]) + "\n"

@@ -1,0 +1,79 @@
+"""One setting that a workflow is rendered with, and what came of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ...messages.message import Message, Text, say
+from ..calls.sparse_options import LEVELS
+from ..hooks.comfy.widgets import WIDGETS
+
+EXACT, AGAIN, NOW, FASTEST = "exact", "again", "now", "fastest"
+State = Literal["waiting", "running", "done", "failed", "left out"]
+Quality = Literal["exact", "8-bit", "sparse", "unknown"]
+
+
+@dataclass(frozen=True)
+class Measure:
+    """Of one output, against the exact trial's. A ratio is None where the two are identical."""
+
+    psnr: float | None = None
+    ssim: float | None = None  # None where there is only sound
+    worst_frame: int = 0
+    audio_snr: float | None = None
+    has_sound: bool = False
+
+
+@dataclass
+class Trial:
+    name: str
+    title: Message
+    about: Message
+    widgets: dict[str, Any] | None  # of its selector; None for the workflow as it is
+    state: State = "waiting"
+    remark: Text = ""  # why it failed or was left out, or what qualifies its figures
+    seconds: float | None = None
+    attention_seconds: float | None = None
+    peak_vram: int | None = None
+    backends: list[str] = field(default_factory=list)  # that which did most comes first
+    quality: Quality = "unknown"
+    governed: set[str] = field(default_factory=set)  # the nodes where its selector had calls
+    measures: dict[int, Measure] = field(default_factory=dict)  # by output
+
+    @property
+    def measure(self) -> Measure | None:
+        """The worst of each figure among the outputs."""
+
+        def least(name: str) -> Any:
+            values = (getattr(each, name) for each in all_)
+            return min((value for value in values if value is not None), default=None)
+
+        if self.state != "done" or not (all_ := list(self.measures.values())):
+            return None
+        has_sound = any(each.has_sound for each in all_)
+        return Measure(least("psnr"), least("ssim"), 0, least("audio_snr"), has_sound)
+
+    def leave_out(self, reason: Text) -> None:
+        self.state, self.remark = "left out", reason
+
+
+def _selector(backend: str, **more: float) -> dict[str, Any]:
+    return {**WIDGETS, "backend": backend, **more}
+
+
+def every_trial() -> dict[str, Trial]:
+    """In the order that they run in. The first also warms the models up."""
+    titles = say("trial.careful"), say("trial.balanced"), say("trial.fast")
+    sparse = (
+        Trial(name, title, say("trial.sparse.about", budget=x), _selector("sparse", error_budget=x))
+        for (name, x), title in zip(LEVELS.items(), titles, strict=True)
+    )
+    trials = (
+        Trial(EXACT, say("trial.exact"), say("trial.exact.about"), _selector("sdpa")),
+        Trial(AGAIN, say("trial.again"), say("trial.again.about"), _selector("sdpa")),
+        Trial(NOW, say("trial.now"), say("trial.now.about"), None),
+        Trial(FASTEST, say("trial.fastest"), say("trial.fastest.about"), _selector("fastest")),
+        *sparse,
+    )
+    return {trial.name: trial for trial in trials}

@@ -1,0 +1,263 @@
+"""Reads a user's prompt: what samples, what patches attention, and what shows the result."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from ...messages.message import Message, say
+from ..hooks.comfy.graph import Graph, bottom_up, is_link
+from ..hooks.comfy.node_context import node_class, output_types
+from ..hooks.comfy.pack_options import LIBRARIES, choices_of
+from ..hooks.comfy.selection import WILDCARDS, Selectors, carries_model
+from ..system.names import COMPARE_ID, SELECTOR_ID
+
+MOST_OUTPUTS = 4
+PICTURES, SOUND = ("IMAGE", "VIDEO"), "AUDIO"
+MEDIA = (*PICTURES, SOUND)
+# A sampler's model, or a bundle that holds it.
+_SAMPLED = re.compile(r"(?!.*UPSCALE_MODEL).*MODEL|GUIDER|SEEDVR2_DIT|.*PIPE.*")
+# Nodes that only swap the kernel. One that steers the picture through attention must stay.
+_KERNEL_PATCH = re.compile(
+    r"(sage|flash|sparse|sol|spark|radial|nabla)[ _]?att|sparge|attentionbackend", re.I
+)
+_FILE_INPUTS = ("filename_prefix", "output_path", "save_path", "output_dir")
+Link = tuple[str, int]
+Nodes = dict[str, dict[str, Any]]  # a prompt in the API's form
+
+
+class Output(NamedTuple):
+    """What one node would have saved or shown."""
+
+    node: str
+    picture: Link | None
+    sound: Link | None = None
+    fps: Any = None  # a number or a link
+
+
+class _Unexpanded:
+    """As ComfyUI's DynamicPrompt, before anything has run."""
+
+    def __init__(self, nodes: Nodes) -> None:
+        self.has_node, self.get_node = nodes.__contains__, nodes.__getitem__
+
+    def get_parent_node_id(self, node_id: str) -> None:
+        return None
+
+
+def _reached(start: Iterable[str], neighbours: Any) -> set[str]:
+    found = set(waiting := list(start))
+    while waiting:
+        fresh = set(neighbours(waiting.pop())) - found
+        found |= fresh
+        waiting += fresh
+    return found
+
+
+class Workflow:
+    def __init__(self, nodes: Nodes, endings: Collection[str], attending: Collection[str]) -> None:
+        """`endings` are its valid output nodes. `attending` have been seen to make large calls."""
+        self.nodes, self.graph = nodes, Graph(_Unexpanded(nodes), {})
+        self.selectors = Selectors(self.graph, output_types)
+        self._kinds: dict[Link, str] = {}
+        self._users: dict[str, list[tuple[str, int]]] = {}  # each with the slot that it takes
+        for each in nodes:
+            for source, slot in self.graph.links(each).values():
+                self._users.setdefault(source, []).append((each, slot))
+        used = self.upstream(endings)
+        samplers = [x for x in nodes if x in used and self._samples(x, x in attending)]
+        affected = self.downstream(samplers) & used
+        # A paid node would be charged for in every trial, so the trials end before it.
+        self.paid_after = [x for x in nodes if x in affected and self._has(x, "API_NODE")]
+        ends = [x for x in nodes if x in affected and (x in endings or x in self.paid_after)]
+        self.outputs = self._outputs(ends, affected - self.downstream(self.paid_after), samplers)
+        links = (link for each in self.outputs for link in (each.picture, each.sound) if link)
+        self.needed = self.upstream(source for source, _ in links)
+        self.samplers = [each for each in samplers if each in self.needed]
+        self.rerun = self.downstream(self.samplers) & self.needed
+        self._ends = ends
+
+    def upstream(self, start: Iterable[str]) -> set[str]:
+        return _reached(start, self.graph.sources)
+
+    def downstream(self, start: Iterable[str]) -> set[str]:
+        return _reached(start, lambda each: [user for user, _ in self._users.get(each, ())])
+
+    def labels(self, node_ids: Collection[str]) -> list[Message]:
+        return [self.graph.label(each) for each in self.nodes if each in node_ids]
+
+    def _has(self, node_id: str, flag: str) -> bool:
+        return bool(getattr(node_class(self.graph.class_of(node_id)), flag, False))
+
+    def _gives(self, node_id: str) -> list[str]:
+        return output_types(self.graph.class_of(node_id))
+
+    def _kind_from_known(self, link: Link) -> str:
+        kind = "".join(self._gives(link[0])[link[1] : link[1] + 1])
+        if kind not in WILDCARDS:
+            return kind
+        inner = (self._kinds.get(each, "") for each in self.graph.links(link[0]).values())
+        return next((each for each in inner if each in MEDIA or carries_model(each)), kind)
+
+    def kinds(self, node_id: str) -> dict[str, str]:
+        """Of its linked inputs. A switch or a selector gives what it was given."""
+
+        def needs(link: Link) -> Iterable[Link]:
+            return self.graph.links(link[0]).values()
+
+        found = {}
+        for name, link in self.graph.links(node_id).items():
+            found[name] = bottom_up(link, self._kinds, needs, self._kind_from_known)
+            if found[name] in WILDCARDS:
+                found[name] = self._declared(node_id, name)
+        return found
+
+    def _declared(self, node_id: str, name: str) -> str:
+        inputs = node_class(self.graph.class_of(node_id)).INPUT_TYPES()
+        declared = {**inputs.get("required", {}), **inputs.get("optional", {})}
+        return str(declared.get(name, "*")[0])
+
+    def _model_inputs(self, node_id: str) -> list[str]:
+        return [name for name, kind in self.kinds(node_id).items() if _SAMPLED.fullmatch(kind)]
+
+    def _samples(self, node_id: str, has_attended: bool) -> bool:
+        makes_media = {"LATENT", *MEDIA} & {*self._gives(node_id)}
+        return bool(makes_media and (has_attended or self._model_inputs(node_id)))
+
+    def socket_of(self, sampler: str) -> str | None:
+        """For its selector, which governs a node from any input that is wired to it directly."""
+        others = (name for name, kind in self.kinds(sampler).items() if not carries_model(kind))
+        return next(iter(self._model_inputs(sampler) or others), None)
+
+    def _shown_by(self, node_id: str) -> Iterator[Output]:
+        links, kinds = self.graph.links(node_id), self.kinds(node_id)
+        inputs = self.graph.inputs(node_id)
+        sound = next((links[name] for name in links if kinds[name] == SOUND), None)
+        pictures = [links[name] for name in links if kinds[name] in PICTURES]
+        for picture in pictures:
+            yield Output(node_id, picture, sound, inputs.get("fps", inputs.get("frame_rate")))
+        if sound and not pictures:
+            yield Output(node_id, None, sound)
+
+    def _outputs(self, ends: list[str], affected: set[str], samplers: list[str]) -> list[Output]:
+        """Each once. What is saved comes before previews, and the later stage first."""
+
+        def rank(output: Output) -> tuple[bool, bool, int]:
+            is_saved = any(name in self.graph.inputs(output.node) for name in _FILE_INPUTS)
+            return not output.picture, not is_saved, -len(self.upstream([output.node]))
+
+        shown = [x for each in ends if each not in samplers for x in self._shown_by(each)]
+        shown = shown or [  # a sampler that shows its own result
+            Output(each, (each, self._gives(each).index("IMAGE")))
+            for each in ends
+            if "IMAGE" in self._gives(each)
+        ]
+        found: list[Output] = []
+        for output in sorted(shown, key=rank):
+            main = output.picture or output.sound
+            is_new = not any(main in (each.picture, each.sound) for each in found)
+            if main and is_new and main[0] in affected:
+                found.append(output)
+        return found[:MOST_OUTPUTS]
+
+    def way_round(self, node_id: str) -> dict[int, Link] | None:
+        """For each of its outputs in use, the input that would take its place in a bypass."""
+        links, gives = self.graph.links(node_id), self._gives(node_id)
+        if self.graph.class_of(node_id) == SELECTOR_ID:
+            return {0: links["value"]}
+        by_kind = {kind: links[name] for name, kind in reversed(self.kinds(node_id).items())}
+        slots = {slot for _, slot in self._users.get(node_id, ()) if slot < len(gives)}
+        if len(gives) == 1 and gives[0] in WILDCARDS and len(links) == 1:
+            return {0: next(iter(links.values()))}
+        if all(gives[slot] in by_kind for slot in slots):
+            return {slot: by_kind[gives[slot]] for slot in slots}
+        return None
+
+    def _writes(self, node_id: str) -> bool:
+        names_a_file = any(name in self.graph.inputs(node_id) for name in _FILE_INPUTS)
+        is_ours = self.graph.class_of(node_id) == COMPARE_ID
+        return not is_ours and (names_a_file or self._has(node_id, "OUTPUT_NODE"))
+
+    @cached_property
+    def savers(self) -> list[str]:
+        """Those on the way to the result that hand on what they save. The trials go round them."""
+        return [
+            each
+            for each in self.needed
+            if re.search("save|preview", self.graph.class_of(each), re.I)
+            and self._writes(each)
+            and {*self.kinds(each).values()} & {"LATENT", *MEDIA}
+            and each not in self.samplers
+            and self.way_round(each)
+        ]
+
+    @cached_property
+    def patches(self) -> list[str]:
+        """The nodes that would outrank a selector, and selectors that make a VAE inexact."""
+
+        def is_in_the_way(node_id: str) -> bool:
+            kind, inputs = self.graph.class_of(node_id), self.graph.inputs(node_id)
+            if kind == SELECTOR_ID:
+                is_on_vae = self.kinds(node_id).get("value", "").endswith("VAE")
+                return is_on_vae and inputs.get("backend") not in ("sdpa", "auto", "fastest")
+            is_named = _KERNEL_PATCH.search(kind)
+            return bool(is_named and self._model_inputs(node_id) and self.way_round(node_id))
+
+        return [each for each in self.nodes if each in self.needed and is_in_the_way(each)]
+
+    @cached_property
+    def options(self) -> list[tuple[str, str, str]]:
+        """Where a loader has the patch as a widget: the node, the widget, and its value for off."""
+        found = []
+        for each in self.needed.difference(self.patches):
+            for name, value in self.graph.inputs(each).items():
+                if "MODEL" in self._gives(each) and re.search("att(n|ention)", name, re.I):
+                    choices = choices_of(self.graph.class_of(each), name)
+                    off = next((x for x in choices if x in ("disabled", "none", "off")), value)
+                    if off != value and re.search(LIBRARIES, f"{name} {choices}", re.I):
+                        found.append((each, name, off))
+        return found
+
+    def loads_a_model(self, node_id: str) -> bool:
+        return any(map(_SAMPLED.fullmatch, self._gives(node_id))) and not any(
+            self._model_inputs(node_id)
+        )
+
+    def warnings(self) -> Iterator[Message]:
+        """What the user must know before anything runs."""
+        if paid := [each for each in self.needed if self._has(each, "API_NODE")]:
+            yield say("search.paid_before", nodes=self.labels(paid))
+        if self.paid_after:
+            yield say("search.paid_after", nodes=self.labels(self.paid_after))
+        if writers := set(filter(self._writes, self.needed)).difference(self.savers):
+            yield say("search.writes", nodes=self.labels(writers))
+        seen = {link for each in self.outputs for link in (each.picture, each.sound)}
+        unseen = [
+            each
+            for each in self._ends
+            if each not in (*self.needed, *self.paid_after)
+            and self._has(each, "OUTPUT_NODE")
+            and not self.graph.class_of(each).startswith("Attention")
+            and not seen & {*self.graph.links(each).values()}
+        ]
+        if unseen:
+            yield say("search.not_compared", nodes=self.labels(unseen))
+        if unwired := [each for each in self.samplers if not self.socket_of(each)]:
+            yield say("search.no_socket", nodes=self.labels(unwired))
+
+
+def but_for_seeds(nodes: Nodes) -> dict[str, Any]:
+    """Two prompts that agree in this make the same attention calls."""
+    return {
+        node_id: (
+            node.get("class_type"),
+            {
+                name: value
+                for name, value in node.get("inputs", {}).items()
+                if "seed" not in name or is_link(value)
+            },
+        )
+        for node_id, node in nodes.items()
+    }
