@@ -167,7 +167,7 @@ def test_without_an_exact_result_the_others_still_give_their_times(server):
 
 
 def test_a_workflow_that_does_not_repeat_itself_is_told_so_and_gets_no_sparse(server):
-    code = "import random; result = value * 0 + random.SystemRandom().random() * torch.rand_like(value)"
+    code = "import time; torch.manual_seed(time.time_ns()); result = torch.rand_like(value)"
     found = search(server, spoilt(code), trials=["again", "fast"])
     assert str(say("search.does_not_repeat")) in texts(found) and found["recommended"] == "exact"
     assert found["rows"]["again"]["measure"]["psnr"] < 40

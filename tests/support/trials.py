@@ -13,10 +13,16 @@ _seconds_per_call = described.timing.seconds_per_call
 
 
 class EightBit(faulty.Lossy):
+    """Its relative error is 0.01."""
+
     support, values, seconds = ANYTHING, "fp16", 1e-3
 
     def __init__(self, name):
         self.name = name
+
+    def run(self, call):
+        self.calls += 1
+        return faulty.sdpa.as_given(call) * 1.01
 
 
 class Sparse(faulty.Lossy):

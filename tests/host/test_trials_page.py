@@ -1,0 +1,188 @@
+"""Find the fastest setting in Chromium, from the button to Use this and Undo."""
+
+import json
+
+import pytest
+from support import browser, graphs, pack, skips, trials
+from support.graphs import link
+
+expect = pytest.importorskip("playwright.sync_api").expect
+pytest.importorskip("comfyui_frontend_package")
+pytestmark = pytest.mark.skipif(not browser.chromium(), reason=skips.NO_BROWSER)
+expect.set_options(timeout=120_000)
+
+LEVELS = "careful", "balanced", "fast"
+FRAMES = "[...document.querySelectorAll('.ar-stage canvas')].map((each) => each.dataset.frame)"
+PIXELS = "[...document.querySelectorAll('.ar-stage canvas')].map((each) => each.toDataURL())"
+RECORD_FRAMES = f"""() => {{
+    window.frames_seen = new Set();
+    const look = () => frames_seen.add(String({FRAMES})) && requestAnimationFrame(look);
+    look();
+}}"""
+
+
+@pytest.fixture(autouse=True)
+def kernels(site):
+    site.run_code("from support import trials; trials.enlist()")
+    yield
+    site.run_code("from support import trials; trials.dismiss()")
+
+
+def label(page, key):
+    language = page.evaluate("app.extensionManager.setting.get('Comfy.Locale')")
+    labels = json.loads((pack.ROOT / "locales" / language / "main.json").read_bytes())
+    return labels["attentionRouter"][key]
+
+
+def click(page, key, within=".ar-dialog"):
+    page.locator(within).get_by_role("button", name=label(page, key), exact=True).first.click()
+
+
+def load(page, graph):
+    """Gives each node's id."""
+    ids = {name: str(number) for number, name in enumerate(graph, 1)}
+    prompt = {
+        ids[name]: {
+            "class_type": kind,
+            "inputs": {k: [ids[v[0]], v[1]] if type(v) is list else v for k, v in inputs.items()},
+        }
+        for name, (kind, inputs) in graph.items()
+    }
+    page.evaluate("(prompt) => app.loadApiJson(prompt, 'trials')", prompt)
+    page.wait_for_function(f"app.graph.nodes.length === {len(graph)}")
+    return ids
+
+
+def prompt_of(page):
+    return page.evaluate("async () => (await app.graphToPrompt()).output")
+
+
+def start(page, untick=()):
+    if not page.locator(".ar-sidebar").count():
+        browser.open_sidebar(page)
+    click(page, "findFastest", ".ar-sidebar")
+    for name in untick:
+        page.locator(f".ar-dialog input[name={name}]").uncheck()
+    expect(page.locator(".ar-ticks")).to_be_visible()
+    browser.photograph(page, "plan")
+    click(page, "startSearch")
+
+
+def finish(page):
+    expect(page.get_by_role("button", name=label(page, "copyMarkdown"))).to_be_visible()
+
+
+def row(name):
+    return f".ar-trials [data-trial={name}]"
+
+
+def trained(folder, steps=5, across=1, down=1, seed=3):
+    inputs = {"model": link("model"), "seed": seed, "steps": steps, "across": across, "down": down}
+    return {
+        "model": ("TestDdpm", {"folder": folder}),
+        "sampler": ("TestDdpmSampler", inputs),
+        "out": ("SaveImage", {"images": link("sampler"), "filename_prefix": "my private words"}),
+    }
+
+
+def test_on_a_trained_model_closeness_falls_as_the_error_rises(site, page):
+    pytest.importorskip("diffusers")
+    try:
+        folder = trials.ddpm_folder()
+    except OSError as error:
+        pytest.skip(f"it needs {trials.DDPM} from Hugging Face ({type(error).__name__})")
+    load(page, trained(folder, steps=4))
+    before = prompt_of(page)
+    start(page, untick=["now"])
+    expect(page.locator(".ar-dialog .ar-progress")).to_contain_text("Trial")
+    browser.reload(page)  # the search goes on without the page
+    browser.wait_until_ready(page)
+    trials.result(site)
+    if not page.locator(".ar-sidebar").count():
+        browser.open_sidebar(page)
+    click(page, "showResult", ".ar-sidebar")
+    finish(page)
+    expect(page.locator(".ar-dialog")).to_contain_text("Two exact runs were identical")
+    cells = (page.locator(f"{row(name)} .ar-psnr") for name in ("fastest", *LEVELS))
+    psnr = [float(cell.inner_text().split()[0]) for cell in cells]
+    assert psnr == sorted(set(psnr), reverse=True)
+    expect(page.locator(".ar-badge")).to_have_count(1)
+    for name, different in (("fast", 2), ("exact", 1)):
+        page.locator(f"{row(name)} .ar-link").click()
+        page.wait_for_function(f"String({FRAMES}) === '0,0'")
+        assert len(set(page.evaluate(PIXELS))) == different
+    click(page, "copyMarkdown")
+    copied = page.evaluate("navigator.clipboard.readText()")
+    assert f"{psnr[-1]} dB" in copied and "Described GPU" in copied and "private" not in copied
+    assert prompt_of(page) == before and not list((site.base / "output").glob("my private*"))
+
+
+@pytest.mark.parametrize("page", [{**browser.NODES_2, "Comfy.Locale": "zh"}], indirect=True)
+def test_a_video_plays_in_step_and_use_this_is_one_step_for_undo(site, page):
+    graph = trials.video(
+        "patch",
+        patch=("TestPatchSageAttention", {"model": link("model")}),
+        pick=graphs.select(link("patch"), "sdpa", start_percent=0.5),
+        second=graphs.sampler("pick", 2, 3, latent="sampler"),
+    )
+    graph["model"][1].update(dim=256, ffn=256, layers=2, dtype="bfloat16")
+    graph["text"][1].update(tokens=16)
+    graph["decode"][1].update(frames=12, width=64, height=48)
+    ids = load(page, graph)
+    before = prompt_of(page)
+    start(page, untick=["again", "now", "fastest", "careful", "balanced"])
+    finish(page)
+    page.wait_for_function(f"String({FRAMES}) === '0,0'")
+    page.evaluate(RECORD_FRAMES)
+    click(page, "play")
+    page.wait_for_function("frames_seen.size > 4")
+    click(page, "worstFrame")
+    worst = trials.result(site)["rows"]["fast"]["worst_frames"]["0"]
+    page.wait_for_function(f"String({FRAMES}) === '{worst},{worst}'")
+    assert all(len(set(x.split(","))) == 1 for x in page.evaluate("[...frames_seen]"))
+    stage = page.locator(".ar-stage")
+    stage.click(position={"x": stage.bounding_box()["width"] / 5, "y": 20})
+    expect(page.locator(".ar-wipe")).to_have_value("20")
+    expect(page.locator(f"{row('fast')} .ar-sound")).to_contain_text("dB")
+    browser.photograph(page, "video")
+    assert prompt_of(page) == before
+
+    click(page, "useThis", row("fast"))
+    after = prompt_of(page)
+    first, second = (after[ids[x]]["inputs"]["model"][0] for x in ("sampler", "second"))
+    assert ids["patch"] not in after and first not in before and second == ids["pick"]
+    for selector in (after[first]["inputs"], after[second]["inputs"]):
+        chosen = [selector[x] for x in ("value", "backend", "error_budget", "start_percent")]
+        assert chosen == [[ids["model"], 0], "sparse", 0.12, 0]
+    browser.photograph(page, "used")
+    browser.command(page, "Comfy.Undo")
+    page.wait_for_function(f"app.graph.nodes.length === {len(graph)}")
+    assert prompt_of(page) == before
+
+    browser.clear(page)
+    click(page, "showResult", ".ar-sidebar")
+    click(page, "useThis", row("fast"))
+    expect(page.locator(".ar-dialog .ar-error").first).to_have_text(label(page, "otherWorkflowOpen"))
+
+
+def test_use_this_reaches_a_sampler_in_a_subgraph_and_sets_its_own_selector_next_time(site, page):
+    ids = load(page, trials.video())
+    page.evaluate(
+        """(ids) => {
+        const sizes = { dim: 256, ffn: 256, layers: 2, dtype: "bfloat16", tokens: 16, frames: 2 };
+        for (const widget of app.graph.nodes.flatMap((node) => node.widgets ?? [])) {
+            widget.value = { ...sizes, width: 64, height: 64 }[widget.name] ?? widget.value;
+        }
+        app.graph.convertToSubgraph(new Set(ids.map((id) => app.graph.getNodeById(id))));
+    }""",
+        [ids["sampler"], ids["second"]],
+    )
+    start(page, untick=["again", "now", "careful", "balanced"])
+    for name, backend in (("fast", "sparse"), ("fastest", "fastest")):
+        finish(page)
+        click(page, "useThis", row(name))
+        after = prompt_of(page)
+        models = [x["inputs"]["model"][0] for x in after.values() if x["class_type"] == "KSampler"]
+        wired = [(after[x]["inputs"]["backend"], after[x]["inputs"]["value"][0]) for x in models]
+        assert wired == [(backend, ids["model"])] * 2 and len(after) == len(ids) + 2
+        click(page, "showResult", ".ar-sidebar")
