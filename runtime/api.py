@@ -48,7 +48,7 @@ class Runtime:
     def finder(self) -> Finder:
         from .trials.finder import Finder  # it needs Pillow, which only ComfyUI is sure to have
 
-        return Finder(self.hooks, self.reporter)
+        return Finder(self.hooks)
 
 
 _runtime = Runtime(Router())

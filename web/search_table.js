@@ -2,19 +2,19 @@
 import { button, element, quiet } from "./elements.js";
 import { seconds, t, words } from "./strings.js";
 
-const fixed = (value, digits) => value?.toFixed(digits) ?? "-";
+const took = (value) => t("someSeconds", { count: seconds(value) });
 const ratio = (value) => (value === null ? t("same") : `${value.toFixed(1)} dB`);
 
 // By its heading, each gives a row's cell, or nothing where the row has no such figure.
 const FIGURES = {
   runSeconds: (row) => [
-    element("b", "", seconds(row.seconds)),
+    element("b", "", took(row.seconds)),
     row.speed && quiet(`${row.speed.toFixed(2)}×`),
   ],
-  attentionSeconds: (row) => row.attention_seconds && seconds(row.attention_seconds),
-  peakVram: (row) => row.peak_vram && fixed(row.peak_vram / 2 ** 30, 1),
+  attentionSeconds: (row) => row.attention_seconds && took(row.attention_seconds),
+  peakVram: (row) => row.peak_vram && `${(row.peak_vram / 2 ** 30).toFixed(1)} GiB`,
   psnr: ({ measure }) => measure && measure.ssim !== null && ratio(measure.psnr),
-  ssim: ({ measure }) => measure && fixed(measure.ssim, 3),
+  ssim: ({ measure }) => measure?.ssim?.toFixed(3),
   sound: ({ measure }) => measure?.has_sound && ratio(measure.audio_snr),
 };
 
@@ -43,7 +43,7 @@ export function resultTable({ rows, recommended }, viewed, view, use) {
         quiet(backends.join(", ")),
         isBest && element("span", "ar-badge", t("recommended")),
       ),
-      figures.map((figure) => element("td", `ar-${figure}`, FIGURES[figure](row) || "-")),
+      figures.map((figure) => element("td", `ar-figure ar-${figure}`, FIGURES[figure](row) || "-")),
       element("td", "", grade && graded(grade.tone, words(grade.words)), quiet(words(remark))),
       element("td", "", apply),
     ];

@@ -159,7 +159,7 @@ export class WipeViewer extends HTMLElement {
         names.map((name) => element("b", "", name)),
       ),
       element("div", "ar-window", stage),
-      wipe,
+      element("div", "ar-transport", quiet(t("wipe")), wipe),
       frames > 1 && element("div", "ar-transport", parts.play, parts.place),
       element(
         "div",

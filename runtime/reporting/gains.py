@@ -32,7 +32,7 @@ class Gain:
     action: str = ""  # what the page's button does: "switch" or "measure"
 
 
-def _patch_of(row: Row) -> Text:
+def patch_of(row: Row) -> Text:
     """The node that outranks the user's choice, if it is known only to swap the kernel."""
     origin = row.route.origin
     node = origin.override
@@ -45,7 +45,7 @@ def _patch_of(row: Row) -> Text:
 
 def _could_switch(row: Row) -> bool:
     if row.route.decided_by == BY_MODEL:
-        return bool(_patch_of(row))
+        return bool(patch_of(row))
     return row.route.requested not in ("fastest", policy.NAME) and not row.ran_sparse
 
 
@@ -56,7 +56,7 @@ def _after_patches(rows: Iterable[Row], fix: Text) -> Text:
         is_loader = isinstance(node, Message) and "Loader" in str(node.values.get("node_type"))
         return say("offer.turn_off", node=node) if is_loader else say("offer.bypass", node=node)
 
-    return sentences(*map(step, dict.fromkeys(filter(None, map(_patch_of, rows)))), fix)
+    return sentences(*map(step, dict.fromkeys(filter(None, map(patch_of, rows)))), fix)
 
 
 def _fastest(estimates: Estimates) -> Gain | None:
@@ -64,7 +64,7 @@ def _fastest(estimates: Estimates) -> Gain | None:
     open_rows = list(filter(_could_switch, estimates.rows))
     by_setting = [row for row in open_rows if row.route.decided_by == BY_SETTING]
     by_selector: Text = say("gain.fastest.by_selector")
-    if any(map(_patch_of, open_rows)):
+    if any(map(patch_of, open_rows)):
         by_selector = _after_patches(open_rows, say("offer.choose_fastest"))
     for rows, fix, action in (
         (by_setting, say("gain.fastest.by_setting"), "switch"),
@@ -91,7 +91,7 @@ def _measure(estimates: Estimates) -> Gain | None:
 def _under_sparse(router: Router, row: Row) -> Route:
     """As the policy would route it with a selector on `sparse`, and no patch in the way."""
     origin = row.route.origin.without_models_function()
-    if _patch_of(row):  # ComfyUI's own function would get the call, and not the library
+    if patch_of(row):  # ComfyUI's own function would get the call, and not the library
         origin = origin.but(library=None, is_handed_back=False)
     request = request_for(SPARSE_CHOSEN, origin, router.host, router.settings)
     return planner.foresee(Assembly(router, Scope(), request, row.signature, lambda _: Count()))[0]
@@ -100,7 +100,7 @@ def _under_sparse(router: Router, row: Row) -> Route:
 def _sparse(router: Router, estimates: Estimates) -> Gain | None:
     def is_open(row: Row) -> bool:
         route, lengths = row.route, (row.signature.q_len, row.signature.kv_len)
-        is_free = route.decided_by != BY_MODEL or _patch_of(row)
+        is_free = route.decided_by != BY_MODEL or patch_of(row)
         is_chosen = route.requested == policy.NAME or row.ran_sparse
         is_long = min(lengths) >= router.settings.sparse_min_tokens
         return bool(is_long and is_free and not (is_chosen or route.exact))

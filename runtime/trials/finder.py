@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...messages.message import in_every_language, in_words, say
+from ...messages.message import Message, in_every_language, say
 from ..hooks.lifecycle import Hooks
-from ..reporting.live_report import Reporter
+from ..reporting import gains
 from ..routing.ledger.run import Run, on_canvas
 from ..routing.policy.never_slower import SMALLEST_TIMED_FLOPS
 from ..system.locks import Lock
@@ -18,7 +18,7 @@ from . import comfy_queue, foresight, showing
 from .footage import Clip
 from .search import Search
 from .trial import EXACT, Trial, every_trial
-from .workflow import Nodes, Workflow, but_for_seeds
+from .workflow import Learnt, Nodes, Workflow, but_for_seeds
 
 Payload = dict[str, Any]
 
@@ -41,23 +41,25 @@ def _prompt_in(body: Mapping[str, Any]) -> Nodes:
     return prompt
 
 
-def _attending(runs: list[Run], nodes: Nodes) -> set[str]:
-    """The nodes that have made large calls. Some packs' samplers have no wire for a model."""
-    return {
-        node_id
-        for run in runs
-        for row in run.behind_its_result().rows
-        if (node_id := on_canvas(row.node[0])) in nodes
-        and node_id in run.nodes
-        and run.nodes[node_id].kind == nodes[node_id]["class_type"]
-        and row.signature.flops >= SMALLEST_TIMED_FLOPS
-        and not (row.route.origin.host_exact or row.route.origin.no_lossy)
-    }
+def _learnt_from(runs: list[Run], nodes: Nodes) -> Learnt:
+    learnt = Learnt(set(), set())
+    for run in runs:
+        same = {
+            x for x, node in run.nodes.items() if nodes.get(x, {}).get("class_type") == node.kind
+        }
+        for row in run.behind_its_result().rows:
+            origin, patch = row.route.origin, gains.patch_of(row)
+            is_open = not (origin.host_exact or origin.no_lossy)
+            if is_open and row.signature.flops >= SMALLEST_TIMED_FLOPS:
+                learnt.attending.update(same & {on_canvas(row.node[0])})
+            if isinstance(patch, Message):
+                learnt.patching.update(same & {patch.values.get("node_id")})
+    return learnt
 
 
 class Finder:
-    def __init__(self, hooks: Hooks, reporter: Reporter) -> None:
-        self._hooks, self._router, self._reporter = hooks, hooks.router, reporter
+    def __init__(self, hooks: Hooks) -> None:
+        self._hooks, self._router = hooks, hooks.router
         self._search: Search | None = None
         self._lock = Lock()
 
@@ -67,7 +69,7 @@ class Finder:
         nodes = _prompt_in(body)
         as_run, endings = comfy_queue.validated(nodes)
         runs = [run for run in self._router.ledger.remembered() if run.status == "finished"]
-        workflow, trials = Workflow(nodes, endings, _attending(runs, nodes)), every_trial()
+        workflow, trials = Workflow(nodes, endings, _learnt_from(runs, nodes)), every_trial()
         if not workflow.outputs:
             raise ValueError(say("search.nothing_to_try"))
         shape = but_for_seeds(as_run)
@@ -80,9 +82,8 @@ class Finder:
         calls = seconds = None
         if alike:
             seconds = sum(alike[0].nodes[each].seconds for each in workflow.rerun)
-            is_patched = bool(workflow.patches or workflow.options)
-            # A patch may have hidden every call from us.
-            calls = foresight.seen_in(alike[0].rows(), workflow, is_patched) or None
+        if alike and not (workflow.patches or workflow.options):  # which may hide calls from us
+            calls = foresight.seen_in(alike[0].rows(), workflow) or None
         if self._router.ledger.current.status != "running":
             self._router.apply_settings()
         foresight.leave_out_the_futile(self._router, trials.values(), workflow, calls)
@@ -138,14 +139,8 @@ class Finder:
         return self.state()
 
     def state(self) -> Payload:
-        if (search := self._search) is None:
-            return {"search": None}
-        shown = showing.of_search(search)
-        if shown["state"] != "running":
-            card = self._router.hardware.main_device()
-            environment = in_words(self._reporter.examination().environment)
-            shown["markdown"] = showing.markdown(shown, card.name or card.kind, environment)
-        return {"search": in_every_language(shown)}
+        search = self._search
+        return {"search": search and in_every_language(showing.of_search(search))}
 
     def capture(
         self,

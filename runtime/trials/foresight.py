@@ -32,16 +32,13 @@ class Seen(NamedTuple):
     origin: Origin
 
 
-def seen_in(rows: Iterable[Row], workflow: Workflow, was_patched: bool) -> list[Seen]:
-    """The heaviest first. With `was_patched`, as they will be once the patches are bypassed."""
-    found = []
-    for row in sorted(rows, key=lambda row: -row.signature.flops):
-        origin = row.route.origin
-        if was_patched:
-            origin = origin.but(override="", dense_because="")
-        if (node_id := on_canvas(row.node[0])) in workflow.samplers:
-            found.append(Seen(str(node_id), row.signature, origin))
-    return found
+def seen_in(rows: Iterable[Row], workflow: Workflow) -> list[Seen]:
+    """The heaviest first."""
+    return [
+        Seen(str(node_id), row.signature, row.route.origin)
+        for row in sorted(rows, key=lambda row: -row.signature.flops)
+        if (node_id := on_canvas(row.node[0])) in workflow.samplers
+    ]
 
 
 def _route(router: Router, choice: Choice | None, call: Seen) -> tuple[Route, bool]:
@@ -107,5 +104,6 @@ def leave_out_the_futile(
         same = next((each for each, its in earlier if kernels is not None and its == kernels), None)
         if same and is_open:
             trial.leave_out(say("search.would_repeat", other=same.title))
+            trial.same_as = same.name
         else:
             earlier.append((trial, kernels))

@@ -98,9 +98,15 @@ def recommendation(trials: Mapping[str, Trial]) -> tuple[Trial, Message] | None:
         found = grade(trial, trials)
         return found is not None and found.tone == "ok"
 
+    def is_a_change(trial: Trial) -> bool:
+        """Where the same kernels gave the same pixels, any gap in time is chance."""
+        is_same = now.measure and (trial.backends, trial.measures) == (now.backends, now.measures)
+        return bool(trial.governed) and not is_same
+
+    now = trials[NOW]
     done = [each for each in trials.values() if each.state == "done" and each.name != AGAIN]
     times = {each.name: max(each.seconds or 0.0, 1e-3) for each in done}
-    fit = [each for each in done if holds(each) and (each.name == NOW or each.governed)]
+    fit = [each for each in done if holds(each) and (each is now or is_a_change(each))]
     if not fit or len(done) < 2:
         return None
     least = min(times[each.name] for each in fit)
@@ -109,7 +115,7 @@ def recommendation(trials: Mapping[str, Trial]) -> tuple[Trial, Message] | None:
     best = next((each for each in tied if each.name == NOW), tied[0])
     base = baseline(trials) or best
     speed = times[base.name] / times[best.name]
-    if best.name == NOW:
+    if best.name in (NOW, now.same_as):
         return best, say("advice.keep") if is_judged else say("advice.keep_unjudged")
     if not is_judged:
         return best, say("advice.unjudged", trial=best.title)

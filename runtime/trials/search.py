@@ -199,7 +199,7 @@ class Search:
         exact = self.trials[EXACT]
         if trial is exact:
             exact.remark = say("search.cold")
-            calls = foresight.seen_in(run.rows(), self.workflow, was_patched=False)
+            calls = foresight.seen_in(run.rows(), self.workflow)
             foresight.leave_out_the_futile(self.router, self.trials.values(), self.workflow, calls)
         elif trial.name == AGAIN:
             exact.seconds, exact.attention_seconds = trial.seconds, trial.attention_seconds

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
+import platform
+import sys
 from dataclasses import asdict
+from functools import cache
 from typing import Any
 
+import torch
+
+from ...kernels import installed
+from ...kernels.signature import Device
 from ...messages.message import Message, Text, in_words, replaced, say
 from ..reporting import privacy, titles
 from ..reporting.estimates import seconds_text
 from ..reporting.rendering import Markdown
+from ..system.names import VERSION
 from . import comfy_queue, judging, rewriting
 from .search import Search
-from .trial import AGAIN, EXACT, Trial
+from .trial import AGAIN, EXACT, NOW, Trial
 
-VERSIONS = {
-    "attention_router": "Attention Router",
-    "comfyui": "ComfyUI",
-    "torch": "torch",
-    "triton": "Triton",
-    "comfy_kitchen": "comfy-kitchen",
-    "driver": "driver",
-    "platform": "system",
-}
+PACKAGES = "triton", "sageattention", "comfy_kitchen"
 HEADER = "Setting", "Ran", "Run, s", "Attention, s", "Peak VRAM, GiB", "PSNR", "SSIM", "Sound", ""
 
 
@@ -32,6 +32,7 @@ def listed(trial: Trial) -> dict[str, Any]:
 def _row(search: Search, trial: Trial) -> dict[str, Any]:
     grade, measure = judging.grade(trial, search.trials), trial.measure
     base, is_done = judging.baseline(search.trials), trial.state == "done"
+    is_a_change = is_done and trial.name not in (AGAIN, search.trials[NOW].same_as)
     figures = ("seconds", "attention_seconds", "peak_vram", "backends")
     return {
         **listed(trial),
@@ -41,7 +42,7 @@ def _row(search: Search, trial: Trial) -> dict[str, Any]:
         "worst_frames": {number: each.worst_frame for number, each in trial.measures.items()},
         "grade": grade and grade._asdict(),
         "footage": search.footage.listed(trial.name) if is_done else {},
-        "edits": rewriting.edits_for(search.workflow, trial) if is_done else None,
+        "edits": rewriting.edits_for(search.workflow, trial) if is_a_change else None,
     }
 
 
@@ -87,15 +88,16 @@ def _progress(search: Search) -> dict[str, Any] | None:
 
 
 def of_search(search: Search) -> dict[str, Any]:
-    is_running, trials = search.state == "running", search.trials
+    state, trials = search.state, search.trials  # the search's own thread may change it
+    is_running = state == "running"
     advice = None if is_running else judging.recommendation(trials)
     # The second exact run gives the first its time, and needs a row only if it differs.
     again = trials[AGAIN]
     is_same = again.state == "done" and again.measures == trials[EXACT].measures
     is_merged = is_same or again.state == "left out"
-    return {
+    shown: dict[str, Any] = {
         "id": search.id,
-        "state": search.state,
+        "state": state,
         "workflow_id": search.saved.get("id"),
         "progress": _progress(search) if is_running else None,
         "rows": [_row(search, x) for x in trials.values() if not (x is again and is_merged)],
@@ -104,6 +106,8 @@ def of_search(search: Search) -> dict[str, Any]:
         "reason": advice and advice[1],
         "notes": _notes(search),
     }
+    card = search.router.hardware.main_device()
+    return shown | {"markdown": None if is_running else _markdown(shown, card)}
 
 
 def _cells(row: dict[str, Any]) -> list[Any]:
@@ -128,14 +132,20 @@ def _cells(row: dict[str, Any]) -> list[Any]:
     ]
 
 
-def markdown(shown: dict[str, Any], card: str, environment: dict[str, Any]) -> str:
+@cache
+def _versions() -> list[str]:
+    comfyui = getattr(sys.modules.get("comfyui_version"), "__version__", "?")
+    found = [platform.system(), f"Attention Router {VERSION}", f"ComfyUI {comfyui}"]
+    found.append(f"torch {torch.__version__}")
+    return found + [f"{x} {installed.version(x)}" for x in PACKAGES if installed.location(x)]
+
+
+def _markdown(shown: dict[str, Any], card: Device) -> str:
     """In English, and with no prompt, title of a node, or name of the user."""
-    versions = [f"{name} {environment[x]}" for x, name in VERSIONS.items() if environment.get(x)]
-    wheels = [f"{x['name']} {x['version']}" for x in environment["wheels"] if x["version"]]
     content = {
         "rows": [_cells(row) for row in shown["rows"]],
         "lines": [shown["reason"], *(note["text"] for note in shown["notes"])],
-        "machine": "; ".join([card, *versions, *wheels]),
+        "machine": "; ".join([card.name or card.kind, *_versions()]),
     }
     content, style = privacy.anonymous(in_words(replaced(content, titles.untitled))), Markdown()
     lines = (style.text(each) for each in (*content["lines"], content["machine"]) if each)

@@ -37,6 +37,13 @@ class Output(NamedTuple):
     fps: Any = None  # a number or a link
 
 
+class Learnt(NamedTuple):
+    """What earlier runs showed of nodes that their wires and names do not give away."""
+
+    attending: set[str]  # they made large calls, as a sampler with no wire for a model does
+    patching: set[str]  # they only swapped the kernel
+
+
 class _Unexpanded:
     """As ComfyUI's DynamicPrompt, before anything has run."""
 
@@ -57,17 +64,18 @@ def _reached(start: Iterable[str], neighbours: Any) -> set[str]:
 
 
 class Workflow:
-    def __init__(self, nodes: Nodes, endings: Collection[str], attending: Collection[str]) -> None:
-        """`endings` are its valid output nodes. `attending` have been seen to make large calls."""
+    def __init__(self, nodes: Nodes, endings: Collection[str], learnt: Learnt) -> None:
+        """`endings` are its valid output nodes."""
         self.nodes, self.graph = nodes, Graph(_Unexpanded(nodes), {})
         self.selectors = Selectors(self.graph, output_types)
+        self._learnt = learnt
         self._kinds: dict[Link, str] = {}
         self._users: dict[str, list[tuple[str, int]]] = {}  # each with the slot that it takes
         for each in nodes:
             for source, slot in self.graph.links(each).values():
                 self._users.setdefault(source, []).append((each, slot))
         used = self.upstream(endings)
-        samplers = [x for x in nodes if x in used and self._samples(x, x in attending)]
+        samplers = [x for x in nodes if x in used and self._samples(x, x in learnt.attending)]
         affected = self.downstream(samplers) & used
         # A paid node would be charged for in every trial, so the trials end before it.
         self.paid_after = [x for x in nodes if x in affected and self._has(x, "API_NODE")]
@@ -86,7 +94,10 @@ class Workflow:
         return _reached(start, lambda each: [user for user, _ in self._users.get(each, ())])
 
     def labels(self, node_ids: Collection[str]) -> list[Message]:
-        return [self.graph.label(each) for each in self.nodes if each in node_ids]
+        """Numbered where there are several, since two samplers often share a title."""
+        found = {each: self.graph.label(each) for each in self.nodes if each in node_ids}
+        numbered = [say("search.numbered", node=label, number=x) for x, label in found.items()]
+        return numbered if len(found) > 1 else list(found.values())
 
     def _has(self, node_id: str, flag: str) -> bool:
         return bool(getattr(node_class(self.graph.class_of(node_id)), flag, False))
@@ -202,8 +213,8 @@ class Workflow:
             if kind == SELECTOR_ID:
                 is_on_vae = self.kinds(node_id).get("value", "").endswith("VAE")
                 return is_on_vae and inputs.get("backend") not in ("sdpa", "auto", "fastest")
-            is_named = _KERNEL_PATCH.search(kind)
-            return bool(is_named and self._model_inputs(node_id) and self.way_round(node_id))
+            is_one = _KERNEL_PATCH.search(kind) or node_id in self._learnt.patching
+            return bool(is_one and self._model_inputs(node_id) and self.way_round(node_id))
 
         return [each for each in self.nodes if each in self.needed and is_in_the_way(each)]
 

@@ -162,7 +162,9 @@ def test_a_video_plays_in_step_and_use_this_is_one_step_for_undo(site, page):
     browser.clear(page)
     click(page, "showResult", ".ar-sidebar")
     click(page, "useThis", row("fast"))
-    expect(page.locator(".ar-dialog .ar-error").first).to_have_text(label(page, "otherWorkflowOpen"))
+    expect(page.locator(".ar-dialog .ar-error").first).to_have_text(
+        label(page, "otherWorkflowOpen")
+    )
 
 
 def test_use_this_reaches_a_sampler_in_a_subgraph_and_sets_its_own_selector_next_time(site, page):

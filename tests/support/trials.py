@@ -1,5 +1,6 @@
 """Kernels of known error, workflows, and a client for Find the fastest setting."""
 
+import time
 from types import SimpleNamespace
 
 from . import described, faulty, graphs, pack
@@ -96,13 +97,15 @@ def state(comfy):
     return _in_english(comfy.get("/attention_router/trials"))["search"]
 
 
-def result(comfy):
-    """Once the search has ended, with its rows by name."""
-    found = comfy.wait_until(lambda: (now := state(comfy))["state"] != "running" and now)
+def result(comfy, pause=0.0):
+    """Once the search has ended, with its rows by name. The page pauses for half a second."""
+    found = comfy.wait_until(
+        lambda: time.sleep(pause) or ((now := state(comfy))["state"] != "running" and now)
+    )
     return found | {"rows": {row["name"]: row for row in found["rows"]}}
 
 
-def search(comfy, graph, **body):
+def search(comfy, graph, pause=0.0, **body):
     status, answer = ask(comfy, "start", graph, **body)
     assert status == 200, answer
-    return result(comfy)
+    return result(comfy, pause)

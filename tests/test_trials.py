@@ -1,0 +1,130 @@
+"""Find the fastest setting without ComfyUI: its advice, its files, and what it leaves out."""
+
+import wave
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+pytest.importorskip("kornia")
+from attention_router.kernels.registry import all_kernels
+from attention_router.runtime.trials import footage, foresight, judging
+from attention_router.runtime.trials.trial import Measure, every_trial
+from PIL import Image
+from support import described
+
+CPU = torch.device("cpu")
+SAME = Measure(ssim=1.0)
+# Seconds, quality, PSNR and SSIM. The 8-bit figures are those published for Sage 2 on Wan 2.2.
+WAN = {
+    "exact": (100, "exact", SAME),
+    "again": (100, "exact", SAME),
+    "now": (70, "8-bit", Measure(20.1, 0.72)),
+    "fastest": (65, "8-bit", Measure(20.3, 0.73)),
+    "careful": (55, "sparse", Measure(19.5, 0.70)),
+    "balanced": (45, "sparse", Measure(16.5, 0.62)),
+    "fast": (38, "sparse", Measure(13.9, 0.51)),
+}
+
+
+def tried(**changes):
+    trials = every_trial()
+    for name, figures in (WAN | changes).items():
+        trial = trials[name]
+        trial.state = "done" if figures else "left out"
+        if figures:
+            trial.seconds, trial.quality, trial.measures[0] = figures
+            trial.governed = {"sampler"}
+    return trials
+
+
+def test_each_trial_is_put_into_words_against_the_8_bit_one():
+    trials = tried()
+    assert [judging.grade(each, trials).words.code for each in trials.values()] == [
+        *("grade.reference", "grade.identical", "grade.like_8_bit", "grade.yardstick"),
+        *("grade.like_8_bit", "grade.further", "grade.much_further"),
+    ]
+
+
+def sparse(seconds, *measure):
+    return seconds, "sparse", Measure(*measure)
+
+
+BLACK = 30, "8-bit", Measure(6.0, 0.01)
+WITH_SOUND = 65, "8-bit", Measure(20.3, 0.73, 0, 18.0, True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "best", "code"),
+    [
+        ({}, "careful", "advice.quicker"),
+        ({"careful": sparse(64, 19.5, 0.7)}, "fastest", "advice.quicker"),
+        ({"careful": None, "now": (66, *WAN["now"][1:])}, "now", "advice.keep"),
+        ({"careful": None, "now": (90, *WAN["fastest"][1:])}, "now", "advice.keep"),
+        ({"careful": None, "now": sparse(30, 12.0, 0.4)}, "fastest", "advice.closer"),
+        ({"fastest": BLACK}, "careful", "advice.quicker"),
+        ({"fastest": BLACK, "now": None}, "exact", "advice.exact"),
+        ({"fastest": None, "now": None, "fast": sparse(38, 29.0, 0.9)}, "fast", "advice.quicker"),
+        ({"again": (100, "exact", Measure(21.0, 0.75))}, "fastest", "advice.unjudged"),
+        ({"again": (100, "exact", Measure(55.0, 0.999))}, "careful", "advice.quicker"),
+        (
+            {"fastest": WITH_SOUND, "careful": sparse(55, 25.0, 0.85, 0, 4.0, True)},
+            "fastest",
+            "advice.quicker",
+        ),
+    ],
+)
+def test_the_quickest_that_stays_close_is_recommended(changes, best, code):
+    trial, reason = judging.recommendation(tried(**changes))
+    assert (trial.name, reason.code) == (best, code)
+
+
+def test_the_worst_output_speaks_for_a_trial():
+    trials = tried()
+    trials["careful"].measures[1] = Measure(11.0, 0.3)
+    assert judging.recommendation(trials)[0].name == "fastest"
+
+
+def test_a_long_clip_is_thinned_and_shrunk_to_the_limits_and_its_worst_frame_found(
+    tmp_path, monkeypatch
+):
+    frames = torch.rand(30, 40, 60, 4)
+    monkeypatch.setattr(footage, "MOST_REFERENCE_BYTES", frames.numel() // 3)
+    monkeypatch.setattr(footage, "MOST_SHOWN_PIXELS", 30 * 20 * 30)
+    monkeypatch.setattr(footage, "MOST_LOSSLESS_PIXELS", 0)
+    sound = {"waveform": torch.rand(1, 2, 500) - 0.5, "sample_rate": 1000}
+    kept, clip = footage.Footage(tmp_path, "search", 1), footage.clip_of([frames], [sound], 24)
+    kept.show("exact", 0, clip, bool)
+    kept.keep_reference(0, clip, bool)
+    assert (tmp_path / "search/reference-0.npy").stat().st_size < frames.numel() / 3 + 6000
+    with Image.open(tmp_path / "search/exact/0/29.jpg") as last:
+        assert last.size == (30, 20)
+    with wave.open(str(tmp_path / "search/exact/0/sound.wav")) as saved:
+        assert saved.getparams()[:4] == (2, 2, 1000, 500)
+    assert kept.measure(0, clip, CPU, bool) == Measure(ssim=1.0, has_sound=True)
+    frames[21] *= 0.5
+    sound["waveform"] *= 0.9
+    found = kept.measure(0, footage.clip_of(frames.split(7), [sound], 24), CPU, bool)
+    assert (found.worst_frame, found.audio_snr) == (21, pytest.approx(20, abs=0.01))
+    kept.remove()
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("gpu", "without", "can_run"),
+    [
+        ({"arch": 89}, (), True),
+        ({"arch": 89}, ("triton",), False),
+        ({"arch": 61}, (), False),
+        ({"kind": "cpu"}, (), False),
+    ],
+)
+def test_before_any_run_the_routers_own_policy_says_whether_sparse_can_run(gpu, without, can_run):
+    pytest.importorskip("triton")
+    kernels = [k for k in all_kernels() if not {*k.packages} & {"comfy_kitchen", *without}]
+    router, trials = described.start(kernels, **gpu), every_trial()
+    foresight.leave_out_the_futile(router, trials.values(), SimpleNamespace(), None)
+    left_out = {name: each.remark.code for name, each in trials.items() if each.remark}
+    levels = () if can_run else ("careful", "balanced", "fast")
+    assert left_out == dict.fromkeys(levels, "search.cannot_run")
+    assert not router.safety.verdicts.is_testing()
