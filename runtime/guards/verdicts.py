@@ -81,8 +81,10 @@ class Verdicts:
         if (key := (kernel, device)) not in self._failures:
             verdict = None
             if self.is_testable(kernel, device):
-                if not (device.is_cuda and torch.cuda.is_current_stream_capturing()):
-                    self.wait_for([kernel], device)
+                is_capturing = device.is_cuda and torch.cuda.is_current_stream_capturing()
+                if is_capturing and self.known(kernel, device) is None:
+                    return None
+                self.wait_for([kernel], device)
                 verdict = self.known(kernel, device)
             self._failures[key] = verdict if verdict and verdict.state == "broken" else None
         return self._failures.get(key)

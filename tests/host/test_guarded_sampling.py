@@ -131,7 +131,7 @@ def test_a_kernel_is_told_its_node_layer_and_step(described):
     sample(described, "sage", 5, steps=3)
     code = """
 from support import calls
-node, layer, step, _ = calls.router().kernels["sage"].context
+node, layer, step, *_ = calls.router().kernels["sage"].context
 result = [node, layer.name, step.index, step.count]
 """
     seen = described.run({"code": script(code), "out": graphs.inspect("code")})["out"]["seen"][0]
