@@ -7,6 +7,7 @@ import contextlib
 import io
 import json
 import logging
+import os
 import shlex
 import sys
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from ..messages.message import Text, in_words
 from .doctor.probes import machine
 from .reporting import rendering
 from .reporting.rendering import Plain
-from .system import collector, process
+from .system import collector, paths, process
 from .system.findings import brief, progress
 from .system.names import VERSION
 
@@ -95,11 +96,14 @@ def _doctor(arguments: argparse.Namespace) -> int:
         raise UsageError("--triton-only goes with --script FILE.")
     if arguments.bug_report and arguments.json:
         raise UsageError("--bug-report prints Markdown, so it does not go with --json.")
+    comfyui = arguments.comfyui and Path(os.path.abspath(paths.unquoted(arguments.comfyui)))
+    if comfyui and not paths.is_comfyui(comfyui):
+        raise UsageError(f"{comfyui} is not ComfyUI's folder, which holds main.py and comfy.")
     machine.hide_what_comfyui_does_not_see()
     with _showing_slow_steps(sys.stderr.isatty() or not arguments.json):
         if arguments.script:
             return _write_script(arguments.script, arguments.triton_only)
-        content = report.from_outside()
+        content = report.from_outside(comfyui)
     if arguments.json:
         print(json.dumps(in_words(content), indent=2))
     elif arguments.bug_report:
@@ -222,6 +226,7 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("--json", action="store_true", help="print the whole report as JSON")
     doctor.add_argument("--full", action="store_true", help="print the whole report as text")
     doctor.add_argument("--language", choices=languages(), default="en", help="of the short report")
+    doctor.add_argument("--comfyui", metavar="FOLDER", help="where main.py is, if it is not found")
     either = doctor.add_mutually_exclusive_group()
     either.add_argument(
         "--bug-report", action="store_true", help="print the whole report without your user name"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from ...messages.message import say
@@ -15,6 +16,7 @@ from .advice import (
     launch_flags,
     old_comfyui,
     package_faults,
+    start_faults,
     torch_faults,
     triton_faults,
 )
@@ -24,6 +26,7 @@ from .probes.evidence import Evidence, gather
 from .probes.imports import ENTRIES, Package
 from .probes.machine import Machine
 from .probes.releases import dotted
+from .start.scene import Setting
 from .triton import cache, ptxas, versions
 from .wheels import sage_releases
 
@@ -108,6 +111,8 @@ def advise(machine: Machine, evidence: Evidence) -> list[Finding]:
         *triton_faults.findings(planned, evidence, changes, has_script=adds_triton),
         *package_faults.findings(planned, evidence, before != after, no_script),
     ]
+    setting = Setting(machine, evidence.start, partial(planning.refusal, machine, evidence))
+    found = start_faults.amend(setting, evidence, found)
     commands = {finding.command for finding in found}
     removed = [
         n for n, p in evidence.packages.items() if package_faults.removal(machine, p) in commands

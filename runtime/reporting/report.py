@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 from ...messages.message import Text, say
@@ -118,9 +119,9 @@ def _show_progress(answers: list[dict[str, Any]]) -> None:
             progress.debug("%s", answer["progress"])
 
 
-def from_outside() -> dict[str, Any]:
+def from_outside(comfyui: Path | None = None) -> dict[str, Any]:
     """The same report with all of torch in child processes, so that it survives a broken one."""
-    examination = examine(machine.in_full())
+    examination = examine(machine.in_full(comfyui))
     torch = examination.machine.torch
     if torch.error or torch.series < (2, 4):
         return assemble(examination, _without_torch(say("survey.needs_torch"), []))

@@ -18,11 +18,15 @@ def unquoted(value: str) -> str:
     return value.strip().strip("\"'").strip()
 
 
+def is_comfyui(folder: Path) -> bool:
+    return os.path.isfile(folder / "comfy" / "ops.py")
+
+
 def comfyui_root() -> Path | None:
     if file := getattr(sys.modules.get("folder_paths"), "__file__", None):
         return Path(file).parent
     around = PACK.parent.parent
-    return around if (around / "comfy" / "ops.py").is_file() else None
+    return around if is_comfyui(around) else None
 
 
 def _usual_parent() -> Path:
@@ -30,6 +34,8 @@ def _usual_parent() -> Path:
         return Path(user_folder())
     if root := comfyui_root():
         return root / "user"
+    if PACK.parent.name == "custom_nodes" and (PACK.parents[1] / "user").is_dir():
+        return PACK.parents[1] / "user"  # ComfyUI Desktop keeps these apart from ComfyUI's code
     if sys.platform == "win32":
         return Path(os.environ.get("LOCALAPPDATA") or os.path.expanduser("~/AppData/Local"))
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))

@@ -31,10 +31,13 @@ _JOBS = {
     "torch": "..doctor.probes.torch_facts",
     "import": "..doctor.probes.imports",
     "triton": "..doctor.triton.stages",
+    "start": "..doctor.start.trial",
+    "xformers": "..doctor.probes.xformers_call",
 }
 _SLOW_JOBS = {
     "torch": "Loading torch.",
     "triton": "Compiling a small kernel with Triton.",
+    "start": "Starting ComfyUI without its packs, in a scratch folder.",
     "backends": "Testing each backend. This can take a minute.",
 }
 WINDOWS_STATUS = {

@@ -68,6 +68,18 @@ def _stub(machine: Machine, package: Package) -> Finding:
     return _by_removal(machine, package, Finding(name, "warning", summary))
 
 
+def _xformers_on_this_gpu(machine: Machine, package: Package) -> Finding | None:
+    """These releases send an RTX 50's calls to a kernel for the H100, which ends the process."""
+    is_known = machine.arch >= 100 and (0, 0, 30) <= releases.parse(package.version) < (0, 0, 33)
+    if not (package.on_gpu or (package.on_gpu is None and is_known)):
+        return None
+    gpu = max(machine.gpus, key=lambda each: each.arch).name
+    summary = say("package.xformers_fails", package=_label(package), gpu=gpu)
+    finding = Finding("wheel-mismatch:xformers", "error", summary, detail=package.on_gpu or "")
+    fix = sentences(REMOVE, say("wheel.xformers"))
+    return replace(finding, fix=fix, command=removal(machine, package))
+
+
 def _by_update(machine: Machine, package: Package, finding: Finding) -> Finding:
     if package.name == KITCHEN:  # ComfyUI asks for one exact version
         fix = say("package.reinstall")
@@ -139,6 +151,8 @@ def _of_package(
         summary = say("package.ran_out", package=_label(package))
         fix = say("package.free_memory")
         return Finding(f"unseen:{name}", "info", summary, fix, detail=package.cause)
+    if name == "xformers" and (finding := _xformers_on_this_gpu(machine, package)):
+        return finding
     if misfits and machine.arch:
         summary = say("package.other_build", package=_label(package), reasons=reasons)
         finding = Finding(f"wheel-mismatch:{name}", "warning", summary)

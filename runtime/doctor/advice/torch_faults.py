@@ -69,21 +69,25 @@ def replacement(machine: Machine) -> Torch | None:
     return Torch(f"{dotted(BUILDS[cuda][1])}+cu{cuda.replace('.', '')}", cuda, gpus=machine.gpus)
 
 
+def _companions(torch: Torch) -> dict[str, str]:
+    release = (*releases.parse(torch.version), 0, 0, 0)[:3]
+    audio = dotted(min(release, LAST_TORCHAUDIO))
+    return {"torchvision": f"0.{release[1] + 15}.{release[2]}", "torchaudio": audio}
+
+
 def _change_to(machine: Machine, torch: Torch) -> str:
     """Exact versions make pip replace these three, and leave numpy and the rest alone."""
-    _, minor, patch = release = releases.parse(torch.version)
     tag = str(torch.version).partition("+")[2]
     return machine.pip(
         "install",
         f"torch=={torch.version}",
-        f"torchvision==0.{minor + 15}.{patch}+{tag}",
-        f"torchaudio=={dotted(min(release, LAST_TORCHAUDIO))}+{tag}",
+        *(f"{name}=={version}+{tag}" for name, version in _companions(torch).items()),
         "--index-url",
         f"{INDEX}/{tag}",
     )
 
 
-def _same_again(machine: Machine) -> str:
+def _reinstall(machine: Machine, *wanted: str) -> str:
     """Empty for a build that PyTorch does not publish, such as a nightly or AMD's for Windows."""
     found = re.fullmatch(
         r"\d+\.\d+\.\d+(?:\+(cu\d+|cpu|xpu|rocm\d+\.\d+))?", machine.torch.version or ""
@@ -91,7 +95,18 @@ def _same_again(machine: Machine) -> str:
     if not found or (machine.windows and machine.torch.hip):
         return ""
     index = ["--index-url", f"{INDEX}/{found[1]}"] if found[1] else []
-    return machine.pip("install", "--force-reinstall", f"torch=={found[0]}", *index)
+    # PyPI's torch for Linux has such a tag too, though its own version there does not.
+    is_from_pypi = "+" not in machine.packages.get("torch", "+")
+    return machine.pip("install", "--force-reinstall", *wanted, *([] if is_from_pypi else index))
+
+
+def same_again(machine: Machine) -> str:
+    return _reinstall(machine, f"torch=={machine.packages.get('torch', machine.torch.version)}")
+
+
+def companion(machine: Machine, name: str) -> str:
+    """Installs the torchvision or torchaudio that is made for this torch."""
+    return _reinstall(machine, "--no-deps", f"{name}=={_companions(machine.torch)[name]}")
 
 
 def _does_not_import(machine: Machine, change: str) -> Finding:
@@ -100,7 +115,7 @@ def _does_not_import(machine: Machine, change: str) -> Finding:
         summary = say("torch.ran_out")
         fix = say("torch.free_memory_windows") if machine.windows else say("torch.free_memory")
         return Finding("torch-ran-out", "error", summary, fix, detail=torch.error)
-    command = change or _same_again(machine)
+    command = change or same_again(machine)
     first: Text = ""
     if not torch.version:
         first = say("torch.check_python", executable=machine.executable)
@@ -166,8 +181,9 @@ def findings(machine: Machine) -> Iterator[Finding]:
         fix = CLOSE_AND_INSTALL if change else AS_COMFYUI_SAYS
         yield Finding("torch-old", "error", summary, fix, change)
     elif machine.other_vendor:
-        summary = say("torch.other_vendor")
-        yield Finding("no-gpu", "info", summary, say("doctor.nothing_needed"))
+        kitchen = say("torch.kitchen_on_amd") if torch.hip else ""
+        told = sentences(say("torch.other_vendor"), kitchen)
+        yield Finding("no-gpu", "info", told, say("doctor.nothing_needed"))
     elif not machine.gpus:
         summary = say("torch.no_gpu")
         yield Finding("no-gpu", "info", summary, say("torch.install_driver"))

@@ -6,12 +6,14 @@ import importlib
 import re
 import traceback
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from ....messages.message import Text
 from ...system import process
 from ...system.findings import brief, progress
+from ..start import trace
+from ..start.trace import Trace
 from . import shortage
 
 TIME_LIMIT = 120.0
@@ -42,6 +44,8 @@ class Package:
     cause: Text = ""
     through: tuple[str, ...] = ()  # the other suspects that were involved when its import failed
     lacks_triton: bool = False  # its import failed because no Triton is installed
+    trace: Trace | None = None
+    on_gpu: Text | None = None  # how one call of it failed; empty if it ran, None if untried
 
 
 def _modules_involved(error: BaseException | None) -> Iterator[str]:
@@ -79,7 +83,7 @@ def main(job: dict[str, Any]) -> None:
             through = [suspect for suspect in SUSPECTS if suspect in involved]
             lacks_triton = "No module named 'triton'" in str(error)
             found = {"cause": brief(error), "through": through, "lacks_triton": lacks_triton}
-            process.answer({"state": "broken", **found})
+            process.answer({"state": "broken", "trace": asdict(trace.of(error)), **found})
             return  # what a failed import leaves behind would mislead about the next
 
 
@@ -97,11 +101,11 @@ def probe(packages: Sequence[Package]) -> list[Package]:
             state, cause = answer["state"], answer.get("cause", "")
             if state == "broken" and shortage.explains(outcome, cause):
                 state = "unknown"
-            through = tuple(answer.get("through", ()))
-            lacks_triton = answer.get("lacks_triton", False)
-            done.append(
-                replace(
-                    package, state=state, cause=cause, through=through, lacks_triton=lacks_triton
-                )
+            traced = Trace.read(answer["trace"]) if "trace" in answer else None
+            through, lacks_triton = (
+                tuple(answer.get("through", ())),
+                bool(answer.get("lacks_triton")),
             )
+            found = replace(package, state=state, cause=cause, trace=traced)
+            done.append(replace(found, through=through, lacks_triton=lacks_triton))
     return done

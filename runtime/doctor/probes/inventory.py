@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.machinery
 import importlib.metadata
 import json
 import re
@@ -95,9 +96,11 @@ def describe(machine: Machine, name: str, distribution: str) -> Package:
 def take(machine: Machine) -> dict[str, Package]:
     names = {name: name for name in ENTRIES} | NEIGHBOURS
     names = {**names, **dict(_dependents()), **names}
-    if any(map(installed.location, ("flash_attn", "xformers", "bitsandbytes"))):
+    # Unlike `installed.location`, it also finds the bare folder that an uninstall can leave.
+    finds = importlib.machinery.PathFinder.find_spec
+    if any(installed.location(x) or finds(x) for x in ("flash_attn", "xformers", "bitsandbytes")):
         names |= {name: name for name in USERS}
     packages = {name: describe(machine, name, known_as) for name, known_as in names.items()}
-    if machine.triton and not versions.triton_pairs(machine):
+    if (machine.triton or finds("triton")) and not versions.triton_pairs(machine):
         packages[COMPILER] = Package(COMPILER, "unknown")
     return packages

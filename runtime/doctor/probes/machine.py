@@ -16,6 +16,7 @@ from pathlib import Path
 
 from ...system import driver, paths
 from ...system.driver import Gpu
+from ..start import record
 from . import launchers, releases, shell, torch_facts
 from .launchers import Launch
 from .releases import Release
@@ -24,6 +25,7 @@ from .torch_facts import Torch
 TRITONS = ("triton-windows", "triton", "pytorch-triton")
 DISTRIBUTIONS = (
     *TRITONS,
+    "torch",
     "torch-directml",
     "bitsandbytes",
     "mslk",
@@ -164,7 +166,14 @@ def at_a_glance() -> Machine:
     return _this(torch_facts.on_disk(), gpus, None, (*TRITONS, "torch-directml"))
 
 
-def in_full() -> Machine:
+def _last_started() -> Path | None:
+    """Where ComfyUI's code is apart from its packs, only its last start tells where."""
+    last = record.stored() if paths.PACK.parent.name == "custom_nodes" else None
+    return Path(last.comfyui) if last and paths.is_comfyui(Path(last.comfyui)) else None
+
+
+def in_full(comfyui: Path | None = None) -> Machine:
     torch = replace(torch_facts.gather(), triton=torch_facts.declared_triton())
     here = _this(torch, torch.gpus or driver.gpus(), driver.version(), DISTRIBUTIONS)
-    return replace(here, launch=launchers.find(here.comfyui, Path(sys.executable)))
+    comfyui = comfyui or here.comfyui or _last_started()
+    return replace(here, comfyui=comfyui, launch=launchers.find(comfyui, Path(sys.executable)))

@@ -28,6 +28,10 @@ def _memory_is_capped() -> bool:
     return any(0 <= limit < TIGHT_CAP_BYTES for limit in limits)
 
 
+def is_said_by(text: str) -> bool:
+    return bool(_NO_MEMORY.search(text))
+
+
 def explains(outcome: Outcome, error: Text, tool_status: int | None = None) -> bool:
     """Whether a child process, or a tool that it ran, failed for want of memory or time."""
     printed = error if isinstance(error, str) else ""  # our own messages say nothing of memory
@@ -36,6 +40,6 @@ def explains(outcome: Outcome, error: Text, tool_status: int | None = None) -> b
         outcome.timed_out
         or outcome.killed
         or statuses & _NO_MEMORY_ON_WINDOWS
-        or _NO_MEMORY.search(f"{printed}\n{outcome.output}")
+        or is_said_by(f"{printed}\n{outcome.output}")
         or (not outcome.ok and _memory_is_capped())
     )

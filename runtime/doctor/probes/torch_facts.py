@@ -14,6 +14,8 @@ from ....messages.message import Text
 from ...system import process
 from ...system.driver import Gpu
 from ...system.findings import brief
+from ..start import trace
+from ..start.trace import Trace
 from . import releases, shortage
 from .releases import Release
 
@@ -33,6 +35,7 @@ class Torch:
     error: Text = ""  # why it does not import
     ran_out: bool = False  # of memory or time, so the error says nothing about the install
     triton: Release = ()  # the release that its metadata asks for
+    trace: Trace | None = None
 
     @property
     def series(self) -> Release:
@@ -101,7 +104,7 @@ def main(_job: dict[str, Any]) -> None:
     try:
         process.answer(asdict(_by_import()))
     except Exception as error:
-        process.answer({"error": brief(error)})
+        process.answer({"error": brief(error), "trace": asdict(trace.of(error))})
 
 
 def gather() -> Torch:
@@ -113,6 +116,7 @@ def gather() -> Torch:
     )
     if found["error"]:
         ran_out = shortage.explains(outcome, found["error"])
-        return replace(on_disk(), error=found["error"], ran_out=ran_out)
+        traced = Trace.read(found["trace"]) if "trace" in found else None
+        return replace(on_disk(), error=found["error"], ran_out=ran_out, trace=traced)
     gpus = tuple(Gpu(**gpu) for gpu in found["gpus"])
     return replace(Torch(**found), gpus=gpus, kernels_for=tuple(found["kernels_for"]))

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import re
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
@@ -17,21 +16,15 @@ from ...calls.scope import Scope
 from ...system.findings import Finding, brief
 from ...system.paths import PACK
 from ..packs import authors, flash_import
-from . import pack_options
+from . import library_causes, pack_options
 from .graph import Graph
+from .library_causes import Cause
 
 PATH_OF_A_CALL = ("kernels", "runtime/calls", "runtime/hooks/torch", "runtime/hooks/packs")
 # These are given tensors alone, so their errors cannot quote a prompt or a key.
-QUOTABLE = re.compile(r"router|triton|xformers|sageatt\w+|flash_attn\w*|spas_sage_attn")
-
-
-class Cause(NamedTuple):
-    # In the error, in the line that raised it, or as <package> of its traceback. What it matches
-    # is quoted, so a gap between its words belongs in a lookahead.
-    pattern: str
-    text: Message
-    fix: Callable[[Message], Message]  # given how to turn the pack's own attention off
-    libraries: str = pack_options.LIBRARIES  # what the pack's option is now set to
+QUOTABLE = re.compile(
+    r"router|triton|comfy_kitchen|xformers|sageatt\w+|flash_attn\w*|spas_sage_attn"
+)
 
 
 NO_FLASH = Cause(
@@ -128,7 +121,8 @@ def explain(scope: Scope, graph: Graph, error: BaseException) -> Finding:
         return Finding(name, "error", say("failure.stopped", node=node, reason=said_by(error)))
     if isinstance(error, RestartNeeded):
         return Finding(name, "info", say("failure.crashed", node=node), detail=brief(error))
-    causes = (BEYOND_SHIM if flash_import.current() else NO_FLASH, *OTHER_CAUSES)
+    narrower = library_causes.among(list(_chain(error)))
+    causes = (BEYOND_SHIM if flash_import.current() else NO_FLASH, *narrower, *OTHER_CAUSES)
     for each in takewhile(lambda each: not is_out_of_memory(each), _chain(error)):
         frames = traceback.extract_tb(each.__traceback__)
         packages = _packages(each)
