@@ -1,6 +1,6 @@
 """What waiting for the GPU costs a step with no Triton, when the weights stream from system memory.
 
-With the guards off nothing waits, and nothing is checked either, so the gap is an upper bound.
+The set-up that never waits makes every check, and takes it as passed.
 """
 
 from __future__ import annotations
@@ -16,10 +16,16 @@ from common import hardware, table
 from workflows import in_turns, step_seconds, switch
 
 INSTALL = "as Windows, no Sage or Triton"
+WAITING = """
+inspection = installs.pack.module("runtime.guards.inspection")
+real = vars(inspection).setdefault("really_read", inspection.read_together)
+inspection.read_together = real if {} else lambda *_: [0.0, 0.0]
+"""
+# On Hopper, `auto` would leave these calls to cuDNN.
 SET_UPS = {
-    "stock": switch("stock, as Windows"),
-    "guards off": switch(INSTALL, guards=False),
-    "default": switch(INSTALL),
+    "guards off": switch(INSTALL, backend="kitchen", guards=False),
+    "never waiting": switch(INSTALL, backend="kitchen") + WAITING.format(False),
+    "as shipped": switch(INSTALL, backend="kitchen") + WAITING.format(True),
 }
 
 
@@ -43,8 +49,8 @@ def _row(checkout: Path, mode: str, rounds: int) -> list[str]:
             comfy, SET_UPS, lambda _: step_seconds(comfy, wan_14b_blocks(3)), rounds
         )
     ms = {name: statistics.median(times) * 1e3 for name, times in seen.items()}
-    cost = ms["default"] / ms["guards off"] - 1
-    return [mode, *(f"{each:.1f}" for each in ms.values()), f"{cost:+.1%}", ran["default"]]
+    cost = ms["as shipped"] / ms["never waiting"] - 1
+    return [mode, *(f"{each:.1f}" for each in ms.values()), f"{cost:+.1%}", ran["as shipped"]]
 
 
 def main() -> None:
@@ -54,7 +60,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2)
     arguments = parser.parse_args()
     rows = [_row(arguments.comfyui, mode, arguments.rounds) for mode in arguments.modes]
-    print(table(("Weights", *(f"{name}, ms" for name in SET_UPS), "Guards' cost", "Ran"), rows))
+    print(table(("Weights", *(f"{name}, ms" for name in SET_UPS), "Cost of waiting", "Ran"), rows))
     print(hardware())
 
 

@@ -29,6 +29,11 @@ def is_spoilt(out: Any) -> bool:
     return type(out) is Tensor and not out.is_meta and not all_finite(out.detach())
 
 
+def read_together(*figures: Tensor) -> list[float]:
+    """With one wait for the GPU."""
+    return torch.stack(figures).tolist()
+
+
 def _in_layout_of(call: Call, out: Any) -> Tensor | None:
     """A view of someone else's result that can be repaired in place, if there is one."""
     if type(out) is not Tensor or out.requires_grad:
@@ -73,7 +78,7 @@ class Inspection:
         if tolerance is None:
             return NOT_FINITE if is_spoilt(out) else out
         worst = relative_errors(self.measure(out, call)).max()
-        error, total = torch.stack((worst, out.sum(dtype=torch.float32))).tolist()
+        error, total = read_together(worst, out.sum(dtype=torch.float32))
         if not math.isfinite(error) or not (math.isfinite(total) or all_finite(out)):
             return NOT_FINITE
         return out if error <= tolerance else too_wrong(error, tolerance)
