@@ -66,6 +66,9 @@ import models
 """
 ASKS_FOR_FLASH = "import importlib.util as u\nif u.find_spec('flash_attn'): {}['flash_attn']"
 REWORDS = "try:\n    import inner\nexcept Exception as e:\n    raise RuntimeError('Failed') from e"
+LAZY = "def __getattr__(x):\n    raise AttributeError(f\"module 'lazy' has no attribute {x!r}\")"
+CHECKS = "raise ImportError(\"The 'bars>=4.27' distribution was not found\")"
+FINDS_EGG = "import sys; sys.path.append(__path__[0][:-6] + 'built-2.2-py3.12.egg'); import built"
 KEPT = '"torch==2.8.0+cu128"'
 CASES = {
     "a package older than ComfyUI asks for": (
@@ -108,6 +111,25 @@ CASES = {
         | library("models", source=REWORDS)
         | library("inner", source="raise ImportError('DLL load failed')"),
         ("misfit:inner", "start.unneeded", "uninstall -y inner"),
+    ),
+    "a library that asks a lazy module for what it has dropped": (
+        pack("import old")
+        | library("old", source="import lazy; lazy.gone")
+        | library("lazy", source=LAZY)
+        | {LIST: "lazy"},
+        ("misfit:old", "start.lacks", f"--upgrade old {KEPT}"),
+    ),
+    "a library that checks for its own requirements": (
+        {MAIN: "import models"} | library("models", source=CHECKS, requires=["bars>=4.27"]),
+        ("absent:bars", "start.absent", f'"bars>=4.27" {KEPT}'),
+    ),
+    "what setup.py installed is no leftover": (
+        pack("import models")
+        | library("models", source=FINDS_EGG)
+        | {
+            f"{SITE}/built-2.2-py3.12.egg/built/__init__.py": "raise ImportError('undefined symbol')"
+        },
+        ("misfit:built", "start.broken", "uninstall -y built"),
     ),
     "a library that was built for NumPy 1": (
         pack("import images")
@@ -209,6 +231,12 @@ def test_a_failure_is_traced_to_its_cause(doctor, case):
     assert finding.severity == ("error" if MAIN in files or "crash" in case else "warning")
     assert code in said.by(finding) and command in finding.command
     assert bool(finding.command) == bool(command)
+
+
+def test_no_command_holds_on_to_a_torch_that_another_finding_replaces(doctor):
+    found = doctor(pack("import cv2"), torch={"cuda": None, "gpus": ()})
+    assert found["torch-cpu-only"].command
+    assert found["start:absent:cv2"].command.endswith("install opencv-python")
 
 
 def test_a_pack_that_needs_triton_is_offered_the_script_for_it(doctor):

@@ -111,7 +111,8 @@ def advise(machine: Machine, evidence: Evidence) -> list[Finding]:
         *triton_faults.findings(planned, evidence, changes, has_script=adds_triton),
         *package_faults.findings(planned, evidence, before != after, no_script),
     ]
-    setting = Setting(machine, evidence.start, partial(planning.refusal, machine, evidence))
+    refusal = partial(planning.refusal, machine, evidence)
+    setting = Setting(machine, evidence.start, refusal, changes)
     found = start_faults.amend(setting, evidence, found)
     commands = {finding.command for finding in found}
     removed = [

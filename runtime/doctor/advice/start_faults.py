@@ -24,6 +24,7 @@ _ON_MODULE = {
     "triton": ("triton-", "vc-runtime"),
     "comfy_kitchen": ("torch-old",),
 }
+_VAGUE = ("wheel-", "torch-broken", "triton-fails")  # a cause that is sure takes their place
 NEEDS_OPENGL = "nodes_glsl.py"  # ComfyUI counts it as not essential, and a server often lacks it
 
 
@@ -44,8 +45,9 @@ def _effects(setting: Setting, failed: list[Trace], packages: list[str]) -> tupl
     }
     has_crashed = any(not isinstance(trace.error, str) for trace in failed)  # and left no error
     is_fatal = "" in subjects or "torch" in packages or has_crashed
+    was_once = "" in subjects and start.starts_alone
     text = sentences(
-        say("start.comfyui_fails") if is_fatal else "",
+        (say("start.last_failed") if was_once else say("start.comfyui_fails")) if is_fatal else "",
         say("start.packs_failed", packs=names["failed"]) if names["failed"] else "",
         say("start.packs_may_fail", packs=names["foreseen"]) if names["foreseen"] else "",
         say("start.scripts_failed", packs=names["early"]) if names["early"] else "",
@@ -142,7 +144,8 @@ def amend(setting: Setting, evidence: Evidence, found: list[Finding]) -> list[Fi
             offers_triton_script=cause.script == "triton",
         )
         if own := _own_finding(cause, found):
-            if cause.is_sure and not own.offers_script and not key.startswith("absent"):
+            is_vague = own.id.startswith(_VAGUE) and not own.offers_script
+            if cause.is_sure and is_vague and not key.startswith("absent"):
                 found.remove(own)
             else:
                 finding = Finding(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ class Script:
 
 def for_this_machine(examination: Examination | None = None, triton_only: bool = False) -> Script:
     """Raises NoScript with the reason. Examining the machine takes some seconds."""
-    examination = examination or examine(machine.in_full())
+    examination = examination or examine(replace(machine.in_full(), comfyui=None))  # no trial start
     here = examination.machine
     plan = planning.make(here, examination.evidence, triton_only)
     render = bat.render if here.windows else sh.render

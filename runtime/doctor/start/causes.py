@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import sys
@@ -18,7 +19,7 @@ from ..probes import shortage
 from ..probes.releases import dotted
 from ..wheels import build_tags
 from . import requirements
-from .distributions import Distribution
+from .distributions import Distribution, module_in
 from .requirements import name_of
 from .scene import GARBLED, TORCHES, Cause, Scene, Setting
 from .trace import PLANTED, Trace
@@ -38,7 +39,9 @@ PACKAGE_OF_MODULE = {
     "pkg_resources": "setuptools<81",
 }
 GONE_FROM_PYTHON = ("imp", "imghdr", "cgi", "audioop", "aifc", "chunk", "sndhdr", "pipes")
-_OTHER_NUMPY = re.compile(r"dtype size changed|_ARRAY_API|multiarray failed|using NumPy 1")
+_OTHER_NUMPY = re.compile(
+    r"dtype size changed|_ARRAY_API|multiarray failed|using NumPy 1|in the NumPy 2"
+)
 _NO_GPU = re.compile(r"not compiled with CUDA|no NVIDIA driver|No (CUDA|HIP) GPUs are available")
 _NO_LIBRARY = re.compile(r"DLL load failed|WinError 1(26|27|114)\]|undefined symbol|shared object")
 
@@ -69,7 +72,7 @@ def _belongs_elsewhere(scene: Scene, module: str, place: Path) -> bool:
     root = scene.machine.comfyui
     if root and any((root / f"{module}{end}").exists() for end in ("", ".py")):
         if (
-            not place.is_relative_to(root)
+            not place.resolve().is_relative_to(root.resolve())
             or scene.pack_of(place)
             or scene.installed.top_folder(str(place))
         ):
@@ -112,14 +115,9 @@ def _leftover(scene: Scene) -> Cause | None:
         if scene.module
         else [frame.file for frame in scene.trace.frames[-1:]]
     )
-    hollow = (
-        p
-        for p in scene.trace.places.values()
-        if os.path.isdir(p) and not Path(p, "__init__.py").exists()
-    )
-    for place in (*files, *hollow, *scene.mentioned()):
+    for place in (*files, *scene.mentioned()):
         folder = scene.installed.top_folder(place)
-        if folder and not scene.installed.providers(module := folder.name.partition(".")[0]):
+        if folder and not scene.installed.providers(module := module_in(folder)):
             fix, wanted = say("package.move", folder=folder), scene.wanted_as(module)
             command = scene.install(*wanted) if wanted and scene.is_plain(wanted[0]) else ""
             text = say("start.leftover", folder=folder)
@@ -136,7 +134,7 @@ def _leftover(scene: Scene) -> Cause | None:
 def _two_records(scene: Scene) -> Cause | None:
     for each in scene.suspects():
         twins = [x for x in scene.installed.by_name[each.name] if x.site == each.site]
-        sound = [x for x in twins if x.declared_version and x.sizes and not any(x.damage())]
+        sound = [x for x in twins if x.sizes and not any(x.damage())]
         if len(twins) > 1 and len(sound) == 1:
             stale = [x.info for x in twins if x is not sound[0]]
             text = say("start.two_records", package=sound[0].label)
@@ -162,11 +160,12 @@ def _damaged(scene: Scene) -> Cause | None:
     files = [frame.file for frame in scene.trace.frames] + scene.files_of_module()
     for each in scene.suspects():
         twins = [x.info for x in scene.installed.by_name[each.name] if x.site == each.site]
-        clear = say("start.delete", folders=twins) if twins[1:] or not each.declared_version else ""
-        damage = (
-            list(each.damage(files)) if each.declared_version else [str(each.info / "METADATA")]
+        clear = (
+            say("start.delete", folders=twins)
+            if twins[1:] or not each.sizes or not each.declared_version
+            else ""
         )
-        if damage:
+        if damage := list(each.damage(files)):
             text = say("start.damaged", package=each.label, count=len(damage), file=damage[0])
             return _reinstall(scene, each, text, clear)
     if not scene.trace.frames:
@@ -191,6 +190,8 @@ def _torch_companion(scene: Scene) -> Cause | None:
         return None
     command = scene.companion(each.name)
     text = say("start.companion", package=each.label, torch=scene.machine.torch.version)
+    if scene.torch_changes:  # that command brings this one too
+        return Cause(f"companion:{each.name}", text, "", "", "torch", is_sure=False)
     fix = say("start.install") if command else say("torch.install_by_readme")
     return Cause(f"companion:{each.name}", text, fix, command, each.name)
 
@@ -241,6 +242,12 @@ def _declared(scene: Scene) -> Cause | None:
     needers = [(each, each.requires) for each in scene.passed_through()]
     for needer, declared in [*needers, (None, scene.of_pack)]:
         for each in declared:
+            if needer and f"'{each.name}" in scene.text and not scene.installed.get(each.name):
+                if not scene.is_absent and scene.is_plain(each.name):  # it checks its own list
+                    text = say("start.absent", who=needer.label, module=each.name)
+                    return Cause(
+                        f"absent:{each.name}", text, say("start.install"), scene.install(str(each))
+                    )
             if name_of(each) in suspects and not scene.installed.meets(each):
                 if needer or (name_of(each) not in TORCHES and scene.is_asked_by_pack(each)):
                     return _unmet(scene, needer, each)
@@ -356,7 +363,7 @@ def _drift(scene: Scene) -> Cause | None:
         file, line, _ = scene.trace.frames[-1]
         return Cause("functional-tensor", text, say("start.rename", file=file, line=line))
     if scene.asker:
-        if not scene.is_needed(asked):  # it is only used because it is there
+        if scene.asker.name == "torch" or not scene.is_needed(asked):
             return _change(scene, asked, text)
         return _change(scene, scene.asker, text, say("start.else_update", package=asked.name))
     key = f"lacks:{asked.name}:{scene.asker_label}"
@@ -433,4 +440,8 @@ RULES = (
 
 def of(setting: Setting, trace: Trace) -> Cause:
     scene = Scene(setting, trace)
-    return next(filter(None, (rule(scene) for rule in RULES)), None) or _in_own_code(scene)
+    for rule in RULES:
+        with contextlib.suppress(OSError):  # a folder that cannot be read rules nothing out
+            if cause := rule(scene):
+                return cause
+    return _in_own_code(scene)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import csv
 import importlib.metadata
 import os
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -20,6 +20,11 @@ from . import requirements
 CODE = (".py", ".pyd", ".so", ".dll")
 
 
+def module_in(entry: Path) -> str:
+    """Of an entry of site-packages. `setup.py install` leaves one such as name-1.0-py3.12.egg."""
+    return re.split(r"[.-]", entry.name)[0]
+
+
 class Distribution:
     def __init__(self, info: Path) -> None:
         self.info, self.site = info, info.parent
@@ -28,7 +33,8 @@ class Distribution:
 
     def _lines(self, file: str) -> list[str]:
         try:
-            return (self.info / file).read_text("utf-8", "replace").splitlines()
+            folder = self.info / "EGG-INFO" if self.info.suffix == ".egg" else self.info
+            return (folder / file).read_text("utf-8", "replace").splitlines()
         except OSError:
             return []
 
@@ -60,7 +66,7 @@ class Distribution:
     @cached_property
     def sizes(self) -> dict[str, int | None]:
         """Of its files of code."""
-        rows = csv.reader(line for line in self._lines("RECORD") if "\0" not in line)
+        rows = (line.replace('"', "").rsplit(",", 2) for line in self._lines("RECORD"))
         return {
             row[0].replace("\\", "/"): int(row[2]) if row[2].isdecimal() else None
             for row in rows
@@ -74,6 +80,8 @@ class Distribution:
 
     def damage(self, in_use: Iterable[str] | None = None) -> Iterator[str]:
         """Files that are gone, and those in use that are another size. Users do patch files."""
+        if self.info.suffix == ".dist-info" and not self.declared_version:
+            yield str(self.info / "METADATA")
         used = None if in_use is None else set(map(Path, in_use))
         for name, size in self.sizes.items():
             if "test" in name.rpartition("/")[0]:
@@ -94,7 +102,7 @@ class Installed:
             for path in site.glob("*") if os.path.isdir(site) else ():
                 if path.name.startswith("~") and site.name.endswith("-packages"):
                     self.set_aside.append(path)
-                elif path.suffix in (".dist-info", ".egg-info") and path.is_dir():
+                elif path.suffix in (".dist-info", ".egg-info", ".egg"):
                     self.by_name[(found := Distribution(path)).name].append(found)
         self.all = [each for found in self.by_name.values() for each in found]
         self.sites = {each.site for each in self.all if each.info.suffix == ".dist-info"}
@@ -133,6 +141,6 @@ class Installed:
     def owner(self, path: str) -> Distribution | None:
         if not (top := self.top_folder(path)):
             return None
-        found = [x for x in self.providers(top.name.partition(".")[0]) if x.site == top.parent]
+        found = [x for x in self.providers(module_in(top)) if x.site == top.parent]
         name = Path(path).relative_to(top.parent).as_posix()
         return next((each for each in found if name in each.sizes), next(iter(found), None))

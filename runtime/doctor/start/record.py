@@ -25,6 +25,7 @@ class Record:
     prefix: str = sys.prefix
     executable: str = sys.executable
     provides_flash: bool = False
+    own_frontend: bool = False  # it was given a folder of one, and so needs no package
     time: float = 0.0
     loading: str = ""  # the pack that it had begun, and not finished
     tried: list[str] = field(default_factory=list)  # the packs that it got through
@@ -62,6 +63,7 @@ def stored() -> Record | None:
             prefix=str(data["prefix"]),
             executable=str(data["executable"]),
             provides_flash=bool(data["provides_flash"]),
+            own_frontend=bool(data.get("own_frontend")),
             time=float(data["time"]),
             loading=str(data["loading"]),
             tried=list(map(str, data["tried"])),

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import re
+import sysconfig
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -52,6 +52,7 @@ class Setting:
     machine: Machine
     start: Start
     no_script: Callable[[bool], Text | None]  # given whether it is for Triton alone
+    torch_changes: bool = False  # another finding replaces it, and no command here may undo that
 
     @cached_property
     def installed(self) -> Installed:
@@ -64,7 +65,7 @@ class Setting:
     def install(self, *wanted: str) -> str:
         """With torch named at its own version, pip cannot replace it to suit another package."""
         torch = self.installed.get("torch")
-        kept = [f"torch=={torch.version}"] if torch else []
+        kept = [f"torch=={torch.version}"] if torch and not self.torch_changes else []
         return self.machine.pip("install", *dict.fromkeys(wanted), *kept)
 
     def unmet_by_comfyui(self, culprit: Requirement | None = None) -> Cause:
@@ -89,12 +90,15 @@ class Scene:
         self.machine, self.start, self.installed = setting.machine, setting.start, setting.installed
         self.of_comfyui, self.no_script = setting.of_comfyui, setting.no_script
         self.install, self.unmet_by_comfyui = setting.install, setting.unmet_by_comfyui
+        self.torch_changes = setting.torch_changes
         self.trace, self.text = trace, trace.error if isinstance(trace.error, str) else ""
         self.module = trace.module.partition(".")[0]
         self.wanted = ".".join(filter(None, (trace.module, trace.name)))
         is_missing = self.module.isidentifier() and not trace.name
         self.is_absent = is_missing and self.module not in trace.places
         self._frames = [frame for frame in trace.frames if self._is_someones(frame.file)]
+        while trace.name and self._frames and self._frames[-1].function == "__getattr__":
+            self._frames.pop()  # a lazy module raises the error for whoever asked it
         self._owners = [self.installed.owner(frame.file) for frame in self._frames]
         loading = [
             o for f, o in zip(self._frames, self._owners, strict=True) if f.function == MODULE_LEVEL
@@ -108,7 +112,7 @@ class Scene:
 
     def _is_someones(self, file: str) -> bool:
         """Python's own files only pass an error on."""
-        is_pythons = Path(file).is_relative_to(os.path.dirname(os.__file__))
+        is_pythons = Path(file).is_relative_to(sysconfig.get_path("stdlib"))
         return bool(self.installed.top_folder(file)) or not is_pythons
 
     def pack_of(self, path: Path) -> str:

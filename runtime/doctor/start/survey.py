@@ -27,12 +27,14 @@ class Start:
     ended_in: str = ""  # the pack that the last start never got past
     other_python: str = ""  # the one that last started ComfyUI, if not this one
     cut_short: Text = ""  # why the trial says nothing
+    starts_alone: bool = False  # in the trial, with no pack and none of the user's flags
 
 
 def _packs(comfyui: Path, last: Record) -> list[str]:
     """In ComfyUI's order, which decides who meets a planted module."""
     own = [PACK.parent] if PACK.parent.name == "custom_nodes" else [comfyui / "custom_nodes"]
-    folders = dict.fromkeys([*(Path(pack).parent for pack in last.tried), *own])
+    spelt = [*own, *(Path(pack).parent for pack in last.tried)]  # the record's spelling wins
+    folders = {folder.resolve(): folder for folder in spelt}.values()
     found = (path for folder in folders if folder.is_dir() for path in folder.iterdir())
     return [
         str(path)
@@ -63,7 +65,7 @@ def _from_outside(comfyui: Path, on_gpu: bool) -> Start:
     if not last.is_of_this_python():
         last, other_python = Record(), last.executable if os.path.isfile(last.executable) else ""
     provides_flash = SettingsFile(Home(read_only=True)).peek().provide_flash_attn
-    packs = _packs(comfyui, last)
+    packs, own_frontend = _packs(comfyui, last), last.own_frontend
     # A folder's time changes whenever pip adds to it or takes from it.
     around = [entry for entry in sys.path if entry.endswith("-packages") and os.path.isdir(entry)]
     around += [str(path) for path in comfyui.glob("*.py")]
@@ -72,7 +74,7 @@ def _from_outside(comfyui: Path, on_gpu: bool) -> Start:
         last = Record()
     known = [pack for pack in packs if pack in last.tried and _still_holds(pack, last)]
     foreseen = [pack for pack in packs if pack not in known]
-    tried = trial.run(comfyui, foreseen, on_gpu, provides_flash)
+    tried = trial.run(comfyui, foreseen, on_gpu, provides_flash, own_frontend)
     traces = {failure.subject: failure for failure in tried.traces}
     for subject, failure in last.traces.items():
         is_judged = subject in known or not subject or subject.endswith("prestartup_script.py")
@@ -87,6 +89,7 @@ def _from_outside(comfyui: Path, on_gpu: bool) -> Start:
         "" if "" in traces else last.loading,
         other_python,
         tried.cut_short,
+        tried.started,
     )
 
 

@@ -125,9 +125,11 @@ def of(error: BaseException, subject: str = "", before: tuple[Frame, ...] = ()) 
     )
     places = {top: place for top, place in found_at if top and place}
     # What a pack's own code raises may hold a key, and a report gets shared.
-    own = [frame for frame in frames if "custom_nodes" in frame.file]
-    if own and not (module or isinstance(error, ImportError | SyntaxError)):
-        text = text if _IMPORT.match(_source(own[-1])) else ""
+    pack = subject if os.path.isdir(subject) else "custom_nodes"
+    last = max((n for n, frame in enumerate(frames) if pack in frame.file), default=None)
+    if last is not None and not (module or isinstance(error, ImportError | SyntaxError)):
+        is_import = any(frame.function == MODULE_LEVEL for frame in frames[last + 1 :])
+        text = text if is_import or _IMPORT.match(_source(frames[last])) else ""
     said = f"{type(error).__name__}: {text}" if text else type(error).__name__
     return Trace(subject, said, tuple(frames), module, name, places)
 

@@ -107,11 +107,14 @@ def main(job: dict[str, Any]) -> None:
     os._exit(0)  # the threads that libraries started would hold it up
 
 
-def run(comfyui: Path, packs: Sequence[str], on_gpu: bool, provides_flash: bool) -> Trial:
+def run(
+    comfyui: Path, packs: Sequence[str], on_gpu: bool, provides_flash: bool, own_frontend: bool
+) -> Trial:
     with tempfile.TemporaryDirectory(prefix="ar", ignore_cleanup_errors=True) as scratch:
         for name in ("custom_nodes", "user"):
             os.mkdir(os.path.join(scratch, name))
         flags = [*FLAGS, "--base-directory", scratch, *([] if on_gpu else ["--cpu"])]
+        flags += ["--front-end-root", scratch] * own_frontend
         job = {
             "comfyui": str(comfyui),
             "flags": flags,

@@ -28,6 +28,8 @@ class _Witness:
         self._record = Record(
             str(paths.comfyui_root()), provides_flash=bool(flash_import.current())
         )
+        arguments = getattr(sys.modules.get("comfy.cli_args"), "args", None)
+        self._record.own_frontend = bool(getattr(arguments, "front_end_root", None))
         self._watch, self._excepthook = ImportWatch("nodes".__eq__, self._follow), sys.excepthook
         self._modules: set[str] = set()
         self._is_over = False
