@@ -126,9 +126,7 @@ CASES = {
     "what setup.py installed is no leftover": (
         pack("import models")
         | library("models", source=FINDS_EGG)
-        | {
-            f"{SITE}/built-2.2-py3.12.egg/built/__init__.py": "raise ImportError('undefined symbol')"
-        },
+        | {f"{SITE}/built-2.2-py3.12.egg/built/__init__.py": "raise ImportError"},
         ("misfit:built", "start.broken", "uninstall -y built"),
     ),
     "a library that was built for NumPy 1": (
@@ -173,6 +171,10 @@ CASES = {
     "a package with the name of ComfyUI's own folder": (
         {MAIN: "import comfy.ops"} | library("comfy"),
         ("shadow:comfy", "start.shadow", "uninstall -y comfy"),
+    ),
+    "a clone in ComfyUI's folder is no reason to remove the installed package": (
+        pack("from fast import gone") | {"ComfyUI/fast/setup.py": ""} | library("fast"),
+        ("lacks:fast:pack", "start.lacks", f"--upgrade fast {KEPT}"),
     ),
     "a source folder beside main.py": (
         {MAIN: "import fast", "ComfyUI/fast/__init__.py": "from . import _fused"} | library("fast"),

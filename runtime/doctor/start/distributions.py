@@ -79,7 +79,7 @@ class Distribution:
         return tops or {*self._lines("top_level.txt"), self._parts[0]}
 
     def damage(self, in_use: Iterable[str] | None = None) -> Iterator[str]:
-        """Files that are gone, and those in use that are another size. Users do patch files."""
+        """Files that are gone, and those in use that are another size. Users patch others."""
         if self.info.suffix == ".dist-info" and not self.declared_version:
             yield str(self.info / "METADATA")
         used = None if in_use is None else set(map(Path, in_use))
@@ -88,7 +88,7 @@ class Distribution:
                 continue  # repackers leave these out
             try:
                 is_other = (file := self.site / name).stat().st_size != size and size is not None
-                if is_other and (used is None or file in used or file.suffix != ".py"):
+                if is_other and (used is None or file in used or file.suffix in (".pyd", ".so")):
                     yield str(file)
             except OSError:
                 yield str(file)

@@ -162,9 +162,8 @@ class Scene:
     def suspects(self) -> list[Distribution]:
         """What the error names or its line imports, and then where it was raised."""
         named = [self.installed.owner(place) for place in self.mentioned()]
-        if self.is_absent:
-            named += self.installed.providers(self.module)
-        elif not self.module and GARBLED.search(self.text):
+        named += self.installed.providers(self.module)  # OpenCV's several overwrite each other
+        if not self.module and GARBLED.search(self.text):
             named += [self.installed.owner(place) for place in self.trace.places.values()]
         by_name = map(self.installed.get, re.findall(r"([A-Za-z][\w-]+)[<>=]", self.text))
         return list(dict.fromkeys(filter(None, (*named, *by_name, self.asker, self.loader))))
