@@ -61,9 +61,9 @@ function showSparseInputs(node) {
   const mayBeSparse = ["sparse", null].includes(chosenBackend(node));
   for (const widget of node.widgets.filter(({ name }) => FOR_SPARSE.includes(name))) {
     const hidden = !mayBeSparse && !node.graph.getLink(inputNamed(node, widget.name)?.link);
-    if (Boolean(widget.hidden) === hidden) continue;
-    for (const each of [...optionsOf(widget), widget]) each.hidden = hidden;
-    app.canvas.setDirty(true, true);
+    const stale = [...optionsOf(widget), widget].filter((each) => Boolean(each.hidden) !== hidden);
+    for (const each of stale) each.hidden = hidden;
+    if (stale.length) app.canvas.setDirty(true, true);
   }
 }
 

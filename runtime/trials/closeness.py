@@ -39,7 +39,7 @@ def _ssim(reference: Tensor, candidate: Tensor) -> float:
     except Exception as error:
         raise ValueError(say("compare.no_kornia", error=brief(error))) from error
     window = min(SSIM_WINDOW, (min(reference.shape[:2]) - 1) | 1)  # odd, and inside the frame
-    first, second = (each.movedim(2, 0)[None] for each in (reference, candidate))
+    first, second = (each.movedim(2, 0)[None].contiguous() for each in (reference, candidate))
     return ssim(first, second, window, eps=0.0, padding="valid").mean().item()
 
 

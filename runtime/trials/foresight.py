@@ -48,7 +48,7 @@ def _route(router: Router, choice: Choice | None, call: Seen) -> tuple[Route, bo
 
 def _choice(trial: Trial, workflow: Workflow, sampler: str) -> Choice | None:
     if trial.widgets is None:
-        return workflow.selectors.of(sampler).main
+        return workflow.selections[sampler].main
     return parse_choice(trial.widgets, selector_source(""))
 
 
@@ -67,7 +67,7 @@ def _against_sparse(route: Route) -> list[Text]:
 def _kernels(router: Router, trial: Trial, workflow: Workflow, calls: list[Seen]) -> object:
     """Equal for trials that would run the same kernels. None where only a run can tell."""
     if trial.widgets is None:
-        selections = [workflow.selectors.of(each) for each in workflow.samplers]
+        selections = workflow.selections.values()
         if workflow.patches or workflow.options or any(each.doubts for each in selections):
             return None
     found = []

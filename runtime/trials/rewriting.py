@@ -59,7 +59,7 @@ def edits_for(workflow: Workflow, trial: Trial) -> dict[str, Any] | None:
         return {"id": node_id, "type": workflow.graph.class_of(node_id), **more}
 
     def selector_of(sampler: str) -> str | None:
-        choice = workflow.selectors.of(sampler).main
+        choice = workflow.selections[sampler].main
         found = choice.source.values["node_id"] if choice else None
         return None if found in workflow.patches else found
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import math
 import threading
 import uuid
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import perf_counter, sleep
@@ -49,7 +50,7 @@ class Attempt:
     is_repeat: bool
     prompt_id: str = field(default_factory=lambda: str(uuid.uuid4()))
     run: Run | None = None  # once a capture has been reached
-    stalled: float = 0.0
+    waits: defaultdict[stalls.Cause, float] = field(default_factory=lambda: defaultdict(float))
     measures: dict[int, Measure] = field(default_factory=dict)
     incomparable: Text = ""
     unwritten: Text = ""
@@ -75,6 +76,7 @@ class Search:
         folder = f"attention-router-{self.id}"
         self.footage = Footage(comfy_queue.temp_folder(), folder, len(workflow.outputs))
         self.cancelled = threading.Event()
+        self._usual_loading = math.inf  # until the second exact run shows it
 
     def capture(
         self, number: int, clip: Clip, device: torch.device, show: Callable[[int, int], object]
@@ -109,8 +111,8 @@ class Search:
             sleep(LOOK_EVERY)
             run, now = self.router.ledger.current, perf_counter()
             is_timed = run.prompt_id == attempt.prompt_id and run.at in self.workflow.rerun
-            if is_timed and stalls.prompt_is_stalled():
-                attempt.stalled += now - before
+            if is_timed:
+                attempt.waits[stalls.cause()] += now - before
             before = now
         return ending
 
@@ -133,14 +135,21 @@ class Search:
             raise _Failed(attempt.unwritten or say("search.no_picture"))
         return attempt, attempt.run
 
+    def _stalled(self, attempt: Attempt) -> float:
+        """Bypassing a patch before a LoRA, or another's prompt in between, loads a model anew."""
+        extra = attempt.waits["loading"] - self._usual_loading
+        return attempt.waits["once"] + (extra if extra > 4 * LOOK_EVERY else 0.0)
+
     def _seconds(self, attempt: Attempt, run: Run) -> float:
-        return max(0.0, sum(run.nodes[x].seconds for x in self.workflow.rerun) - attempt.stalled)
+        return max(
+            0.0, sum(run.nodes[x].seconds for x in self.workflow.rerun) - self._stalled(attempt)
+        )
 
     def _was_disturbed(self, attempt: Attempt, run: Run) -> bool:
         seconds, states = self._seconds(attempt, run), {x: n.state for x, n in run.nodes.items()}
-        if attempt.stalled > (MOST_STALLED * seconds if seconds > SHORT_RUN else 0):
+        if self._stalled(attempt) > (MOST_STALLED * seconds if seconds > SHORT_RUN else 0):
             return True
-        # A new model reaches the GPU inside the sampler. With no cache at all, that is each time.
+        # Dynamic VRAM reads a new model during its first step. With no cache, that is each time.
         loaders = filter(self.workflow.loads_a_model, self.workflow.needed - self.workflow.rerun)
         return "cached" in states.values() and any(states[each] == "ran" for each in loaders)
 
@@ -202,6 +211,7 @@ class Search:
             calls = foresight.seen_in(run.rows(), self.workflow)
             foresight.leave_out_the_futile(self.router, self.trials.values(), self.workflow, calls)
         elif trial.name == AGAIN:
+            self._usual_loading = attempt.waits["loading"]
             exact.seconds, exact.attention_seconds = trial.seconds, trial.attention_seconds
             exact.peak_vram, exact.remark = trial.peak_vram, ""
             if trial.measures == exact.measures:

@@ -7,10 +7,13 @@ from __future__ import annotations
 
 import sys
 from types import FrameType
+from typing import Literal
 
 from ..guards.verdicts import Verdicts
 from ..routing.tuning import measuring
 
+# Loading may come in every run, on a card that cannot hold all the models.
+Cause = Literal["", "once", "loading"]
 _OURS = (measuring.race.__code__, Verdicts.wait_for.__code__)
 _OTHERS = {  # by the name of a function, a part of its file's path
     "compile": "triton",
@@ -23,18 +26,21 @@ _OTHERS = {  # by the name of a function, a part of its file's path
 }
 
 
-def _is_stalled(frame: FrameType | None) -> bool:
-    is_in_one = False
+def _cause(frame: FrameType | None) -> Cause:
+    found: Cause = ""
     while frame is not None:
         code = frame.f_code
         if code.co_name == "execute_async":  # ComfyUI's, so this is the prompt's thread
-            return is_in_one
+            return found
         place = _OTHERS.get(code.co_name)
-        is_in_one |= any(code is each for each in _OURS)
-        is_in_one |= place is not None and place in code.co_filename
+        if any(code is each for each in _OURS) or (place and place in code.co_filename):
+            found = "once"
+        elif code.co_name == "load_models_gpu":
+            found = found or "loading"
         frame = frame.f_back
-    return False
+    return ""
 
 
-def prompt_is_stalled() -> bool:
-    return any(map(_is_stalled, sys._current_frames().values()))
+def cause() -> Cause:
+    """Of the wait that the running prompt is in, if it is in one."""
+    return max(map(_cause, sys._current_frames().values()))

@@ -23,6 +23,7 @@ _SAMPLED = re.compile(r"(?!.*UPSCALE_MODEL).*MODEL|GUIDER|SEEDVR2_DIT|.*PIPE.*")
 _KERNEL_PATCH = re.compile(
     r"(sage|flash|sparse|sol|spark|radial|nabla)[ _]?att|sparge|attentionbackend", re.I
 )
+_SPARSE_PATCH = re.compile("sparse|nabla", re.I)
 _FILE_INPUTS = ("filename_prefix", "output_path", "save_path", "output_dir")
 Link = tuple[str, int]
 Nodes = dict[str, dict[str, Any]]  # a prompt in the API's form
@@ -67,7 +68,6 @@ class Workflow:
     def __init__(self, nodes: Nodes, endings: Collection[str], learnt: Learnt) -> None:
         """`endings` are its valid output nodes."""
         self.nodes, self.graph = nodes, Graph(_Unexpanded(nodes), {})
-        self.selectors = Selectors(self.graph, output_types)
         self._learnt = learnt
         self._kinds: dict[Link, str] = {}
         self._users: dict[str, list[tuple[str, int]]] = {}  # each with the slot that it takes
@@ -85,7 +85,8 @@ class Workflow:
         self.needed = self.upstream(source for source, _ in links)
         self.samplers = [each for each in samplers if each in self.needed]
         self.rerun = self.downstream(self.samplers) & self.needed
-        self._ends = ends
+        self._ends, selectors = ends, Selectors(self.graph, output_types)
+        self.selections = {each: selectors.of(each) for each in self.samplers}
 
     def upstream(self, start: Iterable[str]) -> set[str]:
         return _reached(start, self.graph.sources)
@@ -255,6 +256,8 @@ class Workflow:
         ]
         if unseen:
             yield say("search.not_compared", nodes=self.labels(unseen))
+        if sparse := [x for x in self.patches if _SPARSE_PATCH.search(self.graph.class_of(x))]:
+            yield say("search.trained_sparse", nodes=self.labels(sparse))
         if unwired := [each for each in self.samplers if not self.socket_of(each)]:
             yield say("search.no_socket", nodes=self.labels(unwired))
 

@@ -90,6 +90,7 @@ def test_from_the_answer_to_a_quicker_run_in_two_clicks(page, site, on_gpu):
     page.wait_for_function("Object.keys(app.canvas.selected_nodes).length")
     assert selected(page) == [MARKUP] and page.locator("img[src=x]").count() == 0
 
+    expect(sidebar.locator(".ar-finding").get_by_text("Find the fastest setting")).to_be_visible()
     sidebar.get_by_text("Time them now").click()
     expect(sidebar).to_contain_text("a quicker one was found")
     expect(sidebar).to_contain_text("would save an estimated 6.0 s")

@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from support import browser, graphs, libraries, peers, skips
+from support import browser, graphs, libraries, peers, skips, trials
 from support.graphs import link, sampler, select
 from support.peers import KJ, QWEN, SEEDVR2, WAN, ran
 
@@ -153,3 +153,30 @@ def test_the_seedvr2_and_qwen3_vl_examples_run_from_the_page(beside):
                 (node, "fastest")
             }
             assert not any(f["id"].startswith(("non-finite", "unseen")) for f in report["findings"])
+
+
+def with_seedvr2(comfy):
+    graph = peers.seedvr2(comfy, "sageattn_2", "cpu", 32)
+    return graph | {"out": ("PreviewImage", {"images": link("run")})}
+
+
+def with_the_wan_wrapper(comfy):
+    decode = ("TestDecode", {"samples": link("run")})
+    preview = ("PreviewImage", {"images": link("decode")})
+    return peers.wan(comfy, "sageattn", 64) | {"decode": decode, "out": preview}
+
+
+def with_kjnodes(comfy):
+    patch = ("PathchSageAttentionKJ", {"model": link("model"), "sage_attention": "auto"})
+    return trials.video("patch", patch=patch)
+
+
+@pytest.mark.parametrize("workflow", [with_seedvr2, with_the_wan_wrapper, with_kjnodes])
+def test_a_packs_own_choice_of_sage_decides_only_the_trial_of_the_workflow_as_it_is(
+    beside, workflow
+):
+    beside.run_code(FAIL.format([]))
+    found = trials.search(beside, workflow(beside), trials=["again", "now"])
+    exact, now = (found["rows"][name] for name in ("exact", "now"))
+    assert exact["backends"] == ["sdpa"] and "sage" in now["backends"], found["markdown"]
+    assert [note["severity"] for note in found["notes"]] == ["info"] and now["measure"]["psnr"]

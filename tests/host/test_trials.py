@@ -7,6 +7,7 @@ from support.graphs import link
 from support.trials import ask, search, video
 
 LEVELS = "careful", "balanced", "fast"
+BACKWARD = graphs.select(link("model"), "sdpa", start_percent=0.9, end_percent=0.1)
 COUNTED = """
 import builtins
 builtins.runs = getattr(builtins, "runs", []) + [{name!r}]
@@ -139,6 +140,45 @@ def test_a_trial_that_would_repeat_another_is_left_out_and_one_that_was_timed_ru
     assert found["rows"]["now"]["grade"]["words"] == str(say("grade.yardstick"))
 
 
+def test_a_trial_that_had_to_load_its_model_anew_runs_twice(server):
+    slow_once = """
+    import builtins, time
+    usual = comfy.model_management.load_models_gpu
+    def load_models_gpu(*args, **kwargs):
+        if len(builtins.runs) == 2:
+            comfy.model_management.load_models_gpu = usual
+            time.sleep(1.5)
+        return usual(*args, **kwargs)
+    comfy.model_management.load_models_gpu = load_models_gpu
+    """
+    server.run_code(slow_once)
+    decode = ("TestDecode", {"samples": link("counter")})
+    search(server, video(counter=counted("run", "second"), decode=decode), trials=["again", "now"])
+    assert len(runs(server)) == 4
+
+
+def test_each_output_is_compared_once_and_large_calls_give_a_time_for_attention(server):
+    graph = graphs.wan(
+        512,
+        512,
+        sampler=graphs.sampler(steps=1),
+        decode=("TestDecode", {"samples": link("sampler"), "frames": 2}),
+        inverted=("ImageInvert", {"image": link("decode")}),
+        early=("PreviewImage", {"images": link("inverted")}),
+        twice=("PreviewImage", {"images": link("decode")}),
+        sound=("PreviewAudio", {"audio": link("decode", 1)}),
+        out=("SaveImage", {"images": link("decode"), "filename_prefix": "a"}),
+    )
+    found = search(server, graph, trials=["now"])
+    now = found["rows"]["now"]
+    assert found["outputs"] == ["Save Image", "Preview Image", "Preview Audio"]
+    assert [(x["frames"], x["has_sound"]) for x in now["footage"].values()] == [
+        *[(2, False)] * 2,
+        (0, True),
+    ]
+    assert 0 < now["attention_seconds"] <= now["seconds"] and now["measure"]["audio_snr"] > 10
+
+
 def test_a_failure_is_a_row_and_the_rest_go_on(server):
     code = """
 if "sage" in ran and "sparse" not in ran:
@@ -201,6 +241,22 @@ def test_paid_nodes_and_savers_on_the_way_never_run_and_the_user_is_told_first(s
     assert states(search(server, graph, trials=[]))["exact"] == "done"
 
 
+def test_a_paid_input_a_node_that_must_write_and_a_sparse_patch_are_each_warned_of(server):
+    graph = video(
+        "patch",
+        patch=("TestSparseAttention", {"model": link("model")}),
+        blank=("EmptyImage", {"width": 64, "height": 48, "batch_size": 1, "color": 0}),
+        paid=("TestPaid", {"images": link("blank")}),
+        writer=("TestExport", {"images": link("decode"), "mask": link("paid")}),
+        out=("PreviewImage", {"images": link("writer")}),
+    )
+    assert ask(server, "plan", graph)[1]["warnings"] == [
+        str(say("search.paid_before", nodes="TestPaid")),
+        str(say("search.writes", nodes="TestExport")),
+        str(say("search.trained_sparse", nodes="TestSparseAttention")),
+    ]
+
+
 @pytest.mark.parametrize("path", ["/attention_router/trials/cancel", "/interrupt"])
 def test_cancel_ends_it_and_a_prompt_queued_meanwhile_keeps_its_own_setting(server, path):
     wait = """
@@ -232,6 +288,7 @@ while "sparse" in ran:
         (graphs.wan(), {}, str(say("search.nothing_to_try"))),
         (video(text=("NoSuchNode", {})), {}, "NoSuchNode"),
         (video(decode=("TestDecode", {"samples": link("gone")})), {}, "ComfyUI cannot run"),
+        (video("pick", pick=BACKWARD), {}, str(say("widget.backward", start=0.9, end=0.1))),
         (video(), {"trials": [{}]}, "careful, balanced, fast"),
     ],
 )

@@ -18,6 +18,8 @@ SETTINGS = {
     "Comfy.Sidebar.Size": "small",
     "Comfy.VueNodes.Enabled": False,
     "Comfy.ColorPalette": "dark",
+    # A press that lasts over 32 ms can count as a drag, as any may on a busy machine.
+    "Comfy.Pointer.ClickBufferTime": 60_000,
 }
 NODES_2 = {"Comfy.VueNodes.Enabled": True, "Comfy.ColorPalette": "light"}
 NODES = {

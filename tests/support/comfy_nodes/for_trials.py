@@ -64,5 +64,10 @@ def register(node, classes):
     def TestSaveAndHandOn(images, filename_prefix):
         raise AssertionError("a file was saved")
 
+    @node(("IMAGE",), output=True, images="IMAGE", mask="IMAGE")
+    def TestExport(images, mask):
+        return (images * mask,)
+
     classes["TestPaid"].API_NODE = True
-    classes["TestUnknownPatch"] = type("TestUnknownPatch", (classes["TestPatchSageAttention"],), {})
+    for name in ("TestUnknownPatch", "TestSparseAttention"):
+        classes[name] = type(name, (classes["TestPatchSageAttention"],), {})
