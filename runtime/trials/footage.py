@@ -157,7 +157,7 @@ class Footage:
         return Measure(**found)
 
     def listed(self, trial: str) -> dict[int, dict[str, Any]]:
-        return {number: asdict(each) for number, each in self.shown.get(trial, {}).items()}
+        return {number: asdict(each) for number, each in sorted(self.shown.get(trial, {}).items())}
 
     def forget(self, trial: str) -> None:
         self.shown.pop(trial, None)
