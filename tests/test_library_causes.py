@@ -12,7 +12,7 @@ from attention_router.runtime.calls.scope import Scope
 from attention_router.runtime.hooks.comfy import node_failures
 from support import pack, said
 
-NO_INPUTS = SimpleNamespace(inputs=lambda _: {}, sources=lambda _: [])
+NO_INPUTS = SimpleNamespace(inputs=lambda _: {}, upstream=lambda node: [node])
 KERNELS = """
 import triton, triton.language as tl
 from triton.backends.compiler import GPUTarget

@@ -115,7 +115,9 @@ def test_a_name_that_is_a_common_word_garbles_nothing(public, as_user, name):
 
 def test_the_doctor_prints_a_bug_report_on_request(public, as_user, monkeypatch, capsys):
     calls.router().findings.note(Finding("x", "warning", "It is in /data/comfy-alice-2."))
-    monkeypatch.setattr("attention_router.runtime.reporting.report.from_outside", public.report)
+    monkeypatch.setattr(
+        "attention_router.runtime.reporting.report.from_outside", lambda _: public.report()
+    )
     monkeypatch.setattr(cli.machine, "hide_what_comfyui_does_not_see", bool)
     as_user("alice")
     cli.main(["doctor", "--bug-report"])
