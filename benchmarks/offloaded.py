@@ -21,11 +21,11 @@ inspection = installs.pack.module("runtime.guards.inspection")
 real = vars(inspection).setdefault("really_read", inspection.read_together)
 inspection.read_together = real if {} else lambda *_: [0.0, 0.0]
 """
-# On Hopper, `auto` would leave these calls to cuDNN.
+# Under never_slower, Hopper would leave to cuDNN the calls that a GeForce card gives comfy-kitchen.
 SET_UPS = {
-    "guards off": switch(INSTALL, backend="kitchen", guards=False),
-    "never waiting": switch(INSTALL, backend="kitchen") + WAITING.format(False),
-    "as shipped": switch(INSTALL, backend="kitchen") + WAITING.format(True),
+    "guards off": switch(INSTALL, never_slower=False, guards=False),
+    "never waiting": switch(INSTALL, never_slower=False) + WAITING.format(False),
+    "as shipped": switch(INSTALL, never_slower=False) + WAITING.format(True),
 }
 
 

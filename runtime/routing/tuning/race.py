@@ -27,6 +27,8 @@ FLOPS_PER_PROCESSOR = 4.5e10
 FEWEST_ROWS = 16384
 BYTES_PER_QUERY_BYTE = 9  # the sample, a result, and the hungriest kernel's scratch
 LEAST_MEMORY = 256 * MIB  # a sample that needs less leaves most of a GPU idle
+AMPLE_MEMORY = 448 * MIB
+WITHIN_THE_PEAK = 0.15  # of a call: it fits in the room that the result and its slices will take
 MOST_SHRINKS = 3
 TIME_LIMIT = 3.0  # seconds, after which each has only its fewest batches
 FEWEST_BATCHES, CLOSE_BATCHES, MOST_BATCHES = 4, 6, 10
@@ -124,10 +126,10 @@ class Race:
     def _share_that_fits(self, call: Call) -> tuple[float, bool]:
         """And whether memory is too short for a fair time: Windows raises no error on a full card,
         but spills to system memory. Dynamic VRAM keeps the card full, and makes room on demand."""
-        share = timed_share(self.signature)
+        whole = max(call.q.nbytes, call.k.nbytes) * BYTES_PER_QUERY_BYTE
+        share = min(timed_share(self.signature), max(WITHIN_THE_PEAK, AMPLE_MEMORY / whole))
         if self.host.makes_room():
             return share, False
-        whole = max(call.q.numel(), call.k.numel()) * call.q.element_size() * BYTES_PER_QUERY_BYTE
         free = _free_bytes(call.q.device)
         share = min(share, max(free, LEAST_MEMORY) / whole)
         return share, free < min(LEAST_MEMORY, share * whole)
