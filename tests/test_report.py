@@ -2,7 +2,6 @@
 
 import json
 import re
-from functools import partial
 
 import pytest
 from attention_router.messages.message import say
@@ -51,8 +50,8 @@ def test_users_text_stays_text_in_markdown(public):
 
 def test_the_doctor_speaks_chinese_on_request(public, monkeypatch, capsys):
     calls.router().findings.note(Finding("x", "warning", say("page.nothing_demoted")))
-    report = partial(api.current().reporter.report, wait_for_gpu=True)
-    monkeypatch.setattr("attention_router.runtime.reporting.report.from_outside", report)
+    report = api.current().reporter.report(wait_for_gpu=True)
+    monkeypatch.setattr("attention_router.runtime.reporting.report.from_outside", lambda _: report)
     monkeypatch.setattr(cli.machine, "hide_what_comfyui_does_not_see", bool)
     assert cli.main(["doctor", "--language", "zh"]) == 0
     printed = capsys.readouterr().out
