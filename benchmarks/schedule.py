@@ -61,7 +61,8 @@ class Way:
     repeats: int = 0
 
     def __call__(self, layer: _Layer, qkv: list[Tensor], exact: Tensor, step: Any) -> None:
-        ledger = api.start_over(router_for(self.install)).router.ledger
+        # With no cuDNN, the dense kernel to beat is an 8-bit one, as on a GeForce card.
+        ledger = api.start_over(router_for(self.install, allow_cudnn=False)).router.ledger
         reuse.MOST_BYTES, token = self.most_bytes, scopes.INSIDE_NODE.set(self.scope)
         self.scope.move_to(step)
         self.repeats -= sum(each.repeated_calls for each in ledger.current.sparse_layers.values())

@@ -103,7 +103,25 @@ def test_where_every_layer_ran_dense_the_report_says_so(kernel, public):
 def test_a_few_rows_at_the_end_are_not_sacrificed_to_the_average(kernel, public):
     kernel.rows = slice(-2, None)
     sample(public, [Layer(0.3)])
-    assert 0.3 * -math.log(kernel.shares[-1]) < 3.3 * 0.08
+    assert 0.3 * -math.log(kernel.shares[-1]) < 6.3 * 0.08
+
+
+def test_rows_that_are_uneven_as_a_trained_models_cost_no_repeat(kernel, public):
+    def run(call):
+        out = calls.exact(call)
+        out[:, :, call.context.step.index * 25 :][:, :, :4] *= 1.2
+        out[:, :, -1] *= 1.4 if call.context.step.index % 2 else 1
+        return out * 1.03
+
+    kernel.run = run
+    sample(public, [Layer(0)], error_budget=0.1)
+    assert [(x["sparse_calls"], x["repeated_calls"]) for x in layers_in_report()] == [(8, 0)]
+
+
+def test_a_share_does_not_fall_past_the_budget_where_the_error_is_steep(kernel, public):
+    kernel.run = lambda x: calls.exact(x) * (1 + 0.011 * math.log(x.context.sparsity.keep) ** 2)
+    errors = sample(public, [Layer(0)])
+    assert layers_in_report()[0]["repeated_calls"] == 0 and errors[-1][0] > 0.06
 
 
 @pytest.mark.parametrize("part", [(0, 1), (1,)], ids=["head", "item"])

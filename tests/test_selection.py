@@ -85,7 +85,9 @@ def test_the_models_selector_beats_one_on_another_socket():
 
 def test_evaluations_inside_a_step_belong_to_that_step():
     sigmas = torch.tensor([8.0, 4.0, 2.0, 1.0, 0.0])
-    steps = [SamplerStep(torch.tensor([sigma]), sigmas, None) for sigma in (8.0, 6.0, 4.0, 1.0, 0.0)]
+    steps = [
+        SamplerStep(torch.tensor([sigma]), sigmas, None) for sigma in (8.0, 6.0, 4.0, 1.0, 0.0)
+    ]
     assert [step.index for step in steps] == [0, 0, 1, 3, 3] and steps[0].count == 4
 
 

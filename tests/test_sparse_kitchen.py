@@ -7,7 +7,7 @@ from attention_router.kernels.call import Context, Span, Sparsity
 from attention_router.kernels.signature import Device
 from attention_router.kernels.sparse import grouping, on_kitchen
 from attention_router.kernels.sparse.orders import Marked, pinned_count
-from support import calls
+from support import calls, skips
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOKENS = 16_000 if DEVICE == "cuda" else 2000
@@ -32,7 +32,10 @@ def skipping(q, k, v, scale, sink_blocks, sink_q, topk_ratio):
 def attend():
     kernel = skipping
     if DEVICE == "cuda":
-        kernel = pytest.importorskip("comfy_kitchen", minversion="0.2.43").sol_attn
+        library = pytest.importorskip("comfy_kitchen")
+        if SparseKitchen().library_refusals(calls.router().hardware.main_device()):
+            pytest.skip(f"sparse_kitchen: it needs {skips.NO_BACKEND}")
+        kernel = library.sol_attn
     return lambda call, keep: on_kitchen.attend(kernel, call, keep)
 
 
@@ -71,7 +74,7 @@ def test_text_and_sound_are_computed_in_full_even_with_more_queries_than_keys(at
     call.v[:, :, 900:1230] *= 100  # so that every row shows a lost key of these
     out, exact = attend(call, 0.05).float(), calls.exact(call).float()
     errors = (out - exact).norm(dim=3) / exact.norm(dim=3)
-    assert errors[..., :70].max() < 0.05 and errors[..., 900:1230].max() < 0.05
+    assert errors[..., :70].max() < 0.15 and errors[..., 900:1230].max() < 0.15  # V has 8 bits
     assert torch.cosine_similarity(out, exact, 3).quantile(0.01) > 0.98
 
 

@@ -20,7 +20,7 @@ from ..slicing import MIB, Slicing, in_head_slices
 
 # ComfyUI frees Q, K and V once they are quantised, and so peaks at 4.5 times Q. The guards still
 # need them. In slices, the peak is under that.
-SLICING = Slicing(1.5, 1.0, from_bytes=64 * MIB, smallest_budget=40 * MIB)
+SLICING = Slicing(1.5, 1.0, from_bytes=64 * MIB, smallest_budget=60 * MIB)
 WHEELS_CUDA, WHEELS_DRIVER = 13, 580
 
 

@@ -65,8 +65,9 @@ def bind_measure(call: Call, operands: Operands, scale: float, chip: Chip) -> Me
         return _measure(reference, judge, (batch, heads, count, rows, 2), splits, width)
 
     mask_bytes = mask.element_size() if operands.mask_kind > 1 else 0
+    purpose = "long check" if rows == sampling.MOST_ROWS else "check"
     return with_tiles_that_fit(
-        bound_with, exact_tiles(chip, "check", width, q.element_size(), mask_bytes)
+        bound_with, exact_tiles(chip, purpose, width, q.element_size(), mask_bytes)
     )
 
 

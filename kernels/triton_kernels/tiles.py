@@ -44,7 +44,9 @@ def exact_tiles(
     elif purpose == "repair":
         # Nearly every program only reads its tile and leaves, so many must fit on a processor.
         best = Tiles(64 if row_bytes <= 512 else 32, 32 if row_bytes <= 256 else 16, 4, 1)
-    elif purpose == "check":
+    elif purpose == "long check" and chip.arch == 90 and row_bytes == 256 and not mask_bytes:
+        best = Tiles(128, 64, 8, 3)
+    elif purpose in ("check", "long check"):
         is_light = row_bytes <= 256 and not mask_bytes
         best = Tiles(64 if row_bytes <= 512 else 32, 64 if is_light else 16, 4, 2)
     elif chip.arch == 90 and purpose == "halved" and width <= 128:

@@ -20,6 +20,7 @@ from .grouping import Grouping
 from .sparse_kernels import POOL, choose_kernel, rank_kernel, sparse_kernel
 
 MOST_BOUND = 32
+SCRATCH_SHARE = 0.45  # of Q. More than a dense call takes, since each slice has a slow tail
 USUAL_COLUMNS = 1024  # the chooser is compiled again only for each doubling of this
 FP32, INT32 = torch.float32, torch.int32
 
@@ -53,6 +54,7 @@ class _Sparse:
         self.marked_blocks = count_of(marked.keys) // chosen.keys
         more = 8 * packer.group * (self.row_blocks * self.columns + packer.q_len)
         more += 8 * packer.width * self.columns
+        scratch = int(max(SMALLEST_SCRATCH, call.q.nbytes * SCRATCH_SHARE))
         # A slice has too few heads to fill the GPU with their survey, and all of it is small.
         self.look = packer.bind_survey(range(packer.units), self.source)
         self.slices = [
@@ -63,7 +65,7 @@ class _Sparse:
                 packer.bind_pack(range(len(units)), self.means),
                 self._bind_rank(units),
             )
-            for units in packer.slices(self.source, more, SMALLEST_SCRATCH)
+            for units in packer.slices(self.source, more, scratch)
         ]
 
     def _bind_rank(self, units: range) -> Launch:

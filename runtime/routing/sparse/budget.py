@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from ....kernels.bounded import Bounded
 
 FIRST_KEEP, LEAST_KEEP = 0.2, 0.03
-AIM = 0.9  # of the budget, so that the next step seldom has to run twice
-CLOSE_ENOUGH = 0.8  # of the budget; from here up to the aim, a share is left as it is
-EXPONENT = 1.2  # on trained weights, the error goes about as (-log share) to this power
+AIM = 0.85  # of the budget, so that the next step seldom has to run twice
+CLOSE_ENOUGH = 0.75  # of the budget; from here up to the aim, a share is left as it is
+# On trained weights, the error goes as (-log share) to a power of about 1.2, and up to 2. A share
+# that falls too far costs a whole call, so it falls as if by the steepest.
+EXPONENT, STEEPEST = 1.2, 2.0
 LEAST_RISE = 1.15
 LONGEST_REST = 16
 MOST_REMEMBERED = 512
@@ -18,7 +20,8 @@ MOST_REMEMBERED = 512
 
 def share_for(wanted: float, keep: float, error: float) -> float:
     ratio = min(wanted / max(error, 1e-9), 3.0)
-    return max(LEAST_KEEP, float(keep ** (ratio ** (1 / EXPONENT))))
+    exponent = STEEPEST if ratio > 1 else EXPONENT
+    return max(LEAST_KEEP, float(keep ** (ratio ** (1 / exponent))))
 
 
 @dataclass(eq=False)

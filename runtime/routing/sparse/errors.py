@@ -13,7 +13,9 @@ from ....kernels.layout import unbroadcast
 from ...guards.inspection import Inspection
 from ...guards.sampled_check import relative_errors
 
-ALLOWANCE = 3.0  # one row, or one head, may have this many times the budget
+HEAD_ALLOWANCE = 3.0  # one head may have this many times the budget
+# On trained weights, the worst of a sample's rows often has three to five times their error.
+ROW_ALLOWANCE = 6.0
 
 
 def _stretches(call: Call) -> Iterator[tuple[str, slice]]:
@@ -39,8 +41,8 @@ def _worst(norms: Tensor) -> Tensor:
     norms = norms.double()
     by_head = torch.linalg.vector_norm(norms, dim=3)
     worst_head = (by_head[..., 0] / by_head[..., 1]).max()
-    worst_item = relative_errors(torch.linalg.vector_norm(norms, dim=1), ALLOWANCE).max()
-    return torch.maximum(worst_item, worst_head / ALLOWANCE)
+    worst_item = relative_errors(torch.linalg.vector_norm(norms, dim=1), ROW_ALLOWANCE).max()
+    return torch.maximum(worst_item, worst_head / HEAD_ALLOWANCE)
 
 
 def error_of(out: Tensor, call: Call, inspection: Inspection, turn: int | None) -> Tensor:

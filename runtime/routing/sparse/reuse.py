@@ -12,7 +12,7 @@ from torch import Tensor
 from .budget import share_for
 
 MOST_BYTES = 512 * 2**20  # of system memory, for all the layers of a node
-STALING = 3.0  # over the whole denoising, the error would rise by this many times itself
+STALING = 2.0  # over the whole denoising, the error would rise by this many times itself
 OTHER_PROMPT = 0.01  # a second call in one step is taken to be this much of the denoising away
 Orders = dict[object, tuple[Tensor, ...]]
 

@@ -89,9 +89,8 @@ def timed_model(weights, dtype):
 @node(("MODEL",), dim="INT", ffn="INT", layers="INT", dtype="STRING", dead_channel="BOOLEAN")
 def TestWan(dim=256, ffn=256, layers=2, dtype="bfloat16", dead_channel=False):
     sizes = {"dim": dim, "ffn_dim": ffn, "num_heads": dim // 128, "num_layers": layers}
-    shell = comfy.ldm.wan.model.WanModel(
-        **sizes, device="meta", operations=comfy.ops.disable_weight_init
-    )
+    # Under dynamic VRAM, ComfyUI's own layers have no weights until they are loaded.
+    shell = comfy.ldm.wan.model.WanModel(**sizes, device="meta", operations=torch.nn)
     weights = random_weights(shell, getattr(torch, dtype))
     if dead_channel:
         for part in ("weight", "bias"):
