@@ -94,7 +94,7 @@ def test_from_the_answer_to_a_quicker_run_in_two_clicks(page, site, on_gpu):
     sidebar.get_by_text("Time them now").click()
     expect(sidebar).to_contain_text("a quicker one was found")
     expect(sidebar).to_contain_text("would save an estimated 6.0 s")
-    expect(page.locator(".p-toast-message").filter(has_text="would save")).to_have_count(1)
+    expect(page.locator(browser.TOAST).filter(has_text="would save")).to_have_count(1)
     browser.photograph(page, "offer")
     sidebar.get_by_text("Switch to fastest").click()
     expect(sidebar).to_contain_text("The default backend is now fastest")
@@ -118,9 +118,7 @@ def test_a_demotion_a_failed_self_test_the_script_and_a_second_tab(page, site, o
     sidebar = open_sidebar(page)
     expect(sidebar.locator(".ar-verdict")).to_have_text("2 warnings to look at.")
     expect(sidebar).to_contain_text(MARKUP)
-    expect(page.locator(".p-toast-message").filter(has_text="failed its self-test")).to_have_count(
-        1
-    )
+    expect(page.locator(browser.TOAST).filter(has_text="failed its self-test")).to_have_count(1)
     with page.expect_download() as download:
         sidebar.get_by_text("Download the script for Triton alone").click()
     assert download.value.suggested_filename == "install-triton.bat"
@@ -292,7 +290,7 @@ def test_settings_and_the_sidebar_through_a_stop_and_a_restart(site, on_gpu):
 
         (site.home / "settings.json").write_text('{"backend": "sage",}')
         page.evaluate("window.dispatchEvent(new Event('focus'))")
-        expect(page.locator(".p-toast-message").filter(has_text="was ignored")).to_have_count(1)
+        expect(page.locator(browser.TOAST).filter(has_text="was ignored")).to_have_count(1)
         expect(backend).to_contain_text("fastest")
         assert (site.home / "settings.json").read_text() == '{"backend": "sage",}'
     site.run_code("import comfy.cli_args as c; c.args.use_pytorch_cross_attention = False")
@@ -312,7 +310,7 @@ def test_in_chinese_no_english_sentence_is_left_but_in_the_bug_report(page, on_g
     browser.photograph(page, "chinese")
     commands = page.locator(".ar-panel:visible code").all_inner_texts()
     assert re.findall(ENGLISH, reduce(lambda left, x: left.replace(x, ""), commands, text)) == []
-    expect(page.locator(".attention-router-tab-button")).to_contain_text("注意力")
+    expect(page.locator(browser.TAB)).to_contain_text("注意力")
     names = sidebar.locator("[data-name=environment] td:first-child").all_inner_texts()
     assert len(names) > 20 and {name for name in names if name.isascii()} <= PROGRAMS
     sidebar.get_by_text("复制为错误报告").click()

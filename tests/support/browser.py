@@ -61,9 +61,12 @@ RECORD = """(selector) => {
     const look = () => document.querySelectorAll(selector).forEach((e) => texts.add(e.textContent));
     new MutationObserver(look).observe(document.body, { subtree: true, childList: true });
 }"""
-COUNT_TOASTS = """(text) => {
+# Each as older frontends mark it, and as newer do.
+TAB = ".attention-router-tab-button, [data-testid=attention-router-tab-button]"
+TOAST = ".p-toast-message, [data-testid=toast]"
+COUNT_TOASTS = """([selector, text]) => {
     window.toasts = new Set();
-    const look = () => document.querySelectorAll(".p-toast-message").forEach((toast) => {
+    const look = () => document.querySelectorAll(selector).forEach((toast) => {
         if (toast.textContent.includes(text)) window.toasts.add(toast);
     });
     new MutationObserver(look).observe(document.body, { subtree: true, childList: true });
@@ -99,10 +102,14 @@ def clear(page):
 
 def reload(page):
     """Once the frontend has stored its draft, which it does half a second after a change."""
-    page.wait_for_function("""() => {
+    page.wait_for_function(
+        """(latest) => {
         const types = app.graph.nodes.map((node) => node.type);
-        return Object.values(localStorage).some((text) => types.every((t) => text.includes(t)));
-    }""")
+        const holds = (text) => types.every((type) => text.includes(type));
+        return Object.values(localStorage).some(holds) || Date.now() > latest;
+    }""",
+        arg=page.evaluate("Date.now() + 10_000"),  # newer frontends keep it elsewhere
+    )
     page.reload()
 
 
@@ -114,7 +121,7 @@ def record(page, selector):
 
 def count_toasts(page, text):
     """Gives an expression for the number that have held that text since."""
-    page.evaluate(COUNT_TOASTS, text)
+    page.evaluate(COUNT_TOASTS, [TOAST, text])
     return "window.toasts.size"
 
 
@@ -137,7 +144,7 @@ def queue(page):
 
 
 def open_sidebar(page):
-    page.locator(".attention-router-tab-button, [data-testid=attention-router-tab-button]").click()
+    page.locator(TAB).click()
     return page.locator(".ar-sidebar")
 
 
