@@ -490,6 +490,18 @@ def test_on_a_full_card_the_sample_still_fills_it_and_is_stored_only_if_vram_is_
     assert heads == {24} and len(calls.router().timings.store.entries()) == has_dynamic_vram
 
 
+@pytest.mark.parametrize("has_dynamic_vram", [False, True])
+def test_the_sample_of_a_long_video_is_within_the_calls_own_peak(
+    race, monkeypatch, has_dynamic_vram
+):
+    (kernel,), heads = race(Timed("triton", 2, bits=16)), set()
+    monkeypatch.setattr(racing, "AMPLE_MEMORY", 1)
+    calls.router().host.makes_room = lambda: has_dynamic_vram
+    kernel.spoil = lambda out, q, *_: heads.add(q.shape[1]) or out
+    winner(heads=40)
+    assert heads == {6}
+
+
 def test_the_benchmark_replaces_stored_times_and_serves_either_kind_of_mask(race, home):
     (kernel,) = race(Timed("triton", 2, bits=16, support=MASKS))
     call = calls.with_bias(calls.make(), (torch.arange(64) < 40)[None])

@@ -74,7 +74,8 @@ def test_text_and_sound_are_computed_in_full_even_with_more_queries_than_keys(at
     call.v[:, :, 900:1230] *= 100  # so that every row shows a lost key of these
     out, exact = attend(call, 0.05).float(), calls.exact(call).float()
     errors = (out - exact).norm(dim=3) / exact.norm(dim=3)
-    assert errors[..., :70].max() < 0.15 and errors[..., 900:1230].max() < 0.15  # V has 8 bits
+    most = 0.15 if DEVICE == "cuda" else 0.05  # the real kernel gives V 8 bits
+    assert errors[..., :70].max() < most and errors[..., 900:1230].max() < most
     assert torch.cosine_similarity(out, exact, 3).quantile(0.01) > 0.98
 
 

@@ -19,7 +19,7 @@ from ..signature import Device, Signature
 from ..slicing import MIB, Slicing, in_head_slices
 
 # ComfyUI frees Q, K and V once they are quantised, and so peaks at 4.5 times Q. The guards still
-# need them. In slices, the peak is under that.
+# need them. In slices, the peak is near that, and under it from a Q of 120 MiB.
 SLICING = Slicing(1.5, 1.0, from_bytes=64 * MIB, smallest_budget=60 * MIB)
 WHEELS_CUDA, WHEELS_DRIVER = 13, 580
 

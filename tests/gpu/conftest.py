@@ -51,7 +51,7 @@ def working(gpu, public):
 def sparse_kernel(request, working):
     """The name of the one kernel that `sparse` may run on."""
     working(request.param)
-    del calls.router().kernels[{"sparse": "sparse_kitchen"}.get(request.param, "sparse")]
+    calls.sparse_runs_on(request.param)
     return request.param
 
 

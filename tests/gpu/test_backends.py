@@ -123,7 +123,7 @@ def test_every_route_takes_any_offset_and_strides(working, public, name):
     calls.configure(sage_min_tokens=0, sparse_min_tokens=0, never_slower=False)
     options = {"keep": 1.0} if name.startswith("sparse") else {}
     if options:
-        del calls.router().kernels["sparse_kitchen" if name == "sparse" else "sparse"]
+        calls.sparse_runs_on(name)
     # The more that a backend compiles for each kind of view, the fewer it gets.
     seeds = {"sdpa": 1500, "cudnn": 120, "kitchen": 120, "triton": 24, "sparse": 16}
     for seed in range(seeds.get(name, 12 if name.startswith("int8") else 40)):

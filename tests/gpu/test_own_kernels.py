@@ -13,7 +13,7 @@ VARIANTS = ("int8_pv_fp16", "int8_pv_int8", "int8_pv_fp8")
 
 def choose(public, name):
     calls.configure(sparse_min_tokens=0)
-    calls.router().kernels.pop("sparse_kitchen", None)
+    calls.sparse_runs_on("sparse")
     return public.use(name, "error", **({"keep": 1.0} if name == "sparse" else {}))
 
 

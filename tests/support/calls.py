@@ -34,6 +34,11 @@ def like_video(tokens, topics=8, noise=0.5, **more):
     return call
 
 
+def sparse_runs_on(name):
+    """Otherwise a timing chooses between its two kernels."""
+    router().kernels.pop({"sparse": "sparse_kitchen", "sparse_kitchen": "sparse"}[name], None)
+
+
 def with_bias(call, tensor):
     return call.replace(mask=Bias(tensor))
 

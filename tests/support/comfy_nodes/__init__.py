@@ -104,7 +104,7 @@ def TestWan(dim=256, ffn=256, layers=2, dtype="bfloat16", dead_channel=False):
 def TestFlux(hidden=3072, double=19, single=38):
     shell = comfy.ldm.flux.model.Flux(
         device="meta",
-        operations=comfy.ops.disable_weight_init,
+        operations=torch.nn,
         **{"in_channels": 16, "out_channels": 16, "vec_in_dim": 768, "context_in_dim": 4096},
         **{"hidden_size": hidden, "mlp_ratio": 4.0, "num_heads": hidden // 128, "depth": double},
         **{"depth_single_blocks": single, "axes_dim": [16, 56, 56], "theta": 10000},
