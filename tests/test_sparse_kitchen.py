@@ -13,9 +13,11 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOKENS = 16_000 if DEVICE == "cuda" else 2000
 
 
-def skipping(q, k, v, scale, sink_blocks, sink_q, topk_ratio):
+def skipping(q, k, v, scale, sink_blocks, sink_q, topk_ratio, key_order_from):
     """Drops the blocks whose mean keys score lowest for each block's mean query."""
     assert q.shape[1] <= k.shape[1] and 0 < topk_ratio < 1
+    if key_order_from is not None:  # the real one would regroup any more than a block
+        assert q.shape == k.shape and key_order_from % 64 == 0 < k.shape[1] - key_order_from <= 64
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     means = [torch.stack([part.float().mean(2) for part in x.split(64, 2)], 2) for x in (q, k)]
     scores = means[0] @ means[1].mT
@@ -49,14 +51,31 @@ def test_with_every_block_it_is_dense_attention_at_any_length(attend, sizes, mor
     assert calls.error(attend(call, 1.0), call) < 0.03
 
 
-def test_grouping_finds_the_blocks_that_matter_and_the_same_inputs_give_the_same_output(attend):
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_grouping_finds_the_blocks_that_matter_and_the_same_inputs_repeat(attend, dtype):
     call = calls.like_video(TOKENS, device=DEVICE)
+    call = call.replace(**{name: getattr(call, name).to(dtype) for name in "qkv"})
     call.k.add_(20)  # which changes no result
     before, out = call.with_copied_inputs(), attend(call, 0.4)
     assert calls.error(out, call, 4096) < 0.06 and all(map(torch.equal, call.qkv, before.qkv))
     assert torch.equal(attend(before, 0.4), out)
     unordered = calls.make(TOKENS, device=DEVICE)
     assert calls.error(attend(unordered, 0.4), unordered, 4096) > 0.2
+
+
+@pytest.mark.parametrize(
+    ("q_len", "expected"),
+    [(640, [(640, 576)]), (700, [(60, None), (640, 576)]), (600, [(600, None)])],
+)
+def test_skipped_blocks_are_weighed_by_query_wherever_the_kernel_allows(q_len, expected):
+    seen = []
+
+    def noting(q, **options):
+        seen.append((q.shape[1], options["key_order_from"]))
+        return skipping(q, **options)
+
+    on_kitchen.attend(noting, calls.make(q_len, 640), 0.3)
+    assert seen == expected
 
 
 def test_slices_of_heads_give_what_one_call_gives(attend, monkeypatch):

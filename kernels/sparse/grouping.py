@@ -24,17 +24,16 @@ FEWEST_MEMBERS = 3
 DROPPED = -6e4
 CHAIN = FEWEST_CENTRES
 POWER_ROUNDS = 3
-HALF = torch.float16  # RTX 20 has no matrix units for bf16
 
 
 class _Fit(NamedTuple):
-    """Of each head. A token's features are `(token - mean) @ basis`, with a length of about 1.
+    """Of each head. A token's features are `token @ basis + shift`, with a length of about 1.
 
-    Their last channel is set to 1, and a centre's holds its offset. So one product gives how
+    Their last channel is 1, and a centre's holds its offset. So one product gives how
     close a token is to each centre, with no pass over the result.
     """
 
-    mean: Tensor
+    shift: Tensor
     basis: Tensor
     centres: Tensor
 
@@ -64,13 +63,15 @@ def _basis(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
     basis = _root(others.mT @ others)
     basis[..., -1] = 0
     size = torch.linalg.matrix_norm(both @ basis, keepdim=True) * MOMENT_SAMPLE**-0.5
-    return means.to(q.dtype), (basis / size.clamp_min(1e-30)).to(HALF)
+    lacks_bf16 = q.is_cuda and torch.cuda.get_device_capability(q.device) < (8, 0)
+    basis = (basis / size.clamp_min(1e-30)).to(torch.float16 if lacks_bf16 else q.dtype)
+    shift = -means @ basis.float()
+    shift[..., -1] = 1
+    return shift.to(basis.dtype), basis
 
 
-def _features(x: Tensor, mean: Tensor, basis: Tensor) -> Tensor:
-    features = torch.sub(x, mean, out=x.new_empty(x.shape, dtype=HALF)) @ basis
-    features[..., -1] = 1
-    return features
+def _features(x: Tensor, shift: Tensor, basis: Tensor) -> Tensor:
+    return torch.baddbmm(shift, x.to(basis.dtype), basis)
 
 
 def _offsets(centres: Tensor) -> Tensor:
@@ -138,31 +139,32 @@ def _fit(q: Tensor, k: Tensor, scratch: int) -> _Fit:
     """Both sides at once, which halves the launches."""
     wanted = max(q.shape[1], k.shape[1]) / TOKENS_PER_CENTRE
     count = min(MOST_CENTRES, max(FEWEST_CENTRES, 1 << int(wanted * 0.7).bit_length()))
-    samples, (mean, basis) = count * SAMPLES_PER_CENTRE, _basis(q, k)
-    features = _features(torch.cat([_sample(x, samples) for x in (q, k)]), mean, basis)
-    runs = _runs(len(features), samples * count * HALF.itemsize, scratch)
+    samples, (shift, basis) = count * SAMPLES_PER_CENTRE, _basis(q, k)
+    features = _features(torch.cat([_sample(x, samples) for x in (q, k)]), shift, basis)
+    runs = _runs(len(features), samples * count * q.element_size(), scratch)
     centres = torch.cat([_k_means(features[run]) for run in runs])
     del features
-    return _Fit(mean, basis, centres.take_along_dim(_lined_up(centres[..., :-1]), 1))
+    return _Fit(shift, basis, centres.take_along_dim(_lined_up(centres[..., :-1]), 1))
 
 
-def _labels(x: Tensor, fit: _Fit) -> tuple[Tensor, Tensor]:
-    """They sort the tokens by centre, and then towards the next. Also the distances from those."""
-    features = _features(x, fit.mean, fit.basis)
+def _nearest(x: Tensor, fit: _Fit, sides: Tensor) -> tuple[Tensor, ...]:
+    """Each token's length, its centre, and how close it is to that and to those on both sides."""
+    features = _features(x, fit.shift, fit.basis)
     closeness = features @ fit.centres.mT
-    best, place = closeness.max(2, keepdim=True)
-    last = closeness.shape[2] - 1
-    before, after = (closeness.gather(2, (place + n).clamp_(0, last)) for n in (-1, 1))
-    length = torch.linalg.vector_norm(features, dim=2, keepdim=True, dtype=torch.float32)
-    onward = (after.float() - before).sigmoid_().nan_to_num_(0.0)
-    return torch.add(onward, place, alpha=2), length.square_().sub_(best, alpha=2)
+    place = closeness.argmax(2, keepdim=True)
+    around = closeness.gather(2, (place + sides).clamp_(0, closeness.shape[2] - 1))
+    return torch.linalg.vector_norm(features, dim=2, dtype=torch.float32), place[..., 0], around
 
 
 def _labelled(x: Tensor, fit: _Fit, scratch: int) -> tuple[Tensor, Tensor]:
-    each = x.shape[1] * (fit.centres.shape[1] + 2 * x.shape[2]) * HALF.itemsize
-    found = (_labels(x[r], _Fit(*(part[r] for part in fit))) for r in _runs(len(x), each, scratch))
-    labels, distances = (torch.cat(parts)[..., 0] for parts in zip(*found, strict=True))
-    return labels, distances
+    """The labels sort the tokens by centre, and then towards the next. Also their distances."""
+    each = x.shape[1] * (fit.centres.shape[1] + x.shape[2]) * x.element_size()
+    runs, sides = _runs(len(x), each, scratch), torch.arange(-1, 2, device=x.device)
+    found = (_nearest(x[run], _Fit(*(part[run] for part in fit)), sides) for run in runs)
+    length, place, around = map(torch.cat, zip(*found, strict=True))
+    before, best, after = around.float().unbind(2)
+    onward = (after - before).sigmoid_().nan_to_num_(0.0)
+    return torch.add(onward, place, alpha=2), length.square_().sub_(best, alpha=2)
 
 
 def find_orders(q: Tensor, k: Tensor, marked: Marked) -> Orders:

@@ -14,7 +14,7 @@ from .grouping import find_orders
 from .orders import SMALLEST_SCRATCH, marked_in, orders_for, pinned_count
 
 BLOCK = 64
-SCRATCH_PER_BYTE = 5.6  # of Q: three ordered copies, the kernel's rounded ones, and its result
+SCRATCH_PER_BYTE = 5.8  # of Q: three ordered copies, the kernel's rounded ones, and its result
 SCRATCH_SHARE = 0.6
 WORD = torch.complex128  # torch indexes by element, so the widest type moves rows quickest
 
@@ -24,23 +24,26 @@ def _gathered(x: Tensor, at: tuple[Tensor, Tensor]) -> Tensor:
     return x.view(WORD)[at].view(x.dtype)[None].transpose(1, 2)
 
 
-def _in_pieces(attend: Callable[..., Tensor], q: Tensor, most: int, dense_blocks: int) -> Tensor:
-    """The kernel takes no more queries than keys, and padding that was dropped leaves fewer."""
-    if q.shape[1] <= most:
-        return attend(q, sink_q=[0, dense_blocks])
-    size = most // BLOCK * BLOCK or most
-    pieces = (
-        attend(q[:, first : first + size], sink_q=[0, max(0, dense_blocks - first // BLOCK)])
-        for first in range(0, q.shape[1], size)
-    )
-    return torch.cat(tuple(pieces), 1)
+def _on_piece(sol_attn: Callable[..., Tensor], q: Tensor, kv_len: int, dense_rows: int) -> Tensor:
+    """Told to group keys, the kernel weighs the skipped blocks for each query and not for their
+    mean, which cuts the error by a third. Given only the last block, it leaves our order alone."""
+    last_block = (kv_len - 1) // BLOCK * BLOCK if q.shape[1] == kv_len else None
+    return sol_attn(q, sink_q=[0, max(0, -(-dense_rows // BLOCK))], key_order_from=last_block)
+
+
+def _in_pieces(sol_attn: Callable[..., Tensor], q: Tensor, kv_len: int, dense_rows: int) -> Tensor:
+    """The kernel takes no more queries than keys, and padding that was dropped leaves fewer keys.
+    The short piece is the first, which holds the dense rows."""
+    spans = [(max(0, stop - kv_len), stop) for stop in reversed(range(q.shape[1], 0, -kv_len))]
+    pieces = [_on_piece(sol_attn, q[:, at:stop], kv_len, dense_rows - at) for at, stop in spans]
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
 
 
 def attend(sol_attn: Callable[..., Tensor], call: Call, keep: float) -> Tensor:
     """Each block of queries computes the pinned keys and that share of the rest."""
     orders = orders_for(call, partial(find_orders, call.q, call.k))
     (batch, heads, q_len, _), kv_len, marked = call.q.shape, call.k.shape[2], marked_in(call)
-    dense_blocks = -(-pinned_count(q_len, marked.queries) // BLOCK)
+    dense_rows = pinned_count(q_len, marked.queries)
     exact = pinned_count(kv_len, marked.keys) if keep < 1 else kv_len
     # It takes no ratio of 1, and with 0 chooses by another rule.
     options = {"sink_blocks": [0, -(-exact // BLOCK)], "topk_ratio": min(max(keep, 1e-4), 0.999)}
@@ -56,7 +59,7 @@ def attend(sol_attn: Callable[..., Tensor], call: Call, keep: float) -> Tensor:
             queries, keys = ((numbers[some], x[item, some].long()) for x in (q_orders, k_orders))
             ordered_k, ordered_v = _gathered(k[item], keys), _gathered(v[item], keys)
             run = partial(sol_attn, k=ordered_k, v=ordered_v, scale=call.scale, **options)
-            result = _in_pieces(run, _gathered(q[item], queries), kv_len, dense_blocks)
+            result = _in_pieces(run, _gathered(q[item], queries), kv_len, dense_rows)
             out[item].view(WORD)[queries] = result[0].transpose(0, 1).view(WORD)
             del ordered_k, ordered_v, run, result
     return out

@@ -67,14 +67,12 @@ def test_random_weights_have_nothing_to_skip_so_the_budget_keeps_them_dense(spar
 @pytest.mark.parametrize("budget", [0.04, 0.08])
 def test_the_budget_holds_on_all_rows_and_the_same_inputs_repeat(sparse_kernel, public, budget):
     calls.configure(never_slower=False)
-    # comfy-kitchen ranks by a block's mean query, which fails the few rows of another topic.
-    budget *= 2 if sparse_kernel == "sparse_kitchen" else 1
     call = calls.like_video(32000, heads=4, device="cuda", topics=40, noise=0.7)
     with public.use("sparse", error_budget=budget):
         first, again = calls.run(call), calls.run(call)
     (layer,) = calls.live_report()["sparse_layers"]
     assert torch.equal(first, again) and calls.counts() == {sparse_kernel: 2}
-    assert layer["share"] < 0.75
+    assert layer["share"] < 0.7
     assert calls.error(first, call, 4096) < budget * 1.2
 
 

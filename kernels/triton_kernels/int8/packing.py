@@ -19,7 +19,7 @@ QUERY_ROWS = 128
 SAMPLE, SEGMENT_SAMPLE = 256, 64  # a segment may have a hundred tokens, and be one of thousands
 TOKENS_PER_CHUNK = 512  # of an average segment
 QUERY_TYPES = torch.int8, torch.float32
-WIDE = Tiles(0, 0, warps=8, stages=1)
+WIDE, ROUNDING = Tiles(0, 0, warps=8, stages=1), Tiles(0, 0, warps=4, stages=1)
 
 
 class Packed(NamedTuple):
@@ -182,7 +182,7 @@ class Packer:
         return bind(
             round_queries_kernel,
             (row_blocks * self.parts, len(units) * self.group, 1),
-            WIDE,
+            ROUNDING,
             self.types(torch.int32, torch.int32, torch.float32, self.dtype, *QUERY_TYPES),
             (*self.strides[:3], *sizes, row_blocks, self._factor(scale)),
             (self.unit, self.head_dim, self.width, bool(self.segments), grouped, QUERY_ROWS),
@@ -198,7 +198,7 @@ class Packer:
         return bind(
             pack_kernel,
             (blocks_each * self.parts, len(units), 1),
-            WIDE._replace(warps=4) if source.is_grouped else WIDE,
+            ROUNDING,
             self.types(self.dtype, *optional, *self.survey_types, *results),
             (*source.strides, units.start, *sizes),
             (source.unit, self.head_dim, self.width, *modes, keys, self.variant.v_range),

@@ -30,6 +30,13 @@ def inverse(step: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _step_for(tile: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """Not finite where a value is not: as an integer, NaN is the highest of all."""
+    highest = tl.max(tile.to(tl.int32, bitcast=True) & 0x7FFFFFFF, AXIS)
+    return highest.to(tl.float32, bitcast=True) * (1 / 127)
+
+
+@triton.jit
 def in_operand_order(tile: tl.tensor) -> tl.tensor:
     """Reorders each 16 keys, so that a thread's scores are the 8-bit operand that it must hold.
 
@@ -240,27 +247,37 @@ def pack_kernel(
             tokens = tl.load(order + (first_unit + unit) * kv_len + keys, seen, other=0)
         channels = tl.arange(0, WIDTH)
         statistics += part * STATISTICS * WIDTH
+        pooled = means + place * 2 * WIDTH + channels
+        share = 1.0 / tl.minimum(length - block * KEYS, KEYS)
+
         k_rows = k + (batch * k_batch + head * k_head + tokens * k_token) * UNIT
-        v_rows = v + (batch * v_batch + head * v_head + tokens * v_token) * UNIT
         k_tile = load_rows(k_rows, seen, HEAD_DIM, WIDTH)
-        v_tile = load_rows(v_rows, seen, HEAD_DIM, WIDTH).to(tl.float32)
         if GROUPED:
-            share = 1.0 / tl.minimum(length - block * KEYS, KEYS)
             k_mean = tl.sum(k_tile.to(tl.float32), 0) * share
-            pooled = means + place * 2 * WIDTH + channels
             tl.store(pooled, k_mean.to(means.dtype.element_ty))
-            tl.store(pooled + WIDTH, tl.sum(v_tile * share, 0).to(means.dtype.element_ty))
             apart = k_tile.to(tl.float32) - k_mean[None, :]
             q_power = tl.load(statistics + Q_POWER * WIDTH + channels)
-            tl.store(spreads + place, tl.sum(tl.sum(apart * apart, 0) * q_power, 0))
+            tl.store(spreads + place, tl.sum(apart * apart * q_power[None, :]))
+        turned = _turned(k_tile, signs, statistics, -1)
+        turned -= tl.load(statistics + K_SHIFT * WIDTH + channels)[None, :]
+        turned = tl.where(seen[:, None], turned, 0.0)
+        step = _step_for(turned, None)
+        tl.store(
+            k_blocks + place * KEYS * WIDTH + grid_of(KEYS, WIDTH), to_int8(turned * inverse(step))
+        )
 
+        # V is loaded only now, since both tiles at once would spill registers.
+        v_rows = v + (batch * v_batch + head * v_head + tokens * v_token) * UNIT
+        v_tile = load_rows(v_rows, seen, HEAD_DIM, WIDTH).to(tl.float32)
+        if GROUPED:
+            tl.store(pooled + WIDTH, tl.sum(v_tile * share, 0).to(means.dtype.element_ty))
         chunk = tl.minimum(tl.arange(0, CHUNKS), chunks - 1)[:, None]
         found = ranges + (part * chunks + chunk) * 2 * WIDTH + channels[None, :]
         v_mean = tl.load(statistics + V_MEAN * WIDTH + channels)
         reach = tl.maximum(
-            tl.max(tl.load(found + WIDTH), 0) - v_mean, v_mean - tl.min(tl.load(found), 0)
+            tl.load(found + WIDTH) - v_mean[None, :], v_mean[None, :] - tl.load(found)
         )
-        v_step = tl.maximum(reach, 0.0) * (1 / V_RANGE)
+        v_step = tl.maximum(tl.max(reach, 0), 0.0) * (1 / V_RANGE)
         tl.store(statistics + V_STEP * WIDTH + channels, v_step)
         v_tile = (v_tile - v_mean[None, :]) * inverse(v_step)[None, :]
         v_tile = tl.where(
@@ -275,16 +292,8 @@ def pack_kernel(
         else:
             rounded = v_tile.to(v_blocks.dtype.element_ty)
         tl.store(v_blocks + place * KEYS * WIDTH + grid_of(WIDTH, KEYS), rounded)
-
-        turned = _turned(k_tile, signs, statistics, -1)
-        turned -= tl.load(statistics + K_SHIFT * WIDTH + channels)[None, :]
-        turned = tl.where(seen[:, None], turned, 0.0)
-        step = tl.max(tl.max(tl.abs(turned), 1), 0) * (1 / 127)
         gain = tl.load(gains + unit) if MASK else 1.0
-        tl.store(k_steps + place, step * gain + spoilt + tl.sum(tl.sum(turned * 0.0, 1), 0))
-        tl.store(
-            k_blocks + place * KEYS * WIDTH + grid_of(KEYS, WIDTH), to_int8(turned * inverse(step))
-        )
+        tl.store(k_steps + place, step * gain + spoilt)
 
 
 @jit
@@ -329,7 +338,7 @@ def round_queries_kernel(
         q_at = q + (head // heads * q_batch + head % heads * q_head + tokens * q_token) * UNIT
         tile = load_rows(q_at, inside, HEAD_DIM, WIDTH)
         turned = _turned(tile, signs, statistics + part * STATISTICS * WIDTH, 1)
-        step = tl.max(tl.abs(turned), 1) * (1 / 127) + tl.sum(turned * 0.0, 1)
+        step = _step_for(turned, 1)
         at = q_rows + (slot * q_len + rows)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
         tl.store(at, to_int8(turned * inverse(step)[:, None]), inside[:, None])
         tl.store(q_steps + slot * q_len + rows, step * (scale * LOG2_E / WIDTH), inside)

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from ...call import Span
 from ...sparse.orders import Marked, Orders, order_by
-from .. import tiles
 from ..int8.packing import Packer
 from ..launch import Launch, Tiles, bind, ceil_div
 from . import grouping_kernels as kernels
@@ -25,7 +24,7 @@ CENTRES, TOKENS, MOST_CENTRES = (
     kernels.TOKENS.value,
     kernels.MOST_CENTRES.value,
 )
-MATRIX, ONE_WARP = Tiles(0, 0, warps=8, stages=2), Tiles(0, 0, warps=1, stages=1)
+MATRIX, ONE_WARP = Tiles(0, 0, warps=4, stages=2), Tiles(0, 0, warps=1, stages=1)
 BF16, FP32, INT32 = torch.bfloat16, torch.float32, torch.int32
 
 
@@ -49,9 +48,6 @@ class _Side:
     def __init__(self, packer: Packer, heads: int, tokens: int, strides: list[int]) -> None:
         self.packer, self.tokens, self.strides = packer, tokens, strides
         self.heads, self.all_heads = heads, packer.units // packer.kv_heads * heads
-        is_hopper = tiles.chip_of(packer.device).arch == 90
-        # A third stage is quicker there, and needs more shared memory than GeForce cards have.
-        self.tiles = MATRIX._replace(stages=3) if is_hopper else MATRIX
         tile_count = round(tokens / TOKENS_PER_CENTRE / CENTRES)
         self.count = min(max(1, tile_count) * CENTRES, MOST_CENTRES)
         stride = SAMPLE_STRIDE if tokens >= self.count * TOKENS_PER_CENTRE // 2 else 1
@@ -71,7 +67,7 @@ class _Side:
         return bind(
             kernels.centres_kernel,
             (self.count // CENTRES, self.all_heads, 1),
-            self.tiles._replace(warps=4),
+            MATRIX._replace(stages=3),
             packer.types(FP32, BF16, INT32, BF16, BF16, FP32),
             self._numbers(first, stride),
             (packer.unit, packer.head_dim, packer.width, seeding),
@@ -82,7 +78,7 @@ class _Side:
         return bind(
             kernels.assign_kernel,
             (ceil_div(numbers[-1], TOKENS), self.all_heads, 1),
-            self.tiles,
+            MATRIX,
             packer.types(FP32, BF16, BF16, FP32, INT32, INT32, INT32, FP32),
             numbers,
             (packer.unit, packer.head_dim, packer.width, final),

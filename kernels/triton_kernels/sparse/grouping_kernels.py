@@ -13,6 +13,7 @@ from ..launch import jit
 MOST_CENTRES = tl.constexpr(512)
 CENTRES = tl.constexpr(64)  # in a tile
 TOKENS = tl.constexpr(128)
+CHANNELS = tl.constexpr(32)  # at a time, where whole rows in fp32 would spill registers
 # A centre with fewer sampled tokens is dropped, so that those tokens stand out as strays.
 FEWEST_MEMBERS = tl.constexpr(3)
 DROPPED = tl.constexpr(-1e30)
@@ -165,9 +166,8 @@ def assign_kernel(
     x += (head // heads * x_batch + head % heads * x_head + first * x_token) * UNIT
     picks = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     inside = picks < samples
-    tile = _centred(
-        x + picks * stride * x_token * UNIT, inside, means + head * WIDTH, HEAD_DIM, WIDTH
-    )
+    rows, means = x + picks * stride * x_token * UNIT, means + head * WIDTH
+    tile = _centred(rows, inside, means, HEAD_DIM, WIDTH)
     directions += head * count * WIDTH
     offsets += head * count
     best = tl.full([TOKENS], float("-inf"), tl.float32)
@@ -178,15 +178,19 @@ def assign_kernel(
         best = tl.maximum(best, tl.max(_with_index(closeness, index), 1))
     label = _index_in(best, count)
     if FINAL:
-        metric = tl.load(metrics + head * WIDTH * WIDTH + grid_of(WIDTH, WIDTH))
-        length = tl.sum(tl.dot(tile, metric) * tile.to(tl.float32), 1)
-        tl.store(distances + head * samples + picks, 0.5 * length - best, inside)
         place = tl.load(places + head * count + label)
-        before = tl.load(chain + head * count + tl.maximum(place - 1, 0))
-        after = tl.load(chain + head * count + tl.minimum(place + 1, count - 1))
-        channels = directions + tl.arange(0, WIDTH)[None, :]
-        onward = tl.load(channels + after[:, None] * WIDTH).to(tl.float32)
-        onward -= tl.load(channels + before[:, None] * WIDTH).to(tl.float32)
-        along = tl.sum(tile.to(tl.float32) * onward, 1).to(tl.int32, bitcast=True)
-        label = place << 20 | (_sortable(along) >> 12) + (1 << 19)
+        before = tl.load(chain + head * count + tl.maximum(place - 1, 0))[:, None] * WIDTH
+        after = tl.load(chain + head * count + tl.minimum(place + 1, count - 1))[:, None] * WIDTH
+        metric = metrics + (head * WIDTH + tl.arange(0, WIDTH)[:, None]) * WIDTH
+        length, along = tl.zeros([TOKENS], tl.float32), tl.zeros([TOKENS], tl.float32)
+        for start in tl.range(0, WIDTH, CHANNELS, num_stages=1):
+            some = start + tl.arange(0, CHANNELS)[None, :]
+            part = tl.load(rows[:, None] + some, inside[:, None] & (some < HEAD_DIM), other=0.0)
+            centred = part.to(tl.float32) - tl.load(means + some)
+            length += tl.sum(tl.dot(tile, tl.load(metric + some)) * centred, 1)
+            onward = tl.load(directions + after + some).to(tl.float32)
+            onward -= tl.load(directions + before + some).to(tl.float32)
+            along += tl.sum(centred * onward, 1)
+        tl.store(distances + head * samples + picks, 0.5 * length - best, inside)
+        label = place << 20 | (_sortable(along.to(tl.int32, bitcast=True)) >> 12) + (1 << 19)
     tl.store(labels + head * samples + picks, label, inside)

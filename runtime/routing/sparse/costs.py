@@ -25,5 +25,5 @@ class Costs(NamedTuple):
 
 KERNELS = (
     Costs("sparse", "int8", 0.15, 1.0, 0.08, 5600, 0.9, 3000),
-    Costs("sparse_kitchen", "kitchen", 0.2, 1.15, 0.02, 9000, 3.0, 5500),
+    Costs("sparse_kitchen", "kitchen", 0.15, 1.25, 0.02, 9000, 3.0, 5500),
 )
