@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support import graphs, server, skips
-from support.graphs import link, sampler, select
+from support.graphs import advanced, link, sampler, select
 
 
 @pytest.fixture(scope="module")
@@ -14,7 +14,9 @@ def comfy(has_gpu, tmp_path_factory):
     with server.Server(
         checkouts[-1], tmp_path_factory.mktemp("comfy"), ["--disable-dynamic-vram"]
     ) as running:
-        running.request("/attention_router/settings", {"never_slower": False})
+        running.request(
+            "/attention_router/settings", {"never_slower": False, "sparse_min_tokens": 4096}
+        )
         yield running
 
 
@@ -43,6 +45,25 @@ def test_a_channel_of_zeros_gives_no_black_image(sage, comfy):
     exact, guarded = (sample(comfy, backend, dead_channel=True) for backend in ("sdpa", "sage"))
     assert guarded["finite"] and guarded["digest"] != exact["digest"]
     torch.testing.assert_close(guarded["sample"], exact["sample"], atol=0.15, rtol=0.05)
+
+
+def test_flux_under_two_samplers_opens_dense_protects_its_text_and_repeats(working, comfy):
+    working("sparse")
+    graph = graphs.wan(
+        pick=select(link("model"), "sparse", keep=0.3, dense_percent=0.25),
+        high=advanced(4, 0, 2, "latent"),
+        sampler=advanced(4, 2, 10000, "high"),
+    )
+    graph["model"] = "TestFlux", {"hidden": 256, "double": 1, "single": 1}
+    graph["latent"] = "EmptySD3LatentImage", {"width": 1024, "height": 1024, "batch_size": 1}
+    first, report = comfy.run(graph)["out"]["seen"][0], comfy.report()
+    layers = [(x["node_id"], x["sparse_calls"], x["protected"]) for x in report["sparse_layers"]]
+    assert layers == [("high", 1, {"text": 16})] * 2 + [("sampler", 2, {"text": 16})] * 2
+    graph["high"][1]["end_at_step"] = 3  # so that ComfyUI's cache does not answer the next
+    comfy.run(graph)
+    graph["high"][1]["end_at_step"] = 2
+    assert first["finite"] and comfy.run(graph)["out"]["seen"][0]["digest"] == first["digest"]
+    assert len(comfy.report()["sparse_layers"]) == 4
 
 
 def test_text_generate_stays_exact_under_auto_and_follows_its_selector(comfy):

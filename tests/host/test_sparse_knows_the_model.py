@@ -2,7 +2,7 @@
 
 import pytest
 from support import graphs
-from support.graphs import link, sampler, script, select
+from support.graphs import advanced, link, sampler, script, select
 
 TEXT = ["text", 0, 7]
 # What Model Sparse Attention leaves in a model, from a file of its name.
@@ -102,14 +102,6 @@ def test_the_report_and_the_selector_name_the_protected_tokens(described):
     report = described.report()
     assert [layer["protected"] for layer in report["sparse_layers"]] == [{"text": 16}] * 2
     assert report["selectors"][0]["summary"].endswith("Never skipped: the prompt.")
-
-
-def advanced(steps, first, last, latent):
-    inputs = sampler("pick", steps=steps, latent=latent)[1]
-    inputs |= {"noise_seed": inputs.pop("seed"), "start_at_step": first, "end_at_step": last}
-    inputs["add_noise"] = "disable" if first else "enable"
-    del inputs["denoise"]
-    return "KSamplerAdvanced", inputs | {"return_with_leftover_noise": "enable"}
 
 
 def dense_steps(comfy):

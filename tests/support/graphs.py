@@ -30,6 +30,14 @@ def sampler(model="model", seed=None, steps=2, latent="latent"):
     }
 
 
+def advanced(steps, first, last, latent):
+    inputs = sampler("pick", steps=steps, latent=latent)[1]
+    inputs |= {"noise_seed": inputs.pop("seed"), "start_at_step": first, "end_at_step": last}
+    inputs["add_noise"] = "disable" if first else "enable"
+    del inputs["denoise"]
+    return "KSamplerAdvanced", inputs | {"return_with_leftover_noise": "enable"}
+
+
 def inspect(source):
     return "TestInspect", {"value": link(source)}
 
