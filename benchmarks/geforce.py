@@ -68,7 +68,7 @@ def _rows(tokens: int, ours: Runs, peers: Runs) -> list[list[str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, nargs="*", choices=SIZES, default=list(SIZES))
-    parser.add_argument("--keep", type=float, default=0.14, help="the share for sparse")
+    parser.add_argument("--keep", type=float, default=0.1, help="the share for sparse")
     arguments = parser.parse_args()
     mma_sync.switch_on()
     ours, small = _ours(arguments.keep), _call(4096, 2)

@@ -131,9 +131,9 @@ def main() -> None:
     parser.add_argument("--layers", type=int, nargs="+", default=[2, 8, 14, 20])
     parser.add_argument("--heads", type=int, default=40)
     parser.add_argument("--steps", type=int, nargs="*", default=[20, 4])
-    parser.add_argument("--budgets", type=float, nargs="*", default=[0.08])
+    parser.add_argument("--budgets", type=float, nargs="*", default=[0.08, 0.1])
     parser.add_argument("--new-orders", action="store_true", help="also run with no reuse")
-    parser.add_argument("--keep", type=float, nargs="*", default=[0.14, 0.2], help="for one call")
+    parser.add_argument("--keep", type=float, nargs="*", default=[0.1, 0.12], help="for one call")
     parser.add_argument("--mma-sync", action="store_true", help="as on a GeForce card")
     given = parser.parse_args()
     if given.mma_sync:

@@ -38,7 +38,7 @@ def attend():
         if SparseKitchen().library_refusals(calls.router().hardware.main_device()):
             pytest.skip(f"sparse_kitchen: it needs {skips.NO_BACKEND}")
         kernel = library.sol_attn
-    return lambda call, keep: on_kitchen.attend(kernel, call, keep)
+    return lambda call, keep: on_kitchen.attend(kernel, calls.exact, call, keep)
 
 
 @pytest.mark.parametrize(
@@ -74,8 +74,17 @@ def test_skipped_blocks_are_weighed_by_query_wherever_the_kernel_allows(q_len, e
         seen.append((q.shape[1], options["key_order_from"]))
         return skipping(q, **options)
 
-    on_kitchen.attend(noting, calls.make(q_len, 640), 0.3)
+    on_kitchen.attend(noting, calls.exact, calls.make(q_len, 640), 0.3)
     assert seen == expected
+
+
+def test_stray_queries_come_out_exact_in_every_item_and_head(attend):
+    call = calls.like_video(TOKENS, heads=3, batch=2, device=DEVICE)
+    strays = torch.randint(TOKENS, [2, 3, 9, 1], generator=torch.manual_seed(0)).to(DEVICE)
+    strays = strays.expand(-1, -1, -1, 64)
+    call.q.scatter_(2, strays, calls.make(9, heads=3, batch=2, device=DEVICE).q * 2)
+    out, exact = (x.gather(2, strays).float() for x in (attend(call, 0.05), calls.exact(call)))
+    assert ((out - exact).norm(dim=3) < 0.01 * exact.norm(dim=3)).float().mean() > 0.9
 
 
 def test_slices_of_heads_give_what_one_call_gives(attend, monkeypatch):

@@ -15,7 +15,6 @@ from ..signature import Device, Signature
 from .int8 import Int8PvFp8, Int8PvFp16, Int8PvInt8
 
 EVERY_BLOCK = Sparsity(keep=1.0, values=Int8PvFp16.values)
-USUAL_KEEP = 0.2
 
 
 @cache
@@ -37,11 +36,12 @@ class Sparse(Int8PvFp16):
     quality = "sparse"
 
     def tile_jobs(self, device: Device) -> dict[str, Runner]:
+        """With every block, or the launches before the kernel would hide its time."""
         variants = (
             x for x in (Int8PvFp16(), Int8PvInt8(), Int8PvFp8()) if not x.device_refusals(device)
         )
         return {
-            f"sparse {x.values}": partial(_kernels().attend, values=x.values, keep=USUAL_KEEP)
+            f"sparse {x.values}": partial(_kernels().attend, values=x.values, keep=1.0)
             for x in variants
         }
 

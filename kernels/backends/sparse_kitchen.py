@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 from dataclasses import replace
+from functools import partial
 
 import torch
 from packaging.version import Version
@@ -14,6 +15,7 @@ from ..call import Call, Runner
 from ..contract import HALF, Support
 from ..signature import Device, Signature
 from ..sparse import on_kitchen
+from . import sdpa
 from .kitchen import Kitchen
 
 HEAD_DIMS = (64, 96, 128, 256)  # each build has some of them
@@ -25,11 +27,11 @@ def _has(device: Device, head_dim: int) -> bool:
     return bool(is_available(torch.device("cuda", device.index), head_dim))
 
 
-def _attend(call: Call) -> Tensor:
+def _attend(exact: Runner, call: Call) -> Tensor:
     """With no share given, as in the self-test, it must be as right as a dense kernel."""
     sparsity = call.context and call.context.sparsity
     sol_attn = importlib.import_module("comfy_kitchen").sol_attn
-    return on_kitchen.attend(sol_attn, call, sparsity.keep if sparsity else 1.0)
+    return on_kitchen.attend(sol_attn, exact, call, sparsity.keep if sparsity else 1.0)
 
 
 class SparseKitchen(Kitchen):
@@ -58,4 +60,4 @@ class SparseKitchen(Kitchen):
         ]
 
     def prepare(self, signature: Signature) -> Runner:
-        return _attend
+        return partial(_attend, sdpa.prepare(signature))

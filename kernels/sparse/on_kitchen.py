@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..call import Call
+from ..call import Call, Runner
 from ..layout import aligned, empty_output
 from .grouping import find_orders
 from .orders import SMALLEST_SCRATCH, marked_in, orders_for, pinned_count
@@ -39,14 +39,22 @@ def _in_pieces(sol_attn: Callable[..., Tensor], q: Tensor, kv_len: int, dense_ro
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
 
 
-def attend(sol_attn: Callable[..., Tensor], call: Call, keep: float) -> Tensor:
+def _redo_rows(exact: Runner, call: Call, rows: Tensor, out: Tensor) -> None:
+    """`rows` is (batch, heads, count)."""
+    at = rows[..., None].long().expand(*rows.shape, out.shape[3])
+    out.scatter_(2, at, exact(call.replace(q=call.q.gather(2, at))))
+
+
+def attend(sol_attn: Callable[..., Tensor], exact: Runner, call: Call, keep: float) -> Tensor:
     """Each block of queries computes the pinned keys and that share of the rest."""
     orders = orders_for(call, partial(find_orders, call.q, call.k))
     (batch, heads, q_len, _), kv_len, marked = call.q.shape, call.k.shape[2], marked_in(call)
-    dense_rows = pinned_count(q_len, marked.queries)
-    exact = pinned_count(kv_len, marked.keys) if keep < 1 else kv_len
+    pinned_rows = pinned_count(q_len, marked.queries)
+    # Each slice would wait for its dense rows, so strays alone are left to one call at the end.
+    dense_rows = pinned_rows if marked.queries or keep >= 1 else 0
+    sinks = pinned_count(kv_len, marked.keys) if keep < 1 else kv_len
     # It takes no ratio of 1, and with 0 chooses by another rule.
-    options = {"sink_blocks": [0, -(-exact // BLOCK)], "topk_ratio": min(max(keep, 1e-4), 0.999)}
+    options = {"sink_blocks": [0, -(-sinks // BLOCK)], "topk_ratio": min(max(keep, 1e-4), 0.999)}
     (q, k, v), out = map(aligned, call.qkv), empty_output(call.q)
     size = max(q.numel(), k.numel()) * q.element_size()
     scratch = max(SMALLEST_SCRATCH, size * SCRATCH_SHARE)
@@ -62,4 +70,6 @@ def attend(sol_attn: Callable[..., Tensor], call: Call, keep: float) -> Tensor:
             result = _in_pieces(run, _gathered(q[item], queries), kv_len, dense_rows)
             out[item].view(WORD)[queries] = result[0].transpose(0, 1).view(WORD)
             del ordered_k, ordered_v, run, result
+    if not dense_rows:
+        _redo_rows(exact, call, q_orders[..., :pinned_rows], out)
     return out
