@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import importlib
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -47,6 +48,10 @@ def _timed(run: Callable[[], Any]) -> tuple[Any, float]:
     return out, time.perf_counter() - start
 
 
+def _counts(ledger: Any) -> Counter[str]:
+    return Counter(row.route.backend for row in ledger.current.rows() for _ in range(row.count))
+
+
 @dataclass
 class Way:
     """One run of a sampler."""
@@ -59,6 +64,7 @@ class Way:
     heads: list[Tensor] = field(default_factory=list)
     layers: list[float] = field(default_factory=list)
     repeats: int = 0
+    ran: Counter[str] = field(default_factory=Counter)
 
     def __call__(self, layer: _Layer, qkv: list[Tensor], exact: Tensor, step: Any) -> None:
         # With no cuDNN, the dense kernel to beat is an 8-bit one, as on a GeForce card.
@@ -66,10 +72,12 @@ class Way:
         reuse.MOST_BYTES, token = self.most_bytes, scopes.INSIDE_NODE.set(self.scope)
         self.scope.move_to(step)
         self.repeats -= sum(each.repeated_calls for each in ledger.current.sparse_layers.values())
+        before = _counts(ledger)
         with api.use("sparse", **self.options):
             out, seconds = _timed(partial(layer, *qkv))
         scopes.INSIDE_NODE.reset(token)
         self.repeats += sum(each.repeated_calls for each in ledger.current.sparse_layers.values())
+        self.ran += _counts(ledger) - before
         missed = (out[:, : exact.shape[1], :, : exact.shape[3]].float() - exact)[0].norm(dim=(1, 2))
         sizes = exact[0].float().norm(dim=(1, 2))
         self.seconds.append(seconds)
@@ -81,7 +89,8 @@ class Way:
         name = ", ".join(f"{key} {value:g}" for key, value in self.options.items())
         errors = heads.median(), heads.quantile(0.9), max(self.layers)
         return [
-            "comfy-kitchen" if self.install == NO_TRITON else "Triton",
+            self.install,
+            ", ".join(self.ran),
             name + ", new orders" * (not self.most_bytes),
             f"{mean * 1e3:.1f}",
             f"{dense_seconds / mean:.2f}",
@@ -138,10 +147,10 @@ def main() -> None:
     given = parser.parse_args()
     if given.mma_sync:
         mma_sync.switch_on()
-    titles = "Tokens", "Steps", "Kernel", "Setting", "ms", "Times kitchen's dense", "Repeats"
+    titles = "Tokens", "Steps", "Install", "Ran", "Setting", "ms", "Times kitchen's dense"
     for side in given.sides:
         rows = _rows(given, side)
-        print(table((*titles, "Median head", "90%", "Worst layer"), rows), flush=True)
+        print(table((*titles, "Repeats", "Median head", "90%", "Worst layer"), rows), flush=True)
     print(hardware())
 
 

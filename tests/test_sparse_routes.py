@@ -23,7 +23,7 @@ def machine(monkeypatch):
         ("RTX 4090", WITH_KITCHEN, 0, "sparse_kitchen"),
         ("RTX 2060", WITH_BOTH, 1, "sparse_kitchen"),
         ("RTX 4090", WITH_BOTH, 4, "sparse"),
-        ("RTX 4090", WITH_BOTH, 7, "sparse_kitchen"),
+        ("RTX 4090", WITH_BOTH, 9, "sparse_kitchen"),
     ],
 )
 def test_it_takes_comfy_kitchens_kernel_where_ours_cannot_run_or_is_slower(
@@ -33,6 +33,12 @@ def test_it_takes_comfy_kitchens_kernel_where_ours_cannot_run_or_is_slower(
     route = pc.route(WAN, choice="sparse")
     assert route.backend == expected and 0.25 < route.sparse.most_that_pays <= 0.75
     assert pc.candidates(WAN, choice="sparse")[1:] == pc.candidates(WAN)
+
+
+@pytest.mark.parametrize("tokens", [32760, 75600, 200_000])
+def test_ours_needs_fewer_blocks_so_it_runs_where_its_twin_is_a_little_slower(machine, tokens):
+    pc = machine("RTX 4090", WITH_BOTH, kitchen=4, int8_pv_int8=4.8)
+    assert pc.route(WAN, choice="sparse", q_len=tokens, kv_len=tokens).backend == "sparse"
 
 
 def test_a_call_that_the_present_kernel_refuses_gets_that_reason_and_not_the_absent_ones(machine):

@@ -26,7 +26,7 @@ def _gathered(x: Tensor, at: tuple[Tensor, Tensor]) -> Tensor:
 
 def _on_piece(sol_attn: Callable[..., Tensor], q: Tensor, kv_len: int, dense_rows: int) -> Tensor:
     """Told to group keys, the kernel weighs the skipped blocks for each query and not for their
-    mean, which cuts the error by a third. Given only the last block, it leaves our order alone."""
+    mean, which cuts the error by 30%. Given only the last block, it leaves our order alone."""
     last_block = (kv_len - 1) // BLOCK * BLOCK if q.shape[1] == kv_len else None
     return sol_attn(q, sink_q=[0, max(0, -(-dense_rows // BLOCK))], key_order_from=last_block)
 

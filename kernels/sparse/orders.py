@@ -17,7 +17,7 @@ from ..call import Call, Span
 TOKENS_PER_STRAY = 128
 STRAY_BLOCK = 128  # a multiple of every kernel's rows and keys
 # Each slice of heads waits for its pinned rows, which in a small one take longer than the rest.
-SMALLEST_SCRATCH = 192 * 2**20
+SMALLEST_SCRATCH = 176 * 2**20  # Wan 1.3B at 480p fits one slice of the Triton kernel
 
 
 class Orders(NamedTuple):

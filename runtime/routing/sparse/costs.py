@@ -24,6 +24,6 @@ class Costs(NamedTuple):
 
 
 KERNELS = (
-    Costs("sparse", "int8", 0.15, 1.0, 0.08, 5600, 0.9, 3000),
-    Costs("sparse_kitchen", "kitchen", 0.15, 1.25, 0.02, 9000, 3.0, 5500),
+    Costs("sparse", "int8", 0.13, 1.0, 0.06, 5400, 0.9, 3000),
+    Costs("sparse_kitchen", "kitchen", 0.18, 1.3, 0.05, 10500, 3.0, 5500),
 )
