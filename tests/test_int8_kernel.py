@@ -130,6 +130,12 @@ def test_rounding_hides_no_nan(spoilt):
     assert int8.attend(call, "int8")[0, 0, 33].isnan().any()
 
 
+def test_an_infinite_key_spoils_every_row_and_drops_no_block_unseen():
+    call = make(64, 600)
+    call.k[0, 0, 33, 7] = float("inf")  # not one that the statistics sample
+    assert int8.attend(call, "int8")[0, 0].isnan().any(1).all()
+
+
 def test_sums_in_fp16_as_on_geforce_cards_do_not_overflow(monkeypatch):
     monkeypatch.setattr(int8.variants, "sums_in_half", lambda *_: True)
     call = make(64, 512)

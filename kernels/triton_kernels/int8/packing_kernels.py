@@ -31,9 +31,10 @@ def inverse(step: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _step_for(tile: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """Not finite where a value is not: as an integer, NaN is the highest of all."""
+    """NaN where a value is not finite. As an integer, NaN is the highest of all."""
     highest = tl.max(tile.to(tl.int32, bitcast=True) & 0x7FFFFFFF, AXIS)
-    return highest.to(tl.float32, bitcast=True) * (1 / 127)
+    step = highest.to(tl.float32, bitcast=True) * (1 / 127)
+    return step + step * 0.0
 
 
 @triton.jit
