@@ -17,7 +17,8 @@ def skipping(q, k, v, scale, sink_blocks, sink_q, topk_ratio, key_order_from):
     """Drops the blocks whose mean keys score lowest for each block's mean query."""
     assert q.shape[1] <= k.shape[1] and 0 < topk_ratio < 1
     if key_order_from is not None:  # the real one would regroup any more than a block
-        assert q.shape == k.shape and key_order_from % 64 == 0 < k.shape[1] - key_order_from <= 64
+        assert q.shape == k.shape and key_order_from % 64 == 0
+        assert 0 < k.shape[1] - key_order_from <= 64
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     means = [torch.stack([part.float().mean(2) for part in x.split(64, 2)], 2) for x in (q, k)]
     scores = means[0] @ means[1].mT
@@ -51,10 +52,9 @@ def test_with_every_block_it_is_dense_attention_at_any_length(attend, sizes, mor
     assert calls.error(attend(call, 1.0), call) < 0.03
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_grouping_finds_the_blocks_that_matter_and_the_same_inputs_repeat(attend, dtype):
-    call = calls.like_video(TOKENS, device=DEVICE)
-    call = call.replace(**{name: getattr(call, name).to(dtype) for name in "qkv"})
+    call = calls.like_video(TOKENS, device=DEVICE, dtype=dtype)
     call.k.add_(20)  # which changes no result
     before, out = call.with_copied_inputs(), attend(call, 0.4)
     assert calls.error(out, call, 4096) < 0.06 and all(map(torch.equal, call.qkv, before.qkv))
