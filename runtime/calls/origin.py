@@ -10,8 +10,9 @@ from ...kernels.contract import AsCalled
 from ...messages.message import Text, say
 
 # What someone else's function uses. "exact" is any other exact way, and "other" is not known.
-Runs = Literal["sdpa", "xformers", "exact", "kitchen", "other"]
-MAY_BE_LOSSY = ("kitchen", "other")
+# "sparse" is the sparse attention that a checkpoint or LoRA asks for, and may be trained for.
+Runs = Literal["sdpa", "xformers", "exact", "kitchen", "sparse", "other"]
+MAY_BE_LOSSY = ("kitchen", "sparse", "other")
 # How the model asked for exact attention, if it did. A compiled graph records only that it did.
 AsksExact = Literal["", "keyword", "upcast", "compiled"]
 PREFERRED = say("who.preferred_attention")
@@ -51,6 +52,7 @@ class Origin:
     mended: tuple[Text, ...] = ()  # what torch had refused the call for
     no_lossy: Text = ""  # why the caller must get exact attention, if it must
     is_handed_back: bool = False  # by an override, which may do so because it must stay dense
+    replaces_models_function: bool = False  # which failed, and which stock would have run
 
     @lru_cache(maxsize=1024)  # noqa: B019
     def but(self, **changes: Any) -> Origin:
@@ -58,7 +60,9 @@ class Origin:
         return replace(self, **changes)
 
     def without_models_function(self) -> Origin:
-        return self.but(override="", has_preference=False, model_runs="other")
+        return self.but(
+            override="", has_preference=False, model_runs="other", replaces_models_function=True
+        )
 
     @property
     def dense_because(self) -> Text:

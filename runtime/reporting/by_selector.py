@@ -55,7 +55,9 @@ def _with_protected(summary: Message, work: Work, rows: list[Row]) -> Message:
 
 
 def _selector(run: Run, status: Status | None, work: Work, node_id: str) -> dict[str, Any]:
-    rows = [row for row in work.rows if _names(row.route.decided_by, node_id)]
+    rows = [
+        row for row in work.rows if _names((row.route.decided_by, row.route.allowed_by), node_id)
+    ]
     is_outranked = any(_names(row.route.lost, node_id) for row in work.rows)
     why: Text = ""
     if has_stopped := _names(run.stopped_by, node_id):

@@ -105,6 +105,8 @@ def _sparse(router: Router, estimates: Estimates) -> Gain | None:
         is_long = min(lengths) >= router.settings.sparse_min_tokens
         return bool(is_long and is_free and not (is_chosen or route.exact))
 
+    if any(row.route.origin.model_runs == "sparse" for row in estimates.rows):
+        return None  # ours would replace the model's own
     routes = {row: _under_sparse(router, row) for row in filter(is_open, estimates.rows)}
     ready = [row for row, route in routes.items() if route.sparse]
     outdated = [row for row, route in routes.items() if _needs_an_update(route)]

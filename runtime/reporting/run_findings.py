@@ -105,6 +105,10 @@ def of_routes(rows: list[Row]) -> Iterator[Finding]:
                 reason = route.reasons[0]
                 summary = say("run.no_effect", node=node, selector=route.lost, reason=reason)
                 yield Finding(name, "warning", summary)
+        if route.origin.model_runs == "sparse" and not route.by_model:
+            summary = say("run.sparsity_dropped", node=node)
+            fix = say("run.sparsity_dropped.fix")
+            yield Finding(f"sparsity-dropped:{row.node[0]}", "warning", summary, fix)
         if route.untouched and library and not library.is_shim:
             function, pack = library.called.function, library.pack or row.pack or say("run.caller")
             summary = say(

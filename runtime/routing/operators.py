@@ -63,6 +63,7 @@ def as_number(origin: Origin) -> int:
         + (64 if origin.model_runs == "kitchen" else 0)
         + (128 if origin.is_handed_back else 0)
         + (256 if origin.model_exact == "upcast" else 0)
+        + (512 if origin.model_runs == "sparse" else 0)
     )
 
 
@@ -75,8 +76,8 @@ def _from_number(number: int) -> Origin:
         any_layout=bool(number & 8),
         model_exact="compiled" if number & 16 else "",
         host_runs="xformers" if number & 32 else "sdpa",
-        has_preference=bool(number & 64),
-        model_runs="kitchen" if number & 64 else "other",
+        has_preference=bool(number & (64 | 512)),
+        model_runs="kitchen" if number & 64 else "sparse" if number & 512 else "other",
         is_handed_back=bool(number & 128),
         routed_only=True,
     )

@@ -77,6 +77,7 @@ class Route:
     untouched: bool = False  # the library that a pack called runs it, and nothing checks it
     by_model: bool = False  # the model's own function decided
     lost: Text = ""  # the selector that something outranked
+    allowed_by: Text = ""  # who let the checkpoint's preference hold
     origin: Origin = field(default=DIRECT, compare=False, repr=False)
     is_as_asked: bool = False  # another backend is what the requested name means for this call
     is_untimed: bool = False  # `fastest` had no times to choose by
@@ -122,6 +123,7 @@ class Request:
         return self.strict and self.names_a_kernel and not self.exact_because
 
     def route(self, candidate: Candidate, *reasons: Text) -> Route:
+        plain = self.without_model
         return Route(
             candidate.kernel,
             reasons,
@@ -131,6 +133,7 @@ class Request:
             drops_mask=candidate.drops_mask,
             by_model=self.by_model,
             lost=self.lost,
+            allowed_by=plain.decided_by if plain and self.origin.has_preference else "",
             origin=self.origin,
         )
 
@@ -142,9 +145,11 @@ def flag_governs(backend: str, origin: Origin) -> bool:
 
 
 def _preference_holds(choice: Choice | None, origin: Origin, settings: Settings) -> bool:
+    wants_exact = settings.precision == "exact" or (choice and choice.exact_because)
+    if origin.model_runs == "sparse":  # only a choice that rules it out takes it from the model
+        return not wants_exact and (not choice or choice.backend in ("comfy", "auto", "fastest"))
     if not origin.has_preference or (choice and choice.backend != "comfy"):
         return False
-    wants_exact = settings.precision == "exact" or (choice and choice.exact_because)
     return origin.model_runs not in MAY_BE_LOSSY or not (wants_exact or origin.model_exact)
 
 
@@ -159,6 +164,7 @@ def request_for(choice: Choice | None, origin: Origin, host: Host, settings: Set
     lost = choice.source if choice and is_lost else ""
     if not library and (origin.override or _preference_holds(choice, origin, settings)):
         plain = request_for(choice, origin.without_models_function(), host, settings)
+        lost = lost if origin.override else ""  # a preference holds only by the selector's leave
         return Request("comfy", BY_MODEL, origin, lost=lost, without_model=plain)
     if origin.has_unknown_keyword or origin.override:
         return Request(backend, BY_MODEL, origin, lost=lost)

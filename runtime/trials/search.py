@@ -155,7 +155,7 @@ class Search:
 
     def _quality(self, row: Row) -> Quality:
         route, kernel = row.route, self.router.kernels.get(row.route.backend)
-        if route.sparse:
+        if route.sparse or (route.by_model and route.origin.model_runs == "sparse"):
             return "sparse"
         if kernel:
             return "8-bit" if kernel.lossy else "exact"

@@ -416,3 +416,61 @@ with mock.patch.dict(sys.modules, {"comfy.model_prefetch": newer}):
     result.append(host.is_recording())
 """
     assert evaluate(comfy, code) == [False, "pause", False, "resume", True]
+
+
+TRAINED_SPARSE = """
+import functools, types
+from support import calls, described
+older, result = attention.wrap_attn, {}
+def wrap_attn(function):
+    inner = older(function)
+    @functools.wraps(inner)
+    def wrapper(*args, preferred_attention=None, **kwargs):
+        if preferred_attention is not None and "_inside_attn_wrapper" not in kwargs:
+            return preferred_attention.function(*args, **kwargs)
+        return inner(*args, **kwargs)
+    return wrapper
+def sol(q, *args, tau, **kwargs):
+    return q * tau
+class Preference:
+    def __init__(self, function, method=None):
+        self.function, self.method = functools.partial(function, tau=2), method
+def model(x, preference):
+    sparse = wan.optimized_attention(x, x, x, 1, preferred_attention=preference)
+    return sparse + 0 * wan.optimized_attention(x, x, x, 1)  # a layer with no preference
+def attend(function, backend, preference):
+    calls.next_prompt()
+    with router.use(backend):
+        out = function(torch.ones(1, 4, 8), preference)
+    found = calls.live_report()["findings"]
+    warnings = [each["id"].partition(":")[0] for each in found if each["severity"] == "warning"]
+    return [round(float(out.mean())), *warnings]
+router.uninstall()
+attention.wrap_attn, attention.attention_comfy_kitchen_sol = wrap_attn, sol
+try:
+    described.start([])
+    named = Preference(lambda *args, **kwargs: sol(*args, **kwargs), "comfy_kitchen_sol")
+    compiled = torch.compile(model, backend="eager")
+    for precision in ("balanced", "exact"):
+        calls.configure(precision=precision)
+        for backend in ("auto", "fastest", "sdpa"):
+            result[f"{precision} {backend}"] = attend(model, backend, named)
+        result[f"{precision} unnamed"] = attend(model, "auto", Preference(sol))
+        result[f"{precision} compiled"] = attend(compiled, "auto", named)
+finally:
+    calls.configure(precision="balanced")
+    router.uninstall()
+    attention.wrap_attn = older
+    del attention.attention_comfy_kitchen_sol
+    described.api.start_over(described.Router()).hooks.install()
+"""
+
+
+def test_a_checkpoints_sparsity_is_kept_by_auto_and_dropped_only_with_a_warning(described):
+    kept, dropped = [2], [1, "sparsity-dropped"]
+    ways = ("auto", "fastest", "sdpa", "unnamed", "compiled")
+    assert evaluate(described, TRAINED_SPARSE) == {
+        **{f"balanced {way}": kept for way in ways},
+        **{f"exact {way}": dropped for way in ways},
+        "balanced sdpa": dropped,
+    }

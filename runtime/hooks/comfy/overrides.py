@@ -18,6 +18,7 @@ from . import core_sparse
 from .host_call import HOST_RUNS, HostAttention
 
 OVERRIDE, PREFERENCE = "optimized_attention_override", "preferred_attention"
+SPARSE_METHOD, SPARSE_FUNCTION = "comfy_kitchen_sol", "attention_comfy_kitchen_sol"
 CORES_OVERRIDE = "ModelPatcher.set_model_optimized_attention."
 CORES_SPARSE = say("kinds.cores_node")
 
@@ -30,6 +31,14 @@ def override_in(kwargs: dict[str, Any]) -> Any:
 def preference_in(kwargs: dict[str, Any]) -> Any:
     """Newer ComfyUI passes a preference with every call, and most name no function."""
     return getattr(kwargs[PREFERENCE], "function", None) if PREFERENCE in kwargs else None
+
+
+def prefers_sparse(module: Any, kwargs: dict[str, Any]) -> bool:
+    """Its function is a `partial` of ComfyUI's, which a pack may have wrapped."""
+    if getattr(kwargs[PREFERENCE], "method", None) == SPARSE_METHOD:
+        return True
+    function = getattr(preference_in(kwargs), "func", None)
+    return function is not None and function is getattr(module, SPARSE_FUNCTION, None)
 
 
 def _what_it_runs(module: Any, function: Any) -> Runs:
@@ -60,7 +69,8 @@ def _label(host: Host, override: Any) -> Text:
 
 def with_models_function(origin: Origin, module: Any, host: Host, kwargs: dict[str, Any]) -> Origin:
     if (override := override_in(kwargs)) is None:
-        runs = _what_it_runs(module, preference_in(kwargs))
+        is_sparse = prefers_sparse(module, kwargs)
+        runs = "sparse" if is_sparse else _what_it_runs(module, preference_in(kwargs))
         return origin.but(has_preference=True, model_runs=runs)
     return origin.but(override=_label(host, override), model_runs=_what_it_runs(module, override))
 

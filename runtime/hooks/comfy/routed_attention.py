@@ -23,6 +23,7 @@ from .overrides import PREFERENCE, override_in, preference_in
 
 # The router's own keywords, which carry through wrap_attn what only its outside knows.
 HANDED_BACK, PREFERS_KITCHEN = "attention_router_handed_back", "attention_router_prefers_kitchen"
+PREFERS_SPARSE = "attention_router_prefers_sparse"
 INSIDE_WRAPPER = "_inside_attn_wrapper"
 # Any other keyword may change the result, so the host's function runs a call that has one.
 UNDERSTOOD = frozenset(
@@ -65,12 +66,15 @@ def routed(module: Any, host_function: HostAttention, hook: Hook, usual: Origin)
     container = getattr(module, "AttentionTensorContainer", None)
     kitchen: Any = getattr(module, "attention_comfy_kitchen_int8", None)
     keeping_heads, merging_heads = _Origins(usual), _Origins(replace(usual, any_layout=True))
+    sparse = _Origins(replace(usual, has_preference=True, model_runs="sparse"))
     is_kitchen = host_function is kitchen
     frees_inputs = usual.host_runs != "sdpa" and held_inputs.may_free_inputs(host_function)
 
     def origin_of(q: Tensor, attn_precision: Any, keeps_heads: bool, kwargs: Any) -> Origin:
         """Takes the router's own keywords out of `kwargs`."""
         origins = keeping_heads if keeps_heads else merging_heads
+        if kwargs.pop(PREFERS_SPARSE, False):
+            origins = sparse
         origin = origins.usual
         if kwargs.pop(HANDED_BACK, False):
             origin = origins.handed_back
@@ -197,7 +201,9 @@ def routed(module: Any, host_function: HostAttention, hook: Hook, usual: Origin)
         if hook.active and not has_override:
             if preference is kitchen:
                 kwargs[PREFERS_KITCHEN] = True
-            if preference is kitchen or router.settings.precision == "exact":
+                del kwargs[PREFERENCE]
+            elif router.settings.precision == "exact":
+                kwargs[PREFERS_SPARSE] = overrides.prefers_sparse(module, kwargs)
                 del kwargs[PREFERENCE]
         return wrapped(*args, **kwargs)
 

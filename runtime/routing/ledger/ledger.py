@@ -95,7 +95,9 @@ class Ledger:
         sizes = signature.sizes
         why = _kind_of(route.reasons)
         who: tuple[object, ...] = (route.backend, route.requested, route.decided_by, route.lost)
-        who += (route.origin.library, route.origin.override)
+        origin = route.origin
+        who += (origin.library, origin.override, origin.has_preference, origin.model_runs)
+        who += (origin.replaces_models_function,)
         key = (scope.node_id, signature.device, signature.family, who, why)
         with self._lock:
             groups = self.current.groups
