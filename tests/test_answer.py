@@ -99,6 +99,49 @@ def test_with_sages_flag_stock_would_have_run_sage_too(machine):
     assert report["nodes"][0]["asked"] == ["The launch flag --use-sage-attention asked for sage."]
 
 
+KITCHEN_NODE = COMFYUI.but(override="Model Attention Backend", model_runs="kitchen")
+PREFERS = COMFYUI.but(has_preference=True)
+
+
+@pytest.mark.parametrize(
+    ("backend", "origin", "stock"),
+    [
+        (None, KITCHEN_NODE, 12.5),
+        ("sage", KITCHEN_NODE, 12.5),
+        (None, PREFERS.but(model_runs="kitchen"), 12.5),
+        ("sage", PREFERS.but(model_runs="kitchen"), 12.5),
+        ("sage", PREFERS.but(model_runs="sdpa"), 35),
+        ("sage", PREFERS.but(model_runs="sparse"), None),
+        ("sage", PREFERS, None),
+        ("sage", KITCHEN_NODE.without_models_function(), None),
+        ("sage", Origin(wrapper="a pack"), None),
+    ],
+)
+def test_stock_is_what_the_workflow_runs_without_the_pack(machine, backend, origin, stock):
+    machine()
+    benchmark()
+    times = sample(backend=backend, origin=origin)["times"]
+    assert times["attention"] and times["stock"] == pytest.approx(stock)
+
+
+def test_a_flag_says_nothing_of_stock_where_the_model_asks_for_precision(machine):
+    host = machine().host
+    benchmark()
+    host.launch_flag, host.launch_backend = "--use-sage-attention", "sage"
+    times = sample(origin=COMFYUI.but(model_exact="keyword"))["times"]
+    assert times["attention"] and times["stock"] is None
+
+
+def test_stock_is_left_unsaid_once_another_packs_patch_has_been_displaced(machine, monkeypatch):
+    machine()
+    assert sample()["times"]["stock"]
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", lambda q, *_, **__: q)
+    api.install()
+    times = sample()["times"]
+    monkeypatch.undo()
+    assert times["attention"] and times["stock"] is None
+
+
 def test_a_choice_that_is_slower_than_stock_is_shown_as_slower(machine, monkeypatch):
     monkeypatch.setattr(Kitchen, "seconds", 7.0)
     machine()

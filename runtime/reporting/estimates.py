@@ -57,18 +57,37 @@ class Estimates:
         as_run = prices[ran] * (row.count if row.meter.seconds() is None else row.meter.calls)
         return prices[candidate] * row.count - as_run
 
+    def _if_it_can_run(self, backend: str, signature: Signature) -> str:
+        router = self._router
+        kernel = router.kernels.get(backend)
+        is_there = kernel and router.safety.verdicts.is_testable(kernel, signature.device)
+        return backend if kernel and is_there and not kernel.refusals(signature) else ""
+
     def _stock_backend(self, row: Row) -> str:
-        """A pack's own call and a launch flag would hold without the router too."""
-        origin, host = row.route.origin, self._router.host
-        asked = origin.library.backend if origin.library else host.launch_backend or ""
-        kernel = self._router.kernels.get(asked)
-        if kernel and (origin.library or flag_governs(asked, origin)):
-            is_there = self._router.safety.verdicts.is_testable(kernel, row.signature.device)
-            if is_there and not kernel.refusals(row.signature):
-                return asked
-        if not row.signature.device.is_nvidia or origin.host_runs not in ("sdpa", "xformers"):
+        """The backend that runs what this workflow would run without the pack. Empty if none does.
+
+        Direct calls of a library, patch nodes, preferences and launch flags all hold without it.
+        """
+        signature, origin, host = row.signature, row.route.origin, self._router.host
+        if library := origin.library:
+            return "" if library.is_shim else self._if_it_can_run(library.backend, signature)
+        if origin.replaces_models_function or origin.wrapper or origin.mended:
             return ""
-        return stock.backend_for(row.signature, origin, host)
+        flag = host.launch_backend
+        if origin.override or origin.has_preference:
+            runs = origin.model_runs
+        elif host.has_displaced_a_patch:
+            return ""
+        elif flag and flag != "sdpa" and flag_governs(flag, origin):
+            # Each of ComfyUI's functions has its own way with a model that asks for precision.
+            return "" if origin.model_exact else self._if_it_can_run(flag, signature)
+        else:
+            runs = origin.host_runs
+        if runs == "kitchen":
+            return self._if_it_can_run(runs, signature)
+        if not signature.device.is_nvidia or runs not in ("sdpa", "xformers"):
+            return ""
+        return stock.backend_for(signature, origin.but(host_runs=runs), host)
 
     def seconds_in(self, rows: Iterable[Row]) -> float:
         return sum(row.meter.seconds() or 0.0 for row in rows)

@@ -25,6 +25,7 @@ class Host:
     # How torch's kernels were ranked before the router took cuDNN out.
     sdpa_order: tuple[str, ...] | None = None  # by ComfyUI's priority list, if it has one
     had_cudnn: bool = True  # by torch's flag
+    has_displaced_a_patch: bool = False  # another pack's, of an attention function, was harmful
     raise_if_cancelled: Callable[[], None] = _nothing
     prompt: Callable[[], Mapping[str, Any]] = dict  # the latest, by node id
     show_progress: Callable[[Text], None] = _nothing

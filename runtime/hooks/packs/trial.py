@@ -75,6 +75,7 @@ def judge(
             summary = say("hook.wrapped_harmlessly", pack=pack, hook=hook.name)
         finding = Finding(f"hook-wrapped:{hook.name}:{pack}", "info", summary)
     else:
+        hook.router.host.has_displaced_a_patch = True
         summary = say("hook.taken_back", pack=pack, hook=hook.name)
         fix = say("hook.taken_back_fix")
         finding = Finding(f"hook-taken-back:{hook.name}:{pack}", "info", summary, fix)
