@@ -83,7 +83,7 @@ def install() -> None:
 
 
 def uninstall() -> None:
-    """Put back everything that install() changed."""
+    """Put back what install() changed, except where other code has changed it since."""
     _runtime.hooks.uninstall()
 
 

@@ -132,13 +132,16 @@ def test_a_flag_says_nothing_of_stock_where_the_model_asks_for_precision(machine
     assert times["attention"] and times["stock"] is None
 
 
-def test_stock_is_left_unsaid_once_another_packs_patch_has_been_displaced(machine, monkeypatch):
+def test_stock_is_left_unsaid_once_another_packs_patch_has_been_displaced(machine):
     machine()
     assert sample()["times"]["stock"]
-    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", lambda q, *_, **__: q)
-    api.install()
-    times = sample()["times"]
-    monkeypatch.undo()
+    torch.nn.functional.scaled_dot_product_attention = lambda q, *_, **__: q
+    try:
+        api.install()
+        times = sample()["times"]
+    finally:
+        api.uninstall()
+        torch.nn.functional.scaled_dot_product_attention = calls.NATIVE
     assert times["attention"] and times["stock"] is None
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -24,9 +24,20 @@ class Hook:
         self.active = False  # someone's wrapper may keep calling a hook that has been undone
         self.is_routing = False  # active, with no trial under way: the one test on a call's path
         self._calls_in_trial: list[None] | None = None
+        self._times_undone = 0
 
     def set_active(self, active: bool) -> None:
         self.active = self.is_routing = active
+        if not active:
+            self._times_undone += 1
+
+    def until_undone(self) -> Callable[[], bool]:
+        """Gives a test of whether this installation is still in force.
+
+        A patch that is left under another pack's wrapper must not wake at the next install.
+        """
+        times = self._times_undone
+        return lambda: self.active and self._times_undone == times
 
     @contextmanager
     def on_trial(self) -> Iterator[list[None]]:
@@ -62,6 +73,12 @@ def namespaces() -> Iterator[dict[str, Any]]:
             yield object.__getattribute__(module, "__dict__")
 
 
+def restore(owner: Any, name: str, ours: object, old: object) -> None:
+    """Puts the old value back, unless another pack has since put its own in place of ours."""
+    if vars(owner).get(name) is ours:
+        setattr(owner, name, old)
+
+
 @contextmanager
 def replaced(owner: Any, name: str, new: object) -> Iterator[None]:
     old = vars(owner)[name]
@@ -69,7 +86,7 @@ def replaced(owner: Any, name: str, new: object) -> Iterator[None]:
     try:
         yield
     finally:
-        setattr(owner, name, old)
+        restore(owner, name, new, old)
 
 
 def rebind(name: str, old: object, new: object) -> None:

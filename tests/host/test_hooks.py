@@ -474,3 +474,48 @@ def test_a_checkpoints_sparsity_is_kept_by_auto_and_dropped_only_with_a_warning(
         **{f"exact {way}": dropped for way in ways},
         "balanced sdpa": dropped,
     }
+
+
+WRAP_EVERY_HOOK = """
+import execution
+from comfy_execution.utils import CurrentNodeContext
+router.seen, router.wrappers = set(), []
+def wrap(owner, name):
+    inner = getattr(owner, name)
+    def wrapper(*args, **kwargs):
+        router.seen.add(name)
+        return inner(*args, **kwargs)
+    setattr(owner, name, wrapper)
+    router.wrappers.append((owner, name, wrapper))
+wrap(CurrentNodeContext, "__enter__")
+wrap(CurrentNodeContext, "__exit__")
+wrap(execution, "get_output_data")
+wrap(execution.PromptExecutor, "add_message")
+wrap(comfy.samplers, "calc_cond_batch")
+wrap(comfy.ops, "scaled_dot_product_attention")
+wrap(wan, "optimized_attention")
+wrap(attention, "optimized_attention_for_device")
+router.uninstall()
+result = [name for owner, name, wrapper in router.wrappers if getattr(owner, name) is not wrapper]
+"""
+WHILE_UNINSTALLED = """
+from support import calls
+x = torch.ones(1, 1, 4, 8)
+comfy.ops.scaled_dot_product_attention(x, x, x)
+chosen = attention.optimized_attention_for_device(x.device, small_input=True)
+result = [len(router.seen), chosen is getattr(attention, chosen.__name__, None)]
+result += [calls.rows(), calls.router().scope.node_id, calls.router().scope.has_steps]
+router.install()
+"""
+
+
+def test_wrappers_of_every_hook_outlast_uninstall_and_a_new_install_counts_once(newest, tmp_path):
+    with Server(newest, tmp_path, warm=True) as comfy:
+        assert evaluate(comfy, WRAP_EVERY_HOOK) == []
+        comfy.run(graphs.wan())
+        assert evaluate(comfy, WHILE_UNINSTALLED) == [8, True, [], None, False]
+        comfy.run(graphs.wan())
+        report = live_report(comfy)
+    assert sum(call["count"] for call in report["calls"]) == 8
+    assert {call["node_id"] for call in report["calls"]} == {"sampler"}
+    assert "node-tracking" not in {finding["id"] for finding in report["findings"]}

@@ -17,7 +17,7 @@ from ...routing.ledger.run import Node
 from ...routing.router import Router
 from ...system.findings import Finding, brief
 from ...system.host import Host, is_cancellation
-from ..base import Hook
+from ..base import Hook, restore
 from . import node_failures, out_of_memory, pack_steps
 from .graph import Deeds, Graph
 from .node_scope import NodeScope
@@ -127,11 +127,12 @@ class NodeContext(Hook):
 
     def _leave(self, manager: Any, error: BaseException | None) -> None:
         left, router = INSIDE_NODE.get(), self.router
-        if isinstance(left, NodeScope) and hasattr(manager, "attention_router_token"):
+        token = vars(manager).pop("attention_router_token", None)
+        if isinstance(left, NodeScope) and token is not None:
             self._peak.read()
             took = perf_counter() - manager.attention_router_since
             router.ledger.current.note_seconds(left.node_id, took)
-            INSIDE_NODE.reset(manager.attention_router_token)
+            INSIDE_NODE.reset(token)
             router.running = INSIDE_NODE.get() or router.outside_nodes
             router.safety.after_node(left, error)
             router.ledger.current.note_progress()
@@ -188,21 +189,24 @@ class NodeContext(Hook):
         self.progress = importlib.import_module("comfy_execution.progress").get_progress_state
         self.owner: Any = sys.modules[self.needs].CurrentNodeContext
         enter, leave = self.originals = self.owner.__enter__, self.owner.__exit__
+        is_in_force = self.until_undone()
 
         def entering(manager: Any) -> Any:
-            self.reporting_faults(self._enter, manager)
+            if is_in_force():
+                self.reporting_faults(self._enter, manager)
             return enter(manager)
 
         def leaving(manager: Any, kind: Any, error: Any, traceback: Any) -> Any:
             self.reporting_faults(self._leave, manager, error)
             return leave(manager, kind, error, traceback)
 
-        self.owner.__enter__, self.owner.__exit__ = entering, leaving
+        self.owner.__enter__, self.owner.__exit__ = self.ours = entering, leaving
         self._peak.watch_resets()
         self.router.host.prompt = lambda: self.progress().dynprompt.get_original_prompt()
 
     def undo(self) -> None:
         self._peak.close()
-        self.owner.__enter__, self.owner.__exit__ = self.originals
+        restore(self.owner, "__enter__", self.ours[0], self.originals[0])
+        restore(self.owner, "__exit__", self.ours[1], self.originals[1])
         self.graph, self.router.running = None, self.router.outside_nodes
         self.router.host.prompt = Host().prompt

@@ -73,11 +73,11 @@ class NodeOutputs(Hook):
             ("args", "kwargs"),
         ):
             raise TypeError(f"{NAME} has other parameters than {', '.join(PARAMETERS)}")
-        safely = self._nodes.reporting_faults
+        safely, is_in_force = self._nodes.reporting_faults, self.until_undone()
 
         @functools.wraps(original)
         async def get_output_data(*args: Any, **kwargs: Any) -> Any:
-            if not self.active or len(args) < len(PARAMETERS):
+            if not is_in_force() or len(args) < len(PARAMETERS):
                 return await original(*args, **kwargs)
             prompt_id, node_id, _, inputs = args[:4]
             before = safely(self._before, prompt_id, node_id, inputs)

@@ -57,7 +57,7 @@ class OptimizedAttention(Hook):
         def optimized_attention_for_device(*args: Any, **kwargs: Any) -> Any:
             chosen = original(*args, **kwargs)
             for function, stand_in in pairs:
-                if chosen is function:
+                if chosen is function and self.active:
                     return stand_in
             return chosen
 

@@ -91,9 +91,10 @@ class PromptEvents(Hook):
             return
         owner = sys.modules["execution"].PromptExecutor
         original = self._original = owner.add_message
+        is_in_force = self.until_undone()
 
         def add_message(executor: Any, event: str, data: Any, *args: Any, **kwargs: Any) -> Any:
-            if self.active:
+            if is_in_force():
                 self._nodes.reporting_faults(self._note, executor.server, event, data)
             return original(executor, event, data, *args, **kwargs)
 

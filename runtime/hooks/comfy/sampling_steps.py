@@ -69,6 +69,7 @@ class SamplingSteps(Hook):
             and code.co_varnames[3:5] != ("timestep", "model_options")
         ):
             raise TypeError(f"{NAME} has other parameters than timestep and model_options")
+        is_in_force = self.until_undone()
 
         def calc_cond_batch(
             model: Any,
@@ -79,6 +80,8 @@ class SamplingSteps(Hook):
             *args: Any,
             **kwargs: Any,
         ) -> Any:
+            if not is_in_force():
+                return original(model, conds, x_in, timestep, model_options, *args, **kwargs)
             self.recheck_hooks()  # some packs patch attention as sampling starts
             scope = self.router.scope
             options = model_options.get("transformer_options", {})

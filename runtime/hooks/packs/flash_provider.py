@@ -80,10 +80,15 @@ class FlashProvider(Hook):
         flash_import.withdraw()
 
 
+def _is_needed(imports: flash_import.FlashImports) -> bool:
+    """Another pack's wrapper may still call a patch after the stand-in has been withdrawn."""
+    return imports.is_active and not imports.real_one_works
+
+
 def _importing_ours(
     original: Any, imports: Any, utilities: Any, implementation: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if implementation != FLASH_2 or imports.real_one_works:
+    if implementation != FLASH_2 or not _is_needed(imports):
         return original(implementation, *args, **kwargs)
     imports.also_for.add(UTILITIES)
     try:
@@ -98,7 +103,7 @@ def _accepting_flash(
 ) -> Any:
     asked = args[0] if args else kwargs.get("attn_implementation")
     supports = any(getattr(model, f"_supports_flash_attn{end}", False) for end in ("", "_2"))
-    if asked != FLASH_2 or not supports or imports.real_one_works:
+    if asked != FLASH_2 or not supports or not _is_needed(imports):
         return original(model, *args, **kwargs)
     utilities.lazy_import_flash_attention(FLASH_2)
     return FLASH_2
@@ -106,7 +111,7 @@ def _accepting_flash(
 
 def _choosing_sdpa(original: Any, imports: Any, model: Any, config: Any, **kwargs: Any) -> Any:
     """Before 4.54 transformers binds flash-attn as it loads. Its SDPA path is routed too."""
-    if imports.real_one_works or not model._supports_sdpa:
+    if not _is_needed(imports) or not model._supports_sdpa:
         return original.__func__(model, config, **kwargs)
     config._attn_implementation = "sdpa"
     return config

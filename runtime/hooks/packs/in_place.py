@@ -13,7 +13,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 Handler = Callable[[tuple[Any, ...], dict[str, Any]], Any]
-HANDLERS: dict[int, Handler] = {}  # by the function's id
+HANDLERS: dict[int, Handler] = {}  # never emptied, since another pack may have copied our code
 # The code runs in its library's globals, so it imports the table. Python accepts it only with as
 # many free variables as the function has cells.
 _TEMPLATE = """
@@ -25,7 +25,7 @@ def outer({cells}):
 """
 
 
-def _forwarding_code(function: FunctionType) -> CodeType:
+def _forwarding_code(function: FunctionType, key: int) -> CodeType:
     code = function.__code__
     # Of the code alone, with no defaults or annotations, and not of what a decorator wraps.
     signature = inspect.signature(FunctionType(code, {}, closure=function.__closure__))
@@ -42,7 +42,7 @@ def _forwarding_code(function: FunctionType) -> CodeType:
         cells=cells,
         parameters=signature,
         module=__name__,
-        key=id(function),
+        key=key,
         args=args,
         kwargs=kwargs,
     )
@@ -50,10 +50,6 @@ def _forwarding_code(function: FunctionType) -> CodeType:
     for _ in ("outer", "redirected"):
         forwarding = next(inner for inner in forwarding.co_consts if isinstance(inner, CodeType))
     return forwarding.replace(co_name=code.co_name)
-
-
-def is_redirected(function: FunctionType) -> bool:
-    return id(function) in HANDLERS
 
 
 class Redirection:
@@ -65,10 +61,14 @@ class Redirection:
 
     def to(self, handler: Handler) -> None:
         """The handler gets every parameter, defaults included, and by position where it can."""
-        code = _forwarding_code(self._function)
-        HANDLERS[id(self._function)] = handler
-        self._function.__code__ = code
+        self._code = _forwarding_code(self._function, id(self))
+        HANDLERS[id(self)] = handler
+        self._function.__code__ = self._code
+
+    def _pass_through(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.original(*args, **kwargs)
 
     def undo(self) -> None:
-        self._function.__code__ = self.original.__code__
-        del HANDLERS[id(self._function)]
+        HANDLERS[id(self)] = self._pass_through  # which also keeps this id from being reused
+        if self._function.__code__ is self._code:
+            self._function.__code__ = self.original.__code__

@@ -16,7 +16,7 @@ from . import unseen, window_loop, xformers_calls
 from .dialects import Dialect
 from .flash_import import FLASH_SHIM
 from .import_watch import ImportWatch
-from .in_place import Handler, Redirection, is_redirected
+from .in_place import Handler, Redirection
 from .library_calls import LibraryFunction, library_of
 
 _SAGE = {
@@ -54,7 +54,7 @@ class Libraries(Hook):
     name = say("hook.libraries")
 
     def install(self) -> None:
-        self._redirections: list[Redirection] = []
+        self._redirections: dict[FunctionType, Redirection] = {}
         self._packages: dict[Text, None] = {}
         self._module_count = 0
         self._watch = ImportWatch(_is_wanted, self._take_over)
@@ -91,10 +91,10 @@ class Libraries(Hook):
     def _redirect(
         self, function: FunctionType, handler_for: Callable[[Redirection], Handler]
     ) -> None:
-        if not is_redirected(function):
+        if function not in self._redirections:
             redirection = Redirection(function)
             redirection.to(handler_for(redirection))
-            self._redirections.append(redirection)
+            self._redirections[function] = redirection
 
     def _take_over(self, module: ModuleType) -> None:
         """It runs inside other people's imports, so it must not raise."""
@@ -124,4 +124,4 @@ class Libraries(Hook):
         self._watch.stop()
         self.detail = ""
         while self._redirections:
-            self._redirections.pop().undo()
+            self._redirections.popitem()[1].undo()

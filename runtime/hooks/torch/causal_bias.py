@@ -10,7 +10,7 @@ import torch.nn.functional as functional
 
 from ....kernels.backends.sdpa import NATIVE
 from ....messages.message import say
-from ..base import Hook
+from ..base import Hook, restore
 
 MODULE = "torch.nn.attention.bias"
 
@@ -24,10 +24,12 @@ class CausalBias(Hook):
         inner = self.original.__func__
 
         def torch_function(cls: type, function: Any, *args: Any, **kwargs: Any) -> Any:
-            current = functional.scaled_dot_product_attention
-            return inner(cls, current if function is NATIVE else function, *args, **kwargs)
+            if self.active and function is NATIVE:
+                function = functional.scaled_dot_product_attention
+            return inner(cls, function, *args, **kwargs)
 
-        self.owner.__torch_function__ = classmethod(torch_function)
+        self.ours: Any = classmethod(torch_function)
+        self.owner.__torch_function__ = self.ours
 
     def undo(self) -> None:
-        self.owner.__torch_function__ = self.original
+        restore(self.owner, "__torch_function__", self.ours, self.original)

@@ -34,11 +34,11 @@ class Cudnn(Hook):
     detail = say("hook.cudnn_off")
 
     def install(self) -> None:
-        self.was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+        self.has_turned_off = False
         self.place: int | None = None
         self.reported = False
         host, listed = self.router.host, _priority_list()
-        host.had_cudnn = self.was_enabled
+        host.had_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
         if isinstance(listed, list):
             host.sdpa_order = tuple(backend.name.split("_")[0].lower() for backend in listed)
         self._turn_off()
@@ -48,6 +48,7 @@ class Cudnn(Hook):
         was_on = flags.cudnn_sdp_enabled() and not caller_chose_kernels()
         if was_on:
             flags.enable_cudnn_sdp(False)
+            self.has_turned_off = True
         if not isinstance(listed, list) or CUDNN not in listed:
             return was_on
         if self.place is None:
@@ -63,7 +64,8 @@ class Cudnn(Hook):
             self.router.findings.note(Finding("cudnn-re-enabled", "info", summary))
 
     def undo(self) -> None:
-        torch.backends.cuda.enable_cudnn_sdp(self.was_enabled)
+        if self.has_turned_off:
+            torch.backends.cuda.enable_cudnn_sdp(True)
         listed = _priority_list()
         if self.place is not None and isinstance(listed, list) and CUDNN not in listed:
             listed.insert(self.place, CUDNN)

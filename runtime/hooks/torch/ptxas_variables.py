@@ -24,7 +24,7 @@ class PtxasVariables(Hook):
 
     def install(self) -> None:
         self.slots = ptxas.choose(machine.at_a_glance())
-        chosen = ptxas.variables(self.slots)
+        chosen = self.chosen = ptxas.variables(self.slots)
         self.before = {name: os.environ.get(name) for name in chosen}
         os.environ.update(chosen)
         _forget_tritons_choice()
@@ -38,8 +38,10 @@ class PtxasVariables(Hook):
 
     def undo(self) -> None:
         for name, value in self.before.items():
+            if os.environ.get(name) != self.chosen[name]:
+                continue  # another pack has set it since
             if value is None:
-                os.environ.pop(name, None)
+                del os.environ[name]
             else:
                 os.environ[name] = value
         self.slots = None

@@ -63,7 +63,8 @@ class SdpaProxy:
         mask, causal, gqa = attn_mask, is_causal, enable_gqa
         if not compiling and not _is_intercepted(query, key, value, mask):
             if not hook.is_routing and not hook.note_call():
-                return natively(query, key, value, mask, dropout_p, causal, scale, gqa)
+                options = _keywords(mask, dropout_p, causal, scale, gqa)
+                return self._below(query, key, value, **options)
             out = self._attend(
                 self._origin, self._own, query, key, value, mask, dropout_p, causal, scale, gqa
             )
@@ -71,7 +72,7 @@ class SdpaProxy:
         inputs, options = (query, key, value), _keywords(mask, dropout_p, causal, scale, gqa)
         if compiling:
             if not hook.active:
-                return NATIVE(*inputs, **options)
+                return self._below(*inputs, **options)
             out = compiled.trace(self._origin, *inputs, **options)
             return self._below(*inputs, **options) if out is None else out
         # torch's nested tensors know the builtin by identity; others look up the public name.
