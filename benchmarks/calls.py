@@ -129,7 +129,7 @@ def _measure(shape: Any, libraries: dict[str, Any]) -> dict[str, Any]:
     times = race(runs, 0.1 if shape.q_len == shape.kv_len > 20000 else 0.03)
     for row in ledger.current.rows():
         ran[row.route.requested] = row.route.backend
-    scratch = {name: timing.scratch_mib(run, DEVICE) for name, run in runs.items()}
+    scratch = {name: timing.scratch_mib(run, DEVICE, may_reset=True) for name, run in runs.items()}
     return {"name": shape.name, "ms": times, "error": errors, "scratch_mib": scratch, "ran": ran}
 
 

@@ -161,6 +161,7 @@ def _bench(arguments: argparse.Namespace) -> int:
     shapes = [built_in[name] for name in arguments.shapes] or (
         [] if arguments.built_in else router.last_run.shapes()
     )
+    router.host.is_own_process = True
     content = bench.run(router, shapes or list(built_in.values()), device, _show_progress)
     print(
         json.dumps(in_words(content), indent=2)

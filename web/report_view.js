@@ -83,7 +83,7 @@ function nodeView({ node_id, title, asked, ran, cached, seconds: took }, page) {
 }
 
 function vramView({ summary, total, nodes }) {
-  const whole = Math.max(total, nodes[0].peak);
+  const whole = Math.max(total, nodes[0]?.peak ?? 0);
   const rows = nodes.map(({ node, peak, size }) => [words(node), bar(peak / whole), words(size)]);
   return folded("vram", words(summary), table(null, rows), quiet(t("vramCounts")));
 }
@@ -118,7 +118,7 @@ function answerView(page, findings, verdict, actions) {
       content.nodes.map((node) => nodeView(node, page)),
       namesView(page),
     ],
-    content.vram?.nodes.length > 0 && vramView(content.vram),
+    Boolean(content.vram?.summary) && vramView(content.vram),
     findingsView(
       others.filter((finding) => !isUrgent(finding)),
       actions,

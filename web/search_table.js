@@ -2,6 +2,7 @@
 import { button, element, quiet } from "./elements.js";
 import { seconds, t, words } from "./strings.js";
 
+const SIGNS = { "at least": "≥ ", "at most": "≤ " };
 const took = (value) => t("someSeconds", { count: seconds(value) });
 const ratio = (value) => (value === null ? t("same") : `${value.toFixed(1)} dB`);
 
@@ -12,7 +13,9 @@ const FIGURES = {
     row.speed && quiet(`${row.speed.toFixed(2)}×`),
   ],
   attentionSeconds: (row) => row.attention_seconds && took(row.attention_seconds),
-  peakVram: (row) => row.peak_vram && `${(row.peak_vram / 2 ** 30).toFixed(1)} GiB`,
+  peakVram: (row) =>
+    row.peak_vram &&
+    `${SIGNS[row.peak_vram_bound] ?? ""}${(row.peak_vram / 2 ** 30).toFixed(1)} GiB`,
   psnr: ({ measure }) => measure && measure.ssim !== null && ratio(measure.psnr),
   ssim: ({ measure }) => measure?.ssim?.toFixed(3),
   sound: ({ measure }) => measure?.has_sound && ratio(measure.audio_snr),

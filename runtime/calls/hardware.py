@@ -72,12 +72,8 @@ class Hardware:
     def signature_of(self, call: Call) -> Signature:
         return describe(call, self.device(call.q.device))
 
-    def reset_peak_vram(self) -> None:
-        with contextlib.suppress(AttributeError, RuntimeError):
-            _gpu_in_use().reset_peak_memory_stats()
-
     def peak_vram(self) -> int | None:
-        """The most bytes in torch's tensors since the reset. Not every allocator counts them."""
+        """The most bytes in torch's tensors since anyone reset the counter, if it counts."""
         with contextlib.suppress(AttributeError, RuntimeError):
             return int(_gpu_in_use().max_memory_allocated())
         return None

@@ -70,6 +70,9 @@ class Scope:
         self.step = step
         self.has_steps |= step is not None
 
+    def read_peak_vram(self) -> None:
+        """Reads torch's peak counter, before a pack can reset it. Only a node keeps the figure."""
+
     def step_of_call(self) -> Step | None:
         """It may look at the stack, so only `sparse` asks."""
         return self.step

@@ -36,12 +36,19 @@ def repeats_for(seconds_each: float, batch_seconds: float) -> int:
     return max(1, min(200, round(batch_seconds / seconds_each)))
 
 
-def scratch_mib(run: Callable[[], object], device: torch.device) -> float | None:
-    """Peak memory of one call beyond its inputs, the output included."""
+def scratch_mib(
+    run: Callable[[], object], device: torch.device, may_reset: bool = False
+) -> float | None:
+    """Peak memory of one call beyond its inputs, the output included.
+
+    None where the call stays under an earlier peak. Only a process of our own may reset that.
+    """
     if device.type != "cuda":
         return None
     wait_for(device)
-    torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_allocated(device)
+    if may_reset:
+        torch.cuda.reset_peak_memory_stats(device)
+    before, earlier = torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(device)
     run()
-    return (torch.cuda.max_memory_allocated(device) - before) / 2**20
+    peak = torch.cuda.max_memory_allocated(device)
+    return (peak - before) / 2**20 if peak > earlier else None

@@ -22,6 +22,7 @@ def _nothing(*_: object) -> None:
 class Host:
     launch_flag: str | None = None
     launch_backend: str | None = None
+    is_own_process: bool = False  # a command of ours, where nobody else reads torch's counters
     # How torch's kernels were ranked before the router took cuDNN out.
     sdpa_order: tuple[str, ...] | None = None  # by ComfyUI's priority list, if it has one
     had_cudnn: bool = True  # by torch's flag

@@ -79,7 +79,8 @@ class _Bench:
         route = plan.route
         if name in ("fastest", route.backend):
             error = reference.error_against_float64(plan.run(call), call)
-            scratch = timing.scratch_mib(partial(plan.run, call), call.q.device)
+            may_reset = self._router.host.is_own_process
+            scratch = timing.scratch_mib(partial(plan.run, call), call.q.device, may_reset)
             route = [each for each, count in self._routes if count.count][-1]
             if route.candidate == plan.route.candidate:
                 note = say("timing.runs", backend=route.backend) if name == "fastest" else ""

@@ -178,7 +178,7 @@ class Search:
         trial, rerun = attempt.trial, self.workflow.rerun
         rows = [row for row in run.rows() if on_canvas(row.node[0]) in rerun]
         trial.seconds = self._seconds(attempt, run)
-        trial.peak_vram = max(run.nodes[each].peak_vram or 0 for each in rerun) or None
+        trial.peak_vram, trial.peak_vram_bound = run.peak_vram(rerun)
         if Estimates(self.router, rows, None).times().attention is not None:
             # A row's first call may have waited for a compiler.
             meters = [row.meter for row in rows]
@@ -213,7 +213,9 @@ class Search:
         elif trial.name == AGAIN:
             self._usual_loading = attempt.waits["loading"]
             exact.seconds, exact.attention_seconds = trial.seconds, trial.attention_seconds
-            exact.peak_vram, exact.remark = trial.peak_vram, ""
+            exact.remark = ""
+            if trial.peak_vram_bound == "exact":
+                exact.peak_vram, exact.peak_vram_bound = trial.peak_vram, "exact"
             if trial.measures == exact.measures:
                 self.footage.forget(AGAIN)
 

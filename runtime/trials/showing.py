@@ -22,6 +22,7 @@ from .search import Search
 from .trial import AGAIN, EXACT, NOW, Trial
 
 PACKAGES = "triton", "sageattention", "comfy_kitchen"
+SIGNS = {"exact": "", "at least": "≥ ", "at most": "≤ "}
 HEADER = "Setting", "Ran", "Run, s", "Attention, s", "Peak VRAM, GiB", "PSNR", "SSIM", "Sound", ""
 
 
@@ -33,7 +34,7 @@ def _row(search: Search, trial: Trial) -> dict[str, Any]:
     grade, measure = judging.grade(trial, search.trials), trial.measure
     base, is_done = judging.baseline(search.trials), trial.state == "done"
     is_a_change = is_done and trial.name not in (AGAIN, search.trials[NOW].same_as)
-    figures = ("seconds", "attention_seconds", "peak_vram", "backends")
+    figures = ("seconds", "attention_seconds", "peak_vram", "peak_vram_bound", "backends")
     return {
         **listed(trial),
         **{key: getattr(trial, key) for key in figures},
@@ -122,7 +123,9 @@ def _cells(row: dict[str, Any]) -> list[Any]:
         row["title"],
         ", ".join(row["backends"]),
         *(seconds_text(x) if x else "" for x in (row["seconds"], row["attention_seconds"])),
-        figure(row["peak_vram"] and row["peak_vram"] / 2**30, "{:.1f}"),
+        figure(
+            row["peak_vram"] and row["peak_vram"] / 2**30, SIGNS[row["peak_vram_bound"]] + "{:.1f}"
+        ),
         figure(measure.get("psnr"), "{:.1f} dB"),
         figure(measure.get("ssim"), "{:.3f}"),
         figure(measure.get("audio_snr"), "{:.1f} dB"),

@@ -37,6 +37,7 @@ class Trial:
     seconds: float | None = None
     attention_seconds: float | None = None
     peak_vram: int | None = None
+    peak_vram_bound: str = "exact"  # or "at least", or "at most"
     backends: list[str] = field(default_factory=list)  # that which did most comes first
     quality: Quality = "unknown"
     governed: set[str] = field(default_factory=set)  # the nodes where its selector had calls

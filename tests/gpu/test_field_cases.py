@@ -31,7 +31,7 @@ def make(*sizes, **more):
 
 def scratch(call):
     calls.run(call)
-    return timing.scratch_mib(lambda: calls.run(call), call.q.device)
+    return timing.scratch_mib(lambda: calls.run(call), call.q.device, may_reset=True)
 
 
 def needs_memory(gib):

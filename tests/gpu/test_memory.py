@@ -91,7 +91,7 @@ def test_with_no_room_for_the_result_the_error_stands_and_names_its_call():
 
 def test_the_peak_counter_follows_torchs_tensors():
     hardware = calls.router().hardware
-    hardware.reset_peak_vram()
+    torch.cuda.reset_peak_memory_stats()
     before = hardware.peak_vram()
     torch.empty(64 * MIB, dtype=torch.uint8, device="cuda")
     assert hardware.peak_vram() - before >= 64 * MIB and hardware.vram().outside_torch > 0

@@ -113,26 +113,40 @@ def test_a_vae_is_told_to_tile(described):
     assert "VAE Decode (Tiled)" in failure_of(described, graph)["fix"]
 
 
-def test_each_node_has_its_own_peak_even_one_that_resets_torchs_counter(described):
-    counter = """
-from support import calls, described
-hardware = calls.router().hardware
-hardware.peak = 0
-hardware.peak_vram = lambda: hardware.peak
-hardware.reset_peak_vram = lambda: setattr(hardware, "peak", 1)
+COUNTER = """
+from support import clocked
+clocked.start(described.patches, clocked.Sage)
+described.peak, described.resets = 2**30, []
+calls.router().hardware.peak_vram = lambda: described.peak
+described.patches.setattr(torch.cuda, "is_initialized", lambda: True)
+described.patches.setattr(torch.cuda, "reset_peak_memory_stats", described.resets.append)
 """
-    described.run_code(counter)
-    take = "from support import calls\ncalls.router().hardware.peak = {} * 2**30\n"
-    reset = """
-import contextlib
-with contextlib.suppress(Exception):  # there is no GPU
-    torch._C._cuda_resetPeakMemoryStats(0)
-calls.router().hardware.peak = 1
-"""
-    first, second = script(take.format(5) + reset), script(take.format(2), value=link("first"))
-    described.run({"first": first, "second": second, "out": graphs.inspect("second")})
-    peaks = {each["node_id"]: each["peak"] for each in described.report()["vram"]["nodes"]}
-    assert peaks == {"first": 5 * 2**30, "second": 2 * 2**30, "out": 1}
+
+
+def test_peaks_come_from_torchs_counter_which_is_never_reset(described):
+    def peaks(*steps):
+        """Each node sets the counter to these GB in turn, with attention between them."""
+        graph, inputs = {}, {}
+        for number, values in enumerate(steps):
+            moves = [f"described.peak = {value} * 2**30" for value in values]
+            code = "\ncalls.run(calls.make())\n".join(moves)
+            graph[f"n{number}"] = script(f"from support import calls, described\n{code}", **inputs)
+            inputs = {"value": link(f"n{number}")}
+        described.run(graph | {"out": graphs.inspect(f"n{number}")})
+        vram = described.report()["vram"]
+        return vram["summary"], {each["node_id"]: each["size"] for each in vram["nodes"]}
+
+    described.run_code(START + COUNTER)
+    try:
+        rising = peaks([2], [5], [])
+        again = peaks([], [])
+        with_resets = peaks([4, 3])
+        resets = described.evaluate("from support import described; result = described.resets")
+    finally:
+        described.run_code(START + "described.api.start_over(described.Router()).hooks.install()")
+    assert rising == ("Peak VRAM: 5.0 GB, in TestScript", {"n1": "5.0 GB", "n0": "2.0 GB"})
+    assert again == ("Peak VRAM: at most 5.0 GB", {})
+    assert with_resets[1] == {"n0": "at least 4.0 GB"} and resets == []
 
 
 @pytest.mark.parametrize("frees_early", [False, True])

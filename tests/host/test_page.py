@@ -426,7 +426,10 @@ def full(*_, **__):
     raise torch.cuda.OutOfMemoryError("CUDA out of memory")
 clocked.patches.setattr(faulty.sdpa, "NATIVE", full)
 router = calls.router()
-router.hardware.peak_vram = lambda: (7 if router.scope.node_type == "KSampler" else 1) * 2**30
+def peak_of(kind, seen=[0]):
+    seen.append({"KSampler": 7, "TestWan": 1}.get(kind, 0))
+    return max(seen)
+router.hardware.peak_vram = lambda: peak_of(router.scope.node_type) * 2**30
 """
     on_gpu(then=full)
     build(page, MARKUP)

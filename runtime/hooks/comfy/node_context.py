@@ -66,7 +66,6 @@ class NodeContext(Hook):
         self.recheck_hooks = recheck_hooks
         self.graph: Graph | None = None
         self._selectors: Selectors
-        self._peak = PeakVram(router)
         self.sees_endings = False  # or no run could be said to be running
         self._remembered: dict[str, Deeds] = {}
         self.unchecked: dict[Text, Any] = {}  # as in Scope, for the node that ran last
@@ -116,12 +115,12 @@ class NodeContext(Hook):
             return  # the server is validating a prompt that has yet to run
         graph, node_id = self.follow_prompt(context.prompt_id), str(context.node_id)
         self.recheck_hooks()
-        self.router.hardware.reset_peak_vram()
         self.router.ledger.current.note_progress()
         kind, title = graph.class_of(node_id), graph.title_of(node_id)
         node = {"node_id": node_id, "node_type": kind, "title": title, "pack": _pack_of(kind)}
         schedule = self.schedules.get(node_id, {})
-        self.router.running = NodeScope(context.list_index or 0, self._select, schedule, **node)
+        place, peak = context.list_index or 0, PeakVram(self.router.hardware)
+        self.router.running = NodeScope(place, self._select, schedule, peak, **node)
         manager.attention_router_since = perf_counter()
         manager.attention_router_token = INSIDE_NODE.set(self.router.running)
 
@@ -129,7 +128,8 @@ class NodeContext(Hook):
         left, router = INSIDE_NODE.get(), self.router
         token = vars(manager).pop("attention_router_token", None)
         if isinstance(left, NodeScope) and token is not None:
-            self._peak.read()
+            left.read_peak_vram()
+            router.ledger.current.note_peak_vram(left.node_id, left.peak.least, left.peak.most)
             took = perf_counter() - manager.attention_router_since
             router.ledger.current.note_seconds(left.node_id, took)
             INSIDE_NODE.reset(token)
@@ -201,11 +201,9 @@ class NodeContext(Hook):
             return leave(manager, kind, error, traceback)
 
         self.owner.__enter__, self.owner.__exit__ = self.ours = entering, leaving
-        self._peak.watch_resets()
         self.router.host.prompt = lambda: self.progress().dynprompt.get_original_prompt()
 
     def undo(self) -> None:
-        self._peak.close()
         restore(self.owner, "__enter__", self.ours[0], self.originals[0])
         restore(self.owner, "__exit__", self.ours[1], self.originals[1])
         self.graph, self.router.running = None, self.router.outside_nodes

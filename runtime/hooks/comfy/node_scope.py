@@ -12,6 +12,7 @@ from ...calls.choice import Choice
 from ...calls.roles import calling_role
 from ...calls.scope import Scope, Step
 from . import pack_steps
+from .peak_vram import PeakVram
 from .selection import Selection
 
 WHOLE_RUN = (0.0, 1.0)
@@ -57,11 +58,13 @@ class NodeScope(Scope):
         place: int,
         select: Callable[[NodeScope], Selection],
         schedule: pack_steps.Lists,
+        peak: PeakVram,
         **node: Any,
     ) -> None:
         """`place` is the item of a list that the node runs on."""
         super().__init__(**node)
         self.place, self._select, self._schedule = place, select, schedule
+        self.peak = peak
         self.move_to(None)
 
     @cached_property
@@ -71,6 +74,9 @@ class NodeScope(Scope):
     def move_to(self, step: Step | None) -> None:
         super().move_to(step)
         vars(self).pop("choice", None)
+
+    def read_peak_vram(self) -> None:
+        self.peak.read()
 
     def step_of_call(self) -> Step | None:
         return self.step or pack_steps.current(self._schedule, self.place)

@@ -132,11 +132,11 @@ def _remedies(router: Router, scope: Scope, graph: Graph, is_others: bool) -> It
 
 
 def _peak(router: Router, scope: Scope) -> Text:
-    node = router.ledger.current.nodes.get(str(scope.node_id))
+    peak, bound = router.ledger.current.peak_vram([str(scope.node_id)])
     total = router.hardware.main_device().memory
-    if not (node and node.peak_vram and total):
+    if not (peak and total) or bound != "exact":
         return ""
-    return say("memory.peak_was", peak=size_text(node.peak_vram), total=size_text(total))
+    return say("memory.peak_was", peak=size_text(peak), total=size_text(total))
 
 
 def explain(

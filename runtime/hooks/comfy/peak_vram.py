@@ -1,37 +1,31 @@
-"""Each node's peak VRAM, from torch's own counter."""
+"""A node's peak VRAM, from torch's peak counter. Other packs read it too, so it is never reset."""
 
 from __future__ import annotations
 
-from contextlib import ExitStack
-from typing import Any
+import math
 
-import torch
-
-from ...routing.router import Router
-from ..base import replaced
-
-RESET = "_cuda_resetPeakMemoryStats"
+from ...calls.hardware import Hardware
 
 
-class PeakVram(ExitStack):
-    """Packs such as WanVideoWrapper reset the counter inside a node, so each reset reads it."""
+class PeakVram:
+    """Follows the counter through one run of a node, and gives bounds on that node's peak.
 
-    def __init__(self, router: Router) -> None:
-        super().__init__()
-        self._router = router
+    Where the counter rises, it holds the peak. Where it stays, the peak was no higher. Where it
+    falls, a pack has reset it, and the peak may have come and gone between two readings.
+    """
 
-    def watch_resets(self) -> None:
-        """Until close()."""
-        original: Any = getattr(torch._C, RESET, None)
-
-        def reset(*args: Any) -> Any:
-            self.read()
-            return original(*args)
-
-        if original is not None:
-            self.enter_context(replaced(torch._C, RESET, reset))
+    def __init__(self, hardware: Hardware) -> None:
+        self._hardware = hardware
+        self._latest = hardware.peak_vram() or 0
+        self._was_reset = False
+        self.least = 0
 
     def read(self) -> None:
-        router = self._router
-        if node_id := router.scope.node_id:
-            router.ledger.current.note_peak_vram(node_id, router.hardware.peak_vram())
+        now = self._hardware.peak_vram() or 0
+        if now != self._latest:
+            self._was_reset |= now < self._latest
+            self._latest, self.least = now, max(self.least, now)
+
+    @property
+    def most(self) -> float:
+        return math.inf if self._was_reset else self._latest

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ....kernels.call import Call
+from ...calls.scope import INSIDE_NODE
 from ...guards.outcomes import Failure
 from ...system.locks import Lock
 
@@ -64,6 +65,8 @@ class Meter:
             if start is not None:
                 self._unread.append((start, _mark(call.q)))
                 self.collect()
+                if scope := INSIDE_NODE.get():
+                    scope.read_peak_vram()
         return out
 
     def collect(self, wait: bool = False) -> None:

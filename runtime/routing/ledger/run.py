@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Literal, NamedTuple
@@ -18,6 +20,7 @@ MOST_SPARSE_LAYERS = MOST_REPAIRS = 512
 # Stopped is on purpose: by Cancel, or by a selector whose on_unsupported is error.
 Status = Literal["running", "finished", "stopped", "failed"]
 NodeState = Literal["not run", "ran", "cached", "bypassed"]
+Bound = Literal["exact", "at least", "at most"]
 
 
 @dataclass
@@ -26,7 +29,9 @@ class Node:
     title: str | None = None
     state: NodeState = "not run"
     seconds: float = 0.0
-    peak_vram: int | None = None  # bytes in torch's tensors while it ran; None without a GPU
+    # The most bytes in torch's tensors while it ran lie between these two.
+    least_peak: int = 0
+    most_peak: float = 0
 
 
 class Work(NamedTuple):
@@ -73,13 +78,18 @@ class Run:
         if node := self.nodes.get(self.at or ""):
             node.state = "ran"
 
-    def note_peak_vram(self, node_id: str | None, peak: int | None) -> None:
-        if peak and (node := self.nodes.get(on_canvas(node_id) or "")):
-            node.peak_vram = max(node.peak_vram or 0, peak)
+    def note_peak_vram(self, node_id: str | None, least: int, most: float) -> None:
+        if node := self.nodes.get(on_canvas(node_id) or ""):
+            node.least_peak, node.most_peak = max(node.least_peak, least), max(node.most_peak, most)
 
-    @property
-    def peak_vram(self) -> int | None:
-        return max((node.peak_vram or 0 for node in self.nodes.values()), default=0) or None
+    def peak_vram(self, node_ids: Iterable[str]) -> tuple[int | None, Bound]:
+        """Gives the highest peak among those nodes, in bytes, and how well that is known."""
+        nodes = [self.nodes[each] for each in node_ids if each in self.nodes]
+        least = max((node.least_peak for node in nodes), default=0)
+        most = max((node.most_peak for node in nodes), default=0)
+        if most == math.inf:
+            return least or None, "at least"
+        return int(most) or None, "exact" if least == most else "at most"
 
     def note_seconds(self, node_id: str | None, seconds: float) -> None:
         if node := self.nodes.get(on_canvas(node_id) or ""):
