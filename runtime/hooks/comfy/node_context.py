@@ -128,6 +128,7 @@ class NodeContext(Hook):
         left, router = INSIDE_NODE.get(), self.router
         token = vars(manager).pop("attention_router_token", None)
         if isinstance(left, NodeScope) and token is not None:
+            left.shares.clear()  # sparse's kept orders, in a scope that plans still refer to
             left.read_peak_vram()
             router.ledger.current.note_peak_vram(left.node_id, left.peak.least, left.peak.most)
             took = perf_counter() - manager.attention_router_since
