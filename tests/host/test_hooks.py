@@ -426,7 +426,8 @@ def wrap_attn(function):
     inner = older(function)
     @functools.wraps(inner)
     def wrapper(*args, preferred_attention=None, **kwargs):
-        if preferred_attention is not None and "_inside_attn_wrapper" not in kwargs:
+        is_decided = "_inside_attn_wrapper" in kwargs or "transformer_options" in kwargs
+        if preferred_attention is not None and not is_decided:
             return preferred_attention.function(*args, **kwargs)
         return inner(*args, **kwargs)
     return wrapper
@@ -438,6 +439,10 @@ class Preference:
 def model(x, preference):
     sparse = wan.optimized_attention(x, x, x, 1, preferred_attention=preference)
     return sparse + 0 * wan.optimized_attention(x, x, x, 1)  # a layer with no preference
+def patched(x, preference):
+    options = {"optimized_attention_override": lambda given, *args, **more: given(*args, **more)}
+    more = {"preferred_attention": preference, "transformer_options": options}
+    return wan.optimized_attention(x, x, x, 1, **more)
 def attend(function, backend, preference):
     calls.next_prompt()
     with router.use(backend):
@@ -451,6 +456,7 @@ try:
     described.start([])
     named = Preference(lambda *args, **kwargs: sol(*args, **kwargs), "comfy_kitchen_sol")
     compiled = torch.compile(model, backend="eager")
+    result["patched"] = attend(patched, "auto", named)
     for precision in ("balanced", "exact"):
         calls.configure(precision=precision)
         for backend in ("auto", "fastest", "sdpa"):
@@ -473,6 +479,7 @@ def test_a_checkpoints_sparsity_is_kept_by_auto_and_dropped_only_with_a_warning(
         **{f"balanced {way}": kept for way in ways},
         **{f"exact {way}": dropped for way in ways},
         "balanced sdpa": dropped,
+        "patched": dropped,
     }
 
 

@@ -12,6 +12,8 @@ from ....messages.message import Message, Text, say
 from ...calls.choice import CHOSEN, NESTED, OVERRIDDEN, Overridden, nested
 from ...calls.origin import Origin, Runs
 from ...guards.outcomes import Verbatim
+from ...routing.router import Router
+from ...system.findings import Finding
 from ...system.host import Host
 from ..packs import authors
 from . import core_sparse
@@ -73,6 +75,14 @@ def with_models_function(origin: Origin, module: Any, host: Host, kwargs: dict[s
         runs = "sparse" if is_sparse else _what_it_runs(module, preference_in(kwargs))
         return origin.but(has_preference=True, model_runs=runs)
     return origin.but(override=_label(host, override), model_runs=_what_it_runs(module, override))
+
+
+def warn_if_sparsity_is_lost(router: Router, module: Any, node: Text, kwargs: Any) -> None:
+    """ComfyUI itself lets a node's override replace the checkpoint's sparse attention."""
+    if node and node != CORES_SPARSE and PREFERENCE in kwargs and prefers_sparse(module, kwargs):
+        summary = say("run.sparsity_dropped", node=router.scope.label)
+        name, fix = f"sparsity-dropped:{router.scope.node_id}", say("offer.bypass", node=node)
+        router.ledger.note(Finding(name, "warning", summary, fix))
 
 
 def run_as_asked(label: Text, wrapped: HostAttention, args: Any, kwargs: Any) -> Verbatim:

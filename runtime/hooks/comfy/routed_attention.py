@@ -163,6 +163,7 @@ def routed(module: Any, host_function: HostAttention, hook: Hook, usual: Origin)
             call, origin, keeps_heads = read(*inputs, *args[3:], **kwargs)
         except (AttributeError, IndexError, RuntimeError, TypeError):
             return wrapped(*args, **kwargs)  # arguments that only the model's function understands
+        overrides.warn_if_sparsity_is_lost(router, module, origin.override, kwargs)
 
         def own(call: Call, by_model: bool) -> Verbatim:
             if not by_model:  # the model's function may have emptied the containers
