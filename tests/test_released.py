@@ -2,20 +2,21 @@
 
 import json
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from types import SimpleNamespace
 
 import pytest
+from attention_router.runtime.doctor.start import record
 from attention_router.runtime.guards import fingerprint
 from support import calls, clocked, described, pack
 from support.faulty import Raises, Timed
 from support.released import RELEASES, run_program
 
 
-def only(name):
-    """For what one release alone stored."""
-    chosen = [release for release in RELEASES if release.name == name]
-    return pytest.mark.parametrize("release", chosen, ids=[name], indirect=True)
+def only(*names):
+    """For what only some releases stored."""
+    chosen = [release for release in RELEASES if release.name in names]
+    return pytest.mark.parametrize("release", chosen, ids=lambda each: each.name, indirect=True)
 
 
 @pytest.fixture(params=RELEASES, ids=lambda release: release.name)
@@ -72,7 +73,7 @@ def test_its_record_of_a_crash_still_counts(upgraded):
     assert "CUDA crashed" in str(calls.rows()[0]["reasons"][0])
 
 
-@only("622a17c")
+@only("622a17c", "fecad5f")
 @pytest.mark.parametrize(("length", "bans"), [(128, 2), (256, 1)], ids=["suspect", "other"])
 def test_its_suspect_still_runs_and_is_banned_if_it_crashes_again(upgraded, length, bans):
     calls.configure(backend="sage")
@@ -87,7 +88,7 @@ def test_its_suspect_still_runs_and_is_banned_if_it_crashes_again(upgraded, leng
     assert len(calls.demotions()) == bans
 
 
-@only("622a17c")
+@only("622a17c", "fecad5f")
 def test_an_offer_that_was_declined_in_it_is_not_made_again(release, home, monkeypatch):
     def offered():
         clocked.start(monkeypatch)
@@ -103,6 +104,7 @@ def test_an_offer_that_was_declined_in_it_is_not_made_again(release, home, monke
     assert offered() == ["measure"]
 
 
+@only("9f8a404", "622a17c")
 def test_its_timings_serve_until_they_are_measured_again_which_is_once(upgraded, public):
     """It may have stored one stalled batch, and its times lack the check of every call."""
     assert calls.run(calls.make(64), public.explain).backend == "sage"
@@ -124,3 +126,50 @@ def test_its_benchmark_still_counts(upgraded):
     calls.configure(backend="sdpa")
     calls.run(calls.make(64))
     assert calls.live_report()["findings"][-1]["summary"].values["times"] == pytest.approx(5)
+
+
+@only("fecad5f")
+@pytest.mark.parametrize("length", [64, 256], ids=["benchmarked", "timed in a run"])
+def test_its_timings_are_not_measured_again(upgraded, length):
+    calls.run(calls.make(length))
+    assert calls.counts() == {"sage": 1} and upgraded.kernels["triton"].calls == 0
+
+
+@only("fecad5f")
+def test_its_record_of_the_last_start_opens_whole(release, home):
+    stored = json.loads((home / "last-start.json").read_text())
+    assert {"format": 1, **json.loads(json.dumps(asdict(record.stored())))} == stored
+
+
+@only("fecad5f")
+def test_the_keys_of_stored_entries_keep_their_form(upgraded, release):
+    """They are digests of reprs, so a renamed class or a reordered part would lose every entry."""
+
+    def stored(name):
+        return json.loads((release / "home" / name).read_text())["entries"]
+
+    call = calls.signature(calls.make(512))
+    assert repr(call.shape_class) == "(0, 2, 2, 64, 'float16', None, 0, 18, 18)"
+    kinds = {"mask": "bool"}, {"mask": "additive"}, {"causal": True}, {"varlen": True}
+    kinds += ({"causal": True, "varlen": True},)
+    labels = [repr(replace(call, **kind).shape_class[5]) for kind in kinds]
+    assert labels == ["'bool'", "'additive'", "'causal'", "'varlen'", "'causal varlen'"]
+    assert fingerprint.digest("a", (1, None)) == "28b56149a95e1c17fae4"
+
+    parts = "Described GPU", 86, "581.15", (3, 12), "2.8.0+cu128", "a1cb3cc", "3.4.0", "absent"
+    machine = fingerprint.digest(*parts)
+    assert fingerprint.machine(call.device) == machine == "716e2d6d3688c5586c4d"
+    sage, safety = upgraded.kernels["sage"], upgraded.safety
+    build = fingerprint.digest(machine, "sage", "Timed", fingerprint.digest())
+    assert safety.builds.fingerprint(sage, call.device) == build == "05333e6effb66b92e23f"
+
+    crash = fingerprint.digest(build, (0, 2, 2, 64, "float16", None, 0, 18, 18))
+    assert crash == "6f6f85ebfde9a8f4d26a" and crash in stored("crashes.json")
+    assert safety.crashes.find(sage, call)
+    timing = fingerprint.digest(machine, (2, 2, 64, "float16", None, 0, 16, 16, False, False))
+    assert timing == "480a4b94677ad199ffbb" and timing in stored("tuning.json")
+    assert upgraded.timings.of(calls.signature(calls.make(256)))
+    # The second part is a digest of the kernels' code, so that new code is tested again.
+    assert fingerprint.digest(build, "642292601f4edce61897") in stored("self-tests.json")
+    code = fingerprint.own_code("kernels", "runtime/guards/self_test.py")
+    assert safety.verdicts.key(sage, call.device) == fingerprint.digest(build, code)

@@ -13,7 +13,7 @@ sage_fp16_cuda sage_fp16_triton sage_fp8 int8 sparse int8_pv_fp16 int8_pv_int8 i
 
 
 @EACH_RELEASE
-def test_its_workflow_with_all_three_nodes_runs(comfy, release):
+def test_its_workflow_with_all_its_nodes_runs(comfy, release):
     saved = json.loads((release / "prompt.json").read_text())
     outputs = comfy.run({key: (node["class_type"], node["inputs"]) for key, node in saved.items()})
     report, benchmark = (content_of(outputs[key]) for key in "67")
@@ -21,6 +21,9 @@ def test_its_workflow_with_all_three_nodes_runs(comfy, release):
         (saved["4"]["inputs"]["backend"], "selector 4")
     }
     assert len(benchmark["shapes"]) == 2
+    assert outputs.keys() >= {
+        key for key in saved if saved[key]["class_type"] == "AttentionCompare"
+    }
 
 
 @EACH_RELEASE
