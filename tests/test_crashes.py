@@ -7,10 +7,10 @@ import pytest
 from attention_router.runtime.calls.errors import RestartNeeded
 from attention_router.runtime.guards import guard
 from attention_router.runtime.routing import router as router_module
-from support import calls, described, faulty
+from support import calls, described, faulty, gpu_errors
 from support.reasons import codes, say
 
-CRASH = RuntimeError("CUDA error: an illegal memory access was encountered")
+CRASH = gpu_errors.of_torch("IllegalAddress")
 
 
 @pytest.fixture
@@ -217,3 +217,85 @@ def test_of_an_error_that_a_node_wrapped_only_cudas_words_are_kept(enlist, home)
     end_node(RuntimeError(f"while drawing 'my secret prompt': {CRASH}"))
     kept = str(calls.notes()) + (home / "crashes.json").read_text()
     assert "illegal memory access" in kept and "secret" not in kept
+
+
+@pytest.mark.parametrize("name", ["MemoryAllocation", *gpu_errors.ORDINARY])
+@pytest.mark.parametrize("api", ["CUDA", "HIP"])
+def test_an_error_that_cuda_survives_falls_back_and_is_not_stored(enlist, home, name, api):
+    enlist(faulty.Raises(error := gpu_errors.of_torch(name, api=api)))
+    call = calls.make()
+    assert calls.error(calls.run(call), call) < 0.01 and calls.counts() == {"sdpa": 1}
+    end_node(error)
+    assert calls.notes("restart-needed") == [] and not (home / "crashes.json").exists()
+
+
+def test_a_crash_that_cublas_reports_in_its_own_words_is_still_the_kernels(enlist, waits):
+    def crash(*_):
+        waits.append(CRASH)
+        raise RuntimeError(gpu_errors.CUBLAS_AFTER_A_CRASH)
+
+    enlist(faulty.Lossy()).spoil = crash
+    with pytest.raises(RestartNeeded):
+        run()
+    assert len(calls.router().safety.crashes.listed()) == 1
+
+
+def stored_by(release, error):
+    """Each release's entry for a crash of `run()`."""
+    call = "1 x 2 heads of 64, 64 x 64 tokens, float16"
+    if release == "fecad5f":
+        reason = say("crash.while_it_ran", error=error)
+    else:
+        reason = f"CUDA crashed while it ran (RuntimeError: CUDA error: {error})"
+    entry = {"backend": "sage", "call": call, "reason": reason}
+    return entry if release == "9f8a404" else entry | {"proven": True}
+
+
+def restart_with(kernel, entry):
+    crashes = calls.router().safety.crashes
+    key = crashes._key(kernel, calls.signature(calls.make())) if "proven" in entry else "old"
+    crashes.store.put(key, entry)
+    described.restart()
+
+
+MISTAKEN = [
+    ("fecad5f", "device-side assert"),
+    ("622a17c", "out of memory"),
+    ("9f8a404", gpu_errors.ORDINARY["NoKernelImageForDevice"]),
+]
+
+
+@pytest.mark.parametrize("stored", MISTAKEN)
+def test_a_ban_for_torchs_closing_line_is_watched_and_then_lifted(enlist, waits, home, stored):
+    restart_with(enlist(faulty.Lossy()), stored_by(*stored))
+    run(3)
+    assert (calls.counts(), calls.demotions(), len(waits)) == ({"sage": 3}, [], 6)
+    end_node()
+    assert json.loads((home / "crashes.json").read_text()) == {"format": 1, "entries": {}}
+
+
+@pytest.mark.parametrize("stored", MISTAKEN)
+def test_such_a_ban_returns_for_good_after_a_true_assert(enlist, stored):
+    restart_with(kernel := enlist(faulty.Lossy()), stored_by(*stored))
+    run(3)
+    kernel.spoil = faulty.Raises(gpu_errors.of_torch("Assert")).spoil
+    with pytest.raises(RestartNeeded):
+        run()
+    described.restart()
+    run()
+    end_node()
+    assert calls.counts() == {"sdpa": 1} and len(calls.demotions()) == 1
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        ("fecad5f", "illegal memory access"),
+        ("622a17c", "device-side assert triggered"),
+        ("9f8a404", "misaligned address"),
+    ],
+)
+def test_a_releases_ban_for_a_true_crash_stays(enlist, stored):
+    restart_with(enlist(faulty.Lossy()), stored_by(*stored))
+    run()
+    assert calls.counts() == {"sdpa": 1} and len(calls.demotions()) == 1

@@ -2,32 +2,32 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 import torch
 
 from ...kernels.signature import Signature
 
-_STICKY = (
-    "illegal memory access",
-    "illegal instruction",
-    "misaligned address",
-    "unspecified launch failure",
-    "device-side assert",
-    "launch timed out",
-    "invalid program counter",
-    "hardware stack error",
+# CUDA's and HIP's whole descriptions, which torch, Triton and other libraries all pass on.
+# A part is not enough: torch 2.11 ends every CUDA error with "enable device-side assertions".
+_STICKY = re.compile(
+    r"an illegal (memory access|instruction) was encountered|device-side assert triggered"
+    r"|unspecified launch failure|the launch timed out and was terminated"
+    r"|uncorrectable (ECC|NVLink) error|operation not supported on global/shared address space"
+    r"|(^|(?<=: ))(misaligned address|invalid program counter|hardware stack error)"
 )
-_OUT_OF_RAM = ("can't allocate memory", "defaultcpuallocator: not enough memory")
-_OUT_OF_MEMORY = (
-    *_OUT_OF_RAM,
-    *("out of memory", "_status_alloc_failed"),
-    *(
-        "out_of_device_memory",
-        "invalid buffer size",
-        "not enough gpu video memory",
-    ),  # Intel, Apple, DirectML
+_OUT_OF_RAM = re.compile(
+    r"DefaultCPUAllocator: (can't allocate|not enough) memory|_HOST_ALLOCATION_FAILED"
 )
+_OUT_OF_MEMORY = re.compile(
+    rf"{_OUT_OF_RAM.pattern}|(^|: )out of memory|\b(cuda|hip|[gnx]pu|mlu|mps)\b.*out of memory"
+    r"|allocation on device|_error_out_of_memory|_status_alloc_failed|_device_allocation_failed"
+    # Intel, Apple and DirectML.
+    r"|out_of_device_memory|invalid buffer size|not enough gpu video memory",
+    re.IGNORECASE,
+)
+_DRIVER_LOG = "The CUDA driver logged these messages"  # which may be about earlier errors
 
 
 class RestartNeeded(RuntimeError):
@@ -38,13 +38,18 @@ class UnsupportedAttention(RuntimeError):
     """The chosen backend cannot run a call, and on_unsupported is "error"."""
 
 
+def _found(pattern: re.Pattern[str], error: BaseException | str) -> str:
+    found = pattern.search(str(error).partition(_DRIVER_LOG)[0])
+    return found[0] if found else ""
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     typed = isinstance(error, torch.cuda.OutOfMemoryError | MemoryError)
-    return typed or any(text in str(error).lower() for text in _OUT_OF_MEMORY)
+    return typed or bool(_found(_OUT_OF_MEMORY, error))
 
 
 def is_out_of_ram(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or any(text in str(error).lower() for text in _OUT_OF_RAM)
+    return isinstance(error, MemoryError) or bool(_found(_OUT_OF_RAM, error))
 
 
 class Starved(NamedTuple):
@@ -63,9 +68,9 @@ def starved_call(error: BaseException) -> Starved | None:
     return vars(error).get("attention_router_call")
 
 
-def crash_in(error: BaseException) -> str:
+def crash_in(error: BaseException | str) -> str:
     """CUDA's words for it, without the rest of a message that any node may have wrapped."""
-    return next((text for text in _STICKY if text in str(error)), "")
+    return _found(_STICKY, error)
 
 
 def is_sticky(error: BaseException) -> bool:

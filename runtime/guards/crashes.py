@@ -46,6 +46,17 @@ def _class_named(entry: dict[str, Any], device: Device) -> tuple[object, ...] | 
     return call.shape_class if call else None
 
 
+def _is_ban(entry: dict[str, Any]) -> bool:
+    """Releases took torch's closing line for a crash. What they may have banned so is a suspect."""
+    reason = entry.get("reason")
+    if isinstance(reason, Message):  # a true one is stored as "device-side assert triggered"
+        is_doubtful = reason.values.get("error") == "device-side assert"
+    else:  # the first two releases stored the error's first line, in brackets
+        error = str(reason).partition(" (")[2]
+        is_doubtful = bool(error) and not crash_in(error)
+    return bool(entry.get("proven", True)) and not is_doubtful
+
+
 def _text(stored: object) -> Text:
     return stored if isinstance(stored, Message) else str(stored)
 
@@ -65,26 +76,26 @@ class Crashes:
         build = self._builds.fingerprint(kernel, signature.device)
         return fingerprint.digest(build, signature.shape_class)
 
-    def _entry(self, kernel: Kernel, signature: Signature) -> dict[str, Any]:
-        entries = self.store.entries()
-        entry = entries.get(self._key(kernel, signature)) if entries else None
-        return entry if isinstance(entry, dict) else {}
+    def _all(self) -> dict[str, dict[str, Any]]:
+        return {key: each for key, each in self.store.entries().items() if isinstance(each, dict)}
 
-    def _bans(self) -> list[dict[str, Any]]:
-        entries = self.store.entries().values()
-        return [entry for entry in entries if isinstance(entry, dict) and entry.get("proven", True)]
+    def _about(self, kernel: Kernel, signature: Signature) -> dict[str, dict[str, Any]]:
+        if not (entries := self._all()):
+            return {}
+        own_key, named = self._key(kernel, signature), (kernel.name, signature.shape_class)
+        return {
+            key: entry
+            for key, entry in entries.items()
+            if key == own_key
+            or (entry.get("backend"), _class_named(entry, signature.device)) == named
+        }
 
     def find(self, kernel: Kernel, signature: Signature) -> Demotion | None:
-        if (entry := self._entry(kernel, signature)).get("proven"):
-            return _as_demotion(entry)
-        for entry in self._bans():
-            named = entry.get("backend"), _class_named(entry, signature.device)
-            if named == (kernel.name, signature.shape_class):
-                return _as_demotion(entry)
-        return None
+        bans = filter(_is_ban, self._about(kernel, signature).values())
+        return next(map(_as_demotion, bans), None)
 
     def is_suspect(self, kernel: Kernel, signature: Signature) -> bool:
-        return self._entry(kernel, signature).get("proven") is False
+        return not all(map(_is_ban, self._about(kernel, signature).values()))
 
     def _put(self, kernel: Kernel, signature: Signature, reason: Message, proven: bool) -> None:
         call = signature.as_message()
@@ -117,7 +128,9 @@ class Crashes:
         return self._ask_for_restart(say("crash.unexplained"), fix, error)
 
     def acquit(self, kernel: Kernel, signature: Signature) -> None:
-        self.store.remove(self._key(kernel, signature))
+        for key, entry in self._about(kernel, signature).items():
+            if not _is_ban(entry):
+                self.store.remove(key)
 
     def listed(self) -> list[Demotion]:
-        return list(map(_as_demotion, self._bans()))
+        return [_as_demotion(entry) for entry in self._all().values() if _is_ban(entry)]

@@ -138,9 +138,11 @@ class Guard:
         return self._laid_out(out, call)
 
     def _checked(self, run: Run, call: Call, watch: Watch, isolated: bool) -> Any:
-        out = self._computed(run, call)
-        if isolated:
-            wait_for(call.q.device)
+        try:
+            out = self._computed(run, call)
+        finally:  # after an error too: cuBLAS and cuDNN report a crash without naming it
+            if isolated:
+                wait_for(call.q.device)
         if self.checks_all:
             out = self.inspection(out, call, watch, self._tolerance)
         elif self._checks_some and watch.is_exact_check_due:

@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from . import pack
+from . import gpu_errors, pack
 
 contract = pack.module("kernels.contract")
 sdpa = pack.module("kernels.backends.sdpa")
@@ -69,7 +69,7 @@ class Hangs(Lossy):
 
 class Raises(Lossy):
     def __init__(self, error=None):
-        self.error = error or RuntimeError("no kernel image is available")
+        self.error = error or gpu_errors.of_torch("NoKernelImageForDevice")
 
     def spoil(self, out, q, k, v):
         raise self.error
@@ -144,7 +144,7 @@ class StarvedWhileFlagged(Lossy):
 
     def spoil(self, out, q, k, v):
         if os.path.exists(os.environ["FULL_GPU"]):
-            raise torch.cuda.OutOfMemoryError("CUDA out of memory")
+            raise gpu_errors.full_gpu()
         return out
 
 

@@ -10,6 +10,7 @@ from ...system.process import Outcome
 
 _NO_MEMORY = re.compile(
     r"MemoryError|out of memory|cannot allocate memory|bad_alloc|memory allocation"
+    r"|CU(BLAS|DNN)_STATUS_\w*ALLOC(ATION)?_FAILED|Allocation on device"
     r"|failed to map segment|cannot map zero-fill|can't start new thread|pthread_create"
     r"|paging file|not enough memory|WinError (8|14|1450|1455)\]|0xC000012D|0xC0000017",
     re.IGNORECASE,

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from ....messages.message import Message, said_by, say
-from ...calls.errors import RestartNeeded, UnsupportedAttention, is_out_of_memory
+from ...calls.errors import RestartNeeded, UnsupportedAttention, is_out_of_memory, is_sticky
 from ...calls.scope import Scope
 from ...system.findings import Finding, brief
 from ...system.paths import PACK
@@ -126,6 +126,8 @@ def explain(scope: Scope, graph: Graph, error: BaseException) -> Finding:
     for each in takewhile(lambda each: not is_out_of_memory(each), _chain(error)):
         frames = traceback.extract_tb(each.__traceback__)
         packages = _packages(each)
+        if is_sticky(each):  # it surfaces at the next launch, whoever makes that
+            packages -= {"triton", "router"}
         text = "" if isinstance(said_by(each), Message) else str(each)[:4000]  # others' words only
         line = frames[-1].line if frames else ""
         evidence = f"{type(each).__name__}: {text} {line} <{'> <'.join(packages)}>"
