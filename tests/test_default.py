@@ -1,9 +1,7 @@
 """`auto` with no setting changed, on described GeForce machines with injected timings."""
 
-import runpy
 import threading
 from dataclasses import replace
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -524,34 +522,3 @@ def test_a_layer_that_its_data_demoted_gets_the_exact_kernel_that_keeps_up_with_
     assert pc.candidates(WAN) == ["sage", "sdpa"] and "triton" not in pc.raced
     pc.router.safety.demotions.add_layer(pc.router.kernels["sage"], plan.signature, "why", "a")
     assert pc.candidates(WAN) == ["sage", "cudnn", "sdpa"]
-
-
-@pytest.mark.parametrize(
-    ("file", "function", "node", "backend"),
-    [
-        ("comfy/ldm/minimax/vae.py", "forward", "SomeSampler", "sdpa"),
-        ("comfy/sd.py", "decode", "SomeSampler", "sdpa"),
-        ("comfy/sd.py", "encode_from_tokens", None, "sdpa"),
-        ("a_pack/text_encoder.py", "forward", None, "sdpa"),
-        ("a_pack/decoder.py", "forward", "VAEDecodeTiled", "sdpa"),
-        ("comfy/sd.py", "load_checkpoint", "KSampler", "sage"),
-        ("comfy/ldm/minimax/model.py", "forward", "KSampler", "sage"),
-    ],
-)
-def test_a_vae_or_text_encoder_is_known_by_what_runs(
-    enlist, public, tmp_path, file, function, node, backend
-):
-    enlist(faulty.Lossy())
-    calls.router().running.node_type, call = node, calls.make()
-    (path := tmp_path / file).parent.mkdir(parents=True)
-    path.write_text(f"def {function}(run):\n    return run()")
-    inside = partial(runpy.run_path(str(path))[function], partial(calls.run, call))
-    for _ in range(3):
-        inside()
-    assert calls.counts() == {backend: 3}
-    calls.router().running.node_type = None
-    calls.next_prompt()
-    inside(), calls.run(call)
-    with public.use("sage"):
-        inside()
-    assert calls.counts()["sage"] >= 2

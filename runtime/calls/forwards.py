@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch.nn import Module
 
-_MODULE_CALL = Module._call_impl.__code__
+MODULE_CALL = Module._call_impl.__code__
 
 
 class Forward(NamedTuple):
@@ -24,9 +24,15 @@ def module_frames() -> Iterator[FrameType]:
     tensors alive past their `del`."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if frame.f_code is _MODULE_CALL:
+        if frame.f_code is MODULE_CALL:
             yield frame
         frame = frame.f_back
+
+
+def running_module(frame: FrameType) -> Any:
+    """The module of one of those frames. A compiled module stands for the one that it wraps."""
+    module = frame.f_locals["self"]
+    return module._modules.get("_orig_mod", module)
 
 
 @lru_cache(maxsize=256)
@@ -37,10 +43,9 @@ def _classes_and_parameters(kind: Any) -> tuple[frozenset[str], tuple[str, ...]]
 
 
 def running_forwards() -> Iterator[Forward]:
-    """Innermost first. A compiled module stands for the one that it wraps."""
+    """Innermost first."""
     for frame in module_frames():
-        names = frame.f_locals
-        module = names["self"]._modules.get("_orig_mod", names["self"])
+        names, module = frame.f_locals, running_module(frame)
         classes, parameters = _classes_and_parameters(module.__class__)
         inputs = dict(zip(parameters, names["args"], strict=False))
         yield Forward(module, classes, inputs | names["kwargs"])

@@ -1,36 +1,72 @@
-"""Knows a VAE or a text encoder by the code that is running, whichever function it calls."""
+"""Knows a VAE or a text encoder by the objects that are running, whichever function they call."""
 
 from __future__ import annotations
 
-import os
+import re
 import sys
 from functools import lru_cache
 from types import FrameType
+from typing import Any
+
+from .forwards import MODULE_CALL, running_module
 
 VAE, TEXT_ENCODER = "VAE", "text encoder"
-_TEXT_FILES = ("sd1_clip.py", "t5.py", "modeling_t5.py", "modeling_umt5.py")
+# Each is a class's own name, or a library's family of classes, whose parts have plain names.
+_CLASSES = {
+    VAE: re.compile(
+        r"(VAE|Vae|Auto[Ee]ncod)\w*$|(En|De)coder3[Dd]$"
+        r"|^comfy\.ldm\..*(vae|autoencoder)|^diffusers\.models\.autoencoders\."
+    ),
+    TEXT_ENCODER: re.compile(
+        r"(TextEncoder|T5Encoder|CLIPText)(Model\w*)?$"
+        r"|^comfy\.(sd\.CLIP$|sd1_clip\.|text_encoders\.)|^transformers\.models\.(um)?t5\."
+    ),
+}
+_PARTS_OF_A_PIPELINE = frozenset({"vae", "unet", "dit", "transformer", "diffusion_model"})
 
 
 @lru_cache(maxsize=4096)
-def _role_of(file: str, function: str) -> str:
-    folder, name = os.path.split(file.lower())
-    folder = os.path.basename(folder)
-    if (folder, name) == ("comfy", "sd.py"):  # its VAE and CLIP classes run every such model
-        if function.startswith(("encode_from_tokens", "generate")):
-            return TEXT_ENCODER
-        return VAE if function.startswith(("encode", "decode")) else ""
-    if "vae" in name or "autoencoder" in name or folder in ("vae", "autoencoders"):
-        return VAE
-    is_text = folder == "text_encoders" or "text_encoder" in name or name in _TEXT_FILES
-    return TEXT_ENCODER if is_text else ""
+def _role_of(kind: Any) -> str:
+    if "Pipeline" in kind.__name__:
+        return ""
+    names = [f"{each.__module__}.{each.__name__}" for each in kind.__mro__]
+    return next((role for role, known in _CLASSES.items() if any(map(known.search, names))), "")
+
+
+@lru_cache(maxsize=4096)
+def _roles_entered_by(method: str) -> tuple[str, ...]:
+    if "encode" in method or "decode" in method:
+        return VAE, TEXT_ENCODER
+    return (TEXT_ENCODER,) if method == "generate" else ()
+
+
+def _self_of(frame: FrameType) -> Any:
+    names = frame.f_locals
+    owner = names.get("self")
+    # Before Python 3.13 they are a copy, which would keep tensors alive past their `del`.
+    if owner is not None and type(names) is dict and "locals" not in frame.f_code.co_names:
+        names.clear()
+    return owner
+
+
+def _role_in(frame: FrameType) -> str:
+    code = frame.f_code
+    if code is MODULE_CALL:
+        module = running_module(frame)
+        role = _role_of(module.__class__)
+        is_pipeline = role == VAE and not _PARTS_OF_A_PIPELINE.isdisjoint(module._modules)
+        return "" if is_pipeline else role
+    if (roles := _roles_entered_by(code.co_name)) and code.co_varnames[:1] == ("self",):
+        role = _role_of(_self_of(frame).__class__)
+        return role if role in roles else ""
+    return ""
 
 
 def calling_role(node_type: str | None) -> str:
     """Packs such as SeedVR2 run all their models in one node, so the stack has the first word."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        code = frame.f_code
-        if role := _role_of(code.co_filename, code.co_name):
+        if role := _role_in(frame):
             return role
         frame = frame.f_back
     if node_type and ("VAEDecode" in node_type or "VAEEncode" in node_type):
