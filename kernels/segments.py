@@ -57,17 +57,24 @@ class Cuts(NamedTuple):
                 )
         return offsets
 
+    def are_bad(self) -> Tensor:
+        """Whether `checked` would raise, as a flag on their device. Nothing waits."""
+        starts, ends = self.offsets[:-1], self.offsets[1:]
+        furthest = (starts + min(self.longest, self.tokens)).clamp_max_(self.tokens)
+        return (ends.clamp(starts, furthest) != ends).any().logical_or_(self.offsets[0])
+
 
 class Segments(Mask):
     """For a call of one batch item. A query with no key to see, or in no segment, gives zeros."""
 
-    __slots__ = ("causal", "from_end", "k", "known", "q")
+    __slots__ = ("_are_bad", "causal", "from_end", "k", "known", "q")
 
     def __init__(self, q: Cuts, k: Cuts, causal: bool, from_end: bool = False) -> None:
         """`from_end` aligns a causal mask to each segment's bottom right, as flash-attn does."""
         self.q, self.k, self.causal = q, k, causal
         self.from_end = from_end and causal and not self.are_shared
         self.known: Bounds | None = None  # once read and checked
+        self._are_bad: Tensor | None = None
 
     @property
     def count(self) -> int:
@@ -89,17 +96,27 @@ class Segments(Mask):
             self.known = self.q.checked(queries), self.k.checked(keys)
         return self.known
 
-    def on(self, device: torch.device, made_safe: bool = True) -> tuple[Tensor, Tensor]:
-        """As int32. Those not yet checked are forced into range, for kernels that trust them."""
+    def _filled_if_bad(self, tensor: Tensor, value: float, in_place: bool = False) -> Tensor:
+        if self.known is not None:
+            return tensor
+        if self._are_bad is None:
+            bad = self.q.are_bad()
+            self._are_bad = bad if self.are_shared else bad | self.k.are_bad()
+        fill = tensor.masked_fill_ if in_place else tensor.masked_fill
+        return fill(self._are_bad.to(tensor.device), value)
+
+    def on(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The offsets as int32, always valid: bad ones become zeros, so every segment is empty."""
 
         def ready(cuts: Cuts) -> Tensor:
-            offsets = cuts.offsets.to(device)
-            if made_safe and self.known is None:
-                offsets = offsets.clamp(0, cuts.tokens).cummax(0).values
-            return offsets.int().contiguous()
+            return self._filled_if_bad(cuts.offsets.to(device), 0).int().contiguous()
 
         queries = ready(self.q)
         return queries, queries if self.are_shared else ready(self.k)
+
+    def nan_if_bad(self, out: Tensor) -> Tensor:
+        """The result, or all NaN if the offsets are bad. Nothing waits."""
+        return self._filled_if_bad(out, torch.nan, in_place=not out.requires_grad)
 
     def visible_range(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The first key that each of these query rows sees, and the one after its last."""

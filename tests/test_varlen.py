@@ -1,5 +1,8 @@
 """attention_varlen: on the GPU where there is one, else on a described one and the interpreter."""
 
+import random
+from contextlib import nullcontext
+
 import pytest
 import torch
 from support import by_hand, calls, described, faulty, interpreter, pack, skips
@@ -122,6 +125,71 @@ def test_the_kernel_stays_inside_its_tensors_whatever_the_offsets_hold():
     assert out.shape == (1, 4, 60, 32) and out.isfinite().all()
 
 
+def test_the_device_and_the_host_agree_on_which_offsets_are_bad():
+    segments, chance, found = pack.module("kernels.segments"), random.Random(0), set()
+    for _ in range(2000):
+        values = [0, *sorted(chance.choices(range(12), k=chance.randrange(4)))]
+        if chance.random() < 0.5:
+            wild = chance.choice([-(2**31), -1, 1, 5, 11, 2**31 - 1])
+            values[chance.randrange(len(values))] = wild
+        given = torch.tensor(values, dtype=chance.choice([torch.int32, torch.int64]), device=DEVICE)
+        cuts = segments.Cuts("q", given, 10, chance.choice([0, 4, 10, 2**40]))
+        found.add(is_bad := bool(cuts.are_bad()))
+        with pytest.raises(segments.BadOffsets) if is_bad else nullcontext():
+            cuts.checked(values)
+    assert found == {True, False}
+
+
+@pytest.fixture
+def busy_gpu(monkeypatch):
+    """The offsets do not reach the host in time."""
+    audit = pack.module("runtime.guards.offsets").OffsetAudit
+    monkeypatch.setattr(audit, "admit", lambda *_: None)
+
+
+BAD_OFFSETS = [
+    [0, 40, 20, 60],
+    [0, 20, 40, 61],
+    [5, 20, 40, 60],
+    [0, 5, 10, 60],
+    [0, 20, 2**32 + 40, 60],
+]
+
+
+@pytest.mark.parametrize("name", ["triton", "int8"])
+def test_unread_bad_offsets_give_nan_and_no_kernel_is_blamed(name, busy_gpu, monkeypatch):
+    if DEVICE == "cpu":
+        interpreter.prepare(monkeypatch)
+        described.start([Triton(), pack.module("kernels.backends.int8").Int8()])
+    described.trust(calls.router(), [calls.router().kernels[name]], repairable=name == "int8")
+    monkeypatch.setattr(pack.module("runtime.guards.watch"), "EXACT_CALLS_CHECKED", ())
+    (q, k, v), good = tensors(60, 60, 64), offsets(20, 20, 20)
+    with public.use(name, "error"):
+        for place, values in enumerate(BAD_OFFSETS):
+            bad = torch.tensor(values, device=DEVICE)
+            cuts = [(bad, bad), (good, bad), (bad, good)][place % 3]
+            assert public.attention_varlen(q, k, v, *cuts, 40, 40).isnan().all()
+        out = public.attention_varlen(q, k, v, good, good, 40, 40)
+    assert error(out, by_hand.varlen(q, k, v, good, good)) < 0.03
+    assert calls.live_report()["repairs"] == [] and calls.notes() == []
+    assert calls.counts() == {name: len(BAD_OFFSETS) + 1} and not calls.demotions()
+
+
+def test_unread_bad_offsets_give_nan_where_nothing_is_to_compute(busy_gpu):
+    cuts = offsets(5)
+    assert public.attention_varlen(*tensors(5, 5), cuts, cuts, 0, 0).isnan().all()
+
+
+def test_a_kernel_that_fails_on_unread_bad_offsets_is_not_blamed(enlist, busy_gpu, monkeypatch):
+    kernel = enlist(Segmented())
+    kernel.prepare = lambda _: faulty.Raises().run
+    monkeypatch.setattr(faulty.sdpa, "prepare", lambda *_: lambda call: call.q)  # no wait
+    bad = torch.tensor(BAD_OFFSETS[0])
+    with pytest.raises(ValueError, match="falls from 40 to 20"):
+        public.attention_varlen(*(x.cpu() for x in tensors(60, 60, 64)), bad, bad, 40, 40)
+    assert not calls.demotions() and calls.notes() == []
+
+
 class Segmented(faulty.Timed):
     support = faulty.contract.Support(causal=True, gqa=True, varlen_up_to=128)
 
@@ -212,7 +280,7 @@ def test_under_torch_compile(gpu):
 
 
 @on_gpu
-def test_a_call_does_not_wait_for_queued_work_and_bad_offsets_are_told_later(backend):
+def test_a_call_does_not_wait_for_queued_work_and_bad_offsets_give_nan_and_then_an_error(backend):
     (q, k, v), good = tensors(600, 600, 64), offsets(200, 300, 100)
     bad = torch.tensor([0, 500, 100, 10**9], dtype=torch.int32, device=DEVICE)
     for _ in range(5):  # past the first sampled checks, which do wait
@@ -220,9 +288,9 @@ def test_a_call_does_not_wait_for_queued_work_and_bad_offsets_are_told_later(bac
         keep_busy()
     keep_busy()
     busy = torch.cuda.current_stream().record_event()
-    public.attention_varlen(q, k, v, bad, bad, 300, 300)
+    out = public.attention_varlen(q, k, v, bad, bad, 300, 300)
     assert not busy.query()
-    torch.cuda.synchronize()
+    assert out.isnan().all()
     with pytest.raises(ValueError, match=r"In an earlier call.*segment of 500"):
         public.attention_varlen(q, k, v, good, good, 300, 300)
     with pytest.raises(ValueError, match=r"^cu_seqlens_q gives a segment of 500"):
@@ -238,3 +306,6 @@ def test_in_a_cuda_graph_the_offsets_are_read_at_each_replay(backend):
     cuts.copy_(offsets(300, 10, 290))
     graph.replay()
     assert error(out, by_hand.varlen(q, k, v, cuts, cuts)) < 1e-3
+    cuts.copy_(offsets(301, 9, 290))
+    graph.replay()
+    assert out.isnan().all()

@@ -119,6 +119,6 @@ def bind_varlen(
 
 
 def readable_offsets(segments: Segments, device: torch.device) -> tuple[Tensor, ...]:
-    """The kernel keeps them in range itself."""
-    both = segments.on(device, made_safe=False)
+    """The kernels are compiled for aligned pointers."""
+    both = segments.on(device)
     return tuple(offsets.clone() if offsets.data_ptr() % 16 else offsets for offsets in both)

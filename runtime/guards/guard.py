@@ -13,7 +13,7 @@ from ...kernels.backends.sdpa_pieces import MOST_SCORES
 from ...kernels.call import Call, Context
 from ...kernels.contract import Kernel, Traits
 from ...kernels.layout import Layout, laid_out
-from ...kernels.segments import BadOffsets
+from ...kernels.segments import BadOffsets, segments_of
 from ...kernels.signature import Signature
 from ...messages.message import Message, say
 from ..calls.errors import RestartNeeded, UnsupportedAttention, is_out_of_memory, is_sticky
@@ -191,6 +191,8 @@ class Guard:
         job, kernel = self.job, self.job.subject.kernel
         if failure.fault in (Fault.PASSED, Fault.REFUSED):
             return
+        if (segments := segments_of(call)) and not job.signature.capturing:
+            segments.bounds()  # a function that is not ours gets them as they are, even if bad
         if failure.fault is Fault.NOT_FINITE and is_spoilt(sound):
             return self.safety.blame_upstream(job.signature)
         self.safety.note_failures(self._watch(call), failure)

@@ -1,6 +1,7 @@
 """Checks the offsets of variable-length calls, without making the host wait for queued work.
 
-Until they are checked, every kernel gets them forced into range, so none can cause a CUDA fault.
+Until then the GPU tests them itself (`Segments`). With bad ones, kernels and guards see only empty
+segments, so none faults or is blamed, and the caller gets NaN.
 """
 
 from __future__ import annotations

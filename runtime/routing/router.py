@@ -171,9 +171,13 @@ class Router(State):
         segments = cast(Segments, call.mask)
         self.safety.offsets.admit(segments)
         if not (segments.count and segments.q.longest and segments.k.longest and call.q.numel()):
-            return call.q.new_zeros(*packed(call.q).shape[:2], call.v.shape[3])
+            return segments.nan_if_bad(call.q.new_zeros(*packed(call.q).shape[:2], call.v.shape[3]))
         out = self.run(call, origin)
-        return out if type(out) is Verbatim else packed(out).contiguous()
+        if type(out) is not Verbatim:
+            return segments.nan_if_bad(packed(out).contiguous())
+        if isinstance(out.value, tuple):  # a library's result, with its log-sums
+            return Verbatim((segments.nan_if_bad(out.value[0]), *out.value[1:]), out.is_recorded)
+        return Verbatim(segments.nan_if_bad(out.value), out.is_recorded)
 
     def _run(self, plan: Plan, call: Call, origin: Origin) -> Any:
         try:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ....kernels.call import Call
+from ....kernels.segments import segments_of
 from ....messages.message import Text, say
 from ...calls.errors import RestartNeeded, is_out_of_memory, is_sticky
 from ...guards.outcomes import raised
@@ -27,6 +28,8 @@ def race(assembly: Assembly, call: Call, candidates: Iterable[Candidate]) -> Res
     """It bars the kernels whose errors would come again. The errors that remain may pass."""
     state, signature = assembly.state, assembly.signature
     safety, contenders = state.safety, {each: assembly.contender(each) for each in candidates}
+    if segments := segments_of(call):
+        segments.bounds()  # bad offsets would time an empty call
     is_shared = safety.verdicts.is_testing()  # that child runs kernels on this GPU too
     with state.host.unrecorded(), torch.cuda.device(call.q.device if call.q.is_cuda else -1):
         result = Race(state.host, signature, contenders).run(call)
