@@ -18,7 +18,7 @@ def launch_too_large_a_grid():
 
 
 def pin_too_much():
-    torch.empty(2**46, dtype=torch.uint8, pin_memory=True)
+    torch.empty(2**60, dtype=torch.uint8, pin_memory=True)  # past any address space
 
 
 def allow_no_kernel():
