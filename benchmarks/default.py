@@ -26,7 +26,7 @@ from common import (
 from installs import INSTALLS, STOCKS, Install, router_for, set_platform
 from torch import Tensor
 
-FROM_COMFYUI = pack.module("runtime.calls.origin").Origin(hosted=True)
+FROM_COMFYUI = pack.module("runtime.calls.caller").DIFFUSION
 Verbatim = pack.module("runtime.guards.outcomes").Verbatim
 # These take under 0.1 ms on a quick card, where only the host's work shows.
 SMALL = ("sdxl-self-1024", "sdxl-cross", "qwen3-vl-decode", "clip-text", "tiny-128")

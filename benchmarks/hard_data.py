@@ -33,7 +33,7 @@ class Layer(torch.nn.Module):
 def _worst_heads(backend: str, heads: slice, growth: float, start: int, calls: int) -> list[float]:
     """Of each call on grown inputs, in a new layer that has had `start` easy ones."""
     layer, errors = Layer(), []
-    api.current().router.safety.clear_demotions()
+    api.current().router.health.clear_demotions()
     for number in range(start + calls):
         call = samples.random_call(SHAPE, DEVICE, seed=100 * start + number)
         for tensor in (call.q, call.k) if number >= start else ():

@@ -63,7 +63,7 @@ def new_router(install: Install, folder: Path) -> Any:
 def _tested() -> Any:
     router = new_router(Install(False), pack.ROOT / "build" / "benchmark-self-tests")
     kernels = [kernel for kernel in router.kernels.values() if not kernel.variants]
-    router.safety.verdicts.wait_for(kernels, router.hardware.main_device())
+    router.self_tests.wait_for(kernels, router.hardware.main_device())
     return router
 
 
@@ -74,9 +74,9 @@ def router_for(name: str, **settings: object) -> Any:
     router = new_router(install, Path(tempfile.mkdtemp(dir=_folder.name)))
     router.settings_file.save(settings)
     router.apply_settings()
-    verdicts, device = router.safety.verdicts, router.hardware.main_device()
+    verdicts, device = router.self_tests, router.hardware.main_device()
     for kernel in router.kernels.values():
-        if verdict := _tested().safety.verdicts.known(_tested().kernels[kernel.name], device):
+        if verdict := _tested().self_tests.known(_tested().kernels[kernel.name], device):
             if "triton" in install.lacks:
                 verdict = replace(verdict, traits=replace(verdict.traits, repairable=False))
             verdicts.store.put(verdicts.key(kernel, device), asdict(verdict))

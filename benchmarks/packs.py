@@ -21,7 +21,7 @@ PATCHES = (68, 120) if ON_GPU else (8, 8)  # of a 1920x1080 frame
 LAYERS = 8
 ROUTED = ("as Windows, no Sage", "as Windows, no Sage or Triton")
 segments, unrouted = pack.module("kernels.segments"), pack.module("kernels.unrouted").unrouted
-VARLEN = pack.module("runtime.calls.origin").VARLEN
+VARLEN = pack.module("runtime.calls.caller").VARLEN
 varlen_call = pack.module("runtime.calls.inputs").varlen_call
 Runs = Mapping[str, Callable[[], Any]]
 

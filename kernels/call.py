@@ -142,5 +142,5 @@ class Call:
 
 
 Runner = Callable[[Call], Tensor]
-# Runs what the caller would have run without the router: the model's function if told to.
-OwnFunction = Callable[[Call, bool], Any]
+# Runs a call on the caller's "fallback", the "model"'s function, or a library's exact "substitute".
+OwnFunction = Callable[[Call, str], Any]

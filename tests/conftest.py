@@ -42,7 +42,7 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("ATTENTION_ROUTER_HOME", str(tmp_path / "home"))
     api.start_over(Router())
     yield tmp_path / "home"
-    api.current().router.safety.verdicts.may_precompile = False
+    api.current().router.self_tests.may_precompile = False
     api.uninstall()
 
 

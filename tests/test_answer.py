@@ -5,11 +5,9 @@ import json
 import pytest
 import torch
 from attention_router.kernels.backends import sparse_kitchen
-from attention_router.kernels.contract import AsCalled
 from attention_router.messages.message import say
 from attention_router.runtime import api
 from attention_router.runtime.calls.choice import Choice, selector_source
-from attention_router.runtime.calls.origin import Library, Origin
 from attention_router.runtime.calls.samples import Shape
 from attention_router.runtime.calls.scope import Scope, node_label
 from attention_router.runtime.reporting import run_findings
@@ -18,10 +16,10 @@ from attention_router.runtime.routing.ledger import meter
 from attention_router.runtime.routing.ledger.run import Node, Run
 from attention_router.runtime.system.findings import Finding
 from attention_router.runtime.tools import bench
-from support import calls, clocked, faulty, machines, said
+from support import callers, calls, clocked, faulty, machines, said
 from support.clocked import Cudnn, Int8, Kitchen, Sage, Sparse
 
-COMFYUI = Origin(hosted=True)
+COMFYUI = callers.SAMPLER
 
 
 @pytest.fixture
@@ -99,8 +97,8 @@ def test_with_sages_flag_stock_would_have_run_sage_too(machine):
     assert report["nodes"][0]["asked"] == ["The launch flag --use-sage-attention asked for sage."]
 
 
-KITCHEN_NODE = COMFYUI.but(override="Model Attention Backend", model_runs="kitchen")
-PREFERS = COMFYUI.but(has_preference=True)
+KITCHEN_NODE = callers.overridden("kitchen", "Model Attention Backend")
+PREFERS = callers.preferring()
 
 
 @pytest.mark.parametrize(
@@ -108,13 +106,12 @@ PREFERS = COMFYUI.but(has_preference=True)
     [
         (None, KITCHEN_NODE, 12.5),
         ("sage", KITCHEN_NODE, 12.5),
-        (None, PREFERS.but(model_runs="kitchen"), 12.5),
-        ("sage", PREFERS.but(model_runs="kitchen"), 12.5),
-        ("sage", PREFERS.but(model_runs="sdpa"), 35),
-        ("sage", PREFERS.but(model_runs="sparse"), None),
+        (None, callers.preferring("kitchen"), 12.5),
+        ("sage", callers.preferring("kitchen"), 12.5),
+        ("sage", callers.preferring("sdpa"), 35),
+        ("sage", callers.preferring("sparse"), None),
         ("sage", PREFERS, None),
-        ("sage", KITCHEN_NODE.without_models_function(), None),
-        ("sage", Origin(wrapper="a pack"), None),
+        ("sage", callers.WRAPPER, None),
     ],
 )
 def test_stock_is_what_the_workflow_runs_without_the_pack(machine, backend, origin, stock):
@@ -128,7 +125,7 @@ def test_a_flag_says_nothing_of_stock_where_the_model_asks_for_precision(machine
     host = machine().host
     benchmark()
     host.launch_flag, host.launch_backend = "--use-sage-attention", "sage"
-    times = sample(origin=COMFYUI.but(model_exact="keyword"))["times"]
+    times = sample(origin=callers.comfy(limit="keyword"))["times"]
     assert times["attention"] and times["stock"] is None
 
 
@@ -163,7 +160,7 @@ def test_with_no_measurement_there_is_no_figure(machine, monkeypatch):
     unraced = sample(backend="sage")
     assert unraced["lead"] == ["Attention took about 20 s of this 30 s run."]
     assert "stock would run has not been timed" in unraced["small_print"][1]
-    monkeypatch.setattr(clocked.never_slower, "SMALLEST_TIMED_FLOPS", 1e6)
+    monkeypatch.setattr(clocked.timings, "SMALLEST_TIMED_FLOPS", 1e6)
     sample(1)
     assert sample(3, fresh=False, q_len=8)["small_print"][-1].endswith("left out: 3.")
     assert sample(40, fresh=False, q_len=8)["times"]["attention"] is None
@@ -235,7 +232,7 @@ def test_sparse_is_suggested_only_where_long_calls_dominate(machine, monkeypatch
     assert "try-sparse" not in gains(sample())
     calls.configure(sparse_min_tokens=64)
     assert "try-sparse" in gains(sample())
-    assert "try-sparse" not in gains(sample(origin=Origin(hosted=True, host_exact=True)))
+    assert "try-sparse" not in gains(sample(origin=callers.VAE))
     monkeypatch.setattr(clocked, "REST_OF_THE_RUN", 3)
     assert "try-sparse" not in gains(sample())
 
@@ -261,8 +258,8 @@ def test_without_triton_sparse_is_offered_on_comfy_kitchen_or_after_an_update(
 
 
 def under_a_node(node_type):
-    library = Library("sage", AsCalled("sageattention", "sageattn", False))
-    return Origin(any_layout=True, library=library, override=node_label("2", node_type, "Patch"))
+    override = callers.Function("override", "other", node_label("2", node_type, "Patch"))
+    return callers.library(function="sageattn")._replace(model_function=override)
 
 
 def fix_of(name):
@@ -285,7 +282,7 @@ def test_offers_reach_a_patched_model_and_name_the_node(machine, node_type, firs
 
 @pytest.mark.parametrize(
     "origin",
-    [under_a_node("BlockSparseAttention"), Origin(hosted=True, is_handed_back=True)],
+    [under_a_node("BlockSparseAttention"), callers.comfy(limit="handed back")],
     ids=["to Sage", "to the router"],
 )
 def test_what_a_sparse_node_left_dense_is_not_offered_sparse(machine, origin):
@@ -297,7 +294,7 @@ def test_what_a_sparse_node_left_dense_is_not_offered_sparse(machine, origin):
 @pytest.mark.parametrize(
     ("call", "expected"),
     [
-        ({"origin": Origin(hosted=True, host_exact=True)}, "Text encoders and VAEs stay exact"),
+        ({"origin": callers.VAE}, "Text encoders and VAEs stay exact"),
         ({"mask": "causal"}, "Language models stay exact"),
         ({"head_dim": 40}, "It measured quicker on your GPU"),
         ({"head_dim": 160}, "These calls do not suit the 8-bit kernels"),
@@ -383,7 +380,7 @@ def test_with_the_guards_off_it_is_never_all_clear(machine):
 
 def test_with_no_backend_set_aside_trying_again_removes_no_warning(machine):
     router = machine()
-    router.safety.blame_upstream(calls.signature(calls.make()))
+    router.health.blame_upstream(calls.signature(calls.make()))
     answer = Page(api.current().reporter, router).clear_demotions()
     assert answer["result"]["kind"] == "info"
     assert answer["content"]["verdict"]["severity"] == "warning"

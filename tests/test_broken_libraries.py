@@ -24,7 +24,7 @@ def stand_ins():
 
 
 def condemn(router):
-    verdicts = router.safety.verdicts
+    verdicts = router.self_tests
     for kernel in router.kernels.values():
         verdicts.store.put(verdicts.key(kernel, router.hardware.main_device()), asdict(CRASHED))
 

@@ -6,7 +6,6 @@ from unittest.mock import Mock
 import pytest
 from attention_router.runtime.calls.errors import RestartNeeded
 from attention_router.runtime.guards import guard
-from attention_router.runtime.routing import router as router_module
 from support import calls, described, faulty, gpu_errors
 from support.reasons import codes, say
 
@@ -33,7 +32,7 @@ def run(times=1, length=64):
 
 
 def end_node(error=None):
-    calls.router().safety.after_node(calls.router().scope, error)
+    calls.router().health.after_node(calls.router().scope, error)
 
 
 def test_a_crash_on_the_first_call_bans_that_shape_and_build_across_restarts(enlist, waits):
@@ -58,7 +57,7 @@ def test_clearing_demotions_lifts_the_ban_for_good(enlist):
     enlist(faulty.Raises(CRASH))
     with pytest.raises(RestartNeeded):
         run()
-    calls.router().safety.clear_demotions()
+    calls.router().health.clear_demotions()
     described.restart()
     assert calls.demotions() == []
 
@@ -106,21 +105,21 @@ def test_a_watched_kernel_that_crashes_again_is_banned(enlist):
 
 
 def test_outside_comfyui_a_suspect_is_cleared_by_many_sound_calls(enlist, waits, monkeypatch):
-    monkeypatch.setattr(guard, "CALLS_TO_ACQUIT", 3)
+    monkeypatch.setattr(guard, "CALLS_TO_CLEAR_SUSPECT", 3)
     enlist(faulty.Lossy())
     run()
     end_node(CRASH)
     described.restart()
     waits.clear()
     run(10)
-    assert len(waits) == 6 and calls.router().safety.crashes.store.entries() == {}
+    assert len(waits) == 6 and calls.router().health.crashes.store.entries() == {}
 
 
 def test_another_error_in_the_node_makes_no_suspect(enlist):
     enlist(faulty.Lossy())
     run()
     end_node(ValueError("a bad prompt"))
-    assert calls.notes() == [] and calls.router().safety.crashes.store.entries() == {}
+    assert calls.notes() == [] and calls.router().health.crashes.store.entries() == {}
 
 
 def test_a_suspect_is_watched_from_the_first_call_of_every_prompt(enlist, waits):
@@ -137,7 +136,7 @@ def test_during_graph_capture_not_even_a_suspect_is_waited_for(enlist, waits, mo
     run()
     end_node(CRASH)
     waits.clear()
-    monkeypatch.setattr(router_module, "execution_mode_of", lambda *_, **__: ("capturing",))
+    described.in_mode(monkeypatch, "capturing")
     run(3)
     assert waits == [] and calls.counts() == {"sage": 4}
 
@@ -160,14 +159,14 @@ def test_a_proven_crash_is_not_weakened_to_a_suspicion_as_its_node_ends(enlist):
 def test_a_crash_that_surfaces_only_as_the_node_ends_is_noted(enlist, monkeypatch, error):
     enlist(faulty.Lossy())
     run()
-    monkeypatch.setattr(calls.router().safety.tallies, "collect", Mock(side_effect=CRASH))
+    monkeypatch.setattr(calls.router().health.counters, "collect", Mock(side_effect=CRASH))
     end_node(error)
     assert calls.notes("restart-needed")[0].fix == say("crash.watched", backends=["sage"])
 
 
 def test_a_spoilt_record_of_crashes_bans_nothing(enlist):
     enlist(faulty.Lossy())
-    calls.router().safety.crashes.store.put("key", "text")
+    calls.router().health.crashes.store.put("key", "text")
     run()
     assert calls.counts() == {"sage": 1} and calls.demotions() == []
 
@@ -237,7 +236,7 @@ def test_a_crash_that_cublas_reports_in_its_own_words_is_still_the_kernels(enlis
     enlist(faulty.Lossy()).spoil = crash
     with pytest.raises(RestartNeeded):
         run()
-    assert len(calls.router().safety.crashes.listed()) == 1
+    assert len(calls.router().health.crashes.listed()) == 1
 
 
 def stored_by(release, error):
@@ -252,7 +251,7 @@ def stored_by(release, error):
 
 
 def restart_with(kernel, entry):
-    crashes = calls.router().safety.crashes
+    crashes = calls.router().health.crashes
     key = crashes._key(kernel, calls.signature(calls.make())) if "proven" in entry else "old"
     crashes.store.put(key, entry)
     described.restart()

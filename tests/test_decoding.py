@@ -4,12 +4,11 @@ import pytest
 import torch
 from attention_router.kernels.stock import HAS_GQA
 from attention_router.runtime.calls.choice import Choice
-from attention_router.runtime.calls.origin import Origin
 from attention_router.runtime.routing import router as router_module
-from support import calls, described, faulty
+from support import callers, calls, described, faulty
 from support.reasons import SELECTOR
 
-ORIGIN = Origin(hosted=True, host_exact=True, text_encoder=True, any_layout=True)
+ORIGIN = callers.TEXT_ENCODER._replace(any_layout=True)
 USUAL = calls.make(1, 9, batch=2)
 
 
@@ -93,7 +92,7 @@ def test_no_other_call_takes_it_or_is_counted(router, call):
 
 
 def test_it_is_closed_to_another_origin_under_cudnn_and_in_the_next_prompt(router, monkeypatch):
-    assert not takes_it(USUAL, Origin(hosted=True))
+    assert not takes_it(USUAL, callers.SAMPLER)
     with monkeypatch.context() as patch:
         patch.setattr(router_module, "is_cudnn_on", lambda: True)
         assert not takes_it(USUAL)

@@ -8,15 +8,13 @@ import pytest
 import torch
 from attention_router.kernels.call import Call
 from attention_router.kernels.contract import Support, Traits
+from attention_router.runtime.calls.caller import DIRECT
 from attention_router.runtime.calls.choice import NESTED, Choice
-from attention_router.runtime.calls.origin import DIRECT, Origin
 from attention_router.runtime.calls.samples import Shape
 from attention_router.runtime.guards import precompiling, self_test
-from attention_router.runtime.routing import router as router_module
-from attention_router.runtime.routing.policy import never_slower
-from attention_router.runtime.routing.tuning import warmup
+from attention_router.runtime.routing.tuning import timings, warmup
 from attention_router.runtime.system import host as host_module
-from support import calls, described, faulty, pack
+from support import callers, calls, described, faulty, pack
 from support.geforce import (
     FLUX,
     PADDED,
@@ -101,7 +99,7 @@ def test_a_kernel_that_compiles_races_sage_only_once_no_prompt_would_wait(
     machine, monkeypatch, state
 ):
     pc = machine("RTX 4090", (*WITH_SAGE, "int8", "int8_pv_fp8"), int8_pv_fp8=1)
-    verdicts, device = pc.router.safety.verdicts, pc.router.hardware.main_device()
+    verdicts, device = pc.router.self_tests, pc.router.hardware.main_device()
     key = verdicts.key(pc.router.kernels["int8_pv_fp8"], device)
     entry = {**verdicts.store.entries()[key], "precompiled": state == "precompiled"}
     verdicts.store.put(key, None if state == "untested" else entry)
@@ -114,7 +112,7 @@ def test_start_up_prepares_sages_rivals_last_and_again_until_a_child_gets_throug
     machine, monkeypatch
 ):
     pc, jobs = machine("RTX 4090", (*WITH_SAGE, "int8", "int8_pv_fp8")), []
-    verdicts, device = pc.router.safety.verdicts, pc.router.hardware.main_device()
+    verdicts, device = pc.router.self_tests, pc.router.hardware.main_device()
     rival, endings = pc.router.kernels["int8_pv_fp8"], [[], [{"precompiled": ["int8_pv_fp8"]}]]
     passed = {"verdict": verdicts.store.entries()[verdicts.key(rival, device)], "lasting": True}
     verdicts.store.put(verdicts.key(rival, device), None)
@@ -152,7 +150,7 @@ def test_masked_gqa_and_text_encoders_never_reach_cudnn_nor_time_it(machine, tri
     pc = machine("RTX 5090", WITH_TRITON, triton=triton)
     assert pc.runs_if_mask_stays(PREFILL) == pc.runs(FLUX, TEXT_ENCODER) == expected
     assert "cudnn" not in pc.raced
-    assert pc.runs(FLUX, VAE) == pc.runs(PREFILL, mask=None, origin=VAE) == "cudnn"
+    assert pc.runs(FLUX, VAE) == pc.runs(PREFILL, mask=None, caller=VAE) == "cudnn"
 
 
 def test_growing_lengths_leave_cudnn_but_a_prompt_and_its_negative_do_not(machine):
@@ -204,9 +202,9 @@ def test_comfy_and_the_pytorch_flag_keep_up_but_a_chosen_kernel_runs_as_asked(ma
     assert pc.runs(FLUX, choice="comfy") == pc.runs(FLUX, VAE, NESTED) == "cudnn"
     assert [pc.runs(FLUX, choice=name) for name in ("sdpa", "sage")] == ["sdpa", "sage"]
     assert pc.runs(SHAPES["sd15-self"], choice="sage3") == "cudnn"
-    assert pc.runs(FLUX, Origin(hosted=True, host_runs="other"), "comfy") == "comfy"
-    assert pc.runs(FLUX, Origin(hosted=True, has_unknown_keyword=True)) == "comfy"
-    assert pc.runs(FLUX, Origin(hosted=True, wrapper="speedy")) == "comfy"
+    assert pc.runs(FLUX, callers.comfy("other"), "comfy") == "comfy"
+    assert pc.runs(FLUX, callers.comfy(only_because=callers.UNKNOWN_KEYWORD)) == "comfy"
+    assert pc.runs(FLUX, callers.WRAPPER) == "comfy"
     pc.router.host.launch_flag, pc.router.host.launch_backend = "--use-pytorch", "sdpa"
     assert pc.runs(FLUX) == pc.runs(FLUX, VAE) == "cudnn"
 
@@ -225,14 +223,14 @@ def test_a_call_that_must_raise_is_not_timed_first(machine):
 
 def test_stock_is_xformers_where_comfyui_uses_it_and_torchs_order_for_direct_callers(machine):
     pc = machine("RTX 3060", ("cudnn", "xformers"), xformers=7)
-    assert pc.runs(FLUX, Origin(hosted=True, host_runs="xformers")) == "xformers"
+    assert pc.runs(FLUX, callers.comfy("xformers")) == "xformers"
     assert pc.runs(FLUX, DIRECT) == "sdpa"
 
 
 def test_kitchen_takes_over_where_sage_is_demoted(machine):
     pc = machine("RTX 4090", WITH_SAGE)
     plan = pc.plan(WAN)
-    pc.router.safety.demotions.bar(pc.router.kernels["sage"], plan.signature, "it failed")
+    pc.router.health.ban(pc.router.kernels["sage"], plan.signature, "it failed")
     route = pc.route(WAN)
     assert (plan.route.backend, route.backend, route.reasons[0]) == (
         "sage",
@@ -271,7 +269,7 @@ def test_a_stored_route_stays_when_the_times_would_now_differ(machine):
 @pytest.mark.parametrize("found", ["capturing", say("irregular.gradients")])
 def test_where_nothing_can_be_timed_the_rule_stands(machine, monkeypatch, found):
     pc = machine("RTX 4090", WITH_TRITON)
-    monkeypatch.setattr(router_module, "execution_mode_of", lambda *_, **__: (found,))
+    described.in_mode(monkeypatch, found)
     assert pc.runs(SHAPES["sd15-self"]) == "sdpa" and pc.raced == []
 
 
@@ -292,7 +290,7 @@ def test_masks_that_hide_whole_keys_or_nothing_reach_the_8_bit_kernel(enlist, na
 
 
 def test_the_whole_path_from_timing_to_a_guarded_cudnn_call(enlist, monkeypatch):
-    monkeypatch.setattr(never_slower, "SMALLEST_TIMED_FLOPS", 0)
+    monkeypatch.setattr(timings, "SMALLEST_TIMED_FLOPS", 0)
     described.inject_times(monkeypatch)
     cudnn = enlist(faulty.Timed("cudnn", 0.5, bits=16), gpu={"prefers_cudnn": True})
     calls.configure(never_slower=True)
@@ -319,13 +317,13 @@ def test_start_up_tests_what_the_first_prompt_will_need(monkeypatch, settings, f
     described.start()
     calls.configure(**settings)
     calls.router().host.launch_backend = flag
-    monkeypatch.setattr(calls.router().safety.verdicts, "is_testable", lambda *_: True)
+    monkeypatch.setattr(calls.router().self_tests, "is_testable", lambda *_: True)
     assert [k.name for k in warmup.kernels_in_order_of_need(calls.router())] == expected.split()
 
 
 def test_without_sage_start_up_tests_each_kernel_that_may_take_its_place(monkeypatch):
     described.start()
-    monkeypatch.setattr(calls.router().safety.verdicts, "is_testable", lambda *_: False)
+    monkeypatch.setattr(calls.router().self_tests, "is_testable", lambda *_: False)
     names = [kernel.name for kernel in warmup.kernels_in_order_of_need(calls.router())]
     assert names == ["kitchen", "int8_pv_fp16", "int8_pv_int8", "int8_pv_fp8", "cudnn", "triton"]
 
@@ -336,7 +334,7 @@ def test_after_getting_ready_a_prompt_starts_no_process_and_ends_compiling_ahead
 ):
     enlist(faulty.Lossy(), faulty.Third(), trusted=False)
     warmup.get_ready(calls.router())
-    verdicts = calls.router().safety.verdicts
+    verdicts = calls.router().self_tests
     assert verdicts.may_precompile and len(verdicts.store.entries()) == 2
     monkeypatch.delattr("attention_router.runtime.system.process.run_job")
     calls.next_prompt()
@@ -422,15 +420,15 @@ def test_never_slower_leaves_alone_what_it_cannot_time(machine):
     q = torch.empty(1, 24, 4096, 128, dtype=torch.float16, device="meta")
     assert pc.router.plan_for(Call(q, q, q, dropout_p=0.1), VAE).route.backend == "sdpa"
     amd = described.start(pc.router.kernels.values(), kind="rocm")
-    assert amd.plan_for(
-        Call(q, q, q), Origin(hosted=True, host_runs="xformers", routed_only=True)
-    ).route.reasons == (say("route.hosts_choice", device="rocm"),)
+    assert amd.plan_for(Call(q, q, q), callers.comfy("xformers", owner="torch")).route.reasons == (
+        say("route.hosts_choice", device="rocm"),
+    )
     assert pc.raced == []
 
 
 def test_only_cudnn_is_kept_from_masked_gqa(machine):
     pc = machine("RTX 3060", ("xformers",), xformers=7)
-    assert pc.runs(PREFILL, Origin(hosted=True, host_runs="xformers")) == "xformers"
+    assert pc.runs(PREFILL, callers.comfy("xformers")) == "xformers"
 
 
 def test_a_mask_with_a_row_for_each_query_is_removed_for_kitchen_too(machine):
@@ -452,7 +450,7 @@ def test_any_size_that_keeps_changing_takes_cudnn_away_but_no_other_kernel(machi
 def test_explain_gives_the_rules_route_until_there_are_times_and_then_theirs(
     enlist, public, monkeypatch
 ):
-    monkeypatch.setattr(never_slower, "SMALLEST_TIMED_FLOPS", 0)
+    monkeypatch.setattr(timings, "SMALLEST_TIMED_FLOPS", 0)
     described.inject_times(monkeypatch)
     enlist(faulty.Timed("sage", 2))
     calls.configure(never_slower=True)
@@ -469,8 +467,8 @@ def test_a_mask_is_not_read_during_graph_capture(machine, monkeypatch):
     pc = machine("RTX 4090", WITH_SAGE)
     assert pc.runs(PADDED, choice="sage") == "sage unmasked"
     calls.configure(guards=False)
-    monkeypatch.setattr(pc.router.safety, "has_run", lambda *_: True)
-    monkeypatch.setattr(router_module, "execution_mode_of", lambda *_, **__: ("capturing",))
+    described.has_run(monkeypatch)
+    described.in_mode(monkeypatch, "capturing")
     assert "unmasked" not in pc.runs(PADDED, choice="sage")
 
 
@@ -520,5 +518,6 @@ def test_a_layer_that_its_data_demoted_gets_the_exact_kernel_that_keeps_up_with_
     pc = machine("RTX 5090", WITH_SAGE)
     plan = pc.plan(WAN)
     assert pc.candidates(WAN) == ["sage", "sdpa"] and "triton" not in pc.raced
-    pc.router.safety.demotions.add_layer(pc.router.kernels["sage"], plan.signature, "why", "a")
+    health = pc.router.health
+    health.demote(health.record(pc.router.kernels["sage"], plan.signature), "why")
     assert pc.candidates(WAN) == ["sage", "cudnn", "sdpa"]

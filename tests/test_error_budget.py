@@ -7,7 +7,7 @@ import pytest
 import torch
 from attention_router.kernels.call import Span
 from attention_router.runtime.calls.scope import INSIDE_NODE, Scope
-from attention_router.runtime.routing.sparse import costs, policy, reuse, runner
+from attention_router.runtime.routing.sparse import costs, reuse, runner
 from support import calls, faulty
 
 
@@ -223,7 +223,7 @@ class Ordering(Sparse):
 
 @pytest.fixture
 def ordering(enlist, monkeypatch):
-    monkeypatch.setattr(policy, "KERNELS", [costs.KERNELS[0]._replace(grouping_tokens=50)])
+    monkeypatch.setattr(costs, "KERNELS", [costs.KERNELS[0]._replace(grouping_tokens=50)])
     calls.configure(sparse_min_tokens=0)
     return enlist(Ordering(), faulty.Timed("int8", values="fp16"), faulty.Timed("sage"))
 

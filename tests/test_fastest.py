@@ -12,9 +12,7 @@ from attention_router.runtime.calls.errors import RestartNeeded
 from attention_router.runtime.calls.samples import Shape
 from attention_router.runtime.guards import fingerprint
 from attention_router.runtime.guards.sampled_check import SampledCheck
-from attention_router.runtime.routing import router as router_module
-from attention_router.runtime.routing import unmasking
-from attention_router.runtime.routing.policy import fastest, lengths
+from attention_router.runtime.routing import lengths, ranking, unmasking
 from attention_router.runtime.routing.tuning import race as racing
 from attention_router.runtime.tools import bench
 from support import calls, described
@@ -89,7 +87,7 @@ def test_a_quick_but_wrong_kernel_gives_way_to_the_quickest_exact_one_until_clea
     kernel, *_ = race(Unwritten(), Timed("kitchen", 0.3), Timed("triton", 0.5, bits=16))
     assert (winner(), winner()) == ("sdpa", "triton")
     kernel.spoil = lambda out, *_: out
-    calls.router().safety.clear_demotions()
+    calls.router().health.clear_demotions()
     assert winner() == "sage"
 
 
@@ -184,7 +182,7 @@ def test_an_error_while_timing_demotes_that_kernel_and_never_reaches_the_user(ra
         winner() == "triton" and "ZeroDivisionError" in calls.demotions()[0].reason.values["error"]
     )
     del kernel.spoil
-    calls.router().safety.clear_demotions()
+    calls.router().health.clear_demotions()
     assert winner() == "sage"
 
 
@@ -248,8 +246,8 @@ def test_explain_and_graph_capture_time_nothing(race, public, monkeypatch):
     (kernel,) = race(Timed("triton", 0.2, bits=16))
     route = calls.run(calls.make(), public.explain)
     assert route.backend == "fastest" and "not been timed" in route.reasons[0]
-    calls.router().safety.note_run(kernel, calls.signature(calls.make()))
-    monkeypatch.setattr(router_module, "execution_mode_of", lambda *_, **__: ("capturing",))
+    calls.router().health.record(kernel, calls.signature(calls.make())).has_run = True
+    described.in_mode(monkeypatch, "capturing")
     assert winner() == "sdpa" and kernel.calls == 0
 
 
@@ -286,7 +284,7 @@ def test_a_large_call_is_timed_on_a_part_of_it(race, monkeypatch, mask, share, e
 def test_a_key_mask_is_removed_for_a_quicker_kernel_and_read_anew_on_each_call(race, monkeypatch):
     race(Timed("sage", 0.2, support=Support()), Timed("triton", 0.5, bits=16, support=MASKS))
     assert winner(q_len=64, kv_len=256, batch=2, mask="key_padding") == "triton"  # too small
-    monkeypatch.setattr(fastest, "UNMASK_FROM_FLOPS", 0)
+    monkeypatch.setattr(ranking, "UNMASK_FROM_FLOPS", 0)
     calls.next_prompt()
     call = calls.make(64, 256, batch=2, mask="key_padding")
     for edit in (
@@ -302,7 +300,7 @@ def test_a_key_mask_is_removed_for_a_quicker_kernel_and_read_anew_on_each_call(r
 
 def test_cudnn_is_also_timed_without_the_mask(race, monkeypatch):
     race(Timed("cudnn", 0.5, bits=16, support=MASKS))
-    monkeypatch.setattr(fastest, "UNMASK_FROM_FLOPS", 0)
+    monkeypatch.setattr(ranking, "UNMASK_FROM_FLOPS", 0)
     call = calls.make(64, 256, mask="key_padding")
     calls.run(call)
     assert {"cudnn", "cudnn unmasked"} <= stored_times(call).keys()
@@ -415,7 +413,7 @@ def test_the_first_run_which_may_compile_is_not_counted(race):
 
 
 def test_a_contender_without_its_mask_is_timed_without_it(race, monkeypatch):
-    monkeypatch.setattr(fastest, "UNMASK_FROM_FLOPS", 0)
+    monkeypatch.setattr(ranking, "UNMASK_FROM_FLOPS", 0)
     (kernel,), keys = race(Timed("sage", 2)), set()
     kernel.spoil = lambda out, q, k, v: keys.add(k.shape[2]) or out
     assert winner(mask="key_padding") == "sdpa" and keys == {32}
@@ -474,7 +472,7 @@ def test_times_that_never_settle_serve_until_a_restart_and_are_not_stored(race):
 
 def test_times_beside_a_running_self_test_are_not_stored(race, monkeypatch):
     race(Timed("sage", 0.2))
-    monkeypatch.setattr(calls.router().safety.verdicts, "is_testing", lambda: True)
+    monkeypatch.setattr(calls.router().self_tests, "is_testing", lambda: True)
     assert winner() == "sage" and calls.router().timings.store.entries() == {}
 
 

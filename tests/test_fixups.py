@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import by_hand, calls, faulty, skips
-from support.reasons import say
+from support.reasons import say, within
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -23,8 +23,8 @@ def assert_ran(out, fault, count=1):
     exact = by_hand.batched(*(x.transpose(1, 2) for x in (Q, K, V)), mask=SHOWN)
     assert by_hand.error(out.transpose(1, 2), exact) < 2e-3
     (row,), (finding,) = calls.rows(), calls.live_report()["findings"]
-    assert row["count"] == count and row["reasons"][-1] == say("route.mended", fault=fault)
-    assert finding["summary"].values["faults"] == (fault,)
+    assert row["count"] == count and row["reasons"][-1] == say("route.retried")
+    assert fault in within(row["reasons"]) and fault in within(finding["summary"])
 
 
 @pytest.mark.parametrize(

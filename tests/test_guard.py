@@ -9,9 +9,7 @@ import pytest
 import torch
 from attention_router.kernels.segments import BadOffsets
 from attention_router.runtime.calls.scope import Scope
-from attention_router.runtime.guards import demotions, guard, inspection, safety, tallies
-from attention_router.runtime.guards.watch import Subject, Watch
-from attention_router.runtime.routing import router as router_module
+from attention_router.runtime.guards import guard, health, inspection, tallies
 from support import calls, described, faulty, pack
 from support.calls import exact
 from support.reasons import codes, say
@@ -152,20 +150,16 @@ def test_a_repair_demotes_at_the_next_call_or_as_the_node_ends(enlist):
         for call in (good, bad, *[good] * later_calls):
             calls.run(call)
         assert len(calls.demotions()) == 1
-    router.safety.after_node(router.scope, None)
+    router.health.after_node(router.scope, None)
     assert len(calls.demotions()) == 2
-
-
-def watch_of(name):
-    return Watch(Subject(name), calls.signature(calls.make()))
 
 
 def test_no_count_is_lost_or_passed_on_when_tallies_are_reused(monkeypatch):
     monkeypatch.setattr(tallies, "SLOTS", 4)
     heard = []
-    table = tallies.Tallies(lambda watch, *counts: heard.append((watch.subject.name, counts[1])))
+    table = tallies.Tallies(lambda name, *counts: heard.append((name, counts[1])))
     for number in range(12):
-        table.slot_of(watch_of(number))[1] += number % 3
+        table.slot_of(number, 0)[1] += number % 3
     table.collect()
     assert heard == [(number, number % 3) for number in range(12) if number % 3]
 
@@ -204,7 +198,7 @@ def test_a_kernel_that_raises_is_tried_and_logged_once_until_cleared(enlist, cap
     with caplog.at_level(logging.WARNING):
         assert all(torch.equal(calls.run(call), exact(call)) for _ in range(5))
     assert kernel.calls == 1 and len(caplog.records) == 1
-    calls.router().safety.clear_demotions()
+    calls.router().health.clear_demotions()
     calls.run(call)
     assert kernel.calls == 2
 
@@ -235,8 +229,8 @@ def test_the_host_sees_its_own_out_of_memory_error(enlist, monkeypatch):
     assert raised.value is FULL and calls.demotions() == []
 
 
-def test_under_comfyuis_malloc_graph_only_the_steady_work_is_recorded(enlist):
-    """A failed allocation spoils the recording, so one inside it must not be hidden."""
+def test_under_comfyuis_malloc_graph_every_call_of_a_kernel_is_recorded(enlist):
+    """A pause would hold its memory twice, and a failed allocation spoils the recording."""
     kernel, host, pauses, seen = enlist(faulty.Lossy()), calls.router().host, [], []
 
     @contextlib.contextmanager
@@ -255,12 +249,12 @@ def test_under_comfyuis_malloc_graph_only_the_steady_work_is_recorded(enlist):
     kernel.spoil = lambda out, *_: spy("kernel", out)
     for _ in range(3):
         calls.run(calls.make())
-    assert seen == [("kernel", False), *[("kernel", True)] * 2]
+    assert seen == [("kernel", True)] * 3
     kernel.spoil = faulty.Raises(FULL).spoil
     with pytest.raises(torch.cuda.OutOfMemoryError):
         calls.run(calls.make())
-    calls.next_prompt()
-    assert torch.equal(calls.run(calls.make()), exact(calls.make()))
+    with unrecorded():
+        assert torch.equal(calls.run(calls.make()), exact(calls.make()))
 
 
 @pytest.mark.parametrize(
@@ -341,11 +335,11 @@ def test_while_a_kernel_lacks_memory_the_next_one_runs_even_under_on_unsupported
 def test_when_the_repair_kernel_runs(enlist, monkeypatch, settings, found, repaired):
     kernel, repairs = enlist(faulty.Timed(bits=8), repairable=True), []
     calls.configure(**settings)
-    calls.router().safety.note_run(kernel, calls.signature(calls.make()))
-    calls.router().safety.tallies.slot_of(watch_of("an earlier call"))
+    calls.router().health.record(kernel, calls.signature(calls.make())).has_run = True
+    calls.router().health.counters.slot_of("an earlier call", 0)
     fake = SimpleNamespace(repair=lambda out, *_: repairs.append(out) or out)
     monkeypatch.setattr(inspection, "triton_kernels", lambda: fake)
-    monkeypatch.setattr(router_module, "execution_mode_of", lambda *_, **__: found)
+    described.in_mode(monkeypatch, *found)
     calls.run(calls.make())
     assert calls.counts() == {"sage": 1} and len(repairs) == repaired
 
@@ -355,7 +349,7 @@ def test_a_graph_capture_saves_no_failure(enlist, monkeypatch, home):
     kernel = enlist(faulty.Timed(), repairable=True)
     calls.run(calls.make())
     calls.configure(capture_failures=True)
-    monkeypatch.setattr(router_module, "execution_mode_of", lambda *_, **__: ("capturing",))
+    described.in_mode(monkeypatch, "capturing")
     kernel.spoil = faulty.Raises().spoil
     calls.run(calls.make())
     assert len(calls.demotions()) == 1 and not (home / "captures").exists()
@@ -370,24 +364,22 @@ def test_a_kernel_that_raises_is_demoted_even_on_inputs_that_hold_nan(enlist):
 
 
 def test_a_demotion_of_every_layer_is_not_narrowed_and_a_layer_is_listed_once():
-    known, kernel = calls.router().safety.demotions, faulty.Lossy()
+    known, kernel = calls.router().health, faulty.Lossy()
     signature = calls.signature(calls.make())
-    for layer, expected in (("a", ("a",)), ("a", ("a",)), (None, ()), ("b", ()), (None, ())):
-        known.add_layer(kernel, signature, "why", layer) if layer else known.bar(
-            kernel, signature, ""
-        )
-        assert [demotion.layers for demotion in known.listed()] == [expected]
+    for name, expected in (("a", ("a",)), ("a", ("a",)), (None, ()), ("b", ()), (None, ())):
+        if name:
+            known.demote(health.Record(kernel, signature, SimpleNamespace(name=name)), "why")
+        else:
+            known.ban(kernel, signature, "")
+        assert [demotion.layers for demotion in known.demotions()] == [expected]
 
 
 def test_what_the_guards_remember_is_bounded(enlist, monkeypatch):
-    monkeypatch.setattr(safety, "MOST_WATCHES", 3)
-    monkeypatch.setattr(demotions, "MOST_DEMOTIONS", 3)
+    monkeypatch.setattr(health, "MOST_RECORDS", 3)
     enlist(faulty.Raises())
     for heads in range(1, 9):
         calls.run(calls.make(4, heads=heads))
-    known = calls.router().safety
-    kept = known._pairings_run, known._watches, calls.demotions()
-    assert max(map(len, kept)) == 3
+    assert len(calls.router().health._records) == len(calls.demotions()) == 3
 
 
 @pytest.mark.parametrize(
@@ -397,7 +389,7 @@ def test_tallies_wait_for_the_gpu_only_when_asked_and_never_in_a_capture(
     monkeypatch, wait, capturing, waits
 ):
     table, seen = tallies.Tallies(print), []
-    table.slot_of(watch_of("one"))
+    table.slot_of("one", 0)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing)
     monkeypatch.setattr(torch.cuda, "synchronize", seen.append)
@@ -420,10 +412,10 @@ def test_a_layer_demoted_under_fallback_does_not_stop_the_run(enlist, public):
 
 
 def test_a_second_failure_keeps_the_first_reason():
-    known, signature = calls.router().safety.demotions, calls.signature(calls.make())
+    known, signature = calls.router().health, calls.signature(calls.make())
     for reason in "first", "second":
-        known.bar(faulty.Lossy(), signature, reason)
-    assert [demotion.reason for demotion in known.listed()] == ["first"]
+        known.ban(faulty.Lossy(), signature, reason)
+    assert [demotion.reason for demotion in known.demotions()] == ["first"]
 
 
 def test_bad_offsets_that_a_kernel_meets_are_the_callers_fault(enlist):
@@ -436,8 +428,8 @@ def test_bad_offsets_that_a_kernel_meets_are_the_callers_fault(enlist):
 def test_a_graph_capture_never_waits_even_for_a_kernels_first_call(enlist, monkeypatch):
     enlist(faulty.Timed(bits=16))
     calls.configure(backend="sage")
-    monkeypatch.setattr(router_module, "execution_mode_of", lambda *_, **__: ("capturing",))
-    monkeypatch.setattr(calls.router().safety, "has_run", lambda *_: True)
+    described.in_mode(monkeypatch, "capturing")
+    described.has_run(monkeypatch)
     monkeypatch.setattr(guard, "wait_for", lambda _: pytest.fail("it waited"))
     calls.router().host.unrecorded = lambda: pytest.fail("it paused the host's recording")
     calls.run(calls.make())
@@ -446,8 +438,8 @@ def test_a_graph_capture_never_waits_even_for_a_kernels_first_call(enlist, monke
 
 def test_only_a_suspect_is_acquitted(enlist, monkeypatch):
     enlist(faulty.Lossy())
-    monkeypatch.setattr(guard, "CALLS_TO_ACQUIT", 1)
-    monkeypatch.setattr(calls.router().safety.crashes, "acquit", lambda *_: pytest.fail("it was"))
+    monkeypatch.setattr(guard, "CALLS_TO_CLEAR_SUSPECT", 1)
+    monkeypatch.setattr(calls.router().health.crashes, "acquit", lambda *_: pytest.fail("it was"))
     for _ in range(3):
         calls.run(calls.make())
     assert calls.counts() == {"sage": 3}

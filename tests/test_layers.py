@@ -89,7 +89,7 @@ def test_a_nan_demotes_its_own_layer_until_demotions_are_cleared(enlist, on_devi
         calls.next_prompt()
         model()
         assert calls.counts() == expected
-        calls.router().safety.clear_demotions()
+        calls.router().health.clear_demotions()
 
 
 @pytest.mark.parametrize("backend", ["auto", "fastest"])
@@ -120,7 +120,7 @@ def test_a_layer_that_is_wrong_on_one_call_alone_is_repaired_and_reported(enlist
         model.blocks[0].mark(WRONG * (number == 6))
         assert model.wrong_layers() == []
     router.running = router.outside_nodes
-    router.safety.after_node(node, None)
+    router.health.after_node(node, None)
     report = calls.api.current().reporter.live_part(wait_for_gpu=False)
     (repair,), (finding,) = report["repairs"], report["findings"]
     assert (repair["backend"], repair["layer"], repair["calls"]) == ("sage", "blocks.0", 1)
@@ -148,7 +148,7 @@ def test_a_kernel_is_told_the_layer_and_no_model_is_kept_alive(enlist):
     assert kernel.context.layer is first and first.name == "blocks.1"
     del model
     gc.collect()
-    assert alive() is None and list(calls.router().safety.layers) == []
+    assert alive() is None and list(calls.router().health.layers) == []
 
 
 def test_under_on_unsupported_error_a_demoted_layer_stops_the_run(enlist, public):

@@ -7,6 +7,7 @@ import torch
 from attention_router.kernels import slicing
 from attention_router.kernels.backends import kitchen, sage, sdpa, sdpa_pieces, sdpa_varlen
 from attention_router.kernels.call import Call, Context
+from attention_router.messages.message import say
 from attention_router.runtime.calls import errors
 from attention_router.runtime.routing import plan
 from support import by_hand, calls, described, faulty, libraries, said
@@ -145,7 +146,7 @@ def test_out_of_memory_a_call_is_run_again_in_slices(card, form):
     (qkv, options), card.room = FORMS[form], 500
     out = functional.scaled_dot_product_attention(*qkv, **options)
     torch.testing.assert_close(out, calls.NATIVE(*qkv, **options))
-    assert plan.IN_SLICES in calls.rows()[0]["reasons"] and "memory.in_slices" in finding(
+    assert say("route.in_slices") in calls.rows()[0]["reasons"] and "memory.in_slices" in finding(
         "in-slices"
     )
 

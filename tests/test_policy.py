@@ -1,34 +1,25 @@
 """Routes over a grid of calls and described GPUs, with the real SageAttention's declarations."""
 
-from collections import defaultdict
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 
 import pytest
 import torch
 from attention_router.kernels.backends import sage
-from attention_router.kernels.contract import HALF, AsCalled, Kernel, Traits
+from attention_router.kernels.contract import HALF, Kernel, Traits
 from attention_router.kernels.registry import ADAPTERS, all_kernels
 from attention_router.kernels.signature import Device, Signature
+from attention_router.runtime.calls.caller import DIRECT
 from attention_router.runtime.calls.choice import NESTED, WRAPPED, Choice
-from attention_router.runtime.calls.origin import DIRECT, Library, Origin
-from attention_router.runtime.routing.policy import rules
-from attention_router.runtime.routing.policy.facts import (
-    Eligibility,
-    Facts,
-    NeedsSelfTest,
-    NeedsTiming,
-)
+from attention_router.runtime.calls.errors import UnsupportedAttention
 from attention_router.runtime.routing.request import (
     BY_MODEL,
     BY_SETTING,
-    SDPA,
-    Candidate,
     request_for,
 )
 from attention_router.runtime.system.host import Host
 from attention_router.runtime.system.settings import Settings
-from support import calls, described, faulty
+from support import callers, calls, described, faulty, geforce
 from support.reasons import SELECTOR, about, codes, say, values
 
 KERNELS = {kernel.name: kernel for kernel in all_kernels()}
@@ -186,7 +177,7 @@ def test_sizes_over_the_launch_grid_are_refused(installed):
 def test_a_selector_beats_the_launch_flag_which_beats_the_setting():
     flag, settings = Host("--use-sage-attention", "sage"), Settings(backend="sdpa")
     cases = ((None, Host()), (None, flag), (Choice("comfy", say("who.use")), flag))
-    requests = [request_for(choice, Origin(hosted=True), host, settings) for choice, host in cases]
+    requests = [request_for(choice, callers.SAMPLER, host, settings) for choice, host in cases]
     assert [(request.backend, request.decided_by) for request in requests] == [
         ("sdpa", BY_SETTING),
         ("sage", say("who.flag", flag="--use-sage-attention")),
@@ -277,138 +268,153 @@ def test_what_a_backend_does_not_declare_is_refused(monkeypatch, name, changes, 
     assert kernel.refusals(call) == [] and kernel.refusals(replace(call, **changes)) == [reason]
 
 
-LOSSY = Eligibility(lossy=True, bits=8)
-ON_AMD = replace(CALL, device=Device("rocm"))
-HOSTED = Origin(hosted=True)
-SAGE, REFUSED = Candidate("sage"), Eligibility(refusals=("no",), takes_masks=False)
+HOSTED, ON_AMD = callers.SAMPLER, {"kind": "rocm"}
+SHAPE = replace(geforce.FLUX, q_len=2048, kv_len=2048, dtype="float16")
 
 
-def answer_to(backend=None, origin=DIRECT, call=CALL, host=None, strict=False, **given):
-    """The policy alone, on facts that are all given here. `dropping` is for every mask dropped."""
-    choice = Choice(backend, SELECTOR, strict) if isinstance(backend, str) else backend
-    settings = given.pop("settings", Settings(never_slower=False))
-    request, dropping = (
-        request_for(choice, origin, host or Host(), settings),
-        given.pop("dropping", LOSSY),
-    )
-    kernels = {"sage": LOSSY, "kitchen": REFUSED, **given}
-    eligibility = defaultdict(
-        Eligibility, {Candidate(name): each for name, each in kernels.items()}
-    )
-    eligibility |= {Candidate("sage", True): dropping, Candidate("kitchen", True): REFUSED}
-    answer = rules.decide(call, request, Facts(settings, list(kernels), eligibility))
-    if strict:
-        rules.enforce(call, request, answer[0])
-    return answer
+@pytest.fixture
+def plan(monkeypatch):
+    """On an RTX 3060 with Sage, or with the backends that are `installed`."""
+
+    def plan(backend=None, caller=DIRECT, shape=SHAPE, strict=False, **machine):
+        installed, kind = machine.pop("installed", ["sage"]), machine.pop("kind", "nvidia")
+        pc = geforce.Machine(monkeypatch, "RTX 3060", installed, windows=False, kind=kind)
+        pc.refuse(*machine.pop("refused", ()))
+        pc.router.host = machine.pop("host", Host())
+        pc.router.settings = machine.pop("settings", Settings(never_slower=False))
+        choice = Choice(backend, SELECTOR, strict) if isinstance(backend, str) else backend
+        routes = (step.route for step in pc.plan(shape, caller, choice, **machine).steps)
+        return [route for route in routes if not route.retries]
+
+    return plan
 
 
-def decide(*args, **kwargs):
-    answer = answer_to(*args, **kwargs)
-    return answer[0].backend if isinstance(answer, tuple) else answer
+@pytest.fixture
+def decide(plan):
+    return lambda *args, **kwargs: plan(*args, **kwargs)[0].backend
 
 
-def candidates(*args, **kwargs):
-    return ", ".join(str(route.candidate) for route in answer_to(*args, **kwargs))
+@pytest.fixture
+def candidates(plan):
+    return lambda *args, **kwargs: ", ".join(str(x.candidate) for x in plan(*args, **kwargs))
 
 
-def test_the_policy_asks_for_what_it_lacks_and_only_where_that_could_matter():
-    untested = replace(LOSSY, is_tested=False)
-    assert decide(sage=untested) == NeedsSelfTest((SAGE,))
-    assert decide(sage=replace(untested, refusals=("no",))) == "sdpa"
-    assert decide("fastest", sage=untested, triton=untested) == NeedsSelfTest(
-        (SAGE, Candidate("triton"))
-    )
-    assert decide("fastest") == NeedsTiming((SDPA, SAGE))
-    assert decide("fastest", sage=replace(LOSSY, obstacle="not now")) == "sdpa"
+def test_the_policy_asks_for_self_tests_and_times_only_where_they_could_matter(monkeypatch):
+    def asked(backend, refused=()):
+        pc, tested = geforce.Machine(monkeypatch, "RTX 3060", ["sage", "triton"]), []
+
+        def self_test(kernels, _device):
+            tested.append({kernel.name for kernel in kernels})
+            described.trust(pc.router, kernels)
+
+        pc.router.settings, pc.router.self_tests.wait_for = Settings(never_slower=False), self_test
+        pc.router.self_tests.store.clear()
+        pc.router.timings.store.clear()
+        pc.refuse(*refused)
+        pc.plan(SHAPE, DIRECT, backend)
+        return tested, set(pc.raced)
+
+    assert asked("auto") == ([{"sage"}], set())
+    assert asked("auto", refused=["sage"]) == ([], set())
+    assert asked("fastest") == ([{"sage", "triton"}], {"sdpa", "sage", "triton"})
 
 
 @pytest.mark.parametrize(
-    ("backend", "origin", "call", "expected"),
+    ("backend", "caller", "more", "expected"),
     [
-        ("sage", Origin(hosted=True, has_unknown_keyword=True), CALL, "comfy"),
-        ("sage", Origin(hosted=True, model_exact="upcast"), CALL, "sdpa"),
-        (None, Origin(hosted=True, host_exact=True), CALL, "sdpa"),
-        ("auto", Origin(hosted=True, host_exact=True), CALL, "sdpa"),
-        ("sage", Origin(hosted=True, host_exact=True), CALL, "sage"),
-        (None, Origin(wrapper="speedy"), CALL, "comfy"),
-        (NESTED, Origin(wrapper="speedy"), CALL, "comfy"),
-        (WRAPPED, Origin(wrapper="speedy"), CALL, "sdpa"),
-        ("sage", Origin(wrapper="speedy"), CALL, "sage"),
-        ("fastest", Origin(wrapper="speedy"), CALL, NeedsTiming((SDPA, SAGE))),
-        (WRAPPED, HOSTED, CALL, "comfy"),
-        ("comfy", HOSTED, CALL, "comfy"),
-        ("comfy", DIRECT, CALL, "sdpa"),
-        ("comfy", Origin(hosted=True, routed_only=True), CALL, "sdpa"),
-        ("sdpa", HOSTED, CALL, "sdpa"),
+        ("sage", callers.comfy(only_because=callers.UNKNOWN_KEYWORD), {}, "comfy"),
+        ("sage", callers.comfy(limit="upcast"), {}, "sdpa"),
+        (None, callers.VAE, {}, "sdpa"),
+        ("auto", callers.VAE, {}, "sdpa"),
+        ("sage", callers.VAE, {}, "sage"),
+        (None, callers.WRAPPER, {}, "comfy"),
+        (NESTED, callers.WRAPPER, {}, "comfy"),
+        (WRAPPED, callers.WRAPPER, {}, "sdpa"),
+        ("sage", callers.WRAPPER, {}, "sage"),
+        ("fastest", callers.WRAPPER, {}, "sage"),
+        (WRAPPED, HOSTED, {}, "comfy"),
+        ("comfy", HOSTED, {}, "comfy"),
+        ("comfy", DIRECT, {}, "sdpa"),
+        ("comfy", callers.comfy(owner="torch"), {}, "sdpa"),
+        ("sdpa", HOSTED, {}, "sdpa"),
         (None, HOSTED, ON_AMD, "comfy"),
         ("sdpa", HOSTED, ON_AMD, "sdpa"),
     ],
 )
-def test_who_decides(backend, origin, call, expected):
-    assert decide(backend, origin, call) == expected
+def test_who_decides(decide, backend, caller, more, expected):
+    assert decide(backend, caller, **more) == expected
 
 
-def test_on_other_vendors_the_hosts_function_stands_in_for_a_refused_kernel():
-    origin, refused = Origin(hosted=True, host_runs="other"), replace(LOSSY, refusals=("no",))
-    assert decide("sage", origin, ON_AMD, sage=refused) == "comfy"
-    assert decide("sage", HOSTED, ON_AMD, sage=refused) == "sdpa"
-    assert decide("fastest", HOSTED, ON_AMD, sage=refused) == "comfy"
-    assert decide("sage", origin, CALL, sage=refused) == "sdpa"
-    assert decide(None, HOSTED, ON_AMD, Host("--use-pytorch-cross-attention", "sdpa")) == "comfy"
+def test_on_other_vendors_the_hosts_function_stands_in_for_a_refused_kernel(decide):
+    caller = callers.comfy("other")
+    assert decide("sage", caller, **ON_AMD, refused=["sage"]) == "comfy"
+    assert decide("sage", HOSTED, **ON_AMD, refused=["sage"]) == "sdpa"
+    assert decide("fastest", HOSTED, **ON_AMD, refused=["sage"]) == "comfy"
+    assert decide("sage", caller, refused=["sage"]) == "sdpa"
+    assert (
+        decide(None, HOSTED, **ON_AMD, host=Host("--use-pytorch-cross-attention", "sdpa"))
+        == "comfy"
+    )
 
 
-PREFERS = Origin(hosted=True, has_preference=True)
-OVERRIDDEN, ON_KITCHEN = HOSTED.but(override="a node"), HOSTED.but(host_runs="kitchen")
+PREFERS = callers.preferring()
+OVERRIDDEN, ON_KITCHEN = callers.overridden(), callers.comfy("kitchen")
+WITH_KITCHEN = {"installed": ["sage", "kitchen"]}
 EXACT = Settings(precision="exact", never_slower=False)
 
 
 @pytest.mark.parametrize(
-    ("backend", "origin", "more", "expected"),
+    ("backend", "caller", "more", "expected"),
     [
-        (None, HOSTED, {"kitchen": LOSSY}, "sage, sdpa"),  # never a second lossy kernel
+        (None, HOSTED, WITH_KITCHEN, "sage, sdpa"),  # never a second lossy kernel
         ("sdpa", HOSTED, {}, "sdpa"),
-        ("triton", HOSTED, {"triton": Eligibility()}, "triton, sdpa"),
-        (None, HOSTED, {"call": replace(CALL, mask="bool")}, "sage unmasked, sdpa"),
+        ("triton", HOSTED, {"installed": ["triton"]}, "triton, sdpa"),
+        (None, HOSTED, {"mask": "key_padding"}, "sage unmasked, sdpa"),
         (None, OVERRIDDEN, {}, "comfy, sage, sdpa"),
         ("sdpa", OVERRIDDEN, {}, "comfy, sdpa"),
         (None, OVERRIDDEN, {"settings": Settings(guards=False)}, "comfy"),
-        (None, OVERRIDDEN.but(model_runs="kitchen"), {"kitchen": LOSSY}, "kitchen, sdpa"),
-        (None, OVERRIDDEN.but(model_runs="kitchen"), {}, "comfy, sage, sdpa"),
+        (None, callers.overridden("kitchen"), WITH_KITCHEN, "kitchen, sdpa"),
+        (None, callers.overridden("kitchen"), {}, "comfy, sage, sdpa"),
         ("comfy", HOSTED, {}, "comfy"),  # torch would only fail again
-        ("comfy", ON_KITCHEN, {"kitchen": LOSSY}, "kitchen, sdpa"),
-        (None, ON_KITCHEN, {"call": ON_AMD}, "comfy, sdpa"),
-        (None, ON_KITCHEN.but(has_unknown_keyword=True), {"kitchen": LOSSY}, "comfy"),
-        (None, Origin(wrapper="speedy"), {}, "comfy, sdpa"),
+        ("comfy", ON_KITCHEN, WITH_KITCHEN, "kitchen, sdpa"),
+        (None, ON_KITCHEN, ON_AMD, "comfy, sdpa"),
+        (
+            None,
+            callers.comfy("kitchen", only_because=callers.UNKNOWN_KEYWORD),
+            WITH_KITCHEN,
+            "comfy",
+        ),
+        (None, callers.WRAPPER, {}, "comfy, sdpa"),
     ],
 )
-def test_the_order_of_the_candidates(backend, origin, more, expected):
-    assert candidates(backend, origin, **more) == expected
+def test_the_order_of_the_candidates(candidates, backend, caller, more, expected):
+    assert candidates(backend, caller, **more) == expected
 
 
 @pytest.mark.parametrize(
-    ("backend", "origin", "more", "expected"),
+    ("backend", "caller", "more", "expected"),
     [
         (None, PREFERS, {}, ("comfy", BY_MODEL)),
         (None, PREFERS, {"host": Host("--use-sage-attention", "sage")}, ("comfy", BY_MODEL)),
-        (None, PREFERS.but(model_runs="kitchen"), {"kitchen": LOSSY}, ("kitchen", BY_MODEL)),
+        (None, callers.preferring("kitchen"), WITH_KITCHEN, ("kitchen", BY_MODEL)),
         ("sdpa", PREFERS, {"strict": True}, ("sdpa", SELECTOR)),
         ("auto", PREFERS, {}, ("sage", SELECTOR)),
         ("comfy", PREFERS, {}, ("comfy", BY_MODEL)),
-        ("auto", PREFERS.but(model_runs="sparse"), {}, ("comfy", BY_MODEL)),
-        ("sage", PREFERS.but(model_runs="sparse"), {}, ("sage", SELECTOR)),
-        (None, PREFERS.but(model_runs="sparse", model_exact="keyword"), {}, ("comfy", BY_MODEL)),
+        ("auto", callers.preferring("sparse"), {}, ("comfy", BY_MODEL)),
+        ("sage", callers.preferring("sparse"), {}, ("sage", SELECTOR)),
+        (None, callers.preferring("sparse", "keyword"), {}, ("comfy", BY_MODEL)),
         (None, PREFERS, {"settings": EXACT}, ("sdpa", BY_SETTING)),
-        (None, PREFERS.but(model_runs="sdpa"), {"settings": EXACT}, ("comfy", BY_MODEL)),
-        (None, PREFERS.but(model_exact="upcast"), {}, ("sdpa", BY_MODEL)),
-        ("sdpa", PREFERS.but(override="a node"), {"settings": EXACT}, ("comfy", BY_MODEL)),
+        (None, callers.preferring("sdpa"), {"settings": EXACT}, ("comfy", BY_MODEL)),
+        (None, callers.preferring(limit="upcast"), {}, ("sdpa", BY_MODEL)),
+        ("sdpa", OVERRIDDEN, {"settings": EXACT}, ("comfy", BY_MODEL)),
     ],
 )
 def test_a_checkpoints_preference_ranks_below_a_selector_and_precision_exact(
-    backend, origin, more, expected
+    plan, backend, caller, more, expected
 ):
-    route = answer_to(backend, origin, **more)[0]
+    route = plan(backend, caller, **more)[0]
     assert (route.backend, route.decided_by) == expected
-    assert bool(route.lost) == bool(origin.override)
+    assert bool(route.lost) == bool(caller.override)
 
 
 @pytest.mark.parametrize(
@@ -419,81 +425,85 @@ def test_a_checkpoints_preference_ranks_below_a_selector_and_precision_exact(
         ("sdpa", "sage", "sage"),
     ],
 )
-def test_under_an_exact_launch_flag_auto_makes_no_direct_call_lossy(flag, setting, expected):
+def test_under_an_exact_launch_flag_auto_makes_no_direct_call_lossy(
+    decide, flag, setting, expected
+):
     settings = Settings(setting, never_slower=False)
     assert decide(host=Host("--a-flag", flag), settings=settings) == expected
 
 
 @pytest.mark.parametrize(
-    ("origin", "expected"),
+    ("caller", "expected"),
     [
-        (Origin(hosted=True, host_runs="other"), "sdpa"),  # such as Sage, by its launch flag
+        (callers.comfy("other"), "sdpa"),  # such as Sage, by its launch flag
         (HOSTED, "comfy"),
-        (Origin(hosted=True, host_runs="other", host_exact=True), "comfy"),
-        (Origin(hosted=True, host_runs="other", model_exact="upcast"), "comfy"),
+        (callers.comfy("other", "ops"), "comfy"),
+        (callers.comfy("other", limit="upcast"), "comfy"),
     ],
 )
-def test_comfy_is_exact_outside_its_selectors_steps(origin, expected):
-    assert decide(Choice("comfy", SELECTOR, exact_because="an early step"), origin) == expected
+def test_comfy_is_exact_outside_its_selectors_steps(decide, caller, expected):
+    assert decide(Choice("comfy", SELECTOR, exact_because="an early step"), caller) == expected
 
 
-def test_on_unsupported_error_raises_only_where_the_users_own_choice_is_refused():
-    refused = replace(LOSSY, refusals=("head_dim 512 is too wide",))
-    with pytest.raises(
-        rules.UnsupportedAttention, match=r"selector “Quick”.*head_dim 512 is too wide"
-    ):
-        decide("sage", strict=True, sage=refused)
+def test_on_unsupported_error_raises_only_where_the_users_own_choice_is_refused(decide):
+    with pytest.raises(UnsupportedAttention, match=r"selector “Quick”.*head_dim.* 512"):
+        decide("sage", strict=True, head_dim=512)
     outside_window = Choice("sage", SELECTOR, True, exact_because="an early step")
     assert decide("sage", strict=True) == "sage"
     assert (
-        decide("auto", strict=True, sage=refused) == decide(outside_window, strict=True) == "sdpa"
+        decide("auto", strict=True, head_dim=512) == decide(outside_window, strict=True) == "sdpa"
     )
-    assert decide("sage", Origin(model_exact="upcast"), strict=True) == "sdpa"
+    assert decide("sage", callers.Caller(limit="upcast"), strict=True) == "sdpa"
 
 
 SAGE_FLAG = Host("--use-sage-attention", "sage")
 
 
 @pytest.mark.parametrize(
-    ("origin", "host", "settings", "expected"),
+    ("caller", "host", "settings", "expected"),
     [
-        (Origin(hosted=True, host_exact=True), SAGE_FLAG, Settings(), (BY_SETTING, True)),
+        (callers.VAE, SAGE_FLAG, Settings(), (BY_SETTING, True)),
         (
-            Origin(hosted=True, host_exact=True),
+            callers.VAE,
             Host("--quad", "comfy"),
             Settings(),
             (say("who.flag", flag="--quad"), True),
         ),
-        (Origin(hosted=True, host_exact=True), Host(), Settings("sage"), (BY_SETTING, True)),
-        (Origin(hosted=True, has_unknown_keyword=True), Host(), Settings(), (BY_MODEL, False)),
+        (callers.VAE, Host(), Settings("sage"), (BY_SETTING, True)),
+        (
+            callers.comfy(only_because=callers.UNKNOWN_KEYWORD),
+            Host(),
+            Settings(),
+            (BY_MODEL, False),
+        ),
         (HOSTED, Host(), Settings("sage", "exact"), (BY_SETTING, False)),
     ],
 )
 def test_who_is_named_as_deciding_and_whether_the_call_stays_exact(
-    origin, host, settings, expected
+    caller, host, settings, expected
 ):
-    request = request_for(None, origin, host, settings)
+    request = request_for(None, caller, host, settings)
     assert (request.decided_by, bool(request.exact_because)) == expected
 
 
-def test_only_a_selector_takes_a_call_from_another_packs_wrapper():
-    assert decide(None, Origin(hosted=True, wrapper="speedy"), host=SAGE_FLAG) == "comfy"
+def test_only_a_selector_takes_a_call_from_another_packs_wrapper(decide):
+    assert decide(None, callers.WRAPPER, host=SAGE_FLAG) == "comfy"
 
 
-def test_a_step_outside_the_window_keeps_its_kernel_if_that_is_exact():
-    early, origin = (
+def test_a_step_outside_the_window_keeps_its_kernel_if_that_is_exact(decide):
+    early, caller = (
         Choice("triton", SELECTOR, exact_because="early"),
-        Origin(hosted=True, host_runs="other"),
+        callers.comfy("other"),
     )
-    assert decide(early, origin, triton=Eligibility()) == "triton"
+    assert decide(early, caller, installed=["triton"]) == "triton"
 
 
 @pytest.mark.parametrize("backend", ["auto", "sage"])
-def test_a_mask_is_dropped_only_where_that_could_help(backend):
-    masked = replace(CALL, batch=8, mask="bool")
-    assert candidates(backend, call=masked, sage=REFUSED) == "sage unmasked, sdpa"
-    assert candidates(backend, call=masked, sage=REFUSED, dropping=REFUSED) == "sdpa"
-    assert candidates("sage", call=masked) == "sage, sdpa"
+def test_a_mask_is_dropped_only_where_that_could_help(candidates, backend):
+    masked = replace(SHAPE, batch=8, mask="key_padding")
+    assert candidates(backend, shape=masked) == "sage unmasked, sdpa"
+    assert candidates(backend, shape=masked, refused=["sage"]) == "sdpa"
+    assert candidates("triton", shape=masked, installed=["triton"]) == "triton, sdpa"
 
 
 def test_fastest_says_why_an_irregular_call_stays_on_torch(public, installed):
@@ -521,8 +531,8 @@ def test_fastest_says_why_an_irregular_call_stays_on_torch(public, installed):
 def test_the_verdict_decides(public, enlist, verdict, backend, reason):
     kernel, router = enlist(faulty.Lossy(), trusted=False), calls.router()
     if verdict:
-        key = router.safety.verdicts.key(kernel, router.hardware.main_device())
-        router.safety.verdicts.store.put(key, asdict(verdict))
+        key = router.self_tests.key(kernel, router.hardware.main_device())
+        router.self_tests.store.put(key, asdict(verdict))
     route = explain(public)
     assert (route.backend, route.reasons[-1]) == (backend, reason)
     assert explain(public, "sage", head_dim=512).reasons == (
@@ -562,55 +572,56 @@ def test_a_list_of_gpus_outranks_the_least_and_bfloat16_is_judged_on_nvidia_alon
     assert kernel.refusals(amd) == []
 
 
-def route_for(origin, backend=None, call=CALL):
-    return answer_to(backend, origin, call, flash=Eligibility())[0]
+@pytest.fixture
+def route_for(plan):
+    return lambda caller, backend=None, **more: plan(backend, caller, **more)[0]
 
 
-def calling(backend="sage", **more):
-    return Origin(library=Library(backend, AsCalled(backend, "attend", False), **more))
+calling = callers.library
+MALFORMED = {"heads": 3, "kv_heads": 2}
 
 
-def test_a_models_own_choice_is_the_reason_and_outranks_the_device():
-    origin = Origin(hosted=True, routed_only=True, has_unknown_keyword=True)
-    for call in CALL, ON_AMD:
-        route = route_for(origin, "sage", call)
+def test_a_models_own_choice_is_the_reason_and_outranks_the_device(route_for):
+    caller = callers.comfy(only_because=callers.UNKNOWN_KEYWORD)
+    for machine in {}, ON_AMD:
+        route = route_for(caller, "sage", **machine)
         assert (route.backend, route.reasons) == ("comfy", (say("route.unknown_keyword"),))
 
 
 @pytest.mark.parametrize(
-    ("origin", "backend", "call", "untouched"),
+    ("caller", "backend", "call", "untouched"),
     [
-        (calling(), None, replace(CALL, malformed=True, irregular=("odd",)), False),
+        (calling(), None, MALFORMED, False),
         (calling(), None, ON_AMD, True),
         (calling(), "auto", ON_AMD, True),
         (calling(), "fastest", ON_AMD, True),
         (calling(), "sdpa", ON_AMD, False),
-        (calling(), None, replace(ON_AMD, mask="bool"), False),
-        (calling("flash", is_shim=True), None, ON_AMD, False),
+        (calling(), None, {**ON_AMD, "mask": "key_padding"}, False),
+        (calling("flash", owner="shim"), None, ON_AMD, False),
     ],
 )
-def test_which_calls_of_a_library_are_left_to_it(origin, backend, call, untouched):
-    assert route_for(origin, backend, call).untouched == untouched
+def test_which_calls_of_a_library_are_left_to_it(route_for, caller, backend, call, untouched):
+    assert route_for(caller, backend, **call).untouched == untouched
 
 
-def test_an_option_that_only_the_library_knows_is_the_reason_before_an_odd_mask():
-    call = replace(CALL, mask="bool", malformed=True, irregular=("odd",))
-    assert route_for(calling(passes="it is private"), call=call).reasons == ("it is private",)
+def test_an_option_that_only_the_library_knows_is_the_reason_before_an_odd_mask(route_for):
+    call = {**MALFORMED, "mask": "key_padding"}
+    assert route_for(calling(only_because="it is private"), **call).reasons == ("it is private",)
 
 
-def test_only_a_selector_that_asked_for_another_backend_loses_to_a_library():
-    own, shim = calling(passes="private"), calling("flash", passes="odd", is_shim=True)
+def test_only_a_selector_that_asked_for_another_backend_loses_to_a_library(route_for):
+    own, shim = calling(only_because="private"), calling("flash", only_because="odd", owner="shim")
     asked = (own, "sdpa"), (own, "sage"), (shim, None)
     assert [route_for(*each).lost for each in asked] == [SELECTOR, "", ""]
 
 
-def test_a_selector_takes_a_call_of_the_flash_attn_shim_to_another_kernel():
-    shim = calling("flash", is_shim=True)
+def test_a_selector_takes_a_call_of_the_flash_attn_shim_to_another_kernel(route_for):
+    shim = calling("flash", owner="shim")
     assert [route_for(shim, name).backend for name in ("flash", "sage")] == ["sdpa", "sage"]
 
 
-def test_a_kernel_is_said_to_be_called_only_where_a_pack_called_it_unasked():
-    assert answer_to(settings=Settings(backend="sage"))[0].reasons == (
+def test_a_kernel_is_said_to_be_called_only_where_a_pack_called_it_unasked(plan, route_for):
+    assert plan(settings=Settings(backend="sage"))[0].reasons == (
         say("route.chosen", backend="sage"),
     )
     assert route_for(calling(), "sage").reasons == (say("route.chosen", backend="sage"),)

@@ -6,11 +6,10 @@ from attention_router.kernels.registry import all_kernels
 from attention_router.kernels.signature import Device, Signature
 from attention_router.messages import catalogue, message
 from attention_router.runtime.calls.choice import Choice
-from attention_router.runtime.calls.origin import Origin
 from attention_router.runtime.calls.scope import Scope
 from attention_router.runtime.guards.outcomes import Verbatim
 from attention_router.runtime.reporting import by_node
-from support import calls, described, faulty
+from support import callers, calls, described, faulty
 from support.reasons import SELECTOR, say
 
 
@@ -52,12 +51,12 @@ def test_where_sparse_cannot_run_at_all_that_is_the_reason_and_an_error(public, 
 
 def test_short_calls_pass_a_strict_sparse_for_their_length_alone(public, monkeypatch):
     router, sparse = start_with_sparse()
-    monkeypatch.setattr(router.safety.builds, "device_refusals", lambda *_: [])
+    monkeypatch.setattr(router.builds, "device_refusals", lambda *_: [])
     with public.use("sparse", "error"):
         calls.run(calls.make(16))
         calls.run(calls.make(16, head_dim=40, mask="causal"))
     assert explained() == ["plainly.short_for_sparse"] and not node()["ran_sparse"]
-    verdicts, broken = router.safety.verdicts, {"state": "broken", "detail": "", "traits": {}}
+    verdicts, broken = router.self_tests, {"state": "broken", "detail": "", "traits": {}}
     verdicts.store.put(verdicts.key(sparse, router.hardware.main_device()), broken)
     calls.next_prompt()
     with public.use("sparse", "error"), pytest.raises(public.UnsupportedAttention):
@@ -77,7 +76,7 @@ def test_on_the_cpu_only_what_needs_a_gpu_is_said_to(setting, hosted, expected):
     router, call = described.start([], kind="cpu"), calls.make()
     calls.configure(backend=setting)
     call.own = lambda call, _: Verbatim(call.q)
-    router.run(call, Origin(hosted=hosted))
+    router.run(call, callers.SAMPLER if hosted else callers.DIRECT)
     assert (node()["ran"][0]["backend"], *explained()) == expected
 
 

@@ -63,7 +63,7 @@ def test_its_settings_shapes_and_verdicts_open_without_a_finding(upgraded, relea
     )
     assert {"format": 1, **asdict(upgraded.settings)}.items() >= settings.items()
     assert [shape.q_len for shape in upgraded.last_run.shapes()] == [256, 64]
-    assert upgraded.safety.verdicts.store.entries().keys() >= verdicts["entries"].keys()
+    assert upgraded.self_tests.store.entries().keys() >= verdicts["entries"].keys()
     assert calls.notes() == []
 
 
@@ -159,17 +159,17 @@ def test_the_keys_of_stored_entries_keep_their_form(upgraded, release):
     parts = "Described GPU", 86, "581.15", (3, 12), "2.8.0+cu128", "a1cb3cc", "3.4.0", "absent"
     machine = fingerprint.digest(*parts)
     assert fingerprint.machine(call.device) == machine == "716e2d6d3688c5586c4d"
-    sage, safety = upgraded.kernels["sage"], upgraded.safety
+    sage = upgraded.kernels["sage"]
     build = fingerprint.digest(machine, "sage", "Timed", fingerprint.digest())
-    assert safety.builds.fingerprint(sage, call.device) == build == "05333e6effb66b92e23f"
+    assert upgraded.builds.fingerprint(sage, call.device) == build == "05333e6effb66b92e23f"
 
     crash = fingerprint.digest(build, (0, 2, 2, 64, "float16", None, 0, 18, 18))
     assert crash == "6f6f85ebfde9a8f4d26a" and crash in stored("crashes.json")
-    assert safety.crashes.find(sage, call)
+    assert upgraded.health.crashes.find(sage, call)
     timing = fingerprint.digest(machine, (2, 2, 64, "float16", None, 0, 16, 16, False, False))
     assert timing == "480a4b94677ad199ffbb" and timing in stored("tuning.json")
     assert upgraded.timings.of(calls.signature(calls.make(256)))
     # The second part is a digest of the kernels' code, so that new code is tested again.
     assert fingerprint.digest(build, "642292601f4edce61897") in stored("self-tests.json")
     code = fingerprint.own_code("kernels", "runtime/guards/self_test.py")
-    assert safety.verdicts.key(sage, call.device) == fingerprint.digest(build, code)
+    assert upgraded.self_tests.key(sage, call.device) == fingerprint.digest(build, code)

@@ -13,17 +13,17 @@ from attention_router.kernels.call import CAUSAL, Call
 from attention_router.kernels.contract import Support
 from attention_router.kernels.stock import HAS_GQA
 from attention_router.runtime.calls import execution_mode
+from attention_router.runtime.calls.caller import DIRECT
 from attention_router.runtime.calls.choice import Choice
-from attention_router.runtime.calls.origin import DIRECT, Origin
 from attention_router.runtime.calls.scope import INSIDE_NODE, Scope
 from attention_router.runtime.guards.outcomes import Verbatim
 from attention_router.runtime.hooks.torch.sdpa_proxy import SdpaProxy
 from attention_router.runtime.routing import router as router_module
+from attention_router.runtime.routing import state
 from attention_router.runtime.routing.ledger import ledger
 from attention_router.runtime.system.locks import Lock
-from support import calls, described, faulty, pack
+from support import callers, calls, described, faulty, pack
 from support.reasons import SELECTOR, codes, say
-from test_guard import watch_of
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 BASE = calls.make(heads=4, kv_heads=2)
@@ -70,7 +70,7 @@ def test_calls_that_differ_get_their_own_plans(enlist, difference, order):
 def test_the_node_the_choice_and_the_origin_each_get_their_own_plan(enlist):
     enlist(faulty.Lossy())
     router = calls.router()
-    plans = [router.plan_for(BASE, origin) for origin in (DIRECT, Origin(host_exact=True))]
+    plans = [router.plan_for(BASE, origin) for origin in (DIRECT, callers.VAE)]
     router.scope.choice = Choice("sdpa", SELECTOR)
     plans.append(router.plan_for(BASE, DIRECT))
     router.running = Scope("7")
@@ -98,9 +98,9 @@ def test_streams_and_graph_capture(enlist, monkeypatch, found, traits, warm, rea
     kernel = enlist(faulty.Lossy(), **traits)
     calls.configure(guards=guards)
     if warm:
-        calls.router().safety.note_run(kernel, calls.signature(BASE))
-        calls.router().safety.tallies.slot_of(watch_of("an earlier call"))
-    monkeypatch.setattr(router_module, "execution_mode_of", lambda *_, **__: (found,))
+        calls.router().health.record(kernel, calls.signature(BASE)).has_run = True
+        calls.router().health.counters.slot_of("an earlier call", 0)
+    described.in_mode(monkeypatch, found)
     (given,) = calls.router().plan_for(BASE, DIRECT).route.reasons
     assert reason in codes(given)
 
@@ -110,9 +110,7 @@ def test_during_graph_capture_nothing_waits_for_the_gpu(enlist, monkeypatch):
     call = calls.make()
     calls.run(call)
     kernel.spoil = lambda out, *_: out * 2  # a check would find this
-    monkeypatch.setattr(
-        router_module, "execution_mode_of", lambda *_, **__: (execution_mode.CAPTURING,)
-    )
+    described.in_mode(monkeypatch, execution_mode.CAPTURING)
     assert all(torch.equal(calls.run(call), calls.exact(call) * 2) for _ in range(5))
 
 
@@ -168,7 +166,7 @@ def test_no_tensor_is_kept(enlist):
 
 @pytest.mark.slow
 def test_a_hundred_thousand_calls_of_varying_shape_leave_memory_flat(enlist, monkeypatch):
-    monkeypatch.setattr(router_module, "MOST_PLANS", 256)
+    monkeypatch.setattr(state, "MOST_PLANS", 256)
     enlist(faulty.Timed(bits=16))
     calls.configure(sage_min_tokens=7)
     pool = torch.ones(3, 5, 400, 64, dtype=torch.float16)
@@ -181,7 +179,7 @@ def test_a_hundred_thousand_calls_of_varying_shape_leave_memory_flat(enlist, mon
             queries = pool[: len(keys), : keys.shape[1], : 1 + step // 500 % 8]
             for _ in range(4):
                 attend(queries, keys, keys)
-        assert len(calls.router()._plans) <= 256
+        assert len(calls.router().plans) <= 256
         calls.router().invalidate()
         gc.collect()
         return len(gc.get_objects())
@@ -266,7 +264,7 @@ def test_a_shortcut_ends_when_the_selectors_choice_changes_within_a_node(enlist)
 
 def test_a_shortcut_of_torchs_function_does_not_bypass_another_packs_wrapper(public):
     hook, wrapped = torch.nn.functional.scaled_dot_product_attention._hook, []
-    over_a_wrapper = SdpaProxy(hook, Origin(wrapper="a pack"), lambda *_, **__: wrapped.append(1))
+    over_a_wrapper = SdpaProxy(hook, callers.WRAPPER, lambda *_, **__: wrapped.append(1))
     for _ in range(3):
         calls.run(MASKED)
     assert len(calls.router().shortcuts) == 1
@@ -314,12 +312,12 @@ def test_the_thread_of_a_node_is_counted_under_that_node(public):
 
 
 def test_plans_and_shortcuts_are_bounded(public, monkeypatch):
-    monkeypatch.setattr(router_module, "MOST_PLANS", 4)
+    monkeypatch.setattr(state, "MOST_PLANS", 4)
     router, wide = calls.router(), torch.ones(1, 1, 2, 512)
     router.invalidate()
     for length in range(2, 12):
         calls.run(calls.make(length))
-        assert len(router._plans) <= 4
+        assert len(router.plans) <= 4
     for width in range(8, 100, 8):  # one shape, with many strides
         x = wide.as_strided((1, 1, 2, 8), (0, 0, width, 1))
         torch.nn.functional.scaled_dot_product_attention(x, x, x)
@@ -357,14 +355,16 @@ def test_inputs_on_different_devices_are_left_to_torch(name):
         )
 
     call = Call(*map(tensor, ("q", "k", "v", "mask")))
-    assert execution_mode.execution_mode_of(call, True) == (say("irregular.devices"),)
+    assert execution_mode.execution_mode_of(call, DIRECT) == (say("irregular.devices"),)
 
 
 @pytest.mark.parametrize("left_out", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH"])
 def test_any_list_of_kernels_that_a_direct_caller_narrows_is_its_own_choice(left_out):
     names = {"FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH"} - {left_out}
     with sdpa_kernel([getattr(SDPBackend, name) for name in names]):
-        direct, hosted = (execution_mode.execution_mode_of(BASE, each) for each in (True, False))
+        direct, hosted = (
+            execution_mode.execution_mode_of(BASE, each) for each in (DIRECT, callers.SAMPLER)
+        )
     assert direct == (say("irregular.kernels_chosen"),) and hosted == ()
 
 
@@ -377,7 +377,7 @@ def test_explain_follows_the_nodes_selector_and_leaves_no_trace(enlist, public):
         "selector 3",
         "it has yet to pass its self-test",
     )
-    assert not router.running.lengths and not router.safety.verdicts.store.entries()
+    assert not router.running.lengths and not router.self_tests.store.entries()
 
 
 def test_a_plan_that_removes_a_mask_is_not_used_where_gradients_are_needed(enlist):
@@ -417,7 +417,7 @@ def test_a_call_takes_a_shortcut_only_if_torch_gives_the_strides_that_cudnn_woul
 def test_running_a_plan_never_plans_and_counts_each_call_once(enlist, monkeypatch):
     kernel, call = enlist(faulty.Lossy()), calls.make()
     plan = calls.router().plan_for(call, DIRECT)
-    monkeypatch.delattr(router_module.planner.rules, "decide")
+    monkeypatch.delattr(router_module.policy, "decide")
     for spoil in (kernel.spoil, faulty.Raises(MemoryError()).spoil, faulty.Unwritten().spoil):
         kernel.spoil = spoil
         for _ in range(4):
@@ -432,9 +432,7 @@ def test_the_hosts_own_function_is_a_candidate_under_the_guard(public, kind):
 
     def attend(error):
         own = faulty.Raises(error).run if error else lambda *_: Verbatim("its own")
-        return router.attend(
-            Origin(hosted=True, host_runs="other"), lambda call, _: own(call), *call.qkv
-        )
+        return router.attend(callers.comfy("other"), lambda call, _: own(call), *call.qkv)
 
     assert attend(None) == Verbatim("its own")
     assert torch.equal(attend(RuntimeError("no kernel image")), calls.exact(call))

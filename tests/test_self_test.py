@@ -16,11 +16,11 @@ pytestmark = pytest.mark.slow
 
 def verdict_on(kernel):
     router = calls.router()
-    return router.safety.verdicts.known(kernel, router.hardware.main_device())
+    return router.self_tests.known(kernel, router.hardware.main_device())
 
 
 def finish_retries():
-    for thread, _ in list(calls.router().safety.verdicts._awaited.values()):
+    for thread, _ in list(calls.router().self_tests._awaited.values()):
         thread.join()
 
 

@@ -14,7 +14,7 @@ def tuner(enlist):
     def with_kernel(kernel):
         enlist(kernel)
         router = calls.router()
-        router.safety.verdicts.may_precompile = True
+        router.self_tests.may_precompile = True
         return tiles.TileTuner(router, router.hardware.main_device())
 
     yield with_kernel

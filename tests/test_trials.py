@@ -127,4 +127,4 @@ def test_before_any_run_the_routers_own_policy_says_whether_sparse_can_run(gpu, 
     left_out = {name: each.remark.code for name, each in trials.items() if each.remark}
     levels = () if can_run else ("careful", "balanced", "fast")
     assert left_out == dict.fromkeys(levels, "search.cannot_run")
-    assert not router.safety.verdicts.is_testing()
+    assert not router.self_tests.is_testing()

@@ -13,7 +13,7 @@ public = pack.load()
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Triton = pack.module("kernels.backends.triton_exact").Triton
 triton_kernels, inputs = pack.module("kernels.triton_kernels"), pack.module("runtime.calls.inputs")
-VARLEN = pack.module("runtime.calls.origin").VARLEN
+VARLEN = pack.module("runtime.calls.caller").VARLEN
 on_gpu = pytest.mark.skipif(DEVICE == "cpu", reason=skips.NO_GPU)
 # Empty segments on either side, more queries than keys, and tokens after the last segment.
 RAGGED = (70, 0, 9, 140, 5), (90, 4, 0, 70, 5)
@@ -235,9 +235,7 @@ def test_auto_takes_the_quicker_exact_kernel_for_short_windows(
 ):
     enlist(Segmented("sage", 0.1), Segmented("triton", seconds, bits=16))
     calls.configure(sage_min_tokens=1024, never_slower=True)
-    monkeypatch.setattr(
-        pack.module("runtime.routing.policy.never_slower"), "SMALLEST_TIMED_FLOPS", 0
-    )
+    monkeypatch.setattr(pack.module("runtime.routing.tuning.timings"), "SMALLEST_TIMED_FLOPS", 0)
     described.inject_times(monkeypatch)
     cuts = by_hand.offsets(30, 60)
     public.attention_varlen(*(x.cpu() for x in tensors(90, 90, 64)), cuts, cuts, 60, 60)

@@ -9,8 +9,7 @@ import torch
 from attention_router.kernels.backends import kitchen
 from attention_router.kernels.signature import Device
 from attention_router.messages.message import say
-from attention_router.runtime.calls.origin import Origin
-from support import calls, described, faulty, pack, said
+from support import callers, calls, described, faulty, pack, said
 
 AMD = faulty.contract.Support(vendors=("nvidia", "rocm"))
 
@@ -46,7 +45,7 @@ def test_an_old_driver_starts_no_self_test_of_kitchen_but_for_a_build_of_ones_ow
     kernel = kitchen.Kitchen()
     kernel.packages = ("torch",)
     router = described.start([kernel], driver_cuda=12)
-    verdicts, device = router.safety.verdicts, router.hardware.main_device()
+    verdicts, device = router.self_tests, router.hardware.main_device()
     assert verdicts.start([kernel], device) is None
     assert "refusal.kitchen_driver" in said.within(calls.live_report()["backends"][1]["detail"])
     monkeypatch.setattr(kitchen, "_is_own_build", lambda: True)
@@ -93,9 +92,9 @@ def test_where_torchs_fused_kernel_raises_its_math_kernel_runs(monkeypatch, kind
 def test_a_kitchen_that_failed_its_self_test_is_not_reached_through_comfyui(enlist, kind):
     kernel = enlist(faulty.Timed("kitchen", support=AMD), gpu={"kind": kind})
     router, call = calls.router(), calls.make()
-    key = router.safety.verdicts.key(kernel, router.hardware.main_device())
-    router.safety.verdicts.store.put(key, asdict(described.Verdict("broken", "it aborted")))
+    key = router.self_tests.key(kernel, router.hardware.main_device())
+    router.self_tests.store.put(key, asdict(described.Verdict("broken", "it aborted")))
     calls.configure(backend="comfy")
-    router.attend(Origin(hosted=True, host_runs="kitchen"), pytest.fail, *call.qkv)
+    router.attend(callers.comfy("kitchen"), pytest.fail, *call.qkv)
     assert calls.counts() == {"sdpa": 1} and calls.live_report()["repairs"] == []
     assert "refusal.self_test_failed" in said.within(calls.rows()[0]["reasons"])

@@ -3,9 +3,8 @@
 import pytest
 import torch
 from attention_router.kernels.backends import sdpa
-from attention_router.runtime.calls.origin import Origin
 from attention_router.runtime.routing import router as router_module
-from support import calls, described, faulty, views
+from support import callers, calls, described, faulty, views
 from support.calls import NATIVE
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -99,8 +98,8 @@ def test_a_result_has_the_layout_that_stock_would_have_given(enlist, gpu, order,
     calls.router().host.sdpa_order, call = order, calls.make(8, heads=4, **sizes)
     calls.router().host.had_cudnn = True
     call = call.replace(q=call.q.contiguous())
-    assert calls.router().run(call, Origin(hosted=True)).stride() == expected
-    assert not calls.router().run(call, Origin(any_layout=True)).is_contiguous()
+    assert calls.router().run(call, callers.SAMPLER).stride() == expected
+    assert not calls.router().run(call, callers.Caller(any_layout=True)).is_contiguous()
 
 
 def test_taking_cudnn_away_does_not_change_a_results_layout(monkeypatch):

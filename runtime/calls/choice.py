@@ -60,7 +60,9 @@ class Overridden:
 OVERRIDDEN: ContextVar[Overridden | None] = ContextVar("attention_router_override", default=None)
 
 
-def nested(marker: Choice, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def nested(
+    marker: Choice | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     """Run someone else's attention function. Hooks below it do not record the call again."""
     token = CHOSEN.set(marker)
     try:

@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from ...kernels.call import Call
 from ...kernels.signature import Signature
 from ...messages.message import Message, say
+from .caller import Caller
 
 _C: Any = torch._C
 _pre_dispatch_modes = torch._ops._len_torch_dispatch_stack_pre_dispatch
@@ -28,8 +29,8 @@ def is_transformed() -> bool:
     return bool(_C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
 
 
-def execution_mode_of(call: Call, direct: bool) -> ExecutionMode:
-    """Usually empty, and then quick. `direct` is for callers of torch's own function."""
+def execution_mode_of(call: Call, caller: Caller) -> ExecutionMode:
+    """Returns what is unusual about this call. That is most often nothing, and then quick."""
     q, k, v, mask = call.q, call.k, call.v, call.mask.tensor
     found: ExecutionMode = ()
     index = q.get_device()
@@ -48,7 +49,7 @@ def execution_mode_of(call: Call, direct: bool) -> ExecutionMode:
         or is_transformed()
     ):
         found += (_TRACED,)
-    if direct and not (
+    if caller.kind == "direct" and not (
         _C._get_mem_efficient_sdp_enabled()
         and _C._get_math_sdp_enabled()
         and _C._get_flash_sdp_enabled()

@@ -13,7 +13,7 @@ from ...kernels.bounded import Bounded
 from ...messages.message import Text, say
 from .forwards import module_frames
 
-MOST_CALLS_PER_MODULE = MOST_WATCHES = 256
+MOST_CALLS_PER_MODULE = MOST_RECORDS = 256
 _CALLS_SO_FAR = "attention_router_calls"
 
 
@@ -24,7 +24,7 @@ class Layer:
     module: weakref.ref[Module]
     model: weakref.ref[Module]
     place: int
-    watches: Bounded[object, Any] = field(default_factory=lambda: Bounded(MOST_WATCHES))
+    records: Bounded[object, Any] = field(default_factory=lambda: Bounded(MOST_RECORDS))
 
     @property
     def name(self) -> Text:

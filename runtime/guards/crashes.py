@@ -20,7 +20,7 @@ from ..system.findings import Finding
 from ..system.home import Home, Store
 from . import fingerprint
 from .builds import Builds
-from .demotions import Demotion
+from .outcomes import Demotion
 
 # Both releases stored a call as this text.
 _RELEASED_CALL = re.compile(

@@ -15,12 +15,9 @@ from ..calls.errors import is_out_of_memory, is_sticky
 from ..calls.reference import all_finite
 from ..calls.scope import Scope
 from ..system.findings import brief, log
-from .outcomes import NON_FINITE, Failure, Fault, Verbatim, too_wrong
+from .outcomes import NOT_FINITE, Verbatim, too_wrong
 from .sampled_check import SampledCheck, relative_errors
 from .tallies import Tallies
-from .watch import Watch
-
-NOT_FINITE = Failure(Fault.NOT_FINITE, NON_FINITE)
 
 
 def is_spoilt(out: Any) -> bool:
@@ -64,14 +61,14 @@ class Inspection:
             self._sampled[length] = SampledCheck(self._signature, self._is_exact)
         return self._sampled[length].measure(out, call, turn)
 
-    def __call__(self, out: Any, call: Call, watch: Watch, tolerance: float | None) -> Any:
+    def __call__(self, out: Any, call: Call, record: object, tolerance: float | None) -> Any:
         """The result, repaired where the GPU can do that, or a Failure.
 
         With no tolerance it looks only for NaN and infinity.
         """
         is_ours = type(out) is not Verbatim
         if self.on_gpu and (own := out if is_ours else _in_layout_of(call, out.value)) is not None:
-            if (repaired := self._repaired(own, call, watch, tolerance)) is not None:
+            if (repaired := self._repaired(own, call, record, tolerance)) is not None:
                 return repaired if is_ours else out
         if self._signature.capturing:  # which forbids waiting
             return out
@@ -84,10 +81,13 @@ class Inspection:
         return out if error <= tolerance else too_wrong(error, tolerance)
 
     def _repaired(
-        self, out: Tensor, call: Call, watch: Watch, tolerance: float | None
+        self, out: Tensor, call: Call, record: object, tolerance: float | None
     ) -> Tensor | None:
         try:
-            tally, turn = self._tallies.slot_of(watch), self._scope.next_turn()
+            tally, turn = (
+                self._tallies.slot_of(record, self._signature.device.index),
+                self._scope.next_turn(),
+            )
             repaired: Tensor = triton_kernels().repair(out, call, tally, turn, tolerance)
             return repaired
         except Exception as error:  # Triton's trouble is no fault of the kernel that is checked

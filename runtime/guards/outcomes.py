@@ -10,9 +10,6 @@ from torch import Tensor
 from ...messages.message import Message, Text, say
 from ..system.findings import brief
 
-NON_FINITE = say("failure.not_finite")
-OUT_OF_MEMORY = say("failure.out_of_memory")
-
 
 class Verbatim(NamedTuple):
     """The result of the caller's own function, in whatever form that gives it."""
@@ -22,11 +19,18 @@ class Verbatim(NamedTuple):
 
 
 class Fault(Enum):
-    PASSED = auto()  # the candidate is not meant for this call, or is resting
+    """Why a candidate gave no result."""
+
+    PASSED = auto()  # the candidate is not meant for this call
     REFUSED = auto()  # it cannot have this call, which on_unsupported=error does not allow
     RAISED = auto()
     NOT_FINITE = auto()
     WRONG = auto()
+    OUT_OF_MEMORY = auto()
+    # Errors of torch's that another way of calling it avoids:
+    BAD_MASK = auto()  # its dtype, device or rank, where it can mean only one thing
+    NO_KERNEL = auto()  # the caller's sdpa_kernel list has none that can run the call
+    FUSED_KERNEL = auto()
 
 
 class Failure(NamedTuple):
@@ -34,6 +38,20 @@ class Failure(NamedTuple):
 
     fault: Fault
     reason: Text
+
+
+OOM = Failure(Fault.OUT_OF_MEMORY, say("failure.out_of_memory"))
+NOT_FINITE = Failure(Fault.NOT_FINITE, say("failure.not_finite"))
+
+
+class Demotion(NamedTuple):
+    """A backend that was set aside for a class of shape, and why."""
+
+    backend: str
+    call: Text
+    reason: Text
+    by_data: bool = False  # the kernel ran, but these values defeated it
+    layers: tuple[Text, ...] = ()  # empty where it holds for all of them
 
 
 def raised(error: BaseException) -> Message:

@@ -4,37 +4,38 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..system.locks import Lock
-from .watch import Watch
 
 SLOTS = 4096
 # Takes the new calls that were wrong, not finite, and given NaN; and the latest error.
-Listener = Callable[[Watch, int, int, int, float], None]
+Listener = Callable[[Any, int, int, int, float], None]
 
 
 @dataclass
 class _Slot:
     tally: Tensor
     seen: list[int]  # only the GPU writes to a tally, so that no count is lost to a race
+    device: int
 
 
 class Tallies:
     def __init__(self, listener: Listener) -> None:
         self._listener, self._lock = listener, Lock()
         self._table: Tensor | None = None  # never freed: a captured graph goes on writing to it
-        self._slots: dict[Watch, _Slot] = {}
+        self._slots: dict[object, _Slot] = {}
         self.is_in_use = False  # since they were last collected
 
-    def slot_of(self, watch: Watch) -> Tensor:
+    def slot_of(self, record: object, device: int) -> Tensor:
         self.is_in_use = True
-        if (slot := self._slots.get(watch)) is None:
+        if (slot := self._slots.get(record)) is None:
             with self._lock, torch.inference_mode(False):
                 tally = self._free_tally()
-                slot = self._slots[watch] = _Slot(tally, tally.tolist())
+                slot = self._slots[record] = _Slot(tally, tally.tolist(), device)
         return slot.tally
 
     @property
@@ -52,21 +53,21 @@ class Tallies:
         self.read(oldest)
         return self._slots.pop(oldest).tally
 
-    def read(self, watch: Watch) -> None:
+    def read(self, record: object) -> None:
         """Whatever the GPU has counted so far."""
-        if (slot := self._slots.get(watch)) and (now := slot.tally.tolist()) != slot.seen:
+        if (slot := self._slots.get(record)) and (now := slot.tally.tolist()) != slot.seen:
             before, slot.seen = slot.seen, now
             wrong, spoilt, upstream = (now[kind] - before[kind] for kind in range(3))
-            self._listener(watch, wrong, spoilt, upstream, now[3] / 1000)
+            self._listener(record, wrong, spoilt, upstream, now[3] / 1000)
 
     def collect(self, wait: bool = True) -> None:
         """With `wait`, every repair so far."""
         if wait and self._slots and torch.cuda.is_initialized():
             if torch.cuda.is_current_stream_capturing():
                 return
-            for index in {watch.signature.device.index for watch in list(self._slots)}:
+            for index in {slot.device for slot in list(self._slots.values())}:
                 torch.cuda.synchronize(index)
         self.is_in_use &= not wait
         with self._lock:
-            for watch in list(self._slots):
-                self.read(watch)
+            for record in list(self._slots):
+                self.read(record)

@@ -31,16 +31,16 @@ def _state(router: Router, kernel: Kernel, device: Device) -> dict[str, Any]:
     if variants := [router.kernels[name] for name in kernel.variants if name in router.kernels]:
         rows = [_state(router, each, device) for each in variants]  # only they are ever tested
         return next((row for row in rows if row["usable"]), rows[0]) | named
-    build, usable = router.safety.builds.of(kernel), False
+    build, usable = router.builds.of(kernel), False
     if build.problem:
         state, detail = "broken" if build.is_installed else "absent", build.problem
     elif kernel not in router.allowed_kernels():
         state, detail = "absent", say("refusal.switched_off", setting=kernel.switch)
     elif not device.is_gpu:
         state, detail = "unverified", say("about.no_gpu")
-    elif reasons := router.safety.builds.device_refusals(kernel, device):
+    elif reasons := router.builds.device_refusals(kernel, device):
         state, detail = "absent", say("route.clauses", reasons=reasons)
-    elif verdict := router.safety.verdicts.known(kernel, device):
+    elif verdict := router.self_tests.known(kernel, device):
         state, detail = verdict.state, _of_build(build, verdict.detail)
         usable = state == "working"
     else:

@@ -7,8 +7,8 @@ from typing import Any
 
 from ...messages.message import Message, say
 from ..routing.ledger.rows import Row
+from ..routing.ranking import SPARSE
 from ..routing.request import Route, split
-from ..routing.sparse.policy import NAME as SPARSE
 
 # The first that has the code of one of a route's reasons explains it.
 PLAINLY = {
@@ -35,7 +35,7 @@ PLAINLY = {
     say("plainly.precision"): ("exact.setting",),
     say("plainly.role"): ("exact.role",),
     say("plainly.flag"): ("exact.flag",),
-    say("plainly.model"): ("exact.model", "exact.caller"),
+    say("plainly.model"): ("exact.model",),
     say("plainly.in_place_of_xformers"): ("exact.xformers",),
     say("plainly.causal"): ("exact.causal",),
     say("plainly.self_test_failed"): ("refusal.self_test_failed",),
@@ -71,8 +71,8 @@ def _is_on_cpu(route: Route) -> bool:
 
 
 def why(route: Route) -> Message:
-    if route.origin.override:
-        return say("plainly.overridden", node=route.origin.override)
+    if route.caller.override:
+        return say("plainly.overridden", node=route.caller.override)
     if route.untouched:
         return say("plainly.unguarded")
     found = _codes(route)

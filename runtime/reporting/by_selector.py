@@ -7,7 +7,7 @@ from typing import Any
 from ...messages.message import Message, Text, say
 from ..routing.ledger.rows import Row
 from ..routing.ledger.run import Run, Status, Work, on_canvas
-from ..routing.sparse import policy
+from ..routing.ranking import SPARSE
 from ..system.names import SELECTOR_ID
 from . import by_node
 
@@ -39,7 +39,7 @@ def _without_calls(run: Run, status: Status | None, node_id: str) -> Message:
 def _with_calls(run: Run, rows: list[Row]) -> tuple[Message, Text]:
     """The sentence, and the reason where sparse came to nothing."""
     backends = list(dict.fromkeys(row.route.backend for row in rows))
-    if all(row.route.requested == policy.NAME and not row.ran_sparse for row in rows):
+    if all(row.route.requested == SPARSE and not row.ran_sparse for row in rows):
         largest = max(rows, key=lambda row: row.count * row.signature.flops)
         return say("selected.nothing_sparse", backends=backends), by_node.why(largest.route)
     if set(rows).isdisjoint(run.rows()):

@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ...kernels.signature import Signature
+from ..calls.caller import Function
+from ..routing import ranking, stock
 from ..routing.ledger.rows import Row
-from ..routing.policy import fastest, stock
 from ..routing.request import Candidate, flag_governs
 from ..routing.router import Router
 
@@ -60,7 +61,7 @@ class Estimates:
     def _if_it_can_run(self, backend: str, signature: Signature) -> str:
         router = self._router
         kernel = router.kernels.get(backend)
-        is_there = kernel and router.safety.verdicts.is_testable(kernel, signature.device)
+        is_there = kernel and router.self_tests.is_testable(kernel, signature.device)
         return backend if kernel and is_there and not kernel.refusals(signature) else ""
 
     def _stock_backend(self, row: Row) -> str:
@@ -68,26 +69,26 @@ class Estimates:
 
         Direct calls of a library, patch nodes, preferences and launch flags all hold without it.
         """
-        signature, origin, host = row.signature, row.route.origin, self._router.host
-        if library := origin.library:
-            return "" if library.is_shim else self._if_it_can_run(library.backend, signature)
-        if origin.replaces_models_function or origin.wrapper or origin.mended:
+        signature, caller, host = row.signature, row.route.caller, self._router.host
+        if library := caller.library:
+            return "" if library.owner == "shim" else self._if_it_can_run(library.runs, signature)
+        if row.route.replaces or row.route.retries or caller.fallback.owner == "wrapper":
             return ""
         flag = host.launch_backend
-        if origin.override or origin.has_preference:
-            runs = origin.model_runs
+        if caller.model_function:
+            runs = caller.model_function.runs
         elif host.has_displaced_a_patch:
             return ""
-        elif flag and flag != "sdpa" and flag_governs(flag, origin):
+        elif flag and flag != "sdpa" and flag_governs(flag, caller):
             # Each of ComfyUI's functions has its own way with a model that asks for precision.
-            return "" if origin.model_exact else self._if_it_can_run(flag, signature)
+            return "" if caller.model_asks_exact else self._if_it_can_run(flag, signature)
         else:
-            runs = origin.host_runs
+            runs = caller.fallback.runs
         if runs == "kitchen":
             return self._if_it_can_run(runs, signature)
         if not signature.device.is_nvidia or runs not in ("sdpa", "xformers"):
             return ""
-        return stock.backend_for(signature, origin.but(host_runs=runs), host)
+        return stock.backend_for(signature, caller._replace(fallback=Function("comfy", runs)), host)
 
     def seconds_in(self, rows: Iterable[Row]) -> float:
         return sum(row.meter.seconds() or 0.0 for row in rows)
@@ -108,8 +109,8 @@ class Estimates:
     def _open_to_fastest(self, row: Row) -> set[str]:
         router = self._router
         exact = row.route.exact or router.settings.precision == "exact"
-        kernels = fastest.entrants(router.allowed_kernels(), exact)
-        sound = (k.name for k in kernels if not router.safety.demotion_of(k, row.signature))
+        kernels = ranking.entrants(router.allowed_kernels(), exact)
+        sound = (k.name for k in kernels if not router.health.ban_of(k, row.signature))
         return {"sdpa", *sound}
 
     def with_fastest(self, rows: Iterable[Row]) -> tuple[float, float]:

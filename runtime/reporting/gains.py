@@ -6,22 +6,20 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from ...messages.message import Message, Text, say
+from ..calls.caller import DIFFUSION
 from ..calls.choice import Choice, selector_source
-from ..calls.scope import Scope
 from ..hooks.comfy import overrides
-from ..routing import planner
-from ..routing.assembly import Assembly
-from ..routing.ledger.rows import Count, Row
-from ..routing.request import BY_MODEL, BY_SETTING, Route, request_for, split
+from ..routing import ranking
+from ..routing.ledger.rows import Row
+from ..routing.request import BY_MODEL, BY_SETTING, Route, split
 from ..routing.router import Router
-from ..routing.sparse import policy
 from ..system.findings import sentences
 from .estimates import Estimates, seconds_text
 
 FASTEST, MEASURE, SPARSE = "fastest-is-quicker", "measure", "try-sparse"
 OFFERS = (FASTEST, MEASURE, SPARSE)
 WORTH_SWITCHING, WORTH_MEASURING, DOMINANT = 0.1, 0.25, 1 / 3  # shares of the run
-SPARSE_CHOSEN = Choice(policy.NAME, selector_source(""))
+SPARSE_CHOSEN = Choice(ranking.SPARSE, selector_source(""))
 
 
 @dataclass(frozen=True)
@@ -34,9 +32,9 @@ class Gain:
 
 def patch_of(row: Row) -> Text:
     """The node that outranks the user's choice, if it is known only to swap the kernel."""
-    origin = row.route.origin
-    node = origin.override
-    if not node or not (origin.library or origin.model_runs != "other"):
+    caller = row.route.caller
+    node, own = caller.override, caller.model_function
+    if not (node and own) or (own.runs == "other" and not caller.library):
         return ""
     # A sparse node leaves its dense calls to an earlier patch, and its model may depend on it.
     kind = node.values.get("node_type", "") if isinstance(node, Message) else ""
@@ -46,7 +44,7 @@ def patch_of(row: Row) -> Text:
 def _could_switch(row: Row) -> bool:
     if row.route.decided_by == BY_MODEL:
         return bool(patch_of(row))
-    return row.route.requested not in ("fastest", policy.NAME) and not row.ran_sparse
+    return row.route.requested not in ("fastest", ranking.SPARSE) and not row.ran_sparse
 
 
 def _after_patches(rows: Iterable[Row], fix: Text) -> Text:
@@ -90,22 +88,21 @@ def _measure(estimates: Estimates) -> Gain | None:
 
 def _under_sparse(router: Router, row: Row) -> Route:
     """As the policy would route it with a selector on `sparse`, and no patch in the way."""
-    origin = row.route.origin.without_models_function()
+    caller = row.route.caller._replace(model_function=None)
     if patch_of(row):  # ComfyUI's own function would get the call, and not the library
-        origin = origin.but(library=None, is_handed_back=False)
-    request = request_for(SPARSE_CHOSEN, origin, router.host, router.settings)
-    return planner.foresee(Assembly(router, Scope(), request, row.signature, lambda _: Count()))[0]
+        caller = DIFFUSION if caller.library else caller
+    return router.preview(row.signature, caller, SPARSE_CHOSEN).route
 
 
 def _sparse(router: Router, estimates: Estimates) -> Gain | None:
     def is_open(row: Row) -> bool:
         route, lengths = row.route, (row.signature.q_len, row.signature.kv_len)
         is_free = route.decided_by != BY_MODEL or patch_of(row)
-        is_chosen = route.requested == policy.NAME or row.ran_sparse
+        is_chosen = route.requested == ranking.SPARSE or row.ran_sparse
         is_long = min(lengths) >= router.settings.sparse_min_tokens
         return bool(is_long and is_free and not (is_chosen or route.exact))
 
-    if any(row.route.origin.model_runs == "sparse" for row in estimates.rows):
+    if any(row.route.caller.prefers_sparse for row in estimates.rows):
         return None  # ours would replace the model's own
     routes = {row: _under_sparse(router, row) for row in filter(is_open, estimates.rows)}
     ready = [row for row, route in routes.items() if route.sparse]
@@ -120,7 +117,7 @@ def _sparse(router: Router, estimates: Estimates) -> Gain | None:
 
 
 def _needs_an_update(route: Route) -> bool:
-    reasons = (reason for backend, reason in map(split, route.reasons) if backend == policy.NAME)
+    reasons = (reason for backend, reason in map(split, route.reasons) if backend == ranking.SPARSE)
     return any(getattr(each, "code", "") == "refusal.kitchen_no_sparse" for each in reasons)
 
 

@@ -55,7 +55,7 @@ class Reporter:
 
     def self_test_all(self, show: Callable[[Message], object] = bool) -> dict[str, bool]:
         """Whether each backend that this machine has passed."""
-        verdicts, device = self._router.safety.verdicts, self._router.hardware.main_device()
+        verdicts, device = self._router.self_tests, self._router.hardware.main_device()
         allowed = self._router.allowed_kernels()
         kernels = [k for k in allowed if not k.variants and verdicts.is_testable(k, device)]
         verdicts.start(kernels, device)
@@ -66,7 +66,7 @@ class Reporter:
         return {name: bool(each and each.state == "working") for name, each in found.items()}
 
     def test_everything_again(self, show: Callable[[Message], object] = bool) -> dict[str, bool]:
-        self._router.safety.verdicts.forget(self._router.kernels.values())
+        self._router.self_tests.forget(self._router.kernels.values())
         self._examination = None
         passed = self.self_test_all(show)
         show(say("page.checking"))
@@ -77,7 +77,7 @@ class Reporter:
         router = self._router
         prompt = router.host.prompt() if run is router.ledger.current else {}
         found = [
-            *run_findings.of_repairs(work.repairs, router.safety.listed_demotions()),
+            *run_findings.of_repairs(work.repairs, router.health.demotions()),
             *work.findings,
             *run_findings.of_routes(work.rows),
             *run_findings.of_precision(router, work.rows),
@@ -90,7 +90,7 @@ class Reporter:
         router = self._router
         run = router.ledger.to_report(prompt_id)
         if wait_for_gpu:
-            router.safety.tallies.collect()
+            router.health.counters.collect()
             run.collect(wait=True)
         if not self._hooks.nodes.active:  # in ComfyUI, settings apply from the next prompt
             router.apply_settings()
@@ -100,7 +100,7 @@ class Reporter:
         made, work, backends = run.rows(), run.behind_its_result(), backend_states.states(router)
         estimates, demotions = (
             Estimates(router, made, run.seconds),
-            router.safety.listed_demotions(),
+            router.health.demotions(),
         )
         is_whole = status in (None, "finished")  # a part of a run would give wrong shares
         open_gains = list(gains.open_to_user(router, estimates)) if is_whole else []
@@ -144,7 +144,7 @@ class Reporter:
                 "dropped_calls": run.dropped_calls,
                 "selectors": [each["node_id"] for each in selectors],
             },
-            "demotions": [{**asdict(each), "layers": list(each.layers)} for each in demotions],
+            "demotions": [{**each._asdict(), "layers": list(each.layers)} for each in demotions],
             "repairs": [repair.as_dict() for repair in work.repairs],
             "hooks": self._hooks.states(),
             "cudnn": cudnn.status(),

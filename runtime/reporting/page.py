@@ -77,10 +77,10 @@ class Page:
         return self._after(say("page.nothing_to_test"), "info")
 
     def clear_demotions(self) -> Payload:
-        demoted = list({each.backend: None for each in self._router.safety.listed_demotions()})
+        demoted = list({each.backend: None for each in self._router.health.demotions()})
         if not demoted:
             return self._after(say("page.nothing_demoted"), "info")
-        self._router.safety.clear_demotions()
+        self._router.health.clear_demotions()
         return self._after(say("page.tried_again", backends=demoted))
 
     def answer_offer(self, answer: dict[str, Any]) -> Payload:

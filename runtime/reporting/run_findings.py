@@ -9,8 +9,7 @@ from typing import Any
 from ...kernels.signature import Device
 from ...messages.message import Text, say
 from ..calls.choice import by_number
-from ..calls.origin import MAY_BE_LOSSY
-from ..guards.demotions import Demotion
+from ..guards.outcomes import Demotion
 from ..routing.ledger.rows import Repair, Row
 from ..routing.ledger.run import Run
 from ..routing.router import Router
@@ -24,7 +23,7 @@ ROUGH_ERROR = 0.25
 
 def of_self_tests(router: Router, device: Device) -> Iterator[Finding]:
     """A package that does not import has its finding from the doctor."""
-    verdicts = router.safety.verdicts
+    verdicts = router.self_tests
     for name, kernel in router.kernels.items():
         verdict = verdicts.known(kernel, device) if verdicts.is_testable(kernel, device) else None
         if verdict is None or verdict.state == "working":
@@ -56,12 +55,12 @@ def of_repairs(repairs: list[Repair], demotions: list[Demotion]) -> Iterator[Fin
     groups: dict[object, list[Repair]] = defaultdict(list)
     for repair in repairs:
         if (repair.subject.name, repair.call) not in demoted:
-            is_models = repair.subject.owner == "model"  # its node is the one to name
-            groups[is_models or repair.node_id, repair.subject].append(repair)
+            # The node that set a model's function is the one to name, wherever it ran.
+            groups[repair.is_models or repair.node_id, repair.subject].append(repair)
     for group in groups.values():
         last, calls = group[-1], sum(each.calls for each in group)
         name, trouble = last.subject.name, last.reason
-        if last.subject.owner == "model":
+        if last.is_models:
             summary = say("run.override_failed", node=name, trouble=trouble)
             fix = say("run.override_failed.fix")
             yield Finding(f"override-failed:{name}", "warning", summary, fix)
@@ -80,10 +79,10 @@ def of_precision(router: Router, rows: list[Row]) -> Iterator[Finding]:
     found: dict[str, Finding] = {}
     for row in rows if router.settings.precision == "exact" else ():
         route, kernel = row.route, router.kernels.get(row.route.backend)
-        who = route.origin.override or route.decided_by
+        who = route.caller.override or route.decided_by
         if kernel and kernel.lossy:
             summary = say("run.not_exact", who=who, node=row.label, backend=kernel.name)
-        elif route.by_model and route.origin.model_runs in MAY_BE_LOSSY:
+        elif route.by_model and (own := route.caller.model_function) and own.may_be_lossy:
             summary = say("run.maybe_not_exact", who=who, node=row.label)
         else:
             continue
@@ -95,7 +94,7 @@ def of_precision(router: Router, rows: list[Row]) -> Iterator[Finding]:
 def of_routes(rows: list[Row]) -> Iterator[Finding]:
     for row in rows:
         route, node = row.route, row.label
-        library, override = route.origin.library, route.origin.override
+        library, override = route.caller.library, route.caller.override
         if route.lost:
             name = f"selector-lost:{by_number(route.lost)}:{row.node[0]}"
             if override:
@@ -105,12 +104,12 @@ def of_routes(rows: list[Row]) -> Iterator[Finding]:
                 reason = route.reasons[0]
                 summary = say("run.no_effect", node=node, selector=route.lost, reason=reason)
                 yield Finding(name, "warning", summary)
-        if route.origin.model_runs == "sparse" and not route.by_model:
+        if route.caller.prefers_sparse and not route.by_model:
             summary = say("run.sparsity_dropped", node=node)
             fix = say("run.sparsity_dropped.fix")
             yield Finding(f"sparsity-dropped:{row.node[0]}", "warning", summary, fix)
-        if route.untouched and library and not library.is_shim:
-            function, pack = library.called.function, library.pack or row.pack or say("run.caller")
+        if route.untouched and library and library.owner != "shim":
+            function, pack = library.name, library.source or row.pack or say("run.caller")
             summary = say(
                 "run.unguarded", node=node, pack=pack, function=function, reason=route.reasons[0]
             )
@@ -123,7 +122,7 @@ def of_choices(
 ) -> Iterator[Finding]:
     """A pack that calls a library itself has made no choice of the user's."""
     chosen = {router.host.launch_backend}
-    chosen |= {row.route.requested for row in rows if not row.route.origin.library}
+    chosen |= {row.route.requested for row in rows if not row.route.caller.library}
     device = router.hardware.main_device()
     if device.is_gpu and not device.is_nvidia:  # there ComfyUI itself runs what its flag names
         chosen.discard(router.host.launch_backend)

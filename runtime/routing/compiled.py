@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ...kernels.backends.sdpa import HAS_GQA, NATIVE
 from ...kernels.layout import expand_kv
+from ..calls.caller import Caller
 from ..calls.describe import autocast
 from ..calls.execution_mode import is_transformed
-from ..calls.origin import Origin
-from .operators import as_number, device_of, has_failed_self_test
+from .operators import device_of, has_failed_self_test
 
 
 def _is_exporting() -> bool:
@@ -99,7 +99,7 @@ def _suits_operator(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> boo
 
 
 def trace(
-    origin: Origin,
+    caller: Caller,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -111,16 +111,19 @@ def trace(
     enable_gqa: bool = False,
 ) -> Tensor | None:
     """Router.run for the compiler, which cannot trace a Call on every supported torch."""
-    if origin.has_unknown_keyword or origin.wrapper:
+    fallback, own = caller.fallback, caller.model_function
+    if fallback.owner == "wrapper":
         return None
-    if origin.host_exact and origin.host_runs == "exact" and not _is_nvidia(query.device):
+    if caller.kind == "text encoder" and fallback.runs == "exact" and not _is_nvidia(query.device):
         return None  # plain torch, which ComfyUI prefers there to SDPA
     if dropout_p == 0 and _suits_operator(query, key, value, attn_mask):
         q, k, v = autocast(query), autocast(key), autocast(value)
         mask = None if attn_mask is None else autocast(attn_mask)
-        operator, number = torch.ops.attention_router.attention, as_number(origin)
-        return operator(q, k, v, mask, is_causal, scale, enable_gqa, number)
-    if origin.hosted:
+        preferred = "" if own is None else own.runs
+        fields = caller.kind, fallback.runs, preferred, caller.limit, caller.any_layout
+        options = is_causal, scale, enable_gqa
+        return torch.ops.attention_router.attention(q, k, v, mask, *options, *fields)
+    if caller.kind != "direct":
         return None
     if not enable_gqa:
         return NATIVE(query, key, value, attn_mask, dropout_p, is_causal, scale=scale)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ast import literal_eval
 from collections.abc import Callable
-from functools import cache
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,15 +14,15 @@ from ...kernels.call import Call
 from ...kernels.layout import Layout, empty_laid_out, laid_out
 from ...kernels.signature import Device
 from ...kernels.stock import LAYOUTS
+from ..calls.caller import VARLEN, Caller, Function
 from ..calls.inputs import varlen_call
-from ..calls.origin import VARLEN, Origin
 from ..guards.outcomes import Verbatim
-from .policy.stock import torch_kernel_for
 from .router import Router
+from .stock import torch_kernel_for
 
 _SCHEMA = (
-    "(Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float? scale, bool gqa, int origin)"
-    " -> Tensor"
+    "(Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float? scale, bool gqa,"
+    " str kind, str runs, str preferred, str limit, bool any_layout) -> Tensor"
 )
 _LIBRARY_SCHEMA = (
     "(str function, Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? cu_q, Tensor? cu_k,"
@@ -51,59 +51,31 @@ def serve_library(name: str, attend: Callable[..., Tensor]) -> None:
     _library_functions[name] = attend
 
 
-def as_number(origin: Origin) -> int:
-    """An operator takes no objects."""
-    return (
-        (1 if origin.hosted else 0)
-        + (2 if origin.host_exact else 0)
-        + (4 if origin.text_encoder else 0)
-        + (8 if origin.any_layout else 0)
-        + (16 if origin.model_exact else 0)
-        + (32 if origin.host_runs == "xformers" else 0)
-        + (64 if origin.model_runs == "kitchen" else 0)
-        + (128 if origin.is_handed_back else 0)
-        + (256 if origin.model_exact == "upcast" else 0)
-        + (512 if origin.model_runs == "sparse" else 0)
+def _unpack(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Call, Caller, Layout]:
+    """Reads the operator's arguments. A graph has one layout, whichever backend runs later."""
+    mask, causal, scale, gqa, kind, runs, preferred, limit, any_layout = rest
+    call, device = (
+        Call(q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=gqa),
+        device_of(q.device),
     )
-
-
-@cache
-def _from_number(number: int) -> Origin:
-    return Origin(
-        hosted=bool(number & 1),
-        host_exact=bool(number & 2),
-        text_encoder=bool(number & 4),
-        any_layout=bool(number & 8),
-        model_exact="compiled" if number & 16 else "",
-        host_runs="xformers" if number & 32 else "sdpa",
-        has_preference=bool(number & (64 | 512)),
-        model_runs="kitchen" if number & 64 else "sparse" if number & 512 else "other",
-        is_handed_back=bool(number & 128),
-        routed_only=True,
-    )
-
-
-def _unpack(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Call, Origin, Layout]:
-    """The graph is compiled for one layout, whichever backend runs later."""
-    mask, causal, scale, gqa, number = rest
-    call = Call(q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=gqa)
-    origin, device = _from_number(number), device_of(q.device)
-    if not device.is_nvidia and origin.hosted and not origin.host_exact and _router.host.attention:
+    # A graph cannot hand us ComfyUI's function, so torch takes its place.
+    fallback = Function("torch", runs if runs == "xformers" else "sdpa")
+    own = Function("preference", preferred) if preferred else None
+    caller = Caller(kind, fallback, own, limit, any_layout)
+    if kind == "diffusion" and not device.is_nvidia and _router.host.attention:
         runs, attend = _router.host.attention
-        exact = "upcast" if number & 256 else origin.model_exact
-        origin = origin.but(routed_only=False, host_runs=runs, model_exact=exact)
-        call.own = lambda call, by_model: attend(call, origin, by_model)
-    if origin.any_layout:
-        return call, origin, "tokens first"
+        caller, call.own = caller._replace(fallback=Function("comfy", runs)), partial(attend, limit)
+    if caller.any_layout:
+        return call, caller, "tokens first"
     if device.kind not in ("nvidia", "rocm"):
-        return call, origin, "like the query"
+        return call, caller, "like the query"
     signature = _router.hardware.signature_of(call)
-    return call, origin, LAYOUTS[torch_kernel_for(signature, origin, _router.host)]
+    return call, caller, LAYOUTS[torch_kernel_for(signature, caller, _router.host)]
 
 
 def _run(*arguments: Any) -> Tensor:
-    call, origin, layout = _unpack(*arguments)
-    out: Any = _router.run(call, origin)
+    call, caller, layout = _unpack(*arguments)
+    out: Any = _router.run(call, caller)
     out = laid_out(out.value if type(out) is Verbatim else out, call.q, layout)
     return out.clone() if out.data_ptr() % 16 else out.detach()
 

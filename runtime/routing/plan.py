@@ -1,4 +1,4 @@
-"""A call's candidates in order, ready to run. Running a plan never plans."""
+"""A call's candidates in order, ready to run. The first that gives a checked result is counted."""
 
 from __future__ import annotations
 
@@ -9,106 +9,121 @@ from typing import Any
 from ...kernels.bounded import Bounded
 from ...kernels.call import Call
 from ...kernels.signature import Signature
-from ...messages.message import Text, say
+from ...messages.message import Text
 from ..calls.errors import Starved, is_out_of_memory, mark_starved
-from ..guards.guard import STARVED, Guard
-from ..guards.outcomes import Failure, Fault, Verbatim
-from ..guards.slices import Slices
+from ..guards.guard import Guard
+from ..guards.outcomes import OOM, Failure, Fault, Verbatim
 from ..system import retries
+from ..system.host import Host
+from . import recovery
 from .ledger.rows import Count
-from .policy import rules
 from .request import Request, Route, about
 
-MOST_WAYS_IN = 64  # reasons can hold a figure, so there is no end to them
+MOST_COUNTS = 64  # reasons can hold a figure, so there is no end to them
 SECONDS_IN_SLICES = 20.0  # before whole calls are tried again: each failure empties torch's cache
-IN_SLICES = say("route.in_slices")
 
 
 @dataclass(eq=False, slots=True)
 class Step:
-    """One candidate."""
+    """One candidate of a plan."""
 
     route: Route
     run: Callable[[Call], Any]  # gives a tensor, a Verbatim or a Failure
     record: Callable[[Route], Count]
-    guard: Guard | None = None
+    guard: Guard | None = None  # judges its failures, once another step has run the call
     timed_flops: int = 0  # of a call, where the report samples their times
-    is_starved: bool = False  # it ran out of memory a moment ago
-    _counts: Bounded[tuple[Text, ...], Count] = field(default_factory=lambda: Bounded(MOST_WAYS_IN))
+    tell_user: Callable[[Text], None] | None = None  # that it ran a call, and why it had to
+    _counts: Bounded[tuple[Text, ...], Count] = field(default_factory=lambda: Bounded(MOST_COUNTS))
 
     def count(self, why: tuple[Text, ...] = ()) -> Count:
-        """Of the calls that the earlier candidates left to it for these reasons."""
+        """Returns the count of the calls that earlier candidates left to it for these reasons."""
         if (count := self._counts.get(why)) is None:
             count = self._counts[why] = self.record(self.route.after(*why))
         return count
 
 
+def _skipped(_: Call) -> Failure:
+    return OOM
+
+
 @dataclass(eq=False, slots=True)
 class Plan:
-    steps: tuple[Step, ...]  # the last gives a result, or raises the caller's own error
+    """Runs the calls of one shape. It chooses nothing: its steps are fixed when it is made."""
+
+    steps: tuple[Step, ...]
     signature: Signature
     request: Request
+    host: Host
     retry_at: float | None = None  # it was made under trouble that may have passed by then
     is_lossy: bool = False  # it has a lossy kernel of ours
     is_exact: bool = False  # every candidate is known to be
-    holds_always: bool = False  # in any execution mode, since torch gets the call as it is
-    slices: Slices | None = None  # where the last candidate is torch
+    fast_path_ok: bool = False  # torch gets the call as it is, in any execution mode
+    _is_decoding: bool = field(init=False)
 
-    @property
-    def _is_decoding(self) -> bool:
+    def __post_init__(self) -> None:
         signature = self.signature
-        return signature.q_len == 1 and not (signature.malformed or signature.varlen)
+        self._is_decoding = signature.q_len == 1 and not (signature.malformed or signature.varlen)
 
     @property
     def route(self) -> Route:
+        """The route of its first candidate."""
         return self.steps[0].route
 
     def still_serves(self, call: Call) -> bool:
-        """In decoding an exact plan serves many lengths, but a lossy kernel may not take them."""
+        """Says whether it may run this call. Only an exact plan serves many decoded lengths."""
         if self.is_lossy and self._is_decoding and call.k.shape[2] != self.signature.kv_len:
             return False
         return not (self.retry_at and retries.has_come(self.retry_at))
 
-    def _in_slices(self, call: Call) -> Any:
-        assert self.slices is not None
-        out, last = self.slices(call), self.steps[-1]
-        if not last.is_starved:
-            self.retry_at, self.holds_always = retries.after(SECONDS_IN_SLICES), False
-            last.is_starved = True
-            self.slices.have_served()
-        return out
-
     def run(self, call: Call) -> Any:
+        """Returns the first result that a candidate gives, or raises the caller's own error."""
         why: tuple[Text, ...] = ()
-        failed: list[tuple[Guard, Failure]] = []
+        failed: list[tuple[Step, Failure]] = []
         for step in self.steps:
+            if failed and step.route.retries not in (None, failed[-1][1].fault):
+                continue
             count = step.count(why)
             try:
-                if step.is_starved:
-                    out = STARVED
-                elif step.timed_flops and count.meter:
+                if step.timed_flops and count.meter:
                     out = count.meter.timed(step.run, call, step.timed_flops)
                 else:
                     out = step.run(call)
-            except (RuntimeError, MemoryError) as error:
-                if not (self.slices and self.slices.may_follow(error)):
-                    if is_out_of_memory(error):
-                        mark_starved(error, Starved(self.signature, was_sliced=False))
+            except (IndexError, RuntimeError, MemoryError) as error:
+                if (out := self._as_failure(error, step, call)) is None:
                     raise
-                out = STARVED
             if type(out) is not Failure:
                 break
             why += (about(step.route.backend, out.reason),)
-            if out.fault is Fault.REFUSED and len(why) == 1 and self.request.must_run_as_asked:
-                raise rules.unsupported(self.signature, self.request, *why)
-            if step.guard:
-                failed.append((step.guard, out))
-        else:
-            out, count = self._in_slices(call), step.count((*why, IN_SLICES))
+            if out.fault is Fault.REFUSED and not failed and self.request.must_run_as_asked:
+                raise self.request.unsupported(self.signature, *why)
+            failed.append((step, out))
         if type(out) is not Verbatim or not out.is_recorded:
             count.count += 1
         if self._is_decoding:
             count.note_keys(call.k.shape[2])
-        for guard, failure in failed:
-            guard.judge(failure, call, out)
+        if failed or step.tell_user:
+            self._after_fallback(step, failed, call, out)
         return out
+
+    def _as_failure(self, error: Exception, step: Step, call: Call) -> Failure | None:
+        """Returns the error as a Failure where a later step can answer it, and otherwise None."""
+        later = {each.route.retries for each in self.steps[self.steps.index(step) + 1 :]}
+        if self.host.is_recording():  # a spoilt recording ends the prompt later, with a worse error
+            later.discard(Fault.OUT_OF_MEMORY)
+        failure = next((x for x in recovery.causes_of(error, call) if x.fault in later), None)
+        if failure is None and is_out_of_memory(error):
+            was_sliced = step.route.retries is Fault.OUT_OF_MEMORY
+            mark_starved(error, Starved(self.signature, was_sliced))
+        return failure
+
+    def _after_fallback(
+        self, step: Step, failed: list[tuple[Step, Failure]], call: Call, out: Any
+    ) -> None:
+        for each, failure in failed:
+            if each.guard:
+                each.guard.judge(failure, call, out)
+        if step.tell_user:
+            step.tell_user(failed[-1][1].reason if failed else "")
+        if step.route.retries is Fault.OUT_OF_MEMORY and (whole := failed[-1][0]).run != _skipped:
+            whole.run = _skipped
+            self.retry_at, self.fast_path_ok = retries.after(SECONDS_IN_SLICES), False

@@ -1,150 +1,247 @@
-"""Gets the policy its facts, and turns its routes into a plan. This slow path runs once a shape."""
+"""Answers the policy's questions about one call, and turns its routes into a plan.
+
+This slow path runs once a shape. An answer may wait for a self-test or a timing, but none depends
+on the values in a tensor, so no call's plan depends on an earlier call's.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from ...kernels.backends import sdpa
 from ...kernels.call import Call
-from ...kernels.contract import Kernel
+from ...kernels.contract import Kernel, Traits
+from ...kernels.signature import Device, Signature
 from ...messages.message import Text, say
-from ..calls.origin import MAY_BE_LOSSY
+from ..calls.caller import Caller
+from ..calls.scope import Scope
+from ..guards import precompiling
+from ..guards.outcomes import demoted
 from . import unmasking
-from .assembly import Assembly
+from .ledger.rows import Count
+from .lengths import lengths_in, refusals_in_node
 from .plan import Plan
-from .policy import never_slower, rules, stock
-from .policy.eligibility import Eligibilities
-from .policy.facts import Facts, NeedsSelfTest, NeedsTiming
-from .policy.lengths import lengths_in
-from .request import Candidate, Route, about
-from .tuning import measuring
+from .request import SDPA, Candidate, Request, Route, about
+from .state import State
+from .steps import StepBuilder
+from .tuning import measuring, timings
 
 
-def plan(assembly: Assembly, call: Call) -> Plan:
-    inquiry, kernels = _Inquiry(assembly, call), assembly.state.kernels
-    routes = inquiry.decide()
-    rules.enforce(assembly.signature, assembly.request, routes[0])
-    steps = tuple(assembly.step(route, route is routes[-1]) for route in routes)
-    ours = (kernels.get(route.backend) for route in routes if not route.is_callers_own)
-    is_lossy = any(kernel and kernel.lossy for kernel in ours)
-    signature, origin = assembly.signature, assembly.request.origin
-    # An execution mode only ever takes a call away from a kernel.
-    is_usual = not (signature.irregular or signature.side_stream or signature.capturing)
-    is_settled = is_usual and not (inquiry.retry_at or origin.no_lossy or steps[0].timed_flops)
-    return Plan(
-        steps,
-        signature,
-        assembly.request,
-        inquiry.retry_at,
-        is_lossy,
-        is_exact=not is_lossy and origin.host_runs not in MAY_BE_LOSSY,
-        holds_always=is_settled and sdpa.keeps_form(steps[0].run),
-        slices=None if routes[-1].is_callers_own else assembly.slices(),
-    )
+class Planner:
+    """Knows what can run one signature, and how quickly.
 
+    With no `call` it is a dry run: it starts no self-test, and times and writes nothing.
+    """
 
-def explain(assembly: Assembly, call: Call) -> Route:
-    """The route that would take this call. It starts no self-test, and times and writes nothing."""
-    inquiry, state = _Inquiry(assembly, call, may_act=False), assembly.state
-    why: list[Text] = []
-    for route in inquiry.decide():
-        kernel = state.kernels.get(route.backend)
-        watch = kernel and state.safety.watch_outside_layers(kernel, assembly.signature)
-        if watch and watch.demotion:
-            why.append(about(route.backend, watch.refusal().reason))
-        elif route.drops_mask and unmasking.MaskReader().visible_keys(call) is None:
-            why.append(about(route.backend, unmasking.refusal(assembly.signature).reason))
-        else:
-            break
-    if route.is_untimed and not assembly.signature.capturing:
-        return replace(route, backend="fastest")
-    untested = [say("refusal.untested")] * (route.candidate in inquiry.presumed_working)
-    return replace(route, reasons=(*why, *route.reasons, *untested))
+    def __init__(
+        self,
+        state: State,
+        scope: Scope,
+        signature: Signature,
+        caller: Caller,
+        call: Call | None = None,
+    ) -> None:
+        self.state, self.scope, self.signature, self._call = state, scope, signature, call
+        self.settings, self.kernels = state.settings, state.kernels
+        self.steps = StepBuilder(state, scope, signature, caller)
+        self.cannot_time: Text = ""  # why no further timing is to be had, if none is
+        self.untested: set[Candidate] = set()  # that a dry run took to be working
+        self.lengths_are_growing = False
+        if call is not None and signature.flops >= timings.SMALLEST_TIMED_FLOPS:
+            self.lengths_are_growing = lengths_in(scope, signature).are_growing_at(signature.kv_len)
+        self._unverified: dict[Kernel, None] = {}  # their self-tests could not finish
+        self._retry_at: list[float] = []  # when some trouble may have passed
 
+    @property
+    def bans(self) -> int:
+        """Counts the times that a kernel was banned from a class of shape."""
+        return self.state.health.bans
 
-def foresee(assembly: Assembly) -> tuple[Route, bool]:
-    """The first route of a call yet to be made, and whether no test or timing could change it."""
-    inquiry = _Inquiry(assembly, None, may_act=False)
-    return inquiry.decide()[0], not (inquiry.cannot_time or inquiry.presumed_working)
+    def _as_given_to(self, candidate: Candidate) -> Signature:
+        return self.signature.without_mask() if candidate.drops_mask else self.signature
 
+    def takes_mask(self, backend: str) -> bool:
+        """Says whether a backend takes a mask of this call's kind."""
+        if (kernel := self.kernels.get(backend)) is None:
+            return True
+        is_dense = self.signature.mask_per_query or self.signature.mask_per_head
+        return kernel.support.masks and (kernel.support.dense_masks or not is_dense)
 
-@dataclass
-class _Inquiry:
-    """Asks the policy until it has all that it needs."""
+    def known_refusals(self, candidate: Candidate) -> list[Text]:
+        """Returns the reasons against a candidate from its declarations, build and verdict."""
+        reasons: list[Text] = []
+        if kernel := self.kernels.get(candidate.kernel):
+            reasons = self._refusals_of(kernel, self._as_given_to(candidate))
+        elif candidate.kernel != "sdpa":
+            reasons = [say("refusal.unknown_backend")]
+        if candidate.drops_mask and self.signature.capturing and not reasons:
+            return [say("refusal.mask_in_capture")]
+        return reasons
 
-    assembly: Assembly
-    call: Call | None
-    may_act: bool = True
-    cannot_time: Text = ""
-    presumed_working: set[Candidate] = field(default_factory=set)
-    raced: set[tuple[Candidate, ...]] = field(default_factory=set)
-    retry_at: float | None = None
+    def _refusals_of(self, kernel: Kernel, given: Signature) -> list[Text]:
+        if kernel not in self.state.allowed_kernels():
+            return [say("refusal.switched_off", setting=kernel.switch)]
+        if reasons := self.state.builds.device_refusals(kernel, given.device):
+            return [*reasons, *given.irregular]
+        if reasons := kernel.refusals(given):
+            return reasons
+        verdict = self.state.self_tests.known(kernel, given.device)
+        if verdict is None:
+            return [say("refusal.untested_in_capture")] if given.capturing else []
+        if verdict.state == "unverified":
+            self._unverified[kernel] = None
+            return [say("refusal.self_test_unfinished", detail=verdict.detail)]
+        if verdict.state != "working":
+            return [say("refusal.self_test_failed", detail=verdict.detail)]
+        return refusals_in_node(kernel, verdict.traits, given, self.scope)
 
-    def decide(self) -> tuple[Route, ...]:
-        assembly, state, signature = self.assembly, self.assembly.state, self.assembly.signature
-        timings: dict[Candidate, float] = {}
-        are_growing = self._lengths_are_growing()
-        while True:
-            eligibility = Eligibilities(state, assembly.scope, signature)
-            for candidate in self.presumed_working:
-                eligibility[candidate] = replace(eligibility[candidate], is_tested=True)
-            facts = Facts(
-                state.settings,
-                list(state.kernels),
-                eligibility,
-                stock.backend_for(signature, assembly.request.origin, state.host),
-                are_growing,
-                timings,
-                self.cannot_time,
-            )
-            answer = rules.decide(signature, assembly.request, facts)
-            if isinstance(answer, tuple):
-                self._retry_self_tests(eligibility.troubled)
-                return answer
-            if isinstance(answer, NeedsTiming):
-                timings = self._timings(answer.candidates)
-            elif isinstance(answer, NeedsSelfTest):
-                self._self_test(answer.candidates)
+    def refusals(self, candidate: Candidate) -> list[Text]:
+        """Returns every reason against a candidate that has no known one. It may self-test it."""
+        if (kernel := self.kernels.get(candidate.kernel)) is None:
+            return []
+        health, signature = self.state.health, self.signature
+        for given in (signature, self._as_given_to(candidate)):
+            if ban := health.ban_of(kernel, given):
+                return [demoted(ban.reason)]
+        self.self_test([candidate])
+        verdict = self.state.self_tests.known(kernel, signature.device)
+        if verdict is None:
+            return [] if self._call is None else [say("refusal.untested")]
+        return self.known_refusals(candidate) or self._obstacles(kernel, verdict.traits)
 
-    def _lengths_are_growing(self) -> bool:
-        signature = self.assembly.signature
-        if not self.may_act or signature.flops < never_slower.SMALLEST_TIMED_FLOPS:
-            return False
-        return lengths_in(self.assembly.scope, signature).are_growing_at(signature.kv_len)
+    def _obstacles(self, kernel: Kernel, traits: Traits) -> list[Text]:
+        """Returns the reasons that hold only during a graph capture."""
+        health = self.state.health
+        if not self.signature.capturing:
+            return []
+        if not health.record(kernel, self.signature).has_run:
+            return [say("refusal.new_in_capture")]
+        can_check = traits.repairable and health.counters.is_allocated
+        if kernel.lossy and self.settings.guards and not can_check:
+            return [say("refusal.unchecked_in_capture")]
+        return []
 
-    def _self_test(self, candidates: tuple[Candidate, ...]) -> None:
-        state = self.assembly.state
-        if self.may_act:
-            kernels = dict.fromkeys(state.kernels[each.kernel] for each in candidates)
-            state.safety.verdicts.wait_for(kernels, self.assembly.signature.device)
-        else:
-            self.presumed_working.update(candidates)
+    def self_test(self, candidates: Iterable[Candidate]) -> None:
+        """Waits for the self-tests of those that have had none."""
+        tests, device = self.state.self_tests, self.signature.device
+        ours = {each: self.kernels[each.kernel] for each in candidates if each.kernel != "sdpa"}
+        untested = {each: k for each, k in ours.items() if tests.known(k, device) is None}
+        if self._call is None:
+            self.untested.update(untested)
+        elif untested:
+            tests.wait_for(dict.fromkeys(untested.values()), device)
 
-    def _timings(self, candidates: tuple[Candidate, ...]) -> dict[Candidate, float]:
-        timings, signature = self.assembly.state.timings, self.assembly.signature
-        if set(candidates) <= (known := timings.of(signature)).keys():
-            return known
-        if signature.capturing:
-            self.cannot_time = say("timing.in_capture")
-        elif self.call is None or not self.may_act:
-            self.cannot_time = say("timing.not_yet")
-        elif candidates in self.raced:
-            self.cannot_time = say("timing.no_clock")
-        elif trouble := measuring.measure(self.assembly, self.call, candidates):
-            self.cannot_time = trouble.reason
-            self._retry_by(trouble.retry_at)
-        self.raced.add(candidates)
-        if self.cannot_time:
-            return timings.best_known(signature, candidates)
-        return timings.of(signature)
+    def self_test_failure(self, backend: str, wait: bool = False) -> Text:
+        """Returns how a backend failed its self-test, if it has. With `wait`, it gets one first."""
+        if (kernel := self.kernels.get(backend)) is None:
+            return ""
+        if wait and self._call is not None:
+            self.state.self_tests.failure(kernel, self.signature.device)
+        return self._failure_on(kernel, self.signature.device)
 
-    def _retry_self_tests(self, kernels: list[Kernel]) -> None:
-        """In the background. When one ends, the router drops its plans."""
-        verdicts, signature = self.assembly.state.safety.verdicts, self.assembly.signature
-        if kernels and self.may_act and not signature.capturing:
-            verdicts.start(kernels, signature.device)
-            for kernel in kernels:
-                self._retry_by(verdicts.retry_at(kernel, signature.device))
+    def _failure_on(self, kernel: Kernel, device: Device) -> Text:
+        tests = self.state.self_tests
+        verdict = tests.known(kernel, device) if tests.is_testable(kernel, device) else None
+        if verdict is None or verdict.state != "broken":
+            return ""
+        return say("refusal.self_test_failed", detail=verdict.detail)
 
-    def _retry_by(self, moment: float) -> None:
-        self.retry_at = moment if self.retry_at is None else min(moment, self.retry_at)
+    def lacking(self, backend: str) -> list[Text]:
+        """Returns why this machine can run no call at all on a backend, if it cannot."""
+        if (kernel := self.kernels.get(backend)) is None:
+            return []
+        device = self.signature.device  # one call on the CPU says nothing of a machine with a GPU
+        device = device if device.is_gpu else self.state.hardware.main_device()
+        if failure := self._failure_on(kernel, device):
+            return [failure]
+        return self.state.builds.device_refusals(kernel, device)
+
+    def has_demoted_layers(self, candidate: Candidate) -> bool:
+        """Says whether the data of some layers has defeated it on this class of shape."""
+        kernel = self.kernels.get(candidate.kernel)
+        return bool(kernel and self.state.health.record(kernel, self.signature).in_layers)
+
+    def is_quick_to_time(self, candidate: Candidate) -> bool:
+        """Says whether its time can be had without waiting for Triton's compiler."""
+        kernel, signature = self.kernels[candidate.kernel], self.signature
+        if not kernel.compiles or self.known_refusals(candidate):
+            return True
+        is_compiled = self.state.self_tests.is_precompiled(kernel, signature.device)
+        is_timed = candidate in self.state.timings.of(signature)
+        return is_timed or (is_compiled and precompiling.covers(signature))
+
+    def times(self, candidates: Sequence[Candidate]) -> dict[Candidate, float]:
+        """Returns their milliseconds and sdpa's, timing those that have none.
+
+        One is missing where `cannot_time` says why, or where it failed and is now banned.
+        """
+        stored, signature = self.state.timings, self.signature
+        wanted = tuple(dict.fromkeys((SDPA, *candidates)))
+        if not (self.cannot_time or set(wanted) <= stored.of(signature).keys()):
+            self.cannot_time = self._measure(wanted)
+        known = stored.best_known(signature, wanted) if self.cannot_time else stored.of(signature)
+        return {each: known[each] for each in wanted if each in known}
+
+    def _measure(self, candidates: tuple[Candidate, ...]) -> Text:
+        """Times them, and returns why that could not be done, if it could not."""
+        if self.signature.capturing:
+            return say("timing.in_capture")
+        if self._call is None:
+            return say("timing.not_yet")
+        bans = self.bans
+        if trouble := measuring.measure(self.steps, self._call, candidates):
+            self._retry_at.append(trouble.retry_at)
+            return trouble.reason
+        is_whole = set(candidates) <= self.state.timings.of(self.signature).keys()
+        return "" if is_whole or self.bans != bans else say("timing.no_clock")
+
+    def plan(
+        self, request: Request, routes: Sequence[Route], record: Callable[[Route], Count]
+    ) -> Plan:
+        """Makes the routes ready to run. `record` gives the place where a route's calls count."""
+        signature, first, caller = self.signature, routes[0], request.caller
+        must_run = request.must_run_as_asked or (request.strict and first.untouched)
+        if must_run and first.backend != request.backend and not first.is_as_asked:
+            raise request.unsupported(signature, *first.reasons)
+        self._test_again_later()
+        steps = self.steps.for_routes(routes, request, record)
+        kernels = (self.kernels.get(route.backend) for route in routes if not route.function)
+        is_lossy = any(kernel and kernel.lossy for kernel in kernels)
+        # An execution mode only ever takes a call away from a kernel.
+        is_usual = not (signature.irregular or signature.side_stream or signature.capturing)
+        may_change = self._retry_at or caller.limit == "role" or steps[0].timed_flops
+        return Plan(
+            steps,
+            signature,
+            request,
+            self.state.host,
+            min(self._retry_at, default=None),
+            is_lossy,
+            is_exact=not (is_lossy or caller.fallback.may_be_lossy),
+            fast_path_ok=is_usual and not may_change and sdpa.keeps_form(steps[0].run),
+        )
+
+    def _test_again_later(self) -> None:
+        """Restarts unfinished self-tests in the background. Each that ends drops the plans."""
+        tests, device = self.state.self_tests, self.signature.device
+        if self._unverified and not self.signature.capturing:
+            tests.start(self._unverified, device)
+            self._retry_at += (tests.retry_at(kernel, device) for kernel in self._unverified)
+
+    def route_taken(self, routes: Sequence[Route], call: Call) -> Route:
+        """Returns the route that would take this very call, by its mask and past failures."""
+        why: list[Text] = []
+        for route in routes:
+            kernel = self.kernels.get(route.backend)
+            record = kernel and self.state.health.record(kernel, self.signature)
+            if record and record.demotion:
+                why.append(about(route.backend, record.refusal().reason))
+            elif route.drops_mask and unmasking.MaskReader().visible_keys(call) is None:
+                why.append(about(route.backend, unmasking.refusal(self.signature).reason))
+            else:
+                break
+        if route.is_untimed and not self.signature.capturing:
+            return replace(route, backend="fastest")
+        untested = [say("refusal.untested")] if route.candidate in self.untested else []
+        return replace(route, reasons=(*why, *route.reasons, *untested))

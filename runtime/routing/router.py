@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -10,27 +11,23 @@ from torch import Tensor, float32
 
 from ...kernels.backends import sdpa
 from ...kernels.backends.sdpa import NATIVE, is_cudnn_on
-from ...kernels.bounded import Bounded
-from ...kernels.call import NO_MASK, Bias, Call, OwnFunction, Runner
+from ...kernels.call import NO_MASK, Bias, Call, OwnFunction
 from ...kernels.segments import Segments, packed
 from ...kernels.signature import Signature
-from ...messages.message import say
+from ..calls.caller import DIRECT, Caller
 from ..calls.choice import CHOSEN, Choice
-from ..calls.describe import describe_foreign, has_plain_options, has_plain_tensors, under_autocast
-from ..calls.execution_mode import ExecutionMode, execution_mode_of, under
-from ..calls.origin import DIRECT, Origin
+from ..calls.describe import has_plain_options, has_plain_tensors, under_autocast
+from ..calls.execution_mode import ExecutionMode, execution_mode_of
 from ..calls.roles import calling_role
 from ..calls.scope import INSIDE_NODE, Scope
 from ..guards.outcomes import Verbatim
-from ..system.findings import Finding
-from . import fixups, planner
-from .assembly import Assembly
+from . import policy
 from .ledger.rows import Count
 from .plan import Plan
-from .request import STAY_EXACT, Route, request_for
+from .planner import Planner
+from .request import Route, request_for
 from .state import State
 
-MOST_PLANS = 1024
 DECODED_TOKENS_PER_PLAN = 256
 _PLAIN_MASKS = Tensor, type(None)
 _autocasting = torch._C._is_any_autocast_enabled
@@ -49,47 +46,65 @@ class PlanKey(NamedTuple):
     mode: ExecutionMode
     scope: Scope
     choice: Choice | None
-    origin: Origin
+    caller: Caller
 
 
-def _sizes(call: Call) -> tuple[tuple[object, ...], tuple[object, ...]]:
-    """Of K and of the mask. In decoding each call has one key more, and many share a plan."""
-    q, k, mask = call.q.shape, call.k.shape, call.mask
-    if len(q) == len(k) == 4 and q[2] == 1 and k[2] > 1:
-        keys = k[0], k[1], k[3], k[2] // DECODED_TOKENS_PER_PLAN, "decoding"
-        if mask is NO_MASK:
-            return keys, ()
-        if type(mask) is Bias and mask.tensor.shape[-1:] == k[2:3]:
-            return keys, (mask.tensor.shape[:-1], mask.tensor.dtype)
-    return k, mask.key()
+class Preview(NamedTuple):
+    """The first route of a call that is yet to be made."""
 
-
-def _decoding_form(k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[object, ...]:
-    """The same for the shortcut. The strides grow too, so it holds only their alignment."""
-    (items, heads, keys, width), (kb, kh, kt, kc), (vb, vh, vt, vc) = (
-        k.shape,
-        _stride(k),
-        _stride(v),
-    )
-    steps = (kb | kh | kt | vb | vh | vt) & 7, kc, vc
-    bias = mask is None or (mask.shape[:-1], mask.shape[-1] == keys, mask.dtype)
-    return items, heads, keys // DECODED_TOKENS_PER_PLAN, keys > 1, width, steps, bias
-
-
-def _with_role(origin: Origin, scope: Scope) -> Origin:
-    if origin.host_exact or origin.no_lossy or not calling_role(scope.node_type):
-        return origin
-    return origin.but(no_lossy=STAY_EXACT)
+    route: Route
+    is_sure: bool  # no self-test or timing could change it
 
 
 class Router(State):
-    def invalidate(self) -> None:
-        self._plans: Bounded[PlanKey, Plan] = Bounded(MOST_PLANS)
-        self.shortcuts: Bounded[object, tuple[Count, Runner | None]] = Bounded(MOST_PLANS)
+    """Routes attention calls. Each hook hands its calls to `attend` or `run`."""
+
+    def run(self, call: Call, caller: Caller) -> Any:
+        """Returns a tensor in the call's layout, or a Verbatim where `call.own` ran it."""
+        call = under_autocast(call) if _autocasting() else call
+        return self.plan_for(call, caller).run(call)
+
+    def run_varlen(self, call: Call, caller: Caller) -> Any:
+        """Runs a call with Segments. A tensor that it returns is (tokens, heads, head_dim)."""
+        segments = cast(Segments, call.mask)
+        self.offsets.admit(segments)
+        if not (segments.count and segments.q.longest and segments.k.longest and call.q.numel()):
+            return segments.nan_if_bad(call.q.new_zeros(*packed(call.q).shape[:2], call.v.shape[3]))
+        out = self.run(call, caller)
+        if type(out) is not Verbatim:
+            return segments.nan_if_bad(packed(out).contiguous())
+        if isinstance(out.value, tuple):  # a library's result, with its log-sums
+            return out._replace(value=(segments.nan_if_bad(out.value[0]), *out.value[1:]))
+        return out._replace(value=segments.nan_if_bad(out.value))
+
+    def plan_for(self, call: Call, caller: Caller) -> Plan:
+        """Returns the call's plan from the cache, or makes it."""
+        plans, scope = self.plans, INSIDE_NODE.get() or self.running  # planning may drop the plans
+        choice = CHOSEN.get() or scope.choice
+        key = _plan_key(call, scope, choice, caller)
+        plan: Plan | None = plans.get(key)
+        # Asking what is running walks the stack, and an exact plan suits whatever it is.
+        if plan and plan.is_exact and not plan.retry_at:
+            return plan
+        if (in_role := _with_role(caller, scope)) is not caller:
+            caller, key = in_role, key and key._replace(caller=in_role)
+            plan = plans.get(key)
+        if plan and plan.still_serves(call):
+            return plan
+        signature = self.signature_of(call, caller)
+        request = request_for(choice, caller, self.host, self.settings)
+        planner = Planner(self, scope, signature, request.caller, call)
+        record: Callable[[Route], Count] = partial(self.ledger.row, scope, signature)
+        if choice and not choice.recorded:
+            record = _unrecorded
+        plan = planner.plan(request, policy.decide(request, planner), record)
+        if key and has_plain_options(call) and has_plain_tensors(call):
+            plans[key] = plan
+        return plan
 
     def attend(
         self,
-        origin: Origin,
+        caller: Caller,
         own: OwnFunction | None,
         q: Tensor,
         k: Tensor,
@@ -100,7 +115,7 @@ class Router(State):
         scale: float | None = None,
         gqa: bool = False,
     ) -> Any:
-        """`run` for SDPA's own arguments, behind the shortcut.
+        """Does what `run` does with SDPA's own arguments, behind a fast path.
 
         Python bounds small calls, and most go to torch as they are. Those skip the plan, and as a
         rule even the making of a Call. Whatever else may differ, torch's result is right for it.
@@ -117,7 +132,7 @@ class Router(State):
                 key = (
                     shape,
                     _stride(q),
-                    # Safety needs the strides, and with its size they stand in for K's shape.
+                    # Alignment needs the strides, and with its size they stand in for K's shape.
                     _decoding_form(k, v, mask)
                     if is_decoding
                     else (_stride(k), _stride(v), k.nbytes),
@@ -128,7 +143,7 @@ class Router(State):
                     dtype is float32 and _autocasting(),
                     scope,
                     CHOSEN.get() or scope.choice,
-                    origin,
+                    caller,
                 )
                 # torch's fused kernels load 16 bytes at a time, and do not check that they can.
                 known = None if starts & 15 or is_cudnn_on() else shortcuts.get(key)
@@ -146,7 +161,7 @@ class Router(State):
                 else:
                     out = sdpa.natively(q, k, v, mask, dropout_p, is_causal, scale, gqa)
             except (IndexError, RuntimeError):
-                pass  # the router may know how to run it
+                pass  # the plan may know how to run it
             else:
                 count.count += 1
                 if is_decoding:
@@ -155,86 +170,71 @@ class Router(State):
         given = Call(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=gqa)
         given.own = own
         call = under_autocast(given) if _autocasting() else given
-        plan = self.plan_for(call, origin)
-        if plan.holds_always and key and call.q.dtype is q.dtype:
+        plan = self.plan_for(call, caller)
+        if plan.fast_path_ok and key and call.q.dtype is q.dtype:
             step = plan.steps[0]
             shortcuts[key] = step.count(), None if sdpa.leaves_alone(step.run, given) else step.run
-        return self._run(plan, call, origin)
-
-    def run(self, call: Call, origin: Origin) -> Any:
-        """A tensor in the call's layout, or a Verbatim where `call.own` ran it."""
-        call = under_autocast(call) if _autocasting() else call
-        return self._run(self.plan_for(call, origin), call, origin)
-
-    def run_varlen(self, call: Call, origin: Origin) -> Any:
-        """The same for a call with Segments. A tensor is (tokens, heads, head_dim)."""
-        segments = cast(Segments, call.mask)
-        self.safety.offsets.admit(segments)
-        if not (segments.count and segments.q.longest and segments.k.longest and call.q.numel()):
-            return segments.nan_if_bad(call.q.new_zeros(*packed(call.q).shape[:2], call.v.shape[3]))
-        out = self.run(call, origin)
-        if type(out) is not Verbatim:
-            return segments.nan_if_bad(packed(out).contiguous())
-        if isinstance(out.value, tuple):  # a library's result, with its log-sums
-            return Verbatim((segments.nan_if_bad(out.value[0]), *out.value[1:]), out.is_recorded)
-        return Verbatim(segments.nan_if_bad(out.value), out.is_recorded)
-
-    def _run(self, plan: Plan, call: Call, origin: Origin) -> Any:
-        try:
-            return plan.run(call)
-        except (IndexError, RuntimeError) as error:
-            if (mended := fixups.mend(call, plan, error)) is None:
-                raise
-        with mended.kernels():
-            out = self.plan_for(mended.call, mended.origin_from(origin)).run(mended.call)
-        faults, scope = mended.faults, self.scope
-        summary = say("fixup.finding", node=scope.label, faults=faults)
-        self.ledger.note(
-            Finding(f"mended:{scope.node_id}:{':'.join(map(str, faults))}", "info", summary)
-        )
-        return out
-
-    def plan_for(self, call: Call, origin: Origin) -> Plan:
-        plans, scope = self._plans, self.scope  # planning may invalidate the plans
-        q, bias, choice = call.q, call.mask.tensor, CHOSEN.get() or scope.choice
-        key = plan = None
-        try:
-            if type(q) is type(call.k) is type(call.v) is Tensor and type(bias) in _PLAIN_MASKS:
-                (k, mask), found = _sizes(call), execution_mode_of(call, direct=not origin.hosted)
-                form = q.shape, k, mask, q.dtype, q.device, (call.dropout_p, call.scale, call.gqa)
-                key = PlanKey(*form, found, scope, choice, origin)
-                plan = plans.get(key)
-        except (RuntimeError, TypeError):  # a nested tensor, or an unhashable option
-            key = None
-        # Asking what is running walks the stack, and an exact plan suits whatever it is.
-        if plan and plan.is_exact and not plan.retry_at:
-            return plan
-        if (in_role := _with_role(origin, scope)) is not origin:
-            origin, key = in_role, key and key._replace(origin=in_role)
-            plan = plans.get(key) if key else None
-        if plan and plan.still_serves(call):
-            return plan
-        plan = planner.plan(self._assembly(self._signature_of(call, origin), choice, origin), call)
-        if key and has_plain_options(call) and has_plain_tensors(call):
-            plans[key] = plan
-        return plan
-
-    def _signature_of(self, call: Call, origin: Origin) -> Signature:
-        if not has_plain_tensors(call):
-            return describe_foreign(call)
-        return under(
-            self.hardware.signature_of(call), execution_mode_of(call, direct=not origin.hosted)
-        )
-
-    def _assembly(self, signature: Signature, choice: Choice | None, origin: Origin) -> Assembly:
-        request, scope = request_for(choice, origin, self.host, self.settings), self.scope
-        if choice and not choice.recorded:
-            return Assembly(self, scope, request, signature, lambda _: Count())
-        return Assembly(self, scope, request, signature, partial(self.ledger.row, scope, signature))
+        return plan.run(call)
 
     def explain(self, call: Call) -> Route:
+        """Returns the route that would take this call. Nothing is tested, timed or recorded."""
         call, scope = under_autocast(call), self.scope
-        choice, origin = CHOSEN.get() or scope.choice, _with_role(DIRECT, scope)
-        return planner.explain(
-            self._assembly(self._signature_of(call, origin), choice, origin), call
+        choice, caller = CHOSEN.get() or scope.choice, _with_role(DIRECT, scope)
+        request = request_for(choice, caller, self.host, self.settings)
+        planner = Planner(self, scope, self.signature_of(call, caller), caller)
+        return planner.route_taken(policy.decide(request, planner), call)
+
+    def preview(self, signature: Signature, caller: Caller, choice: Choice | None) -> Preview:
+        """Says how such a call would be routed under a choice, with no tensor to hand."""
+        request = request_for(choice, caller, self.host, self.settings)
+        planner = Planner(self, Scope(), signature, request.caller)
+        route = policy.decide(request, planner)[0]
+        return Preview(route, not (planner.cannot_time or planner.untested))
+
+
+def _unrecorded(_: Route) -> Count:
+    return Count()
+
+
+def _with_role(caller: Caller, scope: Scope) -> Caller:
+    """Keeps a VAE or a text encoder exact, whichever function it calls."""
+    is_open = caller.kind in ("direct", "diffusion") and caller.limit in ("", "handed back")
+    return caller._replace(limit="role") if is_open and calling_role(scope.node_type) else caller
+
+
+def _plan_key(call: Call, scope: Scope, choice: Choice | None, caller: Caller) -> PlanKey | None:
+    """Returns None for a call whose plan is not kept: odd tensors, or an unhashable option."""
+    q, mask = call.q, call.mask
+    if not (
+        type(q) is type(call.k) is type(call.v) is Tensor and type(mask.tensor) in _PLAIN_MASKS
+    ):
+        return None
+    try:
+        options, mode = (call.dropout_p, call.scale, call.gqa), execution_mode_of(call, caller)
+        hash(options)
+        return PlanKey(
+            q.shape, *_sizes(call), q.dtype, q.device, options, mode, scope, choice, caller
         )
+    except (RuntimeError, TypeError):  # a nested tensor has no shape
+        return None
+
+
+def _sizes(call: Call) -> tuple[tuple[object, ...], tuple[object, ...]]:
+    """Returns K's and the mask's. In decoding each call has one key more, and many share a plan."""
+    q, k, mask = call.q.shape, call.k.shape, call.mask
+    if len(q) == len(k) == 4 and q[2] == 1 and k[2] > 1:
+        keys = k[0], k[1], k[3], k[2] // DECODED_TOKENS_PER_PLAN, "decoding"
+        if mask is NO_MASK:
+            return keys, ()
+        if type(mask) is Bias and mask.tensor.shape[-1:] == k[2:3]:
+            return keys, (mask.tensor.shape[:-1], mask.tensor.dtype)
+    return k, mask.key()
+
+
+def _decoding_form(k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[object, ...]:
+    """Returns the same for the fast path, with only the alignment of the growing strides."""
+    items, heads, keys, width = k.shape
+    (kb, kh, kt, kc), (vb, vh, vt, vc) = _stride(k), _stride(v)
+    steps = (kb | kh | kt | vb | vh | vt) & 7, kc, vc
+    bias = mask is None or (mask.shape[:-1], mask.shape[-1] == keys, mask.dtype)
+    return items, heads, keys // DECODED_TOKENS_PER_PLAN, keys > 1, width, steps, bias

@@ -12,14 +12,14 @@ import torch
 from ...kernels.call import Call
 from ...messages.message import Text, say
 from ..calls import reference, timing
+from ..calls.caller import DIRECT
 from ..calls.choice import Choice
 from ..calls.errors import is_out_of_memory
-from ..calls.origin import DIRECT
 from ..calls.samples import TYPICAL, Shape, random_call
 from ..calls.scope import Scope
-from ..routing import planner
-from ..routing.assembly import Assembly
+from ..routing import policy
 from ..routing.ledger.rows import Count
+from ..routing.planner import Planner
 from ..routing.request import SDPA, Candidate, Route, request_for, split
 from ..routing.router import Router
 from ..routing.tuning import measuring
@@ -65,17 +65,15 @@ class _Bench:
         self._routes.append((route, Count()))
         return self._routes[-1][1]
 
-    def _assembly(self, name: str) -> Assembly:
-        router, self._routes = self._router, []
-        request = request_for(
-            Choice(name, say("who.benchmark")), DIRECT, router.host, router.settings
-        )
-        return Assembly(router, Scope(), request, self.signature, self._record)
+    def _planner(self) -> Planner:
+        return Planner(self._router, Scope(), self.signature, DIRECT, self._call)
 
     def try_out(self, name: str) -> tuple[Result, Candidate | None]:
         """Its error and memory on the whole call, and what ran it, if that is what was asked."""
-        call = self._call
-        plan = planner.plan(self._assembly(name), call)
+        router, call, planner, self._routes = self._router, self._call, self._planner(), []
+        choice = Choice(name, say("who.benchmark"))
+        request = request_for(choice, DIRECT, router.host, router.settings)
+        plan = planner.plan(request, policy.decide(request, planner), self._record)
         route = plan.route
         if name in ("fastest", route.backend):
             error = reference.error_against_float64(plan.run(call), call)
@@ -92,7 +90,7 @@ class _Bench:
     def time(self, candidates: list[Candidate]) -> None:
         timings = self._router.timings
         with timings.lock:
-            result = measuring.race(self._assembly("sdpa"), self._call, candidates)
+            result = measuring.race(self._planner().steps, self._call, candidates)
             if SDPA in result.ms:
                 timings.put_benchmark(self.signature, result.charged(), result.is_doubtful)
         self._ms = result.ms
@@ -136,7 +134,7 @@ def run(
     device: torch.device,
     progress: Callable[[int, int], None],
 ) -> dict[str, Any]:
-    described, verdicts = router.hardware.device(device), router.safety.verdicts
+    described, verdicts = router.hardware.device(device), router.self_tests
     timed = (kernel for kernel in router.allowed_kernels() if kernel.is_timed)
     kernels = [kernel for kernel in timed if verdicts.is_testable(kernel, described)]
     verdicts.wait_for(kernels, described)

@@ -6,8 +6,9 @@ from ...kernels.backends import sdpa
 from ...kernels.call import Call, Runner
 from ...kernels.contract import EXACT_TOLERANCE
 from ..calls import reference
+from ..calls.caller import DIRECT
 from ..calls.scope import Scope
-from ..routing.policy.eligibility import Eligibilities
+from ..routing.planner import Planner
 from ..routing.request import Candidate
 from ..routing.router import Router
 from ..system.findings import brief
@@ -32,11 +33,11 @@ def _outcome(run: Runner, call: Call, tolerance: float) -> tuple[str, str]:
 def on_every_backend(router: Router, call: Call) -> list[tuple[str, str, str]]:
     """Name, error and result of each."""
     signature = router.hardware.signature_of(call)
-    router.safety.verdicts.wait_for(router.allowed_kernels(), signature.device)
-    eligibility = Eligibilities(router, Scope(), signature)
+    router.self_tests.wait_for(router.allowed_kernels(), signature.device)
+    planner = Planner(router, Scope(), signature, DIRECT)
     rows = [("sdpa", *_outcome(sdpa.prepare(signature), call, EXACT_TOLERANCE))]
     for name, kernel in router.kernels.items():
-        if reasons := eligibility[Candidate(name)].refusals:
+        if reasons := planner.known_refusals(Candidate(name)):
             rows.append((name, "", f"not run: {'; '.join(map(str, reasons))}"))
         else:
             rows.append((name, *_outcome(kernel.prepare(signature), call, kernel.tolerance)))

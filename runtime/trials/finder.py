@@ -12,7 +12,7 @@ from ...messages.message import Message, in_every_language, say
 from ..hooks.lifecycle import Hooks
 from ..reporting import gains
 from ..routing.ledger.run import Run, on_canvas
-from ..routing.policy.never_slower import SMALLEST_TIMED_FLOPS
+from ..routing.tuning.timings import SMALLEST_TIMED_FLOPS
 from ..system.locks import Lock
 from . import comfy_queue, foresight, showing
 from .footage import Clip
@@ -48,8 +48,8 @@ def _learnt_from(runs: list[Run], nodes: Nodes) -> Learnt:
             x for x, node in run.nodes.items() if nodes.get(x, {}).get("class_type") == node.kind
         }
         for row in run.behind_its_result().rows:
-            origin, patch = row.route.origin, gains.patch_of(row)
-            is_open = not (origin.host_exact or origin.no_lossy)
+            caller, patch = row.route.caller, gains.patch_of(row)
+            is_open = not caller.exact_because
             if is_open and row.signature.flops >= SMALLEST_TIMED_FLOPS:
                 learnt.attending.update(same & {on_canvas(row.node[0])})
             if isinstance(patch, Message):

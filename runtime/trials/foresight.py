@@ -7,16 +7,13 @@ from typing import NamedTuple
 
 from ...kernels.signature import Signature
 from ...messages.message import Text, say
+from ..calls.caller import COMFYUI, DIFFUSION, Caller
 from ..calls.choice import Choice, selector_source
-from ..calls.origin import Origin
-from ..calls.scope import Scope
 from ..hooks.comfy.node_scope import WHOLE_RUN
 from ..hooks.comfy.widgets import parse_choice
-from ..routing import planner
-from ..routing.assembly import Assembly
-from ..routing.ledger.rows import Count, Row
+from ..routing.ledger.rows import Row
 from ..routing.ledger.run import on_canvas
-from ..routing.request import Route, request_for, split
+from ..routing.request import Route, split
 from ..routing.router import Router
 from .trial import AGAIN, EXACT, Trial
 from .workflow import Workflow
@@ -29,21 +26,20 @@ class Seen(NamedTuple):
 
     sampler: str
     signature: Signature
-    origin: Origin
+    caller: Caller
 
 
 def seen_in(rows: Iterable[Row], workflow: Workflow) -> list[Seen]:
     """The heaviest first."""
     return [
-        Seen(str(node_id), row.signature, row.route.origin)
+        Seen(str(node_id), row.signature, row.route.caller)
         for row in sorted(rows, key=lambda row: -row.signature.flops)
         if (node_id := on_canvas(row.node[0])) in workflow.samplers
     ]
 
 
 def _route(router: Router, choice: Choice | None, call: Seen) -> tuple[Route, bool]:
-    request = request_for(choice, call.origin, router.host, router.settings)
-    return planner.foresee(Assembly(router, Scope(), request, call.signature, lambda _: Count()))
+    return router.preview(call.signature, call.caller, choice)
 
 
 def _choice(trial: Trial, workflow: Workflow, sampler: str) -> Choice | None:
@@ -77,8 +73,7 @@ def _kernels(router: Router, trial: Trial, workflow: Workflow, calls: list[Seen]
         if not is_sure:
             return None
         # Where ComfyUI's own function only calls torch, it is the exact trial's.
-        is_torch = route.backend == "comfy" and not route.by_model
-        is_torch = is_torch and call.origin.host_runs == "sdpa" and not call.origin.wrapper
+        is_torch = route.function == COMFYUI
         kernel = "sdpa" if is_torch else str(route.candidate)
         window = choice.window if choice and kernel != "sdpa" else WHOLE_RUN
         found.append((kernel, window, choice.sparse if choice and route.sparse else None))
@@ -89,7 +84,7 @@ def leave_out_the_futile(
     router: Router, trials: Iterable[Trial], workflow: Workflow, calls: list[Seen] | None
 ) -> None:
     """Without `calls`, it can only ask what this machine could do for a long video."""
-    typical = Seen("", Signature(router.hardware.main_device(), *LONG_VIDEO), Origin(hosted=True))
+    typical = Seen("", Signature(router.hardware.main_device(), *LONG_VIDEO), DIFFUSION)
     earlier: list[tuple[Trial, object]] = []
     for trial in trials:
         if trial.name == AGAIN or trial.state in ("left out", "failed"):

@@ -155,12 +155,11 @@ class Search:
 
     def _quality(self, row: Row) -> Quality:
         route, kernel = row.route, self.router.kernels.get(row.route.backend)
-        if route.sparse or (route.by_model and route.origin.model_runs == "sparse"):
+        if route.sparse or (route.by_model and route.caller.prefers_sparse):
             return "sparse"
         if kernel:
             return "8-bit" if kernel.lossy else "exact"
-        runs = route.origin.model_runs if route.by_model else route.origin.host_runs
-        return "unknown" if route.is_callers_own and runs == "other" else "exact"
+        return "unknown" if route.function and route.function.runs == "other" else "exact"
 
     def _note_what_is_beyond_reach(self, trial: Trial, run: Run) -> None:
         for node_id in self.workflow.rerun:
@@ -171,7 +170,7 @@ class Search:
             for row in work.rows:
                 is_lost = row.route.lost or row.route.untouched
                 if is_lost or (trial.name == EXACT and self._quality(row) == "8-bit"):
-                    who = row.route.origin.override or row.route.decided_by
+                    who = row.route.caller.override or row.route.decided_by
                     self.notes[say("search.outranked", node=row.label, who=who)] = None
 
     def _take_figures(self, attempt: Attempt, run: Run) -> None:

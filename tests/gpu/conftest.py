@@ -24,7 +24,7 @@ def shared_verdicts(tmp_path_factory, worker_id):
 
 @pytest.fixture(autouse=True)
 def verdicts_from_earlier_tests(home, shared_verdicts):
-    own = calls.router().safety.verdicts.store
+    own = calls.router().self_tests.store
     for key, entry in shared_verdicts.entries().items():
         own.put(key, entry)
     yield
@@ -35,7 +35,7 @@ def verdicts_from_earlier_tests(home, shared_verdicts):
 @pytest.fixture
 def working(gpu, public):
     def require(name):
-        kernel, verdicts = calls.router().kernels[name], calls.router().safety.verdicts
+        kernel, verdicts = calls.router().kernels[name], calls.router().self_tests
         if kernel.variants:
             return require(kernel.variants[0])
         if not verdicts.is_testable(kernel, gpu):

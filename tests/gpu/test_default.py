@@ -8,13 +8,12 @@ import pytest
 import torch
 from attention_router.kernels import stock
 from attention_router.runtime import api
-from attention_router.runtime.calls.origin import Origin
 from attention_router.runtime.routing.router import Router
 from attention_router.runtime.routing.tuning import warmup
-from support import calls, pack, views
+from support import callers, calls, pack, views
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-COMFYUI = Origin(hosted=True)
+COMFYUI = callers.SAMPLER
 BACKENDS = {
     "flash": SDPBackend.FLASH_ATTENTION,
     "cudnn": SDPBackend.CUDNN_ATTENTION,
@@ -92,10 +91,10 @@ def test_masked_gqa_is_neither_run_nor_timed_on_cudnn(working, monkeypatch):
 def test_getting_ready_leaves_no_memory_taken(public, home):
     router = calls.router()
     router.settings = replace(router.settings, backend="triton", never_slower=False)
-    router.safety.verdicts.forget([])
+    router.self_tests.forget([])
     before = torch.cuda.memory_reserved()
     warmup.get_ready(router)
-    verdict = router.safety.verdicts.known(router.kernels["triton"], router.hardware.main_device())
+    verdict = router.self_tests.known(router.kernels["triton"], router.hardware.main_device())
     assert verdict.state == "working" and torch.cuda.memory_reserved() == before
 
 
@@ -107,7 +106,7 @@ def test_a_precompiled_rival_races_sage_with_no_further_compile(
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
     kernels = [calls.router().kernels[name] for name in ("sage", "int8", "int8_pv_fp16")]
     router, rival = api.start_over(Router(kernels=kernels)).router, kernels[2]
-    verdicts = router.safety.verdicts
+    verdicts = router.self_tests
     verdicts.store.put(verdicts.key(rival, gpu), None)
     verdicts.may_precompile = True
     verdicts.start([rival], gpu).join()
@@ -125,7 +124,7 @@ def test_a_precompiled_rival_races_sage_with_no_further_compile(
 NEARLY_FULL = """
 import torch
 from support import calls
-router, Origin = calls.router(), calls.pack.module("runtime.calls.origin").Origin
+router, sampler = calls.router(), calls.pack.module("runtime.calls.caller").DIFFUSION
 router.host.sdpa_order = ("cudnn", "efficient", "math")
 torch.cuda.set_per_process_memory_fraction(8 * 2**30 / torch.cuda.mem_get_info()[1])
 call = calls.make(32760, head_dim=128, heads=12, device="cuda")
@@ -133,7 +132,7 @@ room = int(call.q.numel() * 2 * 1.25)  # a quarter more than the result needs
 taken = 8 * 2**30 - torch.cuda.memory_reserved() - room
 model = torch.empty(taken, dtype=torch.uint8, device="cuda")
 for _ in range(3):
-    finite = bool(router.run(call, Origin(hosted=True))[:, :, ::64].isfinite().all())
+    finite = bool(router.run(call, sampler)[:, :, ::64].isfinite().all())
 timed = {str(each): ms for each, ms in router.timings.of(calls.signature(call)).items()}
 print(finite, {"cudnn", "sage", "sdpa"} <= timed.keys(), timed, calls.counts(), calls.demotions())
 """

@@ -103,7 +103,7 @@ def test_a_fault_that_appears_between_checks_is_repaired_in_that_call(sage, faul
             given = call.replace(v=call.v * (torch.arange(128, device="cuda") != 5))
         unguarded_was_finite &= bool(sage.prepare(calls.signature(given))(given).isfinite().all())
         assert calls.error(calls.run(given), given, 2048) < sage.tolerance
-    calls.router().safety.tallies.collect()
+    calls.router().health.counters.collect()
     assert bool(calls.demotions()) != unguarded_was_finite
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from attention_router.kernels.registry import all_kernels
-from attention_router.runtime.calls.origin import VARLEN
+from attention_router.runtime.calls.caller import VARLEN
 from support import calls, neighbours
 
 LOSSY = [kernel.name for kernel in all_kernels() if kernel.lossy and not kernel.variants]
@@ -14,7 +14,7 @@ DENSE = [name for name in LOSSY if not name.startswith("sparse")]
 
 def as_without_triton(kernel):
     """Not in the store, which later tests share."""
-    verdicts, gpu = calls.router().safety.verdicts, calls.router().hardware.main_device()
+    verdicts, gpu = calls.router().self_tests, calls.router().hardware.main_device()
     verdict = verdicts.known(kernel, gpu)
     without = replace(verdict, traits=replace(verdict.traits, repairable=False))
     verdicts._unstored[verdicts.key(kernel, gpu)] = without
@@ -24,7 +24,7 @@ def as_without_triton(kernel):
 def checked(request, working, gpu):
     def checked(name):
         kernel = working(name)
-        assert calls.router().safety.verdicts.known(kernel, gpu).traits.repairable
+        assert calls.router().self_tests.known(kernel, gpu).traits.repairable
         if not request.param:
             as_without_triton(kernel)
         calls.configure(backend=name)
@@ -77,7 +77,7 @@ def test_one_segment_item_or_head_is_right_whatever_the_others_hold(checked, nam
                 if mask is None or mask.dtype == torch.bool
                 else calls.with_bias(call, mask.float())
             )
-        calls.router().safety.clear_demotions()
+        calls.router().health.clear_demotions()
         calls.next_prompt()
         out = calls.router().run(call, VARLEN)
         assert case.error(out) < kernel.tolerance, case.about
@@ -92,7 +92,7 @@ def test_on_sparse_one_item_or_head_is_within_its_budget_whatever_the_others_hol
     for seed in range(12):
         part = ("item", "head", "masked keys")[seed % 3]
         case = neighbours.case(seed, "cuda", 4096, part)
-        calls.router().safety.clear_demotions()
+        calls.router().health.clear_demotions()
         with public.use("sparse"):
             assert case.error(calls.run(case.call)) < 0.08 * (3 if part == "head" else 1.1), (
                 case.about

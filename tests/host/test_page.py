@@ -112,7 +112,7 @@ def test_from_the_answer_to_a_quicker_run_in_two_clicks(page, site, on_gpu):
 
 
 def test_a_demotion_a_failed_self_test_the_script_and_a_second_tab(page, site, on_gpu):
-    demote = "calls.router().safety.demotions.bar(clocked.Sage(), calls.signature(calls.make()), "
+    demote = "calls.router().health.ban(clocked.Sage(), calls.signature(calls.make()), "
     then = f"{demote}{MARKUP!r})\nclocked.without_sage_or_triton()"
     on_gpu("clocked.Sage, broken=True", then)
     sidebar = open_sidebar(page)

@@ -86,7 +86,7 @@ def counts():
 
 
 def demotions():
-    return router().safety.listed_demotions()
+    return router().health.demotions()
 
 
 def notes(prefix=""):

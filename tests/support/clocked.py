@@ -6,9 +6,10 @@ from attention_router.kernels.registry import all_kernels
 from attention_router.messages.message import say
 from attention_router.runtime.doctor import examination
 from attention_router.runtime.hooks.comfy import host_call
+from attention_router.runtime.routing import ranking
 from attention_router.runtime.routing.ledger import meter
 from attention_router.runtime.routing.ledger.run import Run
-from attention_router.runtime.routing.policy import never_slower
+from attention_router.runtime.routing.tuning import timings
 
 from . import calls, described, faulty, machines
 
@@ -65,10 +66,12 @@ def start(monkeypatch, *kinds, broken=False, arch=89):
     if broken:
         why = say("self_test.too_wrong", error=4.1, sample="bfloat16", tolerance=0.06)
         verdict = described.Verdict("broken", why)
-        key = router.safety.verdicts.key(router.kernels["xformers"], router.hardware.main_device())
-        router.safety.verdicts.store.put(key, asdict(verdict))
+        key = router.self_tests.key(router.kernels["xformers"], router.hardware.main_device())
+        router.self_tests.store.put(key, asdict(verdict))
     described.inject_times(monkeypatch, sdpa_seconds=6.0)
-    monkeypatch.setattr(never_slower, "SMALLEST_TIMED_FLOPS", 1)
+    monkeypatch.setattr(timings, "SMALLEST_TIMED_FLOPS", 1)
+    # So that `auto` stays on Sage, and `fastest` has something to offer.
+    monkeypatch.setattr(ranking.Ranking, "_quicker_than", lambda *_: None)
     monkeypatch.setattr(meter, "perf_counter", lambda: now[0])
     monkeypatch.setattr(Run, "note_progress", _note_progress)
     calls.configure(sage_min_tokens=0)

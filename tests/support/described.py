@@ -33,7 +33,7 @@ def start_without_flash():
 
 def trust(router, kernels, **traits):
     """They count as having passed the self-test."""
-    verdicts, device = router.safety.verdicts, router.hardware.main_device()
+    verdicts, device = router.self_tests, router.hardware.main_device()
     for kernel in kernels:
         verdict = Verdict("working", "trusted", Traits(**traits))
         verdicts.store.put(verdicts.key(kernel, device), asdict(verdict))
@@ -50,6 +50,19 @@ def restart():
     """A new router on the same files, GPU and backends."""
     old = api.current().router
     return api.start_over(Router(hardware=old.hardware, kernels=old.kernels.values())).router
+
+
+def in_mode(monkeypatch, *mode):
+    """Calls count as made in this execution mode, such as "capturing"."""
+    for module in ("router", "state"):
+        owner = pack.module(f"runtime.routing.{module}")
+        monkeypatch.setattr(owner, "execution_mode_of", lambda *_: mode)
+
+
+def has_run(monkeypatch):
+    """Every kernel counts as having run each shape before."""
+    always = property(lambda _: True, lambda *_: None)
+    monkeypatch.setattr(pack.module("runtime.guards.health").Record, "has_run", always)
 
 
 def inject_times(monkeypatch, sdpa_seconds=1.0):

@@ -1,4 +1,4 @@
-"""Described GeForce machines, with injected timings."""
+"""The policy's harness: the real router on a described machine, with injected timings."""
 
 from dataclasses import replace
 
@@ -7,18 +7,16 @@ from attention_router.kernels.backends import sage
 from attention_router.kernels.call import Call
 from attention_router.kernels.registry import all_kernels
 from attention_router.runtime.calls.choice import Choice
-from attention_router.runtime.calls.origin import Origin
 from attention_router.runtime.calls.samples import TYPICAL
 from attention_router.runtime.routing.tuning import race as racing
 
-from . import described, faulty
+from . import callers, described, faulty
 from .reasons import SELECTOR
 
 SHAPES = {shape.name: shape for shape in TYPICAL}
 WAN, FLUX, PADDED = SHAPES["wan-480p-self"], SHAPES["flux-1024px"], SHAPES["qwen-image-padded"]
 PREFILL = SHAPES["qwen3-vl-prefill"]
-SAMPLER, VAE = Origin(hosted=True), Origin(hosted=True, host_exact=True)
-TEXT_ENCODER = replace(VAE, text_encoder=True)
+SAMPLER, VAE, TEXT_ENCODER = callers.SAMPLER, callers.VAE, callers.TEXT_ENCODER
 ORDER = ("flash", "cudnn", "efficient", "math")
 PORTABLE, WITH_TRITON = ("kitchen", "cudnn"), ("kitchen", "cudnn", "triton")
 WITH_SAGE = (*WITH_TRITON, "sage")
@@ -34,7 +32,7 @@ CARDS = {
 class Machine:
     """The real backends' declarations, on calls whose tensors hold no data."""
 
-    def __init__(self, monkeypatch, card, installed, windows=True, **times):
+    def __init__(self, monkeypatch, card, installed, windows=True, kind="nvidia", **times):
         arch, usual = CARDS[card]
         self.times, self.raced = {**usual, **times}, []
         monkeypatch.setattr(sage, "installed_build", lambda: sage.Build("2.2.0", 2, fork=True))
@@ -50,16 +48,22 @@ class Machine:
             if not kernel.name.startswith(("sage", "cudnn", "xformers")):
                 # Without asking the library that is here.
                 kernel.device_refusals = faulty.contract.Kernel.device_refusals.__get__(kernel)
-        self.router = described.start(kernels, arch=arch, has_flash=not windows, name=card)
+        self.router = described.start(
+            kernels, kind=kind, arch=arch, has_flash=not windows, name=card
+        )
         self.router.host.sdpa_order = ORDER
         described.trust(self.router, kernels)
+
+    def refuse(self, *backends, reason="no"):
+        for name in backends:
+            self.router.kernels[name].refusals = lambda *_: [reason]
 
     def race(self, race):
         self.raced += map(str, race.contenders)
         whole = 1 / racing.timed_share(race.signature)  # the times are of the sample
         return racing.Result({each: self.times[each.kernel] * whole for each in race.contenders})
 
-    def plan(self, shape, origin=SAMPLER, choice=None, **changes):
+    def plan(self, shape, caller=SAMPLER, choice=None, **changes):
         shape = replace(shape, **changes)
         dtype = getattr(torch, shape.dtype)
 
@@ -73,13 +77,15 @@ class Machine:
         grouped = shape.heads != shape.kv_heads
         call = Call(q, k, k, mask, is_causal=shape.mask == "causal", enable_gqa=grouped)
         self.router.scope.choice = Choice(choice, SELECTOR) if isinstance(choice, str) else choice
-        return self.router.plan_for(call, origin)
+        return self.router.plan_for(call, caller)
 
     def route(self, *args, **kwargs):
         return self.plan(*args, **kwargs).route
 
     def candidates(self, *args, **kwargs):
-        return [str(step.route.candidate) for step in self.plan(*args, **kwargs).steps]
+        """All but the retries on torch, which every plan has."""
+        routes = (step.route for step in self.plan(*args, **kwargs).steps)
+        return [str(route.candidate) for route in routes if not route.retries]
 
     def runs_if_mask_stays(self, *args, **kwargs):
         routes = (step.route for step in self.plan(*args, **kwargs).steps)

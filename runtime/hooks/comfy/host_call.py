@@ -12,11 +12,10 @@ from ....kernels.backends.kitchen import SLICING
 from ....kernels.call import Call
 from ....kernels.slicing import in_head_slices
 from ...calls.choice import NESTED, nested
-from ...calls.origin import Runs
 from ...guards.outcomes import Verbatim
 
 HostAttention = Callable[..., Tensor]
-HOST_RUNS: dict[str, Runs] = {
+HOST_RUNS = {
     "attention_pytorch": "sdpa",
     "attention_xformers": "xformers",
     "attention_comfy_kitchen_int8": "kitchen",

@@ -135,7 +135,7 @@ class NodeContext(Hook):
             router.ledger.current.note_seconds(left.node_id, took)
             INSIDE_NODE.reset(token)
             router.running = INSIDE_NODE.get() or router.outside_nodes
-            router.safety.after_node(left, error)
+            router.health.after_node(left, error)
             router.ledger.current.note_progress()
             router.ledger.current.collect()
             router.last_run.save_soon()
@@ -156,7 +156,7 @@ class NodeContext(Hook):
                 yield found
             return
         try:
-            self.router.safety.offsets.read(wait=True)
+            self.router.offsets.read(wait=True)
         except BadOffsets as late:
             summary = say("node.bad_offsets", node=scope.label, error=said_by(late))
             fix = say("node.bad_offsets.fix")

@@ -44,7 +44,7 @@ class NodeOutputs(Hook):
         graph.note_inputs(node_id, inputs)
         self._nodes.schedules[node_id] = pack_steps.schedule_in(inputs)
         self._nodes.unchecked.clear()
-        return graph, self.router.safety.non_finite_inputs
+        return graph, self.router.health.non_finite_inputs
 
     def _after(self, before: tuple[Graph, int], node_id: str, inputs: Lists, result: Any) -> None:
         (graph, non_finite_before), (outputs, _, has_expanded, is_pending) = before, result[:4]
@@ -58,7 +58,7 @@ class NodeOutputs(Hook):
             if override not in inherited:
                 with suppress(TypeError):  # it cannot be referred to weakly
                     self.router.host.override_nodes[override] = graph.label(node_id)
-        was_given_nan = self.router.safety.non_finite_inputs > non_finite_before
+        was_given_nan = self.router.health.non_finite_inputs > non_finite_before
         attention = non_finite.Attention(was_given_nan, self._nodes.unchecked)
         non_finite.report(self.router.ledger, graph, node_id, inputs, outputs, attention)
 

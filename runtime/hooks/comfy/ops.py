@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from ...calls.origin import Origin
+from ...calls.caller import COMFYUI, Caller
 from ...guards.outcomes import Verbatim
 from ...routing import compiled
 from ..base import Hook, rebind
@@ -16,7 +16,7 @@ from ..packs import trial
 from .host_call import hosts_result
 
 NAME = "scaled_dot_product_attention"
-ORIGIN = Origin(hosted=True, host_exact=True)
+CALLER = Caller("ops", COMFYUI)
 
 
 def _in_order(
@@ -40,7 +40,7 @@ class ComfyOps(Hook):
 
         def scaled_dot_product_attention(q: Any, k: Any, v: Any, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling():
-                out = compiled.trace(ORIGIN, q, k, v, *args, **kwargs) if self.active else None
+                out = compiled.trace(CALLER, q, k, v, *args, **kwargs) if self.active else None
                 return original(q, k, v, *args, **kwargs) if out is None else out
             try:
                 options = _in_order(*args, **kwargs)
@@ -49,7 +49,7 @@ class ComfyOps(Hook):
             if options is None or not (self.is_routing or self.note_call()):
                 return original(q, k, v, *args, **kwargs)
             own = partial(hosts_result, original, (q, k, v, *args), kwargs)
-            out = self.router.attend(ORIGIN, own, q, k, v, *options)
+            out = self.router.attend(CALLER, own, q, k, v, *options)
             return out.value if type(out) is Verbatim else out
 
         self.ours = self.accepted = scaled_dot_product_attention

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from ....messages.message import say
-from ...calls.origin import Origin
+from ...calls.caller import Function, Kind
 from ..base import Hook, namespaces, rebind
 from ..packs import trial
 from .host_call import HOST_RUNS
@@ -44,15 +44,14 @@ class OptimizedAttention(Hook):
         rebind(CHOOSER, self.chooser, self.our_chooser)
         self.recheck()
 
-    def _routed(self, function: Any, host_exact: bool = False) -> Any:
+    def _routed(self, function: Any, kind: Kind = "diffusion") -> Any:
         runs = HOST_RUNS.get(function.__name__, "other")
-        origin = Origin(hosted=True, host_runs=runs, host_exact=host_exact, text_encoder=host_exact)
-        return routed(self.module, function, self, origin)
+        return routed(self.module, function, self, kind, Function("comfy", runs))
 
     def _routed_chooser(self, module: Any) -> Any:
         original = getattr(module, CHOOSER)
         exact = (module.attention_pytorch, module.attention_basic, module.attention_sub_quad)
-        pairs = tuple((function, self._routed(function, host_exact=True)) for function in exact)
+        pairs = tuple((function, self._routed(function, "text encoder")) for function in exact)
 
         def optimized_attention_for_device(*args: Any, **kwargs: Any) -> Any:
             chosen = original(*args, **kwargs)

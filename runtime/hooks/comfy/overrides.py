@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from ....messages.message import Message, Text, say
+from ...calls.caller import Function
 from ...calls.choice import CHOSEN, NESTED, OVERRIDDEN, Overridden, nested
-from ...calls.origin import Origin, Runs
 from ...guards.outcomes import Verbatim
 from ...routing.router import Router
 from ...system.findings import Finding
@@ -43,7 +43,7 @@ def prefers_sparse(module: Any, kwargs: dict[str, Any]) -> bool:
     return function is not None and function is getattr(module, SPARSE_FUNCTION, None)
 
 
-def _what_it_runs(module: Any, function: Any) -> Runs:
+def _what_it_runs(module: Any, function: Any) -> str:
     """Only ComfyUI's own functions are known, and its own node's wrapper of one."""
     if getattr(function, "__qualname__", "").startswith(CORES_OVERRIDE) and function.__closure__:
         function = function.__closure__[0].cell_contents
@@ -69,12 +69,13 @@ def _label(host: Host, override: Any) -> Text:
     return _of_unknown_node(pack)
 
 
-def with_models_function(origin: Origin, module: Any, host: Host, kwargs: dict[str, Any]) -> Origin:
+def models_function(module: Any, host: Host, kwargs: dict[str, Any]) -> Function:
+    """Describes the override that the model runs, or else its checkpoint's preference."""
     if (override := override_in(kwargs)) is None:
         is_sparse = prefers_sparse(module, kwargs)
         runs = "sparse" if is_sparse else _what_it_runs(module, preference_in(kwargs))
-        return origin.but(has_preference=True, model_runs=runs)
-    return origin.but(override=_label(host, override), model_runs=_what_it_runs(module, override))
+        return Function("preference", runs)
+    return Function("override", _what_it_runs(module, override), _label(host, override))
 
 
 def warn_if_sparsity_is_lost(router: Router, module: Any, node: Text, kwargs: Any) -> None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 
-from ...calls.origin import Origin
-from ...routing.policy.auto import IN_PLACE_OF_SAGE
+from ...calls.caller import DIFFUSION
+from ...routing.ranking import IN_PLACE_OF_SAGE
 from ...routing.request import Request, request_for
 from ...routing.router import Router
 from ...routing.tuning import warmup
@@ -18,7 +18,7 @@ AHEAD_DELAY = 2.0  # seconds; the server's start comes first
 
 
 def _eight_bit_kernel(router: Router) -> str:
-    device, builds = router.hardware.main_device(), router.safety.builds
+    device, builds = router.hardware.main_device(), router.builds
     causes: list[str] = []
     if not device.is_nvidia:
         return "ComfyUI's own choice runs, as there is no NVIDIA GPU"
@@ -41,7 +41,7 @@ def _summary(hooks: Hooks, request: Request) -> str:
 def start(hooks: Hooks) -> None:
     router = hooks.router
     hooks.install()
-    request = request_for(None, Origin(hosted=True), router.host, router.settings)
+    request = request_for(None, DIFFUSION, router.host, router.settings)
     log.info("Attention Router %s: %s", VERSION, _summary(hooks, request))
     if not is_switched_off():
         timer = threading.Timer(AHEAD_DELAY, warmup.get_ready, (router,))

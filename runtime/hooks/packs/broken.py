@@ -9,8 +9,6 @@ from ....kernels.unrouted import unrouted
 from ....messages.message import Text, say
 from ...calls.choice import NESTED, nested
 from ...guards.verdicts import Verdict
-from ...routing.router import Router
-from ...system.findings import Finding
 from .dialects import Asked
 
 
@@ -21,13 +19,6 @@ class BrokenLibrary(RuntimeError):
 def refuse_if_fatal(verdict: Verdict | None, backend: str, function: Text) -> None:
     if verdict and verdict.ended_its_process:
         raise BrokenLibrary(say("broken.refused", backend=backend, function=function))
-
-
-def note_replaced(router: Router, function: str, trouble: Text) -> None:
-    scope = router.scope
-    summary = say("broken.replaced", node=scope.label, function=function, trouble=trouble)
-    name = f"library-replaced:{scope.node_id}:{function}"
-    router.ledger.note(Finding(name, "warning", summary, say("broken.replaced.fix")))
 
 
 def on_flash_shim(function: str, given: dict[str, Any]) -> Any:

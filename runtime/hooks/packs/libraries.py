@@ -8,7 +8,9 @@ from dataclasses import replace
 from functools import partial
 from types import FunctionType, ModuleType
 
+from ....kernels.contract import AsCalled
 from ....messages.message import Text, say
+from ...calls.caller import Function
 from ...routing import operators
 from ...system.findings import Finding, brief
 from ..base import Hook
@@ -17,7 +19,7 @@ from .dialects import Dialect
 from .flash_import import FLASH_SHIM
 from .import_watch import ImportWatch
 from .in_place import Handler, Redirection
-from .library_calls import LibraryFunction, library_of
+from .library_calls import LibraryFunction
 
 _SAGE = {
     "sageattn": "sage",
@@ -63,11 +65,12 @@ class Libraries(Hook):
 
     def _library_function(self, module: str, name: str, redirection: Redirection) -> Handler:
         backend = BACKENDS[module][name]
-        library = library_of(backend, module, name, is_shim=module == _SHIM)
+        is_shim, called = module == _SHIM, AsCalled(module, name, False)
+        library = Function("shim" if is_shim else "library", backend, called=called)
         dialect = Dialect(name, redirection.signature, is_flash=backend == "flash")
         function = LibraryFunction(self, library, dialect, redirection.original)
         operators.serve_library(function.name, function.attend_compiled)
-        self._packages[say("hook.flash_shim") if library.is_shim else module.split(".")[0]] = None
+        self._packages[say("hook.flash_shim") if is_shim else module.split(".")[0]] = None
         self.detail = say("hook.libraries_routing", packages=list(self._packages))
         return function
 

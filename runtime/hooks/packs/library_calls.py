@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import lru_cache, partial
 from typing import Any
 
@@ -18,16 +18,14 @@ from ....kernels.layout import laid_out
 from ....kernels.segments import Segments, as_one_item
 from ....kernels.unrouted import UNROUTED, unrouted
 from ....messages.message import Text, say
+from ...calls.caller import Caller, Function
 from ...calls.choice import CHOSEN, NESTED, NESTED_EXACT, OVERRIDDEN, nested
-from ...calls.errors import is_sticky
 from ...calls.execution_mode import NEEDS_GRADIENTS
 from ...calls.inputs import check_tensors, varlen_call
-from ...calls.origin import Library, Origin
-from ...guards.outcomes import Verbatim, raised
+from ...guards.outcomes import Verbatim
 from ...guards.verdicts import Verdict
 from ...routing import compiled
-from ...routing.fixups import mended_mask
-from ...system.host import is_cancellation
+from ...routing.recovery import normalized_mask
 from ..base import Hook
 from . import authors, broken
 from .dialects import KV_CACHE, LSE, Asked, Dialect
@@ -35,11 +33,6 @@ from .dialects import KV_CACHE, LSE, Asked, Dialect
 _autocasting = torch._C._is_any_autocast_enabled
 TOKENS_FIRST = ("batch", "tokens", "heads", "head_dim")
 HEADS_FIRST = ("batch", "heads", "tokens", "head_dim")
-
-
-@lru_cache(maxsize=1024)  # plans compare origins by identity
-def _origin(library: Library, override: Text) -> Origin:
-    return Origin(any_layout=True, library=library, override=override)
 
 
 @lru_cache(maxsize=64)
@@ -52,7 +45,7 @@ def _why_it_passes(what: str) -> Text:
 def _with_mask(call: Call, mask: Tensor, causal: bool) -> Call:
     if mask.requires_grad or type(mask) is not Tensor:  # a learnt bias; Sage has no gradients
         mask = mask.detach()
-    mask, _ = mended_mask(mask, call.q)
+    mask, _ = normalized_mask(mask, call.q)
     q_len, kv_len = call.q.shape[2], call.k.shape[2]
     # One that does not broadcast is left to the library, which is told of causality itself.
     if causal and mask.shape[-2] in (1, q_len) and mask.shape[-1] in (1, kv_len):
@@ -72,11 +65,13 @@ class LibraryFunction:
     """Takes the calls of one function of a library."""
 
     def __init__(
-        self, hook: Hook, library: Library, dialect: Dialect, original: Callable[..., Any]
+        self, hook: Hook, library: Function, dialect: Dialect, original: Callable[..., Any]
     ) -> None:
+        assert library.called is not None
+        self._called, self._is_shim = library.called, library.owner == "shim"
         self._hook, self._library, self._dialect, self._original = hook, library, dialect, original
         self.name = f"{library.called.module}.{library.called.function}"
-        self._tested_as = "" if library.is_shim else library.backend
+        self._tested_as = "" if self._is_shim else library.runs
         self._unguarded = say("who.unguarded_function", function=library.called.function)
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -88,9 +83,9 @@ class LibraryFunction:
 
     def _eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any], pack: str = "") -> Any:
         if (asked := self._dialect.read(args, kwargs)) is not None:
-            return self.attend(asked, pack, partial(self._pass_on, asked, args, kwargs))
+            return self.attend(asked, pack, partial(self._on_own, asked, args, kwargs))
         if args and isinstance(args[0], Tensor):
-            broken.refuse_if_fatal(self._failure(args[0]), self._library.backend, self.name)
+            broken.refuse_if_fatal(self._failure(args[0]), self._library.runs, self.name)
         return unrouted(self._original, *args, **kwargs)
 
     _outside_the_graph = torch._disable_dynamo(_eagerly)
@@ -106,56 +101,41 @@ class LibraryFunction:
             return self._original(*args, **kwargs)
         return compiled.trace_library(self.name, *asked[:-1])
 
-    def _in_its_place(self, asked: Asked, args: Any, kwargs: Any, trouble: Text) -> Any:
-        """Exact attention with the options that the router's kernels lack, or None."""
-        dialect, function, result = self._dialect, self._library.called.function, None
+    def _substitute(self, asked: Asked, args: Any, kwargs: Any) -> Any:
+        """Computes exact attention with the options that the router's kernels lack, or raises."""
+        dialect = self._dialect
         if dialect.is_flash and not dialect.always_passes:
             given = dialect.without_defaults(dialect.given(args, kwargs) or {})
-            with suppress(NotImplementedError, TypeError):
-                result = broken.on_flash_shim(function, given)
-        elif asked.passes == "return_lse" and asked.mask is None and asked.lengths is None:
+            return broken.on_flash_shim(self._called.function, given)
+        if asked.passes == "return_lse" and asked.mask is None and asked.lengths is None:
             out = nested(NESTED_EXACT, self.attend, asked._replace(passes=""), "", None)
-            result = out, broken.log_sums(asked)
-        elif not asked.passes:  # only its mask was unfit, which the library ignores
-            result = nested(NESTED_EXACT, self.attend, asked._replace(mask=None), "", None)
-        if result is not None:
-            broken.note_replaced(self._hook.router, function, trouble)
-        return result
+            return out, broken.log_sums(asked)
+        if asked.passes:
+            raise NotImplementedError(asked.passes)
+        # Only its mask was unfit, which the library ignores.
+        return nested(NESTED_EXACT, self.attend, asked._replace(mask=None), "", None)
 
-    def _on_library(self, asked: Asked, args: Any, kwargs: Any) -> Any:
-        if failure := self._failure(asked.q):
-            trouble = say("refusal.self_test_failed", detail=failure.detail)
-            if (result := self._in_its_place(asked, args, kwargs, trouble)) is not None:
-                return result
-            broken.refuse_if_fatal(failure, self._library.backend, self.name)
-        try:
-            return nested(NESTED, unrouted, self._original, *args, **kwargs)
-        except Exception as error:
-            # With nothing that it passes on, the plan has a next candidate of its own.
-            has_no_next = self._tested_as and (asked.passes or _needs_gradients(asked))
-            stops = is_sticky(error) or is_cancellation(error)
-            if has_no_next and not stops and self._hook.router.settings.guards:
-                with suppress(RuntimeError, ValueError):  # then the fault is the caller's
-                    result = self._in_its_place(asked, args, kwargs, raised(error))
-                    if result is not None:
-                        return result
-            raise
-
-    def _pass_on(self, asked: Asked, args: Any, kwargs: Any, *_: object) -> Verbatim:
-        result = self._on_library(asked, args, kwargs)
+    def _on_own(self, asked: Asked, args: Any, kwargs: Any, _: Call, which: str) -> Verbatim:
+        """Runs the call on the library's own function, or on its substitute."""
+        if which == "substitute":
+            return Verbatim(self._substitute(asked, args, kwargs))
+        broken.refuse_if_fatal(self._failure(asked.q), self._library.runs, self.name)
+        result = nested(NESTED, unrouted, self._original, *args, **kwargs)
         scope, out = self._hook.router.scope, result[0] if isinstance(result, tuple) else result
-        if scope.node_id and isinstance(out, Tensor) and not self._library.is_shim:
+        if scope.node_id and isinstance(out, Tensor) and not self._is_shim:
             scope.note_unchecked(self._unguarded, out)
         return Verbatim(result)
 
     def attend(self, asked: Asked, pack: str, own: OwnFunction | None) -> Any:
-        """`own` runs the call on the library's own function."""
+        """Routes the call. `own` runs it on the library's own function."""
         passes, overridden = asked.passes and _why_it_passes(asked.passes), OVERRIDDEN.get()
         if self._dialect.is_flash and not passes and _needs_gradients(asked):
             passes = NEEDS_GRADIENTS
-        called = self._library.called._replace(tokens_first=asked.tokens_first, tuning=asked.tuning)
-        library = Library(self._library.backend, called, pack, passes, self._library.is_shim)
-        origin = _origin(library, overridden.label if overridden else "")
+        called = AsCalled(*self._called[:2], asked.tokens_first, asked.tuning)
+        has_substitute = bool(passes) and not (self._is_shim or self._dialect.always_passes)
+        library = Function(*self._library[:2], pack, passes, called, has_substitute)
+        override = Function("override", "other", overridden.label) if overridden else None
+        caller = Caller("direct", library, override, any_layout=True)
         if overridden:
             overridden.recorded_inside = True
         chosen = CHOSEN.get()
@@ -163,14 +143,14 @@ class LibraryFunction:
         try:
             # Unlike SDPA, these libraries keep their inputs' dtype under autocast.
             with torch._C._DisableAutocast() if _autocasting() else nullcontext():
-                return self._run(asked, origin, own)
+                return self._run(asked, caller, own)
         finally:
             CHOSEN.reset(token)
 
-    def _run(self, asked: Asked, origin: Origin, own: OwnFunction | None) -> Any:
-        call, router = self._call(asked, origin), self._hook.router
+    def _run(self, asked: Asked, caller: Caller, own: OwnFunction | None) -> Any:
+        call, router = self._call(asked, caller), self._hook.router
         call.own = own
-        out = (router.run_varlen if type(call.mask) is Segments else router.run)(call, origin)
+        out = (router.run_varlen if type(call.mask) is Segments else router.run)(call, caller)
         if type(out) is Verbatim:
             return out.value
         if type(call.mask) is Segments:
@@ -179,9 +159,9 @@ class LibraryFunction:
             return laid_out(out, call.q, "like the query").transpose(1, 2)
         return (out.transpose(1, 2) if asked.tokens_first else out).contiguous()
 
-    def _call(self, asked: Asked, origin: Origin) -> Call:
+    def _call(self, asked: Asked, caller: Caller) -> Call:
         inputs, is_flash = asked[:3], self._dialect.is_flash
-        if origin.library and origin.library.passes:
+        if caller.fallback.only_because:
             return self._dense(asked)
         if asked.lengths is not None:
             return varlen_call(inputs, asked.lengths, asked.causal, asked.scale, is_flash)
@@ -216,9 +196,5 @@ class LibraryFunction:
         """From the operator."""
         asked = Asked(*arguments, passes="")  # type: ignore[misc]
         return self.attend(
-            asked, "", lambda *_: self._pass_on(asked, *self._dialect.written(asked))
+            asked, "", lambda *rest: self._on_own(asked, *self._dialect.written(asked), *rest)
         )
-
-
-def library_of(backend: str, module: str, function: str, is_shim: bool) -> Library:
-    return Library(backend, AsCalled(module, function, False), is_shim=is_shim)

@@ -14,9 +14,9 @@ from torch.compiler import is_dynamo_compiling
 
 from ....kernels.call import Call
 from ....kernels.segments import Segments, as_one_item
+from ...calls.caller import VARLEN
 from ...calls.choice import NESTED, nested
 from ...calls.inputs import varlen_call
-from ...calls.origin import VARLEN
 from ...calls.reference import error_against_float64
 from ..base import Hook
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from contextlib import suppress
+from functools import partial
+from types import FrameType
 from typing import Any
 
 from torch import Tensor
@@ -12,20 +13,17 @@ from torch.compiler import is_dynamo_compiling
 from ....kernels.call import Call
 from ....kernels.segments import as_one_item
 from ....kernels.unrouted import UNROUTED, unrouted
-from ....messages.message import Text, say
-from ...calls.choice import CHOSEN, NESTED_EXACT
-from ...calls.errors import is_sticky
+from ...calls.caller import Caller, Function
+from ...calls.choice import CHOSEN, NESTED_EXACT, nested
 from ...calls.inputs import varlen_call
-from ...calls.origin import Origin
-from ...guards.outcomes import raised
+from ...guards.outcomes import Verbatim
 from ...routing import compiled
-from ...system.host import is_cancellation
 from . import broken
 from .unseen import UnseenFunction
 
 FUNCTIONS = ("memory_efficient_attention", "memory_efficient_attention_forward")
-EXACT = Origin(any_layout=True, no_lossy=say("exact.xformers"))
-EXACT_IN_GRAPHS = Origin(any_layout=True, model_exact="compiled")
+CALLER = Caller(fallback=Function("watched", "xformers", "xformers", has_substitute=True))
+EXACT = Caller(limit="xformers", any_layout=True)
 IS_CAUSAL_BY_CLASS = {"BlockDiagonalMask": False, "BlockDiagonalCausalMask": True}
 
 
@@ -41,28 +39,22 @@ class XformersFunction(UnseenFunction):
             return (self._exactly if is_broken else self._original)(*args, **kwargs)
         if UNROUTED.get():
             return self._original(*args, **kwargs)
-        if failure := self._failure(args):
-            trouble = say("refusal.self_test_failed", detail=failure.detail)
-            return self._in_its_place(args, kwargs, trouble)
-        try:
-            out = unrouted(self._original, *args, **kwargs)
-        except Exception as error:
-            if self._router.settings.guards and not (is_sticky(error) or is_cancellation(error)):
-                with suppress(Exception):  # then the fault is the caller's
-                    return self._in_its_place(args, kwargs, raised(error))
-            raise
-        self._notice(sys._getframe(2))
-        return out
+        if not all(isinstance(x, Tensor) and x.ndim >= 3 for x in args[:3]) or len(args) < 3:
+            return super().__call__(args, kwargs)
+        call = Call(_heads_first(args[0]), _heads_first(args[1]), _heads_first(args[2]))
+        call.own = partial(self._on_own, sys._getframe(2), args, kwargs)
+        return self._router.plan_for(call, CALLER).run(call).value
 
-    def _in_its_place(self, args: tuple[Any, ...], kwargs: dict[str, Any], trouble: Text) -> Tensor:
-        choice = CHOSEN.get()
-        token = CHOSEN.set(NESTED_EXACT if choice and not choice.recorded else choice)
-        try:
-            out = self._exactly(*args, **kwargs)
-        finally:
-            CHOSEN.reset(token)
-        broken.note_replaced(self._router, "xformers", trouble)
-        return out
+    def _on_own(self, frame: FrameType, args: Any, kwargs: Any, _: Call, which: str) -> Verbatim:
+        """Runs the call on xformers, or on exact attention. Only the latter gets a row."""
+        if which == "substitute":
+            choice = CHOSEN.get()
+            exact = NESTED_EXACT if choice and not choice.recorded else choice
+            return Verbatim(nested(exact, self._exactly, *args, **kwargs), is_recorded=True)
+        broken.refuse_if_fatal(self._failure(args), "xformers", "xformers")
+        out = unrouted(self._original, *args, **kwargs)
+        self._notice(frame)
+        return Verbatim(out, is_recorded=True)
 
     def _exactly(
         self,
@@ -99,5 +91,5 @@ class XformersFunction(UnseenFunction):
         elif rank != 4:
             bias = bias[:, None] if rank == 3 else bias.flatten(1, 2)
         if is_dynamo_compiling():
-            return compiled.trace(EXACT_IN_GRAPHS, q, k, v, bias, p, is_causal, scale=scale)
+            return compiled.trace(EXACT, q, k, v, bias, p, is_causal, scale=scale)
         return self._router.run(Call(q, k, v, bias, p, is_causal, scale=scale), EXACT)

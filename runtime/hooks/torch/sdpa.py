@@ -10,7 +10,7 @@ import torch.nn.functional as functional
 
 from ....kernels.backends.sdpa import NATIVE
 from ....messages.message import say
-from ...calls.origin import DIRECT, Origin
+from ...calls.caller import DIRECT, Caller, Function
 from ..base import Hook, namespaces
 from ..packs import authors, trial
 from .sdpa_proxy import NAME, SdpaProxy
@@ -51,7 +51,8 @@ class TorchSdpa(Hook):
             if behaviour.right and behaviour.reaches_router:
                 return
             if behaviour.right:
-                ours = SdpaProxy(self, Origin(wrapper=authors.culprit(found, NAME)), found)
+                wrapper = Function("wrapper", source=authors.culprit(found, NAME))
+                ours = SdpaProxy(self, Caller(fallback=wrapper), found)
         self.displaced, self.accepted = found, ours
         setattr(functional, NAME, ours)
 

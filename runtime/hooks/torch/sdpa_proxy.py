@@ -14,8 +14,8 @@ from torch.overrides import has_torch_function_variadic as _is_intercepted
 
 from ....kernels.backends.sdpa import NATIVE, natively
 from ....kernels.call import Call
+from ...calls.caller import Caller
 from ...calls.choice import WRAPPED, nested
-from ...calls.origin import Origin
 from ...guards.outcomes import Verbatim
 from ...routing import compiled
 from ..base import Hook
@@ -37,9 +37,9 @@ class SdpaProxy:
     """An object, since the original is a builtin and a Python function differs from one: it binds
     as a method, TorchScript compiles it, and tables of handlers would not find it."""
 
-    def __init__(self, hook: Hook, origin: Origin, below: Callable[..., Tensor]) -> None:
+    def __init__(self, hook: Hook, caller: Caller, below: Callable[..., Tensor]) -> None:
         """`below` is what was there before: the builtin, or another pack's wrapper of it."""
-        self._hook, self._origin, self._below = hook, origin, below
+        self._hook, self._caller, self._below = hook, caller, below
         self._attend, self._own = hook.router.attend, self._on_wrapper
         for name in ("__name__", "__qualname__", "__module__", "__doc__"):
             setattr(self, name, getattr(NATIVE, name))
@@ -66,21 +66,21 @@ class SdpaProxy:
                 options = _keywords(mask, dropout_p, causal, scale, gqa)
                 return self._below(query, key, value, **options)
             out = self._attend(
-                self._origin, self._own, query, key, value, mask, dropout_p, causal, scale, gqa
+                self._caller, self._own, query, key, value, mask, dropout_p, causal, scale, gqa
             )
             return out.value if type(out) is Verbatim else out
         inputs, options = (query, key, value), _keywords(mask, dropout_p, causal, scale, gqa)
         if compiling:
             if not hook.active:
                 return self._below(*inputs, **options)
-            out = compiled.trace(self._origin, *inputs, **options)
+            out = compiled.trace(self._caller, *inputs, **options)
             return self._below(*inputs, **options) if out is None else out
         # torch's nested tensors know the builtin by identity; others look up the public name.
         if any(getattr(tensor, "is_nested", False) is True for tensor in inputs):
             return natively(*inputs, mask, dropout_p, causal, scale, gqa)
         return handle_torch_function(self, (*inputs, mask), *inputs, **options)
 
-    def _on_wrapper(self, call: Call, _by_model: bool) -> Verbatim:
+    def _on_wrapper(self, call: Call, _which: str) -> Verbatim:
         options = _keywords(
             call.mask.tensor, call.dropout_p, call.mask.causal, call.scale, call.gqa
         )

@@ -9,7 +9,7 @@ from ....kernels.signature import Signature
 from ....messages.message import Message, Text
 from ...calls.layers import Layer
 from ...calls.scope import Scope
-from ...guards.watch import Watch
+from ...guards.health import Record
 from ...system.findings import Finding
 from ...system.locks import Lock
 from ..request import Route
@@ -77,11 +77,14 @@ class Ledger:
             record = layers[key] = SparseLayer(scope.node_id, name, tokens, budget)
         return record
 
-    def note_repair(self, watch: Watch, reason: Text, calls: int) -> None:
-        repairs, key = self.current.repairs, (watch.node, watch)
-        if (repair := repairs.get(key)) is None:
-            where = watch.signature.as_message(), watch.layer.name if watch.layer else None
-            repair = repairs[key] = Repair(*watch.node, watch.subject, *where, reason)
+    def note_repair(self, record: Record, reason: Text, calls: int) -> None:
+        """Counts calls whose result was replaced."""
+        repairs, scope = self.current.repairs, record.scope or Scope()
+        if (repair := repairs.get(key := (scope.node_id, record))) is None:
+            where = record.signature.as_message(), record.layer.name if record.layer else None
+            repair = repairs[key] = Repair(
+                scope.node_id, scope.label, record.subject, *where, reason
+            )
         repair.reason = reason
         repair.calls += calls
 
@@ -95,9 +98,7 @@ class Ledger:
         sizes = signature.sizes
         why = _kind_of(route.reasons)
         who: tuple[object, ...] = (route.backend, route.requested, route.decided_by, route.lost)
-        origin = route.origin
-        who += (origin.library, origin.override, origin.has_preference, origin.model_runs)
-        who += (origin.replaces_models_function,)
+        who += (route.caller.fallback, route.caller.model_function, route.replaces)
         key = (scope.node_id, signature.device, signature.family, who, why)
         with self._lock:
             groups = self.current.groups

@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from ....kernels.contract import Kernel
 from ....kernels.signature import Signature
 from ....messages.message import Text
+from ...calls.caller import Function
 from ...calls.choice import by_number
 from ...calls.scope import Scope
-from ...guards.watch import Subject
 from ..request import Route
 from .meter import Meter
 
@@ -68,7 +69,7 @@ class Row(Count):
             self.most = (*self.most[:2], kv_len)
 
     def as_dict(self) -> dict[str, Any]:
-        signature, route, library = self.signature, self.route, self.route.origin.library
+        signature, route, library = self.signature, self.route, self.route.caller.library
         return {
             "node_id": self.node[0],
             "node_type": self.node[1],
@@ -87,9 +88,9 @@ class Row(Count):
             "count": self.count,
             "seconds": self.meter.seconds(),
             "decided_by": by_number(route.decided_by),
-            "pack": (library and library.pack) or self.pack,
-            "function": library and library.called.function,
-            "override": route.origin.override or None,
+            "pack": (library and library.source) or self.pack,
+            "function": library and library.name,
+            "override": route.caller.override or None,
             "lost": by_number(route.lost) or None,
             "guarded": not route.untouched,
             "device": signature.device.kind,
@@ -109,11 +110,16 @@ class Repair:
 
     node_id: str | None
     node: Text
-    subject: Subject
+    subject: Kernel | Function
     call: Text
     layer: Text | None
     reason: Text  # of the latest
     calls: int = 0
+
+    @property
+    def is_models(self) -> bool:
+        """Whether what failed was a function that a node or a checkpoint gave the model."""
+        return isinstance(self.subject, Function) and self.subject.is_models
 
     def as_dict(self) -> dict[str, Any]:
         where = {"node_id": self.node_id, "call": self.call, "layer": self.layer}

@@ -56,12 +56,12 @@ class SparseCalls:
     ) -> None:
         """`values` names the variant."""
         self._guard, self._ledger, self._options = guard, ledger, options
-        self._scope, self._values, self._route = guard.job.scope, values, route
+        self._scope, self._values, self._route = guard.scope, values, route
 
     def __call__(self, call: Call) -> Any:
         scope, options = self._scope, self._options
         context = call.context = call.context or Context(
-            scope.node_id, self._guard.safety.layers.current(), scope.step_of_call()
+            scope.node_id, self._guard.health.layers.current(), scope.step_of_call()
         )
         early = options.dense_percent
         done = scope.share_denoised(context.step) if early else None
@@ -79,7 +79,7 @@ class SparseCalls:
         record.note_spans(context.key_spans)
         if options.keep:
             return self._at_fixed_share(call, options.keep, record)
-        key = context.layer, self._guard.job.signature, budget
+        key = context.layer, self._guard.signature, budget
         if (layer := scope.shares.get(key)) is None:
             kept = reuse.KeptOrders(self._route.grouping)
             layer = scope.shares[key] = _Layer(Share(options.error_budget), kept)

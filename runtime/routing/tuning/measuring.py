@@ -14,8 +14,8 @@ from ...calls.errors import RestartNeeded, is_out_of_memory, is_sticky
 from ...guards.outcomes import raised
 from ...system import retries
 from ...system.findings import Finding, brief, log
-from ..assembly import Assembly
 from ..request import Candidate
+from ..steps import StepBuilder
 from .race import Race, Result, SpoiltSample
 
 
@@ -24,32 +24,34 @@ class Trouble(NamedTuple):
     retry_at: float
 
 
-def race(assembly: Assembly, call: Call, candidates: Iterable[Candidate]) -> Result:
+def race(steps: StepBuilder, call: Call, candidates: Iterable[Candidate]) -> Result:
     """It bars the kernels whose errors would come again. The errors that remain may pass."""
-    state, signature = assembly.state, assembly.signature
-    safety, contenders = state.safety, {each: assembly.contender(each) for each in candidates}
+    state, signature = steps.state, steps.signature
+    contenders = {each: steps.contender(each) for each in candidates}
     if segments := segments_of(call):
         segments.bounds()  # bad offsets would time an empty call
-    is_shared = safety.verdicts.is_testing()  # that child runs kernels on this GPU too
+    is_shared = state.self_tests.is_testing()  # that child runs kernels on this GPU too
     with state.host.unrecorded(), torch.cuda.device(call.q.device if call.q.is_cuda else -1):
         result = Race(state.host, signature, contenders).run(call)
-    result.is_doubtful |= is_shared or safety.verdicts.is_testing()
+    if state.host.is_recording():  # the malloc graph cannot reuse what torch has cached meanwhile
+        torch.cuda.empty_cache()
+    result.is_doubtful |= is_shared or state.self_tests.is_testing()
     for candidate, error in list(result.errors.items()):
         kernel = state.kernels.get(candidate.kernel)
         if is_sticky(error):  # the first in order is the cause, since each run ends with a wait
-            crashes = safety.crashes
+            crashes = state.health.crashes
             told = crashes.blame(kernel, signature, error) if kernel else crashes.suspect([], error)
             raise RestartNeeded(told) from error
         if kernel and not (is_out_of_memory(error) or isinstance(error, SpoiltSample)):
-            safety.demotions.bar(kernel, signature, raised(error))
+            state.health.ban(kernel, signature, raised(error))
             del result.errors[candidate]
     log.debug("Attention Router: milliseconds for %s: %s", signature, result.ms)
     return result
 
 
-def measure(assembly: Assembly, call: Call, candidates: tuple[Candidate, ...]) -> Trouble | None:
+def measure(steps: StepBuilder, call: Call, candidates: tuple[Candidate, ...]) -> Trouble | None:
     """Afterwards each candidate has a time or a demotion, unless there was trouble."""
-    state, timings, signature = assembly.state, assembly.state.timings, assembly.signature
+    state, timings, signature = steps.state, steps.state.timings, steps.signature
     key, finding = signature.shape_class, f"not-timed:{signature}"
     if not retries.has_come(due := timings.retries.due_at(key)):
         return Trouble(say("timing.resting"), due)
@@ -61,7 +63,7 @@ def measure(assembly: Assembly, call: Call, candidates: tuple[Candidate, ...]) -
             return None
         anchors = sorted((each for each in candidates if each in known), key=known.__getitem__)
         entrants = [*anchors[:1], *missing]
-        result = race(assembly, call, entrants)
+        result = race(steps, call, entrants)
         if entrants[0] in result.ms:  # without the anchor, the rest cannot be compared
             timings.add(signature, result.charged(), result.is_doubtful)
     if not result.errors:

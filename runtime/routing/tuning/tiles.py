@@ -72,7 +72,7 @@ def main(order: dict[str, Any]) -> None:
 
 class TileTuner:
     def __init__(self, state: State, device: Device) -> None:
-        self._store, self._verdicts = state.timings.store, state.safety.verdicts
+        self._store, self._verdicts = state.timings.store, state.self_tests
         self._device, self._jobs = device, self._jobs_of(state.allowed_kernels(), device)
 
     def _jobs_of(self, kernels: Iterable[Kernel], device: Device) -> dict[str, Kernel]:

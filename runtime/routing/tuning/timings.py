@@ -17,6 +17,7 @@ from ...system.retries import Retries
 from ..request import Candidate
 from .race import timed_share
 
+SMALLEST_TIMED_FLOPS = 4e9  # about 0.1 ms on a mid-range card, where launching costs as much
 FIRST_RETRY_SECONDS = 5.0
 Times = dict[Candidate, float]  # milliseconds for the whole call
 

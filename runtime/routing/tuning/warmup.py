@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from ....kernels.backends.triton_exact import triton_kernels
 from ....kernels.contract import Kernel
-from ..policy import auto, fastest, never_slower
+from .. import ranking
 from ..router import Router
 from ..sparse import costs
 from .tiles import TileTuner
@@ -30,14 +30,14 @@ def kernels_in_order_of_need(router: Router) -> list[Kernel]:
     )
     sage, device = router.kernels.get("sage"), router.hardware.main_device()
     if settings.backend in ("auto", "fastest", "sparse") and lossy_allowed and device.is_nvidia:
-        has_sage = sage is not None and router.safety.verdicts.is_testable(sage, device)
-        names += ["sage", "kitchen"] if has_sage else auto.IN_PLACE_OF_SAGE
+        has_sage = sage is not None and router.self_tests.is_testable(sage, device)
+        names += ["sage", "kitchen"] if has_sage else ranking.IN_PLACE_OF_SAGE
     if settings.backend == "sparse" and lossy_allowed:
         names += [name for each in costs.KERNELS for name in (each.backend, each.twin)]
     if settings.never_slower and (settings.backend != "sdpa" or router.host.launch_backend):
-        names += ["cudnn", *never_slower.OWN_EXACT_KERNELS]
+        names += ["cudnn", *ranking.OWN_EXACT_KERNELS]
     if settings.backend == "fastest":
-        names += [k.name for k in fastest.entrants(router.kernels.values(), not lossy_allowed)]
+        names += [k.name for k in ranking.entrants(router.kernels.values(), not lossy_allowed)]
     allowed = {kernel.name: kernel for kernel in router.allowed_kernels()}
     names = [each for name in names if name in allowed for each in allowed[name].variants or [name]]
     return [allowed[name] for name in dict.fromkeys(names) if name in allowed]
@@ -47,14 +47,14 @@ def _rivals_of_sage(router: Router, needed: list[Kernel]) -> list[Kernel]:
     """Those that compile. No prompt waits for them: `auto` times them once they are ready."""
     if not router.settings.never_slower or router.kernels.get("sage") not in needed:
         return []
-    families = (router.kernels[name] for name in auto.IN_PLACE_OF_SAGE if name in router.kernels)
+    families = (router.kernels[name] for name in ranking.IN_PLACE_OF_SAGE if name in router.kernels)
     names = [name for kernel in families for name in kernel.variants or [kernel.name]]
     return [k for k in router.allowed_kernels() if k.name in names and k.compiles]
 
 
 def get_ready(router: Router) -> None:
     """This process runs nothing on the GPU for it: a child does, and its memory goes with it."""
-    verdicts, device = router.safety.verdicts, router.hardware.main_device()
+    verdicts, device = router.self_tests, router.hardware.main_device()
     kernels = [k for k in kernels_in_order_of_need(router) if verdicts.is_testable(k, device)]
     verdicts.may_precompile = router.ledger.current.prompt_id is None
     child = verdicts.start(kernels, device)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from ....kernels.bounded import Bounded
-from ....kernels.signature import Signature
-from ...calls.scope import Scope
-from ..ledger.rows import Count
+from ...kernels.bounded import Bounded
+from ...kernels.contract import Kernel, Traits
+from ...kernels.signature import Signature
+from ...messages.message import Text, say
+from ..calls.scope import Scope
+from .ledger.rows import Count
 
 FREE_LENGTHS = 6
 CALLS_PER_LENGTH = 200  # further ones are earned by use
@@ -41,3 +43,14 @@ def lengths_in(scope: Scope, signature: Signature) -> Lengths:
         scope.lengths[signature.family] = Lengths()
     lengths: Lengths = scope.lengths[signature.family]
     return lengths
+
+
+def refusals_in_node(
+    kernel: Kernel, traits: Traits, signature: Signature, scope: Scope
+) -> list[Text]:
+    """Returns the reasons against a self-tested kernel, with the lengths that it has used up."""
+    if reasons := kernel.refusals(signature, traits):
+        return reasons
+    if kernel.slow_on_new_lengths and lengths_in(scope, signature).too_many(signature):
+        return [say("refusal.changing_lengths")]
+    return []

@@ -1,1 +1,0 @@
-"""Chooses the candidates for a call."""

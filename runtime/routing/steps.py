@@ -1,0 +1,226 @@
+"""Makes a route ready to run: a kernel, torch or someone else's function, under its guard."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from ...kernels.backends import sdpa
+from ...kernels.backends.sdpa_pieces import Listener
+from ...kernels.call import Call, Runner
+from ...kernels.contract import Kernel, Traits
+from ...kernels.layout import Layout
+from ...kernels.signature import Signature
+from ...messages.message import Text, say
+from ..calls.caller import Caller, Function
+from ..calls.describe import dtype_name
+from ..calls.scope import Scope
+from ..guards.guard import Guard, Run
+from ..guards.outcomes import Failure, Fault
+from ..system.findings import Finding
+from . import recovery, stock, unmasking
+from .ledger.rows import Count
+from .lengths import lengths_in, refusals_in_node
+from .plan import Step
+from .request import Candidate, Request, Route, split
+from .sparse.runner import SparseCalls
+from .state import State
+from .tuning import timings
+from .tuning.race import Contender
+
+WIDEST_REPAIRED_HEAD = 256
+Record = Callable[[Route], Count]
+
+
+def _on_own(which: str, call: Call) -> Any:
+    assert call.own is not None  # only a hook's caller leads here
+    return call.own(call, which)
+
+
+def _run_if_admitted(runner_for: Callable[[Call], Run | Failure], call: Call) -> Any:
+    run = runner_for(call)
+    return run if isinstance(run, Failure) else run(call)
+
+
+@dataclass(frozen=True)
+class StepBuilder:
+    """Builds the steps for one signature, in one run of a node."""
+
+    state: State
+    scope: Scope
+    signature: Signature
+    caller: Caller
+
+    @property
+    def _layout(self) -> Layout | None:
+        return stock.layout_for(self.signature, self.caller, self.state.host)
+
+    def for_routes(
+        self, routes: Sequence[Route], request: Request, record: Record
+    ) -> tuple[Step, ...]:
+        """Returns a step for each route. The last that is no retry raises the caller's errors."""
+        last = sum(not route.retries for route in routes) - 1
+        steps = []
+        for place, route in enumerate(routes):
+            if unchecked := self._unchecked(route):
+                self.scope.unchecked.setdefault(unchecked, None)
+            if route.retries:
+                steps.append(self._retry(route, route.retries, record))
+            elif function := route.function:
+                steps.append(self._on_function(route, function, record, place == last))
+            elif route.replaces and not route.replaces.is_models:
+                steps.append(self._substitute(route, route.replaces, record))
+            else:
+                steps.append(self._on_backend(route, request, record))
+        return tuple(steps)
+
+    def contender(self, candidate: Candidate) -> Contender:
+        """Makes a candidate ready to be timed."""
+        if candidate.kernel == "sdpa":
+            run, is_checked = self._on_torch(candidate.drops_mask), False
+        else:
+            guard = self._guard(candidate, None)
+            run, is_checked = guard.for_timing, guard.checks_all
+        if candidate.drops_mask:
+            run = unmasking.OnRemovableMask(run)
+        return Contender(run, is_checked)
+
+    def _on_backend(self, route: Route, request: Request, record: Record) -> Step:
+        signature = self.signature
+        is_large = signature.flops >= timings.SMALLEST_TIMED_FLOPS
+        is_timed = is_large and signature.device.is_nvidia and not signature.irregular
+        flops = signature.flops if is_timed else 0
+        if route.backend == "sdpa":
+            run = self._on_torch(route.drops_mask, self._note_no_fused_kernel)
+            return Step(route, run, record, None, flops)
+        guard = self._guard(route.candidate, partial(record, route))
+        if not route.sparse:
+            return Step(route, guard, record, guard, flops)
+        values = getattr(self.state.kernels[route.sparse.variant], "values", "")
+        sparse = SparseCalls(guard, self.state.ledger, request.sparse, values, route.sparse)
+        return Step(route, sparse, record, guard, flops)
+
+    def _on_torch(self, drops_mask: bool, listener: Listener | None = None) -> Run:
+        if not drops_mask:
+            return sdpa.prepare(self.signature, self._layout, listener)
+        attend = sdpa.prepare(self.signature.without_mask(), None, listener)
+        dropping = unmasking.KeyDropping(self.signature, attend, lambda _: [], self._layout)
+        return partial(_run_if_admitted, dropping.runner_for)
+
+    def _guard(self, candidate: Candidate, count: Callable[[], Count] | None) -> Guard:
+        """Puts a kernel under its guard. `count` counts its calls, and is None for a timing."""
+        state, signature, kernel = self.state, self.signature, self.state.kernels[candidate.kernel]
+        verdict = state.self_tests.known(kernel, signature.device)
+        traits = verdict.traits if verdict else Traits()
+        admit = partial(self._admit, kernel, traits, count)
+        runner_for: Callable[[Call], Run | Failure]
+        if candidate.drops_mask:
+            attend = self._prepared(kernel, signature.without_mask())
+            runner_for = unmasking.KeyDropping(signature, attend, admit, None).runner_for
+        else:
+            attend = self._prepared(kernel, signature)
+            runner_for = lambda _: attend  # noqa: E731
+            admit(signature)
+        place = state.health, self.scope, signature, state.settings
+        return Guard(*place, kernel, runner_for, traits, self._layout)
+
+    def _admit(
+        self, kernel: Kernel, traits: Traits, count: Callable[[], Count] | None, given: Signature
+    ) -> list[Text]:
+        """Returns the reasons against these lengths. With none, they count as set up."""
+        if count is None:
+            return []
+        reasons = refusals_in_node(kernel, traits, given, self.scope)
+        if kernel.slow_on_new_lengths and not reasons:
+            lengths_in(self.scope, given).note_set_up(given, count())
+        return reasons
+
+    def _prepared(self, kernel: Kernel, signature: Signature) -> Runner:
+        library = self.caller.library
+        if library and library.called and library.runs == kernel.name:
+            return kernel.prepare_as_called(signature, library.called)
+        return kernel.prepare(signature)
+
+    def _on_function(self, route: Route, function: Function, record: Record, is_last: bool) -> Step:
+        run = partial(_on_own, "model" if function.is_models else "fallback")
+        if is_last:
+            return Step(route, run, record)
+        guard = self._guard_of(function, run)
+        # A substitute tells the user itself.
+        return Step(route, guard, record, None if function.has_substitute else guard)
+
+    def _substitute(self, route: Route, library: Function, record: Record) -> Step:
+        def tell_user(trouble: Text) -> None:
+            scope, name = self.scope, library.name
+            trouble = trouble or split(route.reasons[0])[1]
+            summary = say("broken.replaced", node=scope.label, function=name, trouble=trouble)
+            finding = f"library-replaced:{scope.node_id}:{name}"
+            self.state.ledger.note(Finding(finding, "warning", summary, say("broken.replaced.fix")))
+
+        guard = self._guard_of(library, partial(_on_own, "substitute"))
+        return Step(route, guard, record, tell_user=tell_user)
+
+    def _guard_of(self, function: Function, run: Run) -> Guard:
+        state, signature = self.state, self.signature
+        traits = Traits(repairable=function.is_models and self._can_repair())
+        place = state.health, self.scope, signature, state.settings
+        return Guard(*place, function, lambda _: run, traits)
+
+    def _can_repair(self) -> bool:
+        """Says whether Triton is known to work for this call. It never waits for a self-test."""
+        tests, signature, triton = (
+            self.state.self_tests,
+            self.signature,
+            self.state.kernels.get("triton"),
+        )
+        if not (triton and tests.is_testable(triton, signature.device)):
+            return False
+        verdict = tests.known(triton, signature.device)
+        if verdict is None or verdict.state != "working":
+            return False
+        fits = signature.head_dim <= WIDEST_REPAIRED_HEAD
+        return fits and not triton.refusals(signature, verdict.traits)
+
+    def _retry(self, route: Route, fault: Fault, record: Record) -> Step:
+        state, scope = self.state, self.scope
+
+        def tell_user(trouble: Text) -> None:
+            if fault is Fault.OUT_OF_MEMORY:
+                call, fix = self.signature.as_message(), say("memory.in_slices.fix")
+                summary = say("memory.in_slices", node=scope.label, call=call)
+                finding = Finding(f"in-slices:{scope.node_id}", "warning", summary, fix)
+            else:
+                summary = say("fixup.finding", node=scope.label, faults=trouble)
+                finding = Finding(f"mended:{scope.node_id}:{fault.name.lower()}", "info", summary)
+            state.ledger.note(finding)
+
+        describe = partial(state.signature_of, caller=self.caller)
+        run = recovery.Retry(fault, describe, self._layout, state.host)
+        return Step(route, run, record, tell_user=tell_user)
+
+    def _note_no_fused_kernel(self, dtype: torch.dtype | None) -> None:
+        how = say("memory.in_pieces")
+        if dtype and dtype_name(dtype) != self.signature.dtype:
+            how = say("memory.in_dtype", dtype=dtype_name(dtype))
+        elif dtype:
+            how = say("memory.reshaped")
+        call, name = self.signature.as_message(), f"no-fused-kernel:{self.scope.node_id}"
+        summary = say("memory.no_fused_kernel", node=self.scope.label, call=call, how=how)
+        self.state.ledger.note(Finding(name, "info", summary))
+
+    def _unchecked(self, route: Route) -> Text:
+        """Names what runs the call, if that may turn finite inputs into NaN unnoticed."""
+        has_guards, function = self.state.settings.guards, route.function
+        if route.untouched or (route.by_model and has_guards):
+            return ""  # the library's hook looks at each result
+        if kernel := self.state.kernels.get(route.backend):
+            is_open = kernel.lossy and not has_guards
+            return say("who.unguarded_kernel", backend=kernel.name) if is_open else ""
+        if function is None:
+            return ""
+        may_be_lossy = function.may_be_lossy and self.signature.device.is_gpu
+        return function.name if function.owner != "comfy" or may_be_lossy else ""
