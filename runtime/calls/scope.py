@@ -17,7 +17,7 @@ from .choice import Choice
 MOST_PER_NODE = 4096
 
 
-class Step(Protocol):
+class SamplingStep(Protocol):
     """A step of a sampler. Reading it may wait for the GPU."""
 
     @property
@@ -44,7 +44,7 @@ class Scope:
     title: str | None = None
     pack: str | None = None  # that the node comes from; None for ComfyUI's own
     choice: Choice | None = None  # the selector's, as it applies at this step
-    step: Step | None = None
+    step: SamplingStep | None = None
     lengths: Bounded[object, Any] = field(default_factory=_per_node)  # by family of call
     ran: Bounded[object, Any] = field(default_factory=_per_node)  # the kernels that ran in it
     shares: Bounded[object, Any] = field(default_factory=_per_node)  # of each sparse layer
@@ -66,18 +66,18 @@ class Scope:
         self.checks += 1
         return self.checks
 
-    def move_to(self, step: Step | None) -> None:
+    def move_to(self, step: SamplingStep | None) -> None:
         self.step = step
         self.has_steps |= step is not None
 
     def read_peak_vram(self) -> None:
         """Reads torch's peak counter, before a pack can reset it. Only a node keeps the figure."""
 
-    def step_of_call(self) -> Step | None:
+    def step_of_call(self) -> SamplingStep | None:
         """It may look at the stack, so only `sparse` asks."""
         return self.step
 
-    def share_denoised(self, step: Step | None) -> float | None:
+    def share_denoised(self, step: SamplingStep | None) -> float | None:
         """Of the whole denoising, as that step begins. None where it is not known."""
         return None if step is None else step.index / step.count
 

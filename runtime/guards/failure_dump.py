@@ -28,7 +28,7 @@ HEADER_ROOM = 4096
 OFFSETS = ("cu_seqlens_q", "cu_seqlens_k")
 
 
-class Failure(NamedTuple):
+class FailedCall(NamedTuple):
     kernel: Kernel
     signature: Signature
     call: Call
@@ -47,7 +47,7 @@ def _size(call: Call) -> int:
     return HEADER_ROOM + sum(t.numel() * t.element_size() for t in _tensors(call).values())
 
 
-def _worst_head(failure: Failure) -> Call:
+def _worst_head(failure: FailedCall) -> Call:
     """The batch item and key head on which the kernel is furthest from the exact result."""
     kernel, signature, call, _, exact = failure
     try:
@@ -60,7 +60,7 @@ def _worst_head(failure: Failure) -> Call:
     return part_of(call, slice(item, item + 1), slice(kv_head, kv_head + 1))
 
 
-def _write(failure: Failure, folder: Path, limit: int) -> Path:
+def _write(failure: FailedCall, folder: Path, limit: int) -> Path:
     from safetensors.torch import save as serialise
 
     kernel, whole, call, reason, _ = failure
@@ -86,7 +86,7 @@ def _write(failure: Failure, folder: Path, limit: int) -> Path:
     return path
 
 
-def save(failure: Failure, home: Home, most_mb: int) -> None:
+def save(failure: FailedCall, home: Home, most_mb: int) -> None:
     try:
         path = _write(failure, home.folder / "captures", most_mb)
     except Exception as error:  # the user's result matters more than its record

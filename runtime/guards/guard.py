@@ -192,7 +192,7 @@ class Guard:
             return self.health.blame_upstream(self.signature)
         self.health.note_failures(self._record_for(call), failure)
         if self._kernel and self._saves:
-            dump = failure_dump.Failure(self._kernel, self.signature, call, failure.reason, sound)
+            dump = failure_dump.FailedCall(self._kernel, self.signature, call, failure.reason, sound)
             with self.health.host.unrecorded():
                 failure_dump.save(dump, self.health.home, self.settings.capture_max_mb)
 

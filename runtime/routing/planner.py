@@ -17,7 +17,7 @@ from ...messages.message import Text, say
 from ..calls.caller import Caller
 from ..calls.scope import Scope
 from ..guards import precompiling
-from ..guards.outcomes import demoted
+from ..guards.outcomes import demoted, raised
 from . import unmasking
 from .ledger.rows import Count
 from .lengths import lengths_in, refusals_in_node
@@ -25,7 +25,13 @@ from .plan import Plan
 from .request import SDPA, Candidate, Request, Route, about
 from .state import State
 from .steps import StepBuilder
-from .tuning import measuring, timings
+from .tuning import timings
+from .tuning.race import Race, Result, SpoiltSample
+from ..system import retries
+from ..system.findings import Finding, brief, log
+from ..calls.errors import RestartNeeded, is_out_of_memory, is_sticky
+from ...kernels.segments import segments_of
+import torch
 
 
 class Planner:
@@ -189,12 +195,61 @@ class Planner:
             return say("timing.in_capture")
         if self._call is None:
             return say("timing.not_yet")
-        bans = self.bans
-        if trouble := measuring.measure(self.steps, self._call, candidates):
-            self._retry_at.append(trouble.retry_at)
-            return trouble.reason
-        is_whole = set(candidates) <= self.state.timings.of(self.signature).keys()
+        stored, key, bans = self.state.timings, self.signature.shape_class, self.bans
+        if not retries.has_come(due := stored.retries.due_at(key)):
+            self._retry_at.append(due)
+            return say("timing.resting")
+        with stored.lock:
+            stored.store.read_again()
+            known = stored.of(self.signature)
+            if not (missing := [each for each in candidates if each not in known]):
+                return ""
+            # The quickest that has a time sets the scale of the new ones.
+            anchors = sorted((each for each in candidates if each in known), key=known.__getitem__)
+            entrants = [*anchors[:1], *missing]
+            result = self.autotune(entrants)
+            if entrants[0] in result.ms:
+                stored.add(self.signature, result.charged(), result.is_doubtful)
+        if result.errors:
+            return self._note_incomplete(next(iter(result.errors.values())))
+        self.state.findings.withdraw(f"not-timed:{self.signature}")
+        is_whole = set(candidates) <= stored.of(self.signature).keys()
         return "" if is_whole or self.bans != bans else say("timing.no_clock")
+
+    def _note_incomplete(self, error: Exception) -> Text:
+        """Tells the user of a timing that met trouble, and has it tried again later."""
+        backoff, signature = self.state.timings.retries, self.signature
+        backoff.failed(signature.shape_class)
+        self._retry_at.append(backoff.due_at(signature.shape_class))
+        cause = say("timing.out_of_memory") if is_out_of_memory(error) else brief(error)
+        summary = say("timing.incomplete", call=signature.as_message(), cause=cause)
+        fix = say("timing.incomplete_fix")
+        self.state.findings.note(Finding(f"not-timed:{signature}", "warning", summary, fix))
+        return say("timing.failed", cause=cause)
+
+    def autotune(self, candidates: Iterable[Candidate]) -> Result:
+        """Times the candidates on this call, and bans those whose errors would come again."""
+        state, signature, call = self.state, self.signature, self._call
+        assert call is not None
+        contenders = {each: self.steps.contender(each) for each in candidates}
+        if segments := segments_of(call):
+            segments.bounds()  # bad offsets would time an empty call
+        is_shared = state.self_tests.is_testing()  # that child runs kernels on this GPU too
+        with state.host.unrecorded(), torch.cuda.device(call.q.device if call.q.is_cuda else -1):
+            result = Race(state.host, signature, contenders).run(call)
+        if state.host.is_recording():  # the malloc graph cannot reuse what torch cached meanwhile
+            torch.cuda.empty_cache()
+        result.is_doubtful |= is_shared or state.self_tests.is_testing()
+        for candidate, error in list(result.errors.items()):
+            kernel, crashes = state.kernels.get(candidate.kernel), state.health.crashes
+            if is_sticky(error):  # the first in order is the cause, since each run ends in a wait
+                told = crashes.blame(kernel, signature, error) if kernel else None
+                raise RestartNeeded(told or crashes.suspect([], error)) from error
+            if kernel and not (is_out_of_memory(error) or isinstance(error, SpoiltSample)):
+                state.health.ban(kernel, signature, raised(error))
+                del result.errors[candidate]
+        log.debug("Attention Router: milliseconds for %s: %s", signature, result.ms)
+        return result
 
     def plan(
         self, request: Request, routes: Sequence[Route], record: Callable[[Route], Count]

@@ -22,7 +22,6 @@ from ..routing.ledger.rows import Count
 from ..routing.planner import Planner
 from ..routing.request import SDPA, Candidate, Route, request_for, split
 from ..routing.router import Router
-from ..routing.tuning import measuring
 
 CPU_TOKENS = 256
 
@@ -90,7 +89,7 @@ class _Bench:
     def time(self, candidates: list[Candidate]) -> None:
         timings = self._router.timings
         with timings.lock:
-            result = measuring.race(self._planner().steps, self._call, candidates)
+            result = self._planner().autotune(candidates)
             if SDPA in result.ms:
                 timings.put_benchmark(self.signature, result.charged(), result.is_doubtful)
         self._ms = result.ms

@@ -10,7 +10,7 @@ from typing import Any
 from ....messages.message import say
 from ...calls.choice import Choice
 from ...calls.roles import calling_role
-from ...calls.scope import Scope, Step
+from ...calls.scope import Scope, SamplingStep
 from . import pack_steps
 from .peak_vram import PeakVram
 from .selection import Selection
@@ -25,7 +25,7 @@ def _outside_window(choice: Choice) -> Choice:
     return replace(choice, exact_because=reason)
 
 
-def _for_step(choice: Choice | None, step: Step | None) -> Choice | None:
+def _for_step(choice: Choice | None, step: SamplingStep | None) -> Choice | None:
     if choice is None or step is None or choice.window == WHOLE_RUN:
         return choice
     done = step.index / step.count + 1e-9
@@ -71,14 +71,14 @@ class NodeScope(Scope):
     def selection(self) -> Selection:
         return self._select(self)
 
-    def move_to(self, step: Step | None) -> None:
+    def move_to(self, step: SamplingStep | None) -> None:
         super().move_to(step)
         vars(self).pop("choice", None)
 
     def read_peak_vram(self) -> None:
         self.peak.read()
 
-    def step_of_call(self) -> Step | None:
+    def step_of_call(self) -> SamplingStep | None:
         return self.step or pack_steps.current(self._schedule, self.place)
 
     def share_denoised(self, step: Any) -> float | None:
