@@ -20,7 +20,7 @@ from installs import api, router_for
 from torch import Tensor
 
 Call = pack.module("kernels.call").Call
-sampled_check = pack.module("runtime.guards.sampled_check")
+sampled_check = pack.module("runtime.guards.result_check")
 signature_of = pack.module("runtime.calls.hardware").Hardware().signature_of
 TURNS = range(8)
 Runs = dict[str, Callable[[Any], Tensor]]

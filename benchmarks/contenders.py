@@ -13,7 +13,7 @@ from torch import Tensor
 fp8_summed_in_tensor_cores = importlib.import_module("support.fp8_fault").attend
 Runs = dict[str, Callable[[Any], Tensor]]
 _hardware = pack.module("runtime.calls.hardware").Hardware()
-_builds = pack.module("runtime.guards.builds").Builds(
+_builds = pack.module("runtime.guards.fingerprint").Builds(
     pack.module("runtime.system.findings").Findings()
 )
 

@@ -27,7 +27,7 @@ from installs import INSTALLS, STOCKS, Install, router_for, set_platform
 from torch import Tensor
 
 FROM_COMFYUI = pack.module("runtime.calls.caller").DIFFUSION
-Verbatim = pack.module("runtime.guards.outcomes").Verbatim
+Passthrough = pack.module("runtime.guards.outcomes").Passthrough
 # These take under 0.1 ms on a quick card, where only the host's work shows.
 SMALL = ("sdxl-self-1024", "sdxl-cross", "qwen3-vl-decode", "clip-text", "tiny-128")
 
@@ -44,7 +44,7 @@ def _routed(router: Any, call: Any) -> Any:
 
 def _measure(shape: Any, installs: dict[str, Install], backend: str) -> dict[str, Any]:
     call = samples.random_call(shape, DEVICE)
-    call.own = lambda call, _: Verbatim(in_order(STOCK_ORDER, call))  # the CPU only precompiles
+    call.own = lambda call, _: Passthrough(in_order(STOCK_ORDER, call))  # the CPU only precompiles
     runs = {
         name: partial(_on, stock.windows, partial(in_order, STOCK_ORDER, call))
         for name, stock in STOCKS.items()

@@ -17,7 +17,10 @@ from common import DEVICE, FLASH, hardware, in_order, pack, race, samples, table
 
 kernels = pack.module("kernels.triton_kernels")
 int8, sparse = (pack.module(f"kernels.triton_kernels.{name}") for name in ("int8", "sparse"))
-tile_picks, tuning = pack.module("kernels.tile_picks"), pack.module("runtime.routing.tuning.tiles")
+tile_picks, tuning = (
+    pack.module("kernels.tile_picks"),
+    pack.module("runtime.routing.autotune.tiles"),
+)
 SIZES = {4608: 24, 32760: 12, 75600: 20}  # tokens and heads
 Runs = dict[str, Callable[[Any], Any]]
 

@@ -21,7 +21,7 @@ TOKENS = 32760 if DEVICE.type == "cuda" else 256
 SHAPE = samples.Shape("", 1, 12, 12, TOKENS, TOKENS, 128, "bfloat16")
 WRONG, TOLERANCE = 0.09, pack.module("kernels.contract").EIGHT_BIT_TOLERANCE
 sampling = pack.module("kernels.sampling")
-relative_errors = pack.module("runtime.guards.sampled_check").relative_errors
+relative_errors = pack.module("runtime.guards.result_check").relative_errors
 
 
 class Layer(torch.nn.Module):

@@ -17,7 +17,7 @@ from workflows import in_turns, step_seconds, switch
 
 INSTALL = "as Windows, no Sage or Triton"
 WAITING = """
-inspection = installs.pack.module("runtime.guards.inspection")
+inspection = installs.pack.module("runtime.guards.result_check")
 real = vars(inspection).setdefault("really_read", inspection.read_together)
 inspection.read_together = real if {} else lambda *_: [0.0, 0.0]
 """

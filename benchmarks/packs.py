@@ -22,7 +22,7 @@ LAYERS = 8
 ROUTED = ("as Windows, no Sage", "as Windows, no Sage or Triton")
 segments, unrouted = pack.module("kernels.segments"), pack.module("kernels.unrouted").unrouted
 VARLEN = pack.module("runtime.calls.caller").VARLEN
-varlen_call = pack.module("runtime.calls.inputs").varlen_call
+varlen_call = pack.module("runtime.calls.describe").varlen_call
 Runs = Mapping[str, Callable[[], Any]]
 
 

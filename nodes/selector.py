@@ -7,8 +7,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..runtime import api
-from ..runtime.calls.choice import selector_source
-from ..runtime.calls.sparse_options import LEAST_BUDGET, LEVELS, USUAL_OPTIONS
+from ..runtime.calls.choice import LEAST_BUDGET, LEVELS, USUAL_OPTIONS, selector_source
 from ..runtime.hooks.comfy import widgets
 from ..runtime.system.names import BACKENDS, ON_UNSUPPORTED, SELECTOR_ID, SELECTOR_TITLE
 

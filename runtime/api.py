@@ -13,8 +13,8 @@ from ..kernels.call import Call
 from ..messages.message import in_words
 from .calls.caller import DIRECT, VARLEN
 from .calls.choice import by_number, use
+from .calls.describe import varlen_call
 from .calls.errors import UnsupportedAttention
-from .calls.inputs import varlen_call
 from .hooks.lifecycle import Hooks
 from .reporting.live_report import Reporter
 from .reporting.report import Report

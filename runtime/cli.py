@@ -197,11 +197,11 @@ def _wheel(arguments: argparse.Namespace) -> int:
 
 def _replay(arguments: argparse.Namespace) -> int:
     router, device = _installed_router()
-    from .guards import failure_dump
+    from .guards import capture
     from .tools import replay
 
     try:
-        call, metadata = failure_dump.load(arguments.file, device)
+        call, metadata = capture.load(arguments.file, device)
     except ValueError as error:
         raise UsageError(str(error)) from error
     style = Plain()

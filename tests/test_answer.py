@@ -12,7 +12,7 @@ from attention_router.runtime.calls.samples import Shape
 from attention_router.runtime.calls.scope import Scope, node_label
 from attention_router.runtime.reporting import run_findings
 from attention_router.runtime.reporting.page import Page
-from attention_router.runtime.routing.ledger import meter
+from attention_router.runtime.routing.ledger import rows
 from attention_router.runtime.routing.ledger.run import Node, Run
 from attention_router.runtime.system.findings import Finding
 from attention_router.runtime.tools import bench
@@ -187,8 +187,8 @@ def test_a_call_that_another_kernel_took_over_is_not_timed_twice(machine):
 
 def test_only_a_sample_of_short_calls_is_timed(machine, monkeypatch):
     machine()
-    marks, mark = [], meter._mark
-    monkeypatch.setattr(meter, "_mark", lambda tensor: marks.append(1) or mark(tensor))
+    marks, mark = [], rows._mark
+    monkeypatch.setattr(rows, "_mark", lambda tensor: marks.append(1) or mark(tensor))
     assert sample(50)["times"]["attention"] == 100 and len(marks) == 8
 
 

@@ -104,8 +104,8 @@ def test_only_what_a_process_has_one_of_is_kept_in_a_module():
     assert found == {
         ("runtime.api", "_runtime"),
         # torch's table of operators, and TorchScript's of builtins.
-        ("runtime.routing.operators", "_router"),
-        ("runtime.routing.operators", "_library_functions"),
+        ("runtime.routing.compiled", "_router"),
+        ("runtime.routing.compiled", "_library_functions"),
         ("runtime.hooks.torch.sdpa_proxy", "_NEVER_FREED"),
         # Other libraries' functions, the locks that a fork renews, and a child's own channel.
         ("runtime.hooks.packs.in_place", "HANDLERS"),

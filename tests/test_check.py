@@ -8,8 +8,8 @@ import torch
 from attention_router.kernels import sampling
 from attention_router.kernels.backends import sdpa
 from attention_router.kernels.backends.triton_exact import triton_kernels
-from attention_router.runtime.guards import sampled_check
-from attention_router.runtime.guards.sampled_check import SampledCheck, relative_errors
+from attention_router.runtime.guards import result_check
+from attention_router.runtime.guards.result_check import SampledCheck, relative_errors
 from support import calls, skips
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -122,9 +122,9 @@ def test_a_head_too_faint_for_its_dtype_condemns_no_exact_kernel(measure, size):
 def test_torch_splits_long_keys_and_finds_the_same(monkeypatch, keys, kv_heads):
     call = calls.make(4096, keys, 128, "bfloat16", DEVICE, batch=2, heads=4, kv_heads=kv_heads)
     call.q *= 8
-    split, splits = sampled_check._over_split_keys, []
+    split, splits = result_check._over_split_keys, []
     monkeypatch.setattr(
-        sampled_check, "_over_split_keys", lambda *given: splits.append(given[1]) or split(*given)
+        result_check, "_over_split_keys", lambda *given: splits.append(given[1]) or split(*given)
     )
     out = sdpa.prepare(calls.signature(call))(call)
     assert relative_errors(in_torch(out, call)).max() < 0.005 and splits[0] > 1
@@ -179,7 +179,7 @@ class TestRepair:
         cuts = (
             torch.tensor(x, dtype=torch.int32, device=DEVICE) for x in ([0, 30, 50], [0, 10, 90])
         )
-        inputs = calls.pack.module("runtime.calls.inputs")
+        inputs = calls.pack.module("runtime.calls.describe")
         call = inputs.varlen_call((q, k, v), (*cuts, 30, 80), True, None, from_end=True)
         assert repaired(exact(call), call, 0.01)[1] == [0, 0, 0, 0]
         assert relative_errors(in_torch(exact(call), call)).max() < 0.002

@@ -12,7 +12,7 @@ from attention_router.runtime.calls.caller import DIRECT
 from attention_router.runtime.calls.choice import NESTED, Choice
 from attention_router.runtime.calls.samples import Shape
 from attention_router.runtime.guards import precompiling, self_test
-from attention_router.runtime.routing.tuning import timings, warmup
+from attention_router.runtime.routing.autotune import timings, warmup
 from attention_router.runtime.system import host as host_module
 from support import callers, calls, described, faulty, pack
 from support.geforce import (

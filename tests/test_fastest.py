@@ -11,9 +11,9 @@ from attention_router.kernels.contract import Support
 from attention_router.runtime.calls.errors import RestartNeeded
 from attention_router.runtime.calls.samples import Shape
 from attention_router.runtime.guards import fingerprint
-from attention_router.runtime.guards.sampled_check import SampledCheck
-from attention_router.runtime.routing import lengths, ranking, unmasking
-from attention_router.runtime.routing.tuning import race as racing
+from attention_router.runtime.guards.result_check import SampledCheck
+from attention_router.runtime.routing import masks, ranking, steps
+from attention_router.runtime.routing.autotune import timer as racing
 from attention_router.runtime.tools import bench
 from support import calls, described
 from support.faulty import Raises, Timed, Unwritten
@@ -49,7 +49,7 @@ def stored_times(call=None):
 
 
 def visible_keys(call):
-    return unmasking.MaskReader().visible_keys(call)
+    return masks.MaskReader().visible_keys(call)
 
 
 def test_the_quickest_wins_within_the_precision_setting(race):
@@ -255,11 +255,11 @@ def test_a_kernel_that_is_slow_on_new_lengths_gets_a_few_and_earns_more(race):
     race(Timed("cudnn", 0.2, bits=16, slow_on_new_lengths=True))
     for keys in range(100, 110):
         calls.run(calls.make(8, keys))
-    assert calls.counts() == {"cudnn": lengths.FREE_LENGTHS, "sdpa": 10 - lengths.FREE_LENGTHS}
+    assert calls.counts() == {"cudnn": steps.FREE_LENGTHS, "sdpa": 10 - steps.FREE_LENGTHS}
     calls.router().invalidate()
-    for keys in [100] * lengths.CALLS_PER_LENGTH + [110, 111]:
+    for keys in [100] * steps.CALLS_PER_LENGTH + [110, 111]:
         calls.run(calls.make(8, keys))
-    assert calls.counts()["sdpa"] == 11 - lengths.FREE_LENGTHS
+    assert calls.counts()["sdpa"] == 11 - steps.FREE_LENGTHS
 
 
 @pytest.mark.parametrize(
@@ -307,7 +307,7 @@ def test_cudnn_is_also_timed_without_the_mask(race, monkeypatch):
 
 
 def test_the_last_masks_keys_serve_only_while_it_stays_the_same_and_holds_no_gpu_memory():
-    call, last = calls.make(6, mask="key_padding"), unmasking.MaskReader()
+    call, last = calls.make(6, mask="key_padding"), masks.MaskReader()
     first = last.visible_keys(call)
     assert first == [slice(0, 3)] and last.visible_keys(call) is first
     call.mask.tensor[..., 3] = 0
@@ -339,7 +339,7 @@ def test_a_mask_stays_if_it_hides_a_key_from_a_middle_head_or_row_alone(shape):
 
 
 def test_a_large_batch_loses_its_mask_only_if_all_its_items_hide_the_same_keys():
-    batch = unmasking.MOST_ITEMS + 1
+    batch = masks.MOST_ITEMS + 1
     mask = (torch.arange(6) < 4).repeat(batch, 1, 1, 1)
     call = calls.with_bias(calls.make(6, batch=batch), mask)
     assert visible_keys(call) == [slice(0, 4)]

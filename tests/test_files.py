@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from attention_router.messages.message import say
-from attention_router.runtime.guards import failure_dump
+from attention_router.runtime.guards import capture
 from attention_router.runtime.system import storage
 from attention_router.runtime.system.home import Home, Store
 from attention_router.runtime.system.settings import Settings, SettingsFile
@@ -265,7 +265,7 @@ def test_a_capture_keeps_the_failing_head_within_its_cap_and_replays(enlist, hom
     calls.configure(capture_failures=True, capture_max_mb=1)
     calls.run(call)
     (file,) = (home / "captures").iterdir()
-    loaded, _ = failure_dump.load(file, torch.device("cpu"))
+    loaded, _ = capture.load(file, torch.device("cpu"))
     assert file.stat().st_size <= 2**20 and torch.equal(loaded.v, call.v[:, -1:])
     results = {name: result for name, _, result in replay.on_every_backend(calls.router(), loaded)}
     assert results == {"sdpa": "right", "sage": "WRONG: the result holds NaN or infinity"}
@@ -279,7 +279,7 @@ def test_replay_names_the_cause_for_other_files(tmp_path, content):
     if content is not None:
         file.write_bytes(save({"weight": torch.ones(1)}) if content == "weights" else content)
     with pytest.raises(ValueError, match=r"call\.safetensors cannot be replayed: ."):
-        failure_dump.load(file, torch.device("cpu"))
+        capture.load(file, torch.device("cpu"))
 
 
 @pytest.mark.parametrize("options", ["[" * 100_000, "[]", '{"causal": [], "scale": {}}'], ids=len)
@@ -287,7 +287,7 @@ def test_replay_names_the_cause_for_spoilt_options(tmp_path, options):
     tensors = {name: torch.ones(1, 1, 2, 8) for name in "qkv"}
     (file := tmp_path / "call").write_bytes(save(tensors, {"format": "1", "options": options}))
     with pytest.raises(ValueError, match=r"cannot be replayed: ."):
-        failure_dump.load(file, torch.device("cpu"))
+        capture.load(file, torch.device("cpu"))
 
 
 def test_replay_does_not_call_a_backend_wrong_for_inputs_that_hold_nan(enlist):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from attention_router.kernels.segments import BadOffsets
 from attention_router.runtime.calls.scope import Scope
-from attention_router.runtime.guards import guard, health, inspection, tallies
+from attention_router.runtime.guards import guard, health, repair_counters, result_check
 from support import calls, described, faulty, pack
 from support.calls import exact
 from support.reasons import codes, say
@@ -83,9 +83,11 @@ def test_an_exact_kernel_that_turns_bad_later_is_found(enlist):
 @pytest.fixture
 def checks(monkeypatch):
     """The turn of each check in plain torch."""
-    turns, measure = [], inspection.SampledCheck.measure
+    turns, measure = [], result_check.SampledCheck.measure
     monkeypatch.setattr(
-        inspection.SampledCheck, "measure", lambda *given: turns.append(given[3]) or measure(*given)
+        result_check.SampledCheck,
+        "measure",
+        lambda *given: turns.append(given[3]) or measure(*given),
     )
     return turns
 
@@ -155,9 +157,9 @@ def test_a_repair_demotes_at_the_next_call_or_as_the_node_ends(enlist):
 
 
 def test_no_count_is_lost_or_passed_on_when_tallies_are_reused(monkeypatch):
-    monkeypatch.setattr(tallies, "SLOTS", 4)
+    monkeypatch.setattr(repair_counters, "SLOTS", 4)
     heard = []
-    table = tallies.Tallies(lambda name, *counts: heard.append((name, counts[1])))
+    table = repair_counters.RepairCounters(lambda name, *counts: heard.append((name, counts[1])))
     for number in range(12):
         table.slot_of(number, 0)[1] += number % 3
     table.collect()
@@ -168,7 +170,7 @@ def test_where_the_check_on_the_gpu_raises_the_host_checks_and_no_kernel_is_blam
     enlist, monkeypatch, checks
 ):
     enlist(faulty.Lossy(), repairable=True)
-    monkeypatch.setattr(inspection, "triton_kernels", lambda: 1 / 0)
+    monkeypatch.setattr(result_check, "triton_kernels", lambda: 1 / 0)
     for _ in range(2):
         calls.run(calls.make())
     assert calls.counts() == {"sage": 2} and len(checks) == 2
@@ -338,7 +340,7 @@ def test_when_the_repair_kernel_runs(enlist, monkeypatch, settings, found, repai
     calls.router().health.record(kernel, calls.signature(calls.make())).has_run = True
     calls.router().health.counters.slot_of("an earlier call", 0)
     fake = SimpleNamespace(repair=lambda out, *_: repairs.append(out) or out)
-    monkeypatch.setattr(inspection, "triton_kernels", lambda: fake)
+    monkeypatch.setattr(result_check, "triton_kernels", lambda: fake)
     described.in_mode(monkeypatch, *found)
     calls.run(calls.make())
     assert calls.counts() == {"sage": 1} and len(repairs) == repaired
@@ -388,7 +390,7 @@ def test_what_the_guards_remember_is_bounded(enlist, monkeypatch):
 def test_tallies_wait_for_the_gpu_only_when_asked_and_never_in_a_capture(
     monkeypatch, wait, capturing, waits
 ):
-    table, seen = tallies.Tallies(print), []
+    table, seen = repair_counters.RepairCounters(print), []
     table.slot_of("one", 0)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing)
@@ -439,7 +441,9 @@ def test_a_graph_capture_never_waits_even_for_a_kernels_first_call(enlist, monke
 def test_only_a_suspect_is_acquitted(enlist, monkeypatch):
     enlist(faulty.Lossy())
     monkeypatch.setattr(guard, "CALLS_TO_CLEAR_SUSPECT", 1)
-    monkeypatch.setattr(calls.router().health.crashes, "acquit", lambda *_: pytest.fail("it was"))
+    monkeypatch.setattr(
+        calls.router().health.crashes, "clear_suspect", lambda *_: pytest.fail("it was")
+    )
     for _ in range(3):
         calls.run(calls.make())
     assert calls.counts() == {"sage": 3}

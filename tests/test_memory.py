@@ -175,7 +175,7 @@ def test_where_slices_cannot_help_the_error_stands_and_names_its_call(card, is_r
     described.start([]).host.is_recording, card.room = lambda: is_recording, 0
     with pytest.raises(torch.cuda.OutOfMemoryError) as raised:
         calls.run(calls.make())
-    signature, was_sliced = errors.starved_call(raised.value)
+    signature, was_sliced = errors.oom_info_of(raised.value)
     assert (signature.q_len, was_sliced) == (64, not is_recording)
 
 

@@ -2,8 +2,7 @@
 
 import pytest
 from attention_router.kernels import installed
-from attention_router.runtime.calls.choice import Choice
-from attention_router.runtime.calls.sparse_options import SparseOptions
+from attention_router.runtime.calls.choice import Choice, SparseOptions
 from support import calls
 from support.geforce import FLUX, PADDED, SHAPES, VAE, WAN, WITH_SAGE, WITH_TRITON, Machine
 from support.reasons import SELECTOR, about, say, values

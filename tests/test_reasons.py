@@ -7,7 +7,7 @@ from attention_router.kernels.signature import Device, Signature
 from attention_router.messages import catalogue, message
 from attention_router.runtime.calls.choice import Choice
 from attention_router.runtime.calls.scope import Scope
-from attention_router.runtime.guards.outcomes import Verbatim
+from attention_router.runtime.guards.outcomes import Passthrough
 from attention_router.runtime.reporting import by_node
 from support import callers, calls, described, faulty
 from support.reasons import SELECTOR, say
@@ -75,7 +75,7 @@ def test_short_calls_pass_a_strict_sparse_for_their_length_alone(public, monkeyp
 def test_on_the_cpu_only_what_needs_a_gpu_is_said_to(setting, hosted, expected):
     router, call = described.start([], kind="cpu"), calls.make()
     calls.configure(backend=setting)
-    call.own = lambda call, _: Verbatim(call.q)
+    call.own = lambda call, _: Passthrough(call.q)
     router.run(call, callers.SAMPLER if hosted else callers.DIRECT)
     assert (node()["ran"][0]["backend"], *explained()) == expected
 

@@ -4,7 +4,7 @@ import weakref
 
 import pytest
 import torch
-from attention_router.runtime.calls.roles import TEXT_ENCODER, VAE, calling_role
+from attention_router.runtime.calls.call_site import TEXT_ENCODER, VAE, calling_role
 from support import calls, faulty
 
 SCRIPT = """

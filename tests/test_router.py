@@ -12,11 +12,11 @@ import torch
 from attention_router.kernels.call import CAUSAL, Call
 from attention_router.kernels.contract import Support
 from attention_router.kernels.stock import HAS_GQA
-from attention_router.runtime.calls import execution_mode
+from attention_router.runtime.calls import describe
 from attention_router.runtime.calls.caller import DIRECT
 from attention_router.runtime.calls.choice import Choice
 from attention_router.runtime.calls.scope import INSIDE_NODE, Scope
-from attention_router.runtime.guards.outcomes import Verbatim
+from attention_router.runtime.guards.outcomes import Passthrough
 from attention_router.runtime.hooks.torch.sdpa_proxy import SdpaProxy
 from attention_router.runtime.routing import router as router_module
 from attention_router.runtime.routing import state
@@ -110,7 +110,7 @@ def test_during_graph_capture_nothing_waits_for_the_gpu(enlist, monkeypatch):
     call = calls.make()
     calls.run(call)
     kernel.spoil = lambda out, *_: out * 2  # a check would find this
-    described.in_mode(monkeypatch, execution_mode.CAPTURING)
+    described.in_mode(monkeypatch, describe.CAPTURING)
     assert all(torch.equal(calls.run(call), calls.exact(call) * 2) for _ in range(5))
 
 
@@ -355,7 +355,7 @@ def test_inputs_on_different_devices_are_left_to_torch(name):
         )
 
     call = Call(*map(tensor, ("q", "k", "v", "mask")))
-    assert execution_mode.execution_mode_of(call, DIRECT) == (say("irregular.devices"),)
+    assert describe.execution_mode_of(call, DIRECT) == (say("irregular.devices"),)
 
 
 @pytest.mark.parametrize("left_out", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH"])
@@ -363,7 +363,7 @@ def test_any_list_of_kernels_that_a_direct_caller_narrows_is_its_own_choice(left
     names = {"FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH"} - {left_out}
     with sdpa_kernel([getattr(SDPBackend, name) for name in names]):
         direct, hosted = (
-            execution_mode.execution_mode_of(BASE, each) for each in (DIRECT, callers.SAMPLER)
+            describe.execution_mode_of(BASE, each) for each in (DIRECT, callers.SAMPLER)
         )
     assert direct == (say("irregular.kernels_chosen"),) and hosted == ()
 
@@ -389,7 +389,7 @@ def test_a_plan_that_removes_a_mask_is_not_used_where_gradients_are_needed(enlis
 
 def test_a_mask_that_does_more_than_hide_keys_is_read_only_once(enlist, monkeypatch):
     enlist(faulty.Lossy())
-    call, unmasking = calls.make(mask="key_padding"), pack.module("runtime.routing.unmasking")
+    call, unmasking = calls.make(mask="key_padding"), pack.module("runtime.routing.masks")
     calls.run(call)
     reads, read = [], unmasking._read
     monkeypatch.setattr(unmasking, "_read", lambda *given: reads.append(1) or read(*given))
@@ -431,10 +431,10 @@ def test_the_hosts_own_function_is_a_candidate_under_the_guard(public, kind):
     calls.configure(backend="comfy")
 
     def attend(error):
-        own = faulty.Raises(error).run if error else lambda *_: Verbatim("its own")
+        own = faulty.Raises(error).run if error else lambda *_: Passthrough("its own")
         return router.attend(callers.comfy("other"), lambda call, _: own(call), *call.qkv)
 
-    assert attend(None) == Verbatim("its own")
+    assert attend(None) == Passthrough("its own")
     assert torch.equal(attend(RuntimeError("no kernel image")), calls.exact(call))
     assert calls.counts() == {"comfy": 1, "sdpa": 1}
     assert calls.live_report()["repairs"][0]["backend"] == say("who.comfy")

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 from attention_router.runtime import api
-from attention_router.runtime.guards import verdicts
+from attention_router.runtime.guards import self_test_cache
 from attention_router.runtime.system import process
 from support import calls, described, faulty
 from support.reasons import codes
@@ -107,14 +107,14 @@ def test_out_of_memory_is_reported_and_retried_in_the_background(
 
 
 def test_a_time_out_is_retried_and_after_two_no_prompt_waits_for_it(enlist, monkeypatch):
-    monkeypatch.setattr(verdicts, "TIME_LIMIT", 0.1)
+    monkeypatch.setattr(self_test_cache, "TIME_LIMIT", 0.1)
     kernel = enlist(faulty.Lossy(), trusted=False)
     for waits_again in (True, False):
         calls.run(calls.make())
         assert "did not finish within" in str(verdict_on(kernel).detail)
         described.restart()
         assert (verdict_on(kernel) is None) == waits_again
-    monkeypatch.setattr(verdicts, "TIME_LIMIT", 120)
+    monkeypatch.setattr(self_test_cache, "TIME_LIMIT", 120)
     calls.run(calls.make())
     finish_retries()
     calls.run(calls.make())

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from attention_router.kernels.tile_picks import picks
-from attention_router.runtime.routing.tuning import tiles
+from attention_router.runtime.routing.autotune import tiles
 from support import calls, faulty
 
 

@@ -12,7 +12,10 @@ from support.reasons import codes, say
 public = pack.load()
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Triton = pack.module("kernels.backends.triton_exact").Triton
-triton_kernels, inputs = pack.module("kernels.triton_kernels"), pack.module("runtime.calls.inputs")
+triton_kernels, inputs = (
+    pack.module("kernels.triton_kernels"),
+    pack.module("runtime.calls.describe"),
+)
 VARLEN = pack.module("runtime.calls.caller").VARLEN
 on_gpu = pytest.mark.skipif(DEVICE == "cpu", reason=skips.NO_GPU)
 # Empty segments on either side, more queries than keys, and tokens after the last segment.
@@ -143,7 +146,7 @@ def test_the_device_and_the_host_agree_on_which_offsets_are_bad():
 @pytest.fixture
 def busy_gpu(monkeypatch):
     """The offsets do not reach the host in time."""
-    audit = pack.module("runtime.guards.offsets").OffsetAudit
+    audit = pack.module("runtime.guards.offsets").OffsetCheck
     monkeypatch.setattr(audit, "admit", lambda *_: None)
 
 
@@ -162,7 +165,7 @@ def test_unread_bad_offsets_give_nan_and_no_kernel_is_blamed(name, busy_gpu, mon
         interpreter.prepare(monkeypatch)
         described.start([Triton(), pack.module("kernels.backends.int8").Int8()])
     described.trust(calls.router(), [calls.router().kernels[name]], repairable=name == "int8")
-    monkeypatch.setattr(pack.module("runtime.guards.watch"), "EXACT_CALLS_CHECKED", ())
+    monkeypatch.setattr(pack.module("runtime.guards.health"), "EXACT_CALLS_CHECKED", ())
     (q, k, v), good = tensors(60, 60, 64), offsets(20, 20, 20)
     with public.use(name, "error"):
         for place, values in enumerate(BAD_OFFSETS):
@@ -215,7 +218,7 @@ def test_a_kernel_that_mixes_segments_is_caught_saved_and_replayed(enlist, home)
     out = public.attention_varlen(q, k, v, cuts, cuts, 60, 60)
     assert error(out, by_hand.varlen(q, k, v, cuts, cuts)) < 1e-3 and calls.demotions()
     (path,) = (home / "captures").iterdir()
-    call, _ = pack.module("runtime.guards.failure_dump").load(path, torch.device("cpu"))
+    call, _ = pack.module("runtime.guards.capture").load(path, torch.device("cpu"))
     results = pack.module("runtime.tools.replay").on_every_backend(calls.router(), call)
     assert [result[:5] for *_, result in results] == ["right", "WRONG"]
 
@@ -235,7 +238,7 @@ def test_auto_takes_the_quicker_exact_kernel_for_short_windows(
 ):
     enlist(Segmented("sage", 0.1), Segmented("triton", seconds, bits=16))
     calls.configure(sage_min_tokens=1024, never_slower=True)
-    monkeypatch.setattr(pack.module("runtime.routing.tuning.timings"), "SMALLEST_TIMED_FLOPS", 0)
+    monkeypatch.setattr(pack.module("runtime.routing.autotune.timings"), "SMALLEST_TIMED_FLOPS", 0)
     described.inject_times(monkeypatch)
     cuts = by_hand.offsets(30, 60)
     public.attention_varlen(*(x.cpu() for x in tensors(90, 90, 64)), cuts, cuts, 60, 60)

@@ -217,8 +217,8 @@ def judge_kernel(
 def tally_kernel(faults: tl.tensor, tally: tl.tensor) -> None:
     """Counts a repaired call under its gravest fault. After the counts comes the latest error."""
     error = tl.load(faults + ERROR)
-    is_spoilt, is_upstream = tl.load(faults + NON_FINITE), tl.load(faults + UPSTREAM)
-    if (error | is_spoilt | is_upstream) != 0:  # only then is the host's memory touched
-        count = tally + tl.where(is_upstream != 0, UPSTREAM, is_spoilt * NON_FINITE)
+    has_nonfinite, is_upstream = tl.load(faults + NON_FINITE), tl.load(faults + UPSTREAM)
+    if (error | has_nonfinite | is_upstream) != 0:  # only then is the host's memory touched
+        count = tally + tl.where(is_upstream != 0, UPSTREAM, has_nonfinite * NON_FINITE)
         tl.store(tally + 3, error)
         tl.store(count, tl.load(count) + 1)

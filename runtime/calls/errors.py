@@ -52,19 +52,19 @@ def is_out_of_ram(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or bool(_found(_OUT_OF_RAM, error))
 
 
-class Starved(NamedTuple):
+class OomInfo(NamedTuple):
     """An attention call whose lack of memory went on to its caller."""
 
     signature: Signature
     was_sliced: bool
 
 
-def mark_starved(error: BaseException, call: Starved) -> None:
+def attach_oom_info(error: BaseException, call: OomInfo) -> None:
     """On the error itself, since ComfyUI survives some, as by tiling a VAE."""
     vars(error).setdefault("attention_router_call", call)
 
 
-def starved_call(error: BaseException) -> Starved | None:
+def oom_info_of(error: BaseException) -> OomInfo | None:
     return vars(error).get("attention_router_call")
 
 

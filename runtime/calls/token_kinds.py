@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from ...kernels.call import Span
-from .forwards import Forward, running_forwards
+from .call_site import Forward, running_forwards
 
 Spans = tuple[Span, ...]
 Kind = Literal["text", "audio", "reference", "picture"]

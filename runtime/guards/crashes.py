@@ -19,7 +19,7 @@ from ..calls.errors import crash_in
 from ..system.findings import Finding
 from ..system.home import Home, Store
 from . import fingerprint
-from .builds import Builds
+from .fingerprint import Builds
 from .outcomes import Demotion
 
 # Both releases stored a call as this text.
@@ -127,7 +127,7 @@ class Crashes:
         fix = say("crash.watched", backends=list(names))
         return self._ask_for_restart(say("crash.unexplained"), fix, error)
 
-    def acquit(self, kernel: Kernel, signature: Signature) -> None:
+    def clear_suspect(self, kernel: Kernel, signature: Signature) -> None:
         for key, entry in self._about(kernel, signature).items():
             if not _is_ban(entry):
                 self.store.remove(key)

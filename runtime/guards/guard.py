@@ -23,10 +23,10 @@ from ..calls.timing import wait_for
 from ..system.findings import Finding
 from ..system.host import is_cancellation
 from ..system.settings import Settings
-from . import failure_dump
+from . import capture
 from .health import AUTOTUNING, Health, Record
-from .inspection import Inspection, is_spoilt
 from .outcomes import OOM, Failure, Fault, misshapen, raised
+from .result_check import ResultCheck, has_nonfinite
 
 LONGEST_BACKOFF = 64  # calls that skip a kernel after it ran out of memory
 CALLS_TO_CLEAR_SUSPECT = 4096  # outside ComfyUI, where no node ends
@@ -61,7 +61,7 @@ class Guard:
         # To save a failing call, the fault must be seen while its inputs still exist.
         self._saves = settings.capture_failures and bool(kernel) and not signature.capturing
         on_gpu = self.traits.repairable and not self._saves
-        self.inspection = Inspection(
+        self.check = ResultCheck(
             self.health.counters, signature, self.scope, on_gpu, not self._is_lossy
         )
         self._may_switch_device = signature.device.kind in ("nvidia", "rocm")
@@ -116,7 +116,7 @@ class Guard:
         if signature.capturing:
             return self._attempt(run, call, record, isolated=False)
         whole.is_suspect = health.crashes.is_suspect(kernel, signature)
-        may_compile = is_new and (kernel.compiles or self.inspection.on_gpu)
+        may_compile = is_new and (kernel.compiles or self.check.on_gpu)
         text = say("progress.compiling", backend=kernel.name, call=signature.as_message())
         # ComfyUI's malloc graph is not paused: it would hold the kernel's memory a second time.
         with health.host.explaining_delay(text) if may_compile else nullcontext():
@@ -133,10 +133,10 @@ class Guard:
                 if isolated:
                     wait_for(call.q.device)
             if self.checks_all:
-                out = self.inspection(out, call, record, self._tolerance)
+                out = self.check(out, call, record, self._tolerance)
             elif self._checks_some and record.is_exact_check_due:
                 with self.health.host.unrecorded():
-                    out = self.inspection(out, call, record, self._tolerance)
+                    out = self.check(out, call, record, self._tolerance)
             return self._laid_out(out, call) if self.layout else out
         except Exception as error:
             stops = isinstance(error, BadOffsets | RestartNeeded | UnsupportedAttention)
@@ -188,13 +188,13 @@ class Guard:
             return
         if (segments := segments_of(call)) and not self.signature.capturing:
             segments.bounds()  # a function that is not ours gets them as they are, even if bad
-        if failure.fault is Fault.NOT_FINITE and is_spoilt(sound):
+        if failure.fault is Fault.NOT_FINITE and has_nonfinite(sound):
             return self.health.blame_upstream(self.signature)
         self.health.note_failures(self._record_for(call), failure)
         if self._kernel and self._saves:
-            dump = failure_dump.FailedCall(self._kernel, self.signature, call, failure.reason, sound)
+            dump = capture.FailedCall(self._kernel, self.signature, call, failure.reason, sound)
             with self.health.host.unrecorded():
-                failure_dump.save(dump, self.health.home, self.settings.capture_max_mb)
+                capture.save(dump, self.health.home, self.settings.capture_max_mb)
 
     def for_timing(self, call: Call) -> Any:
         """Does the work that every call pays for, on a sample whose errors count against nobody."""
@@ -203,5 +203,5 @@ class Guard:
         out = self._compute(run, call)
         if self.checks_all:
             record = self.health.record(AUTOTUNING, self.signature)
-            out = self.inspection(out, call, record, NO_LIMIT)
+            out = self.check(out, call, record, NO_LIMIT)
         return self._laid_out(out, call)

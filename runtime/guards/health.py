@@ -9,17 +9,17 @@ from ...kernels.bounded import Bounded
 from ...kernels.contract import Kernel
 from ...kernels.signature import Signature
 from ...messages.message import Message, Text, say
+from ..calls.call_site import Layer, Layers
 from ..calls.caller import Function
 from ..calls.errors import RestartNeeded, is_sticky
-from ..calls.layers import Layer, Layers
 from ..calls.scope import Scope
 from ..system.findings import Finding, log
 from ..system.home import Home
 from ..system.host import Host
-from .builds import Builds
 from .crashes import Crashes
+from .fingerprint import Builds
 from .outcomes import NOT_FINITE, Demotion, Failure, Fault, demoted, too_wrong
-from .tallies import Tallies
+from .repair_counters import RepairCounters
 
 MOST_RECORDS = 1024
 # An exact kernel's faults are in its code and not in a layer's data, so it is checked seldom.
@@ -85,7 +85,7 @@ class Health:
         self.home, self.host, self._changed, self._repaired = home, host, changed, repaired
         self.crashes = Crashes(home, builds, changed)
         self.layers = Layers()
-        self.counters: Tallies = Tallies(self._note_repairs)
+        self.counters: RepairCounters = RepairCounters(self._note_repairs)
         self.bans = 0  # so far
         self.non_finite_inputs = 0  # how often attention was given a NaN or an infinity
         self._records: Bounded[object, Record] = Bounded(MOST_RECORDS)
@@ -162,7 +162,7 @@ class Health:
     def clear_suspect(self, record: Record) -> None:
         """Stops waiting for each call of a kernel that has been seen to run without a crash."""
         if record.is_suspect and isinstance(record.subject, Kernel):
-            self.crashes.acquit(record.subject, record.signature)
+            self.crashes.clear_suspect(record.subject, record.signature)
             record.is_suspect = False
 
     def note_crash_in(self, scope: Scope, error: BaseException) -> Message:

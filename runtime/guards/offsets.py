@@ -37,7 +37,7 @@ def _start_copy(segments: Segments, stream: torch.cuda.Stream) -> _Copy:
     return _Copy(sides, stream.record_event())
 
 
-class OffsetAudit:
+class OffsetCheck:
     def __init__(self) -> None:
         self._unread: deque[_Copy] = deque()
         self._shapes: Bounded[object, None] = Bounded(MOST_SHAPES)

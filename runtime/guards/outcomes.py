@@ -11,7 +11,7 @@ from ...messages.message import Message, Text, say
 from ..system.findings import brief
 
 
-class Verbatim(NamedTuple):
+class Passthrough(NamedTuple):
     """The result of the caller's own function, in whatever form that gives it."""
 
     value: Any

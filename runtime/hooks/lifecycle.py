@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from ...messages.message import Text, say
-from ..routing import operators
+from ..routing import compiled
 from ..routing.router import Router
 from ..system.findings import Finding, brief
 from ..system.host import is_cancellation
@@ -49,7 +49,7 @@ class Hooks:
             Libraries(router),
             FlashProvider(router),
         )
-        operators.serve(router)
+        compiled.serve(router)
 
     @property
     def installed(self) -> bool:

@@ -10,7 +10,7 @@ from ...kernels import installed
 from ...kernels.contract import Kernel
 from ...kernels.signature import Device
 from ...messages.message import Message, Text, say
-from ..guards.builds import Build
+from ..guards.fingerprint import Build
 from ..routing.router import Router
 
 ABOUT_MODES = {

@@ -81,7 +81,7 @@ def _selector(run: Run, status: Status | None, work: Work, node_id: str) -> dict
 
 
 def selectors(run: Run, status: Status | None, findings: list[dict[str, Any]]) -> list[Any]:
-    work = run.behind_its_result()
+    work = run.including_cached()
     return [
         _selector(run, status, work, node_id)
         | {"findings": [each["id"] for each in findings if _names(each["summary"], node_id)]}

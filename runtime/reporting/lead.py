@@ -49,7 +49,7 @@ def sentences(run: Run, status: Status | None, times: Times) -> list[Message]:
         return [_cut_short(run, status)]
     if run.rows():
         return _of_times(times)
-    if run.behind_its_result().rows:
+    if run.including_cached().rows:
         return [say("lead.all_cached")]
     return [say("lead.none_in_run") if run.nodes and not run.only_asks() else say("lead.none_yet")]
 

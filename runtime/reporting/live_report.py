@@ -97,7 +97,7 @@ class Reporter:
         settings, device = router.settings_file.read(), router.hardware.main_device()
         # A node that asks is where the run ends, as far as its own result can tell.
         status = "finished" if run.status == "running" and INSIDE_NODE.get() else run.status
-        made, work, backends = run.rows(), run.behind_its_result(), backend_states.states(router)
+        made, work, backends = run.rows(), run.including_cached(), backend_states.states(router)
         estimates, demotions = (
             Estimates(router, made, run.seconds),
             router.health.demotions(),

@@ -158,7 +158,7 @@ def _how_to_see_attention(run: Run, prompt: Mapping[str, Any]) -> Text:
     ours = [node for node in prompt.values() if node.get("class_type") in REPORTING_IDS]
     if run.only_asks():
         return say("run.nothing_ran.own_workflow")
-    if run.behind_its_result().rows:
+    if run.including_cached().rows:
         inputs = (name for node in prompt.values() for name in node.get("inputs", {}))
         return say("run.nothing_ran.seed") if any(x.endswith("seed") for x in inputs) else ""
     if run.status == "running" and any("after" not in node.get("inputs", {}) for node in ours):

@@ -10,9 +10,9 @@ from ...kernels.bounded import Bounded
 from ...kernels.call import Call
 from ...kernels.signature import Signature
 from ...messages.message import Text
-from ..calls.errors import Starved, is_out_of_memory, mark_starved
+from ..calls.errors import OomInfo, attach_oom_info, is_out_of_memory
 from ..guards.guard import Guard
-from ..guards.outcomes import OOM, Failure, Fault, Verbatim
+from ..guards.outcomes import OOM, Failure, Fault, Passthrough
 from ..system import retries
 from ..system.host import Host
 from . import recovery
@@ -28,7 +28,7 @@ class Step:
     """One candidate of a plan."""
 
     route: Route
-    run: Callable[[Call], Any]  # gives a tensor, a Verbatim or a Failure
+    run: Callable[[Call], Any]  # gives a tensor, a Passthrough or a Failure
     record: Callable[[Route], Count]
     guard: Guard | None = None  # judges its failures, once another step has run the call
     timed_flops: int = 0  # of a call, where the report samples their times
@@ -97,7 +97,7 @@ class Plan:
             if out.fault is Fault.REFUSED and not failed and self.request.must_run_as_asked:
                 raise self.request.unsupported(self.signature, *why)
             failed.append((step, out))
-        if type(out) is not Verbatim or not out.is_recorded:
+        if type(out) is not Passthrough or not out.is_recorded:
             count.count += 1
         if self._is_decoding:
             count.note_keys(call.k.shape[2])
@@ -113,7 +113,7 @@ class Plan:
         failure = next((x for x in recovery.causes_of(error, call) if x.fault in later), None)
         if failure is None and is_out_of_memory(error):
             was_sliced = step.route.retries is Fault.OUT_OF_MEMORY
-            mark_starved(error, Starved(self.signature, was_sliced))
+            attach_oom_info(error, OomInfo(self.signature, was_sliced))
         return failure
 
     def _after_fallback(

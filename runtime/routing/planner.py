@@ -9,29 +9,29 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
+import torch
+
 from ...kernels.backends import sdpa
 from ...kernels.call import Call
 from ...kernels.contract import Kernel, Traits
+from ...kernels.segments import segments_of
 from ...kernels.signature import Device, Signature
 from ...messages.message import Text, say
 from ..calls.caller import Caller
+from ..calls.errors import RestartNeeded, is_out_of_memory, is_sticky
 from ..calls.scope import Scope
 from ..guards import precompiling
 from ..guards.outcomes import demoted, raised
-from . import unmasking
+from ..system import retries
+from ..system.findings import Finding, brief, log
+from . import masks
+from .autotune import timings
+from .autotune.timer import Autotuner, NonFiniteSample, Result
 from .ledger.rows import Count
-from .lengths import lengths_in, refusals_in_node
 from .plan import Plan
 from .request import SDPA, Candidate, Request, Route, about
 from .state import State
-from .steps import StepBuilder
-from .tuning import timings
-from .tuning.race import Race, Result, SpoiltSample
-from ..system import retries
-from ..system.findings import Finding, brief, log
-from ..calls.errors import RestartNeeded, is_out_of_memory, is_sticky
-from ...kernels.segments import segments_of
-import torch
+from .steps import StepBuilder, lengths_in, refusals_in_node
 
 
 class Planner:
@@ -236,7 +236,7 @@ class Planner:
             segments.bounds()  # bad offsets would time an empty call
         is_shared = state.self_tests.is_testing()  # that child runs kernels on this GPU too
         with state.host.unrecorded(), torch.cuda.device(call.q.device if call.q.is_cuda else -1):
-            result = Race(state.host, signature, contenders).run(call)
+            result = Autotuner(state.host, signature, contenders).run(call)
         if state.host.is_recording():  # the malloc graph cannot reuse what torch cached meanwhile
             torch.cuda.empty_cache()
         result.is_doubtful |= is_shared or state.self_tests.is_testing()
@@ -245,7 +245,7 @@ class Planner:
             if is_sticky(error):  # the first in order is the cause, since each run ends in a wait
                 told = crashes.blame(kernel, signature, error) if kernel else None
                 raise RestartNeeded(told or crashes.suspect([], error)) from error
-            if kernel and not (is_out_of_memory(error) or isinstance(error, SpoiltSample)):
+            if kernel and not (is_out_of_memory(error) or isinstance(error, NonFiniteSample)):
                 state.health.ban(kernel, signature, raised(error))
                 del result.errors[candidate]
         log.debug("Attention Router: milliseconds for %s: %s", signature, result.ms)
@@ -292,8 +292,8 @@ class Planner:
             record = kernel and self.state.health.record(kernel, self.signature)
             if record and record.demotion:
                 why.append(about(route.backend, record.refusal().reason))
-            elif route.drops_mask and unmasking.MaskReader().visible_keys(call) is None:
-                why.append(about(route.backend, unmasking.refusal(self.signature).reason))
+            elif route.drops_mask and masks.MaskReader().visible_keys(call) is None:
+                why.append(about(route.backend, masks.refusal(self.signature).reason))
             else:
                 break
         if route.is_untimed and not self.signature.capturing:

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from ...kernels.contract import HALF, Kernel, describe_values
 from ...messages.message import Message, Text, say
 from . import stock
+from .autotune import timings
 from .planner import Planner
 from .request import SDPA, Candidate, Request, Route, SparseRoute, about, chosen
 from .sparse import costs
 from .sparse.budget import LEAST_KEEP
-from .tuning import timings
 
 SPARSE = "sparse"
 # auto

@@ -9,9 +9,8 @@ from ...kernels.registry import ADAPTERS
 from ...kernels.signature import Signature
 from ...messages.message import Message, Text, say
 from ..calls.caller import DIRECT, Caller, Function
-from ..calls.choice import WRAPPED, Choice
+from ..calls.choice import USUAL_OPTIONS, WRAPPED, Choice, SparseOptions
 from ..calls.errors import UnsupportedAttention
-from ..calls.sparse_options import USUAL_OPTIONS, SparseOptions
 from ..guards.outcomes import Fault
 from ..system.host import Host
 from ..system.settings import Settings

@@ -14,13 +14,18 @@ from ...kernels.backends.sdpa import NATIVE, is_cudnn_on
 from ...kernels.call import NO_MASK, Bias, Call, OwnFunction
 from ...kernels.segments import Segments, packed
 from ...kernels.signature import Signature
+from ..calls.call_site import calling_role
 from ..calls.caller import DIRECT, Caller
 from ..calls.choice import CHOSEN, Choice
-from ..calls.describe import has_plain_options, has_plain_tensors, under_autocast
-from ..calls.execution_mode import ExecutionMode, execution_mode_of
-from ..calls.roles import calling_role
+from ..calls.describe import (
+    ExecutionMode,
+    execution_mode_of,
+    has_plain_options,
+    has_plain_tensors,
+    under_autocast,
+)
 from ..calls.scope import INSIDE_NODE, Scope
-from ..guards.outcomes import Verbatim
+from ..guards.outcomes import Passthrough
 from . import policy
 from .ledger.rows import Count
 from .plan import Plan
@@ -60,7 +65,7 @@ class Router(State):
     """Routes attention calls. Each hook hands its calls to `attend` or `run`."""
 
     def run(self, call: Call, caller: Caller) -> Any:
-        """Returns a tensor in the call's layout, or a Verbatim where `call.own` ran it."""
+        """Returns a tensor in the call's layout, or a Passthrough where `call.own` ran it."""
         call = under_autocast(call) if _autocasting() else call
         return self.plan_for(call, caller).run(call)
 
@@ -71,7 +76,7 @@ class Router(State):
         if not (segments.count and segments.q.longest and segments.k.longest and call.q.numel()):
             return segments.nan_if_bad(call.q.new_zeros(*packed(call.q).shape[:2], call.v.shape[3]))
         out = self.run(call, caller)
-        if type(out) is not Verbatim:
+        if type(out) is not Passthrough:
             return segments.nan_if_bad(packed(out).contiguous())
         if isinstance(out.value, tuple):  # a library's result, with its log-sums
             return out._replace(value=(segments.nan_if_bad(out.value[0]), *out.value[1:]))

@@ -13,21 +13,19 @@ from ...kernels.contract import Kernel
 from ...kernels.registry import all_kernels
 from ...kernels.signature import Signature
 from ..calls.caller import Caller
-from ..calls.describe import describe_foreign, has_plain_tensors
-from ..calls.execution_mode import execution_mode_of, under
+from ..calls.describe import describe_foreign, execution_mode_of, has_plain_tensors, under
 from ..calls.hardware import Hardware
 from ..calls.scope import INSIDE_NODE, Scope
-from ..guards.builds import Builds
+from ..guards.fingerprint import Builds
 from ..guards.health import Health
-from ..guards.offsets import OffsetAudit
-from ..guards.verdicts import Verdict, Verdicts
+from ..guards.offsets import OffsetCheck
+from ..guards.self_test_cache import SelfTestCache, Verdict
 from ..system.home import Home, Store
 from ..system.host import Host
 from ..system.settings import Settings, SettingsFile
-from .ledger.last_run import LastRun
-from .ledger.ledger import Ledger
+from .autotune.timings import Timings
+from .ledger.ledger import LastRun, Ledger
 from .ledger.rows import Count
-from .tuning.timings import Timings
 
 MOST_PLANS = 1024
 
@@ -48,11 +46,11 @@ class State:
         self.settings: Settings = self.settings_file.read()
         self.ledger = Ledger(self.invalidate)
         self.builds = Builds(self.findings)
-        self.self_tests = Verdicts(self.home, self.host, self.builds, self.invalidate)
+        self.self_tests = SelfTestCache(self.home, self.host, self.builds, self.invalidate)
         self.health = Health(
             self.home, self.host, self.builds, self.invalidate, self.ledger.note_repair
         )
-        self.offsets = OffsetAudit()
+        self.offsets = OffsetCheck()
         self.timings = Timings(self.home, self.builds, self.kernels)
         self.offers = Store(self.home, "offers.json")  # those that the user has answered
         self.last_run = LastRun(self.home, self.ledger)

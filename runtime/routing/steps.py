@@ -11,6 +11,7 @@ import torch
 
 from ...kernels.backends import sdpa
 from ...kernels.backends.sdpa_pieces import Listener
+from ...kernels.bounded import Bounded
 from ...kernels.call import Call, Runner
 from ...kernels.contract import Kernel, Traits
 from ...kernels.layout import Layout
@@ -22,15 +23,14 @@ from ..calls.scope import Scope
 from ..guards.guard import Guard, Run
 from ..guards.outcomes import Failure, Fault
 from ..system.findings import Finding
-from . import recovery, stock, unmasking
+from . import masks, recovery, stock
+from .autotune import timings
+from .autotune.timer import TimedCandidate
 from .ledger.rows import Count
-from .lengths import lengths_in, refusals_in_node
 from .plan import Step
 from .request import Candidate, Request, Route, split
 from .sparse.runner import SparseCalls
 from .state import State
-from .tuning import timings
-from .tuning.race import Contender
 
 WIDEST_REPAIRED_HEAD = 256
 Record = Callable[[Route], Count]
@@ -78,7 +78,7 @@ class StepBuilder:
                 steps.append(self._on_backend(route, request, record))
         return tuple(steps)
 
-    def contender(self, candidate: Candidate) -> Contender:
+    def contender(self, candidate: Candidate) -> TimedCandidate:
         """Makes a candidate ready to be timed."""
         if candidate.kernel == "sdpa":
             run, is_checked = self._on_torch(candidate.drops_mask), False
@@ -86,8 +86,8 @@ class StepBuilder:
             guard = self._guard(candidate, None)
             run, is_checked = guard.for_timing, guard.checks_all
         if candidate.drops_mask:
-            run = unmasking.OnRemovableMask(run)
-        return Contender(run, is_checked)
+            run = masks.OnRemovableMask(run)
+        return TimedCandidate(run, is_checked)
 
     def _on_backend(self, route: Route, request: Request, record: Record) -> Step:
         signature = self.signature
@@ -108,7 +108,7 @@ class StepBuilder:
         if not drops_mask:
             return sdpa.prepare(self.signature, self._layout, listener)
         attend = sdpa.prepare(self.signature.without_mask(), None, listener)
-        dropping = unmasking.KeyDropping(self.signature, attend, lambda _: [], self._layout)
+        dropping = masks.KeyDropping(self.signature, attend, lambda _: [], self._layout)
         return partial(_run_if_admitted, dropping.runner_for)
 
     def _guard(self, candidate: Candidate, count: Callable[[], Count] | None) -> Guard:
@@ -120,7 +120,7 @@ class StepBuilder:
         runner_for: Callable[[Call], Run | Failure]
         if candidate.drops_mask:
             attend = self._prepared(kernel, signature.without_mask())
-            runner_for = unmasking.KeyDropping(signature, attend, admit, None).runner_for
+            runner_for = masks.KeyDropping(signature, attend, admit, None).runner_for
         else:
             attend = self._prepared(kernel, signature)
             runner_for = lambda _: attend  # noqa: E731
@@ -224,3 +224,50 @@ class StepBuilder:
             return ""
         may_be_lossy = function.may_be_lossy and self.signature.device.is_gpu
         return function.name if function.owner != "comfy" or may_be_lossy else ""
+
+
+FREE_LENGTHS = 6
+CALLS_PER_LENGTH = 200  # further ones are earned by use
+MOST_REMEMBERED = 256
+
+
+class Lengths:
+    """Of one family of calls."""
+
+    def __init__(self) -> None:
+        self.set_up: Bounded[tuple[int, int, int], Count] = Bounded(MOST_REMEMBERED)
+        self._growing: Bounded[int, bool] = Bounded(MOST_REMEMBERED)  # by kv_len, as first used
+
+    def are_growing_at(self, kv_len: int) -> bool:
+        """From the third in a rising run. Two prove nothing: a prompt and its negative differ."""
+        if kv_len not in self._growing:
+            before = list(self._growing)[-2:]
+            self._growing[kv_len] = len(before) == 2 and before[0] < before[1] < kv_len
+        return self._growing[kv_len]
+
+    def note_set_up(self, signature: Signature, count: Count) -> None:
+        self.set_up[signature.sizes] = count
+
+    def too_many(self, signature: Signature) -> bool:
+        if signature.sizes in self.set_up:
+            return False
+        calls = sum(count.count for count in set(self.set_up.values()))
+        return len(self.set_up) >= FREE_LENGTHS + calls // CALLS_PER_LENGTH
+
+
+def lengths_in(scope: Scope, signature: Signature) -> Lengths:
+    if signature.family not in scope.lengths:
+        scope.lengths[signature.family] = Lengths()
+    lengths: Lengths = scope.lengths[signature.family]
+    return lengths
+
+
+def refusals_in_node(
+    kernel: Kernel, traits: Traits, signature: Signature, scope: Scope
+) -> list[Text]:
+    """Returns the reasons against a self-tested kernel, with the lengths that it has used up."""
+    if reasons := kernel.refusals(signature, traits):
+        return reasons
+    if kernel.slow_on_new_lengths and lengths_in(scope, signature).too_many(signature):
+        return [say("refusal.changing_lengths")]
+    return []

@@ -26,7 +26,7 @@ JOB_FLAG = "--job"
 OUTPUT_BYTES = 16 * 1024
 _JOBS = {
     "self-test": "..guards.self_test",
-    "tiles": "..routing.tuning.tiles",
+    "tiles": "..routing.autotune.tiles",
     "backends": "..reporting.backend_survey",
     "torch": "..doctor.probes.torch_facts",
     "import": "..doctor.probes.imports",

@@ -11,8 +11,8 @@ import torch
 from ...messages.message import Message, in_every_language, say
 from ..hooks.lifecycle import Hooks
 from ..reporting import gains
+from ..routing.autotune.timings import SMALLEST_TIMED_FLOPS
 from ..routing.ledger.run import Run, on_canvas
-from ..routing.tuning.timings import SMALLEST_TIMED_FLOPS
 from ..system.locks import Lock
 from . import comfy_queue, foresight, showing
 from .footage import Clip
@@ -47,7 +47,7 @@ def _learnt_from(runs: list[Run], nodes: Nodes) -> Learnt:
         same = {
             x for x, node in run.nodes.items() if nodes.get(x, {}).get("class_type") == node.kind
         }
-        for row in run.behind_its_result().rows:
+        for row in run.including_cached().rows:
             caller, patch = row.route.caller, gains.patch_of(row)
             is_open = not caller.exact_because
             if is_open and row.signature.flops >= SMALLEST_TIMED_FLOPS:

@@ -9,12 +9,12 @@ import sys
 from types import FrameType
 from typing import Literal
 
-from ..guards.verdicts import Verdicts
+from ..guards.self_test_cache import SelfTestCache
 from ..routing.planner import Planner
 
 # Loading may come in every run, on a card that cannot hold all the models.
 Cause = Literal["", "once", "loading"]
-_OURS = (Planner.autotune.__code__, Verdicts.wait_for.__code__)
+_OURS = (Planner.autotune.__code__, SelfTestCache.wait_for.__code__)
 _OTHERS = {  # by the name of a function, a part of its file's path
     "compile": "triton",
     "compile_module_from_src": "triton",

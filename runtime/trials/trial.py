@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ...messages.message import Message, Text, say
-from ..calls.sparse_options import LEVELS
+from ..calls.choice import LEVELS
 from ..hooks.comfy.widgets import WIDGETS
 
 EXACT, AGAIN, NOW, FASTEST = "exact", "again", "now", "fastest"

@@ -8,8 +8,8 @@ import pytest
 import torch
 from attention_router.kernels import stock
 from attention_router.runtime import api
+from attention_router.runtime.routing.autotune import warmup
 from attention_router.runtime.routing.router import Router
-from attention_router.runtime.routing.tuning import warmup
 from support import callers, calls, pack, views
 from torch.nn.attention import SDPBackend, sdpa_kernel
 

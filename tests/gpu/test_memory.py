@@ -86,7 +86,7 @@ def test_with_no_room_for_the_result_the_error_stands_and_names_its_call():
     q = torch.zeros(1, 32, TOKENS, 128, dtype=torch.float16, device="cuda")
     with room_for(0), pytest.raises(torch.cuda.OutOfMemoryError) as raised:
         functional.scaled_dot_product_attention(q, q, q)
-    assert errors.starved_call(raised.value).was_sliced
+    assert errors.oom_info_of(raised.value).was_sliced
 
 
 def test_the_peak_counter_follows_torchs_tensors():

@@ -32,7 +32,8 @@ def test_a_wait_is_explained_on_the_node_and_cancel_ends_it(page, site):
         site.run_code(f"from support import described, faulty, pack\n{code}")
 
     in_server(
-        "described.start([faulty.Hangs()]); pack.module('runtime.guards.verdicts').TIME_LIMIT = 15"
+        "described.start([faulty.Hangs()])\n"
+        "pack.module('runtime.guards.self_test_cache').TIME_LIMIT = 15"
     )
     try:
         browser.build(page, NODES, LINKS)

@@ -103,7 +103,7 @@ result = [(row["backend"], list(map(str, row["reasons"]))) for row in calls.rows
 
 def test_a_wait_for_a_self_test_is_shown_on_the_node_and_can_be_cancelled(described):
     enlist(described, "Hangs")
-    limit = 'from support import pack; pack.module("runtime.guards.verdicts").TIME_LIMIT = 8'
+    limit = 'from support import pack; pack.module("runtime.guards.self_test_cache").TIME_LIMIT = 8'
     described.run_code(limit)
     graph = graphs.wan(pick=select(link("model"), "sage"), sampler=sampler("pick"))
 

@@ -7,9 +7,9 @@ from attention_router.messages.message import say
 from attention_router.runtime.doctor import examination
 from attention_router.runtime.hooks.comfy import host_call
 from attention_router.runtime.routing import ranking
-from attention_router.runtime.routing.ledger import meter
+from attention_router.runtime.routing.autotune import timings
+from attention_router.runtime.routing.ledger import rows
 from attention_router.runtime.routing.ledger.run import Run
-from attention_router.runtime.routing.tuning import timings
 
 from . import calls, described, faulty, machines
 
@@ -72,7 +72,7 @@ def start(monkeypatch, *kinds, broken=False, arch=89):
     monkeypatch.setattr(timings, "SMALLEST_TIMED_FLOPS", 1)
     # So that `auto` stays on Sage, and `fastest` has something to offer.
     monkeypatch.setattr(ranking.Ranking, "_quicker_than", lambda *_: None)
-    monkeypatch.setattr(meter, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(rows, "perf_counter", lambda: now[0])
     monkeypatch.setattr(Run, "note_progress", _note_progress)
     calls.configure(sage_min_tokens=0)
     return router

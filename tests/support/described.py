@@ -6,7 +6,7 @@ from . import pack
 
 Device = pack.module("kernels.signature").Device
 Traits = pack.module("kernels.contract").Traits
-Verdict = pack.module("runtime.guards.verdicts").Verdict
+Verdict = pack.module("runtime.guards.self_test_cache").Verdict
 Router = pack.module("runtime.routing.router").Router
 api, timing = pack.module("runtime.api"), pack.module("runtime.calls.timing")
 

@@ -162,8 +162,8 @@ class Tiled(Lossy):
 
     def tile_jobs(self, device):
         if JOB_FLAG in sys.argv:  # in the child
-            tiles = pack.module("runtime.routing.tuning.tiles")
+            tiles = pack.module("runtime.routing.autotune.tiles")
             tiles.SAMPLE = tiles.Shape("", 1, 1, 1, 8, 8, 8)
-            pack.module("runtime.routing.tuning.race").AGREEMENT = 100  # the machine may be busy
+            pack.module("runtime.routing.autotune.timer").AGREEMENT = 100  # the machine may be busy
         jobs = {"second": 1, "third, with other bits": 2, "crashing": 0}
         return {job: partial(self._run, job, quickest) for job, quickest in jobs.items()}

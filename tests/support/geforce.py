@@ -8,7 +8,7 @@ from attention_router.kernels.call import Call
 from attention_router.kernels.registry import all_kernels
 from attention_router.runtime.calls.choice import Choice
 from attention_router.runtime.calls.samples import TYPICAL
-from attention_router.runtime.routing.tuning import race as racing
+from attention_router.runtime.routing.autotune import timer as racing
 
 from . import callers, described, faulty
 from .reasons import SELECTOR
@@ -36,7 +36,7 @@ class Machine:
         arch, usual = CARDS[card]
         self.times, self.raced = {**usual, **times}, []
         monkeypatch.setattr(sage, "installed_build", lambda: sage.Build("2.2.0", 2, fork=True))
-        monkeypatch.setattr(racing.Race, "run", lambda race, call: self.race(race))
+        monkeypatch.setattr(racing.Autotuner, "run", lambda race, call: self.race(race))
         monkeypatch.setattr(
             "attention_router.kernels.backends.cudnn.torch.__version__",
             type(torch.__version__)("2.9.0"),

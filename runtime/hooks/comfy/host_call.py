@@ -12,7 +12,7 @@ from ....kernels.backends.kitchen import SLICING
 from ....kernels.call import Call
 from ....kernels.slicing import in_head_slices
 from ...calls.choice import NESTED, nested
-from ...guards.outcomes import Verbatim
+from ...guards.outcomes import Passthrough
 
 HostAttention = Callable[..., Tensor]
 HOST_RUNS = {
@@ -40,9 +40,9 @@ def as_sdpa(
     return q, k, v, mask
 
 
-def hosts_result(function: HostAttention, args: Any, kwargs: Any, *_: object) -> Verbatim:
+def hosts_result(function: HostAttention, args: Any, kwargs: Any, *_: object) -> Passthrough:
     """With its first three arguments bound, this is a call's `own`."""
-    return Verbatim(nested(NESTED, function, *args, **kwargs))
+    return Passthrough(nested(NESTED, function, *args, **kwargs))
 
 
 def on_call(function: HostAttention, kwargs: Any, call: Call) -> Tensor:
@@ -55,10 +55,10 @@ def on_call(function: HostAttention, kwargs: Any, call: Call) -> Tensor:
 
 def kitchens_result(
     function: HostAttention, kwargs: Any, keeps_heads: bool, call: Call, *_: object
-) -> Verbatim:
+) -> Passthrough:
     """It would free Q, K and V early, which a fallback needs. Slices keep its peak as low."""
     out = in_head_slices(partial(on_call, function, kwargs), SLICING, call)
-    return Verbatim(out if keeps_heads else heads_merged(out))
+    return Passthrough(out if keeps_heads else heads_merged(out))
 
 
 def heads_merged(out: Tensor) -> Tensor:

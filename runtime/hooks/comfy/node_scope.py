@@ -8,9 +8,9 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from ....messages.message import say
+from ...calls.call_site import calling_role
 from ...calls.choice import Choice
-from ...calls.roles import calling_role
-from ...calls.scope import Scope, SamplingStep
+from ...calls.scope import SamplingStep, Scope
 from . import pack_steps
 from .peak_vram import PeakVram
 from .selection import Selection

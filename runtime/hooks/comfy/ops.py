@@ -9,7 +9,7 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from ...calls.caller import COMFYUI, Caller
-from ...guards.outcomes import Verbatim
+from ...guards.outcomes import Passthrough
 from ...routing import compiled
 from ..base import Hook, rebind
 from ..packs import trial
@@ -50,7 +50,7 @@ class ComfyOps(Hook):
                 return original(q, k, v, *args, **kwargs)
             own = partial(hosts_result, original, (q, k, v, *args), kwargs)
             out = self.router.attend(CALLER, own, q, k, v, *options)
-            return out.value if type(out) is Verbatim else out
+            return out.value if type(out) is Passthrough else out
 
         self.ours = self.accepted = scaled_dot_product_attention
         setattr(self.module, NAME, self.ours)

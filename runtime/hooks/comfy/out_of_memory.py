@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from ....messages.message import Message, Text, say
-from ...calls.errors import Starved, is_out_of_ram, starved_call
+from ...calls.errors import OomInfo, is_out_of_ram, oom_info_of
 from ...calls.scope import Scope
 from ...routing.router import Router
 from ...system.findings import Finding, sentences, size_text
@@ -63,7 +63,7 @@ def _other_attention(error: BaseException) -> Message | None:
     return None
 
 
-def _cause(call: Starved | None, other: Message | None) -> Message:
+def _cause(call: OomInfo | None, other: Message | None) -> Message:
     if call is None:
         return other or say("memory.cause.elsewhere")
     if call.was_sliced:
@@ -142,7 +142,7 @@ def _peak(router: Router, scope: Scope) -> Text:
 def explain(
     router: Router, scope: Scope, graph: Graph, error: BaseException, detail: Text
 ) -> Finding:
-    call = starved_call(error)
+    call = oom_info_of(error)
     other = None if call else _other_attention(error)
     if call:  # they say that another backend ran instead
         router.findings.withdraw("out-of-memory:")

@@ -11,7 +11,7 @@ from torch import Tensor
 from ....messages.message import Message, Text, say
 from ...calls.caller import Function
 from ...calls.choice import CHOSEN, NESTED, OVERRIDDEN, Overridden, nested
-from ...guards.outcomes import Verbatim
+from ...guards.outcomes import Passthrough
 from ...routing.router import Router
 from ...system.findings import Finding
 from ...system.host import Host
@@ -86,7 +86,7 @@ def warn_if_sparsity_is_lost(router: Router, module: Any, node: Text, kwargs: An
         router.ledger.note(Finding(name, "warning", summary, fix))
 
 
-def run_as_asked(label: Text, wrapped: HostAttention, args: Any, kwargs: Any) -> Verbatim:
+def run_as_asked(label: Text, wrapped: HostAttention, args: Any, kwargs: Any) -> Passthrough:
     """`wrapped` is under ComfyUI's wrap_attn, which calls the model's function."""
     overridden = Overridden(label, CHOSEN.get())
     token = OVERRIDDEN.set(overridden)
@@ -94,7 +94,7 @@ def run_as_asked(label: Text, wrapped: HostAttention, args: Any, kwargs: Any) ->
         out = nested(NESTED, wrapped, *args, **kwargs)
     finally:
         OVERRIDDEN.reset(token)
-    return Verbatim(out, overridden.recorded_inside)
+    return Passthrough(out, overridden.recorded_inside)
 
 
 def take_back(call: Overridden, attend: HostAttention, *args: Any, **kwargs: Any) -> Tensor:

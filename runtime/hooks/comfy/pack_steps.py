@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...calls.forwards import running_forwards
+from ...calls.call_site import running_forwards
 from .graph import at
 
 SCHEDULE_INPUTS = ("steps", "start_step", "denoise_strength", "sigmas", "scheduler")

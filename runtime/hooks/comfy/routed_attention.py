@@ -14,7 +14,7 @@ from ....kernels.call import Call
 from ....messages.message import say
 from ...calls.caller import Caller, Function, Kind, Limit
 from ...calls.choice import OVERRIDDEN
-from ...guards.outcomes import Verbatim
+from ...guards.outcomes import Passthrough
 from ...routing import compiled
 from ..base import Hook
 from . import held_inputs, overrides
@@ -42,7 +42,7 @@ def _are_understood(kwargs: dict[str, Any]) -> bool:
 
 def from_graphs(
     module: Any, default: HostAttention, limit: Limit, call: Call, which: str
-) -> Verbatim:
+) -> Passthrough:
     """Runs a compiled call on ComfyUI's own function, once its first three arguments are bound."""
     options: dict[str, Any] = {"enable_gqa": call.gqa} if call.gqa else {}
     if call.scale is not None:
@@ -52,7 +52,7 @@ def from_graphs(
     elif limit == "keyword":
         options["low_precision_attention"] = False
     function = module.attention_comfy_kitchen_int8 if which == "model" else default
-    return Verbatim(on_call(function, options, call))
+    return Passthrough(on_call(function, options, call))
 
 
 def routed(
@@ -116,7 +116,7 @@ def routed(
             if is_held and is_kitchen and caller.fallback is fallback:
                 own = partial(kitchens_result, host_function, kwargs, skip_output_reshape)
             out = router.attend(caller, own, q, k, v, mask, 0.0, False, scale, gqa)
-            if type(out) is Verbatim:
+            if type(out) is Passthrough:
                 if is_held and frees_inputs and not is_kitchen:
                     held_inputs.note(router, fallback.name, q, k, v)
                 return out.value
@@ -156,7 +156,7 @@ def routed(
             return wrapped(*args, **kwargs)  # arguments that only the model's function understands
         overrides.warn_if_sparsity_is_lost(router, module, caller.override, kwargs)
 
-        def own(call: Call, which: str) -> Verbatim:
+        def own(call: Call, which: str) -> Passthrough:
             if (
                 which != "model" or caller.model_function is None
             ):  # the model's function may have emptied the containers
@@ -180,7 +180,7 @@ def routed(
         for holder in args[:3]:
             if type(holder) is container and holder.tensor is not None:
                 holder.take()
-        if type(out) is Verbatim:
+        if type(out) is Passthrough:
             return out.value
         return out if keeps_heads else heads_merged(out)
 

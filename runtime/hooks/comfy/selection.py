@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ....messages.message import Text, say
+from ...calls.call_site import TEXT_ENCODER, VAE
 from ...calls.choice import Choice, selector_source
-from ...calls.roles import TEXT_ENCODER, VAE
 from ...system.names import SELECTOR_ID
 from .graph import SWITCHES, Graph, Item, at, bottom_up, is_link
 from .widgets import WIDGETS, parse_choice

@@ -5,10 +5,10 @@ from __future__ import annotations
 import threading
 
 from ...calls.caller import DIFFUSION
+from ...routing.autotune import warmup
 from ...routing.ranking import IN_PLACE_OF_SAGE
 from ...routing.request import Request, request_for
 from ...routing.router import Router
-from ...routing.tuning import warmup
 from ...system.findings import log
 from ...system.names import VERSION
 from ...system.settings import is_switched_off

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ....messages.message import Message, say
-from ...calls.choice import Choice
-from ...calls.sparse_options import USUAL_OPTIONS, parse_options
+from ...calls.choice import USUAL_OPTIONS, Choice, parse_options
 from ...system import settings
 from ...system.names import ON_UNSUPPORTED
 

@@ -8,7 +8,7 @@ from ....kernels.flash_shim import by_definition, flash_attn_interface
 from ....kernels.unrouted import unrouted
 from ....messages.message import Text, say
 from ...calls.choice import NESTED, nested
-from ...guards.verdicts import Verdict
+from ...guards.self_test_cache import Verdict
 from .dialects import Asked
 
 

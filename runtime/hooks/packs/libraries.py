@@ -11,7 +11,7 @@ from types import FunctionType, ModuleType
 from ....kernels.contract import AsCalled
 from ....messages.message import Text, say
 from ...calls.caller import Function
-from ...routing import operators
+from ...routing import compiled
 from ...system.findings import Finding, brief
 from ..base import Hook
 from . import unseen, window_loop, xformers_calls
@@ -69,7 +69,7 @@ class Libraries(Hook):
         library = Function("shim" if is_shim else "library", backend, called=called)
         dialect = Dialect(name, redirection.signature, is_flash=backend == "flash")
         function = LibraryFunction(self, library, dialect, redirection.original)
-        operators.serve_library(function.name, function.attend_compiled)
+        compiled.serve_library(function.name, function.attend_compiled)
         self._packages[say("hook.flash_shim") if is_shim else module.split(".")[0]] = None
         self.detail = say("hook.libraries_routing", packages=list(self._packages))
         return function

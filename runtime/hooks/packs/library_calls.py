@@ -20,10 +20,9 @@ from ....kernels.unrouted import UNROUTED, unrouted
 from ....messages.message import Text, say
 from ...calls.caller import Caller, Function
 from ...calls.choice import CHOSEN, NESTED, NESTED_EXACT, OVERRIDDEN, nested
-from ...calls.execution_mode import NEEDS_GRADIENTS
-from ...calls.inputs import check_tensors, varlen_call
-from ...guards.outcomes import Verbatim
-from ...guards.verdicts import Verdict
+from ...calls.describe import NEEDS_GRADIENTS, check_tensors, varlen_call
+from ...guards.outcomes import Passthrough
+from ...guards.self_test_cache import Verdict
 from ...routing import compiled
 from ...routing.recovery import normalized_mask
 from ..base import Hook
@@ -115,16 +114,16 @@ class LibraryFunction:
         # Only its mask was unfit, which the library ignores.
         return nested(NESTED_EXACT, self.attend, asked._replace(mask=None), "", None)
 
-    def _on_own(self, asked: Asked, args: Any, kwargs: Any, _: Call, which: str) -> Verbatim:
+    def _on_own(self, asked: Asked, args: Any, kwargs: Any, _: Call, which: str) -> Passthrough:
         """Runs the call on the library's own function, or on its substitute."""
         if which == "substitute":
-            return Verbatim(self._substitute(asked, args, kwargs))
+            return Passthrough(self._substitute(asked, args, kwargs))
         broken.refuse_if_fatal(self._failure(asked.q), self._library.runs, self.name)
         result = nested(NESTED, unrouted, self._original, *args, **kwargs)
         scope, out = self._hook.router.scope, result[0] if isinstance(result, tuple) else result
         if scope.node_id and isinstance(out, Tensor) and not self._is_shim:
             scope.note_unchecked(self._unguarded, out)
-        return Verbatim(result)
+        return Passthrough(result)
 
     def attend(self, asked: Asked, pack: str, own: OwnFunction | None) -> Any:
         """Routes the call. `own` runs it on the library's own function."""
@@ -151,7 +150,7 @@ class LibraryFunction:
         call, router = self._call(asked, caller), self._hook.router
         call.own = own
         out = (router.run_varlen if type(call.mask) is Segments else router.run)(call, caller)
-        if type(out) is Verbatim:
+        if type(out) is Passthrough:
             return out.value
         if type(call.mask) is Segments:
             return out if asked.lengths is not None else out.unflatten(0, asked.q.shape[:2])

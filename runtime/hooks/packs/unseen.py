@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from ....kernels.unrouted import UNROUTED
 from ....messages.message import Text, say
 from ...calls.choice import CHOSEN, OVERRIDDEN
-from ...guards.verdicts import Verdict
+from ...guards.self_test_cache import Verdict
 from ...system.findings import Finding
 from ..base import Hook, namespaces
 from . import authors, broken

@@ -16,7 +16,7 @@ from ....kernels.call import Call
 from ....kernels.segments import Segments, as_one_item
 from ...calls.caller import VARLEN
 from ...calls.choice import NESTED, nested
-from ...calls.inputs import varlen_call
+from ...calls.describe import varlen_call
 from ...calls.reference import error_against_float64
 from ..base import Hook
 

@@ -15,8 +15,8 @@ from ....kernels.segments import as_one_item
 from ....kernels.unrouted import UNROUTED, unrouted
 from ...calls.caller import Caller, Function
 from ...calls.choice import CHOSEN, NESTED_EXACT, nested
-from ...calls.inputs import varlen_call
-from ...guards.outcomes import Verbatim
+from ...calls.describe import varlen_call
+from ...guards.outcomes import Passthrough
 from ...routing import compiled
 from . import broken
 from .unseen import UnseenFunction
@@ -45,16 +45,16 @@ class XformersFunction(UnseenFunction):
         call.own = partial(self._on_own, sys._getframe(2), args, kwargs)
         return self._router.plan_for(call, CALLER).run(call).value
 
-    def _on_own(self, frame: FrameType, args: Any, kwargs: Any, _: Call, which: str) -> Verbatim:
+    def _on_own(self, frame: FrameType, args: Any, kwargs: Any, _: Call, which: str) -> Passthrough:
         """Runs the call on xformers, or on exact attention. Only the latter gets a row."""
         if which == "substitute":
             choice = CHOSEN.get()
             exact = NESTED_EXACT if choice and not choice.recorded else choice
-            return Verbatim(nested(exact, self._exactly, *args, **kwargs), is_recorded=True)
+            return Passthrough(nested(exact, self._exactly, *args, **kwargs), is_recorded=True)
         broken.refuse_if_fatal(self._failure(args), "xformers", "xformers")
         out = unrouted(self._original, *args, **kwargs)
         self._notice(frame)
-        return Verbatim(out, is_recorded=True)
+        return Passthrough(out, is_recorded=True)
 
     def _exactly(
         self,

@@ -16,7 +16,7 @@ from ....kernels.backends.sdpa import NATIVE, natively
 from ....kernels.call import Call
 from ...calls.caller import Caller
 from ...calls.choice import WRAPPED, nested
-from ...guards.outcomes import Verbatim
+from ...guards.outcomes import Passthrough
 from ...routing import compiled
 from ..base import Hook
 
@@ -68,7 +68,7 @@ class SdpaProxy:
             out = self._attend(
                 self._caller, self._own, query, key, value, mask, dropout_p, causal, scale, gqa
             )
-            return out.value if type(out) is Verbatim else out
+            return out.value if type(out) is Passthrough else out
         inputs, options = (query, key, value), _keywords(mask, dropout_p, causal, scale, gqa)
         if compiling:
             if not hook.active:
@@ -80,11 +80,11 @@ class SdpaProxy:
             return natively(*inputs, mask, dropout_p, causal, scale, gqa)
         return handle_torch_function(self, (*inputs, mask), *inputs, **options)
 
-    def _on_wrapper(self, call: Call, _which: str) -> Verbatim:
+    def _on_wrapper(self, call: Call, _which: str) -> Passthrough:
         options = _keywords(
             call.mask.tensor, call.dropout_p, call.mask.causal, call.scale, call.gqa
         )
-        return Verbatim(nested(WRAPPED, self._below, *call.qkv, **options))
+        return Passthrough(nested(WRAPPED, self._below, *call.qkv, **options))
 
     def __eq__(self, other: object) -> bool:
         return other is NATIVE or isinstance(other, SdpaProxy)

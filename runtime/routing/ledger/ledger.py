@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
 from collections import deque
 from collections.abc import Callable
+from dataclasses import asdict, replace
 
 from ....kernels.signature import Signature
 from ....messages.message import Message, Text
-from ...calls.layers import Layer
+from ...calls.call_site import Layer
+from ...calls.samples import Shape
 from ...calls.scope import Scope
 from ...guards.health import Record
 from ...system.findings import Finding
+from ...system.home import Home, Store
 from ...system.locks import Lock
 from ..request import Route
 from .rows import Repair, Row
@@ -49,7 +54,7 @@ class Ledger:
 
     def latest(self) -> Run:
         """The most recent run that had any attention."""
-        return self.current if self.current.behind_its_result().rows else self._with_attention
+        return self.current if self.current.including_cached().rows else self._with_attention
 
     def to_report(self, prompt_id: str | None = None) -> Run:
         """That prompt's run while it is remembered, and otherwise the present one."""
@@ -112,3 +117,47 @@ class Ledger:
             row = row or group[-1]
             row.widen(signature, route)
             return row
+
+
+MOST_SHAPES = 12
+
+
+class LastRun:
+    def __init__(self, home: Home, ledger: Ledger) -> None:
+        self.store, self._ledger = Store(home, "last-run.json"), ledger
+        self._timer: threading.Timer | None = None
+
+    def _from_ledger(self) -> list[Shape]:
+        """Those that cost the most come first."""
+        shapes: dict[Shape, Shape] = {}  # one for all the nodes that ran it
+        rows = self._ledger.latest().including_cached().rows
+        for row in sorted(rows, key=lambda row: -row.count * row.signature.flops):
+            seen, mask = row.signature, "causal" if row.signature.causal else None
+            if seen.mask:
+                mask = "causal_additive" if seen.mask_per_query else "key_padding"
+            sizes = (seen.batch, seen.heads, seen.kv_heads, seen.q_len, seen.kv_len, seen.head_dim)
+            shape = Shape(row.title or row.node[1] or "call", *sizes, seen.dtype, mask)
+            if shape.can_be_made() and (seen.heads == seen.kv_heads or seen.grouped):
+                shapes.setdefault(replace(shape, name=""), shape)
+        return list(shapes.values())[:MOST_SHAPES]
+
+    def _from_file(self) -> list[Shape]:
+        stored, shapes = self.store.entries().get("shapes"), []
+        for entry in stored if isinstance(stored, list) else ():
+            with contextlib.suppress(TypeError):
+                shapes.append(Shape(**entry))
+        return [shape for shape in shapes if shape.can_be_made()][:MOST_SHAPES]
+
+    def save(self) -> None:
+        listed = [asdict(shape) for shape in self._from_ledger()]
+        if listed and listed != self.store.entries().get("shapes"):
+            self.store.put("shapes", listed)
+
+    def save_soon(self) -> None:
+        """Off the prompt's own thread, and at most once a second."""
+        if self._timer is None or not self._timer.is_alive():
+            self._timer = threading.Timer(1.0, self.save)
+            self._timer.start()
+
+    def shapes(self) -> list[Shape]:
+        return self._from_ledger() or self._from_file()

@@ -119,7 +119,7 @@ class Run:
         layers = [replace(layer, node_id=node_id) for layer in work.sparse_layers]
         self.reused.append(work._replace(rows=rows, sparse_layers=layers))
 
-    def behind_its_result(self) -> Work:
+    def including_cached(self) -> Work:
         """All that ran now, and all that had run in its cached nodes."""
         layers, repairs = list(self.sparse_layers.values()), list(self.repairs.values())
         whole = Work(self.rows(), layers, repairs, self.findings.listed())
@@ -141,7 +141,7 @@ class Run:
         return any(row.node[0] == node_id for row in self.rows())
 
     def is_empty(self) -> bool:
-        return not any(self.behind_its_result())
+        return not any(self.including_cached())
 
     def is_trial(self) -> bool:
         """Find the fastest setting has its own table, and the report keeps to the user's runs."""

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from ....kernels.call import Bias, Call
 from ....kernels.layout import unbroadcast
-from ...guards.inspection import Inspection
-from ...guards.sampled_check import relative_errors
+from ...guards.result_check import ResultCheck, relative_errors
 
 HEAD_ALLOWANCE = 3.0  # one head may have this many times the budget
 # On trained weights, the worst of a sample's rows often has three to five times their error.
@@ -45,7 +44,7 @@ def _worst(norms: Tensor) -> Tensor:
     return torch.maximum(worst_item, worst_head / HEAD_ALLOWANCE)
 
 
-def error_of(out: Tensor, call: Call, inspection: Inspection, turn: int | None) -> Tensor:
+def error_of(out: Tensor, call: Call, inspection: ResultCheck, turn: int | None) -> Tensor:
     """Each kind has rows of its own, or a few hundred of sound would be lost among the video's."""
     by_kind = defaultdict(list)
     for kind, rows in _stretches(call):

@@ -10,7 +10,7 @@ from torch import Tensor
 from ....kernels.call import Call, Context, Sparsity
 from ....kernels.sparse.orders import count_of, marked_in
 from ....messages.message import say
-from ...calls.sparse_options import SparseOptions
+from ...calls.choice import SparseOptions
 from ...calls.token_kinds import spans_of_call
 from ...guards.guard import Guard
 from ...guards.outcomes import Failure, Fault
@@ -92,7 +92,7 @@ class SparseCalls:
 
     def _measure(self, out: Tensor, call: Call, turn: int | None = None) -> Reading:
         with torch.cuda.device_of(out):
-            return Reading(error_of(out, call, self._guard.inspection, turn))
+            return Reading(error_of(out, call, self._guard.check, turn))
 
     def _at_fixed_share(self, call: Call, keep: float, record: SparseLayer) -> Any:
         if type(out := self._sparse(call, keep, None)) is not Failure:

@@ -19,7 +19,7 @@ from ..system.home import Home, Store
 from ..system.host import Host
 from ..system.locks import Lock
 from . import fingerprint
-from .builds import Builds
+from .fingerprint import Builds
 
 TIME_LIMIT = 180.0  # for each backend: a first Triton compile under a virus scanner takes minutes
 FIRST_RETRY_SECONDS = 30.0  # doubled by the first failure
@@ -45,7 +45,7 @@ def _parsed(entry: Any) -> Verdict | None:
         return None
 
 
-class Verdicts:
+class SelfTestCache:
     def __init__(self, home: Home, host: Host, builds: Builds, changed: Callable[[], None]) -> None:
         self.store = Store(home, "self-tests.json")
         self._host, self._builds, self._changed = host, builds, changed

@@ -38,12 +38,12 @@ AGREEMENT = 1.1  # of a contender's two best batches
 MOST_LAUNCH_SECONDS = 5e-4  # more than this means that the call waits for the GPU
 
 
-class SpoiltSample(Exception):
+class NonFiniteSample(Exception):
     """A kernel's result on the random sample was not finite, which says nothing of its speed."""
 
 
 @dataclass(frozen=True)
-class Contender:
+class TimedCandidate:
     run: Callable[[Call], Any]
     is_checked: bool = False  # so it has many launches, which a busy host cannot hide
 
@@ -57,7 +57,7 @@ class Result:
     errors: dict[Candidate, Exception] = field(default_factory=dict)
     is_doubtful: bool = False  # memory was short or the GPU was busy, so it is not to be stored
 
-    def starved(self) -> bool:
+    def hit_oom(self) -> bool:
         return any(map(is_out_of_memory, self.errors.values()))
 
     def charged(self) -> dict[Candidate, float]:
@@ -110,16 +110,16 @@ def _is_settled(batches: list[float]) -> bool:
     return second <= best * AGREEMENT
 
 
-def _run(contender: Contender, sample: Call) -> None:
+def _run(contender: TimedCandidate, sample: Call) -> None:
     if type(out := contender.run(sample)) is Failure:
-        raise SpoiltSample(out.reason)
+        raise NonFiniteSample(out.reason)
 
 
-class Race:
+class Autotuner:
     """A stall only ever adds time, so a contender's time is that of its best batch."""
 
     def __init__(
-        self, host: Host, signature: Signature, contenders: Mapping[Candidate, Contender]
+        self, host: Host, signature: Signature, contenders: Mapping[Candidate, TimedCandidate]
     ) -> None:
         self.host, self.signature, self.contenders = host, signature, contenders
 
@@ -142,7 +142,7 @@ class Race:
             for _ in range(MOST_SHRINKS + 1):
                 self.result = Result(is_doubtful=is_doubtful)
                 self._attempt(SDPA, partial(self._on_sample, call, share))
-                if not self.result.starved():
+                if not self.result.hit_oom():
                     break
                 share, is_doubtful = share / 3, True
             return self.result

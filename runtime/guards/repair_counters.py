@@ -23,7 +23,7 @@ class _Slot:
     device: int
 
 
-class Tallies:
+class RepairCounters:
     def __init__(self, listener: Listener) -> None:
         self._listener, self._lock = listener, Lock()
         self._table: Tensor | None = None  # never freed: a captured graph goes on writing to it

@@ -22,12 +22,12 @@ from ....kernels.tile_picks import CANDIDATES, HEAD_DIM, UNTIMED_ARCH, picks
 from ...calls.hardware import Hardware
 from ...calls.samples import Shape, random_call
 from ...guards.fingerprint import digest
-from ...guards.verdicts import TIME_LIMIT
+from ...guards.self_test_cache import TIME_LIMIT
 from ...system import process
 from ...system.host import Host
 from ..request import Candidate
 from ..state import State
-from .race import Contender, Race
+from .timer import Autotuner, TimedCandidate
 
 SAMPLE = Shape("", 1, 8, 8, 16384, 16384, HEAD_DIM, "bfloat16")
 CLEARLY_QUICKER = 1.03  # than the first, which is the best that is known
@@ -41,8 +41,8 @@ def with_pick(job: str, pick: int, run: Runner, call: Call) -> Tensor:
 def times_of(job: str, run: Runner, call: Call) -> dict[int, float] | None:
     """Milliseconds by candidate, for those that fit. None where the GPU was busy or full."""
     runs = {Candidate(str(n)): partial(with_pick, job, n, run) for n in range(CANDIDATES)}
-    contenders = {name: Contender(each) for name, each in runs.items()}
-    result = Race(Host(), Hardware().signature_of(call), contenders).run(call)
+    contenders = {name: TimedCandidate(each) for name, each in runs.items()}
+    result = Autotuner(Host(), Hardware().signature_of(call), contenders).run(call)
     return None if result.is_doubtful else {int(x.kernel): ms for x, ms in result.ms.items()}
 
 

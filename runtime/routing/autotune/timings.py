@@ -9,13 +9,12 @@ from typing import Any
 from ....kernels.bounded import Bounded
 from ....kernels.contract import Kernel
 from ....kernels.signature import Signature
-from ...guards.builds import Builds
-from ...guards.fingerprint import digest
+from ...guards.fingerprint import Builds, digest
 from ...system.home import MOST_ENTRIES, Home, Store
 from ...system.locks import Lock
 from ...system.retries import Retries
 from ..request import Candidate
-from .race import timed_share
+from .timer import timed_share
 
 SMALLEST_TIMED_FLOPS = 4e9  # about 0.1 ms on a mid-range card, where launching costs as much
 FIRST_RETRY_SECONDS = 5.0

@@ -1,0 +1,1 @@
+"""Times the candidates on this machine, and keeps the times."""

@@ -1,1 +1,0 @@
-"""Times the candidates on this machine."""
