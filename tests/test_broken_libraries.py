@@ -11,7 +11,9 @@ from attention_router.runtime.hooks.packs.broken import BrokenLibrary
 from support import by_hand, calls, described, libraries
 
 Q, K, V = torch.randn(3, 2, 24, 4, 64, generator=torch.Generator().manual_seed(0)).half()
-CRASHED = described.Verdict("broken", say("self_test.process", ending="it was aborted"))
+CRASHED = described.Verdict(
+    "broken", say("self_test.process", ending="it was aborted"), ended_its_process=True
+)
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""The modules that are running, and what each was called with."""
+"""Finds where in a model a call is made, by walking the stack: its layer, and its model's role."""
 
 from __future__ import annotations
 
@@ -20,14 +20,19 @@ MODULE_CALL = Module._call_impl.__code__
 
 
 class Forward(NamedTuple):
+    """A module that is running, and what it was called with."""
+
     module: Any
     classes: frozenset[str]  # the names of ComfyUI's own among its class and its bases
     inputs: dict[str, Any]
 
 
 def module_frames() -> Iterator[FrameType]:
-    """Innermost first. Only these frames' locals are read: reading a forward's would keep its
-    tensors alive past their `del`."""
+    """Yields the frame of each running module's call, innermost first.
+
+    Only these frames' locals are read: reading a forward's would keep its tensors alive past their
+    `del`.
+    """
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if frame.f_code is MODULE_CALL:
@@ -36,7 +41,7 @@ def module_frames() -> Iterator[FrameType]:
 
 
 def running_module(frame: FrameType) -> Any:
-    """The module of one of those frames. A compiled module stands for the one that it wraps."""
+    """Returns such a frame's module. A compiled module stands for the one that it wraps."""
     module = frame.f_locals["self"]
     return module._modules.get("_orig_mod", module)
 
@@ -49,7 +54,7 @@ def _classes_and_parameters(kind: Any) -> tuple[frozenset[str], tuple[str, ...]]
 
 
 def running_forwards() -> Iterator[Forward]:
-    """Innermost first."""
+    """Yields the running modules with their inputs, innermost first."""
     for frame in module_frames():
         names, module = frame.f_locals, running_module(frame)
         classes, parameters = _classes_and_parameters(module.__class__)
@@ -72,6 +77,7 @@ class Layer:
 
     @property
     def name(self) -> Text:
+        """Its path in the model, as the user sees it."""
         module, model = self.module(), self.model()
         parts = model.named_modules() if model is not None else ()
         name = next((name for name, part in parts if part is module), "") or type(module).__name__
@@ -79,11 +85,13 @@ class Layer:
 
 
 class Layers:
+    """Tells a model's layers apart, with no knowledge of the model."""
+
     def __init__(self) -> None:
         self._by_module: dict[int, list[Layer]] = {}
 
     def current(self) -> Layer | None:
-        """Ask once for each call. None where no module is running."""
+        """Returns the running layer, or None outside any module. Ask once for each call."""
         frames = module_frames()
         if (frame := next(frames, None)) is None:
             return None
@@ -159,7 +167,10 @@ def _role_in(frame: FrameType) -> str:
 
 
 def calling_role(node_type: str | None) -> str:
-    """Packs such as SeedVR2 run all their models in one node, so the stack has the first word."""
+    """Says whether a VAE or a text encoder is running, whichever function it calls.
+
+    Packs such as SeedVR2 run all their models in one node, so the stack has the first word.
+    """
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         code = frame.f_code

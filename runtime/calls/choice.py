@@ -19,6 +19,8 @@ LEVELS = {"careful": 0.04, "balanced": 0.08, "fast": 0.12}  # of error_budget
 
 
 class SparseOptions(NamedTuple):
+    """What a user can tell `sparse`."""
+
     error_budget: float = LEVELS["balanced"]
     keep: float = 0.0  # a fixed share of the blocks; with 0, the budget decides
     dense_percent: float = 0.2  # the first steps lay the picture out
@@ -28,7 +30,7 @@ USUAL_OPTIONS = SparseOptions()
 
 
 def number_from(least: float, name: str, value: Any) -> float:
-    """Up to 1. Raises ValueError with the cause."""
+    """Reads a number between `least` and 1, or raises ValueError with the cause."""
     try:
         number = math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):
@@ -41,6 +43,7 @@ def number_from(least: float, name: str, value: Any) -> float:
 
 
 def parse_options(values: Mapping[str, Any]) -> SparseOptions:
+    """Reads sparse's options, each with its default. Raises ValueError with the cause."""
     given = {name: values.get(name, usual) for name, usual in USUAL_OPTIONS._asdict().items()}
     least = {"error_budget": LEAST_BUDGET}
     return SparseOptions(*(number_from(least.get(name, 0), name, x) for name, x in given.items()))
@@ -48,7 +51,7 @@ def parse_options(values: Mapping[str, Any]) -> SparseOptions:
 
 @dataclass(frozen=True, eq=False)
 class Choice:
-    """A selector node's or use()'s. Compared by identity, which keeps the cache key quick."""
+    """What a selector or use() asked for. Comparing by identity keeps the plan's key quick."""
 
     backend: str
     source: Message
@@ -60,11 +63,12 @@ class Choice:
 
 
 def selector_source(node_id: str, title: str | None = None) -> Message:
+    """Names a selector as the one who decided."""
     return say("who.selector", node_id=node_id, title=title or SELECTOR_TITLE)
 
 
 def by_number(who: Text) -> Text:
-    """For programs and for ids. People know a selector by its title, which two may share."""
+    """Names a selector by its id, for programs. People know its title, which two may share."""
     if isinstance(who, Message) and who.code == "who.selector":
         return say("who.numbered_selector", node_id=who.values["node_id"])
     return who
@@ -94,7 +98,7 @@ OVERRIDDEN: ContextVar[Overridden | None] = ContextVar("attention_router_overrid
 def nested(
     marker: Choice | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Run someone else's attention function. Hooks below it do not record the call again."""
+    """Runs someone else's attention function, so that hooks below do not record it again."""
     token = CHOSEN.set(marker)
     try:
         return function(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Turns a call's tensors into a Signature."""
+"""Describes a call: its Signature, the mode that torch runs it in, and what is wrong with it."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ def _is_grouped(call: Call) -> bool:
 
 
 def has_plain_options(call: Call) -> bool:
+    """Says whether dropout, causality and the scale have the types that torch declares."""
     return (
         type(call.dropout_p) in (float, int)
         and type(call.mask.causal) is type(call.gqa) is bool
@@ -39,6 +40,7 @@ def has_plain_options(call: Call) -> bool:
 
 
 def has_plain_tensors(call: Call) -> bool:
+    """Says whether all are dense tensors of no subclass."""
     return all(
         type(x) is Tensor and not x.is_nested and x.layout == torch.strided for x in call.tensors
     )
@@ -73,7 +75,7 @@ def _mask_malformations(mask: Tensor, call: Call) -> Iterator[Text]:
 
 
 def describe(call: Call, device: Device) -> Signature:
-    """For plain tensors of any shape."""
+    """Returns the Signature of a call on plain tensors of any shape."""
     q, k, v, mask = *call.qkv, call.mask.tensor
     plain = has_plain_options(call)
     irregular: list[Text] = list(_malformations(call)) if plain else [say("irregular.option")]
@@ -128,7 +130,7 @@ def describe(call: Call, device: Device) -> Signature:
 
 
 def describe_foreign(call: Call) -> Signature:
-    """For subclasses, nested tensors and proxies, where even reading a shape may not be safe."""
+    """Describes subclasses, nested tensors and proxies, whose shape may be unsafe to read."""
     kinds = sorted({type(x).__name__ for x in call.tensors if type(x) is not Tensor})
     reason = say("irregular.subclass", kinds=kinds or say("irregular.nested"))
     unknown = Signature(Device("unknown"), 0, 0, 0, 0, 0, 0, "unknown", malformed=True)
@@ -136,7 +138,7 @@ def describe_foreign(call: Call) -> Signature:
 
 
 def autocast(tensor: Tensor) -> Tensor:
-    """The cast that native SDPA makes inside the operator under autocast."""
+    """Makes the cast that native SDPA makes inside the operator under autocast."""
     kind = tensor.device.type
     if kind not in ("cuda", "cpu", "xpu") or not torch.is_autocast_enabled(kind):
         return tensor
@@ -145,6 +147,7 @@ def autocast(tensor: Tensor) -> Tensor:
 
 
 def under_autocast(call: Call) -> Call:
+    """Returns the call with those casts made."""
     if not has_plain_tensors(call):
         return call
     q, k, v = map(autocast, call.qkv)
@@ -168,6 +171,7 @@ ExecutionMode = tuple[object, ...]
 
 
 def is_transformed() -> bool:
+    """Says whether vmap or a derivative is being taken."""
     return bool(_C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
 
 
@@ -203,6 +207,7 @@ def execution_mode_of(call: Call, caller: Caller) -> ExecutionMode:
 
 
 def under(signature: Signature, found: ExecutionMode) -> Signature:
+    """Adds an execution mode to a Signature."""
     if not found:
         return signature
     reasons = (each for each in found if isinstance(each, Message))
@@ -215,7 +220,10 @@ def under(signature: Signature, found: ExecutionMode) -> Signature:
 
 
 def check_tensors(q: Any, k: Any, v: Any, axes: tuple[str, ...]) -> None:
-    """`axes` names the dimensions, "heads" and "head_dim" among them."""
+    """Raises, with the cause, for inputs that torch does not check for us.
+
+    `axes` names the dimensions, "heads" and "head_dim" among them.
+    """
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} is a {type(tensor).__name__}, but must be a tensor")
@@ -263,7 +271,10 @@ def varlen_call(
     scale: float | None,
     from_end: bool = False,
 ) -> Call:
-    """`lengths` are the offsets of the queries and of the keys, then the longest of each."""
+    """Checks the arguments of a variable-length call, and makes its Call.
+
+    `lengths` are the offsets of the queries and of the keys, then the longest of each.
+    """
     q, k, v = inputs
     check_tensors(q, k, v, ("tokens", "heads", "head_dim"))
     queries = _cuts("q", lengths[0], lengths[2], q.shape[0])

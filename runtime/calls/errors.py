@@ -44,11 +44,13 @@ def _found(pattern: re.Pattern[str], error: BaseException | str) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Says whether an allocation failed, on any device."""
     typed = isinstance(error, torch.cuda.OutOfMemoryError | MemoryError)
     return typed or bool(_found(_OUT_OF_MEMORY, error))
 
 
 def is_out_of_ram(error: BaseException) -> bool:
+    """Says whether an allocation failed in the computer's own memory."""
     return isinstance(error, MemoryError) or bool(_found(_OUT_OF_RAM, error))
 
 
@@ -60,19 +62,20 @@ class OomInfo(NamedTuple):
 
 
 def attach_oom_info(error: BaseException, call: OomInfo) -> None:
-    """On the error itself, since ComfyUI survives some, as by tiling a VAE."""
+    """Notes the call on the error itself, since ComfyUI survives some by tiling a VAE."""
     vars(error).setdefault("attention_router_call", call)
 
 
 def oom_info_of(error: BaseException) -> OomInfo | None:
+    """Returns the attention call that ran out of memory, if one did."""
     return vars(error).get("attention_router_call")
 
 
 def crash_in(error: BaseException | str) -> str:
-    """CUDA's words for it, without the rest of a message that any node may have wrapped."""
+    """Returns CUDA's words for a crash, without the text that any node has wrapped them in."""
     return _found(_STICKY, error)
 
 
 def is_sticky(error: BaseException) -> bool:
-    """After such an error every CUDA call in the process fails."""
+    """Says whether it is a crash, after which every CUDA call in the process fails."""
     return bool(crash_in(error))

@@ -14,7 +14,7 @@ from .describe import describe
 
 
 def _prefers_cudnn(device: torch.device) -> bool:
-    """torch ranks its kernels for the GPU when it first has to choose one."""
+    """Says whether torch puts cuDNN first. It ranks its kernels when it first must choose."""
     with contextlib.suppress(AttributeError, RuntimeError):
         x = torch.empty(1, 1, 8, 8, dtype=torch.float16, device=device)
         torch._fused_sdp_choice(x, x, x)
@@ -24,18 +24,20 @@ def _prefers_cudnn(device: torch.device) -> bool:
 
 
 class Vram(NamedTuple):
-    """In bytes."""
+    """A GPU's memory, in bytes."""
 
     total: int
     outside_torch: int  # other programs, the desktop, and weights under ComfyUI's dynamic VRAM
 
 
 def _gpu_in_use() -> Any:
-    """torch's module for it. Asking must not be what starts the GPU."""
+    """Returns torch's module for the GPU in use. Asking must not be what starts it."""
     return next((module for module in (torch.cuda, torch.xpu) if module.is_initialized()), None)
 
 
 class Hardware:
+    """Describes each device once."""
+
     def __init__(self) -> None:
         self._devices: dict[torch.device, Device] = {}
 
@@ -73,12 +75,13 @@ class Hardware:
         return describe(call, self.device(call.q.device))
 
     def peak_vram(self) -> int | None:
-        """The most bytes in torch's tensors since anyone reset the counter, if it counts."""
+        """Returns the most bytes in torch's tensors since anyone reset the counter."""
         with contextlib.suppress(AttributeError, RuntimeError):
             return int(_gpu_in_use().max_memory_allocated())
         return None
 
     def vram(self) -> Vram | None:
+        """Returns the size of the GPU in use, and how much of it is not torch's."""
         with contextlib.suppress(AttributeError, RuntimeError):
             free, total = _gpu_in_use().mem_get_info()
             return Vram(total, total - free - _gpu_in_use().memory_reserved())

@@ -15,13 +15,14 @@ SCRATCH_ELEMENTS = 2**24
 
 
 def spread_rows(q: Tensor, count: int) -> Tensor:
-    """Evenly spread query rows, the first and last among them. It draws no random number."""
+    """Returns evenly spread query rows, the first and last among them. None is random."""
     length = q.shape[2]
     count = min(count, length)
     return torch.arange(count, device=q.device) * (length - 1) // max(count - 1, 1)
 
 
 def mask_of_rows(call: Call, rows: Tensor) -> Tensor | None:
+    """Returns the call's mask for these query rows, with causality as a tensor."""
     if call.mask.causal or type(call.mask) is Segments:
         keys = torch.arange(call.k.shape[2], device=call.k.device)
         if type(call.mask) is Segments:
@@ -35,7 +36,7 @@ def mask_of_rows(call: Call, rows: Tensor) -> Tensor | None:
 
 
 def in_float64(call: Call, rows: Tensor) -> Tensor:
-    """The definition of attention, for these query rows, a few key heads at a time."""
+    """Computes attention by its definition for these query rows, a few key heads at a time."""
     q, k, v = call.q[:, :, rows], call.k, call.v
     batch, kv_heads, kv_len, head_dim = k.shape
     group = q.shape[1] // kv_heads
@@ -56,17 +57,18 @@ def in_float64(call: Call, rows: Tensor) -> Tensor:
 
 
 def relative_error(out: Tensor, exact: Tensor) -> float:
-    """The norm of the difference over the norm of the exact result. NaN where either holds one."""
+    """Returns the norm of the difference over the exact result's. NaN carries through."""
     exact = exact.double()
     return float((out.double() - exact).norm() / exact.norm().clamp_min(1e-30))
 
 
 def error_against_float64(out: Tensor, call: Call, count: int = 64) -> float:
+    """Returns a result's relative error on a spread of its rows."""
     rows = spread_rows(call.q, count)
     return relative_error(out[:, :, rows], in_float64(call, rows))
 
 
 def all_finite(tensor: Tensor) -> bool:
-    """It waits for the GPU."""
+    """Says whether no value is NaN or infinite. It waits for the GPU."""
     # A sum reads any layout in one pass, and in fp32 no sum of sane values overflows.
     return math.isfinite(tensor.sum(dtype=torch.float32)) or bool(tensor.isfinite().all())

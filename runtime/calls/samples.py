@@ -15,6 +15,8 @@ from ...kernels.segments import Cuts, Segments
 
 @dataclass(frozen=True)
 class Shape:
+    """The sizes, dtype and kind of mask from which a sample call can be made."""
+
     name: str
     batch: int
     heads: int
@@ -26,7 +28,7 @@ class Shape:
     mask: str | None = None  # "key_padding", "causal_additive" or "causal"
 
     def can_be_made(self) -> bool:
-        """For shapes from a file, or from a call that torch refused."""
+        """Says whether it is valid, as one from a file or a refused call may not be."""
         sizes = (self.batch, self.heads, self.kv_heads, self.q_len, self.kv_len, self.head_dim)
         return (
             all(type(size) is int and 0 < size < 2**31 for size in sizes)
@@ -49,7 +51,7 @@ def _mask(shape: Shape, q: Tensor) -> Tensor | None:
 
 
 def random_call(shape: Shape, device: torch.device | str, seed: int = 0) -> Call:
-    """Normal values, laid out tokens first as models do. The global generator is left alone."""
+    """Makes a call of normal values, tokens first as in models, from a generator of its own."""
     generator = torch.Generator(device).manual_seed(seed)
 
     def tensor(heads: int, tokens: int) -> Tensor:
@@ -63,10 +65,10 @@ def random_call(shape: Shape, device: torch.device | str, seed: int = 0) -> Call
 
 
 def with_long_tail(call: Call) -> Call:
-    """As in trained models: four early keys dominate, and thousands of slight ones agree on V.
+    """Makes it like a trained model's: four keys dominate, and many slight ones agree on V.
 
-    A kernel that sums in too few bits drops the slight ones, which random inputs never show.
-    Every other key is ignored and has the opposite V, so that centring V hides nothing.
+    A kernel that sums in too few bits drops the slight ones, which random inputs never show. Every
+    other key is ignored and has the opposite V, so that centring V hides nothing.
     """
     call = call.with_copied_inputs()
     step = call.q.shape[3] ** -0.25  # of every channel, for a score of one
@@ -81,7 +83,7 @@ def with_long_tail(call: Call) -> Call:
 def random_varlen(
     shape: Shape, lengths: Sequence[int], device: torch.device | str, seed: int = 0
 ) -> Call:
-    """Segments of these lengths take the place of the shape's batch and lengths."""
+    """Makes a call whose segments have these lengths, in place of the shape's own."""
     tokens, causal = sum(lengths), shape.mask == "causal"
     call = random_call(replace(shape, batch=1, q_len=tokens, kv_len=tokens), device, seed)
     offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)

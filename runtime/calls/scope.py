@@ -27,7 +27,7 @@ class SamplingStep(Protocol):
 
 
 def node_label(node_id: str, node_type: str | None, title: str | None) -> Message:
-    """It reads as the title, which the canvas shows. The bug report gives the type instead."""
+    """Names a node by its title, as the canvas does. The bug report gives its type instead."""
     return say("who.node", node_id=node_id, node_type=node_type, title=title or node_type)
 
 
@@ -63,10 +63,12 @@ class Scope:
         return node_label(self.node_id, self.node_type, self.title)
 
     def next_turn(self) -> int:
+        """Counts a check, and returns the number that chooses its rows."""
         self.checks += 1
         return self.checks
 
     def move_to(self, step: SamplingStep | None) -> None:
+        """Notes the sampler's step, or None between steps."""
         self.step = step
         self.has_steps |= step is not None
 
@@ -74,15 +76,15 @@ class Scope:
         """Reads torch's peak counter, before a pack can reset it. Only a node keeps the figure."""
 
     def step_of_call(self) -> SamplingStep | None:
-        """It may look at the stack, so only `sparse` asks."""
+        """Returns the present step. It may look at the stack, so only `sparse` asks."""
         return self.step
 
     def share_denoised(self, step: SamplingStep | None) -> float | None:
-        """Of the whole denoising, as that step begins. None where it is not known."""
+        """Returns how much of the denoising is done as that step begins, if known."""
         return None if step is None else step.index / step.count
 
     def note_unchecked(self, name: Text, out: Tensor) -> None:
-        """Nothing waits: the sum is read only if the node's own result turns out not finite."""
+        """Adds up an unguarded result, to be read if the node's own is not finite."""
         if not (out.is_cuda and torch.cuda.is_current_stream_capturing()):
             total, before = out.detach().sum(dtype=torch.float32), self.unchecked.get(name)
             self.unchecked[name] = total if before is None else total + before.to(total.device)

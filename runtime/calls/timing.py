@@ -9,11 +9,13 @@ import torch
 
 
 def wait_for(device: torch.device) -> None:
+    """Waits until the device has done its queued work."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 
 
 def seconds_per_call(run: Callable[[], object], device: torch.device, repeats: int) -> float:
+    """Times a batch of calls, and returns the mean."""
     wait_for(device)
     start = time.perf_counter()
     for _ in range(repeats):
@@ -23,7 +25,7 @@ def seconds_per_call(run: Callable[[], object], device: torch.device, repeats: i
 
 
 def launch_seconds(run: Callable[[], object], device: torch.device) -> float:
-    """What the host spends on one call before the GPU takes over."""
+    """Returns what the host spends on one call before the GPU takes over."""
     if device.type != "cuda":
         return 0.0
     wait_for(device)
@@ -33,13 +35,14 @@ def launch_seconds(run: Callable[[], object], device: torch.device) -> float:
 
 
 def repeats_for(seconds_each: float, batch_seconds: float) -> int:
+    """Returns how many calls fill a batch."""
     return max(1, min(200, round(batch_seconds / seconds_each)))
 
 
 def scratch_mib(
     run: Callable[[], object], device: torch.device, may_reset: bool = False
 ) -> float | None:
-    """Peak memory of one call beyond its inputs, the output included.
+    """Measures the peak memory of one call beyond its inputs, the output included.
 
     None where the call stays under an earlier peak. Only a process of our own may reset that.
     """

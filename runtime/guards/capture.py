@@ -29,6 +29,8 @@ OFFSETS = ("cu_seqlens_q", "cu_seqlens_k")
 
 
 class FailedCall(NamedTuple):
+    """A call that a kernel got wrong, with the result that replaced it."""
+
     kernel: Kernel
     signature: Signature
     call: Call
@@ -48,7 +50,7 @@ def _size(call: Call) -> int:
 
 
 def _worst_head(failure: FailedCall) -> Call:
-    """The batch item and key head on which the kernel is furthest from the exact result."""
+    """Cuts out the batch item and key head on which the kernel is furthest from exact."""
     kernel, signature, call, _, exact = failure
     try:
         out = kernel.prepare(signature)(call.replace(k=call.k.clone()))
@@ -87,6 +89,7 @@ def _write(failure: FailedCall, folder: Path, limit: int) -> Path:
 
 
 def save(failure: FailedCall, home: Home, most_mb: int) -> None:
+    """Writes the call, or its worst head, to the captures folder."""
     try:
         path = _write(failure, home.folder / "captures", most_mb)
     except Exception as error:  # the user's result matters more than its record
@@ -114,7 +117,7 @@ def _segments(call: Call, offsets: list[Tensor], from_end: bool) -> Segments:
 
 
 def load(path: Path, device: torch.device) -> tuple[Call, dict[str, str]]:
-    """Raises ValueError with the cause where the file is not a captured call."""
+    """Reads a captured call, or raises ValueError with the cause."""
     from safetensors import SafetensorError, safe_open
 
     try:

@@ -41,13 +41,13 @@ def _released_call(entry: dict[str, Any], device: Device) -> Signature | None:
 
 
 def _class_named(entry: dict[str, Any], device: Device) -> tuple[object, ...] | None:
-    """The first release wrote no `proven`, under a key that no later release can compute."""
+    """Returns the class of shape of a first release's entry, whose key cannot be computed."""
     call = None if "proven" in entry else _released_call(entry, device)
     return call.shape_class if call else None
 
 
 def _is_ban(entry: dict[str, Any]) -> bool:
-    """Releases took torch's closing line for a crash. What they may have banned so is a suspect."""
+    """Says whether an entry is a ban. One that may rest on torch's closing line is a suspect."""
     reason = entry.get("reason")
     if isinstance(reason, Message):  # a true one is stored as "device-side assert triggered"
         is_doubtful = reason.values.get("error") == "device-side assert"
@@ -68,6 +68,8 @@ def _as_demotion(entry: dict[str, Any]) -> Demotion:
 
 
 class Crashes:
+    """The bans and suspects in crashes.json."""
+
     def __init__(self, home: Home, builds: Builds, changed: Callable[[], None]) -> None:
         self.store = Store(home, "crashes.json")
         self._findings, self._builds, self._changed = home.findings, builds, changed
@@ -91,10 +93,12 @@ class Crashes:
         }
 
     def find(self, kernel: Kernel, signature: Signature) -> Demotion | None:
+        """Returns the kernel's ban for this class of shape, if it has one."""
         bans = filter(_is_ban, self._about(kernel, signature).values())
         return next(map(_as_demotion, bans), None)
 
     def is_suspect(self, kernel: Kernel, signature: Signature) -> bool:
+        """Says whether it ran shortly before a crash that was not explained."""
         return not all(map(_is_ban, self._about(kernel, signature).values()))
 
     def _put(self, kernel: Kernel, signature: Signature, reason: Message, proven: bool) -> None:
@@ -110,13 +114,13 @@ class Crashes:
         return say("crash.told", summary=summary, fix=fix)
 
     def blame(self, kernel: Kernel, signature: Signature, error: BaseException) -> Message:
-        """Returns what to tell the user."""
+        """Bans a kernel that was seen to crash, and returns what to tell the user."""
         self._put(kernel, signature, say("crash.while_it_ran", error=crash_in(error)), proven=True)
         summary = say("crash.in_kernel", backend=kernel.name, call=signature.as_message())
         return self._ask_for_restart(summary, say("crash.barred", backend=kernel.name), error)
 
     def suspect(self, earlier: Iterable[tuple[Kernel, Signature]], error: BaseException) -> Message:
-        """Returns what to tell the user."""
+        """Notes the kernels that ran before a crash, and returns what to tell the user."""
         names: dict[str, None] = {}
         for kernel, signature in earlier:
             reason = say("crash.after_it_ran", error=crash_in(error))
@@ -128,9 +132,11 @@ class Crashes:
         return self._ask_for_restart(say("crash.unexplained"), fix, error)
 
     def clear_suspect(self, kernel: Kernel, signature: Signature) -> None:
+        """Forgets a suspicion, but never a ban."""
         for key, entry in self._about(kernel, signature).items():
             if not _is_ban(entry):
                 self.store.remove(key)
 
     def listed(self) -> list[Demotion]:
+        """Returns every ban."""
         return [_as_demotion(entry) for entry in self._all().values() if _is_ban(entry)]

@@ -1,4 +1,4 @@
-"""Fingerprints of everything that a stored result depends on."""
+"""Which build of each backend is loaded, and the fingerprints that stored results are found by."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ CODE_SUFFIXES = (".py", ".so", ".pyd", ".dll")
 
 
 def digest(*parts: object) -> str:
+    """Hashes the `repr` of its parts, whose form therefore must not change."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
 
 
@@ -32,7 +33,7 @@ def _code_in(place: Path, pattern: str) -> list[Path]:
 
 
 def files(place: Path | None, pattern: str = "**/*") -> str:
-    """Builds that differ often share a version number, so their files are what counts."""
+    """Fingerprints a package by its files, since builds that differ often share a version."""
     if place is None:
         return "absent"
     found = _code_in(place, pattern)
@@ -40,13 +41,13 @@ def files(place: Path | None, pattern: str = "**/*") -> str:
 
 
 def own_code(*places: str) -> str:
-    """By content, so that an update which leaves these files alone keeps the stored results."""
+    """Fingerprints our files by content, so an update that leaves them alone keeps the results."""
     found = [path for place in places for path in _code_in(PACK / place, "**/*")]
     return digest(*(path.read_bytes().replace(b"\r\n", b"\n") for path in found))
 
 
 def machine(device: Device) -> str:
-    """Stored timings are found by this, so its parts and their order cannot change."""
+    """Fingerprints the GPU, its driver, torch and Triton. Stored timings depend on this order."""
     return digest(
         device.name,
         device.arch,
@@ -60,7 +61,7 @@ def machine(device: Device) -> str:
 
 
 def library(kernel: Kernel) -> str:
-    """Of the files that do the kernel's work. torch and Triton count as part of the machine."""
+    """Fingerprints the files that do a kernel's work. torch and Triton count as the machine."""
     if "triton" in kernel.packages:
         return own_code("kernels/triton_kernels")
     names = [name for name in kernel.packages if name != "torch"]
@@ -69,6 +70,8 @@ def library(kernel: Kernel) -> str:
 
 @dataclass(frozen=True)
 class Build:
+    """The state of a backend's library in this process."""
+
     is_installed: bool
     problem: Text = ""  # why it cannot be used, if it cannot
     version: str = ""
@@ -86,19 +89,21 @@ def _load(kernel: Kernel) -> Build:
 
 
 class Builds:
+    """Loads each backend's library once, and remembers how that went."""
+
     def __init__(self, findings: Findings) -> None:
         self._findings = findings
         self._loaded: dict[Kernel, Build] = {}
         self._machines: dict[Device, str] = {}
 
     def of(self, kernel: Kernel) -> Build:
-        """The first call imports the library."""
+        """Returns a kernel's build. The first call imports its library."""
         if kernel not in self._loaded:
             self._loaded[kernel] = _load(kernel)
         return self._loaded[kernel]
 
     def device_refusals(self, kernel: Kernel, device: Device) -> list[Text]:
-        """Why this build cannot run on the device at all. A library's own probe may raise."""
+        """Returns why this build cannot run on the device at all."""
         if device.kind not in kernel.support.vendors:
             return Kernel.device_refusals(kernel, device)
         if problem := self.of(kernel).problem:
@@ -114,11 +119,15 @@ class Builds:
         return self._machines[device]
 
     def fingerprint(self, kernel: Kernel, device: Device) -> str:
+        """Fingerprints a kernel's build on this machine."""
         build = self.of(kernel)
         return fingerprint.digest(self.machine(device), kernel.name, build.version, build.files)
 
     def is_outdated(self, kernel: Kernel) -> bool:
-        """A child process would test the new files, while this one would go on with the old."""
+        """Says whether its files have changed since it was loaded, and then sets it aside.
+
+        A child process would test the new files, while this one would go on with the old.
+        """
         build, package = self.of(kernel), kernel.packages[0]
         if not build.files or build.files == fingerprint.library(kernel):
             return False
@@ -130,6 +139,6 @@ class Builds:
         return True
 
     def forget_failures(self) -> None:
-        """So that a package that was installed or mended since is tried again."""
+        """Lets a package that was installed or repaired since be tried again."""
         importlib.invalidate_caches()
         self._loaded = {kernel: build for kernel, build in self._loaded.items() if build.files}

@@ -38,12 +38,14 @@ def _start_copy(segments: Segments, stream: torch.cuda.Stream) -> _Copy:
 
 
 class OffsetCheck:
+    """Holds the offsets that are still on their way from the GPU."""
+
     def __init__(self) -> None:
         self._unread: deque[_Copy] = deque()
         self._shapes: Bounded[object, None] = Bounded(MOST_SHAPES)
 
     def admit(self, segments: Segments) -> None:
-        """Raises BadOffsets: for this call if its shape is new or the GPU is idle, else later."""
+        """Checks a call's offsets: at once if its shape is new or the GPU idle, else later."""
         on_gpu = segments.q.offsets if segments.q.offsets.is_cuda else segments.k.offsets
         if segments.known is not None or not on_gpu.is_cuda:
             segments.bounds()
@@ -60,6 +62,7 @@ class OffsetCheck:
             self._shapes[shape] = None
 
     def read(self, wait: bool) -> None:
+        """Raises BadOffsets for an earlier call whose offsets have arrived and are bad."""
         while self._unread and (wait or self._unread[0].arrived.query()):
             try:
                 self._unread.popleft().checked()

@@ -33,11 +33,12 @@ _signature_of = Hardware().signature_of
 
 
 def covers(signature: Signature) -> bool:
+    """Says whether the kernels for such a call are among those compiled ahead."""
     return any((x.dtype, x.head_dim) == (signature.dtype, signature.head_dim) for x in SHAPES)
 
 
 def spare_threads() -> int:
-    """To compile in, leaving a core to ComfyUI. Zero where that cannot work or would not pay."""
+    """Returns how many threads to compile in, leaving ComfyUI a core. It may be zero."""
     try:
         triton_kernels().start_triton()
     except Exception:  # the self-test will meet it again, and report it
@@ -59,7 +60,7 @@ def _compile(kernel: Kernel, traits: Traits, call: Call) -> None:
 def steps(
     working: list[tuple[Kernel, Traits]], device: torch.device, may_compile_in_threads: bool = False
 ) -> Iterator[None]:
-    """Yields after each, so that the parent can see progress."""
+    """Compiles the common shapes, and yields after each so that the parent sees progress."""
     own = [(kernel, traits) for kernel, traits in working if kernel.precompiles]
     threads = spare_threads() if own and may_compile_in_threads else 0
     for shape in SHAPES:

@@ -18,12 +18,16 @@ Listener = Callable[[Any, int, int, int, float], None]
 
 @dataclass
 class _Slot:
+    """One record's counters."""
+
     tally: Tensor
     seen: list[int]  # only the GPU writes to a tally, so that no count is lost to a race
     device: int
 
 
 class RepairCounters:
+    """Gives each health record four counters, and tells its listener when they rise."""
+
     def __init__(self, listener: Listener) -> None:
         self._listener, self._lock = listener, Lock()
         self._table: Tensor | None = None  # never freed: a captured graph goes on writing to it
@@ -31,6 +35,7 @@ class RepairCounters:
         self.is_in_use = False  # since they were last collected
 
     def slot_of(self, record: object, device: int) -> Tensor:
+        """Returns the counters that the GPU is to add this record's repairs to."""
         self.is_in_use = True
         if (slot := self._slots.get(record)) is None:
             with self._lock, torch.inference_mode(False):
@@ -40,7 +45,7 @@ class RepairCounters:
 
     @property
     def is_allocated(self) -> bool:
-        """A graph capture cannot allocate it."""
+        """Whether the table exists, since a graph capture cannot allocate it."""
         return self._table is not None
 
     def _free_tally(self) -> Tensor:
@@ -54,14 +59,14 @@ class RepairCounters:
         return self._slots.pop(oldest).tally
 
     def read(self, record: object) -> None:
-        """Whatever the GPU has counted so far."""
+        """Passes on whatever the GPU has counted for this record so far."""
         if (slot := self._slots.get(record)) and (now := slot.tally.tolist()) != slot.seen:
             before, slot.seen = slot.seen, now
             wrong, spoilt, upstream = (now[kind] - before[kind] for kind in range(3))
             self._listener(record, wrong, spoilt, upstream, now[3] / 1000)
 
     def collect(self, wait: bool = True) -> None:
-        """With `wait`, every repair so far."""
+        """Reads every record's counters. With `wait`, no repair so far is missed."""
         if wait and self._slots and torch.cuda.is_initialized():
             if torch.cuda.is_current_stream_capturing():
                 return

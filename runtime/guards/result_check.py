@@ -1,6 +1,7 @@
-"""Compares rows of a result with exact attention in plain torch, where Triton cannot.
+"""Checks a result before it is used, by comparing sampled rows with exact attention.
 
-Both ways give norms of shape (batch, heads, segments, rows, 2): each row's error, and its size.
+Where Triton works, the GPU checks and repairs with no wait. Elsewhere plain torch checks, with one.
+Both give norms of shape (batch, heads, segments, rows, 2): each row's error, and its size.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ BLOCKS_PER_PROCESSOR = 3  # of 64 rows
 
 
 def relative_errors(norms: Tensor, allowance: float = ROW_ALLOWANCE) -> Tensor:
-    """Over the rows, except that one wrong row, such as a wrong tail, cannot hide among them."""
+    """Returns each head's error. One wrong row, such as a tail, cannot hide in the rest."""
     missed, sizes = norms.unbind(-1)
     whole_miss, whole_size = torch.linalg.vector_norm(norms, dim=-2).unbind(-1)
     usual = whole_size[..., None] * sizes.shape[-1] ** -0.5
@@ -45,7 +46,7 @@ def relative_errors(norms: Tensor, allowance: float = ROW_ALLOWANCE) -> Tensor:
 
 
 def _see_no_key(call: Call, rows: Tensor) -> Tensor:
-    """As padding does. torch's own kernels disagree on such rows, so none is wrong there."""
+    """Marks the rows that see no key, such as padding. torch's own kernels disagree on those."""
     mask = mask_of_rows(call, rows)
     assert mask is not None
     highest = mask.amax(3, keepdim=True)
@@ -57,7 +58,7 @@ def _joined(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def _over_split_keys(call: Call, splits: int) -> Tensor:
-    """torch gives each block of rows to one processor, so a few rows leave most of a GPU idle."""
+    """Attends over pieces of the keys, since a few rows would leave most of a GPU idle."""
     folded = call.q.reshape(*call.k.shape[:2], -1, call.q.shape[3])
     length, results = call.k.shape[2], []
     # A remainder costs another launch, which a nearby number of splits may spare.
@@ -76,6 +77,8 @@ def _over_split_keys(call: Call, splits: int) -> Tensor:
 
 
 class SampledCheck:
+    """Measures a result's sampled rows in plain torch."""
+
     def __init__(self, signature: Signature, is_of_exact: bool = False) -> None:
         self._is_of_exact, self._splits, device = is_of_exact, 1, signature.device
         if signature.causal and not signature.varlen:
@@ -89,7 +92,7 @@ class SampledCheck:
         self._table: Tensor | None = None
 
     def _rows_for(self, q: Tensor, turn: int) -> Tensor:
-        """A copy from the host can wait for the kernel under check, so few calls make one."""
+        """Returns a turn's rows from a table, since a copy from the host can wait."""
         run, place = divmod(turn % TURNS, TURNS_PER_COPY)
         if self._table is None:  # once, since ComfyUI may be recording later allocations
             with torch.inference_mode(False):
@@ -126,6 +129,7 @@ class SampledCheck:
         return rows, self._exact(call.replace(q=call.q[:, :, rows], mask=sampled))
 
     def measure(self, out: Tensor, call: Call, turn: int) -> Tensor:
+        """Returns the norms of this turn's rows."""
         if type(call.mask) is Segments:
             rows, exact = self._in_segments(call, call.mask, turn)
             count = row_count(call.mask.q.longest)
@@ -141,18 +145,18 @@ class SampledCheck:
 
 
 def has_nonfinite(out: Any) -> bool:
-    """It waits for the GPU."""
+    """Says whether a result holds NaN or infinity. It waits for the GPU."""
     out = out.value if type(out) is Passthrough else out
     return type(out) is Tensor and not out.is_meta and not all_finite(out.detach())
 
 
 def read_together(*figures: Tensor) -> list[float]:
-    """With one wait for the GPU."""
+    """Reads several figures with one wait for the GPU."""
     return torch.stack(figures).tolist()
 
 
 def _in_layout_of(call: Call, out: Any) -> Tensor | None:
-    """A view of someone else's result that can be repaired in place, if there is one."""
+    """Returns a view of someone else's result that can be repaired in place, if any."""
     if type(out) is not Tensor or out.requires_grad:
         return None
     if out.ndim == 3 and out.shape[2] == call.q.shape[1] * call.q.shape[3]:
@@ -163,6 +167,8 @@ def _in_layout_of(call: Call, out: Any) -> Tensor | None:
 
 
 class ResultCheck:
+    """Checks the results of one guard."""
+
     def __init__(
         self,
         tallies: RepairCounters,
@@ -177,7 +183,7 @@ class ResultCheck:
         self._sampled: dict[int, SampledCheck] = {}  # by the number of queries
 
     def measure(self, out: Tensor, call: Call, turn: int | None = None) -> Tensor:
-        """The norms that sampled_check.py describes. Nothing waits."""
+        """Returns the norms of the sampled rows. Nothing waits."""
         turn = self._scope.next_turn() if turn is None else turn
         if self.on_gpu:
             norms: Tensor = triton_kernels().measure(out, call, turn)
@@ -187,7 +193,7 @@ class ResultCheck:
         return self._sampled[length].measure(out, call, turn)
 
     def __call__(self, out: Any, call: Call, record: object, tolerance: float | None) -> Any:
-        """The result, repaired where the GPU can do that, or a Failure.
+        """Returns the result, repaired where the GPU can do that, or a Failure.
 
         With no tolerance it looks only for NaN and infinity.
         """

@@ -36,6 +36,8 @@ STREAM_DELAY_CYCLES = 100_000_000
 
 
 class WrongResult(Exception):
+    """A kernel's result on a sample was not close enough to exact."""
+
     pass
 
 
@@ -68,7 +70,7 @@ def _samples(kernel: Kernel, device: torch.device) -> Iterator[tuple[Text, Call]
 
 
 def _segmented_samples(kernel: Kernel, device: torch.device) -> list[Call]:
-    """One, or none if it takes no segments."""
+    """Makes a variable-length sample, if the kernel takes such calls."""
     shapes = replace(BASIC, dtype="bfloat16"), BASIC
     calls = (random_varlen(shape, SEGMENTS, device) for shape in shapes)
     return [call for call in calls if not kernel.refusals(_signature_of(call))][:1]
@@ -110,7 +112,7 @@ def _follows_stream(kernel: Kernel, call: Call) -> bool:
 
 
 def _repairable(call: Call) -> bool:
-    """Whether the GPU mends a head that is slightly wrong and then a NaN, and nothing else."""
+    """Says whether the GPU repairs a slightly wrong head and then a NaN, and nothing else."""
     try:
         if Triton().refusals(_signature_of(call)):
             return False
@@ -126,7 +128,7 @@ def _repairable(call: Call) -> bool:
 
 
 def _takes_segments(kernel: Kernel, device: torch.device) -> bool:
-    """It is another kernel in the library, so its failure leaves the rest in use."""
+    """Tests the variable-length kernel apart, so its failure leaves the rest in use."""
     calls = _segmented_samples(kernel, device)
     try:
         return all(_error(kernel, call) <= kernel.tolerance for call in calls)
@@ -146,6 +148,7 @@ def precompile(kernel: Kernel, device: torch.device, threads: int) -> None:
 
 
 def examine(kernel: Kernel, device: torch.device) -> tuple[Text, Traits]:
+    """Tests one backend, and finds its traits."""
     errors = list(_errors(kernel, device))
     if not errors:
         raise RuntimeError(say("self_test.takes_none"))
@@ -193,6 +196,7 @@ def _is_sound(device: torch.device) -> bool:
 
 @torch.inference_mode()
 def main(job: dict[str, Any]) -> None:
+    """Runs the child's job, and answers with each backend's verdict as it comes."""
     device = torch.device(job["device"])
     if device.type == "cuda":
         torch.cuda.set_device(device)

@@ -27,25 +27,26 @@ FIRST_RETRY_SECONDS = 30.0  # doubled by the first failure
 
 @dataclass(frozen=True)
 class Verdict:
+    """The result of a backend's self-test."""
+
     state: str  # "working", "broken", or "unverified" after trouble that may pass
     detail: Text
     traits: Traits = field(default_factory=Traits)
-
-    @property
-    def ended_its_process(self) -> bool:
-        is_ending = isinstance(self.detail, Message) and self.detail.code == "self_test.process"
-        return is_ending and self.state == "broken"
+    ended_its_process: bool = False  # so a call of it would end ComfyUI too
 
 
 def _parsed(entry: Any) -> Verdict | None:
     try:
         detail = entry["detail"] if isinstance(entry["detail"], Message) else str(entry["detail"])
-        return Verdict(str(entry["state"]), detail, Traits(**entry["traits"]))
+        is_fatal = entry.get("ended_its_process") is True
+        return Verdict(str(entry["state"]), detail, Traits(**entry["traits"]), is_fatal)
     except (KeyError, TypeError):
         return None
 
 
 class SelfTestCache:
+    """Runs each backend's self-test once for its build and machine."""
+
     def __init__(self, home: Home, host: Host, builds: Builds, changed: Callable[[], None]) -> None:
         self.store = Store(home, "self-tests.json")
         self._host, self._builds, self._changed = host, builds, changed
@@ -62,9 +63,11 @@ class SelfTestCache:
         return fingerprint.own_code("kernels", "runtime/guards/self_test.py")
 
     def key(self, kernel: Kernel, device: Device) -> str:
+        """Returns the key of its verdict in self-tests.json."""
         return fingerprint.digest(self._builds.fingerprint(kernel, device), self._test_code)
 
     def known(self, kernel: Kernel, device: Device) -> Verdict | None:
+        """Returns its verdict, or None if it is yet to be tested."""
         key = self.key(kernel, device)
         entry = self.store.entries().get(key)
         # One time-out may be a busy disk. After two, prompts stop waiting for the next try.
@@ -72,12 +75,12 @@ class SelfTestCache:
         return self._unstored.get(key) or (None if timed_out_once else _parsed(entry))
 
     def is_precompiled(self, kernel: Kernel, device: Device) -> bool:
-        """Whether Triton's cache has been filled for it. A prompt cuts that short."""
+        """Says whether Triton's cache has been filled for it."""
         entry = self.store.entries().get(self.key(kernel, device))
         return isinstance(entry, dict) and entry.get("precompiled") is not False
 
     def failure(self, kernel: Kernel, device: Device) -> Verdict | None:
-        """Its verdict, if that is "broken". It waits for one, except during graph capture."""
+        """Returns its verdict if that is "broken". It waits, except in a graph capture."""
         if (key := (kernel, device)) not in self._failures:
             verdict = None
             if self.is_testable(kernel, device):
@@ -90,12 +93,15 @@ class SelfTestCache:
         return self._failures.get(key)
 
     def retry_at(self, kernel: Kernel, device: Device) -> float:
+        """Returns when a test that could not finish is due again."""
         return self._retries.due_at(self.key(kernel, device))
 
     def is_testable(self, kernel: Kernel, device: Device) -> bool:
+        """Says whether its build could run on the device at all."""
         return not self._builds.device_refusals(kernel, device)
 
     def is_testing(self) -> bool:
+        """Says whether a child is using the GPU."""
         return any(thread.is_alive() for thread, _ in list(self._awaited.values()))
 
     def _is_due(self, kernel: Kernel, device: Device, must_precompile: bool) -> bool:
@@ -129,7 +135,10 @@ class SelfTestCache:
         return None
 
     def wait_for(self, kernels: Iterable[Kernel], device: Device) -> None:
-        """Waiting, rather than routing elsewhere meanwhile, gives the same pixels each time."""
+        """Tests those that have no verdict, and waits for them.
+
+        Waiting, rather than routing elsewhere meanwhile, gives the same pixels each time.
+        """
         self.store.read_again()
         testable = (kernel for kernel in kernels if self.is_testable(kernel, device))
         if not (untested := [k for k in testable if self.known(k, device) is None]):
@@ -147,12 +156,13 @@ class SelfTestCache:
     def wait_quietly(
         self, kernel: Kernel, device: Device, poll: Callable[[], object] = bool
     ) -> None:
-        """For a test that is under way, if one is."""
+        """Waits for a test that is under way, if one is."""
         if awaited := self._awaited.get(self.key(kernel, device)):
             while awaited[0].is_alive() and not awaited[1].wait(0.05):
                 poll()
 
     def forget(self, kernels: Iterable[Kernel]) -> None:
+        """Drops every verdict, so that each backend is tested again."""
         self.store.clear()
         self._unstored.clear()
         self._failures.clear()
@@ -195,7 +205,7 @@ class SelfTestCache:
                 self._record(kernel, device, Verdict("unverified", brief(error)), lasting=False)
 
     def _run_child(self, queue: list[Kernel], device: Device) -> None:
-        """Takes from the queue each kernel that gets its verdict."""
+        """Runs one child, and takes from the queue each kernel that gets a verdict."""
         first, started, by_name = queue[0], [], {kernel.name: kernel for kernel in queue}
 
         def listen(answers: list[dict[str, Any]]) -> None:
@@ -225,9 +235,8 @@ class SelfTestCache:
         if not queue or queue[0] is not first:
             return
         crashed = bool(started) and not (outcome.timed_out or outcome.killed)
-        verdict = Verdict(
-            "broken" if crashed else "unverified", say("self_test.process", ending=outcome.ending)
-        )
+        detail = say("self_test.process", ending=outcome.ending)
+        verdict = Verdict("broken" if crashed else "unverified", detail, ended_its_process=crashed)
         if outcome.timed_out:
             self._count_timeout(first, device, verdict)
         self._record(queue.pop(0), device, verdict, lasting=crashed)

@@ -1,4 +1,4 @@
-"""What the compiler traces in place of a call: one of the router's operators, where that can be."""
+"""Under torch.compile, a call becomes an opaque operator that routes it as the graph runs."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def _is_exporting() -> bool:
 
 
 def _may_route_on(device: torch.device) -> bool:
-    """The operator has no rule for vmap or for derivatives, and an export must stand alone."""
+    """Says whether the operator fits. It has no rule for vmap, derivatives or an export."""
     return device_of(device).is_gpu and not _is_exporting() and not is_transformed()
 
 
@@ -42,8 +42,8 @@ def _is_nvidia(device: torch.device) -> bool:
 
 
 def is_broken(backend: str, device: torch.device) -> bool:
-    """Then the library's own function must stay out of the graph."""
-    return has_failed_self_test(backend, device)
+    """Says whether a library failed its self-test, and so must stay out of the graph."""
+    return _router.failed_self_test(backend, device) is not None
 
 
 # As torch.compiler.assume_constant_result marks it, without a second of importing the compiler.
@@ -61,6 +61,7 @@ def _are_plain(*tensors: Tensor) -> bool:
 
 
 def can_take(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Says whether the operator can take these inputs."""
     return _are_plain(q, k, v) and _may_route_on(q.device)
 
 
@@ -76,7 +77,7 @@ def trace_library(
     tokens_first: bool = True,
     tuning: tuple[Any, ...] = (),
 ) -> Tensor:
-    """A call of Sage, flash-attn or attention_varlen, in its own layout."""
+    """Traces a call of Sage, flash-attn or attention_varlen, in its own layout."""
     cu_q, cu_k, max_q, max_k = lengths or (None, None, 0, 0)
     options = "".join([f"({name!r}, {value!r})," for name, value in tuning])
     out: Tensor = torch.ops.attention_router.library(
@@ -117,7 +118,7 @@ def trace(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor | None:
-    """Router.run for the compiler, which cannot trace a Call on every supported torch."""
+    """Traces a call with SDPA's arguments. It returns None where the caller's function must run."""
     fallback, own = caller.fallback, caller.model_function
     if fallback.owner == "wrapper":
         return None
@@ -156,6 +157,7 @@ _router: Router  # torch has one table of operators, so one router at a time ser
 
 
 def serve(router: Router) -> None:
+    """Has this router run the operators' calls."""
     global _router
     _router = router
 
@@ -164,12 +166,8 @@ def device_of(device: torch.device) -> Device:
     return _router.hardware.device(device)
 
 
-def has_failed_self_test(backend: str, device: torch.device) -> bool:
-    return _router.failed_self_test(backend, device) is not None
-
-
 def serve_library(name: str, attend: Callable[..., Tensor]) -> None:
-    """`attend` takes compiled.trace_library's arguments, without the name."""
+    """Registers a library function's handler, which takes trace_library's other arguments."""
     _library_functions[name] = attend
 
 
@@ -213,7 +211,7 @@ torch.library.custom_op(
 
 
 def _run_library(function: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
-    """With no function's name, it is attention_varlen."""
+    """Runs a library's call, or with no function's name, attention_varlen."""
     mask, cu_q, cu_k, max_q, max_k, causal, scale, tokens_first, tuning = rest
     lengths: Any = None if cu_q is None else (cu_q, cu_k, max_q, max_k)
     if function:

@@ -26,6 +26,8 @@ Keys = slice | Tensor
 
 
 class _Reading(NamedTuple):
+    """What a mask that only hides keys was found to hold."""
+
     kept: list[Keys]  # for each batch item, or one entry for all
     weakest: float  # of the biases that hide a key
 
@@ -54,7 +56,7 @@ def _read(mask: Tensor, kv_len: int, device: torch.device) -> _Reading | None:
 
 
 def _widest_gap(call: Call) -> float:
-    """That two scores of one query can have. It waits for the GPU."""
+    """Returns how far apart two scores of one query can be. It waits for the GPU."""
     norms = (torch.linalg.vector_norm(x, dim=3, dtype=torch.float32) for x in (call.q, call.k))
     scale = call.q.shape[3] ** -0.5 if call.scale is None else abs(call.scale)
     return 2 * scale * float(torch.stack([each.max() for each in norms]).prod())
@@ -66,7 +68,7 @@ def _identity(mask: Tensor) -> tuple[object, ...]:
 
 
 class MaskReader:
-    """For calls of one signature. Each call's own mask decides, and reading it waits for the GPU.
+    """Reads the masks of calls of one signature, which waits for the GPU.
 
     Only a tensor that had to stay is not read again, since a model's layers share it.
     """
@@ -88,7 +90,7 @@ class MaskReader:
         return reading
 
     def visible_keys(self, call: Call) -> list[Keys] | None:
-        """The keys to keep for each batch item, or one entry for all. None where it does more."""
+        """Returns the keys to keep, for each item or for all. None if it does more."""
         assert call.mask.tensor is not None
         if (identity := _identity(call.mask.tensor)) == self._kept_whole:
             return None
@@ -102,11 +104,12 @@ class MaskReader:
 
 
 def refusal(signature: Signature) -> Failure:
+    """Turns down a call whose mask has to stay."""
     return Failure(Fault.REFUSED, say("refusal.mask_stays", mask=signature.mask_kind))
 
 
 def _among(keys: Keys, context: Context | None) -> Context | None:
-    """With its spans of keys where they lie once the hidden keys are gone."""
+    """Moves the spans of keys to where they lie once the hidden keys are gone."""
     if context is None or not context.key_spans:
         return context
     edges = [edge for span in context.key_spans for edge in (span.start, span.stop)]
@@ -134,6 +137,8 @@ def _attend_visible(attend: Runner, kept: list[Keys], layout: Layout | None, cal
 
 
 class KeyDropping:
+    """Runs masked calls with the hidden keys dropped."""
+
     def __init__(
         self,
         signature: Signature,
@@ -149,6 +154,7 @@ class KeyDropping:
         )
 
     def runner_for(self, call: Call) -> Runner | Failure:
+        """Returns the runner for this call's mask, or why there is none."""
         if (kept := self._reader.visible_keys(call)) is None:
             return refusal(self._signature)
         for keys in kept:
@@ -159,7 +165,7 @@ class KeyDropping:
 
 
 class OnRemovableMask:
-    """For timing. The first call's mask may be one that has to stay, and the next call's not."""
+    """Times a candidate on a mask that it takes, since this call's may have to stay."""
 
     def __init__(self, run: Callable[[Call], Any]) -> None:
         self._run = run

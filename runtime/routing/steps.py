@@ -232,23 +232,25 @@ MOST_REMEMBERED = 256
 
 
 class Lengths:
-    """Of one family of calls."""
+    """The lengths of one family of calls in a node, for kernels that pay for each new one."""
 
     def __init__(self) -> None:
         self.set_up: Bounded[tuple[int, int, int], Count] = Bounded(MOST_REMEMBERED)
         self._growing: Bounded[int, bool] = Bounded(MOST_REMEMBERED)  # by kv_len, as first used
 
     def are_growing_at(self, kv_len: int) -> bool:
-        """From the third in a rising run. Two prove nothing: a prompt and its negative differ."""
+        """Says whether it is the third in a rising run. Two may be two prompts."""
         if kv_len not in self._growing:
             before = list(self._growing)[-2:]
             self._growing[kv_len] = len(before) == 2 and before[0] < before[1] < kv_len
         return self._growing[kv_len]
 
     def note_set_up(self, signature: Signature, count: Count) -> None:
+        """Notes that a kernel has paid for these lengths."""
         self.set_up[signature.sizes] = count
 
     def too_many(self, signature: Signature) -> bool:
+        """Says whether new lengths would cost more than the calls so far have earned."""
         if signature.sizes in self.set_up:
             return False
         calls = sum(count.count for count in set(self.set_up.values()))

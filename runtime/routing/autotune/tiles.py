@@ -34,12 +34,13 @@ CLEARLY_QUICKER = 1.03  # than the first, which is the best that is known
 
 
 def with_pick(job: str, pick: int, run: Runner, call: Call) -> Tensor:
+    """Runs a call on one of a kernel's candidate tiles."""
     picks[job, call.q.get_device()] = pick
     return run(call)
 
 
 def times_of(job: str, run: Runner, call: Call) -> dict[int, float] | None:
-    """Milliseconds by candidate, for those that fit. None where the GPU was busy or full."""
+    """Returns the milliseconds of each candidate that fits, or None if the GPU was busy or full."""
     runs = {Candidate(str(n)): partial(with_pick, job, n, run) for n in range(CANDIDATES)}
     contenders = {name: TimedCandidate(each) for name, each in runs.items()}
     result = Autotuner(Host(), Hardware().signature_of(call), contenders).run(call)
@@ -47,12 +48,13 @@ def times_of(job: str, run: Runner, call: Call) -> dict[int, float] | None:
 
 
 def gives_the_same_bits(job: str, pick: int, run: Runner, device: torch.device) -> bool:
-    """So that a seed gives one picture before and after. It also compiles what prompts need."""
+    """Says whether a pick keeps a seed's picture. It also compiles what prompts need."""
     calls = (random_call(replace(SAMPLE, dtype=x), device) for x in ("bfloat16", "float16"))
     return all(torch.equal(*(with_pick(job, n, run, x) for n in (0, pick))) for x in calls)
 
 
 def quickest(job: str, run: Runner, device: torch.device) -> int | None:
+    """Returns the candidate that a job is to use."""
     if (ms := times_of(job, run, random_call(SAMPLE, device))) is None:
         return None
     quicker = [n for n in sorted(ms, key=ms.__getitem__) if ms[n] * CLEARLY_QUICKER < ms.get(0, 0)]
@@ -61,6 +63,7 @@ def quickest(job: str, run: Runner, device: torch.device) -> int | None:
 
 @torch.inference_mode()
 def main(order: dict[str, Any]) -> None:
+    """Runs the child's job, and answers with each pick."""
     device = torch.device(order["device"])
     with torch.cuda.device(device if device.type == "cuda" else -1):
         described = Hardware().signature_of(random_call(SAMPLE, device)).device
@@ -71,6 +74,8 @@ def main(order: dict[str, Any]) -> None:
 
 
 class TileTuner:
+    """Applies the stored picks, and has a child time the others."""
+
     def __init__(self, state: State, device: Device) -> None:
         self._store, self._verdicts = state.timings.store, state.self_tests
         self._device, self._jobs = device, self._jobs_of(state.allowed_kernels(), device)
@@ -91,7 +96,7 @@ class TileTuner:
         picks[job, self._device.index] = pick
 
     def use_stored(self) -> list[str]:
-        """Gives the jobs that have none."""
+        """Applies the stored picks, and returns the jobs that have none."""
         missing = []
         for job in self._jobs:
             entry = self._store.entries().get(self._key(job))
@@ -103,6 +108,8 @@ class TileTuner:
         return missing
 
     def time_the_rest(self) -> None:
+        """Times those jobs in a child, until a prompt needs the GPU."""
+
         def listen(answers: list[dict[str, Any]]) -> None:
             for answer in answers:
                 if answer.get("pick") is not None:

@@ -1,4 +1,4 @@
-"""The timing loop. It races candidates on a random sample that is shaped like part of a call."""
+"""The timing loop. It times candidates in turns, on a random sample shaped like part of a call."""
 
 from __future__ import annotations
 
@@ -44,13 +44,15 @@ class NonFiniteSample(Exception):
 
 @dataclass(frozen=True)
 class TimedCandidate:
+    """A candidate, ready to run on the sample."""
+
     run: Callable[[Call], Any]
     is_checked: bool = False  # so it has many launches, which a busy host cannot hide
 
 
 @dataclass
 class Result:
-    """Times are in milliseconds, for the whole call."""
+    """What one timing found. Times are in milliseconds, for the whole call."""
 
     ms: dict[Candidate, float] = field(default_factory=dict)
     launch_ms: dict[Candidate, float] = field(default_factory=dict)
@@ -61,11 +63,12 @@ class Result:
         return any(map(is_out_of_memory, self.errors.values()))
 
     def charged(self) -> dict[Candidate, float]:
+        """Returns the times with the cost of each one's launches added."""
         return {each: ms + self.launch_ms.get(each, 0.0) for each, ms in self.ms.items()}
 
 
 def timed_share(signature: Signature) -> float:
-    """Of a call, where memory allows."""
+    """Returns the share of a call that is timed, where memory allows."""
     return min(1.0, FLOPS_PER_PROCESSOR * signature.device.processors / max(signature.flops, 1))
 
 
@@ -77,7 +80,7 @@ def _free_bytes(device: torch.device) -> float:
 
 
 def part_for_timing(call: Call, signature: Signature, share: float) -> Call:
-    """Views of about that share of the call: fewer items, then fewer heads, then fewer rows."""
+    """Returns views of about that share: fewer items, then fewer heads, then fewer rows."""
     items = max(1, int(call.q.shape[0] * share))
     share *= call.q.shape[0] / items
     kv_heads = max(1, min(signature.kv_heads, int(signature.kv_heads * share)))
@@ -91,7 +94,7 @@ def part_for_timing(call: Call, signature: Signature, share: float) -> Call:
 
 
 def _with_random_inputs(call: Call) -> Call:
-    """The user's values could hold a NaN, or defeat a kernel, and neither says how quick it is."""
+    """Replaces the user's values, which could hold a NaN or defeat a kernel."""
     generator = torch.Generator(call.q.device).manual_seed(0)
 
     def like(tensor: Tensor) -> Tensor:
@@ -101,7 +104,7 @@ def _with_random_inputs(call: Call) -> Call:
 
 
 def _launch_seconds(run: Callable[[], object], device: torch.device) -> float:
-    """Back-to-back calls hide the host's work, but a model that keeps the host busy does not."""
+    """Returns the host's work, which a batch hides but a model with a busy host does not."""
     return min(MOST_LAUNCH_SECONDS, *(timing.launch_seconds(run, device) for _ in range(3)))
 
 
@@ -116,7 +119,7 @@ def _run(contender: TimedCandidate, sample: Call) -> None:
 
 
 class Autotuner:
-    """A stall only ever adds time, so a contender's time is that of its best batch."""
+    """Times candidates. A stall only ever adds time, so each gets that of its best batch."""
 
     def __init__(
         self, host: Host, signature: Signature, contenders: Mapping[Candidate, TimedCandidate]
@@ -124,8 +127,11 @@ class Autotuner:
         self.host, self.signature, self.contenders = host, signature, contenders
 
     def _share_that_fits(self, call: Call) -> tuple[float, bool]:
-        """And whether memory is too short for a fair time: Windows raises no error on a full card,
-        but spills to system memory. Dynamic VRAM keeps the card full, and makes room on demand."""
+        """Returns the share to time, and whether memory is too short to trust it.
+
+        Windows raises no error on a full card, but spills to system memory. Dynamic VRAM keeps the
+        card full, and makes room on demand.
+        """
         whole = max(call.q.nbytes, call.k.nbytes) * BYTES_PER_QUERY_BYTE
         share = min(timed_share(self.signature), max(WITHIN_THE_PEAK, AMPLE_MEMORY / whole))
         if self.host.makes_room():
@@ -135,7 +141,7 @@ class Autotuner:
         return share, free < min(LEAST_MEMORY, share * whole)
 
     def run(self, call: Call) -> Result:
-        """Raises only a cancellation. Out of memory, it tries again on a smaller sample."""
+        """Times them, on a smaller sample if memory runs out. It raises only a cancellation."""
         share, is_doubtful = self._share_that_fits(call)
         timing.wait_for(call.q.device)
         try:
@@ -189,7 +195,7 @@ class Autotuner:
     def _in_turns(
         self, runs: Mapping[Candidate, Callable[[], object]], sample: Call
     ) -> dict[Candidate, list[float]]:
-        """The seconds a call took in each batch, for those that raised no error."""
+        """Returns a call's seconds in each batch, for those that raised no error."""
         deadline, errors = time.monotonic() + TIME_LIMIT, self.result.errors
         seen: dict[Candidate, list[float]] = {name: [] for name in runs if name not in errors}
         racing = list(seen)

@@ -30,7 +30,7 @@ def _as_dict(stored: object) -> dict[str, Any]:
 
 
 def _sound_times(stored: object, factor: float = 1.0) -> Times:
-    """Anything but a positive number counts as not measured, and so is measured again."""
+    """Reads stored times. Anything but a positive number is measured again."""
     return {
         Candidate(name.partition(" ")[0], " " in name): ms * factor
         for name, ms in _as_dict(stored).items()
@@ -39,7 +39,7 @@ def _sound_times(stored: object, factor: float = 1.0) -> Times:
 
 
 def _joined(known: Times, other: Mapping[Candidate, float]) -> Times:
-    """Known times stay. The quickest candidate in both sets the scale of the others."""
+    """Adds other times to the known ones, at the scale of the quickest candidate in both."""
     anchor = min((each for each in other if each in known), key=known.__getitem__, default=None)
     if anchor is None:
         return known or dict(other)
@@ -51,6 +51,8 @@ def _shape(signature: Signature) -> tuple[object, ...]:
 
 
 class Timings:
+    """The times in tuning.json."""
+
     def __init__(self, home: Home, builds: Builds, kernels: Mapping[str, Kernel]) -> None:
         self.store = Store(home, "tuning.json")
         self.retries, self.lock = Retries(FIRST_RETRY_SECONDS), Lock()  # two races time each other
@@ -59,12 +61,12 @@ class Timings:
         self._old_benchmarks = Store(home, "benchmarks.json")  # only read
 
     def _key(self, signature: Signature) -> str:
-        """A bool mask takes as long as an additive one, which is what the benchmark makes."""
+        """Returns the stored key. A bool mask takes as long as the benchmark's additive one."""
         alike = replace(signature, mask=signature.mask and "additive")
         return digest(self._builds.machine(signature.device), _shape(alike))
 
     def _entry(self, signature: Signature) -> dict[str, Any]:
-        """One with no `flops` is from a release that could store a single stalled batch."""
+        """Returns the entry, unless it is from a release that could store a stalled batch."""
         key = self._key(signature)
         entry = self._doubtful.get(key) or _as_dict(self.store.entries().get(key))
         return entry if _is_time(entry.get("flops")) else {}
@@ -78,7 +80,7 @@ class Timings:
         return {c: ms for c, ms in times.items() if builds.get(str(c)) == self._build(c, signature)}
 
     def of(self, signature: Signature) -> Times:
-        """Those that a route may rest on."""
+        """Returns the times that a route may rest on."""
         entry = self._entry(signature)
         return self._of_these_builds(entry, signature, signature.flops / entry.get("flops", 1))
 
@@ -101,7 +103,7 @@ class Timings:
             self.store.put(key, entry)
 
     def add(self, signature: Signature, fresh: Times, doubtful: bool = False) -> None:
-        """Known times stay, so no route changes by noise. Doubtful ones last until a restart."""
+        """Adds new times, and stores the sure ones. Known ones stay, so noise moves no route."""
         self.store.read_again()
         known = self.of(signature)
         if known.keys() & fresh.keys():
@@ -112,14 +114,15 @@ class Timings:
             self._put(signature, fresh, doubtful, benchmarked=False)
 
     def put_benchmark(self, signature: Signature, fresh: Times, doubtful: bool) -> None:
-        """The user asked for these, so they replace all that was known."""
+        """Stores times that the user asked for, in place of all that was known."""
         self._put(signature, fresh, doubtful, benchmarked=True)
 
     def is_benchmarked(self, signature: Signature) -> bool:
+        """Says whether every backend has been timed on this class of shape."""
         return self._entry(signature).get("benchmarked") is True or bool(self._benchmark(signature))
 
     def best_known(self, signature: Signature, candidates: Sequence[Candidate] = ()) -> Times:
-        """With what earlier releases stored: for estimates, and where nothing can be timed."""
+        """Returns the times with earlier releases', for estimates and untimed calls."""
         times, entries = self.of(signature), self.store.entries()
         machine, whole = self._builds.machine(signature.device), 1 / timed_share(signature)
         by_class = _as_dict(entries.get(digest(machine, _shape(signature))))
@@ -136,7 +139,7 @@ class Timings:
         return times
 
     def _benchmark(self, signature: Signature) -> Times:
-        """An earlier release's."""
+        """Returns an earlier release's benchmark."""
         mask = "mask" if signature.mask else signature.mask_label
         machine = self._builds.machine(signature.device)
         key = digest(machine, replace(signature, mask=mask).shape_class)

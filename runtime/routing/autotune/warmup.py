@@ -23,6 +23,7 @@ CALLED_BY_PACKS = (
 
 
 def kernels_in_order_of_need(router: Router) -> list[Kernel]:
+    """Returns the kernels that the settings may ask for, the likeliest first."""
     settings = router.settings
     names, lossy_allowed = (
         [router.host.launch_backend, settings.backend],
@@ -44,7 +45,7 @@ def kernels_in_order_of_need(router: Router) -> list[Kernel]:
 
 
 def _rivals_of_sage(router: Router, needed: list[Kernel]) -> list[Kernel]:
-    """Those that compile. No prompt waits for them: `auto` times them once they are ready."""
+    """Returns Sage's rivals that compile. `auto` times them once they are ready."""
     if not router.settings.never_slower or router.kernels.get("sage") not in needed:
         return []
     families = (router.kernels[name] for name in ranking.IN_PLACE_OF_SAGE if name in router.kernels)
@@ -53,7 +54,7 @@ def _rivals_of_sage(router: Router, needed: list[Kernel]) -> list[Kernel]:
 
 
 def get_ready(router: Router) -> None:
-    """This process runs nothing on the GPU for it: a child does, and its memory goes with it."""
+    """Self-tests, compiles and picks tiles, all in children whose GPU memory goes with them."""
     verdicts, device = router.self_tests, router.hardware.main_device()
     kernels = [k for k in kernels_in_order_of_need(router) if verdicts.is_testable(k, device)]
     verdicts.may_precompile = router.ledger.current.prompt_id is None

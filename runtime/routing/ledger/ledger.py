@@ -28,7 +28,7 @@ ROWS_PER_GROUP = 8
 
 
 def _kind_of(reason: object) -> object:
-    """Reasons that differ only in their figures, or in a tool's own words, share a row."""
+    """Strips a reason of its figures and of a tool's own words, so that like ones share a row."""
     if isinstance(reason, tuple):
         return tuple(map(_kind_of, reason))
     if not isinstance(reason, Message):
@@ -38,6 +38,8 @@ def _kind_of(reason: object) -> object:
 
 
 class Ledger:
+    """The run under way, and the last few before it."""
+
     def __init__(self, rows_dropped: Callable[[], None]) -> None:
         """Plans hold rows, so `rows_dropped` must drop those plans."""
         self._rows_dropped, self._lock = rows_dropped, Lock()
@@ -45,6 +47,7 @@ class Ledger:
         self._earlier: deque[Run] = deque(maxlen=MOST_RUNS)
 
     def begin(self, prompt_id: str | None) -> None:
+        """Starts a prompt's run."""
         with self._lock:
             self._with_attention = self.latest()
             if self.current.prompt_id and not (self.current.only_asks() or self.current.is_trial()):
@@ -53,11 +56,11 @@ class Ledger:
         self._rows_dropped()
 
     def latest(self) -> Run:
-        """The most recent run that had any attention."""
+        """Returns the most recent run that had any attention."""
         return self.current if self.current.including_cached().rows else self._with_attention
 
     def to_report(self, prompt_id: str | None = None) -> Run:
-        """That prompt's run while it is remembered, and otherwise the present one."""
+        """Returns that prompt's run while it is remembered, and otherwise the present one."""
         current, earlier = self.current, list(self._earlier)
         usual = earlier[-1] if earlier and current.only_asks() else current
         if current.is_trial():
@@ -67,15 +70,17 @@ class Ledger:
         return next((run for run in runs if run.prompt_id == prompt_id), usual)
 
     def remembered(self) -> list[Run]:
-        """The user's own runs, the latest first."""
+        """Returns the user's own runs, the latest first."""
         return [run for run in (self.current, *list(self._earlier)[::-1]) if not run.is_trial()]
 
     def note(self, finding: Finding) -> None:
+        """Adds a finding that is about this run alone."""
         self.current.note(finding)
 
     def sparse_layer(
         self, scope: Scope, layer: Layer | None, tokens: int, budget: float | None
     ) -> SparseLayer:
+        """Returns the record of what `sparse` does in this layer."""
         layers, key = self.current.sparse_layers, (scope.node_id, layer, tokens, budget)
         if (record := layers.get(key)) is None:
             name = layer.name if layer else ""
@@ -100,6 +105,7 @@ class Ledger:
         self._rows_dropped()
 
     def row(self, scope: Scope, signature: Signature, route: Route) -> Row:
+        """Returns the row in which the calls on this route are counted."""
         sizes = signature.sizes
         why = _kind_of(route.reasons)
         who: tuple[object, ...] = (route.backend, route.requested, route.decided_by, route.lost)
@@ -123,12 +129,14 @@ MOST_SHAPES = 12
 
 
 class LastRun:
+    """Keeps the shapes of the last workflow, for the benchmark node and the bench command."""
+
     def __init__(self, home: Home, ledger: Ledger) -> None:
         self.store, self._ledger = Store(home, "last-run.json"), ledger
         self._timer: threading.Timer | None = None
 
     def _from_ledger(self) -> list[Shape]:
-        """Those that cost the most come first."""
+        """Returns the latest run's shapes, the costliest first."""
         shapes: dict[Shape, Shape] = {}  # one for all the nodes that ran it
         rows = self._ledger.latest().including_cached().rows
         for row in sorted(rows, key=lambda row: -row.count * row.signature.flops):
@@ -154,10 +162,11 @@ class LastRun:
             self.store.put("shapes", listed)
 
     def save_soon(self) -> None:
-        """Off the prompt's own thread, and at most once a second."""
+        """Saves off the prompt's own thread, and at most once a second."""
         if self._timer is None or not self._timer.is_alive():
             self._timer = threading.Timer(1.0, self.save)
             self._timer.start()
 
     def shapes(self) -> list[Shape]:
+        """Returns this process's last shapes, or else the stored ones."""
         return self._from_ledger() or self._from_file()

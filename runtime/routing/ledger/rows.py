@@ -1,4 +1,4 @@
-"""What ran, why and how often. It is bounded, and holds no tensors."""
+"""What ran, why, how often and for how long. It is bounded, and holds no tensors."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ MOST_UNREAD = 256
 
 
 class _HostEvent:
-    """Where a call has ended by the time that it returns."""
+    """Stands in for a CUDA event, where a call has ended by the time that it returns."""
 
     def __init__(self) -> None:
         self._at = perf_counter()
@@ -58,6 +58,8 @@ def _can_time(tensor: Tensor) -> bool:
 
 
 class Meter:
+    """Times a sample of a row's calls. No call waits for it."""
+
     def __init__(self) -> None:
         self.calls, self._lock = 0, Lock()
         self._first: float | None = None  # it may have waited for a compiler, so it stands apart
@@ -65,7 +67,7 @@ class Meter:
         self._unread: deque[tuple[Any, Any]] = deque()
 
     def timed(self, run: Callable[[Call], Any], call: Call, flops: int) -> Any:
-        """A call that fails goes another way, and is timed there."""
+        """Runs a call, and times it if that is due. One that fails is timed where it goes next."""
         is_due = self.calls < 4 or not self.calls % max(1, round(SAMPLE_EVERY_FLOPS / flops))
         is_due = is_due and len(self._unread) < MOST_UNREAD and _can_time(call.q)
         start = _mark(call.q) if is_due else None
@@ -80,7 +82,7 @@ class Meter:
         return out
 
     def collect(self, wait: bool = False) -> None:
-        """Not from the page's thread: a query would spoil a graph capture in the prompt's."""
+        """Reads the times that have arrived. From the page's thread it would spoil a capture."""
         if not self._unread:
             return
         with self._lock, suppress(RuntimeError):  # after a crash on the GPU, the report must open
@@ -95,11 +97,11 @@ class Meter:
                     self._total, self._samples = self._total + seconds, self._samples + 1
 
     def usual_seconds(self) -> float | None:
-        """Of one call after the first."""
+        """Returns the time of one call after the first."""
         return self._total / self._samples if self._samples else None
 
     def seconds(self) -> float | None:
-        """Of all the calls."""
+        """Returns the time of all the calls."""
         usual = self.usual_seconds()
         if self._first is None or (usual is None and self.calls > 1):
             return None
@@ -107,17 +109,19 @@ class Meter:
 
 
 class Count:
-    """Of the calls on one route. On its own, it is for calls that are recorded elsewhere."""
+    """Counts the calls on one route. On its own, it is for calls that are recorded elsewhere."""
 
     count = 0
     meter: Meter | None = None
 
     def note_keys(self, kv_len: int) -> None:
-        """A call in decoding has more keys than the one that the route was made for."""
+        """Notes a decoding call's keys, which are more than its route was made for."""
 
 
 @dataclass(eq=False)
 class Row(Count):
+    """One line of the report: a node's calls of like shape on one route."""
+
     node: tuple[str | None, str | None]  # id and type
     signature: Signature  # the largest of the calls that share the row
     route: Route
@@ -137,16 +141,19 @@ class Row(Count):
         return self.route.sparse is not None
 
     def covers(self, sizes: tuple[int, int, int]) -> bool:
+        """Says whether these sizes lie within its own."""
         return all(
             low <= size <= high
             for low, size, high in zip(self.least, sizes, self.most, strict=True)
         )
 
     def continues_to(self, sizes: tuple[int, int, int]) -> bool:
+        """Says whether these sizes are the next of a growing sequence."""
         batch, q_step, kv_step = (size - high for size, high in zip(sizes, self.most, strict=True))
         return batch == 0 and 0 < kv_step <= GROWTH_STEP and q_step in (0, kv_step)
 
     def widen(self, signature: Signature, route: Route) -> None:
+        """Takes in another signature's sizes."""
         low, high, sizes = self.least, self.most, signature.sizes
         self.least = (min(low[0], sizes[0]), min(low[1], sizes[1]), min(low[2], sizes[2]))
         self.most = (max(high[0], sizes[0]), max(high[1], sizes[1]), max(high[2], sizes[2]))
@@ -158,6 +165,7 @@ class Row(Count):
             self.most = (*self.most[:2], kv_len)
 
     def as_dict(self) -> dict[str, Any]:
+        """Returns it as the report has it."""
         signature, route, library = self.signature, self.route, self.route.caller.library
         return {
             "node_id": self.node[0],

@@ -25,6 +25,8 @@ Bound = Literal["exact", "at least", "at most"]
 
 @dataclass
 class Node:
+    """What one node of the prompt did."""
+
     kind: str
     title: str | None = None
     state: NodeState = "not run"
@@ -71,9 +73,11 @@ class Run:
     _noted_in: dict[str, str] = field(default_factory=dict)  # the node, by a finding's id
 
     def note_progress(self) -> None:
+        """Brings the run's time up to now."""
         self.seconds = perf_counter() - self.started
 
     def enter(self, node_id: str) -> None:
+        """Notes that a node has begun."""
         self.at = on_canvas(node_id)
         if node := self.nodes.get(self.at or ""):
             node.state = "ran"
@@ -96,6 +100,7 @@ class Run:
             node.seconds += seconds
 
     def note(self, finding: Finding) -> None:
+        """Adds a finding, which belongs to the running node."""
         self.findings.note(finding)
         if self.at:
             self._noted_in[finding.id] = self.at
@@ -105,6 +110,7 @@ class Run:
         return node_label(node_id, node.kind, node.title)
 
     def work_of(self, node_id: str) -> Work:
+        """Returns what attention did in one node."""
         return Work(
             [row for row in self.rows() if on_canvas(row.node[0]) == node_id],
             [each for each in self.sparse_layers.values() if on_canvas(each.node_id) == node_id],
@@ -113,14 +119,14 @@ class Run:
         )
 
     def reuse(self, node_id: str, work: Work) -> None:
-        """The cache goes by inputs, so the node may have had another id or title when it ran."""
+        """Adds a cached node's work. It may have had another id or title when it ran."""
         node = self.nodes[node_id]
         rows = [replace(row, node=(node_id, node.kind), title=node.title) for row in work.rows]
         layers = [replace(layer, node_id=node_id) for layer in work.sparse_layers]
         self.reused.append(work._replace(rows=rows, sparse_layers=layers))
 
     def including_cached(self) -> Work:
-        """All that ran now, and all that had run in its cached nodes."""
+        """Returns all that ran now, and all that had run in its cached nodes."""
         layers, repairs = list(self.sparse_layers.values()), list(self.repairs.values())
         whole = Work(self.rows(), layers, repairs, self.findings.listed())
         for work in list(self.reused):
@@ -144,15 +150,15 @@ class Run:
         return not any(self.including_cached())
 
     def is_trial(self) -> bool:
-        """Find the fastest setting has its own table, and the report keeps to the user's runs."""
+        """Says whether it is a search's prompt, which the report leaves out."""
         return any(node.kind == CAPTURE_ID for node in self.nodes.values())
 
     def only_asks(self) -> bool:
-        """A prompt of nothing but Diagnostics or Benchmark is a question about the run before."""
+        """Says whether it has only Diagnostics or Benchmark, and so asks about the run before."""
         kinds = {node.kind for node in self.nodes.values() if node.state != "bypassed"}
         return bool(kinds) and kinds <= set(REPORTING_IDS) and self.is_empty()
 
     def rows(self) -> list[Row]:
-        """Of the calls that it made itself."""
+        """Returns the rows of the calls that it made itself."""
         groups = list(self.groups.values())  # the prompt's thread may be adding to them
         return [row for group in groups for row in list(group) if row.count > 0]
