@@ -14,8 +14,8 @@ def _before_any_pack(name: str = "attention_router") -> None:
         spec: Any = importlib.util.spec_from_file_location(name, file)
         sys.modules[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[name])
-    importlib.import_module(f"{name}.runtime.hooks.packs.flash_import").provide_if_asked()
-    importlib.import_module(f"{name}.runtime.hooks.comfy.start_witness").begin()
+    importlib.import_module(f"{name}.runtime.patches.flash_import").provide_if_asked()
+    importlib.import_module(f"{name}.runtime.comfy.start_witness").begin()
 
 
 _before_any_pack()

@@ -23,7 +23,7 @@ installs.set_platform("Windows" in {name!r})
 if {name!r} in installs.INSTALLS:
     home = installs.api.current().router.home.folder
     runtime = installs.api.start_over(installs.new_router(installs.INSTALLS[{name!r}], home))
-    installs.pack.module("runtime.hooks.comfy.startup").start(runtime.hooks)
+    installs.pack.module("runtime.lifecycle").start(runtime.hooks)
     # The prompt that runs this code is no prompt of the user's.
     threading.Timer(1, runtime.router.ledger.begin, [None]).start()
 """

@@ -105,7 +105,7 @@ def _dense_sage(shape: Any) -> list[tuple[str, ...]]:
 
 def _nan_checks() -> list[tuple[str, ...]]:
     """Once for each node that gives such a result."""
-    check = pack.module("runtime.hooks.comfy.non_finite").spoilt_among
+    check = pack.module("runtime.comfy.failures").spoilt_among
     results = {
         "Flux latent": {"samples": torch.rand(1, 16, 128, 128)},
         "Flux image": torch.rand(1, 1024, 1024, 3),
@@ -122,7 +122,7 @@ def main() -> None:
     arguments = parser.parse_args()
     attention, windows = (_seedvr2(arguments.seedvr2, name) for name in ("attention", "window"))
     loop = attention.pytorch_varlen_attention
-    bare_loop = pack.module("runtime.hooks.packs.in_place").Redirection(loop).original
+    bare_loop = pack.module("runtime.patches.redirect").Redirection(loop).original
     api.start_over(router_for("as Windows, Sage")).hooks.install()
     torch.nn.functional.scaled_dot_product_attention = torch._C._nn.scaled_dot_product_attention
     torch.backends.cuda.enable_cudnn_sdp(True)  # the loop gets what it would have had

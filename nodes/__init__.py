@@ -1,7 +1,6 @@
 """The ComfyUI nodes and HTTP routes. Their logic lives in `runtime`."""
 
-from ..runtime import api
-from ..runtime.hooks.comfy import startup
+from ..runtime import api, lifecycle
 from . import routes
 from .benchmark import AttentionBenchmark
 from .capture import AttentionTrialCapture
@@ -23,5 +22,5 @@ TITLES = {name: node.define_schema().display_name for name, node in CLASSES.item
 
 
 def start() -> None:
-    startup.start(api.current().hooks)
+    lifecycle.start(api.current().hooks)
     routes.register()

@@ -8,7 +8,7 @@ from comfy_api.latest import io
 
 from ..runtime import api
 from ..runtime.calls.choice import LEAST_BUDGET, LEVELS, USUAL_OPTIONS, selector_source
-from ..runtime.hooks.comfy import widgets
+from ..runtime.comfy import selectors
 from ..runtime.system.names import BACKENDS, ON_UNSUPPORTED, SELECTOR_ID, SELECTOR_TITLE
 
 VALUE_TIP = "Anything: a model, CLIP, VAE or image. It comes out unchanged."
@@ -93,7 +93,7 @@ class AttentionBackendSelect(io.ComfyNode):
     @classmethod
     def execute(cls, value: Any, **given: Any) -> Any:
         # A bad value fails here, and not in the node that it governs.
-        widgets.parse_choice(given, selector_source(""))
+        selectors.parse_choice(given, selector_source(""))
         nodes = api.current().hooks.nodes
         nodes.reporting_faults(nodes.note_widgets, given)
         return io.NodeOutput(value)

@@ -15,7 +15,7 @@ from .calls.caller import DIRECT, VARLEN
 from .calls.choice import by_number, use
 from .calls.describe import varlen_call
 from .calls.errors import UnsupportedAttention
-from .hooks.lifecycle import Hooks
+from .lifecycle import Hooks
 from .reporting.live_report import Reporter
 from .reporting.report import Report
 from .routing import compiled

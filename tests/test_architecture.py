@@ -15,7 +15,9 @@ ORDER = (
     "runtime.trials",
     "runtime.reporting",
     "runtime.tools",
-    "runtime.hooks",
+    "runtime.lifecycle",
+    "runtime.comfy",
+    "runtime.patches",
     "runtime.routing",
     "runtime.guards",
     "runtime.calls",
@@ -106,9 +108,9 @@ def test_only_what_a_process_has_one_of_is_kept_in_a_module():
         # torch's table of operators, and TorchScript's of builtins.
         ("runtime.routing.compiled", "_router"),
         ("runtime.routing.compiled", "_library_functions"),
-        ("runtime.hooks.torch.sdpa_proxy", "_NEVER_FREED"),
+        ("runtime.patches.sdpa", "_NEVER_FREED"),
         # Other libraries' functions, the locks that a fork renews, and a child's own channel.
-        ("runtime.hooks.packs.in_place", "HANDLERS"),
+        ("runtime.patches.redirect", "HANDLERS"),
         ("runtime.system.locks", "_every_lock"),
         ("runtime.system.process", "_serving"),
         # Compiled kernels.

@@ -7,7 +7,7 @@ import pytest
 import torch
 from attention_router.kernels.backends import xformers as adapter
 from attention_router.messages.message import say
-from attention_router.runtime.hooks.packs.broken import BrokenLibrary
+from attention_router.runtime.patches.library_calls import BrokenLibrary
 from support import by_hand, calls, described, libraries
 
 Q, K, V = torch.randn(3, 2, 24, 4, 64, generator=torch.Generator().manual_seed(0)).half()

@@ -6,9 +6,9 @@ import pytest
 import torch
 from attention_router.runtime.calls import errors
 from attention_router.runtime.calls.scope import Scope
+from attention_router.runtime.comfy import failures
 from attention_router.runtime.doctor.probes import shortage
 from attention_router.runtime.guards import self_test
-from attention_router.runtime.hooks.comfy import node_failures
 from support import calls, described, faulty, gpu_errors, said
 
 NO_INPUTS = SimpleNamespace(inputs=lambda _: {}, upstream=lambda node: [node])
@@ -26,7 +26,7 @@ def kinds(error):
 def explained(error, module):
     with pytest.raises(type(error)):
         exec("raise error", {"__name__": module, "error": error})  # noqa: S102
-    return said.by(node_failures.explain(Scope("3", "Node"), NO_INPUTS, error))
+    return said.by(failures.explain(Scope("3", "Node"), NO_INPUTS, error))
 
 
 @pytest.mark.parametrize("name", gpu_errors.DESCRIPTIONS)

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from attention_router.runtime import api
-from attention_router.runtime.hooks.packs import authors
+from attention_router.runtime.patches import other_packs
 from support import calls, described, pack
 from support.calls import NATIVE
 
@@ -165,7 +165,7 @@ def test_a_planted_flash_attn_is_never_routed_to(public, monkeypatch):
         assert calls.run(calls.make(), public.explain).reasons == (
             "flash: flash_attn is not installed",
         )
-    assert [finding.id for finding in authors.planted_stubs()] == ["stub-planted:flash_attn"]
+    assert [finding.id for finding in other_packs.planted_stubs()] == ["stub-planted:flash_attn"]
 
 
 IMPORTS_BY_NAME = """

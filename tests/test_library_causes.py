@@ -9,7 +9,7 @@ import pytest
 import torch
 from attention_router.kernels import installed
 from attention_router.runtime.calls.scope import Scope
-from attention_router.runtime.hooks.comfy import node_failures
+from attention_router.runtime.comfy import failures
 from support import pack, said
 
 NO_INPUTS = SimpleNamespace(inputs=lambda _: {}, upstream=lambda node: [node])
@@ -42,7 +42,7 @@ for kernel in (in_fp8, for_another_triton):
 def explained(work):
     with pytest.raises(Exception) as caught:
         work()
-    return said.by(node_failures.explain(Scope("3", "Node"), NO_INPUTS, caught.value))
+    return said.by(failures.explain(Scope("3", "Node"), NO_INPUTS, caught.value))
 
 
 def raising(module, source):

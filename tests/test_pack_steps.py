@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from attention_router.runtime.hooks.comfy import pack_steps
+from attention_router.runtime.comfy import steps
 
 TIMESTEPS = torch.tensor([1000, 900, 700, 400])
 LOW_NOISE = {
@@ -15,8 +15,8 @@ LOW_NOISE = {
 
 class Model(torch.nn.Module):
     def forward(self, inputs, current_step=None):
-        schedule = pack_steps.schedule_in({name: [value] for name, value in inputs.items()})
-        return pack_steps.current(schedule, 0)
+        schedule = steps.schedule_in({name: [value] for name, value in inputs.items()})
+        return steps.current(schedule, 0)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from attention_router.runtime.calls.caller import DIRECT
 from attention_router.runtime.calls.choice import Choice
 from attention_router.runtime.calls.scope import INSIDE_NODE, Scope
 from attention_router.runtime.guards.outcomes import Passthrough
-from attention_router.runtime.hooks.torch.sdpa_proxy import SdpaProxy
+from attention_router.runtime.patches.sdpa import SdpaProxy
 from attention_router.runtime.routing import router as router_module
 from attention_router.runtime.routing import state
 from attention_router.runtime.routing.ledger import ledger

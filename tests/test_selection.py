@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 from attention_router.runtime.calls.choice import selector_source
-from attention_router.runtime.hooks.comfy import pack_options
-from attention_router.runtime.hooks.comfy.graph import Graph
-from attention_router.runtime.hooks.comfy.sampling_steps import SamplerStep
-from attention_router.runtime.hooks.comfy.selection import Selectors
+from attention_router.runtime.comfy import graph as pack_options
+from attention_router.runtime.comfy.execution import SamplerStep
+from attention_router.runtime.comfy.graph import Graph
+from attention_router.runtime.comfy.selectors import Selectors
 from support.graphs import link, select
 
 OUTPUTS = {

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from attention_router.runtime import api
 from attention_router.runtime.doctor.triton import ptxas
-from attention_router.runtime.hooks.packs import flash_provider
+from attention_router.runtime.patches import flash_provider
 from support import calls, libraries
 from torch.nn.attention.bias import CausalBias, causal_lower_right
 

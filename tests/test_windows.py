@@ -31,7 +31,7 @@ print(bool(prerequisites.look(here).unspellable_python))
 COMPILE = f"""{LOAD}
 import triton.compiler
 if sys.argv[2] == "with the pack":
-    from attention_router.runtime.hooks.torch.ptxas_variables import PtxasVariables
+    from attention_router.runtime.patches.ptxas_variables import PtxasVariables
     PtxasVariables(None).install()
 from attention_router.runtime.doctor.triton import stages
 stages._ptxas(86)

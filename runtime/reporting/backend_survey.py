@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..hooks.lifecycle import Hooks
+from ..lifecycle import Hooks
 from ..routing.router import Router
 from ..system.home import Home
 from ..system.process import answer

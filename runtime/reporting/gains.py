@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ...messages.message import Message, Text, say
 from ..calls.caller import DIFFUSION
 from ..calls.choice import Choice, selector_source
-from ..hooks.comfy import overrides
+from ..comfy import overrides
 from ..routing import ranking
 from ..routing.ledger.rows import Row
 from ..routing.request import BY_MODEL, BY_SETTING, Route, split

@@ -11,9 +11,8 @@ from ...messages.message import Message, say
 from ..calls.scope import INSIDE_NODE
 from ..doctor.examination import Examination, examine
 from ..doctor.probes import machine
-from ..hooks.lifecycle import Hooks
-from ..hooks.packs import authors
-from ..hooks.torch import cudnn
+from ..lifecycle import Hooks
+from ..patches import cudnn, other_packs
 from ..routing.ledger.rows import Row
 from ..routing.ledger.run import Run, Status, Work
 from ..system.findings import Finding
@@ -113,7 +112,7 @@ class Reporter:
             *run_findings.of_choices(router, settings.backend, work.rows, backends),
             *run_findings.of_guards(settings.guards),
             *run_findings.of_launch_flag(router.host),
-            *authors.planted_stubs(),
+            *other_packs.planted_stubs(),
             *router.findings.listed(),
         ]
         times, findings, fresh = estimates.times(), list(map(asdict, found)), set(made)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...messages.message import Message, in_every_language, say
-from ..hooks.lifecycle import Hooks
+from ..lifecycle import Hooks
 from ..reporting import gains
 from ..routing.autotune.timings import SMALLEST_TIMED_FLOPS
 from ..routing.ledger.run import Run, on_canvas

@@ -9,8 +9,8 @@ from ...kernels.signature import Signature
 from ...messages.message import Text, say
 from ..calls.caller import COMFYUI, DIFFUSION, Caller
 from ..calls.choice import Choice, selector_source
-from ..hooks.comfy.node_scope import WHOLE_RUN
-from ..hooks.comfy.widgets import parse_choice
+from ..comfy.execution import WHOLE_RUN
+from ..comfy.selectors import parse_choice
 from ..routing.ledger.rows import Row
 from ..routing.ledger.run import on_canvas
 from ..routing.request import Route, split

@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from ..hooks.comfy.graph import is_link
+from ..comfy.graph import is_link
 from ..system.names import CAPTURE_ID, SELECTOR_ID
 from .trial import Trial
 from .workflow import Nodes, Workflow

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from ...messages.message import Message, Text, say
 from ..calls.choice import LEVELS
-from ..hooks.comfy.widgets import WIDGETS
+from ..comfy.selectors import WIDGETS
 
 EXACT, AGAIN, NOW, FASTEST = "exact", "again", "now", "fastest"
 State = Literal["waiting", "running", "done", "failed", "left out"]

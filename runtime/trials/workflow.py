@@ -8,10 +8,9 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ...messages.message import Message, say
-from ..hooks.comfy.graph import Graph, bottom_up, is_link
-from ..hooks.comfy.node_context import node_class, output_types
-from ..hooks.comfy.pack_options import LIBRARIES, choices_of
-from ..hooks.comfy.selection import WILDCARDS, Selectors, carries_model
+from ..comfy.execution import node_class, output_types
+from ..comfy.graph import LIBRARIES, Graph, bottom_up, choices_of, is_link
+from ..comfy.selectors import WILDCARDS, Selectors, carries_model
 from ..system.names import COMPARE_ID, SELECTOR_ID
 
 MOST_OUTPUTS = 4

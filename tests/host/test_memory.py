@@ -26,7 +26,7 @@ def int8_attention(q, k, v, scale=None, attn_mask=None):
 described.patches.setattr(attention.comfy_kitchen, "int8_attention", int8_attention)
 def on_default(function):
     calls.api.uninstall()
-    hook = pack.module("runtime.hooks.comfy.optimized_attention").OptimizedAttention
+    hook = pack.module("runtime.comfy.attention").OptimizedAttention
     described.patches.setattr(hook, "_hosts_default", lambda _: function)
     described.start([], kind="rocm")
 """
@@ -187,7 +187,7 @@ result = [is_right, ran, calls.counts()]
 def test_on_amd_cores_kitchen_node_runs_in_slices_since_its_inputs_are_kept(described):
     code = f"""{OWN_FUNCTION}
 described.start([], kind="rocm")
-host_call = pack.module("runtime.hooks.comfy.host_call")
+host_call = pack.module("runtime.comfy.overrides")
 described.patches.setattr(host_call, "SLICING", host_call.SLICING._replace(from_bytes=0, smallest_budget=0))
 patcher = type("Patcher", (), {{"model_options": {{"transformer_options": {{}}}}}})()
 comfy.model_patcher.ModelPatcher.set_model_optimized_attention(patcher, attention.attention_comfy_kitchen_int8)

@@ -147,7 +147,7 @@ def test_a_failed_node_gets_its_pack_cause_and_fix(described, code, cause):
 def test_a_part_that_the_flash_shim_lacks_is_not_answered_with_the_shim(described):
     code = """
 from support import pack
-imports = pack.module("runtime.hooks.packs.flash_import")
+imports = pack.module("runtime.patches.flash_import")
 """
     try:
         with pytest.raises(PromptFailed):

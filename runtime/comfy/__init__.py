@@ -1,0 +1,1 @@
+"""All that the pack knows of ComfyUI: its names, its attention, and its execution of prompts."""

@@ -1,0 +1,224 @@
+"""The queued graph, and what its nodes did that the graph alone does not show."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from ...messages.message import Message, say
+from ..calls.scope import node_label
+from ..system.names import SELECTOR_ID
+
+TITLES = "NODE_DISPLAY_NAME_MAPPINGS"
+MOST_REMEMBERED = 16384
+MOST_NODES_SEARCHED = 200
+SWITCHES = ("ComfySwitchNode", "ComfySoftSwitchNode")
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+
+
+class Item(NamedTuple):
+    """One value on a link. ComfyUI runs a node once for each item of a list."""
+
+    node: str
+    slot: int
+    place: int
+
+
+@dataclass
+class Deeds:
+    """Of a node's latest run. A cached node does not run again to tell."""
+
+    widgets: list[Mapping[str, Any]] = field(default_factory=list)  # a selector's, by item
+    skipped: frozenset[str] = frozenset()  # lazy inputs that it did not ask for
+    # By output slot and item: the inputs, with their places, that came out as they went in.
+    passed: dict[int, list[list[tuple[str, int]]]] = field(default_factory=dict)
+    # The same for a node that expanded: the item of its subgraph, and later what that carried.
+    returned: dict[int, list[Any]] = field(default_factory=dict)
+
+
+def is_link(value: object) -> bool:
+    if not isinstance(value, list) or len(value) != 2:
+        return False
+    return isinstance(value[0], str) and isinstance(value[1], int | float)
+
+
+def at(items: Sequence[Value], place: int) -> Value:
+    """As in ComfyUI, a short list repeats its last item."""
+    return items[min(place, len(items) - 1)]
+
+
+def bottom_up(
+    start: Key,
+    known: dict[Key, Value],
+    needs: Callable[[Key], Iterable[Key]],
+    make: Callable[[Key], Value],
+) -> Value:
+    """Makes each value once, after those that it needs. Chains outgrow Python's recursion."""
+    stack, opened = [start], set()
+    while stack:
+        key = stack[-1]
+        if key not in known and key not in opened:
+            opened.add(key)
+            stack += (inner for inner in needs(key) if inner not in known and inner not in opened)
+        elif stack.pop() not in known:
+            known[key] = make(key)
+    return known[start]
+
+
+class Graph:
+    def __init__(self, prompt: Any, remembered: dict[str, Deeds]) -> None:
+        """`remembered` outlives the graph. Its keys, like ComfyUI's cache's, cover all upstream."""
+        self.prompt, self._remembered = prompt, remembered
+        self.fresh: dict[str, Deeds] = {}  # of the nodes that ran in this prompt
+        self._digests: dict[str, str] = {}
+
+    def node(self, node_id: str) -> dict[str, Any]:
+        return self.prompt.get_node(node_id) if self.prompt.has_node(node_id) else {}
+
+    def class_of(self, node_id: str) -> str:
+        return str(self.node(node_id).get("class_type", ""))
+
+    def title_of(self, node_id: str) -> str | None:
+        meta = self.node(node_id).get("_meta")
+        title = meta.get("title") if isinstance(meta, dict) else None
+        return title[:100] if isinstance(title, str) else None
+
+    def label(self, node_id: str) -> Message:
+        """A prompt from a program has no titles, so it gets the one that a new node would have."""
+        kind, titles = self.class_of(node_id), getattr(sys.modules.get("nodes"), TITLES, {})
+        return node_label(node_id, kind, self.title_of(node_id) or titles.get(kind))
+
+    def inputs(self, node_id: str) -> dict[str, Any]:
+        inputs: dict[str, Any] = self.node(node_id).get("inputs", {})
+        return inputs
+
+    def links(self, node_id: str) -> dict[str, tuple[str, int]]:
+        pairs = self.inputs(node_id).items()
+        return {name: (value[0], int(value[1])) for name, value in pairs if is_link(value)}
+
+    def sources(self, node_id: str) -> list[str]:
+        return [source for source, _ in self.links(node_id).values()]
+
+    def upstream(self, node_id: str) -> list[str]:
+        """The node and those before it, the nearest first. A huge graph is not searched whole."""
+        found = [node_id]
+        for each in found:
+            if len(found) < MOST_NODES_SEARCHED:
+                found += [
+                    other for other in dict.fromkeys(self.sources(each)) if other not in found
+                ]
+        return found
+
+    def _digest_from_known(self, node_id: str) -> str:
+        inputs = {
+            name: [self._digests.get(value[0]), value[1]] if is_link(value) else value
+            for name, value in sorted(self.inputs(node_id).items())
+        }
+        kind = self.class_of(node_id)
+        own = node_id if kind == SELECTOR_ID else None  # its id is in its cache key
+        # An expansion may put any object in a graph, and printing a tensor is slow.
+        text = json.dumps([kind, own, inputs], default=id, skipkeys=True)
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    def digest(self, node_id: str) -> str:
+        """Like ComfyUI's cache key, it covers the node and all that is upstream."""
+        return bottom_up(node_id, self._digests, self.sources, self._digest_from_known)
+
+    def deeds_of(self, node_id: str) -> Deeds | None:
+        if node_id in self.fresh or not self._remembered:
+            return self.fresh.get(node_id)
+        if deeds := self._remembered.pop(digest := self.digest(node_id), None):
+            self._remembered[digest] = deeds  # the last to be forgotten
+        return deeds
+
+    def new_deeds(self, node_id: str) -> Deeds:
+        """The record of this prompt's run of the node."""
+        if node_id not in self.fresh:
+            if len(self._remembered) >= MOST_REMEMBERED:
+                del self._remembered[next(iter(self._remembered))]
+            self.fresh[node_id] = self._remembered[self.digest(node_id)] = Deeds()
+        return self.fresh[node_id]
+
+    def note_inputs(self, node_id: str, inputs: Mapping[str, Sequence[Any]]) -> None:
+        """ComfyUI gives a tuple, not a list, for an input that was never evaluated."""
+        skipped = [name for name in self.links(node_id) if type(inputs.get(name)) is tuple]
+        if skipped:
+            self.new_deeds(node_id).skipped = frozenset(skipped)
+
+    def note_outputs(
+        self, node_id: str, inputs: Mapping[str, Sequence[Any]], outputs: Sequence[Sequence[Any]]
+    ) -> None:
+        """Any pack's switch shows which side it took by returning that very object."""
+        linked = {name: inputs[name] for name in self.links(node_id) if inputs.get(name)}
+        if self.class_of(node_id) in SWITCHES and inputs.get("switch"):
+            # Both sides may hold one model, behind two selectors.
+            sides = ["on_true" if switch else "on_false" for switch in inputs["switch"]]
+            taken = [[(at(sides, place), place)] for place in range(len(outputs[0]))]
+            if all(side in linked and linked[side][0] is not None for side in sides):
+                self.new_deeds(node_id).passed = {0: taken}
+                return
+        if len(linked) < 2:
+            return
+        origins: dict[int, dict[str, int]] = {}
+        for name, values in linked.items():
+            for place, value in enumerate(values):
+                if value is not None:
+                    origins.setdefault(id(value), {}).setdefault(name, place)
+        for slot, values in enumerate(outputs):
+            found = [
+                [
+                    (name, place if at(linked[name], place) is value else first)
+                    for name, first in origins.get(id(value), {}).items()
+                ]
+                for place, value in enumerate(values)
+            ]
+            if any(found):
+                self.new_deeds(node_id).passed[slot] = found
+
+    def note_expansion(self, node_id: str, results: Sequence[tuple[Any, Any]]) -> None:
+        returned = self.new_deeds(node_id).returned
+        for subgraph, values in results:
+            for slot, value in enumerate(values or ()):
+                is_inner = subgraph is not None and is_link(value)
+                item = Item(value[0], int(value[1]), 0) if is_inner else None
+                returned.setdefault(slot, []).append(item)
+
+
+LIBRARIES = "sage|flash|xformers|sparge"
+# The best first. KJNodes has "disabled", and the Wan and SeedVR2 wrappers have "sdpa".
+OFF = (r"sdpa", r"disabled?|off|none", r"(pytorch|torch|native|comfy)([ _]attention)?", r"eager")
+
+
+def choices_of(class_type: str, name: str) -> Sequence[Any]:
+    try:
+        inputs = sys.modules["nodes"].NODE_CLASS_MAPPINGS[class_type].INPUT_TYPES()
+        kind, *more = {**inputs.get("required", {}), **inputs.get("optional", {})}[name]
+        return list(more[0]["options"] if kind == "COMBO" else kind)
+    except Exception:  # it is another pack's code
+        return ()
+
+
+def _off_among(choices: Sequence[Any]) -> str | None:
+    found = (each for off in OFF for each in choices if re.fullmatch(off, str(each), re.I))
+    return next(found, None)
+
+
+def how_to_turn_off(graph: Graph, node_id: str, libraries: str = LIBRARIES) -> Message:
+    """A sentence, about the nearest widget that chose one of them, on this node or before it."""
+    for each in graph.upstream(node_id):
+        for name, value in graph.inputs(each).items():
+            if not isinstance(value, str) or not re.search("att(n|ention)", name, re.I):
+                continue
+            # The library may be in the name alone, as in sage_attention: auto.
+            if re.search(libraries, f"{name} {value}", re.I) and not _off_among([value]):
+                node = graph.label(each)
+                if off := _off_among(choices_of(graph.class_of(each), name)):
+                    return say("pack_option.set", name=name, node=node, value=off)
+                return say("pack_option.turn_off", name=name, node=node)
+    return say("pack_option.not_found")

@@ -1,0 +1,192 @@
+"""A node's peak VRAM, from torch's peak counter. Other packs read it too, so it is never reset."""
+
+from __future__ import annotations
+
+import linecache
+import math
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from ...messages.message import Message, Text, say
+from ..calls.errors import OomInfo, is_out_of_ram, oom_info_of
+from ..calls.hardware import Hardware
+from ..calls.scope import Scope
+from ..patches import other_packs
+from ..routing.router import Router
+from ..system.findings import Finding, sentences, size_text
+from ..system.paths import PACK
+from . import graph as pack_options
+from .graph import Graph
+
+
+class PeakVram:
+    """Follows the counter through one run of a node, and gives bounds on that node's peak.
+
+    Where the counter rises, it holds the peak. Where it stays, the peak was no higher. Where it
+    falls, a pack has reset it, and the peak may have come and gone between two readings.
+    """
+
+    def __init__(self, hardware: Hardware) -> None:
+        self._hardware = hardware
+        self._latest = hardware.peak_vram() or 0
+        self._was_reset = False
+        self.least = 0
+
+    def read(self) -> None:
+        now = self._hardware.peak_vram() or 0
+        if now != self._latest:
+            self._was_reset |= now < self._latest
+            self._latest, self.least = now, max(self.least, now)
+
+    @property
+    def most(self) -> float:
+        return math.inf if self._was_reset else self._latest
+
+
+MOST_REMEDIES = 5
+MUCH_OUTSIDE = 0.2  # of the card. A desktop alone takes less
+FRAMES = ("length", "num_frames", "frames", "video_frames", "frame_load_cap")
+TILED = {"VAEDecode": "VAE Decode (Tiled)", "VAEEncode": "VAE Encode (Tiled)"}
+GREEDY_FLAGS = ("gpu_only", "highvram", "disable_dynamic_vram")
+OUR_ATTENTION = ("kernels", "runtime/guards", "runtime/routing")
+LIBRARY = re.compile(r"sageatt|flash_attn|xformers|spas_sage_attn|comfy_kitchen\.\w*att(n|ention)")
+ATTENTION = re.compile(r"att(n|ention)", re.I)
+SCORES = re.compile(
+    r"softmax|einsum|bmm|matmul| @ |scaled_dot_product|flex_attention"
+    r"|\b(sim|\w*scores|attn_weights?|att\w+_probs)\b"
+)
+NARROW_WEIGHTS = re.compile(r"fp8|fp4|int8|int4|nf4|gguf", re.I)
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _computes_scores(frame: FrameType, number: int) -> bool:
+    """A layer named Attention also projects its inputs, which is no cause."""
+    code = frame.f_code
+    line = linecache.getline(code.co_filename, number)
+    place = code.co_name, Path(code.co_filename).name, type(frame.f_locals.get("self")), line
+    return bool(ATTENTION.search(str(place)) and SCORES.search(line))
+
+
+def _other_attention(error: BaseException) -> Message | None:
+    """By where the error was raised, and by the last line before it that is not torch's."""
+    steps = list(traceback.walk_tb(error.__traceback__))
+    callers = [step for step in steps if not _module_of(step[0]).startswith(("torch.", "einops"))]
+    files = [frame.f_code.co_filename for frame, _ in reversed(callers)]
+    owner = next(filter(None, map(other_packs.pack_holding, files)), "ComfyUI")
+    if any(LIBRARY.match(_module_of(frame)) for frame, _ in steps):
+        return say("memory.cause.library", pack=owner)
+    if files and any(Path(files[0]).is_relative_to(PACK / folder) for folder in OUR_ATTENTION):
+        return say("memory.cause.attention")
+    if any(_computes_scores(*step) for step in (*callers[-1:], *steps[-1:])):
+        return say("memory.cause.own_attention", pack=owner)
+    return None
+
+
+def _cause(call: OomInfo | None, other: Message | None) -> Message:
+    if call is None:
+        return other or say("memory.cause.elsewhere")
+    if call.was_sliced:
+        return say("memory.cause.sliced", call=call.signature.as_message())
+    return say("memory.cause.whole", call=call.signature.as_message())
+
+
+def _widgets(graph: Graph, node_id: str) -> Iterator[tuple[Message, str, Any]]:
+    """Of the node and of those before it, the nearest first."""
+    for each in graph.upstream(node_id):
+        for name, value in graph.inputs(each).items():
+            if isinstance(value, str | int | float):
+                yield graph.label(each), name, value
+
+
+def _of_workflow(graph: Graph, node_id: str) -> Iterator[Message]:
+    kind, widgets = graph.class_of(node_id), list(_widgets(graph, node_id))
+
+    def over(least: int, *names: str) -> list[tuple[Message, str, Any]]:
+        numbers = (each for each in widgets if type(each[2]) is int)
+        return [each for each in numbers if each[1] in names and each[2] > least][:1]
+
+    is_vae = "VAE" in kind.upper()
+    if kind in TILED:
+        yield say("memory.fix.tiled", node=graph.label(node_id), tiled=TILED[kind])
+    for name, value in graph.inputs(node_id).items():
+        if re.search("tile_?size|temporal_size", name) and type(value) is int:
+            yield say("memory.fix.lower", name=name, node=graph.label(node_id), value=value)
+        elif re.search("til(ed|ing)$", name) and value is False:
+            yield say("memory.fix.turn_on", name=name, node=graph.label(node_id))
+    sizes = over(1, "batch_size") + over(1, *FRAMES) + over(256, "width", "resolution")
+    for node, name, value in sizes:
+        if name == "width":
+            yield say("memory.fix.smaller", node=node, value=value)
+        else:
+            yield say("memory.fix.lower", name=name, node=node, value=value)
+    if not sizes:
+        yield say("memory.fix.less")
+    for node, name, value in [] if is_vae else over(-1, "blocks_to_swap"):
+        yield say("memory.fix.raise", name=name, node=node, value=value)
+    files = [x for x in widgets if x[1] in ("unet_name", "weight_dtype")]
+    if files and not is_vae and not any(NARROW_WEIGHTS.search(str(x[2])) for x in files):
+        yield say("memory.fix.weights", node=files[0][0])
+
+
+def _of_machine(router: Router) -> Iterator[Message]:
+    arguments = getattr(sys.modules.get("comfy.cli_args"), "args", None)
+    for flag in GREEDY_FLAGS:
+        if getattr(arguments, flag, False):
+            yield say("memory.fix.flag", flag=f"--{flag.replace('_', '-')}")
+    vram = None if router.host.makes_room() else router.hardware.vram()
+    if vram and vram.outside_torch > MUCH_OUTSIDE * vram.total:
+        yield say("memory.fix.other_programs", size=size_text(vram.outside_torch))
+
+
+def _remedies(router: Router, scope: Scope, graph: Graph, is_others: bool) -> Iterator[Message]:
+    node_id = str(scope.node_id)
+    if is_others:
+        option = pack_options.how_to_turn_off(graph, node_id, ".")
+        if option.code != "pack_option.not_found":
+            yield option
+    for function, size in scope.held_inputs.items():
+        yield say("memory.fix.held", function=function, size=size_text(size))
+    yield from _of_machine(router)
+    yield from _of_workflow(graph, node_id)
+
+
+def _peak(router: Router, scope: Scope) -> Text:
+    peak, bound = router.ledger.current.peak_vram([str(scope.node_id)])
+    total = router.hardware.main_device().memory
+    if not (peak and total) or bound != "exact":
+        return ""
+    return say("memory.peak_was", peak=size_text(peak), total=size_text(total))
+
+
+def explain(
+    router: Router, scope: Scope, graph: Graph, error: BaseException, detail: Text
+) -> Finding:
+    call = oom_info_of(error)
+    other = None if call else _other_attention(error)
+    if call:  # they say that another backend ran instead
+        router.findings.withdraw("out-of-memory:")
+    if is_out_of_ram(error):
+        summary = say("memory.out_of_ram", node=scope.label, cause=_cause(call, other))
+        of_workflow = list(_of_workflow(graph, str(scope.node_id)))[: MOST_REMEDIES - 1]
+        fix = sentences(*of_workflow, say("memory.fix.ram"))
+    else:
+        summary = say("memory.out_of_vram", node=scope.label, cause=_cause(call, other))
+        remedies = list(_remedies(router, scope, graph, is_others=bool(other)))
+        fix = sentences(
+            *remedies[:MOST_REMEDIES], *[say("memory.fix.reserve")] * _may_reserve(remedies)
+        )
+        detail = sentences(_peak(router, scope), detail)
+    return Finding(f"node-failed:{scope.node_id}", "error", summary, fix, detail=detail)
+
+
+def _may_reserve(remedies: list[Message]) -> bool:
+    """With those flags, ComfyUI unloads nothing to keep a reserve."""
+    return not any(each.code == "memory.fix.flag" for each in remedies)

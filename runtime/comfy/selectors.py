@@ -1,0 +1,185 @@
+"""The selector's widgets, as a Choice."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ...messages.message import Message, Text, say
+from ..calls.call_site import TEXT_ENCODER, VAE
+from ..calls.choice import USUAL_OPTIONS, Choice, parse_options, selector_source
+from ..system import settings
+from ..system.names import ON_UNSUPPORTED, SELECTOR_ID
+from .graph import SWITCHES, Graph, Item, at, bottom_up, is_link
+
+WIDGETS = {
+    "backend": "auto",
+    "on_unsupported": "fallback",
+    "start_percent": 0.0,
+    "end_percent": 1.0,
+    **USUAL_OPTIONS._asdict(),
+}
+
+
+def _share(name: str, value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError(say("widget.not_a_share", name=name, value=f"{value!r:.60}")) from None
+
+
+def parse_choice(values: Mapping[str, Any], source: Message) -> Choice:
+    """Raises ValueError with the cause. A link can bring any value."""
+    given = {name: values.get(name, usual) for name, usual in WIDGETS.items()}
+    if (on_unsupported := given["on_unsupported"]) not in ON_UNSUPPORTED:
+        raise ValueError(say("widget.on_unsupported", value=f"{on_unsupported!r:.60}"))
+    start, end = (_share(name, given[name]) for name in ("start_percent", "end_percent"))
+    if not 0 <= start <= end <= 1:
+        raise ValueError(say("widget.backward", start=start, end=end))
+    backend = settings.parse("backend", given["backend"])
+    sparse = parse_options(given) if backend == "sparse" else USUAL_OPTIONS
+    return Choice(backend, source, on_unsupported == "error", (start, end), sparse=sparse)
+
+
+WILDCARDS = ("*", "COMFY_MATCHTYPE_V3")
+CARRIERS = ("CLIP", "CLIP_VISION", "GUIDER", "CONTROL_NET", "AUDIO_ENCODER")
+
+
+def carries_model(kind: str) -> bool:
+    return kind in CARRIERS or kind.startswith("SEEDVR2_") or kind.endswith(("MODEL", "VAE"))
+
+
+def _role(kind: str) -> str:
+    return VAE if kind.endswith("VAE") else TEXT_ENCODER if kind == "CLIP" else ""
+
+
+class Carried(NamedTuple):
+    """What one value on a link brings with it."""
+
+    kind: str
+    choice: Choice | None = None
+    distance: int = 0  # in nodes, from the selector
+    replaced: Choice | None = None  # the selector before that one, on the same wire
+    doubt: Text = ""  # why a selector upstream cannot apply, if so
+
+
+@dataclass
+class Selection:
+    """What governs one run of a node."""
+
+    main: Choice | None = None
+    by_role: dict[str, Choice] = field(default_factory=dict)  # where they differ from `main`
+    lost: dict[Choice, Choice] = field(default_factory=dict)  # each to a nearer one
+    doubts: list[Text] = field(default_factory=list)
+
+
+def _nearest(found: Sequence[Carried]) -> Carried | None:
+    chosen = (each for each in found if each.choice)
+    return min(chosen, key=lambda each: (each.distance, not carries_model(each.kind)), default=None)
+
+
+def _selection(wired: list[Carried]) -> Selection:
+    """A selector on the VAE or the CLIP of a node that also takes a model governs that alone."""
+    found = [each for each in wired if carries_model(each.kind) or not each.distance]
+    has_model = any(carries_model(each.kind) and not _role(each.kind) for each in found)
+    main = _nearest([each for each in found if not (has_model and _role(each.kind))])
+    selection = Selection(main and main.choice, doubts=[each.doubt for each in found if each.doubt])
+    for role in (VAE, TEXT_ENCODER):
+        own = _nearest([each for each in found if _role(each.kind) == role])
+        if own and own.choice and own.choice is not selection.main:
+            selection.by_role[role] = own.choice
+    in_force = [selection.main, *selection.by_role.values()]
+    for each in found:
+        winner = selection.by_role.get(_role(each.kind), selection.main)
+        for choice in (each.choice, each.replaced):
+            if choice and winner and choice not in in_force and choice.backend != winner.backend:
+                selection.lost[choice] = winner
+    return selection
+
+
+class Selectors:
+    def __init__(self, graph: Graph, output_types: Callable[[str], Sequence[str]]) -> None:
+        self._graph, self._output_types = graph, output_types
+        self._carried: dict[Item, Carried] = {}
+
+    def _evaluated(self, node_id: str, place: int) -> dict[str, Item]:
+        deeds, links = self._graph.deeds_of(node_id), self._graph.links(node_id)
+        skipped = deeds.skipped if deeds else ()
+        return {name: Item(*link, place) for name, link in links.items() if name not in skipped}
+
+    def _returned(self, item: Item) -> Item | Carried | None:
+        deeds = self._graph.deeds_of(item.node)
+        values = deeds.returned.get(item.slot) if deeds else None
+        return at(values, item.place) if values else None
+
+    def _passed(self, item: Item) -> list[tuple[str, int]]:
+        """The inputs that are known to have become this output."""
+        graph, deeds = self._graph, self._graph.deeds_of(item.node)
+        if graph.class_of(item.node) == SELECTOR_ID:
+            return [("value", item.place)]
+        if deeds and deeds.passed.get(item.slot):
+            return at(deeds.passed[item.slot], item.place)
+        switch = graph.inputs(item.node).get("switch")
+        if graph.class_of(item.node) == SWITCHES[0] and isinstance(switch, bool):
+            return [("on_true" if switch else "on_false", item.place)]
+        return []
+
+    def _sources(self, item: Item) -> list[Item]:
+        if returned := self._returned(item):
+            return [returned] if isinstance(returned, Item) else []
+        inputs = self._evaluated(item.node, item.place)
+        if passed := self._passed(item):
+            return [inputs[name]._replace(place=n) for name, n in passed if name in inputs]
+        return list(inputs.values())
+
+    def _from_selector(self, item: Item, kind: str, before: Choice | None) -> Carried:
+        values, deeds = self._graph.inputs(item.node), self._graph.deeds_of(item.node)
+        if deeds and deeds.widgets:
+            values = dict(at(deeds.widgets, item.place))
+        source = selector_source(item.node, self._graph.title_of(item.node))
+        if any(is_link(values.get(name)) for name in WIDGETS):
+            return Carried(kind, doubt=say("selection.unknown_values", selector=source))
+        return Carried(kind, parse_choice(values, source), 0, before)
+
+    def _carried_by(self, item: Item) -> Carried:
+        graph, returned = self._graph, self._returned(item)
+        inner = [self._carried[each] for each in self._sources(item) if each in self._carried]
+        if returned:
+            return returned if isinstance(returned, Carried) else inner[0]
+        kinds = self._output_types(graph.class_of(item.node))
+        kind = kinds[item.slot] if item.slot < len(kinds) else ""
+        carriers = [each for each in inner if carries_model(each.kind)]
+        if kind in WILDCARDS and carriers:
+            kind = carriers[0].kind
+        if graph.class_of(item.node) == SELECTOR_ID:
+            return self._from_selector(item, kind, carriers[0].choice if carriers else None)
+        if not carries_model(kind):
+            return Carried(kind)
+        # A LoRA loader's MODEL comes from its MODEL input, not from its CLIP.
+        carriers = [each for each in carriers if each.kind == kind] or carriers
+        picks_one = graph.class_of(item.node) in SWITCHES or self._passed(item)
+        if picks_one and len({each.choice for each in carriers}) > 1:
+            return Carried(kind, doubt=say("selection.unknown_side", switch=graph.label(item.node)))
+        if nearest := _nearest(carriers):
+            return nearest._replace(kind=kind, distance=nearest.distance + 1)
+        return Carried(kind, doubt=next((each.doubt for each in carriers if each.doubt), ""))
+
+    def _on(self, item: Item) -> Carried:
+        return bottom_up(item, self._carried, self._sources, self._carried_by)
+
+    def of(self, node_id: str, place: int = 0) -> Selection:
+        """A node that was expanded from another, and has no selector, takes that one's."""
+        while True:
+            selection = _selection(list(map(self._on, self._evaluated(node_id, place).values())))
+            parent = self._graph.prompt.get_parent_node_id(node_id)
+            if selection.main or selection.by_role or selection.doubts or parent is None:
+                return selection
+            run = node_id.removeprefix(f"{parent}.").partition(".")[0]  # as GraphBuilder names it
+            node_id, place = parent, int(run) if run.isdecimal() else 0
+
+    def settle(self) -> None:
+        """At the end of a prompt, since a cached node's subgraph is not in the next one."""
+        for deeds in self._graph.fresh.values():
+            for values in deeds.returned.values():
+                values[:] = [self._on(each) if isinstance(each, Item) else each for each in values]

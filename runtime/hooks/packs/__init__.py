@@ -1,1 +1,0 @@
-"""Living beside other node packs."""

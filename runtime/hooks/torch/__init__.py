@@ -1,1 +1,0 @@
-"""Hooks on torch and Triton."""

@@ -1,0 +1,222 @@
+"""Runs a pack's own call of SageAttention or flash-attn on the router."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from ...kernels.call import CAUSAL, NO_MASK, Bias, Call, OwnFunction
+from ...kernels.contract import AsCalled
+from ...kernels.flash_shim import by_definition, flash_attn_interface
+from ...kernels.layout import laid_out
+from ...kernels.segments import Segments, as_one_item
+from ...kernels.unrouted import UNROUTED, unrouted
+from ...messages.message import Text, say
+from ..calls.caller import Caller, Function
+from ..calls.choice import CHOSEN, NESTED, NESTED_EXACT, OVERRIDDEN, nested
+from ..calls.describe import NEEDS_GRADIENTS, check_tensors, varlen_call
+from ..guards.outcomes import Passthrough
+from ..guards.self_test_cache import Verdict
+from ..routing import compiled
+from ..routing.recovery import normalized_mask
+from . import other_packs
+from .library_args import KV_CACHE, LSE, Asked, Dialect
+from .patch import Hook
+
+
+class BrokenLibrary(RuntimeError):
+    """Raised in place of a call that would end the process."""
+
+
+def refuse_if_fatal(verdict: Verdict | None, backend: str, function: Text) -> None:
+    if verdict and verdict.ended_its_process:
+        raise BrokenLibrary(say("broken.refused", backend=backend, function=function))
+
+
+def on_flash_shim(function: str, given: dict[str, Any]) -> Any:
+    """It has flash-attn 2's options, and raises on any other."""
+    return nested(NESTED, unrouted, getattr(flash_attn_interface, function), **given)
+
+
+def log_sums(asked: Asked) -> Any:
+    """Sage's second result. Its causal calls have as many keys as queries."""
+    q, k = (x if asked.tokens_first else x.transpose(1, 2) for x in asked[:2])
+    options = by_definition.Options(0.0, asked.scale, asked.causal, (-1, -1), 0.0, None)
+    return by_definition.dense_log_sums(q, k, options)
+
+
+_autocasting = torch._C._is_any_autocast_enabled
+TOKENS_FIRST = ("batch", "tokens", "heads", "head_dim")
+HEADS_FIRST = ("batch", "heads", "tokens", "head_dim")
+
+
+@lru_cache(maxsize=64)
+def _why_it_passes(what: str) -> Text:
+    if what == KV_CACHE:
+        return say("route.library_cache")
+    return say("route.library_lse") if what == LSE else say("route.library_option", option=what)
+
+
+def _with_mask(call: Call, mask: Tensor, causal: bool) -> Call:
+    if mask.requires_grad or type(mask) is not Tensor:  # a learnt bias; Sage has no gradients
+        mask = mask.detach()
+    mask, _ = normalized_mask(mask, call.q)
+    q_len, kv_len = call.q.shape[2], call.k.shape[2]
+    # One that does not broadcast is left to the library, which is told of causality itself.
+    if causal and mask.shape[-2] in (1, q_len) and mask.shape[-1] in (1, kv_len):
+        later = torch.ones(q_len, kv_len, dtype=torch.bool, device=mask.device)
+        hidden = float("-inf") if mask.is_floating_point() else False
+        mask = torch.where(later.triu_(1), hidden, mask)
+    return call.replace(mask=Bias(mask))
+
+
+def _needs_gradients(asked: Asked) -> bool:
+    return torch.is_grad_enabled() and (
+        asked.q.requires_grad or asked.k.requires_grad or asked.v.requires_grad
+    )
+
+
+class LibraryFunction:
+    """Takes the calls of one function of a library."""
+
+    def __init__(
+        self, hook: Hook, library: Function, dialect: Dialect, original: Callable[..., Any]
+    ) -> None:
+        assert library.called is not None
+        self._called, self._is_shim = library.called, library.owner == "shim"
+        self._hook, self._library, self._dialect, self._original = hook, library, dialect, original
+        self.name = f"{library.called.module}.{library.called.function}"
+        self._tested_as = "" if self._is_shim else library.runs
+        self._unguarded = say("who.unguarded_function", function=library.called.function)
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_dynamo_compiling():
+            return self._trace(args, kwargs)
+        if UNROUTED.get():
+            return self._original(*args, **kwargs)
+        return self._eagerly(args, kwargs, other_packs.pack_running(sys._getframe(2)))
+
+    def _eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any], pack: str = "") -> Any:
+        if (asked := self._dialect.read(args, kwargs)) is not None:
+            return self.attend(asked, pack, partial(self._on_own, asked, args, kwargs))
+        if args and isinstance(args[0], Tensor):
+            refuse_if_fatal(self._failure(args[0]), self._library.runs, self.name)
+        return unrouted(self._original, *args, **kwargs)
+
+    _outside_the_graph = torch._disable_dynamo(_eagerly)
+
+    def _failure(self, q: Tensor) -> Verdict | None:
+        return self._hook.router.failed_self_test(self._tested_as, q.device)
+
+    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        asked = self._dialect.read(args, kwargs)
+        if asked is None or asked.passes or not compiled.can_take(asked.q, asked.k, asked.v):
+            if asked is not None and compiled.is_broken(self._tested_as, asked.q.device):
+                return self._outside_the_graph(args, kwargs)
+            return self._original(*args, **kwargs)
+        return compiled.trace_library(self.name, *asked[:-1])
+
+    def _substitute(self, asked: Asked, args: Any, kwargs: Any) -> Any:
+        """Computes exact attention with the options that the router's kernels lack, or raises."""
+        dialect = self._dialect
+        if dialect.is_flash and not dialect.always_passes:
+            given = dialect.without_defaults(dialect.given(args, kwargs) or {})
+            return on_flash_shim(self._called.function, given)
+        if asked.passes == "return_lse" and asked.mask is None and asked.lengths is None:
+            out = nested(NESTED_EXACT, self.attend, asked._replace(passes=""), "", None)
+            return out, log_sums(asked)
+        if asked.passes:
+            raise NotImplementedError(asked.passes)
+        # Only its mask was unfit, which the library ignores.
+        return nested(NESTED_EXACT, self.attend, asked._replace(mask=None), "", None)
+
+    def _on_own(self, asked: Asked, args: Any, kwargs: Any, _: Call, which: str) -> Passthrough:
+        """Runs the call on the library's own function, or on its substitute."""
+        if which == "substitute":
+            return Passthrough(self._substitute(asked, args, kwargs))
+        refuse_if_fatal(self._failure(asked.q), self._library.runs, self.name)
+        result = nested(NESTED, unrouted, self._original, *args, **kwargs)
+        scope, out = self._hook.router.scope, result[0] if isinstance(result, tuple) else result
+        if scope.node_id and isinstance(out, Tensor) and not self._is_shim:
+            scope.note_unchecked(self._unguarded, out)
+        return Passthrough(result)
+
+    def attend(self, asked: Asked, pack: str, own: OwnFunction | None) -> Any:
+        """Routes the call. `own` runs it on the library's own function."""
+        passes, overridden = asked.passes and _why_it_passes(asked.passes), OVERRIDDEN.get()
+        if self._dialect.is_flash and not passes and _needs_gradients(asked):
+            passes = NEEDS_GRADIENTS
+        called = AsCalled(*self._called[:2], asked.tokens_first, asked.tuning)
+        has_substitute = bool(passes) and not (self._is_shim or self._dialect.always_passes)
+        library = Function(*self._library[:2], pack, passes, called, has_substitute)
+        override = Function("override", "other", overridden.label) if overridden else None
+        caller = Caller("direct", library, override, any_layout=True)
+        if overridden:
+            overridden.recorded_inside = True
+        chosen = CHOSEN.get()
+        token = CHOSEN.set(overridden.outer_choice if overridden and own else chosen)
+        try:
+            # Unlike SDPA, these libraries keep their inputs' dtype under autocast.
+            with torch._C._DisableAutocast() if _autocasting() else nullcontext():
+                return self._run(asked, caller, own)
+        finally:
+            CHOSEN.reset(token)
+
+    def _run(self, asked: Asked, caller: Caller, own: OwnFunction | None) -> Any:
+        call, router = self._call(asked, caller), self._hook.router
+        call.own = own
+        out = (router.run_varlen if type(call.mask) is Segments else router.run)(call, caller)
+        if type(out) is Passthrough:
+            return out.value
+        if type(call.mask) is Segments:
+            return out if asked.lengths is not None else out.unflatten(0, asked.q.shape[:2])
+        if self._dialect.is_flash:
+            return laid_out(out, call.q, "like the query").transpose(1, 2)
+        return (out.transpose(1, 2) if asked.tokens_first else out).contiguous()
+
+    def _call(self, asked: Asked, caller: Caller) -> Call:
+        inputs, is_flash = asked[:3], self._dialect.is_flash
+        if caller.fallback.only_because:
+            return self._dense(asked)
+        if asked.lengths is not None:
+            return varlen_call(inputs, asked.lengths, asked.causal, asked.scale, is_flash)
+        check_tensors(*inputs, TOKENS_FIRST if asked.tokens_first else HEADS_FIRST)
+        if is_flash and asked.causal and 1 < asked.q.shape[1] != asked.k.shape[1]:
+            return self._causal_from_end(asked)
+        return self._dense(asked)
+
+    def _dense(self, asked: Asked) -> Call:
+        q, k, v = asked[:3]
+        if asked.lengths is not None:
+            q, k, v = map(as_one_item, (q, k, v))
+        elif asked.tokens_first:
+            q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        scale = None if asked.scale is None else float(asked.scale)
+        call = Call(q, k, v, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
+        if isinstance(asked.mask, Tensor):
+            return _with_mask(call, asked.mask, asked.causal)
+        sees_all = self._dialect.is_flash and q.shape[2] == 1  # as the last of its sequence
+        call.mask = CAUSAL if asked.causal and not sees_all else NO_MASK
+        return call
+
+    def _causal_from_end(self, asked: Asked) -> Call:
+        """Only segments can say this, so each batch item becomes one."""
+        (batch, q_len), kv_len = asked.q.shape[:2], asked.k.shape[1]
+        items = torch.arange(batch + 1, dtype=torch.int32, device=asked.q.device)
+        q, k, v = (tensor.flatten(0, 1) for tensor in asked[:3])
+        lengths = items * q_len, items * kv_len, q_len, kv_len
+        return varlen_call((q, k, v), lengths, True, asked.scale, from_end=True)
+
+    def attend_compiled(self, *arguments: Any) -> Any:
+        """From the operator."""
+        asked = Asked(*arguments, passes="")  # type: ignore[misc]
+        return self.attend(
+            asked, "", lambda *rest: self._on_own(asked, *self._dialect.written(asked), *rest)
+        )

@@ -1,0 +1,158 @@
+"""Names the pack behind a function, a changed flag or a planted module."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import sys
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from pathlib import Path
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...kernels.call import Call
+from ...kernels.unrouted import unrouted
+from ...messages.message import Message, say
+from ..calls.choice import NESTED, nested
+from ..calls.hardware import main_torch_device
+from ..calls.reference import error_against_float64
+from ..calls.samples import Shape, random_call
+from ..calls.scope import INSIDE_NODE
+from ..system.findings import Finding
+from ..system.host import is_cancellation
+from ..system.paths import PACK
+from .patch import Hook, namespaces
+
+MOST_SOURCE_BYTES = 2**20
+
+
+@lru_cache(maxsize=8192)
+def _pack_of(file: str) -> str | None:
+    parts = Path(file).parts
+    if "custom_nodes" not in parts[:-1] or Path(file).is_relative_to(PACK):
+        return None
+    return parts[len(parts) - parts[::-1].index("custom_nodes")]
+
+
+def pack_holding(file: object) -> str | None:
+    return _pack_of(file) if isinstance(file, str) else None
+
+
+def pack_running(frame: FrameType) -> str:
+    """Outside ComfyUI's nodes, the caller's package stands for a pack."""
+    if pack := _pack_of(frame.f_code.co_filename):
+        return pack
+    return "" if INSIDE_NODE.get() else str(frame.f_globals.get("__name__", "")).partition(".")[0]
+
+
+@lru_cache(maxsize=4096)
+def source_holds(file: str, name: str, pattern: str) -> bool:
+    try:
+        with open(file, "rb") as source:
+            text = source.read(MOST_SOURCE_BYTES)
+    except OSError:
+        return False
+    return name.encode() in text and bool(re.search(rf"^[^#\n]*(?:{pattern})".encode(), text, re.M))
+
+
+def _packs_with(name: str, pattern: str) -> list[str]:
+    """The loaded packs whose source has the pattern. Nothing else records who changed a global."""
+    files = [str(file) for space in namespaces() if pack_holding(file := space.get("__file__"))]
+    packs = {str(pack_holding(file)) for file in files if source_holds(file, name, pattern)}
+    return sorted(packs)
+
+
+def suspects(name: str, pattern: str) -> Message:
+    """To begin a sentence with."""
+    packs = _packs_with(name, pattern)
+    return say("hook.any_of", packs=packs) if packs else say("hook.other_code")
+
+
+def planted_stubs() -> Iterator[Finding]:
+    """Packs put empty modules in sys.modules to get past another library's import."""
+    for package in ("sageattention", "flash_attn", "xformers"):
+        module = sys.modules.get(package)
+        if module is not None and not isinstance(
+            getattr(module, "__dict__", {}).get("__file__"), str
+        ):
+            pack = suspects(package, rf"sys\.modules\[.{package}.\]\s*=")
+            summary = say("hook.stub", pack=pack, package=package)
+            yield Finding(f"stub-planted:{package}", "info", summary)
+
+
+def culprit(function: Any, name: str) -> str:
+    inner = getattr(function, "func", function)
+    for candidate in (inner, inspect.unwrap(inner)):
+        if pack := pack_holding(getattr(getattr(candidate, "__code__", None), "co_filename", None)):
+            return pack
+    packs = _packs_with(name, rf"\.{name}\s*=[^=]|setattr\([^)\n]*\b{name}\b")
+    label = getattr(inner, "__name__", type(inner).__name__)
+    full_name = f"{getattr(inner, '__module__', '')}.{label}"
+    return f"{' / '.join(packs)} ({full_name})" if packs else full_name
+
+
+TOLERANCE = 0.15  # a sound 8-bit kernel passes, and one that drops the mask does not
+
+
+class Behaviour(NamedTuple):
+    right: bool
+    reaches_router: bool
+
+
+def _calls(device: torch.device, has_bfloat16: bool) -> Iterator[Call]:
+    """Those that a raw SageAttention rejects or gets wrong. Patches often call it only for half
+    precision, on the GPU and above some length, so all of those are among them."""
+    tokens = 2048 if device.type == "cuda" else 16
+    yield random_call(Shape("", 1, 1, 1, 8, 8, 8, "float32", "key_padding"), "cpu")
+    for dtype in ("float16", "bfloat16") if has_bfloat16 else ("float16",):
+        yield random_call(Shape("", 1, 1, 1, tokens, tokens, 512, dtype), device)
+        yield random_call(Shape("", 1, 1, 1, tokens, tokens, 64, dtype, "causal_additive"), device)
+
+
+def _try_out(hook: Hook, attend: Callable[..., Tensor]) -> Behaviour:
+    gpu = hook.router.hardware.main_device()
+    device = main_torch_device() if gpu.is_nvidia else torch.device("cpu")
+
+    def is_right(call: Call) -> bool:
+        inputs = call.with_copied_inputs().qkv
+        out = nested(NESTED, unrouted, attend, *inputs, attn_mask=call.mask.tensor)
+        return error_against_float64(out.reshape(call.q.shape), call) <= TOLERANCE
+
+    with hook.on_trial() as reached, hook.router.host.unrecorded():
+        try:
+            right = all(map(is_right, _calls(device, not gpu.is_nvidia or gpu.arch >= 80)))
+        except Exception as error:
+            if is_cancellation(error):
+                raise
+            right = False
+    return Behaviour(right, bool(reached))
+
+
+def judge(
+    hook: Hook,
+    found: Any,
+    name: str,
+    attend: Callable[..., Tensor] | None = None,
+    known: Behaviour | None = None,
+) -> Behaviour:
+    """Tries it out and reports it. The hook must take back its place from one that is not right.
+
+    `attend` calls it with SDPA's arguments, where it takes others.
+    """
+    pack, behaviour = culprit(found, name), known or _try_out(hook, attend or found)
+    if behaviour.right:
+        summary = say("hook.wrapped", pack=pack, hook=hook.name)
+        if behaviour.reaches_router:
+            summary = say("hook.wrapped_harmlessly", pack=pack, hook=hook.name)
+        finding = Finding(f"hook-wrapped:{hook.name}:{pack}", "info", summary)
+    else:
+        hook.router.host.has_displaced_a_patch = True
+        summary = say("hook.taken_back", pack=pack, hook=hook.name)
+        fix = say("hook.taken_back_fix")
+        finding = Finding(f"hook-taken-back:{hook.name}:{pack}", "info", summary, fix)
+    hook.router.findings.note(finding)
+    return behaviour

@@ -1,0 +1,48 @@
+"""Points Triton at the chosen ptxas. Only this process's environment changes."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from ...messages.message import say
+from ..doctor.probes import machine
+from ..doctor.triton import ptxas
+from .patch import Hook
+
+
+def _forget_tritons_choice() -> None:
+    """Triton up to 3.3 keeps the first ptxas that it finds."""
+    compiler = sys.modules.get("triton.backends.nvidia.compiler")
+    for name in ("_path_to_binary", "get_ptxas", "get_ptxas_version"):
+        getattr(getattr(compiler, name, None), "cache_clear", str)()
+
+
+class PtxasVariables(Hook):
+    name = say("hook.ptxas")
+    slots: list[ptxas.Slot] | None = None
+
+    def install(self) -> None:
+        self.slots = ptxas.choose(machine.at_a_glance())
+        chosen = self.chosen = ptxas.variables(self.slots)
+        self.before = {name: os.environ.get(name) for name in chosen}
+        os.environ.update(chosen)
+        _forget_tritons_choice()
+        found = [
+            say("hook.ptxas_slot", version=slot.version, source=slot.source)
+            if slot.path
+            else say("hook.ptxas_none")
+            for slot in self.slots
+        ]
+        self.detail = say("hook.ptxas_found", found=found) if found else say("hook.ptxas_unneeded")
+
+    def undo(self) -> None:
+        for name, value in self.before.items():
+            if os.environ.get(name) != self.chosen[name]:
+                continue  # another pack has set it since
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+        self.slots = None
+        _forget_tritons_choice()
