@@ -23,18 +23,12 @@ CUDA_TORCH = (
 )
 XFORMERS = "xformers==0.0.35"  # it looks for flash-attn when it is imported
 OLDEST_TESTS = (
-    "sdpa_proxy",
-    "like_a_builtin",
-    "views",
-    "install",
-    "policy",
-    "default",
-    "layers",
-    "files",
-    "fastest",
-    "compiling",
-    "libraries",
-    "fixups",
+    "routing",
+    "backends/test_sdpa.py",
+    "guards/test_health.py",
+    "system/test_storage.py",
+    "triton_kernels/test_compiling.py",
+    *("test_sdpa_proxy.py", "test_like_a_builtin.py", "test_install.py", "test_libraries.py"),
 )
 # Python compiles the few modules that get imported; pip would compile them all.
 QUICKLY = ("--quiet", "--disable-pip-version-check", "--no-compile")
@@ -105,7 +99,7 @@ def test(words: list[str]) -> None:
 def test_oldest(words: list[str]) -> None:
     python = environment(".venv-oldest")
     install(python, "-r", "tests/requirements-oldest.txt")
-    pytest(python, [*(f"tests/test_{name}.py" for name in OLDEST_TESTS), *words])
+    pytest(python, [*(f"tests/{name}" for name in OLDEST_TESTS), *words])
 
 
 def lint(_words: list[str]) -> None:

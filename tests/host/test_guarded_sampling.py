@@ -1,4 +1,4 @@
-"""A faulty backend inside a real KSampler: field cases 10, 13 and 14, steps, and cancel."""
+"""A faulty backend inside a real KSampler, steps, and cancel."""
 
 import asyncio
 

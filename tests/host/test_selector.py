@@ -1,4 +1,4 @@
-"""The selector in a real ComfyUI: field case 21, and what each kind of link governs."""
+"""The selector in a real ComfyUI, and what each kind of link governs."""
 
 import pytest
 from support import graphs

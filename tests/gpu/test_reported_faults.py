@@ -1,4 +1,4 @@
-"""The field cases on a real GPU, with whichever SageAttention is installed."""
+"""The faults that users report, on a real GPU, with whichever SageAttention is installed."""
 
 import random
 import subprocess

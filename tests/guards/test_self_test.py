@@ -1,4 +1,4 @@
-"""The self-test's real child process: field cases 8, 9 and 14."""
+"""The self-test's real child process."""
 
 import json
 import sys

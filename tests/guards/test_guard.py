@@ -1,4 +1,4 @@
-"""Faults injected by backends that really fail: field cases 10, 11 and 18."""
+"""Faults injected by backends that really fail."""
 
 import contextlib
 import logging

@@ -8,7 +8,8 @@ import torch
 from attention_router.runtime.calls.scope import Scope
 from support import calls, described, faulty
 from support.reasons import say, values
-from test_guard import needs_the_interpreter
+
+from .test_guard import needs_the_interpreter
 
 WRONG, NOT_FINITE = 7, 9  # the marks of WrongOnMarkedData
 

@@ -61,7 +61,7 @@ def test_a_batch_past_cudas_grid_is_run_in_parts(handed, monkeypatch):
 
 @pytest.mark.parametrize("mask", [None, "key_padding", "causal_additive", "causal"])
 def test_gqa_without_flash_never_reaches_torch_as_gqa(handed, mask):
-    """There only the quadratic math kernel would take it. Nor is cuDNN on: field cases 5 and 6."""
+    """There only the quadratic math kernel would take it. Nor is cuDNN on."""
     described.start([], has_flash=False)
     call = calls.make(heads=16, kv_heads=4, mask=mask)
     with sdpa_kernel([FLASH, CUDNN, EFFICIENT, MATH]):

@@ -175,7 +175,8 @@ def test_unread_bad_offsets_give_nan_and_no_kernel_is_blamed(name, busy_gpu, mon
         out = public.attention_varlen(q, k, v, good, good, 40, 40)
     assert error(out, by_hand.varlen(q, k, v, good, good)) < 0.03
     assert calls.live_report()["repairs"] == [] and calls.notes() == []
-    assert calls.counts() == {name: len(BAD_OFFSETS) + 1} and not calls.demotions()
+    ((backend, count),) = calls.counts().items()  # a GPU runs one of int8's variants
+    assert backend.startswith(name) and count == len(BAD_OFFSETS) + 1 and not calls.demotions()
 
 
 def test_unread_bad_offsets_give_nan_where_nothing_is_to_compute(busy_gpu):
