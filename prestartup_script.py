@@ -2,20 +2,29 @@
 
 import importlib
 import importlib.util
+import logging
 import sys
 from pathlib import Path
 from typing import Any
 
+NAME = "attention_router"
 
-def _before_any_pack(name: str = "attention_router") -> None:
-    """It imports no torch."""
-    if name not in sys.modules:
+
+def _before_any_pack() -> None:
+    """Starts the stand-in for flash-attn and the doctor's record, without importing torch."""
+    if NAME not in sys.modules:
         file = Path(__file__).with_name("__init__.py")
-        spec: Any = importlib.util.spec_from_file_location(name, file)
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[name])
-    importlib.import_module(f"{name}.runtime.hooks.packs.flash_import").provide_if_asked()
-    importlib.import_module(f"{name}.runtime.hooks.comfy.start_witness").begin()
+        spec: Any = importlib.util.spec_from_file_location(NAME, file)
+        package = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(package)
+        sys.modules[NAME] = package
+    flash_import = importlib.import_module(f"{NAME}.runtime.hooks.packs.flash_import")
+    flash_import.provide_if_asked()
+    startup_log = importlib.import_module(f"{NAME}.runtime.doctor.startup_log")
+    startup_log.listen(provides_flash=bool(flash_import.current()))
 
 
-_before_any_pack()
+try:
+    _before_any_pack()
+except Exception as error:  # the pack works without it, and the doctor says what it could not see
+    logging.getLogger(NAME).warning("Attention Router skipped its prestartup script: %r", error)

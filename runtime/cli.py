@@ -16,7 +16,7 @@ from typing import Any
 
 from ..messages.catalogue import languages
 from ..messages.message import Text, in_words
-from .doctor.probes import machine
+from .doctor import machine
 from .reporting import rendering
 from .reporting.rendering import Plain
 from .system import collector, paths, process
@@ -171,16 +171,16 @@ def _bench(arguments: argparse.Namespace) -> int:
 
 
 def _wheel(arguments: argparse.Namespace) -> int:
-    from .doctor.wheels import filenames
+    from .doctor import wheels
 
     machine.hide_what_comfyui_does_not_see()
     with _showing_slow_steps(sys.stderr.isatty()):
         here = machine.in_full()
     try:
-        package, judgements = filenames.judge(here, " ".join(arguments.filename))
+        package, judgements = wheels.judge(here, " ".join(arguments.filename))
     except ValueError as error:
         raise UsageError(str(error)) from error
-    fits = filenames.overall(judgements)
+    fits = wheels.overall(judgements)
     status, verdict = {
         True: (0, "This wheel fits this machine."),
         False: (1, "This wheel does not fit this machine."),
@@ -189,8 +189,8 @@ def _wheel(arguments: argparse.Namespace) -> int:
     answers = {True: "yes", False: "NO", None: "cannot tell"}
     rows = [(j.tag, answers[j.fits], j.reason) for j in judgements]
     print(f"{verdict}\n\n{Plain().table(('Tag', 'Fits', 'Why'), rows)}")
-    if not fits and (package, here.windows) in filenames.PUBLISHERS:
-        print(f"\n{filenames.what_to_look_for(here, package)}")
+    if not fits and (package, here.windows) in wheels.PUBLISHERS:
+        print(f"\n{wheels.what_to_look_for(here, package)}")
     return status
 
 

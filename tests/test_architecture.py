@@ -121,7 +121,7 @@ def test_only_what_a_process_has_one_of_is_kept_in_a_module():
 
 def test_the_doctor_and_the_files_load_without_torch():
     names = [".".join(p) for p, _ in modules() if ".".join(p).startswith(WITHOUT_TORCH)]
-    names.remove("runtime.doctor.triton.sample")  # a kernel for the child process to compile
+    names.remove("runtime.doctor.sample_kernel")  # a kernel for the child process to compile
     code = "import sys; from support import pack; sys.modules['torch'] = None\n"
     code += "for name in sys.argv[1:]: pack.module(name)"
     subprocess.run([sys.executable, "-c", code, *names], cwd=pack.ROOT / "tests", check=True)

@@ -2,34 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import base64
+import hashlib
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 from ...messages.message import say
 from ..system.findings import Finding, sentences
 from ..system.names import VERSION
-from .advice import (
-    building,
-    hand_patches,
-    launch_flags,
-    old_comfyui,
-    package_faults,
-    start_faults,
-    torch_faults,
-    triton_faults,
-)
+from . import launch_flags, package_checks, ptxas, releases, toolkits, torch_checks, triton_checks
+from .evidence import Evidence, gather
+from .import_rules import Advisor
+from .imports import ENTRIES, KITCHEN, SAGE, Package
 from .installer import planning
-from .probes import shell, toolkits
-from .probes.evidence import Evidence, gather
-from .probes.imports import ENTRIES, Package
-from .probes.machine import Machine
-from .probes.releases import dotted
-from .start.scene import Setting
-from .triton import cache, ptxas, versions
-from .wheels import sage_releases
+from .inventory import dotted, parse_release
+from .machine import Machine
+from .startup_checks import Diagnosis
 
+OFFERS = ("sage-2-absent", "triton-absent")  # the findings that only offer more speed
+_WHERE_TO_PASTE = {
+    "cmd": say("paste.cmd"),
+    "PowerShell": say("paste.powershell"),
+    "sh": say("paste.sh"),
+}
 # In English these read as the report's documented values.
 _STATES = {
     "absent": say("environment.absent"),
@@ -44,10 +43,14 @@ _STAGES = {
     "ptxas": "ptxas",
     "launch": say("environment.launch"),
 }
+OLDEST_COMFYUI = (0, 3, 64)
+_WORKAROUNDS = re.compile(r"enable_cudnn_sdp\(\s*False|TRITON_PTXAS|sageattn|CUDNN_SDPA_ENABLED")
 
 
 @dataclass(frozen=True)
 class Examination:
+    """The machine, the evidence, and what the report says of them."""
+
     machine: Machine
     environment: dict[str, Any]
     findings: list[Finding]
@@ -63,7 +66,7 @@ def _versions(machine: Machine) -> dict[str, Any]:
         "python": dotted(machine.python),
         "executable": machine.executable,
         "platform": machine.platform,
-        "shell": shell.name(machine.windows, machine.environ),
+        "shell": machine.shell,
         "gpus": [{"name": gpu.name, "arch": f"sm{gpu.arch}"} for gpu in machine.gpus],
         "driver": machine.driver,
         "driver_cuda": dotted(machine.driver_cuda) if machine.driver_cuda else None,
@@ -92,53 +95,126 @@ def _packages(tried: Mapping[str, Package]) -> dict[str, Any]:
 def _with_its_shell(machine: Machine, finding: Finding) -> Finding:
     if not finding.command:
         return finding
-    name = shell.name(machine.windows, machine.environ)
-    return replace(finding, fix=sentences(finding.fix, shell.WHERE_TO_PASTE[name]), shell=name)
+    fix = sentences(finding.fix, _WHERE_TO_PASTE[machine.shell])
+    return replace(finding, fix=fix, shell=machine.shell)
+
+
+def _first_problem(findings: list[Finding]) -> Finding | None:
+    return next((finding for finding in findings if finding.severity != "info"), None)
 
 
 def advise(machine: Machine, evidence: Evidence) -> list[Finding]:
-    """Where torch has to change, all else is judged against the new one, so one look is enough."""
-    if evidence.packages[package_faults.KITCHEN].state == "broken":
+    """Judges the evidence, and returns the findings on imports, torch, Triton, packages and flags.
+
+    Where torch has to change, all else is judged against the new one, so one look is enough.
+    """
+    if evidence.packages[KITCHEN].state == "broken":
         machine = replace(machine, oldest_torch=(2, 7))  # which ComfyUI's comfy-kitchen asks for
-    no_script = planning.refusal(machine, evidence)
-    adds_triton = planning.refusal(machine, evidence, triton_only=True) is None
-    new_torch = None if machine.torch.ran_out else torch_faults.replacement(machine)
+    refusal = cache(partial(planning.refusal, machine, evidence))
+    new_torch = None if machine.torch.ran_out else torch_checks.replacement(machine)
     planned, changes = replace(machine, torch=new_torch or machine.torch), new_torch is not None
     # Compiled packages care for torch's release and its CUDA's major version, and nothing else.
     before, after = ((t.series, t.cuda_series[:1]) for t in (machine.torch, planned.torch))
+
+    diagnosis = Diagnosis(Advisor(machine, refusal, changes), evidence)
+    explained = diagnosis.explained
+    of_torch = list(torch_checks.findings(machine, "torch" in explained))
+    of_triton = list(
+        triton_checks.findings(planned, evidence, changes, not refusal(True), "triton" in explained)
+    )
+    of_packages = package_checks.problems(
+        planned, evidence, before != after, refusal(False), explained
+    )
+    # An old torch is what most often breaks comfy-kitchen, which then has no finding of its own.
+    by_module = {"torch": of_torch, "triton": of_triton, KITCHEN: of_torch if changes else []}
+    by_module |= {name: [finding] for name, finding in of_packages.items()}
+    problems = {name: first for name, each in by_module.items() if (first := _first_problem(each))}
     found = [
-        *torch_faults.findings(machine),
-        *triton_faults.findings(planned, evidence, changes, has_script=adds_triton),
-        *package_faults.findings(planned, evidence, before != after, no_script),
+        *diagnosis.findings(problems),
+        *of_torch,
+        *of_triton,
+        *of_packages.values(),
+        *package_checks.about_to_break(planned, evidence, before != after),
+        *package_checks.offer_of_sage(planned, evidence, refusal(False)),
     ]
-    refusal = partial(planning.refusal, machine, evidence)
-    setting = Setting(machine, evidence.start, refusal, changes)
-    found = start_faults.amend(setting, evidence, found)
-    commands = {finding.command for finding in found}
-    removed = [
-        n for n, p in evidence.packages.items() if package_faults.removal(machine, p) in commands
-    ]
-    found += launch_flags.findings(machine.launch, evidence.packages, removed)
+
+    commands, packages = {finding.command for finding in found}, evidence.packages.values()
+    working = [p.name for p in packages if p.state in ("working", "unknown")]
+    removed = [p.name for p in packages if package_checks.removal(machine, p) in commands]
+    found += launch_flags.findings(machine.launch, working, removed)
     return [_with_its_shell(machine, finding) for finding in found]
 
 
+def _old_comfyui(machine: Machine) -> Iterator[Finding]:
+    comfyui = machine.comfyui_version()
+    if () < parse_release(comfyui) < OLDEST_COMFYUI:
+        summary = say("comfyui.old", comfyui=comfyui, oldest=dotted(OLDEST_COMFYUI))
+        yield Finding("comfyui-old", "warning", summary, say("comfyui.update"))
+
+
+def _ops_is_edited(source: str) -> bool:
+    code = "\n".join(line.partition("#")[0] for line in source.splitlines())
+    # Every supported release names cuDNN wherever it has the list.
+    dropped_cudnn = "SDPA_BACKEND_PRIORITY" in code and "CUDNN_ATTENTION" not in code
+    return dropped_cudnn or bool(_WORKAROUNDS.search(code))
+
+
+def _edited_sage_core(machine: Machine) -> Path | None:
+    name, sage = "sageattention/core.py", machine.inventory.get(SAGE)
+    if not sage or name not in sage.files:
+        return None
+    algorithm, _, recorded = sage.files[name].hash.partition("=")
+    try:
+        digest = hashlib.new(algorithm, (sage.site / name).read_bytes()).digest()
+    except (OSError, ValueError):
+        return None
+    is_same = base64.urlsafe_b64encode(digest).rstrip(b"=").decode() == recorded
+    return None if is_same else sage.site / name
+
+
+def hand_edits(machine: Machine) -> Iterator[Finding]:
+    """Reports edits to ComfyUI and SageAttention that the router makes needless."""
+    ops = machine.comfyui / "comfy" / "ops.py" if machine.comfyui else None
+    if ops and ops.is_file() and _ops_is_edited(ops.read_text("utf-8", errors="replace")):
+        words = ["git", "-C", str(machine.comfyui), "checkout", "--", "comfy/ops.py"]
+        fix = say("edited.restore")
+        command = machine.command(*words)
+        # The portable build has a repository, but no git.
+        if not (toolkits.on_path(machine, "git") and (ops.parents[1] / ".git").exists()):
+            fix, command = say("edited.download"), ""
+        yield Finding(
+            "hand-patch:ops",
+            "info",
+            say("edited.ops", path=ops),
+            fix,
+            command,
+        )
+    if core := _edited_sage_core(machine):
+        yield Finding(
+            "hand-patch:sage",
+            "warning",
+            say("edited.sage", path=core),
+            say("edited.reinstall"),
+        )
+
+
 def _would_compile_sage(machine: Machine) -> bool:
-    suited = machine.torch.cuda and machine.arch > versions.TURING
+    suited = machine.torch.cuda and machine.arch > releases.TURING
     lacks_it = machine.release_of("sageattention") < (2,)
-    return bool(suited and lacks_it and not sage_releases.windows_wheel(machine))
+    return bool(suited and lacks_it and not releases.windows_wheel(machine))
 
 
 def examine(machine: Machine, chosen: list[ptxas.Slot] | None = None) -> Examination:
-    """`chosen` is the ptxas in force, where the router has set one."""
+    """Probes and judges a machine. `chosen` is the ptxas in force, if the router has set one."""
     evidence, kits = gather(machine, chosen), toolkits.find(machine)
-    obstacles = building.obstacles(machine, kits)
-    others = [*old_comfyui.findings(machine), *hand_patches.findings(machine)]
-    if evidence.slots and triton_faults.is_in_use(machine):
-        others += cache.findings(machine)
+    obstacles = toolkits.build_obstacles(machine, kits)
+    others = [*_old_comfyui(machine), *hand_edits(machine)]
+    if evidence.slots and triton_checks.is_in_use(machine):
+        others += triton_checks.cache_findings(machine)
     if not machine.other_vendor:
-        others += building.toolkit_findings(machine, kits)
+        others += toolkits.findings(machine, kits)
     if _would_compile_sage(machine):
-        others.append(building.readiness(machine, obstacles))
+        others.append(toolkits.build_readiness(machine, obstacles))
     found = advise(machine, evidence) + [_with_its_shell(machine, finding) for finding in others]
     environment = {
         **_versions(machine),

@@ -9,8 +9,8 @@ from typing import Any
 
 from ...messages.message import Message, say
 from ..calls.scope import INSIDE_NODE
+from ..doctor import machine
 from ..doctor.examination import Examination, examine
-from ..doctor.probes import machine
 from ..hooks.lifecycle import Hooks
 from ..hooks.packs import authors
 from ..hooks.torch import cudnn

@@ -8,10 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ...messages.message import Text, say
-from ..doctor.advice import worth_installing
-from ..doctor.examination import Examination, examine
-from ..doctor.probes import machine
-from ..doctor.triton import ptxas
+from ..doctor import machine, ptxas
+from ..doctor.examination import OFFERS, Examination, examine
 from ..system import process
 from ..system.findings import SEVERITIES, Finding, progress, sentences
 from ..system.home import Home
@@ -52,7 +50,7 @@ def verdict(listed: list[dict[str, Any]], status: str | None = None) -> dict[str
 
 def _with_most_saved(finding: Finding, times: dict[str, Any]) -> Finding:
     """What is not installed cannot be timed, but the run shows what there is to gain."""
-    if finding.id not in worth_installing.OFFERS or not (times["attention"] and times["run"]):
+    if finding.id not in OFFERS or not (times["attention"] and times["run"]):
         return finding
     share = min(1.0, times["attention"] / times["run"])
     most = (

@@ -28,11 +28,10 @@ _JOBS = {
     "self-test": "..guards.self_test",
     "tiles": "..routing.tuning.tiles",
     "backends": "..reporting.backend_survey",
-    "torch": "..doctor.probes.torch_facts",
-    "import": "..doctor.probes.imports",
-    "triton": "..doctor.triton.stages",
-    "start": "..doctor.start.trial",
-    "xformers": "..doctor.probes.xformers_call",
+    "torch": "..doctor.machine",
+    "import": "..doctor.imports",
+    "triton": "..doctor.triton_probe",
+    "start": "..doctor.dry_run",
 }
 _SLOW_JOBS = {
     "torch": "Loading torch.",

@@ -132,11 +132,11 @@ class Server(ThreadingHTTPServer):
             Path(name).name: hashlib.sha256(body).hexdigest() for name, body in self.files.items()
         }
         lines = (f"{digest}  {name}\n" for name, digest in sums.items())
-        (router / "runtime/doctor/wheels/SHA256SUMS.txt").write_text("".join(lines))
+        (router / "runtime/doctor/SHA256SUMS.txt").write_text("".join(lines))
 
     def redirect(self, router):
         """Points a copy of the pack's links here."""
-        links = router / "runtime/doctor/wheels/sage_releases.py"
+        links = router / "runtime/doctor/releases.py"
         content = links.read_bytes().replace(b"https://github.com", self.url.encode())
         assert b"https:" not in content
         links.write_bytes(content)

@@ -3,13 +3,11 @@
 from dataclasses import replace
 
 from attention_router.runtime.doctor import examination
-from attention_router.runtime.doctor.probes import inventory
-from attention_router.runtime.doctor.probes.evidence import Evidence
-from attention_router.runtime.doctor.probes.imports import ENTRIES, Package
-from attention_router.runtime.doctor.probes.machine import Machine
-from attention_router.runtime.doctor.probes.torch_facts import Torch
-from attention_router.runtime.doctor.triton.ptxas import Slot
-from attention_router.runtime.doctor.triton.stages import STAGES, Progress
+from attention_router.runtime.doctor.evidence import Evidence
+from attention_router.runtime.doctor.imports import ENTRIES, NEIGHBOURS, Package
+from attention_router.runtime.doctor.machine import Machine, Torch
+from attention_router.runtime.doctor.ptxas import Slot
+from attention_router.runtime.doctor.triton_probe import STAGES, Progress
 from attention_router.runtime.system.driver import Gpu
 
 PYTHON = r"C:\ComfyUI_windows_portable\python_embeded\python.exe"
@@ -53,7 +51,7 @@ def linux(arch=89, triton="3.8.0", **changes):
 def evidence(machine, *packages, **changes):
     """All that the machine has works, but for the packages given and the changes."""
     found = {}
-    for name in (*ENTRIES, *inventory.NEIGHBOURS):
+    for name in (*ENTRIES, *NEIGHBOURS):
         version = machine.packages.get(name, "")
         build = version.partition("+")[2]
         state = "working" if version else "absent"
@@ -65,5 +63,12 @@ def evidence(machine, *packages, **changes):
 
 
 def advice(machine, *packages, **changes):
-    found = examination.advise(machine, evidence(machine, *packages, **changes))
-    return {finding.id: finding for finding in found}
+    return by_id(examination.advise(machine, evidence(machine, *packages, **changes)))
+
+
+def by_id(findings):
+    return {finding.id: finding for finding in findings}
+
+
+def serious(found):
+    return [name for name, finding in found.items() if finding.severity != "info"]

@@ -9,17 +9,14 @@ import shlex
 from dataclasses import dataclass, field
 from urllib.parse import unquote
 
-from attention_router.runtime.doctor import examination
+from attention_router.runtime.doctor import examination, imports
+from attention_router.runtime.doctor.evidence import Evidence
+from attention_router.runtime.doctor.imports import Package
 from attention_router.runtime.doctor.installer import planning
-from attention_router.runtime.doctor.probes import inventory
-from attention_router.runtime.doctor.probes.evidence import Evidence
-from attention_router.runtime.doctor.probes.imports import Package
-from attention_router.runtime.doctor.probes.launchers import Launch, Launcher
-from attention_router.runtime.doctor.probes.machine import Machine
-from attention_router.runtime.doctor.probes.torch_facts import Torch
-from attention_router.runtime.doctor.triton.prerequisites import Needs, OldRuntime
-from attention_router.runtime.doctor.triton.ptxas import Slot
-from attention_router.runtime.doctor.triton.stages import Progress
+from attention_router.runtime.doctor.launch_flags import Launch, Launcher
+from attention_router.runtime.doctor.machine import Machine, Torch
+from attention_router.runtime.doctor.ptxas import Slot
+from attention_router.runtime.doctor.triton_probe import Needs, OldRuntime, Progress
 from attention_router.runtime.system.driver import Gpu
 from packaging.requirements import Requirement
 
@@ -216,7 +213,7 @@ class Install:
         names = "sageattention", "flash_attn", "xformers", "comfy-kitchen", "bitsandbytes"
         packages = {package.name: package for package in map(self._package, names)}
         if self.triton_breaks_torch() and "torch" not in self.damaged:
-            name = inventory.COMPILER
+            name = imports.COMPILER
             packages[name] = Package(name, "broken", cause="AttrsDescriptor", through=("triton",))
         needs = Needs(
             "python_embeded",

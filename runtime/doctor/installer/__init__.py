@@ -1,1 +1,1 @@
-"""The script that installs SageAttention. The user runs it, not the pack."""
+"""The script that installs Triton and SageAttention. The user runs it, not the pack."""

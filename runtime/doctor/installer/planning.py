@@ -2,61 +2,64 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from urllib.parse import unquote
 
 from ....messages.message import Text, said_by, say
 from ...system.findings import sentences
-from ..advice import torch_faults, triton_faults
-from ..probes import releases
-from ..probes.evidence import Evidence
-from ..probes.imports import Package
-from ..probes.machine import Machine
-from ..probes.releases import dotted
-from ..triton import ptxas, versions
-from ..wheels import build_tags, checksums, sage_releases
+from .. import build_tags, ptxas, releases, torch_checks, triton_checks
+from ..evidence import Evidence
+from ..imports import Package
+from ..inventory import dotted, parse_release
+from ..machine import Machine
 
 HEADER_FOLDERS = ("include", "libs")  # beside python.exe
 
 
 class NoScript(Exception):
-    """Raised with the reason, for the user."""
+    """No script can help here. It is raised with the reason, for the user."""
 
 
 @dataclass(frozen=True)
 class Install:
+    """One package that the script installs."""
+
     requirement: str  # for pip: a name with versions, or a link
     folders: tuple[str, ...]  # what it replaces in site-packages
     description: Text
 
 
 @dataclass(frozen=True)
-class Plan:
+class InstallPlan:
+    """All that the script downloads and replaces."""
+
     installs: tuple[Install, ...]
     headers: str | None = None  # a link to the folders include and libs
 
     @property
     def folders(self) -> list[str]:
+        """The patterns of the folders that it replaces."""
         packages = [folder for install in self.installs for folder in install.folders]
         return packages + list(HEADER_FOLDERS if self.headers else ())
 
     @property
     def steps(self) -> list[Text]:
-        headers: list[Text] = [say("install.headers")]
-        return [install.description for install in self.installs] + (
-            headers if self.headers else []
-        )
+        """What it does, in a sentence for each download."""
+        steps = [install.description for install in self.installs]
+        return [*steps, say("install.headers")] if self.headers else steps
 
 
-def unverifiable(machine: Machine, plan: Plan) -> list[str]:
-    """The downloads for which the pack holds no SHA-256."""
+def unverifiable(machine: Machine, plan: InstallPlan) -> list[str]:
+    """Lists the downloads for which the pack holds no SHA-256."""
     wanted = [each.requirement for each in plan.installs]
-    names = [each for each in wanted if not checksums.pinned(machine, each)]
-    return names + ([plan.headers] if plan.headers and not checksums.of_link(plan.headers) else [])
+    names = [each for each in wanted if not releases.pinned(machine, each)]
+    return names + (
+        [plan.headers] if plan.headers and not releases.checksum_of(plan.headers) else []
+    )
 
 
-def told(machine: Machine, plan: Plan) -> list[Text]:
-    """All that the user reads before saying yes."""
+def describe(machine: Machine, plan: InstallPlan) -> list[Text]:
+    """Lists all that the user reads before saying yes."""
     if names := unverifiable(machine, plan):
         return [*plan.steps, say("install.unverified", downloads=names)]
     return [*plan.steps, say("install.verified")]
@@ -65,11 +68,11 @@ def told(machine: Machine, plan: Plan) -> list[Text]:
 def _check_the_machine(machine: Machine, triton_only: bool) -> None:
     if not machine.arch:
         raise NoScript(say("install.no_gpu"))
-    if triton_only and machine.arch <= versions.TURING:
+    if triton_only and machine.arch <= releases.TURING:
         raise NoScript(say("install.old_gpu_for_triton"))
-    if machine.arch < versions.TURING:
+    if machine.arch < releases.TURING:
         raise NoScript(say("install.old_gpu"))
-    for finding in torch_faults.findings(machine):
+    for finding in torch_checks.findings(machine):
         if finding.severity != "info":
             raise NoScript(say("install.fix_first", problem=finding.summary))
     if not machine.torch.cuda:
@@ -81,7 +84,7 @@ def _sage_can_stay(machine: Machine, sage: Package) -> bool:
         raise NoScript(say("install.sage_unchecked"))
     if sage.shadow:
         raise NoScript(say("install.sage_hidden", folder=sage.shadow))
-    if releases.parse(sage.version) < ((2,) if machine.windows else (1,)):
+    if parse_release(sage.version) < ((2,) if machine.windows else (1,)):
         return False
     misfits = {each.tag for each in build_tags.judge(machine, sage.build) if each.fits is False}
     if sage.state == "working":
@@ -94,8 +97,8 @@ def _sage(machine: Machine) -> Install:
     folders = ("sageattention", "sageattention-*")
     if not machine.windows:
         description = say("install.sage_1")
-        return Install(sage_releases.LINUX_REQUIREMENT, folders, description)
-    if not (url := sage_releases.windows_wheel(machine)):
+        return Install(releases.LINUX_REQUIREMENT, folders, description)
+    if not (url := releases.windows_wheel(machine)):
         raise NoScript(
             say(
                 "install.no_wheel",
@@ -112,24 +115,24 @@ def _triton_can_stay(machine: Machine, evidence: Evidence) -> bool:
     own, progress = machine.triton_series, evidence.triton
     if progress.ran_out:
         raise NoScript(say("install.triton_unchecked"))
-    suits = versions.serves_the_gpu(machine, own) and (machine.arch < 100 or own >= (3, 3))
+    suits = releases.serves_the_gpu(machine, own) and (machine.arch < 100 or own >= (3, 3))
     works = progress.failed is None or (
         progress.failed == "C helper" and bool(evidence.needs.missing_headers)
     )
-    is_sound = works and not triton_faults.breaks_torch(evidence)
+    is_sound = works and not triton_checks.breaks_torch(evidence)
     return bool(evidence.slots) and suits and is_sound
 
 
 def _triton(machine: Machine, hopeful: bool) -> list[Install]:
-    release = versions.paired_triton(machine) if hopeful else versions.published_pair(machine)
+    release = releases.paired_triton(machine) if hopeful else releases.published_pair(machine)
     if not release:
-        raise NoScript(versions.without_triton(machine))
-    if not versions.serves_the_gpu(machine, release):
+        raise NoScript(releases.without_triton(machine))
+    if not releases.serves_the_gpu(machine, release):
         raise NoScript(say("install.turing", torch=machine.torch.version))
-    caveat = "" if versions.published_pair(machine) else versions.without_triton(machine)
+    caveat = "" if releases.published_pair(machine) else releases.without_triton(machine)
     found = [
         Install(
-            versions.triton_requirement(machine, release),
+            releases.triton_requirement(machine, release),
             ("triton", "triton-*", "triton_windows-*", "pytorch_triton-*"),
             sentences(say("install.triton", release=dotted(release)), caveat),
         )
@@ -137,30 +140,30 @@ def _triton(machine: Machine, hopeful: bool) -> list[Install]:
     if release <= (3, 4) and "setuptools" not in machine.packages:
         folders = ("setuptools", "setuptools-*", "_distutils_hack")
         found.append(Install("setuptools", folders, say("install.setuptools")))
-    if versions.has_old_bitsandbytes(machine):
+    if releases.has_old_bitsandbytes(machine):
         description = say("install.bitsandbytes")
         found.append(
-            Install(versions.BITSANDBYTES, ("bitsandbytes", "bitsandbytes-*"), description)
+            Install(releases.BITSANDBYTES, ("bitsandbytes", "bitsandbytes-*"), description)
         )
     return found
 
 
 def _headers(machine: Machine, evidence: Evidence) -> str | None:
-    """Any other need of Triton's is beyond a script."""
-    url = None
+    """Returns the link to Python's headers if they are missing. A script meets no other need."""
+    is_lacking = evidence.needs.missing_headers and "C helper" not in evidence.triton.passed
+    url = releases.headers_for(machine) if is_lacking and machine.portable else None
+    if url:
+        evidence = replace(evidence, needs=replace(evidence.needs, missing_headers=()))
     problems = [f for f in ptxas.findings(machine, evidence.slots) if f.severity != "info"]
-    for need in (*triton_faults.unmet_needs(machine, evidence), *problems):
-        if need.id == "python-headers" and machine.portable and sage_releases.headers_for(machine):
-            url = sage_releases.headers_for(machine)
-        else:
-            raise NoScript(say("install.fix_first", problem=sentences(need.summary, need.fix)))
+    for need in (*triton_checks.unmet_needs(machine, evidence), *problems):
+        raise NoScript(say("install.fix_first", problem=sentences(need.summary, need.fix)))
     return url
 
 
 def make(
     machine: Machine, evidence: Evidence, triton_only: bool = False, hopeful: bool = True
-) -> Plan:
-    """Raises NoScript where nothing fits, or where nothing needs doing.
+) -> InstallPlan:
+    """Plans the install, and raises NoScript where nothing fits or nothing needs doing.
 
     If `hopeful`, it tries for a Triton that may have been published since this pack was.
     """
@@ -168,18 +171,20 @@ def make(
     sage = evidence.packages["sageattention"]
     triton = [] if _triton_can_stay(machine, evidence) else _triton(machine, hopeful)
     if triton_only:
-        if not (plan := Plan(tuple(triton), _headers(machine, evidence))).steps:
+        if not (plan := InstallPlan(tuple(triton), _headers(machine, evidence))).steps:
             raise NoScript(say("install.triton_already", version=machine.triton))
         return plan
     keeps_sage = _sage_can_stay(machine, sage) and (sage.state == "working" or bool(triton))
-    plan = Plan((*triton, *([] if keeps_sage else [_sage(machine)])), _headers(machine, evidence))
+    plan = InstallPlan(
+        (*triton, *([] if keeps_sage else [_sage(machine)])), _headers(machine, evidence)
+    )
     if not plan.steps:
         raise NoScript(say("install.already", version=sage.version))
     return plan
 
 
 def refusal(machine: Machine, evidence: Evidence, triton_only: bool = False) -> Text | None:
-    """Why the doctor does not offer the script, if it does not."""
+    """Says why the doctor does not offer the script, if it does not."""
     try:
         make(machine, evidence, triton_only, hopeful=False)
     except NoScript as reason:

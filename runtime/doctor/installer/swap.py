@@ -26,7 +26,7 @@ Stamps = dict[str, str]  # by the name of a folder
 
 
 def _stamp(path: Path) -> str:
-    """It survives a move and an import, but neither an edit nor a reinstall."""
+    """Hashes a folder so that it survives a move and an import, but no edit or reinstall."""
     files = [path] if path.is_file() else []
     for parent, folders, names in os.walk(path):
         folders[:] = [name for name in folders if name != "__pycache__"]
@@ -47,13 +47,17 @@ def _move(source: Path, target: Path) -> None:
 
 @dataclass(frozen=True)
 class Place:
+    """The folders of one Python that the script changes."""
+
     site: Path  # site-packages
     python: Path  # the folder of python.exe
 
     def of(self, name: str) -> Path:
+        """Returns where a folder of this name belongs."""
         return (self.python if name.lower() in HEADER_FOLDERS else self.site) / name
 
     def stamps(self, patterns: Iterable[str]) -> Stamps:
+        """Stamps each folder that matches a pattern."""
         return {
             name: _stamp(self.of(name))
             for pattern in patterns
@@ -63,6 +67,8 @@ class Place:
 
 @dataclass(frozen=True)
 class Swap:
+    """One exchange of installed folders for new ones, with its backup."""
+
     place: Place
     backup: Path
     patterns: list[str]
@@ -71,7 +77,7 @@ class Swap:
 
     @classmethod
     def begin(cls, place: Place, patterns: list[str], source: Path) -> Swap:
-        """Writes the record, and moves nothing."""
+        """Writes the record of a swap, and moves nothing."""
         old, new = place.stamps(patterns), Place(source, source).stamps(patterns)
         backup = place.site / f"sage-backup-{time.strftime('%Y-%m-%d')}-{uuid.uuid4().hex[:6]}"
         record = {"patterns": patterns, "old": old, "new": new}
@@ -80,27 +86,28 @@ class Swap:
 
     @classmethod
     def unfinished(cls, place: Place) -> Iterator[Swap]:
-        """A backup whose record is damaged is left alone, like any other."""
+        """Lists the swaps that were cut off. A backup with a damaged record is left alone."""
         for path in sorted(place.site.glob(f"sage-backup-*/{RECORD}")):
             with contextlib.suppress(storage.UnreadableFile, KeyError):
                 record = storage.read_object(path, RECORD_BYTES)
                 yield cls(place, path.parent, record["patterns"], record["old"], record["new"])
 
     def move_in(self, source: Path) -> None:
+        """Moves the old folders to the backup, and the new ones into their place."""
         for name in self.old:
             _move(self.place.of(name), self.backup / name)
         for name in self.new:
             _move(source / name, self.place.of(name))
 
     def changed_by_others(self) -> list[str]:
-        """With any of these there is no undo: it would delete them, or what they now rely on."""
+        """Lists folders that changed since. An undo would delete them, or what they rely on."""
         now = self.place.stamps(self.patterns)
         foreign = {n for n in now if now[n] not in (self.old.get(n), self.new.get(n))}
         moved = (name for name in self.old if now.get(name) != self.old[name])
         return sorted(foreign | {name for name in moved if not os.path.lexists(self.backup / name)})
 
     def undo(self, trash: Path) -> bool:
-        """Whether all is as it was. Only whole folders are moved, so it can be taken up again."""
+        """Moves whole folders back, so it can be resumed, and tells whether all is as it was."""
         trash.mkdir(parents=True, exist_ok=True)
         for name, stamp in self.place.stamps(self.patterns).items():
             if stamp == self.new.get(name) and stamp != self.old.get(name):
@@ -111,7 +118,7 @@ class Swap:
         return self.place.stamps(self.patterns) == self.old
 
     def end(self) -> bool:
-        """Whether the backup holds anything."""
+        """Closes the record, and tells whether the backup holds anything."""
         (self.backup / RECORD).unlink()
         with contextlib.suppress(OSError):
             self.backup.rmdir()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ....kernels import installed
 from ....messages.message import Message, say
-from ...doctor.probes import releases
+from ...doctor.inventory import parse_release
 from . import pack_options
 
 
@@ -88,7 +88,7 @@ def among(errors: Sequence[BaseException]) -> Iterator[Cause]:
     """To be tried before the broader causes, on one error's chain."""
     modules = _modules(errors)
     yield from _of_triton(errors, modules)
-    if () < releases.parse(version := installed.version("sageattention")) < (2,):
+    if () < parse_release(version := installed.version("sageattention")) < (2,):
         text = say("library.needs_sage_2", version=version)
         yield Cause(NEEDS_SAGE_2, text, lambda x: say("library.needs_sage_2.fix", option=x), "sage")
     text = say("library.needs_sage_3")

@@ -6,8 +6,7 @@ import os
 import sys
 
 from ....messages.message import say
-from ...doctor.probes import machine
-from ...doctor.triton import ptxas
+from ...doctor import machine, ptxas
 from ..base import Hook
 
 

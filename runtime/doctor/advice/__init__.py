@@ -1,1 +1,0 @@
-"""Turns what was found into findings, each with its fix."""

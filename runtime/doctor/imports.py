@@ -1,0 +1,206 @@
+"""Finds the attention libraries and the packages that they can break, and tries their imports."""
+
+from __future__ import annotations
+
+import importlib.machinery
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from ...kernels import installed
+from ...messages.message import Text
+from ..system import process
+from ..system.findings import brief, lines, progress
+from . import build_tags, releases, tracebacks
+from .inventory import parse_release
+from .machine import Machine
+from .tracebacks import Trace
+
+SAGE, KITCHEN = "sageattention", "comfy_kitchen"
+TIME_LIMIT = 120.0
+# The module that holds the real work, and the function in it.
+ENTRIES = {
+    "sageattention": ("sageattention.core", "sageattn"),
+    "flash_attn": ("flash_attn.flash_attn_interface", "flash_attn_func"),
+    "xformers": ("xformers.ops", "memory_efficient_attention"),
+}
+# These import next to nothing until a part of them is asked for.
+LAZY = {
+    "diffusers": "diffusers.models.attention_processor",
+    "transformers": "transformers.modeling_utils",
+}
+State = Literal["absent", "broken", "stub", "working", "unknown"]
+COMPILER = "torch._dynamo"  # ComfyUI imports it at its start, and it imports Triton
+# By import name, with the distribution. They load Triton or a kernel without declaring it.
+NEIGHBOURS = {
+    "comfy_kitchen": "comfy-kitchen",
+    "bitsandbytes": "bitsandbytes",
+    "torchao": "torchao",
+    "sageattn3": "sageattn3",
+    "flash_attn_interface": "flash_attn_3",
+    "spas_sage_attn": "spas_sage_attn",
+    "block_sparse_attn": "block_sparse_attn",
+    "natten": "natten",
+    "nunchaku": "nunchaku",
+    "sdnq": "sdnq",
+    "hqq": "hqq",
+    "deepspeed": "deepspeed",
+}
+# These load an attention package wherever they find one. They are slow, so only then are tried.
+USERS = ("diffusers", "transformers", "kornia", "peft")
+_NEEDS_A_SUSPECT = re.compile(
+    r"(triton([-_]windows)?|flash[-_]attn|xformers|sageattention|bitsandbytes)(?![\w.-])(?!.*extra)",
+    re.IGNORECASE,
+)
+SUSPECTS = ("triton", "bitsandbytes", *ENTRIES)  # one of these can be why another package fails
+# The modules that compute attention, with their compiled parts.
+LIBRARIES = (
+    *("triton", KITCHEN, *ENTRIES, "mslk", "sageattn3", "spas_sage_attn", "block_sparse_attn"),
+    *("natten", "flash_attn_interface", "flash_attn_2_cuda", "flash_attn_3"),
+)
+
+
+@dataclass(frozen=True)
+class Package:
+    """An attention library, or a package that can fail with one, and how its import went."""
+
+    name: str  # as it is imported
+    state: State = "absent"
+    version: str = ""
+    distribution: str = ""  # as pip knows it
+    build: str = ""  # the tags that say which torch and CUDA it is for
+    links_torch: bool = False  # it has parts that were compiled against one torch
+    shadow: str | None = None  # a folder that Python finds first
+    cause: Text = ""
+    through: tuple[str, ...] = ()  # the other suspects that were involved when its import failed
+    lacks_triton: bool = False  # its import failed because no Triton is installed
+    trace: Trace | None = None
+    on_gpu: Text | None = None  # how one call of it failed; empty if it ran, None if untried
+
+
+def _has_attention(name: str) -> bool:
+    package = importlib.import_module(LAZY.get(name, name))
+    if name == "comfy_kitchen":
+        return bool(getattr(package, "int8_attention_is_available", bool)())
+    if name not in ENTRIES:
+        return True
+    module, function = ENTRIES[name]
+    try:
+        return hasattr(importlib.import_module(module), function)
+    except ModuleNotFoundError as error:
+        if error.name != module:
+            raise
+        return False
+
+
+def _call_xformers() -> None:
+    import torch
+
+    attend = importlib.import_module("xformers.ops").memory_efficient_attention
+    tokens = torch.ones(1, 256, 2, 128, dtype=torch.float16, device="cuda")
+    attend(tokens, tokens, tokens).sum().item()
+
+
+def main(job: dict[str, Any]) -> None:
+    """Imports each package in a child process, and answers for each until one fails."""
+    importlib.import_module("torch")  # compiled extensions find its DLLs only once it is loaded
+    for name in job["packages"]:
+        try:
+            if job.get("call"):
+                _call_xformers()
+            process.answer({"state": "working" if _has_attention(name) else "stub"})
+        except Exception as error:
+            involved = tracebacks.packages_involved(tracebacks.chain(error)) - {name}
+            found = {
+                "cause": brief(error),
+                "through": [suspect for suspect in SUSPECTS if suspect in involved],
+                "lacks_triton": "No module named 'triton'" in str(error),
+                "trace": asdict(tracebacks.analyze(error)),
+            }
+            process.answer({"state": "broken", **found})
+            return  # what a failed import leaves behind would mislead about the next
+
+
+def probe(packages: Sequence[Package]) -> list[Package]:
+    """Returns each package with its state. A bad DLL ends only a child, and a new one goes on."""
+    done: list[Package] = []
+    while waiting := packages[len(done) :]:
+        names = [package.name for package in waiting]
+        progress.debug(f"Loading these packages: {', '.join(names)}")
+        outcome = process.run_job("import", {"packages": names}, TIME_LIMIT)
+        answers = list(outcome.answers)
+        if len(answers) < len(names) and not (answers and answers[-1]["state"] == "broken"):
+            answers.append({"state": "broken", "cause": outcome.said_of("Python")})
+        for package, answer in zip(waiting, answers, strict=False):
+            found = replace(package, **answer)
+            if found.state == "broken" and tracebacks.ran_out(outcome, found.cause):
+                found = replace(found, state="unknown")
+            trace = Trace.read(answer["trace"]) if "trace" in answer else None
+            done.append(replace(found, through=tuple(found.through), trace=trace))
+    return done
+
+
+def try_xformers() -> Text | None:
+    """Makes one call of xformers in a child process, which on the wrong GPU it ends.
+
+    It returns how the call failed: empty where it ran, and None where memory or time ran out.
+    """
+    outcome = process.run_job("import", {"packages": ["xformers"], "call": True}, TIME_LIMIT)
+    ending = lines(outcome.output[-300:], outcome.said_of("Python"))
+    error: Text = outcome.answers[0].get("cause", "") if outcome.answers else ending
+    return None if error and tracebacks.ran_out(outcome, error) else error
+
+
+def _shadow(machine: Machine, name: str, proper: Path) -> str | None:
+    """Returns a source folder that Python finds before the installed package."""
+    if not (proper / "__init__.py").is_file():
+        return None  # an editable install lives in its source folder
+    beside_main = machine.comfyui / name if machine.comfyui else None
+    if beside_main and (beside_main / "__init__.py").is_file():
+        return str(beside_main)
+    found = installed.location(name)
+    return str(found) if found and found.resolve() != proper.resolve() else None
+
+
+def _xformers_build(folder: Path, version: str) -> str:
+    try:
+        built = json.loads((folder / "cpp_lib.json").read_bytes())["version"]["torch"]
+    except (OSError, ValueError, LookupError, TypeError):
+        return ""
+    torch, _, cuda = str(built).partition("+")
+    stable_abi = parse_release(version) >= (0, 0, 35)
+    return f"{cuda}torch{torch}{'andhigher' if stable_abi else ''}"
+
+
+def describe(machine: Machine, name: str, distribution: str) -> Package:
+    """Describes a package without importing it, so an installed one's state is unknown."""
+    if (folder := installed.location(name)) is None:
+        return Package(name, distribution=distribution)
+    if not (found := machine.inventory.get(distribution)):
+        return Package(name, "unknown", shadow=str(folder))  # pip does not know it
+    build = found.version.partition("+")[2]
+    if name == "xformers":
+        build = _xformers_build(folder, found.version) or build
+    links_torch = found.is_compiled and build_tags.is_torch_extension(distribution, build)
+    shadow = _shadow(machine, name, found.site / name)
+    return Package(name, "unknown", found.version, distribution, build, links_torch, shadow)
+
+
+def candidates(machine: Machine) -> dict[str, Package]:
+    """Describes each package that does attention, or that Triton or one of those can break."""
+    names = {name: name for name in ENTRIES} | NEIGHBOURS
+    for each in machine.inventory.all:
+        is_dependent = each.name != "torch" and any(map(_NEEDS_A_SUSPECT.match, each.declared))
+        if is_dependent and f"{each.module}/__init__.py" in each.files:
+            names.setdefault(each.module, each.name)
+    # Unlike `installed.location`, it also finds the bare folder that an uninstall can leave.
+    finds = importlib.machinery.PathFinder.find_spec
+    if any(installed.location(x) or finds(x) for x in ("flash_attn", "xformers", "bitsandbytes")):
+        names |= {name: name for name in USERS}
+    packages = {name: describe(machine, name, known_as) for name, known_as in names.items()}
+    if (machine.triton or finds("triton")) and not releases.triton_pairs(machine):
+        packages[COMPILER] = Package(COMPILER, "unknown")
+    return packages

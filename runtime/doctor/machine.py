@@ -1,0 +1,338 @@
+"""Describes this machine: its Python, torch, GPUs and shell.
+
+The checks judge only these facts, so a test describes a machine that we lack by filling them in.
+"""
+
+from __future__ import annotations
+
+import importlib.machinery
+import os
+import re
+import shlex
+import site
+import sys
+import sysconfig
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ...kernels import installed
+from ...messages.message import Text
+from ..system import driver, paths, process
+from ..system.driver import Gpu
+from ..system.findings import brief
+from . import launch_flags, startup_log, tracebacks
+from .inventory import Inventory, Release, parse_release
+from .launch_flags import Launch
+from .tracebacks import Trace
+
+TIME_LIMIT = 120.0
+TRITONS = ("triton-windows", "triton", "pytorch-triton")
+DISTRIBUTIONS = (
+    *TRITONS,
+    "torch",
+    "torch-directml",
+    "bitsandbytes",
+    "mslk",
+    "sageattention",
+    "flash_attn",
+    "xformers",
+    "comfy-kitchen",
+    "setuptools",
+    "wheel",
+)
+_PLAIN = re.compile(r"[\w.:\\/-]+")
+
+
+@dataclass(frozen=True)
+class Torch:
+    """The installed torch, or the one that the doctor advises in its place."""
+
+    version: str | None = None
+    cuda: str | None = None
+    hip: str | None = None
+    cudnn: int | None = None
+    kernels_for: tuple[str, ...] = ()  # such as "sm_86" and "compute_90"
+    has_flash: bool = False
+    cxx11_abi: bool | None = None
+    gpus: tuple[Gpu, ...] = ()  # the NVIDIA GPUs that it can use
+    error: Text = ""  # why it does not import
+    ran_out: bool = False  # of memory or time, so the error says nothing about the install
+    triton: Release = ()  # the release that its metadata asks for
+    trace: Trace | None = None
+
+    @property
+    def series(self) -> Release:
+        """The major and minor version, which is what compiled packages are tied to."""
+        return parse_release(self.version)[:2]
+
+    @property
+    def cuda_series(self) -> Release:
+        """The major and minor version of the CUDA that it is built with."""
+        return parse_release(self.cuda)[:2]
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The facts about one Python on one computer, and the commands that act on it."""
+
+    platform: str  # as in wheel names: "win_amd64", "linux_x86_64"
+    python: tuple[int, ...]
+    executable: str
+    torch: Torch = field(default_factory=Torch)
+    gpus: tuple[Gpu, ...] = ()
+    driver: str | None = None
+    driver_cuda: tuple[int, ...] | None = None
+    packages: Mapping[str, str] = field(default_factory=dict)  # versions, by distribution
+    environ: Mapping[str, str] = field(default_factory=dict)
+    comfyui: Path | None = None
+    portable: bool = False  # an embedded Python, as in ComfyUI's portable build
+    site_packages: str = ""
+    has_pip: bool = True
+    launch: Launch = field(default_factory=Launch)
+    inventory: Inventory = field(default_factory=Inventory, compare=False)
+    oldest_torch: tuple[int, ...] = (2, 4)  # the router's, unless ComfyUI is seen to need more
+
+    @property
+    def windows(self) -> bool:
+        """Whether this is Windows."""
+        return self.platform.startswith("win")
+
+    @property
+    def triton(self) -> str | None:
+        """The version of the installed Triton, under whichever name pip knows it."""
+        return next(filter(None, map(self.packages.get, TRITONS)), None)
+
+    @cached_property
+    def triton_series(self) -> Release:
+        """Triton's major and minor version, which is empty where there is none."""
+        return parse_release(self.triton)[:2]
+
+    def release_of(self, distribution: str) -> Release:
+        """Returns the release of one of DISTRIBUTIONS, which is empty where it is absent."""
+        return parse_release(self.packages.get(distribution))
+
+    @cached_property
+    def other_vendor(self) -> bool:
+        """Whether torch is set up for AMD, Intel or Apple, where NVIDIA's advice does harm."""
+        return bool(
+            self.torch.hip
+            or re.search(r"\+(rocm|xpu|cxx11\.abi)", self.torch.version or "")
+            or "torch-directml" in self.packages
+            or self.platform.startswith("macosx")
+            or any("ZLUDA" in gpu.name for gpu in self.gpus)
+        )
+
+    @cached_property
+    def arch(self) -> int:
+        """The architecture of the newest NVIDIA GPU, which the advice is for, or 0."""
+        return 0 if self.other_vendor else max((gpu.arch for gpu in self.gpus), default=0)
+
+    @property
+    def python_words(self) -> list[str]:
+        """The words that start this Python as ComfyUI does."""
+        # The portable build starts with -s, so it never sees packages in the user's own folder.
+        return [self.executable, "-s"] if self.portable else [self.executable]
+
+    def variable(self, name: str) -> str:
+        """Returns an environment variable without the quotes that users put around it."""
+        return paths.unquoted(self.environ.get(name, ""))
+
+    @property
+    def shell(self) -> str:
+        """The name of the shell that commands are quoted for."""
+        return shell_name(self.windows, self.environ)
+
+    def command(self, *words: str) -> str:
+        """Returns a command line that is ready to paste into the user's shell."""
+        return shell_command(words, self.windows, self.environ)
+
+    def python_command(self, *arguments: str) -> str:
+        """Returns the command line that runs this Python with these arguments."""
+        return self.command(*self.python_words, *arguments)
+
+    def pip(self, *arguments: str) -> str:
+        """Returns the command line for pip, after one that installs pip if there is none."""
+        command = self.python_command("-m", "pip", *arguments)
+        return command if self.has_pip else f"{self.python_command('-m', 'ensurepip')}\n{command}"
+
+    def script_name(self, triton_only: bool = False) -> str:
+        """Returns the usual file name of the install script."""
+        return f"install-{'triton' if triton_only else 'sage'}.{'bat' if self.windows else 'sh'}"
+
+    def script_command(self, triton_only: bool = False) -> str:
+        """Returns the command line that writes the install script."""
+        words = ["doctor", "--script", self.script_name(triton_only)]
+        if triton_only:
+            words.append("--triton-only")
+        return self.python_command(str(paths.PACK), *words)
+
+    def comfyui_version(self) -> str | None:
+        """Reads ComfyUI's version from its files."""
+        try:
+            text = (self.comfyui / "comfyui_version.py").read_text() if self.comfyui else ""
+        except (OSError, ValueError):
+            return None
+        found = re.search(r'__version__ = "(.+)"', text)
+        return found[1] if found else None
+
+
+def shell_name(windows: bool, environ: Mapping[str, str]) -> str:
+    """Tells which shell the user most likely has open."""
+    if not windows:
+        return "sh"
+    # cmd.exe sets PROMPT, also for the .bat file that starts the portable build.
+    return "cmd" if "PROMPT" in environ else "PowerShell"
+
+
+def _for_cmd(word: str) -> str:
+    # Quotes do not stop %NAME% from expanding, and a caret works only outside them.
+    # A backslash before a quote would escape it, so those are doubled.
+    return "^%".join('"' + re.sub(r"(\\+)$", r"\1\1", part) + '"' for part in word.split("%"))
+
+
+def _for_powershell(word: str) -> str:
+    return "'" + re.sub("(['\u2018-\u201b])", r"\1\1", word) + "'"
+
+
+def shell_command(words: Sequence[str], windows: bool, environ: Mapping[str, str]) -> str:
+    """Joins and quotes a command's words for that shell."""
+    shell = shell_name(windows, environ)
+    if shell == "sh":
+        return shlex.join(words)
+    quote = _for_cmd if shell == "cmd" else _for_powershell
+    line = " ".join(word if _PLAIN.fullmatch(word) else quote(word) for word in words)
+    return f"& {line}" if line.startswith("'") else line
+
+
+def declared_triton(inventory: Inventory) -> Release:
+    """Returns the Triton that torch's metadata asks for, as even its wheels for Windows can."""
+    torch = inventory.get("torch")
+    declared = "\n".join(torch.declared if torch else ())
+    found = re.search(r"^(?:pytorch[-_])?triton *\(?[=~]= *(\d+)\.(\d+)", declared, re.M)
+    return tuple(map(int, found.groups())) if found else ()
+
+
+def _torch_on_disk(inventory: Inventory) -> Torch:
+    """Reads torch's versions without importing it."""
+    folder = installed.location("torch")
+    try:
+        text = (folder / "version.py").read_text(errors="replace") if folder else ""
+    except OSError:
+        text = ""
+    found = dict(re.findall(r"^(__version__|cuda|hip)\b[^=\n]*= *['\"](.+)['\"]", text, re.M))
+    version = found.get("__version__")
+    if folder and not version and (recorded := inventory.get("torch")):
+        version = recorded.version
+    return Torch(version, found.get("cuda"), found.get("hip"))
+
+
+def _usable_gpus() -> tuple[Gpu, ...]:
+    import torch
+
+    if torch.version.hip or not torch.cuda.is_available():
+        return ()
+    cards = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
+    return tuple(Gpu(card.name, card.major * 10 + card.minor) for card in cards)
+
+
+def _imported_torch() -> Torch:
+    import torch
+
+    try:
+        cudnn = torch.backends.cudnn.version()
+    except RuntimeError:  # another cuDNN was found first
+        cudnn = None
+    return Torch(
+        str(torch.__version__),
+        torch.version.cuda,
+        torch.version.hip,
+        cudnn,
+        tuple((getattr(torch._C, "_cuda_getArchFlags", str)() or "").split()),
+        getattr(torch.backends.cuda, "is_flash_attention_available", lambda: False)(),
+        torch.compiled_with_cxx11_abi(),
+        _usable_gpus(),
+    )
+
+
+def main(_job: dict[str, Any]) -> None:
+    """Imports torch in a child process, and answers with its facts or its error."""
+    try:
+        process.answer(asdict(_imported_torch()))
+    except Exception as error:
+        process.answer({"error": brief(error), "trace": asdict(tracebacks.analyze(error))})
+
+
+def probe_torch(inventory: Inventory) -> Torch:
+    """Returns torch's facts. Where it is not loaded yet, a child process imports it."""
+    if "torch" in sys.modules:
+        return _imported_torch()
+    outcome = process.run_job("torch", {}, TIME_LIMIT)
+    found: dict[str, Any] = (
+        outcome.answers[0] if outcome.answers else {"error": outcome.said_of("Python")}
+    )
+    if found["error"]:
+        ran_out = tracebacks.ran_out(outcome, found["error"])
+        traced = Trace.read(found["trace"]) if "trace" in found else None
+        return replace(
+            _torch_on_disk(inventory), error=found["error"], ran_out=ran_out, trace=traced
+        )
+    gpus = tuple(Gpu(**gpu) for gpu in found["gpus"])
+    return replace(Torch(**found), gpus=gpus, kernels_for=tuple(found["kernels_for"]))
+
+
+def _is_portable() -> bool:
+    return any(Path(sys.executable).parent.glob("python*._pth"))
+
+
+def hide_what_comfyui_does_not_see() -> None:
+    """Drops the user's own packages from the path, as the portable ComfyUI's -s does."""
+    if _is_portable() and site.ENABLE_USER_SITE:
+        own = site.getusersitepackages()
+        sys.path[:] = [entry for entry in sys.path if not entry.startswith(own)]
+
+
+def _this(
+    inventory: Inventory, torch: Torch, gpus: tuple[Gpu, ...], version: str | None
+) -> Machine:
+    return Machine(
+        re.sub(r"[-.]", "_", sysconfig.get_platform()),
+        tuple(sys.version_info[:3]),
+        sys.executable,
+        torch,
+        gpus,
+        version,
+        driver.newest_cuda(),
+        {name: found.version for name in DISTRIBUTIONS if (found := inventory.get(name))},
+        dict(os.environ),
+        paths.comfyui_root(),
+        _is_portable(),
+        sysconfig.get_paths()["platlib"],
+        # setuptools' own finder, if asked for pip, drops the distutils that torch.compile needs.
+        importlib.machinery.PathFinder.find_spec("pip") is not None,
+        inventory=inventory,
+    )
+
+
+def at_a_glance() -> Machine:
+    """Describes this machine well enough to choose a ptxas, and quickly enough for a start."""
+    gpus = _usable_gpus() if "torch" in sys.modules else driver.gpus()
+    inventory = Inventory()
+    return _this(inventory, _torch_on_disk(inventory), gpus, None)
+
+
+def _last_started() -> Path | None:
+    """Returns the ComfyUI on record, for installs that keep its code apart from the packs."""
+    last = startup_log.stored() if paths.PACK.parent.name == "custom_nodes" else None
+    return Path(last.comfyui) if last and paths.is_comfyui(Path(last.comfyui)) else None
+
+
+def in_full(comfyui: Path | None = None) -> Machine:
+    """Describes this machine in full, which can take an import of torch."""
+    inventory = Inventory()
+    torch = replace(probe_torch(inventory), triton=declared_triton(inventory))
+    here = _this(inventory, torch, torch.gpus or driver.gpus(), driver.version())
+    comfyui = comfyui or here.comfyui or _last_started()
+    return replace(here, comfyui=comfyui, launch=launch_flags.find(comfyui, Path(sys.executable)))

@@ -1,0 +1,146 @@
+"""Knows which builds of Triton and SageAttention are published, and which of them fit a machine."""
+
+from __future__ import annotations
+
+from functools import cache
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from packaging.requirements import Requirement
+from packaging.utils import parse_wheel_filename
+
+from ...messages.message import Message, say
+from . import build_tags
+from .inventory import dotted
+from .machine import Machine
+
+# The Triton minor that each torch 2.x minor is built against.
+TRITON_FOR_TORCH = {4: 0, 5: 1, 6: 2, 7: 3, 8: 4, 9: 5, 10: 6, 11: 6, 12: 7, 13: 7, 14: 8}
+NEWEST_FOR_WINDOWS = (3, 8)  # of triton-windows, which follows Triton by weeks or months
+TURING = 75
+LAST_TRITON_FOR_TURING = (3, 2)
+# Older releases import triton.ops wherever they find a Triton, and newer Tritons lack it.
+OLDEST_BITSANDBYTES = (0, 45, 1)
+BITSANDBYTES = f"bitsandbytes>={dotted(OLDEST_BITSANDBYTES)}"
+WINDOWS_RELEASES = "https://github.com/woct0rdho/SageAttention/releases"
+# Newest first. post6 is the first that gives no NaN on ragged lengths.
+WINDOWS_WHEELS = (
+    ("post6", "cu130torch2.10.0andhigher", "cp310"),
+    ("post6", "cu128torch2.10.0andhigher", "cp310"),
+    ("post6", "cu130torch2.9.1", "cp310"),
+    ("post6", "cu128torch2.9.1", "cp310"),
+    ("post3", "cu128torch2.8.0", "cp39"),
+    ("post3", "cu128torch2.7.1", "cp39"),
+    ("post3", "cu126torch2.6.0", "cp39"),
+    ("post3", "cu124torch2.5.1", "cp39"),
+)
+WINDOWS_ARCHS = (75, 80, 86, 87, 89, 90, 120)
+# Its makers publish no wheel of version 2 for Linux.
+LINUX_REQUIREMENT = "sageattention==1.0.6"
+HEADERS = "https://github.com/woct0rdho/triton-windows/releases/download/v3.0.0-windows.post1"
+HEADER_VERSIONS = {(3, 10): "3.10.11", (3, 11): "3.11.9", (3, 12): "3.12.7", (3, 13): "3.13.2"}
+
+
+def paired_triton(machine: Machine) -> tuple[int, ...] | None:
+    """Returns the Triton release that this torch is built against, if that is known."""
+    torch = machine.torch.series
+    minor = TRITON_FOR_TORCH.get(torch[1]) if len(torch) == 2 and torch[0] == 2 else None
+    if minor is None:
+        return machine.torch.triton or None
+    return 3, max(minor, 1) if machine.windows else minor  # triton-windows starts at 3.1
+
+
+def triton_pairs(machine: Machine) -> bool:
+    """Tells whether the installed Triton is the one that torch is built against."""
+    return machine.triton_series == paired_triton(machine)
+
+
+def serves_the_gpu(machine: Machine, triton: tuple[int, ...]) -> bool:
+    """Tells whether attention kernels compile for the GPU with that Triton."""
+    return machine.arch > TURING or (machine.arch == TURING and triton <= LAST_TRITON_FOR_TURING)
+
+
+def published_pair(machine: Machine) -> tuple[int, ...] | None:
+    """Returns the Triton that goes with this torch, if it is known to exist for this system."""
+    pair = paired_triton(machine)
+    return None if pair and machine.windows and pair > NEWEST_FOR_WINDOWS else pair
+
+
+def without_triton(machine: Machine) -> Message:
+    """Says why no Triton is advised for a torch newer than the table, and what still works."""
+    torch, pair = machine.torch.version, paired_triton(machine)
+    why = say("install.triton_unknown", torch=torch)
+    if pair:
+        why = say("install.triton_awaited", torch=torch, release=dotted(pair))
+    return say("install.kitchen_serves", why=why)
+
+
+def triton_worth_adding(machine: Machine) -> tuple[int, ...] | None:
+    """Returns the Triton to install, if one is published that serves this torch and GPU."""
+    pair = published_pair(machine)
+    return pair if pair and machine.torch.cuda and serves_the_gpu(machine, pair) else None
+
+
+def triton_requirement(machine: Machine, release: tuple[int, ...]) -> str:
+    """Returns the requirement that gives pip this release of Triton."""
+    major, minor = release
+    name = "triton-windows" if machine.windows else "triton"
+    return f"{name}>={major}.{minor},<{major}.{minor + 1}"
+
+
+def has_old_bitsandbytes(machine: Machine) -> bool:
+    """Tells whether the installed bitsandbytes would fail beside a working Triton."""
+    return () < machine.release_of("bitsandbytes") < OLDEST_BITSANDBYTES
+
+
+def triton_install(machine: Machine, release: tuple[int, ...], *options: str) -> str:
+    """Returns the command that installs Triton, and updates what it is known to break."""
+    others = [BITSANDBYTES] if has_old_bitsandbytes(machine) else []
+    return machine.pip("install", *options, triton_requirement(machine, release), *others)
+
+
+def windows_wheel(machine: Machine) -> str | None:
+    """Returns the link to the newest SageAttention wheel for Windows that fits."""
+    if machine.platform != "win_amd64" or machine.arch not in WINDOWS_ARCHS:
+        return None
+    for post, build, python in WINDOWS_WHEELS:  # each serves every Python that the pack runs on
+        name = f"sageattention-2.2.0+{build}.{post}-{python}-abi3-win_amd64.whl"
+        if all(judgement.fits for judgement in build_tags.judge(machine, build)):
+            return f"{WINDOWS_RELEASES}/download/v2.2.0-windows.{post}/{quote(name)}"
+    return None
+
+
+def headers_for(machine: Machine) -> str | None:
+    """Returns the link to a zip of the folders include and libs for this Python's series."""
+    version = HEADER_VERSIONS.get((machine.python[0], machine.python[1]))
+    return version and f"{HEADERS}/python_{version}_include_libs.zip"
+
+
+@cache
+def _by_file() -> dict[str, str]:
+    lines = Path(__file__).with_name("SHA256SUMS.txt").read_text().splitlines()
+    return {line.split()[1]: line.split()[0] for line in lines if not line.startswith("#")}
+
+
+def checksum_of(url: str) -> str | None:
+    """Returns the published SHA-256 of a download, if the pack holds it."""
+    return _by_file().get(unquote(url).rpartition("/")[2])
+
+
+def pinned(machine: Machine, requirement: str) -> str | None:
+    """Returns a requirement with which pip takes only a listed file, if one suits the machine."""
+    if "://" in requirement:
+        digest = checksum_of(requirement)
+        return digest and f"{requirement} --hash=sha256:{digest}"
+    wanted, pythons = Requirement(requirement), build_tags.runnable(machine.python[:2])
+    platforms = ("any", machine.platform.removeprefix("linux"))  # the rest of manylinux_2_28_x86_64
+    for file, digest in _by_file().items():
+        if not file.startswith(f"{wanted.name.replace('-', '_')}-"):
+            continue
+        _, version, _, tags = parse_wheel_filename(file)
+        suits = any(
+            (t.interpreter, t.abi) in pythons and t.platform.endswith(platforms) for t in tags
+        )
+        if suits and version in wanted.specifier:
+            return f"{wanted.name}=={version} --hash=sha256:{digest}"
+    return None

@@ -1,0 +1,164 @@
+"""Reports each cause of a failed import once, with all that it stops, and what went unseen."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from ...messages.message import Text, say
+from ..system.findings import Finding, Severity, lines, sentences
+from ..system.paths import PACK
+from . import import_rules
+from .evidence import Evidence
+from .import_failure import TORCHES, ImportFailure
+from .import_rules import Advisor, Cause
+from .imports import COMPILER, KITCHEN, LIBRARIES, SAGE, Package
+from .inventory import module_in, normalize, read_requirements
+
+
+class Diagnosis:
+    """The causes of every failed import: of ComfyUI, of its packs, and of the doctor's probes."""
+
+    def __init__(self, advisor: Advisor, evidence: Evidence) -> None:
+        self._advisor, self._machine, self._startup = advisor, advisor.machine, evidence.startup
+        self._by_key: dict[str, list[tuple[ImportFailure, Cause]]] = defaultdict(list)
+        self._is_stopped_by_other = False
+        # Modules whose own check must not blame them, since the fault is elsewhere or none of ours.
+        self.explained: set[str] = set()
+        for trace in self._startup.traces:
+            failure = ImportFailure(self._machine, self._startup, trace)
+            if failure.is_about_attention():
+                self._add(failure, import_rules.cause_of(failure, advisor))
+            elif not trace.subject and not self._startup.starts_alone:
+                self._is_stopped_by_other = True
+        checked = {
+            "torch",
+            "triton",
+            *(n for n, p in evidence.packages.items() if p.state != "absent"),
+        }
+        torch = self._machine.torch
+        probed = Package("torch", "broken", trace=None if torch.ran_out else torch.trace)
+        for package in (*evidence.packages.values(), probed):
+            if package.state == "broken":
+                self._judge_probe(package, checked)
+
+    def _add(self, failure: ImportFailure, cause: Cause) -> None:
+        self._by_key[cause.key].append((failure, cause))
+        self.explained.add(failure.probed)
+        if cause.overrules:
+            self.explained.add(cause.module)
+
+    def _judge_probe(self, package: Package, checked: set[str]) -> None:
+        """Takes a package's failed import from its own check, unless that has the fitter advice."""
+        is_ours = bool({package.name, *package.through} & {"torch", COMPILER, *LIBRARIES})
+        if not package.trace:
+            if not (is_ours or package.links_torch):
+                self.explained.add(package.name)
+            return
+        failure = ImportFailure(self._machine, self._startup, package.trace, package.name)
+        if not (is_ours or failure.is_about_attention()):
+            self.explained.add(package.name)
+            return
+        cause = import_rules.cause_of(failure, self._advisor)
+        if cause.overrules or (cause.module and cause.module not in checked | set(LIBRARIES)):
+            self._add(failure, cause)
+
+    def _effects(self, failures: list[ImportFailure]) -> tuple[Text, Severity]:
+        """Says what these failures stop."""
+        startup, stopped = self._startup, defaultdict[str, list[str]](list)
+        for failure in failures:
+            path = Path(failure.trace.subject)
+            if failure.probed:
+                stopped["packages"].append(failure.probed)
+            elif not failure.trace.subject:
+                stopped["comfyui"].append("")
+            elif path.name == "prestartup_script.py":
+                stopped["scripts"].append(path.parent.name)
+            elif failure.trace.subject in startup.foreseen:
+                stopped["foreseen"].append(path.name)
+            else:
+                stopped["packs" if str(path) in startup.packs else "nodes"].append(path.name)
+        is_fatal = "torch" in stopped["packages"] or any(each.is_crash for each in failures)
+        is_fatal = is_fatal or bool(stopped["comfyui"])
+        was_once = stopped["comfyui"] and startup.starts_alone
+        is_only_probed = all(each.probed for each in failures)
+        text = sentences(
+            (say("start.last_failed") if was_once else say("start.comfyui_fails"))
+            if is_fatal
+            else "",
+            say("start.packs_failed", packs=stopped["packs"]) if stopped["packs"] else "",
+            say("start.packs_may_fail", packs=stopped["foreseen"]) if stopped["foreseen"] else "",
+            say("start.scripts_failed", packs=stopped["scripts"]) if stopped["scripts"] else "",
+            say("start.nodes_failed", files=stopped["nodes"]) if stopped["nodes"] else "",
+            say("start.packages_fail", packages=stopped["packages"]) if is_only_probed else "",
+        )
+        return text, "error" if is_fatal else "warning"
+
+    def findings(self, problems: Mapping[str, Finding]) -> Iterator[Finding]:
+        """Reports each cause. `problems` are what the modules' own checks found, by module."""
+        for key, found in self._by_key.items():
+            # What stops ComfyUI itself is the one to quote.
+            failure, cause = min(
+                found, key=lambda each: bool(each[0].trace.subject or each[0].probed)
+            )
+            effects, severity = self._effects([failure for failure, _ in found])
+            if not cause.overrules and (problem := problems.get(cause.module)):
+                cause = Cause(key, cause.text, say("start.follow", problem=problem.summary))
+            yield Finding(
+                f"start:{key}",
+                severity,
+                sentences(effects, cause.text),
+                cause.fix,
+                cause.command,
+                failure.trace.error,
+                offers_script=cause.script == SAGE,
+                offers_triton_script=cause.script == "triton",
+            )
+        yield from self._unseen()
+        if self._machine.comfyui:
+            yield from self._latent(self._machine.comfyui)
+
+    def _unseen(self) -> Iterator[Finding]:
+        startup = self._startup
+        if startup.other_python:
+            summary = say("start.other_python", python=startup.other_python)
+            theirs = replace(self._machine, executable=startup.other_python)
+            command = theirs.python_command(str(PACK), "doctor")
+            yield Finding(
+                "other-python", "warning", summary, say("start.other_python.fix"), command
+            )
+        if startup.cut_short:
+            summary, fix = say("start.cut_short"), say("package.free_memory")
+            yield Finding("unseen:start", "info", summary, fix, detail=startup.cut_short)
+        elif self._is_stopped_by_other:
+            summary, fix = say("start.stopped_by_other"), say("start.stopped_by_other.fix")
+            yield Finding("unseen:start", "info", summary, fix)
+        traced = [trace.subject for trace in startup.traces]
+        unrun = [pack for pack in startup.foreseen if os.path.isdir(pack) and pack not in traced]
+        if startup.is_unheard:
+            yield Finding("unseen:packs", "info", say("start.unheard"), say("start.unheard.fix"))
+        elif unrun and "" not in traced:
+            summary = say("start.packs_unseen", count=len(unrun))
+            yield Finding("unseen:packs", "info", summary, say("start.packs_unseen.fix"))
+
+    def _latent(self, comfyui: Path) -> Iterator[Finding]:
+        """Reports what has stopped nothing so far."""
+        inventory = self._machine.inventory
+        for wanted in read_requirements(comfyui):
+            if wanted.name == normalize(KITCHEN) and inventory.lags(wanted):
+                cause = self._advisor.requirements(wanted)
+                severity: Severity = "warning" if inventory.get(wanted.name) else "info"
+                if cause.key not in self._by_key:
+                    yield Finding(
+                        f"start:{cause.key}", severity, cause.text, cause.fix, cause.command
+                    )
+        # pip sets a folder aside by writing ~ over its first letter.
+        names = {name[1:] for name in (*TORCHES, *LIBRARIES, "triton_windows")}
+        aside = [x for x in inventory.entries if x.name[0] == "~" and module_in(x)[1:] in names]
+        if aside:
+            summary, fix = say("start.set_aside"), say("start.set_aside.fix")
+            detail = lines(*map(str, sorted(aside)))
+            yield Finding("pip-leftovers", "info", summary, fix, detail=detail)

@@ -1,0 +1,194 @@
+"""Finds the CUDA toolkits, and checks whether an extension such as SageAttention would compile."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...messages.message import Text, say
+from ..system import process
+from ..system.findings import Finding, lines
+from .inventory import dotted, parse_release
+from .machine import Machine
+
+TIME_LIMIT = 10.0
+VARIABLES = ("CUDA_PATH", "CUDA_HOME")
+UNIX_PARENTS = (Path("/usr/local"), Path("/opt"))
+
+
+@dataclass(frozen=True)
+class Toolkit:
+    """An installed CUDA toolkit."""
+
+    folder: Path
+    version: tuple[int, ...]
+    nvcc: Path | None
+
+
+def program(machine: Machine, name: str) -> str:
+    """Returns a program's file name on this system."""
+    return f"{name}.exe" if machine.windows else name
+
+
+def on_path(machine: Machine, name: str) -> list[Path]:
+    """Lists every copy of a program on PATH. The first is the one that runs."""
+    entries = [entry.strip('"') for entry in machine.environ.get("PATH", "").split(os.pathsep)]
+    places = [Path(entry, program(machine, name)) for entry in entries if entry]
+    return [place for place in places if os.path.isfile(place)]
+
+
+def _by_name(folder: Path) -> tuple[int, ...]:
+    """Reads the version from a name such as v12.8 or cuda-12.8."""
+    return parse_release(folder.name.rpartition("-")[2])[:2]
+
+
+def versioned_folders(machine: Machine) -> list[Path]:
+    """Lists the usual folders, the nearest to torch's CUDA first: the newest is often wrong."""
+    if machine.windows:
+        base = Path(machine.variable("PROGRAMFILES") or r"C:\Program Files")
+        found = list((base / "NVIDIA GPU Computing Toolkit" / "CUDA").glob("v*"))
+    else:
+        found = [folder for parent in UNIX_PARENTS for folder in parent.glob("cuda-[0-9]*")]
+    names = [name for name in machine.environ if name.startswith("CUDA_PATH_V")]
+    found += [Path(machine.variable(name)) for name in names]
+    wanted = (*machine.torch.cuda_series, 12, 8)
+
+    def distance(folder: Path) -> tuple[int, int, str]:
+        major, minor, *_ = (*_by_name(folder), 0, 0)
+        return abs(major - wanted[0]), abs(minor - wanted[1]), folder.name
+
+    return sorted(set(found), key=distance)
+
+
+def release(text: str) -> tuple[int, ...]:
+    """Reads the CUDA version from the answer of `nvcc --version` or `ptxas --version`."""
+    return parse_release(text.partition(", release ")[2])[:2]
+
+
+def describe(machine: Machine, folder: Path) -> Toolkit:
+    """Looks at the toolkit in this folder."""
+    nvcc = folder / "bin" / program(machine, "nvcc")
+    has_nvcc = os.path.isfile(nvcc)
+    try:
+        version = parse_release(
+            str(json.loads((folder / "version.json").read_bytes())["cuda"]["version"])
+        )[:2]
+    except (OSError, ValueError, LookupError, TypeError):
+        answer = process.run_tool([nvcc, "--version"], TIME_LIMIT).output if has_nvcc else ""
+        version = release(answer) or _by_name(folder)
+    return Toolkit(folder, version, nvcc if has_nvcc else None)
+
+
+def find(machine: Machine) -> list[Toolkit]:
+    """Lists every toolkit in the usual folders, the variables and PATH."""
+    named = [Path(value) for value in map(machine.variable, VARIABLES) if value]
+    by_path = [nvcc.resolve().parent.parent for nvcc in on_path(machine, "nvcc")]
+    folders = [*versioned_folders(machine), *named, *by_path]
+    unique = dict.fromkeys(folder.resolve() for folder in folders if os.path.isdir(folder / "bin"))
+    return [describe(machine, folder) for folder in unique]
+
+
+def _toolkit_for_builds(machine: Machine) -> Path | None:
+    """Returns the folder that torch's extension builder would take."""
+    for variable in ("CUDA_HOME", "CUDA_PATH"):
+        if value := machine.variable(variable):
+            return Path(value)
+    first = on_path(machine, "nvcc")[:1]
+    return first[0].resolve().parent.parent if first else None
+
+
+def _compiler_problem(machine: Machine, toolkit: Toolkit | None) -> Text | None:
+    found = on_path(machine, "cl" if machine.windows else "g++")
+    if not found and machine.windows:
+        return say("build.no_cl")
+    if not found:
+        return say("build.no_gxx")
+    try:
+        limits = (toolkit.folder / "include/crt/host_config.h").read_text() if toolkit else ""
+    except (OSError, ValueError):
+        return None
+    if machine.windows:
+        cap = re.search(r"_MSC_VER < \d+ \|\| _MSC_VER >= (\d+)", limits)
+        seen = re.search(r"\b19\.(\d+)\.", process.run_tool(found[:1], TIME_LIMIT).output)
+        too_new = cap and seen and 1900 + int(seen[1]) >= int(cap[1])
+    else:
+        cap = re.search(r"__GNUC__ > (\d+)", limits)
+        seen = re.match(r"(\d+)", process.run_tool([found[0], "-dumpversion"], TIME_LIMIT).output)
+        too_new = cap and seen and int(seen[1]) > int(cap[1])
+    return say("build.compiler_too_new", compiler=found[0]) if too_new else None
+
+
+def _nvcc_problems(
+    machine: Machine, installed: list[Toolkit], used: Toolkit | None
+) -> Iterator[Text]:
+    wanted = machine.torch.cuda_series[:1]
+    fitting = next((kit for kit in installed if kit.nvcc and kit.version[:1] == wanted), None)
+    remedy = (
+        say("build.choose_toolkit", folder=fitting.folder)
+        if fitting
+        else say("build.install_toolkit", cuda=machine.torch.cuda)
+    )
+    if used is None or used.nvcc is None:
+        yield say("build.no_nvcc", remedy=remedy)
+    elif used.version[:1] != wanted:
+        yield (
+            say(
+                "build.other_cuda",
+                used=dotted(used.version),
+                folder=used.folder,
+                cuda=machine.torch.cuda,
+                remedy=remedy,
+            )
+        )
+    elif first := on_path(machine, "nvcc")[:1]:
+        if (winner := first[0].resolve().parent.parent) != used.folder.resolve():
+            yield say("build.other_nvcc", winner=winner, folder=used.folder, remedy=remedy)
+
+
+def build_obstacles(machine: Machine, installed: list[Toolkit]) -> list[Text]:
+    """Lists what stands in the way of compiling an extension."""
+    if not machine.torch.cuda:
+        return [say("build.no_cuda")]
+    folder = _toolkit_for_builds(machine)
+    used = describe(machine, folder) if folder else None
+    found = [*_nvcc_problems(machine, installed, used), _compiler_problem(machine, used)]
+    # Without build isolation pip ignores the versions that the source asks for, and installs none.
+    if not (setuptools := machine.release_of("setuptools")):
+        found.append(say("build.no_setuptools"))
+    elif setuptools < (70, 1) and "wheel" not in machine.packages:
+        found.append(say("build.no_wheel"))
+    return [text for text in found if text]
+
+
+def findings(machine: Machine, installed: list[Toolkit]) -> Iterator[Finding]:
+    """Reports variables that name no toolkit, and toolkits that lack their runtime."""
+    for variable in VARIABLES:
+        if (value := machine.variable(variable)) and not os.path.isdir(Path(value, "bin")):
+            summary = say("build.bad_variable", variable=variable, value=value)
+            fix = say("build.remove_variable")
+            yield Finding(f"toolkit-variable:{variable}", "info", summary, fix)
+    for kit in installed if machine.windows else ():
+        # CUDA 13 moved its DLLs into bin\x64.
+        if not [*kit.folder.glob("bin/cudart64_*.dll"), *kit.folder.glob("bin/x64/cudart64_*.dll")]:
+            summary = say("build.no_cudart", folder=kit.folder)
+            fix = say("build.add_runtime")
+            yield Finding(f"toolkit-no-cudart:{kit.folder.name}", "info", summary, fix)
+
+
+def build_readiness(machine: Machine, problems: list[Text]) -> Finding:
+    """Says whether SageAttention 2 would compile here, and how to compile it."""
+    summary = say("build.ready")
+    if problems:
+        summary = say("build.not_ready")
+    return Finding(
+        "build-readiness",
+        "info",
+        summary,
+        say("build.how"),
+        machine.pip("install", "--no-build-isolation", "--no-deps", "."),
+        lines(*problems),
+    )

@@ -1,0 +1,196 @@
+"""Says whether a wheel fits this machine. pip checks neither CUDA nor torch."""
+
+from __future__ import annotations
+
+import os
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from urllib.parse import unquote
+
+from packaging import tags
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import parse_wheel_filename
+from packaging.version import Version
+
+from ...messages.message import Text, say
+from ..system.findings import sentences
+from . import build_tags, releases
+from .build_tags import Judgement
+from .inventory import dotted
+from .machine import Machine
+
+CHUNK_BYTES = 2**22
+_LIBRARY = re.compile(rb"cudart64_(1\d)\d?\.dll|libcudart\.so\.(1\d)|(c10\.dll|libc10\.so)")
+MOST_CHARACTERS = 2000
+_QUOTES = "\"'`<>\u201c\u201d\u2018\u2019"
+PUBLISHERS = {
+    ("sageattention", True): say("wheel.sage_for_windows"),
+    ("sageattention", False): say("wheel.sage_for_linux"),
+    ("flash_attn", True): say("wheel.flash_for_windows"),
+    ("flash_attn", False): say("wheel.flash_for_linux"),
+    ("xformers", True): say("wheel.xformers"),
+    ("xformers", False): say("wheel.xformers"),
+}
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a wheel's own file says that its name leaves out."""
+
+    torch: SpecifierSet | None = None  # what its metadata asks for
+    cuda: int | None = None  # the major version of the CUDA runtime that it loads
+    links_torch: bool = False
+
+
+def _libraries(wheel: zipfile.ZipFile) -> Iterator[tuple[bytes, ...]]:
+    for name in wheel.namelist():
+        if name.endswith((".pyd", ".so")):
+            with wheel.open(name) as binary:
+                tail = b""
+                while chunk := binary.read(CHUNK_BYTES):
+                    if b"cudart" in (data := tail + chunk) or b"c10." in data:
+                        yield from _LIBRARY.findall(data)
+                    tail = chunk[-32:]
+
+
+def _torch_requirement(wheel: zipfile.ZipFile) -> SpecifierSet | None:
+    for name in wheel.namelist():
+        if name.endswith(".dist-info/METADATA"):
+            text = wheel.read(name).decode(errors="replace")
+            if found := re.search(r"^Requires-Dist: *(torch *[(<>=~][^;\r\n]*)\r?$", text, re.M):
+                return Requirement(found[1]).specifier
+    return None
+
+
+def _read_contents(path: Path) -> Contents:
+    """Reads a wheel's file, and raises ValueError where it is no wheel."""
+    try:
+        with zipfile.ZipFile(path) as wheel:
+            found, torch = list(_libraries(wheel)), _torch_requirement(wheel)
+    except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(f"{path} cannot be read as a wheel. Download it again.") from error
+    cudas = {int(windows or linux) for windows, linux, c10 in found if not c10}
+    links_torch = any(c10 for _, _, c10 in found)
+    return Contents(torch, cudas.pop() if len(cudas) == 1 else None, links_torch)
+
+
+def file_name(pasted: str) -> str:
+    """Picks the wheel's name out of a path, a link or a browser's copy."""
+    if len(pasted) > MOST_CHARACTERS:
+        raise ValueError(f"The name is longer than {MOST_CHARACTERS} characters.")
+    text = unquote(pasted.strip().strip(_QUOTES).strip())
+    text = re.sub(r"(?i)(\.whl)[?#].*", r"\1", text)
+    name = re.sub(r"(?i)\s*\(\d+\)(?=\.whl$|$)", "", re.split(r"[\\/]", text)[-1])
+    # Downloads turn the plus into a space or a dot.
+    name = re.sub(r"^([^-]+-[^-+]*?\d)[ .](?=cu\d|torch\d|d?20\d{6})", r"\1+", name)
+    return re.sub(r"(?i)(\.whl)?$", "", name, count=1) + ".whl"
+
+
+@cache
+def _platforms(platform: str) -> frozenset[str]:
+    here = list(tags.platform_tags())
+    return frozenset(("any", platform, *(here if platform in here else ())))
+
+
+def _standard_tags(machine: Machine, offered: frozenset[tags.Tag]) -> Iterator[Judgement]:
+    python, pairs = machine.python[:2], {(tag.interpreter, tag.abi) for tag in offered}
+    named = ", ".join(sorted(map("-".join, pairs)))
+    reason = f"It is for {named}, and this is Python {dotted(python)}."
+    yield Judgement("Python", not build_tags.runnable(python).isdisjoint(pairs), reason)
+    built = sorted({tag.platform for tag in offered})
+    reason = f"It is for {', '.join(built)}, and this is {machine.platform}."
+    yield Judgement("platform", not _platforms(machine.platform).isdisjoint(built), reason)
+
+
+def _by_release(machine: Machine, package: str, version: Version) -> Iterator[Judgement]:
+    """Judges the packages that are tied to a torch by their own version."""
+    release = (*version.release, 0, 0)[:3]
+    if package in ("triton", "triton_windows"):
+        torch = machine.torch.version
+        if pair := releases.paired_triton(machine):
+            reason = f"It is Triton {version}, and torch {torch} needs {dotted(pair)}."
+            yield Judgement("torch", release[:2] == pair, reason)
+        else:
+            yield Judgement("torch", None, "It is not known which Triton this torch needs.")
+    elif package == "torchvision" and release >= (0, 15):
+        yield build_tags.judge_torch(machine, (2, release[1] - 15))
+    elif package == "torchaudio":
+        yield build_tags.judge_torch(machine, release[:2], or_later=release >= (2, 11))
+    elif package == "xformers" and release >= (0, 0, 36):
+        yield build_tags.judge_torch(machine, (2, 10), or_later=True)
+        if not any(machine.release_of("mslk")):
+            reason = "Its attention is in the package mslk, which is not installed here."
+            yield Judgement("mslk", None, reason)
+
+
+def _by_contents(machine: Machine, contents: Contents) -> Iterator[Judgement]:
+    if contents.cuda:
+        yield build_tags.judge_cuda(machine, (contents.cuda,))
+    if contents.torch and (own := machine.torch.version):
+        fits = contents.torch.contains(own, prereleases=True)
+        # A range does not say which torch it was compiled against.
+        if not fits or any(each.operator == "==" for each in contents.torch):
+            reason = f"It asks for torch{contents.torch}, and this is torch {own}."
+            yield Judgement("torch", fits, reason)
+
+
+def _untold(machine: Machine, build: str, told: set[str]) -> Iterator[Judgement]:
+    if not told & {"CUDA", "GPU"} and "cpu" not in build:
+        if machine.torch.hip and "rocm" in build:
+            yield Judgement(
+                "CUDA", None, "It is for AMD's ROCm, whose tags the doctor cannot judge."
+            )
+        else:
+            yield Judgement("CUDA", None, "Its name does not say which CUDA it was built for.")
+    if "torch" not in told:
+        yield Judgement("torch", None, "Its name does not say which torch it was built for.")
+
+
+def judge(machine: Machine, pasted: str) -> tuple[str, list[Judgement]]:
+    """Returns a wheel's package and a judgement of each tag. Raises ValueError for other text."""
+    name = file_name(pasted)
+    try:
+        distribution, version, number, offered = parse_wheel_filename(name)
+    except ValueError:
+        form = "name-version-python-abi-platform.whl"
+        raise ValueError(
+            f"{pasted!r:.200} is not the name of a wheel, which reads {form}."
+        ) from None
+    package, path = distribution.replace("-", "_"), pasted.strip().strip(_QUOTES)
+    contents = _read_contents(Path(path)) if os.path.isfile(path) else Contents()
+    build = f"{version.local or ''}.{number[1] if number else ''}".replace("_", ".").lower()
+    found = [*_standard_tags(machine, offered), *build_tags.judge(machine, build)]
+    for more in (_by_release(machine, package, version), _by_contents(machine, contents)):
+        told = {judgement.tag for judgement in found}
+        found += [each for each in more if each.tag not in told or each.fits is False]
+    is_compiled = any(tag.platform != "any" for tag in offered)
+    if is_compiled and (contents.links_torch or build_tags.is_torch_extension(package, build)):
+        found += _untold(machine, build, {judgement.tag for judgement in found})
+    return package, found
+
+
+def overall(judgements: list[Judgement]) -> bool | None:
+    """Tells whether the wheel fits, or returns None where a tag cannot be judged."""
+    answers = {judgement.fits for judgement in judgements}
+    return False if False in answers else None if None in answers else True
+
+
+def what_to_look_for(machine: Machine, package: str) -> Text:
+    """Says which tags a fitting wheel of this package has, and who publishes it."""
+    if machine.other_vendor:
+        return say("wheel.other_vendor")
+    if not machine.torch.cuda:
+        return say("wheel.needs_cuda")
+    python, torch = "".join(map(str, machine.python[:2])), dotted(machine.torch.series)
+    wanted = [f"cu{machine.torch.cuda.replace('.', '')}", f"torch{torch}", f"cp{python}"]
+    if package == "flash_attn" and not machine.windows and machine.torch.cxx11_abi is not None:
+        wanted.append(f"cxx11abi{str(machine.torch.cxx11_abi).upper()}")
+    wanted.append(machine.platform)
+    tagged = say("wheel.look_for", tags=wanted)
+    return sentences(tagged, PUBLISHERS.get((package, machine.windows), ""))

@@ -1,1 +1,0 @@
-"""Judges whether a wheel fits this machine."""
