@@ -38,6 +38,7 @@ SECONDS_FOR_PACKS = 60.0
 FLAGS = ("--quick-test-for-ci", "--disable-all-custom-nodes", "--database-url=sqlite:///:memory:")
 WRONG_FLAGS = 2  # argparse's exit status
 FLASH = "flash_attn"
+PRESTARTUP = "prestartup_script.py"
 PLANTS_FLASH = re.compile(
     rb"""^[^#\n]*sys\.modules(\[|\.setdefault\().flash_attn.(\]\s*=|,)""", re.M
 )
@@ -281,7 +282,7 @@ def _from_outside(comfyui: Path, on_gpu: bool) -> Startup:
     traces = tuple(
         failure
         for subject, failure in last.traces.items()
-        if subject in known or not subject or subject.endswith("prestartup_script.py")
+        if subject in known or not subject or subject.endswith(PRESTARTUP)
         if _still_holds(subject, last)
     )
     foreseen = tuple(pack for pack in packs if pack not in known)

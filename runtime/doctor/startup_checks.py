@@ -12,6 +12,7 @@ from ...messages.message import Text, say
 from ..system.findings import Finding, Severity, lines, sentences
 from ..system.paths import PACK
 from . import import_rules
+from .dry_run import PRESTARTUP
 from .evidence import Evidence
 from .import_failure import TORCHES, ImportFailure
 from .import_rules import Advisor, Cause
@@ -34,14 +35,11 @@ class Diagnosis:
                 self._add(failure, import_rules.cause_of(failure, advisor))
             elif not trace.subject and not self._startup.starts_alone:
                 self._is_stopped_by_other = True
-        checked = {
-            "torch",
-            "triton",
-            *(n for n, p in evidence.packages.items() if p.state != "absent"),
-        }
         torch = self._machine.torch
-        probed = Package("torch", "broken", trace=None if torch.ran_out else torch.trace)
-        for package in (*evidence.packages.values(), probed):
+        of_torch = Package("torch", "broken", trace=None if torch.ran_out else torch.trace)
+        packages = [x for x in (*evidence.packages.values(), of_torch) if x.state != "absent"]
+        checked = {*LIBRARIES, *(package.name for package in packages)}
+        for package in packages:
             if package.state == "broken":
                 self._judge_probe(package, checked)
 
@@ -63,39 +61,33 @@ class Diagnosis:
             self.explained.add(package.name)
             return
         cause = import_rules.cause_of(failure, self._advisor)
-        if cause.overrules or (cause.module and cause.module not in checked | set(LIBRARIES)):
+        if cause.overrules or (cause.module and cause.module not in checked):
             self._add(failure, cause)
 
     def _effects(self, failures: list[ImportFailure]) -> tuple[Text, Severity]:
         """Says what these failures stop."""
-        startup, stopped = self._startup, defaultdict[str, list[str]](list)
-        for failure in failures:
-            path = Path(failure.trace.subject)
-            if failure.probed:
-                stopped["packages"].append(failure.probed)
-            elif not failure.trace.subject:
-                stopped["comfyui"].append("")
-            elif path.name == "prestartup_script.py":
-                stopped["scripts"].append(path.parent.name)
-            elif failure.trace.subject in startup.foreseen:
-                stopped["foreseen"].append(path.name)
-            else:
-                stopped["packs" if str(path) in startup.packs else "nodes"].append(path.name)
-        is_fatal = "torch" in stopped["packages"] or any(each.is_crash for each in failures)
-        is_fatal = is_fatal or bool(stopped["comfyui"])
-        was_once = stopped["comfyui"] and startup.starts_alone
-        is_only_probed = all(each.probed for each in failures)
-        text = sentences(
-            (say("start.last_failed") if was_once else say("start.comfyui_fails"))
-            if is_fatal
-            else "",
-            say("start.packs_failed", packs=stopped["packs"]) if stopped["packs"] else "",
-            say("start.packs_may_fail", packs=stopped["foreseen"]) if stopped["foreseen"] else "",
-            say("start.scripts_failed", packs=stopped["scripts"]) if stopped["scripts"] else "",
-            say("start.nodes_failed", files=stopped["nodes"]) if stopped["nodes"] else "",
-            say("start.packages_fail", packages=stopped["packages"]) if is_only_probed else "",
+        startup, told = self._startup, list[Text]()
+        subjects = [each.trace.subject for each in failures if not each.probed]
+        is_fatal = "" in subjects or any(
+            each.is_crash or each.probed == "torch" for each in failures
         )
-        return text, "error" if is_fatal else "warning"
+        if "" in subjects and startup.starts_alone:
+            told.append(say("start.last_failed"))
+        elif is_fatal:
+            told.append(say("start.comfyui_fails"))
+        packs = [Path(x) for x in subjects if x in startup.packs]
+        files = [Path(x) for x in subjects if x and x not in startup.packs]
+        if names := [x.name for x in packs if str(x) not in startup.foreseen]:
+            told.append(say("start.packs_failed", packs=names))
+        if names := [x.name for x in packs if str(x) in startup.foreseen]:
+            told.append(say("start.packs_may_fail", packs=names))
+        if names := [x.parent.name for x in files if x.name == PRESTARTUP]:
+            told.append(say("start.scripts_failed", packs=names))
+        if names := [x.name for x in files if x.name != PRESTARTUP]:
+            told.append(say("start.nodes_failed", files=names))
+        if not subjects:
+            told.append(say("start.packages_fail", packages=[each.probed for each in failures]))
+        return sentences(*told), "error" if is_fatal else "warning"
 
     def findings(self, problems: Mapping[str, Finding]) -> Iterator[Finding]:
         """Reports each cause. `problems` are what the modules' own checks found, by module."""

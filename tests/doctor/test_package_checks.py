@@ -50,7 +50,7 @@ def test_packages_that_triton_or_a_backend_breaks_are_found_with_the_culprit(sit
     found = advice(windows(), *imports.probe([listed[name] for name in names]))
     assert {name: finding.command.partition("pip ")[2] for name, finding in found.items()} == {
         "wheel-broken:bitsandbytes": "install --no-deps --upgrade bitsandbytes",
-        "wheel-broken:unheard_of": "install --no-deps --upgrade unheard_of",
+        "wheel-broken:unheard_of": "install --no-deps --upgrade unheard-of",
         "wheel-broken:kornia": "uninstall -y xformers",
     }
     assert "No module named 'triton.ops'" in found["wheel-broken:bitsandbytes"].detail
