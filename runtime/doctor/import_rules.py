@@ -63,6 +63,13 @@ class Advisor:
         kept = [f"torch=={torch.version}"] if torch and not self.torch_changes else []
         return self.machine.pip("install", *dict.fromkeys(wanted), *kept)
 
+    def by_script(self, key: str, text: Text, module: str) -> Cause:
+        """Advises the install script for Triton or Sage, or says why it cannot help."""
+        if reason := self.no_script(module == "triton"):
+            return Cause(key, text, sentences(reason, say("start.do_without")), module=module)
+        command = self.machine.script_command(module == "triton")
+        return Cause(key, text, say("package.by_script"), command, module, script=module)
+
     def matching(self, key: str, text: Text, name: str) -> Cause:
         """Advises the torchvision or torchaudio that is made for this torch, or torch again."""
         if self.torch_changes:  # that command brings all three
@@ -272,10 +279,7 @@ def _absent(failure: ImportFailure, advisor: Advisor) -> Cause | None:
     if module == "flash_attn" and not failure.asker and not failure.startup.provides_flash:
         return Cause(key, text, _provide_flash())
     if module in ("triton", SAGE):
-        if reason := advisor.no_script(module == "triton"):
-            return Cause(key, text, sentences(reason, say("start.do_without")), module=module)
-        command = failure.machine.script_command(module == "triton")
-        return Cause(key, text, say("package.by_script"), command, module, script=module)
+        return advisor.by_script(key, text, module)
     if module in TORCHES:
         return advisor.matching(key, text, module)
     if _NEEDS_A_BUILD.match(module):
@@ -298,11 +302,11 @@ def _lacks_a_name(failure: ImportFailure, advisor: Advisor) -> Cause | None:
     if failure.asker or not failure.pack:
         return advisor.change(failure, asked, text)
     key = f"lacks:{asked.name}:{failure.asker_label}"
-    is_sage_1 = asked.module == SAGE and parse_release(asked.version) < (2,)
-    if is_sage_1 and failure.machine.windows and not advisor.no_script(False):
-        command = failure.machine.script_command()
-        return Cause(key, text, say("package.by_script"), command, SAGE, script=SAGE)
-    return Cause(key, text, say("start.update_pack"))
+    if asked.module != SAGE or parse_release(asked.version) >= (2,):
+        return Cause(key, text, say("start.update_pack"))
+    if not failure.machine.windows:
+        return Cause(key, text, say("package.compile_sage_2"))
+    return advisor.by_script(key, text, SAGE)
 
 
 def _no_gpu(failure: ImportFailure, _advisor: Advisor) -> Cause | None:
