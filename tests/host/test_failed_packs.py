@@ -50,7 +50,7 @@ def test_only_packs_that_attention_stops_are_told_and_the_advice_cures_one(check
     installing.write(site, installing.package("models", "1.0", MODELS))
     installing.write(base / "custom_nodes", {"planter/__init__.py": PLANTER, **UNRELATED, **LATE})
     environment = {"PYTHONPATH": str(site), "ATTENTION_ROUTER_HOME": ""}
-    with server.Server(checkout, base, env=environment) as comfy:
+    with server.Server(checkout, base, env=environment, warm=True) as comfy:
         report = comfy.report()
     found = warnings(report)
     assert found.keys() == {"start:planted:flash_attn", "start:absent:spas_sage_attn"}
@@ -71,7 +71,7 @@ def test_only_packs_that_attention_stops_are_told_and_the_advice_cures_one(check
     assert str(settings) in found["start:planted:flash_attn"]["fix"]
     settings.write_text('{"provide_flash_attn": true}')
     shutil.rmtree(base / "custom_nodes/late")
-    with server.Server(checkout, base, env=environment) as comfy:
+    with server.Server(checkout, base, env=environment, warm=True) as comfy:
         report = comfy.report()
     assert report["verdict"] == {"severity": "ok", "summary": "All clear."}
     assert not [each for each in report["findings"] if each["id"].startswith("start:")]
