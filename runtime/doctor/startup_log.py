@@ -45,6 +45,7 @@ class Record:
     provides_flash: bool = False
     own_frontend: bool = False  # it was given a folder of one, and so needs no package
     time: float = 0.0
+    loading: str = ""  # in older records, the pack that it never finished, and so is tried anew
     tried: list[str] = field(default_factory=list)  # the packs that it got through
     traces: dict[str, Trace] = field(default_factory=dict)  # by subject
     planters: dict[str, str] = field(default_factory=dict)  # the pack that planted each module
@@ -121,6 +122,7 @@ def stored() -> Record | None:
             provides_flash=bool(data["provides_flash"]),
             own_frontend=bool(data.get("own_frontend")),
             time=float(data["time"]),
+            loading=str(data["loading"]),
             tried=list(map(str, data["tried"])),
             traces={subject: Trace.read(each) for subject, each in data["traces"].items()},
             planters={name: str(pack) for name, pack in data["planters"].items()},

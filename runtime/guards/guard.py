@@ -13,7 +13,7 @@ from ...kernels.backends.sdpa_pieces import MOST_SCORES
 from ...kernels.call import Call, Context
 from ...kernels.contract import Kernel, Traits
 from ...kernels.layout import Layout, laid_out
-from ...kernels.segments import BadOffsets
+from ...kernels.segments import BadOffsets, segments_of
 from ...kernels.signature import Signature
 from ...messages.message import Message, say
 from ..calls.errors import RestartNeeded, UnsupportedAttention, is_out_of_memory, is_sticky
@@ -138,9 +138,11 @@ class Guard:
         return self._laid_out(out, call)
 
     def _checked(self, run: Run, call: Call, watch: Watch, isolated: bool) -> Any:
-        out = self._computed(run, call)
-        if isolated:
-            wait_for(call.q.device)
+        try:
+            out = self._computed(run, call)
+        finally:  # after an error too: cuBLAS and cuDNN report a crash without naming it
+            if isolated:
+                wait_for(call.q.device)
         if self.checks_all:
             out = self.inspection(out, call, watch, self._tolerance)
         elif self._checks_some and watch.is_exact_check_due:
@@ -189,6 +191,8 @@ class Guard:
         job, kernel = self.job, self.job.subject.kernel
         if failure.fault in (Fault.PASSED, Fault.REFUSED):
             return
+        if (segments := segments_of(call)) and not job.signature.capturing:
+            segments.bounds()  # a function that is not ours gets them as they are, even if bad
         if failure.fault is Fault.NOT_FINITE and is_spoilt(sound):
             return self.safety.blame_upstream(job.signature)
         self.safety.note_failures(self._watch(call), failure)

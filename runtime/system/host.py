@@ -22,9 +22,11 @@ def _nothing(*_: object) -> None:
 class Host:
     launch_flag: str | None = None
     launch_backend: str | None = None
+    is_own_process: bool = False  # a command of ours, where nobody else reads torch's counters
     # How torch's kernels were ranked before the router took cuDNN out.
     sdpa_order: tuple[str, ...] | None = None  # by ComfyUI's priority list, if it has one
     had_cudnn: bool = True  # by torch's flag
+    has_displaced_a_patch: bool = False  # another pack's, of an attention function, was harmful
     raise_if_cancelled: Callable[[], None] = _nothing
     prompt: Callable[[], Mapping[str, Any]] = dict  # the latest, by node id
     show_progress: Callable[[Text], None] = _nothing

@@ -517,9 +517,7 @@ def test_the_record_of_release_fecad5f_still_tells_its_causes(doctor, tmp_path, 
     )
     old |= {"prefix": sys.prefix, "time": time.time() + 60}
     installing.write(home, {startup_log.FILE: json.dumps(old)})
-    assert (
-        json.loads(json.dumps(asdict(startup_log.stored()))) | {"format": 1, "loading": ""} == old
-    )
+    assert json.loads(json.dumps(asdict(startup_log.stored()))) | {"format": 1} == old
     found = doctor(library("models"))
     assert list(found) == ["start:absent:spas_sage_attn", "start:planted:flash_attn"]
     assert said.by(found["start:planted:flash_attn"])["start.planted"]["pack"] == "planter"

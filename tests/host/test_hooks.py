@@ -416,3 +416,113 @@ with mock.patch.dict(sys.modules, {"comfy.model_prefetch": newer}):
     result.append(host.is_recording())
 """
     assert evaluate(comfy, code) == [False, "pause", False, "resume", True]
+
+
+TRAINED_SPARSE = """
+import functools, types
+from support import calls, described
+older, result = attention.wrap_attn, {}
+def wrap_attn(function):
+    inner = older(function)
+    @functools.wraps(inner)
+    def wrapper(*args, preferred_attention=None, **kwargs):
+        is_decided = "_inside_attn_wrapper" in kwargs or "transformer_options" in kwargs
+        if preferred_attention is not None and not is_decided:
+            return preferred_attention.function(*args, **kwargs)
+        return inner(*args, **kwargs)
+    return wrapper
+def sol(q, *args, tau, **kwargs):
+    return q * tau
+class Preference:
+    def __init__(self, function, method=None):
+        self.function, self.method = functools.partial(function, tau=2), method
+def model(x, preference):
+    sparse = wan.optimized_attention(x, x, x, 1, preferred_attention=preference)
+    return sparse + 0 * wan.optimized_attention(x, x, x, 1)  # a layer with no preference
+def patched(x, preference):
+    options = {"optimized_attention_override": lambda given, *args, **more: given(*args, **more)}
+    more = {"preferred_attention": preference, "transformer_options": options}
+    return wan.optimized_attention(x, x, x, 1, **more)
+def attend(function, backend, preference):
+    calls.next_prompt()
+    with router.use(backend):
+        out = function(torch.ones(1, 4, 8), preference)
+    found = calls.live_report()["findings"]
+    warnings = [each["id"].partition(":")[0] for each in found if each["severity"] == "warning"]
+    return [round(float(out.mean())), *warnings]
+router.uninstall()
+attention.wrap_attn, attention.attention_comfy_kitchen_sol = wrap_attn, sol
+try:
+    described.start([])
+    named = Preference(lambda *args, **kwargs: sol(*args, **kwargs), "comfy_kitchen_sol")
+    compiled = torch.compile(model, backend="eager")
+    result["patched"] = attend(patched, "auto", named)
+    for precision in ("balanced", "exact"):
+        calls.configure(precision=precision)
+        for backend in ("auto", "fastest", "sdpa"):
+            result[f"{precision} {backend}"] = attend(model, backend, named)
+        result[f"{precision} unnamed"] = attend(model, "auto", Preference(sol))
+        result[f"{precision} compiled"] = attend(compiled, "auto", named)
+finally:
+    calls.configure(precision="balanced")
+    router.uninstall()
+    attention.wrap_attn = older
+    del attention.attention_comfy_kitchen_sol
+    described.api.start_over(described.Router()).hooks.install()
+"""
+
+
+def test_a_checkpoints_sparsity_is_kept_by_auto_and_dropped_only_with_a_warning(described):
+    kept, dropped = [2], [1, "sparsity-dropped"]
+    ways = ("auto", "fastest", "sdpa", "unnamed", "compiled")
+    assert evaluate(described, TRAINED_SPARSE) == {
+        **{f"balanced {way}": kept for way in ways},
+        **{f"exact {way}": dropped for way in ways},
+        "balanced sdpa": dropped,
+        "patched": dropped,
+    }
+
+
+WRAP_EVERY_HOOK = """
+import execution
+from comfy_execution.utils import CurrentNodeContext
+router.seen, router.wrappers = set(), []
+def wrap(owner, name):
+    inner = getattr(owner, name)
+    def wrapper(*args, **kwargs):
+        router.seen.add(name)
+        return inner(*args, **kwargs)
+    setattr(owner, name, wrapper)
+    router.wrappers.append((owner, name, wrapper))
+wrap(CurrentNodeContext, "__enter__")
+wrap(CurrentNodeContext, "__exit__")
+wrap(execution, "get_output_data")
+wrap(execution.PromptExecutor, "add_message")
+wrap(comfy.samplers, "calc_cond_batch")
+wrap(comfy.ops, "scaled_dot_product_attention")
+wrap(wan, "optimized_attention")
+wrap(attention, "optimized_attention_for_device")
+router.uninstall()
+result = [name for owner, name, wrapper in router.wrappers if getattr(owner, name) is not wrapper]
+"""
+WHILE_UNINSTALLED = """
+from support import calls
+x = torch.ones(1, 1, 4, 8)
+comfy.ops.scaled_dot_product_attention(x, x, x)
+chosen = attention.optimized_attention_for_device(x.device, small_input=True)
+result = [len(router.seen), chosen is getattr(attention, chosen.__name__, None)]
+result += [calls.rows(), calls.router().scope.node_id, calls.router().scope.has_steps]
+router.install()
+"""
+
+
+def test_wrappers_of_every_hook_outlast_uninstall_and_a_new_install_counts_once(newest, tmp_path):
+    with Server(newest, tmp_path, warm=True) as comfy:
+        assert evaluate(comfy, WRAP_EVERY_HOOK) == []
+        comfy.run(graphs.wan())
+        assert evaluate(comfy, WHILE_UNINSTALLED) == [8, True, [], None, False]
+        comfy.run(graphs.wan())
+        report = live_report(comfy)
+    assert sum(call["count"] for call in report["calls"]) == 8
+    assert {call["node_id"] for call in report["calls"]} == {"sampler"}
+    assert "node-tracking" not in {finding["id"] for finding in report["findings"]}
