@@ -18,7 +18,7 @@ from ...messages.message import Message, Text, said_by, say
 from ..calls.errors import RestartNeeded, UnsupportedAttention, is_out_of_memory, is_sticky
 from ..calls.reference import all_finite
 from ..calls.scope import Scope
-from ..doctor.probes import releases
+from ..doctor.inventory import parse_release
 from ..patches import flash_import, other_packs
 from ..routing.ledger.ledger import Ledger
 from ..system.findings import Finding, brief
@@ -103,7 +103,7 @@ def among(errors: Sequence[BaseException]) -> Iterator[Cause]:
     """To be tried before the broader causes, on one error's chain."""
     modules = _modules(errors)
     yield from _of_triton(errors, modules)
-    if () < releases.parse(version := installed.version("sageattention")) < (2,):
+    if () < parse_release(version := installed.version("sageattention")) < (2,):
         text = say("library.needs_sage_2", version=version)
         yield Cause(NEEDS_SAGE_2, text, lambda x: say("library.needs_sage_2.fix", option=x), "sage")
     text = say("library.needs_sage_3")

@@ -9,8 +9,8 @@ from typing import Any
 
 from ...messages.message import Message, say
 from ..calls.scope import INSIDE_NODE
+from ..doctor import machine
 from ..doctor.examination import Examination, examine
-from ..doctor.probes import machine
 from ..lifecycle import Hooks
 from ..patches import cudnn, other_packs
 from ..routing.ledger.rows import Row

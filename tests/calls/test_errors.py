@@ -7,7 +7,7 @@ import torch
 from attention_router.runtime.calls import errors
 from attention_router.runtime.calls.scope import Scope
 from attention_router.runtime.comfy import failures
-from attention_router.runtime.doctor.probes import shortage
+from attention_router.runtime.doctor import tracebacks
 from attention_router.runtime.guards import self_test
 from support import calls, described, faulty, gpu_errors, said
 
@@ -35,19 +35,19 @@ def test_each_form_of_an_error_is_of_one_kind(name):
     expected = {"crash"} if name in gpu_errors.FATAL else {"memory"} if is_memory else set()
     for error in gpu_errors.every_form(name):
         assert kinds(error) == expected, error
-        assert shortage.is_said_by(str(error)) == is_memory, error
+        assert tracebacks.mentions_oom(str(error)) == is_memory, error
 
 
 @pytest.mark.parametrize("text", gpu_errors.OUT_OF_VRAM, ids=lambda text: text[:40])
 def test_allocators_and_libraries_that_lack_vram(text):
     assert kinds(RuntimeError(text)) == kinds(ValueError(f"It failed: {text}")) == {"memory"}
-    assert shortage.is_said_by(text)
+    assert tracebacks.mentions_oom(text)
 
 
 def test_torchs_own_lack_of_ram():
     with pytest.raises(RuntimeError) as caught:
         torch.empty(2**60, dtype=torch.uint8)
-    assert kinds(caught.value) == {"memory", "RAM"} and shortage.is_said_by(str(caught.value))
+    assert kinds(caught.value) == {"memory", "RAM"} and tracebacks.mentions_oom(str(caught.value))
 
 
 @pytest.mark.parametrize(
