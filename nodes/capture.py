@@ -12,6 +12,8 @@ from ..runtime import api
 from ..runtime.system.names import CAPTURE_ID
 from ..runtime.trials import footage
 
+LAZY = ("picture", "sound", "fps")
+
 
 class AttentionTrialCapture(io.ComfyNode):
     @classmethod
@@ -24,21 +26,25 @@ class AttentionTrialCapture(io.ComfyNode):
             inputs=[
                 io.String.Input("token"),
                 io.Int.Input("number"),
-                *(io.AnyType.Input(name, optional=True) for name in ("picture", "sound", "fps")),
+                *(io.AnyType.Input(name, optional=True, lazy=True) for name in LAZY),
             ],
+            outputs=[io.String.Output("same_token")],
             is_input_list=True,
             is_output_node=True,
             is_deprecated=True,  # which hides it from the lists of nodes, in every release
         )
 
     @classmethod
+    def check_lazy_status(cls, **given: Any) -> list[str]:
+        """ComfyUI asks this once the token has come, which only the gate can give."""
+        return [name for name in LAZY if name in given]
+
+    @classmethod
     def execute(
-        cls, token: Any, number: Any, picture: Any = (), sound: Any = (), fps: Any = (None,)
+        cls, token: Any, number: Any, picture: Any = (), sound: Any = (), fps: Any = ()
     ) -> Any:
-        clip, device = (
-            footage.clip_of(picture, sound, fps[0]),
-            comfy.model_management.get_torch_device(),
-        )
+        clip = footage.clip_of(picture, sound, next(iter(fps), None))
+        device = comfy.model_management.get_torch_device()
         show_progress = comfy.utils.ProgressBar(1).update_absolute
         api.current().finder.capture(token[0], number[0], clip, device, show_progress)
-        return io.NodeOutput()
+        return io.NodeOutput(token[0])

@@ -49,13 +49,12 @@ class AttentionCompare(io.ComfyNode):
         reference_audio: Any = None,
         candidate_audio: Any = None,
     ) -> Any:
-        sheet, found = side_by_side.compare(
+        sheet, found, sentence = side_by_side.compare(
             (reference, candidate),
             (reference_audio, candidate_audio),
             comfy.model_management.get_torch_device(),
             comfy.utils.ProgressBar(1).update_absolute,
         )
-        sentence = side_by_side.sentence(found)
         for_page = in_every_language({"content": found, "sentence": sentence})
         ui = {"text": [str(sentence)], "attention_router": [for_page]}
         return io.NodeOutput(sheet, str(sentence), json.dumps(found, indent=2), ui=ui)

@@ -91,6 +91,7 @@ def register() -> None:
     of_trials: dict[str, Callable[[Payload], Payload]] = {
         "plan": lambda body: api.current().finder.plan(body),
         "start": lambda body: api.current().finder.start(body),
+        "use": lambda body: api.current().finder.use(body),
         "cancel": lambda _: api.current().finder.cancel(),
         "discard": lambda _: api.current().finder.discard(),
     }

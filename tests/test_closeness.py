@@ -25,19 +25,33 @@ def test_flat_frames_have_the_figures_of_the_definitions():
     candidate = reference.clone()
     candidate[2] = 0.6
     tone = torch.arange(800.0).sin()
-    _, found = compare(reference, candidate, sound(tone), sound(tone * 1.1))
+    _, found, _ = compare(reference, candidate, sound(tone), sound(tone * 1.1))
     luminance = (2 * 0.5 * 0.6 + 1e-4) / (0.5**2 + 0.6**2 + 1e-4)
     expected = {"psnr": 10 * math.log10(4 / 0.01), "ssim": (3 + luminance) / 4, "audio_snr": 20}
+    assert found.pop("non_finite") is False
     assert found == pytest.approx({**expected, "worst_frame": 2, "frames": 4}, abs=1e-3)
 
 
 @pytest.mark.parametrize("shape", [(2, 32, 32, 3), (1, 1, 1, 3), (1, 4, 7, 4), (1, 13, 9, 1)])
-def test_only_identical_frames_have_no_psnr_and_nan_counts_as_black(shape):
+def test_only_identical_frames_have_no_psnr_and_nan_is_named(shape):
     frames = torch.rand(shape) / 2 + 0.25
     assert [compare(frames, frames.clone())[1][key] for key in ("psnr", "ssim")] == [None, 1]
-    sheet, found = compare(frames, frames * math.nan)
-    assert found == compare(frames, frames * 0)[1] and found["ssim"] < 0.1 < found["psnr"]
+    for other in (frames * 0, frames * math.nan):
+        sheet, found, words = compare(other, frames * math.nan)
+        assert (found["psnr"], found["ssim"], found["non_finite"]) == (0, 0, True)
+        assert "candidate: " in str(words) and "NaN" in str(words) and "identical" not in str(words)
     assert sheet.isfinite().all() and sheet.shape[1] % 2 == sheet.shape[2] % 2 == 0
+
+
+@pytest.mark.parametrize("change", [1e-30, 1e-4, 50.0, 1e30, -2.0, math.inf, math.nan])
+@pytest.mark.parametrize("level", [0.0, 2.0])
+def test_one_value_that_differs_is_never_called_identical(level, change):
+    frames, tone = torch.full((3, 16, 16, 3), level), torch.full((50,), level)
+    others = frames.clone(), tone.clone()
+    others[0][1, 5, 5, 0] = others[1][7] = change
+    _, found, words = compare(frames, others[0], sound(tone), sound(others[1]))
+    assert all(math.isfinite(found[key]) for key in ("psnr", "ssim", "audio_snr"))
+    assert "identical" not in str(words) and found["non_finite"] != math.isfinite(change)
 
 
 def test_the_sheet_has_both_and_their_difference_each_under_a_label():
@@ -52,7 +66,7 @@ def test_a_long_clip_is_shown_smaller_and_measured_whole(monkeypatch):
     clips = torch.rand(2, 6, 200, 400, 3)
     whole = compare(*clips)
     monkeypatch.setattr(side_by_side, "MOST_BYTES", whole[0].nbytes // 4)
-    sheet, found = compare(*clips)
+    sheet, found, _ = compare(*clips)
     assert found == whole[1] and sheet.nbytes < whole[0].nbytes / 3
 
 

@@ -1,5 +1,6 @@
 """Find the fastest setting without ComfyUI: its advice, its files, and what it leaves out."""
 
+import random
 import wave
 from types import SimpleNamespace
 
@@ -14,7 +15,7 @@ from PIL import Image
 from support import described
 
 CPU = torch.device("cpu")
-SAME = Measure(ssim=1.0)
+SAME = Measure(ssim=1.0, same_picture=True)
 # Seconds, quality, PSNR and SSIM. The 8-bit figures are those published for Sage 2 on Wan 2.2.
 WAN = {
     "exact": (100, "exact", SAME),
@@ -61,7 +62,8 @@ WITH_SOUND = 65, "8-bit", Measure(20.3, 0.73, 0, 18.0, True)
         ({"careful": sparse(64, 19.5, 0.7)}, "fastest", "advice.quicker"),
         ({"careful": None, "now": (66, *WAN["now"][1:])}, "now", "advice.keep"),
         ({"careful": None, "now": (90, *WAN["fastest"][1:])}, "now", "advice.keep"),
-        ({"careful": None, "now": sparse(30, 12.0, 0.4)}, "fastest", "advice.closer"),
+        ({"careful": None, "now": sparse(80, 12.0, 0.4)}, "fastest", "advice.closer"),
+        ({"careful": None, "now": sparse(30, 12.0, 0.4)}, None, "advice.only_slower"),
         ({"fastest": BLACK}, "careful", "advice.quicker"),
         ({"fastest": BLACK, "now": None}, "exact", "advice.exact"),
         ({"fastest": None, "now": None, "fast": sparse(38, 29.0, 0.9)}, "fast", "advice.quicker"),
@@ -76,13 +78,52 @@ WITH_SOUND = 65, "8-bit", Measure(20.3, 0.73, 0, 18.0, True)
 )
 def test_the_quickest_that_stays_close_is_recommended(changes, best, code):
     trial, reason = judging.recommendation(tried(**changes))
-    assert (trial.name, reason.code) == (best, code)
+    assert (trial and trial.name, reason.code) == (best, code)
 
 
 def test_the_worst_output_speaks_for_a_trial():
     trials = tried()
     trials["careful"].measures[1] = Measure(11.0, 0.3)
     assert judging.recommendation(trials)[0].name == "fastest"
+
+
+def test_each_output_is_judged_against_the_same_output():
+    trials, mask = tried(), Measure(18.0, 0.9)
+    trials["fastest"].measures = {0: Measure(45.0, 0.99), 1: mask}
+    trials["careful"].measures = {0: Measure(20.0, 0.72), 1: mask}
+    assert judging.grade(trials["careful"], trials).words.code == "grade.much_further"
+
+
+def test_whatever_the_figures_nothing_slower_or_ruined_is_recommended():
+    choose, recommended = random.Random(0).choice, 0
+    measures = [SAME, BLACK[2], WITH_SOUND[2], *(each[2] for each in WAN.values())]
+    for _ in range(2000):
+        times = [10, 50, 99, 100, 101, 102, 200]
+        trials = tried(**{x: (choose(times), WAN[x][1], choose(measures)) for x in WAN})
+        trials[choose(list(WAN))].non_finite = "NaN"
+        if best := judging.recommendation(trials)[0]:
+            recommended += 1
+            assert best.seconds <= trials["now"].seconds and not best.non_finite
+    assert 500 < recommended < 2000
+
+
+def measured(folder, reference, candidate):
+    kept = footage.Footage(folder.parent, folder.name, 1)
+    kept.keep_reference(0, footage.clip_of([reference], [], 24), bool)
+    return kept.measure(0, footage.clip_of([candidate], [], 24), CPU, bool)
+
+
+@pytest.mark.parametrize("thinning", [1, 2, 4])
+def test_every_frame_counts_and_only_equal_values_are_identical(tmp_path, monkeypatch, thinning):
+    frames = torch.full((40, 8, 8, 3), 0.4)
+    monkeypatch.setattr(footage, "MOST_SHOWN_FRAMES", 10)
+    monkeypatch.setattr(footage, "MOST_REFERENCE_BYTES", frames.numel() // thinning)
+    flickering, nudged = frames.clone(), frames.clone()
+    flickering[1::2], nudged[1, 0, 0, 0] = 0, 0.4001
+    found = measured(tmp_path, frames, flickering)
+    assert (found.psnr, found.thinning) == (pytest.approx(10.97, abs=0.01), thinning)
+    assert not measured(tmp_path, frames, nudged).is_identical
+    assert measured(tmp_path, frames, frames.clone()).is_identical
 
 
 def test_a_long_clip_is_thinned_and_shrunk_to_the_limits_and_its_worst_frame_found(
@@ -96,12 +137,13 @@ def test_a_long_clip_is_thinned_and_shrunk_to_the_limits_and_its_worst_frame_fou
     kept, clip = footage.Footage(tmp_path, "search", 1), footage.clip_of([frames], [sound], 24)
     kept.show("exact", 0, clip, bool)
     kept.keep_reference(0, clip, bool)
-    assert (tmp_path / "search/reference-0.npy").stat().st_size < frames.numel() / 3 + 6000
+    most = frames.numel() / 3 + sound["waveform"].nbytes + 31 * 128  # each array has a header
+    assert (tmp_path / "search/reference-0.npy").stat().st_size <= most
     with Image.open(tmp_path / "search/exact/0/29.jpg") as last:
         assert last.size == (30, 20)
     with wave.open(str(tmp_path / "search/exact/0/sound.wav")) as saved:
         assert saved.getparams()[:4] == (2, 2, 1000, 500)
-    assert kept.measure(0, clip, CPU, bool) == Measure(ssim=1.0, has_sound=True)
+    assert kept.measure(0, clip, CPU, bool) == Measure(ssim=1.0, has_sound=True, same_picture=True)
     frames[21] *= 0.5
     sound["waveform"] *= 0.9
     found = kept.measure(0, footage.clip_of(frames.split(7), [sound], 24), CPU, bool)
@@ -123,7 +165,8 @@ def test_before_any_run_the_routers_own_policy_says_whether_sparse_can_run(gpu, 
     pytest.importorskip("triton")
     kernels = [k for k in all_kernels() if not {*k.packages} & {"comfy_kitchen", *without}]
     router, trials = described.start(kernels, **gpu), every_trial()
-    foresight.leave_out_the_futile(router, trials.values(), SimpleNamespace(), None)
+    workflow = SimpleNamespace(samplers=["sampler"], trained_sparse=set())
+    foresight.leave_out_the_futile(router, trials.values(), workflow, None)
     left_out = {name: each.remark.code for name, each in trials.items() if each.remark}
     levels = () if can_run else ("careful", "balanced", "fast")
     assert left_out == dict.fromkeys(levels, "search.cannot_run")

@@ -54,7 +54,9 @@ function view(node, result, own, page, trouble, actions, backend) {
     return element("div", "ar-status", selectorView(node, backend, own, page));
   }
   if (node?.comfyClass === COMPARE) {
-    return element("div", "ar-status", words(result?.shown.sentence) || quiet(t("runToSee")));
+    const tone = result?.shown.content.non_finite ? " ar-finding ar-error" : "";
+    const said = words(result?.shown.sentence) || quiet(t("runToSee"));
+    return element("div", `ar-status${tone}`, said);
   }
   if (![DIAGNOSTICS, BENCHMARK].includes(node?.comfyClass)) return null;
   const shown = resultView(node, result, own, page, trouble ? null : actions);

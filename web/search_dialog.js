@@ -109,10 +109,10 @@ function viewedRow(search) {
 
 function resultView(search) {
   const use = (row) =>
-    trying(() => {
-      useSetting(row.edits, search.workflow_id);
+    trying(async () => {
+      const done = await useSetting(search, row);
       dialog.close();
-      toast("ok", t("settingUsed", { trial: row.title }));
+      toast("ok", words(done));
     })();
   const view = ({ name }) => change({ viewed: name });
   const cancel = trying(() => askSearch("cancel", {}));
@@ -120,7 +120,14 @@ function resultView(search) {
   return [
     search.state === "running" && progressLine(),
     search.state === "cancelled" && note("info", t("searchCancelled")),
-    search.reason && element("div", "ar-verdict ar-ok", words(search.reason), " ", t("eyeDecides")),
+    search.reason &&
+      element(
+        "div",
+        `ar-verdict ar-${search.recommended ? "ok" : "warning"}`,
+        words(search.reason),
+        " ",
+        t("eyeDecides"),
+      ),
     search.notes.map(({ severity, text }) => note(severity, text)),
     resultTable(search, viewedRow(search), view, use),
     quiet(t("tableSmallPrint")),

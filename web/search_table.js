@@ -16,7 +16,10 @@ const FIGURES = {
   peakVram: (row) =>
     row.peak_vram &&
     `${SIGNS[row.peak_vram_bound] ?? ""}${(row.peak_vram / 2 ** 30).toFixed(1)} GiB`,
-  psnr: ({ measure }) => measure && measure.ssim !== null && ratio(measure.psnr),
+  psnr: ({ measure }) =>
+    measure &&
+    measure.ssim !== null &&
+    (measure.psnr === null && !measure.same_picture ? t("nearlySame") : ratio(measure.psnr)),
   ssim: ({ measure }) => measure?.ssim?.toFixed(3),
   sound: ({ measure }) => measure?.has_sound && ratio(measure.audio_snr),
 };
@@ -47,7 +50,13 @@ export function resultTable({ rows, recommended }, viewed, view, use) {
         isBest && element("span", "ar-badge", t("recommended")),
       ),
       figures.map((figure) => element("td", `ar-figure ar-${figure}`, FIGURES[figure](row) || "-")),
-      element("td", "", grade && graded(grade.tone, words(grade.words)), quiet(words(remark))),
+      element(
+        "td",
+        "",
+        grade && graded(grade.tone, words(grade.words)),
+        quiet(words(remark)),
+        quiet(words(row.no_edits)),
+      ),
       element("td", "", apply),
     ];
   }

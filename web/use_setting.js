@@ -1,8 +1,9 @@
 // Use this: gives the open workflow a trial's setting, as one step for Undo.
 import { app } from "../../scripts/app.js";
 import { SELECTOR } from "./selector_widgets.js";
+import { request } from "./service.js";
 import { t } from "./strings.js";
-import { nodeFor } from "./workflows.js";
+import { activeWorkflow, nodeFor } from "./workflows.js";
 
 const [ACTIVE, BYPASSED] = [0, 4];
 const GAP = 50;
@@ -48,27 +49,45 @@ function insertSelector(sampler, input) {
   return selector;
 }
 
-// Throws before it has changed anything, if the workflow is no longer the one that was tried.
-export function useSetting({ widgets, samplers, bypass, options }, workflowId) {
-  if (workflowId && app.graph.id !== workflowId) throw new Error(t("otherWorkflowOpen"));
+// Gives what was done, in words. It throws before it has changed anything, if the workflow is no
+// longer the one that was tried, or if a node that was not tried would change too.
+export async function useSetting(search, row) {
+  const workflow = activeWorkflow();
+  const requireSame = () => {
+    const isOther = search.workflow_id && app.graph.id !== search.workflow_id;
+    if (isOther || workflow !== activeWorkflow()) throw new Error(t("otherWorkflowOpen"));
+  };
+  requireSame();
+  const { output: prompt } = await app.graphToPrompt();
+  const asked = { id: search.id, trial: row.name, prompt };
+  const { widgets, samplers, bypass, options, done } = await request("trials/use", asked);
+  requireSame();
+
+  // The instances of a subgraph share their nodes, so all or none of them must be meant.
+  const meant = new Set([...samplers, ...bypass, ...options].map(({ id }) => id));
+  const isShared = (node) => Object.keys(prompt).some((x) => nodeFor(x) === node && !meant.has(x));
   const find = ({ id, type }, fits = () => true) => {
     const node = nodeFor(id);
-    if (node?.comfyClass === type && fits(node)) return node;
+    if (node?.comfyClass === type && fits(node) && !isShared(node)) return node;
     throw new Error(t("cannotEdit", { type }));
   };
   const wired = samplers.map((each) => [find(each, (node) => linkInto(node, each.input)), each]);
   const patches = bypass.map((each) => find(each));
   const loaders = options.map((each) => [find(each, (node) => isFree(node, each.widget)), each]);
+  // A muted sampler is not in the prompt, so only the page knows that it shares a selector.
+  const isTried = (graph, { target_id }) =>
+    wired.some(([sampler]) => sampler === graph.getNodeById(target_id));
   const canBeSet = (node) =>
     node?.comfyClass === SELECTOR &&
     node.mode === ACTIVE &&
-    Object.keys(widgets).every((name) => isFree(node, name));
+    Object.keys(widgets).every((name) => isFree(node, name)) &&
+    node.outputs[0].links.every((link) => isTried(node.graph, node.graph.getLink(link)));
 
   app.canvas.emitBeforeChange();
   try {
     for (const [sampler, { input, selector: id }] of wired) {
-      const before = sampler.graph.getNodeById(linkInto(sampler, input).origin_id);
-      const selector = [before, id && nodeFor(id)].find(canBeSet) ?? insertSelector(sampler, input);
+      const own = id && nodeFor(id);
+      const selector = canBeSet(own) ? own : insertSelector(sampler, input);
       for (const [name, value] of Object.entries(widgets)) setWidget(selector, name, value);
     }
     for (const node of patches) node.mode = BYPASSED;
@@ -77,4 +96,5 @@ export function useSetting({ widgets, samplers, bypass, options }, workflowId) {
     app.canvas.emitAfterChange();
     app.canvas.setDirty(true, true);
   }
+  return done;
 }

@@ -161,6 +161,7 @@ export class WipeViewer extends HTMLElement {
       element("div", "ar-window", stage),
       element("div", "ar-transport", quiet(t("wipe")), wipe),
       frames > 1 && element("div", "ar-transport", parts.play, parts.place),
+      trial.footage.step > 1 && quiet(t("thinnedFrames", trial.footage)),
       element(
         "div",
         "ar-buttons",
@@ -187,8 +188,9 @@ export class WipeViewer extends HTMLElement {
     stage.style.setProperty("--ar-width", `${naturalWidth}px`);
     stage.classList.toggle("ar-enlarged", stage.clientWidth > 2 * naturalWidth);
     place.value = frame;
-    const { frames } = sides[1].footage;
-    count.textContent = frames > 1 ? t("frameOf", { frame: frame + 1, frames }) : "";
+    const { frames, step } = sides[1].footage;
+    const shown = frame - (frame % step);
+    count.textContent = frames > 1 ? t("frameOf", { frame: shown + 1, frames }) : "";
   }
 
   #mute() {

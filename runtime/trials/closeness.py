@@ -15,6 +15,7 @@ from ..system.findings import brief
 
 SSIM_WINDOW = 11  # as in Wang et al., 2004
 FAINTEST = 1e-12  # the power of silence, so that noise added to it has a finite ratio
+LARGEST = 1e6  # values are clamped to this, so that their squares stay finite
 Audio = Mapping[str, Any]  # ComfyUI's: a waveform and a sample_rate
 
 
@@ -24,34 +25,56 @@ class Closeness:
     ssim: float
     worst_frame: int  # from 0
     frames: int
+    least_ssim: float  # of any frame
 
 
 def as_shown(frame: Tensor) -> Tensor:
     """(height, width, channels) from 0 to 1, as a saved picture has it: NaN is black."""
-    if frame.dtype == torch.uint8:
-        return frame.float() / 255
     return frame.float().nan_to_num(0.0).clamp(0, 1)
 
 
+def non_finite(
+    frames: Iterable[Tensor], sound: Audio | None, whose: Message | str
+) -> list[Message]:
+    """Says where a picture or a sound has NaN or infinity."""
+    is_bad, found = [not frame.isfinite().all() for frame in frames], []
+    if any(is_bad):
+        found.append(say("compare.nan_frames", whose=whose, bad=sum(is_bad), frames=len(is_bad)))
+    if sound and not sound["waveform"].isfinite().all():
+        found.append(say("compare.nan_sound", whose=whose))
+    return found
+
+
+def _mean_squared_error(reference: Tensor, candidate: Tensor) -> float:
+    """It is 0 only for equal values. NaN or infinity on either side is an error of full scale."""
+    difference = (candidate - reference).nan_to_num(1.0, 1.0, 1.0).clamp(-LARGEST, LARGEST)
+    if not difference.any():
+        return 0.0
+    return max(difference.square().mean().item(), FAINTEST**2)
+
+
 def _ssim(reference: Tensor, candidate: Tensor) -> float:
+    if not (reference.isfinite().all() and candidate.isfinite().all()):
+        return 0.0
     try:
         from kornia.metrics import ssim  # it takes a second to import
     except Exception as error:
         raise ValueError(say("compare.no_kornia", error=brief(error))) from error
     window = min(SSIM_WINDOW, (min(reference.shape[:2]) - 1) | 1)  # odd, and inside the frame
     first, second = (each.movedim(2, 0)[None].contiguous() for each in (reference, candidate))
-    return ssim(first, second, window, eps=0.0, padding="valid").mean().item()
+    return ssim(first, second, window, eps=0.0, padding="valid").nan_to_num(0, 0, 0).mean().item()
 
 
 def of_frames(pairs: Iterable[tuple[Tensor, Tensor]], device: torch.device) -> Closeness:
     errors, similarities = [], []
     for pair in pairs:
-        reference, candidate = (as_shown(each.to(device)) for each in pair)
-        errors.append(torch.nn.functional.mse_loss(candidate, reference).item())
+        reference, candidate = (each.to(device, torch.float32) for each in pair)
+        errors.append(_mean_squared_error(reference, candidate))
         similarities.append(_ssim(reference, candidate) if errors[-1] else 1.0)
     count, total = len(errors), sum(errors)
     psnr = 10 * math.log10(count / total) if total else None
-    return Closeness(psnr, sum(similarities) / count, errors.index(max(errors)), count)
+    worst = errors.index(max(errors))
+    return Closeness(psnr, sum(similarities) / count, worst, count, min(similarities))
 
 
 def require_alike(reference: tuple[int, ...], candidate: tuple[int, ...]) -> None:
@@ -80,9 +103,7 @@ def snr(reference: Audio, candidate: Audio) -> float | None:
         raise ValueError(
             say("compare.sounds", reference=_sound(reference), candidate=_sound(candidate))
         )
-    signal, other = (
-        each["waveform"].cpu().double().nan_to_num(0.0, 1.0, -1.0).flatten()
-        for each in (reference, candidate)
-    )
-    noise = (other - signal).square().sum().item()
-    return 10 * math.log10(max(signal.square().sum().item(), FAINTEST) / noise) if noise else None
+    signal, other = (each["waveform"].cpu().double().flatten() for each in (reference, candidate))
+    if not (noise := _mean_squared_error(signal, other)):
+        return None
+    return 10 * math.log10(max(signal.nan_to_num(0, 0, 0).square().mean().item(), FAINTEST) / noise)

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...messages.message import Message, in_every_language, say
+from ...messages.message import Message, in_every_language, said_by, say
 from ..hooks.lifecycle import Hooks
 from ..reporting import gains
 from ..routing.ledger.run import Run, on_canvas
 from ..routing.policy.never_slower import SMALLEST_TIMED_FLOPS
 from ..system.locks import Lock
-from . import comfy_queue, foresight, showing
+from . import comfy_queue, foresight, gate, rewriting, showing
 from .footage import Clip
 from .search import Search
 from .trial import EXACT, Trial, every_trial
@@ -42,7 +42,7 @@ def _prompt_in(body: Mapping[str, Any]) -> Nodes:
 
 
 def _learnt_from(runs: list[Run], nodes: Nodes) -> Learnt:
-    learnt = Learnt(set(), set())
+    learnt = Learnt(set(), set(), set())
     for run in runs:
         same = {
             x for x, node in run.nodes.items() if nodes.get(x, {}).get("class_type") == node.kind
@@ -66,10 +66,13 @@ class Finder:
     def _plan(self, body: Mapping[str, Any]) -> _Plan:
         if not self._hooks.nodes.active:
             raise ValueError(say("search.switched_off"))
+        gate.check_fit()
         nodes = _prompt_in(body)
-        as_run, endings = comfy_queue.validated(nodes)
         runs = [run for run in self._router.ledger.remembered() if run.status == "finished"]
-        workflow, trials = Workflow(nodes, endings, _learnt_from(runs, nodes)), every_trial()
+        as_run, endings = comfy_queue.validated(nodes)
+        looped = {each for node in as_run.values() for each in node.get("_loop_body", ())}
+        workflow = Workflow(nodes, endings, _learnt_from(runs, nodes), looped)
+        trials = every_trial()
         if not workflow.outputs:
             raise ValueError(say("search.nothing_to_try"))
         shape = but_for_seeds(as_run)
@@ -81,6 +84,7 @@ class Finder:
         ]
         calls = seconds = None
         if alike:
+            workflow.learnt.trained_sparse.update(foresight.trained_sparse_in(alike[0].rows()))
             seconds = sum(alike[0].nodes[each].seconds for each in workflow.rerun)
         if alike and not (workflow.patches or workflow.options):  # which may hide calls from us
             calls = foresight.seen_in(alike[0].rows(), workflow) or None
@@ -94,6 +98,7 @@ class Finder:
         workflow, trials, seconds = self._plan(body)
         in_the_way = {*workflow.patches, *(node for node, *_ in workflow.options)}
         said = [say("search.will_rerun", nodes=workflow.labels(workflow.samplers))]
+        said.append(say("search.will_not"))
         if in_the_way:
             said.append(say("search.will_bypass", nodes=workflow.labels(in_the_way)))
         shown: Payload = in_every_language(
@@ -124,6 +129,20 @@ class Finder:
             threading.Thread(target=search.run, name="attention trials", daemon=True).start()
         return self.state()
 
+    def use(self, body: Mapping[str, Any]) -> Payload:
+        """Gives the edits of Use this for the workflow as it is now, or raises ValueError."""
+        search = self._search
+        trial = search and search.id == body.get("id") and search.trials.get(str(body.get("trial")))
+        if not (search and trial and trial.widgets and trial.governed):
+            raise ValueError(say("search.no_such_trial"))
+        try:
+            endings = comfy_queue.validated(nodes := _prompt_in(body))[1]
+        except ValueError as error:
+            raise ValueError(say("search.not_used", cause=said_by(error))) from error
+        workflow = Workflow(nodes, endings, search.workflow.learnt)
+        edits: Payload = in_every_language(rewriting.edits_for(search.workflow, trial, workflow))
+        return edits
+
     def cancel(self) -> Payload:
         if search := self._search:
             search.cancelled.set()
@@ -151,6 +170,7 @@ class Finder:
         show_progress: Callable[[int, int], object],
     ) -> None:
         search = self._search
-        if not (search and search.attempt and search.attempt.prompt_id == token):
+        attempt = search and search.attempt
+        if number == gate.PROBE or not (search and attempt and attempt.prompt_id == token):
             raise ValueError(say("search.not_a_trial"))
         search.capture(number, clip, device, show_progress)

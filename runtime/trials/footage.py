@@ -5,13 +5,14 @@ The viewer gets a file for each frame, since two browser videos cannot be held t
 
 from __future__ import annotations
 
+import hashlib
 import math
 import shutil
 import wave
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -51,6 +52,15 @@ class Shown:
     has_sound: bool
 
 
+class _Reference(NamedTuple):
+    """What is known of one exact output, beside its file."""
+
+    shapes: list[torch.Size]  # of its frames
+    digest: bytes
+    thinning: int
+    sample_rate: int | None
+
+
 def clip_of(pictures: Sequence[Any], sounds: Sequence[Audio], fps: Any) -> Clip:
     """ComfyUI gives each input as a list. A picture is a batch of frames, or a video."""
     frames: list[Tensor] = []
@@ -73,6 +83,21 @@ def _as_saved(frame: Tensor) -> Tensor:
     return (closeness.as_shown(frame) * 255).round().to("cpu", torch.uint8)
 
 
+def _digest(frames: list[Tensor]) -> bytes:
+    """Covers every value, where the reference's file has only 8 bits, or only strips."""
+    digest = hashlib.sha256()
+    for frame in frames:
+        digest.update((frame.cpu().float() + 0.0).contiguous().numpy().data)  # -0.0 equals 0.0
+    return digest.digest()
+
+
+def _strips(frames: list[Tensor], thinning: int) -> Iterator[Tensor]:
+    """Yields one strip of every frame, each from another height, as a saved picture has it."""
+    for place, frame in enumerate(frames):
+        strips = frame.chunk(thinning)
+        yield _as_saved(strips[place % len(strips)])
+
+
 def _write_sound(path: Path, sound: Audio) -> None:
     samples = (sound["waveform"][:2].nan_to_num().clamp(-1, 1) * 32767).short()
     with path.open("wb") as file, wave.open(file, "wb") as writer:
@@ -84,7 +109,7 @@ class Footage:
     def __init__(self, temp: Path, name: str, outputs: int) -> None:
         self._temp, self._folder, self._outputs = temp, temp / name, outputs
         self.shown: dict[str, dict[int, Shown]] = {}  # by trial and output
-        self._references: dict[int, tuple[int, int, int | None]] = {}  # frames, step, sound's rate
+        self._references: dict[int, _Reference] = {}
 
     def _reference(self, number: int) -> Path:
         return self._folder / f"reference-{number}.npy"
@@ -113,48 +138,45 @@ class Footage:
         self.shown[trial] = {**self.shown.get(trial, {}), number: shown}
 
     def keep_reference(self, number: int, clip: Clip, tick: Callable[[], object]) -> Measure:
-        """Losslessly, in the 8 bits that a saved picture has."""
+        """Stores an exact output, losslessly in the 8 bits that a saved picture has."""
         size = sum(frame.numel() for frame in clip.frames) * self._outputs
-        step = math.ceil(size / MOST_REFERENCE_BYTES) or 1
-        step *= math.ceil(len(clip.frames) / step / MOST_SHOWN_FRAMES) or 1
+        thinning = math.ceil(size / MOST_REFERENCE_BYTES) or 1
         with self._reference(number).open("wb") as file:
-            for frame in clip.frames[::step]:
+            for strip in _strips(clip.frames, thinning):
                 tick()
-                numpy.save(file, _as_saved(frame).numpy())
+                numpy.save(file, strip.numpy())
             if clip.sound:
                 numpy.save(file, clip.sound["waveform"].numpy())
         rate = clip.sound["sample_rate"] if clip.sound else None
-        self._references[number] = len(clip.frames), step, rate
-        return Measure(ssim=1.0 if clip.frames else None, has_sound=bool(clip.sound))
+        shapes = [frame.shape for frame in clip.frames]
+        self._references[number] = _Reference(shapes, _digest(clip.frames), thinning, rate)
+        return Measure(ssim=1.0 if shapes else None, has_sound=bool(rate), same_picture=True)
 
     def measure(
         self, number: int, clip: Clip, device: torch.device, tick: Callable[[], object]
     ) -> Measure:
-        """Raises ValueError if it cannot be compared with the reference."""
+        """Compares an output with its reference. Raises ValueError if that cannot be done."""
         if number not in self._references:
             raise ValueError(say("search.no_reference"))
-        count, step, rate = self._references[number]
-        if count != len(clip.frames) or bool(rate) != bool(clip.sound):
+        shapes, digest, thinning, rate = self._references[number]
+        if shapes != [frame.shape for frame in clip.frames] or bool(rate) != bool(clip.sound):
             raise ValueError(say("search.other_length"))
 
         def pairs() -> Iterator[tuple[Tensor, Tensor]]:
-            for frame in clip.frames[::step]:
+            for strip in _strips(clip.frames, thinning):
                 tick()
-                reference = torch.from_numpy(numpy.load(file))
-                if reference.shape != frame.shape:
-                    raise ValueError(say("search.other_length"))
-                yield reference, _as_saved(frame)
+                yield torch.from_numpy(numpy.load(file)) / 255, strip / 255
 
-        found: dict[str, Any] = {"has_sound": bool(rate)}
+        is_same = _digest(clip.frames) == digest
+        found: dict[str, Any] = {"has_sound": bool(rate), "same_picture": is_same}
         with self._reference(number).open("rb") as file:
-            if count:
-                close = closeness.of_frames(pairs(), device)
-                found |= {"psnr": close.psnr, "ssim": close.ssim}
-                found["worst_frame"] = close.worst_frame * step
+            if shapes:
+                found |= asdict(closeness.of_frames(pairs(), device))
+                del found["frames"]
             if clip.sound:
                 sound = {"waveform": torch.from_numpy(numpy.load(file)), "sample_rate": rate}
                 found["audio_snr"] = closeness.snr(sound, clip.sound)
-        return Measure(**found)
+        return Measure(**found, thinning=1 if is_same else thinning)
 
     def listed(self, trial: str) -> dict[int, dict[str, Any]]:
         return {number: asdict(each) for number, each in sorted(self.shown.get(trial, {}).items())}

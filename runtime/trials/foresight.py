@@ -41,13 +41,18 @@ def seen_in(rows: Iterable[Row], workflow: Workflow) -> list[Seen]:
     ]
 
 
+def trained_sparse_in(rows: Iterable[Row]) -> set[str]:
+    """Finds the nodes whose checkpoint or LoRA asked for a sparse kernel."""
+    return {str(on_canvas(row.node[0])) for row in rows if row.route.origin.model_runs == "sparse"}
+
+
 def _route(router: Router, choice: Choice | None, call: Seen) -> tuple[Route, bool]:
     request = request_for(choice, call.origin, router.host, router.settings)
     return planner.foresee(Assembly(router, Scope(), request, call.signature, lambda _: Count()))
 
 
 def _choice(trial: Trial, workflow: Workflow, sampler: str) -> Choice | None:
-    if trial.widgets is None:
+    if trial.widgets is None or (sampler and not workflow.socket_of(sampler)):
         return workflow.selections[sampler].main
     return parse_choice(trial.widgets, selector_source(""))
 
@@ -95,8 +100,11 @@ def leave_out_the_futile(
         if trial.name == AGAIN or trial.state in ("left out", "failed"):
             continue
         is_open = trial.state == "waiting" and trial.name != EXACT
-        if is_open and trial.widgets and trial.widgets["backend"] == "sparse" and calls != []:
+        if is_open and trial.widgets and trial.widgets["backend"] == "sparse":
             choice = _choice(trial, workflow, "")
+            if workflow.trained_sparse.issuperset(workflow.samplers):
+                trial.leave_out(say("search.already_sparse"))
+                continue
             if reason := _why_never_sparse(router, choice, calls or [typical]):
                 trial.leave_out(reason)
                 continue

@@ -22,10 +22,11 @@ from ..routing.ledger.run import Run, on_canvas
 from ..routing.router import Router
 from ..system import storage
 from ..system.findings import brief, log
-from . import comfy_queue, foresight, rewriting, stalls
+from . import closeness, comfy_queue, foresight, judging, rewriting, stalls
 from .footage import Clip, Footage
+from .gate import Gate
 from .trial import AGAIN, EXACT, NOW, Measure, Quality, Trial
-from .workflow import Workflow
+from .workflow import Workflow, reached
 
 LOOK_EVERY = 0.025  # seconds
 # One-time work is taken off a trial's time. That is too rough beyond this share of it, or in a
@@ -42,6 +43,10 @@ class _Failed(Exception):
     pass
 
 
+class _Impossible(_Failed):
+    """No other trial could run either."""
+
+
 @dataclass
 class Attempt:
     """One prompt of a trial."""
@@ -52,6 +57,8 @@ class Attempt:
     run: Run | None = None  # once a capture has been reached
     waits: defaultdict[stalls.Cause, float] = field(default_factory=lambda: defaultdict(float))
     measures: dict[int, Measure] = field(default_factory=dict)
+    sources: set[str] = field(default_factory=set)  # of the pictures and sounds that came
+    non_finite: dict[Text, None] = field(default_factory=dict)
     incomparable: Text = ""
     unwritten: Text = ""
 
@@ -75,6 +82,7 @@ class Search:
         self.notes: dict[Text, None] = {}  # of what the trials could not reach
         folder = f"attention-router-{self.id}"
         self.footage = Footage(comfy_queue.temp_folder(), folder, len(workflow.outputs))
+        self.gate = Gate(workflow.samplers)
         self.cancelled = threading.Event()
         self._usual_loading = math.inf  # until the second exact run shows it
 
@@ -92,6 +100,11 @@ class Search:
 
         if not (clip.frames or clip.sound):
             return
+        output = self.workflow.outputs[number]
+        links = (clip.frames and output.picture), (clip.sound and output.sound)
+        attempt.sources |= {link[0] for link in links if link}
+        label = self.workflow.graph.label(output.node)
+        attempt.non_finite |= dict.fromkeys(closeness.non_finite(clip.frames, clip.sound, label))
         try:
             self.footage.show(attempt.trial.name, number, clip, tick)
             if attempt.trial.name == EXACT:
@@ -116,13 +129,40 @@ class Search:
             before = now
         return ending
 
+    def _run_gated(self, attempt: Attempt) -> comfy_queue.Ending:
+        """The gate is removed only once the prompt is known to be off the queue."""
+        token = attempt.prompt_id
+        nodes, captures = rewriting.prompt_for(self.workflow, attempt.trial, token, self.gate)
+        self.gate.install(token)
+        try:
+            comfy_queue.put(token, nodes, captures, self.saved)
+        except ValueError:
+            self.gate.remove()
+            raise
+        ending = self._wait_for(attempt)
+        self.gate.remove()
+        return ending
+
+    def _why_nothing_came(self) -> _Failed:
+        blocking = [each for each in self.gate.skipped.values() if each.blocks]
+        if paid := [each.label for each in blocking if each.is_paid]:
+            return _Impossible(say("search.needs_paid", nodes=paid))
+        if blocking:
+            return _Impossible(say("search.needs_saver", nodes=[each.label for each in blocking]))
+        return _Failed(say("search.no_picture"))
+
     def _render(self, trial: Trial, is_repeat: bool = False) -> tuple[Attempt, Run]:
-        attempt = self.attempt = Attempt(trial, is_repeat)
-        nodes, captures = rewriting.prompt_for(self.workflow, trial, attempt.prompt_id)
-        comfy_queue.put(attempt.prompt_id, nodes, captures, self.saved)
-        event, data = self._wait_for(attempt)
+        attempt, marked = Attempt(trial, is_repeat), len(self.gate.to_mark)
+        self.attempt = attempt
+        event, data = self._run_gated(attempt)
         if event in ("removed", "execution_interrupted"):
             raise _Cancelled
+        if not self.gate.was_passed:
+            raise _Impossible(say("search.no_gate"))
+        if len(self.gate.to_mark) > marked:
+            return self._render(trial, is_repeat)
+        if event == "execution_error" and self.gate.has_stopped:
+            raise self._why_nothing_came()
         if event == "execution_error":
             node = self.workflow.graph.label(data["node_id"])
             if data["node_id"] not in self.workflow.nodes:
@@ -131,8 +171,10 @@ class Search:
             if "OutOfMemory" in words or is_out_of_memory(RuntimeError(words)):
                 raise _Failed(say("search.out_of_memory", node=node))
             raise _Failed(say("search.failed", node=node, error=words.splitlines()[0][:300]))
-        if attempt.unwritten or not attempt.run or not (attempt.measures or attempt.incomparable):
-            raise _Failed(attempt.unwritten or say("search.no_picture"))
+        if attempt.unwritten:
+            raise _Failed(attempt.unwritten)
+        if not (attempt.run and attempt.sources):
+            raise self._why_nothing_came()
         return attempt, attempt.run
 
     def _stalled(self, attempt: Attempt) -> float:
@@ -155,15 +197,16 @@ class Search:
 
     def _quality(self, row: Row) -> Quality:
         route, kernel = row.route, self.router.kernels.get(row.route.backend)
-        if route.sparse or (route.by_model and route.origin.model_runs == "sparse"):
+        if route.sparse:
             return "sparse"
         if kernel:
             return "8-bit" if kernel.lossy else "exact"
         runs = route.origin.model_runs if route.by_model else route.origin.host_runs
-        return "unknown" if route.is_callers_own and runs == "other" else "exact"
+        return "unknown" if route.is_callers_own and runs in ("other", "sparse") else "exact"
 
     def _note_what_is_beyond_reach(self, trial: Trial, run: Run) -> None:
-        for node_id in self.workflow.rerun:
+        trained = self.workflow.trained_sparse  # which have a warning of their own
+        for node_id in self.workflow.rerun - trained:
             work = run.work_of(node_id)
             for finding in work.findings:
                 if finding.id.startswith("unseen:") and node_id in self.workflow.samplers:
@@ -173,6 +216,14 @@ class Search:
                 if is_lost or (trial.name == EXACT and self._quality(row) == "8-bit"):
                     who = row.route.origin.override or row.route.decided_by
                     self.notes[say("search.outranked", node=row.label, who=who)] = None
+
+    def _obeying(self, rows: list[Row]) -> set[str]:
+        """Finds the samplers whose calls the trial's selector decided."""
+        decided, outranked = set[str](), set[str]()
+        for row in rows:
+            node_id = str(on_canvas(row.node[0]))
+            (outranked if row.route.lost or row.route.untouched else decided).add(node_id)
+        return decided - (outranked - self.workflow.trained_sparse)
 
     def _take_figures(self, attempt: Attempt, run: Run) -> None:
         trial, rerun = attempt.trial, self.workflow.rerun
@@ -189,10 +240,18 @@ class Search:
         qualities = _shares(sampled, self._quality) + ["sparse"] * any(x.ran_sparse for x in rows)
         order: tuple[Quality, ...] = ("sparse", "unknown", "8-bit", "exact")
         trial.quality = next((each for each in order if each in qualities), "unknown")
-        attended = {str(on_canvas(row.node[0])) for row in sampled}
-        trial.governed = set(filter(self.workflow.socket_of, attended))
-        trial.measures = {} if attempt.incomparable else attempt.measures
+        ran = {each for each, node in run.nodes.items() if node.state in ("ran", "cached")}
+        sources = self.workflow.graph.sources
+        # A bypassed patch does not run. The side that a switch did not take was not tried.
+        passed = ran.union(self.workflow.patches, self.gate.skipped)
+        trial.tried = passed & reached(attempt.sources, lambda x: sources(x) if x in passed else ())
+        trial.governed = set(filter(self.workflow.socket_of, self._obeying(sampled) & trial.tried))
         trial.remark = attempt.incomparable
+        if trial.name != EXACT and attempt.measures.keys() != self.trials[EXACT].measures.keys():
+            trial.remark = trial.remark or say("search.other_length")
+        trial.measures = {} if trial.remark else attempt.measures
+        if attempt.non_finite:
+            trial.non_finite = say("system.sentences", parts=list(attempt.non_finite))
         if trial.widgets and trial.widgets["backend"] == "sparse" and trial.quality != "sparse":
             trial.remark = trial.remark or say("search.never_sparse")
         if trial.name != NOW:
@@ -200,6 +259,10 @@ class Search:
 
     def _try(self, trial: Trial) -> None:
         attempt, run = self._render(trial)
+        known = self.workflow.learnt.trained_sparse
+        if trained := foresight.trained_sparse_in(run.rows()) & {*self.workflow.samplers} - known:
+            known |= trained  # the trial took that attention from them, and none may
+            attempt, run = self._render(trial)
         if trial.name not in (EXACT, AGAIN) and self._was_disturbed(attempt, run):
             if self.cancelled.is_set():
                 raise _Cancelled
@@ -216,7 +279,7 @@ class Search:
             exact.remark = ""
             if trial.peak_vram_bound == "exact":
                 exact.peak_vram, exact.peak_vram_bound = trial.peak_vram, "exact"
-            if trial.measures == exact.measures:
+            if judging.is_identical(trial):
                 self.footage.forget(AGAIN)
 
     def _try_or_say_why_not(self, trial: Trial) -> None:
@@ -231,6 +294,9 @@ class Search:
                 log.exception("Attention Router: the trial %s failed", trial.name)
             is_said = isinstance(error, _Failed | ValueError)
             trial.state, trial.remark = "failed", said_by(error) if is_said else brief(error)
+            for other in self.trials.values() if isinstance(error, _Impossible) else ():
+                if other.state == "waiting":
+                    other.leave_out(say("search.impossible"))
         else:
             trial.state = "done"
             return

@@ -12,7 +12,7 @@ import torch
 
 from ...kernels import installed
 from ...kernels.signature import Device
-from ...messages.message import Message, Text, in_words, replaced, say
+from ...messages.message import Message, Text, in_words, replaced, said_by, say
 from ..reporting import privacy, titles
 from ..reporting.estimates import seconds_text
 from ..reporting.rendering import Markdown
@@ -34,6 +34,14 @@ def _row(search: Search, trial: Trial) -> dict[str, Any]:
     grade, measure = judging.grade(trial, search.trials), trial.measure
     base, is_done = judging.baseline(search.trials), trial.state == "done"
     is_a_change = is_done and trial.name not in (AGAIN, search.trials[NOW].same_as)
+    edits, no_edits = None, None
+    if is_a_change and trial.widgets and trial.governed:
+        try:
+            edits = rewriting.edits_for(search.workflow, trial, search.workflow)
+        except ValueError as error:
+            no_edits = said_by(error)
+    if trial.non_finite or not judging.has_reference(search.trials):
+        measure = None  # figures of such a picture would only mislead
     figures = ("seconds", "attention_seconds", "peak_vram", "peak_vram_bound", "backends")
     return {
         **listed(trial),
@@ -43,20 +51,33 @@ def _row(search: Search, trial: Trial) -> dict[str, Any]:
         "worst_frames": {number: each.worst_frame for number, each in trial.measures.items()},
         "grade": grade and grade._asdict(),
         "footage": search.footage.listed(trial.name) if is_done else {},
-        "edits": rewriting.edits_for(search.workflow, trial) if is_a_change else None,
+        "edits": edits,
+        "no_edits": no_edits,
     }
 
 
 def _notes(search: Search) -> list[dict[str, Any]]:
     trials, warnings, remarks = search.trials, list(search.notes), list[Text]()
+    warnings += search.workflow.warnings()
+    skipped, known = list(search.gate.skipped.items()), search.workflow.paid
+    if paid := [each.label for x, each in skipped if each.is_paid and x not in known]:
+        warnings.append(say("search.paid_after", nodes=paid))
+    if savers := [each.label for _, each in skipped if not each.is_paid]:
+        remarks.append(say("search.not_saved", nodes=savers))
+    if trials[EXACT].non_finite:
+        warnings.insert(0, say("search.ruined_reference"))
+    if (thinning := max((x.measure.thinning for x in trials.values() if x.measure), default=1)) > 1:
+        remarks.append(say("search.thinned", thinning=thinning))
+    if search.state != "running" and trials[NOW].state == "left out" and not trials[NOW].same_as:
+        remarks.append(say("search.now_unknown"))
     if (repeats := judging.repeats(trials)) is False:
         warnings.insert(0, say("search.does_not_repeat"))
-    elif repeats and trials[AGAIN].measures == trials[EXACT].measures:
+    elif repeats and judging.is_identical(trials[AGAIN]):
         remarks.append(say("search.repeats"))
-    elif search.state != "running" and not repeats and trials[EXACT].state == "done":
+    elif search.state != "running" and not repeats and judging.has_reference(trials):
         remarks.append(say("search.repeat_unknown"))
     is_lossy = any(each.quality == "sparse" for each in trials.values())
-    if is_lossy and not judging.yardstick(trials):
+    if is_lossy and not all(judging.yardstick(trials, x) for x in trials[EXACT].measures):
         remarks.append(say("search.no_yardstick"))
     return [
         *({"severity": "warning", "text": text} for text in warnings),
@@ -94,8 +115,7 @@ def of_search(search: Search) -> dict[str, Any]:
     advice = None if is_running else judging.recommendation(trials)
     # The second exact run gives the first its time, and needs a row only if it differs.
     again = trials[AGAIN]
-    is_same = again.state == "done" and again.measures == trials[EXACT].measures
-    is_merged = is_same or again.state == "left out"
+    is_merged = judging.is_identical(again) or again.state == "left out"
     shown: dict[str, Any] = {
         "id": search.id,
         "state": state,
@@ -103,7 +123,7 @@ def of_search(search: Search) -> dict[str, Any]:
         "progress": _progress(search) if is_running else None,
         "rows": [_row(search, x) for x in trials.values() if not (x is again and is_merged)],
         "outputs": [search.workflow.graph.label(each.node) for each in search.workflow.outputs],
-        "recommended": advice and advice[0].name,
+        "recommended": advice[0].name if advice and advice[0] else None,
         "reason": advice and advice[1],
         "notes": _notes(search),
     }

@@ -53,7 +53,7 @@ def _sheet(reference: Tensor, candidate: Tensor) -> Tensor:
     return sheet
 
 
-def sentence(found: dict[str, Any]) -> Message:
+def _sentence(found: dict[str, Any], non_finite: list[Message]) -> Message:
     parts = [say("compare.identical")]
     if found["psnr"] is not None:
         parts = [say("compare.picture", psnr=found["psnr"], ssim=found["ssim"])]
@@ -63,7 +63,7 @@ def sentence(found: dict[str, Any]) -> Message:
         parts.append(say("compare.snr", snr=found["audio_snr"]))
     elif "audio_snr" in found:
         parts.append(say("compare.same_sound"))
-    return say("compare.report", parts=parts)
+    return say("compare.report", parts=non_finite + parts)
 
 
 def compare(
@@ -71,8 +71,11 @@ def compare(
     sounds: tuple[Audio | None, Audio | None],
     device: torch.device,
     show_progress: Callable[[int, int], object],
-) -> tuple[Tensor, dict[str, Any]]:
-    """The reference comes first. Raises ValueError if the two cannot be compared."""
+) -> tuple[Tensor, dict[str, Any], Message]:
+    """Gives the sheet, the figures and their words. Of each pair, the reference comes first.
+
+    Raises ValueError if the two cannot be compared.
+    """
     closeness.require_alike(images[0].shape, images[1].shape)
     of_sound = {}
     if sounds[0] is not None and sounds[1] is not None:
@@ -86,4 +89,8 @@ def compare(
             yield pair
 
     found = asdict(closeness.of_frames(pairs(), device)) | of_sound
-    return _sheet(*images), found
+    del found["least_ssim"]
+    sides = zip(images, sounds, (say("compare.reference"), say("compare.candidate")), strict=True)
+    non_finite = [each for side in sides for each in closeness.non_finite(*side)]
+    found["non_finite"] = bool(non_finite)
+    return _sheet(*images), found, _sentence(found, non_finite)

@@ -16,13 +16,20 @@ Quality = Literal["exact", "8-bit", "sparse", "unknown"]
 
 @dataclass(frozen=True)
 class Measure:
-    """Of one output, against the exact trial's. A ratio is None where the two are identical."""
+    """How close one output is to the same output of the exact trial."""
 
-    psnr: float | None = None
+    psnr: float | None = None  # None where a saved picture would show no difference
     ssim: float | None = None  # None where there is only sound
     worst_frame: int = 0
-    audio_snr: float | None = None
+    audio_snr: float | None = None  # None where the sounds are equal
     has_sound: bool = False
+    same_picture: bool = False  # every value of every frame is equal
+    least_ssim: float = 1.0  # of any frame
+    thinning: int = 1  # the figures are of one of this many strips of each frame
+
+    @property
+    def is_identical(self) -> bool:
+        return (self.same_picture or self.ssim is None) and self.audio_snr is None
 
 
 @dataclass
@@ -40,12 +47,14 @@ class Trial:
     peak_vram_bound: str = "exact"  # or "at least", or "at most"
     backends: list[str] = field(default_factory=list)  # that which did most comes first
     quality: Quality = "unknown"
-    governed: set[str] = field(default_factory=set)  # the nodes where its selector had calls
+    governed: set[str] = field(default_factory=set)  # the tried samplers that obeyed its selector
+    tried: set[str] = field(default_factory=set)  # the nodes that its captured outputs came from
+    non_finite: Text = ""  # where it has NaN or infinity, if it has
     measures: dict[int, Measure] = field(default_factory=dict)  # by output
 
     @property
     def measure(self) -> Measure | None:
-        """The worst of each figure among the outputs."""
+        """The worst of each figure among the outputs, for the table. No grade rests on it."""
 
         def least(name: str) -> Any:
             values = (getattr(each, name) for each in all_)
@@ -53,8 +62,14 @@ class Trial:
 
         if self.state != "done" or not (all_ := list(self.measures.values())):
             return None
-        has_sound = any(each.has_sound for each in all_)
-        return Measure(least("psnr"), least("ssim"), 0, least("audio_snr"), has_sound)
+        return Measure(
+            least("psnr"),
+            least("ssim"),
+            audio_snr=least("audio_snr"),
+            has_sound=any(each.has_sound for each in all_),
+            same_picture=all(each.same_picture or each.ssim is None for each in all_),
+            thinning=max(each.thinning for each in all_),
+        )
 
     def leave_out(self, reason: Text) -> None:
         self.state, self.remark = "left out", reason

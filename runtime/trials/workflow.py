@@ -12,19 +12,23 @@ from ..hooks.comfy.graph import Graph, bottom_up, is_link
 from ..hooks.comfy.node_context import node_class, output_types
 from ..hooks.comfy.pack_options import LIBRARIES, choices_of
 from ..hooks.comfy.selection import WILDCARDS, Selectors, carries_model
-from ..system.names import COMPARE_ID, SELECTOR_ID
+from ..system.names import SELECTOR_ID
 
 MOST_OUTPUTS = 4
 PICTURES, SOUND = ("IMAGE", "VIDEO"), "AUDIO"
 MEDIA = (*PICTURES, SOUND)
+RENDERED = {"LATENT", "MASK", *MEDIA}
 # A sampler's model, or a bundle that holds it.
-_SAMPLED = re.compile(r"(?!.*UPSCALE_MODEL).*MODEL|GUIDER|SEEDVR2_DIT|.*PIPE.*")
+SAMPLED = re.compile(r"(?!.*UPSCALE_MODEL).*MODEL|GUIDER|SEEDVR2_DIT|.*PIPE.*")
 # Nodes that only swap the kernel. One that steers the picture through attention must stay.
 _KERNEL_PATCH = re.compile(
     r"(sage|flash|sparse|sol|spark|radial|nabla)[ _]?att|sparge|attentionbackend", re.I
 )
-_SPARSE_PATCH = re.compile("sparse|nabla", re.I)
-_FILE_INPUTS = ("filename_prefix", "output_path", "save_path", "output_dir")
+# Sparse attention that a model may have been trained for, and the methods that need no training.
+_TRAINED_SPARSE = re.compile(r"(?i:sparse_?att|nabla)|(?<![A-Za-z])(vsa|sla)(?![a-z])|VSA|SLA")
+_UNTRAINED = "sol-attn"
+FILE_INPUTS = {"filename_prefix", "output_path", "save_path", "output_dir"}
+_SIGN_IN = re.compile("auth_token_comfy_org|api_?key", re.I)
 Link = tuple[str, int]
 Nodes = dict[str, dict[str, Any]]  # a prompt in the API's form
 
@@ -43,6 +47,7 @@ class Learnt(NamedTuple):
 
     attending: set[str]  # they made large calls, as a sampler with no wire for a model does
     patching: set[str]  # they only swapped the kernel
+    trained_sparse: set[str]  # their checkpoint or LoRA asked for a sparse kernel
 
 
 class _Unexpanded:
@@ -55,7 +60,24 @@ class _Unexpanded:
         return None
 
 
-def _reached(start: Iterable[str], neighbours: Any) -> set[str]:
+def declared_inputs(class_type: str) -> dict[str, str]:
+    """Gives the type of each of a node's inputs."""
+    inputs = node_class(class_type).INPUT_TYPES()
+    declared = {**inputs.get("required", {}), **inputs.get("optional", {})}
+    return {name: str(each[0]) for name, each in declared.items()}
+
+
+def is_paid(class_type: str, inputs: Iterable[str]) -> bool:
+    """Says whether a node calls a paid service, by ComfyUI's sign-in or with a key of its own."""
+    node = node_class(class_type)
+    modules = f"{getattr(node, 'RELATIVE_PYTHON_MODULE', '')} {node.__module__}"
+    names = " ".join([*inputs, str(node.INPUT_TYPES().get("hidden", ""))])
+    return bool(
+        getattr(node, "API_NODE", False) or "comfy_api_nodes" in modules or _SIGN_IN.search(names)
+    )
+
+
+def reached(start: Iterable[str], neighbours: Any) -> set[str]:
     found = set(waiting := list(start))
     while waiting:
         fresh = set(neighbours(waiting.pop())) - found
@@ -65,10 +87,14 @@ def _reached(start: Iterable[str], neighbours: Any) -> set[str]:
 
 
 class Workflow:
-    def __init__(self, nodes: Nodes, endings: Collection[str], learnt: Learnt) -> None:
-        """`endings` are its valid output nodes."""
+    """A prompt, with the outputs that its trials compare and the nodes that those need."""
+
+    def __init__(
+        self, nodes: Nodes, endings: Collection[str], learnt: Learnt, looped: Collection[str] = ()
+    ) -> None:
+        """`endings` are its valid output nodes, and `looped` the nodes inside its loops."""
         self.nodes, self.graph = nodes, Graph(_Unexpanded(nodes), {})
-        self._learnt = learnt
+        self.learnt = learnt
         self._kinds: dict[Link, str] = {}
         self._users: dict[str, list[tuple[str, int]]] = {}  # each with the slot that it takes
         for each in nodes:
@@ -77,22 +103,26 @@ class Workflow:
         used = self.upstream(endings)
         samplers = [x for x in nodes if x in used and self._samples(x, x in learnt.attending)]
         affected = self.downstream(samplers) & used
-        # A paid node would be charged for in every trial, so the trials end before it.
-        self.paid_after = [x for x in nodes if x in affected and self._has(x, "API_NODE")]
-        ends = [x for x in nodes if x in affected and (x in endings or x in self.paid_after)]
-        self.outputs = self._outputs(ends, affected - self.downstream(self.paid_after), samplers)
+        # The gate is what stops a paid node. This only makes what goes into one an output.
+        self.paid = [x for x in nodes if x in used and is_paid(*self._class_and_inputs(x))]
+        paid_after = [each for each in self.paid if each in affected]
+        ends = [x for x in nodes if x in affected and (x in endings or x in paid_after)]
+        # ComfyUI refuses a prompt with a wire that leaves a loop.
+        comparable = affected.difference(self.downstream(paid_after), looped)
+        self.outputs = self._outputs(ends, comparable, samplers)
         links = (link for each in self.outputs for link in (each.picture, each.sound) if link)
         self.needed = self.upstream(source for source, _ in links)
+        self.needed -= self.downstream(paid_after)
         self.samplers = [each for each in samplers if each in self.needed]
         self.rerun = self.downstream(self.samplers) & self.needed
         self._ends, selectors = ends, Selectors(self.graph, output_types)
         self.selections = {each: selectors.of(each) for each in self.samplers}
 
     def upstream(self, start: Iterable[str]) -> set[str]:
-        return _reached(start, self.graph.sources)
+        return reached(start, self.graph.sources)
 
     def downstream(self, start: Iterable[str]) -> set[str]:
-        return _reached(start, lambda each: [user for user, _ in self._users.get(each, ())])
+        return reached(start, self.users_of)
 
     def labels(self, node_ids: Collection[str]) -> list[Message]:
         """Numbered where there are several, since two samplers often share a title."""
@@ -100,8 +130,8 @@ class Workflow:
         numbered = [say("search.numbered", node=label, number=x) for x, label in found.items()]
         return numbered if len(found) > 1 else list(found.values())
 
-    def _has(self, node_id: str, flag: str) -> bool:
-        return bool(getattr(node_class(self.graph.class_of(node_id)), flag, False))
+    def _class_and_inputs(self, node_id: str) -> tuple[str, Iterable[str]]:
+        return self.graph.class_of(node_id), self.graph.inputs(node_id)
 
     def _gives(self, node_id: str) -> list[str]:
         return output_types(self.graph.class_of(node_id))
@@ -123,16 +153,11 @@ class Workflow:
         for name, link in self.graph.links(node_id).items():
             found[name] = bottom_up(link, self._kinds, needs, self._kind_from_known)
             if found[name] in WILDCARDS:
-                found[name] = self._declared(node_id, name)
+                found[name] = declared_inputs(self.graph.class_of(node_id)).get(name, "*")
         return found
 
-    def _declared(self, node_id: str, name: str) -> str:
-        inputs = node_class(self.graph.class_of(node_id)).INPUT_TYPES()
-        declared = {**inputs.get("required", {}), **inputs.get("optional", {})}
-        return str(declared.get(name, "*")[0])
-
     def _model_inputs(self, node_id: str) -> list[str]:
-        return [name for name, kind in self.kinds(node_id).items() if _SAMPLED.fullmatch(kind)]
+        return [name for name, kind in self.kinds(node_id).items() if SAMPLED.fullmatch(kind)]
 
     def _samples(self, node_id: str, has_attended: bool) -> bool:
         makes_media = {"LATENT", *MEDIA} & {*self._gives(node_id)}
@@ -140,6 +165,8 @@ class Workflow:
 
     def socket_of(self, sampler: str) -> str | None:
         """For its selector, which governs a node from any input that is wired to it directly."""
+        if sampler in self.learnt.trained_sparse:
+            return None  # a selector would take the model's own attention from it
         others = (name for name, kind in self.kinds(sampler).items() if not carries_model(kind))
         return next(iter(self._model_inputs(sampler) or others), None)
 
@@ -157,7 +184,7 @@ class Workflow:
         """Each once. What is saved comes before previews, and the later stage first."""
 
         def rank(output: Output) -> tuple[bool, bool, int]:
-            is_saved = any(name in self.graph.inputs(output.node) for name in _FILE_INPUTS)
+            is_saved = self.graph.inputs(output.node).keys() & FILE_INPUTS
             return not output.picture, not is_saved, -len(self.upstream([output.node]))
 
         shown = [x for each in ends if each not in samplers for x in self._shown_by(each)]
@@ -187,23 +214,40 @@ class Workflow:
             return {slot: by_kind[gives[slot]] for slot in slots}
         return None
 
-    def _writes(self, node_id: str) -> bool:
-        names_a_file = any(name in self.graph.inputs(node_id) for name in _FILE_INPUTS)
-        is_ours = self.graph.class_of(node_id) == COMPARE_ID
-        return not is_ours and (names_a_file or self._has(node_id, "OUTPUT_NODE"))
+    def users_of_model(self, node_id: str) -> set[str]:
+        """Finds the nodes that render with the model, or the VAE, that this node gives."""
+        is_selector = self.graph.class_of(node_id) == SELECTOR_ID
+        carries = carries_model if is_selector else SAMPLED.fullmatch
+
+        def users(source: str) -> Iterator[str]:
+            for user, _ in self._users.get(source, ()):
+                links, kinds = self.graph.links(user), self.kinds(user)
+                if any(links[name][0] == source and carries(kinds[name]) for name in links):
+                    yield user
+
+        return {each for each in reached([node_id], users) if RENDERED & {*self._gives(each)}}
+
+    def users_of(self, node_id: str) -> set[str]:
+        return {user for user, _ in self._users.get(node_id, ())}
 
     @cached_property
-    def savers(self) -> list[str]:
-        """Those on the way to the result that hand on what they save. The trials go round them."""
+    def sparse_patches(self) -> list[str]:
+        """The nodes that give a model sparse attention that it may be trained for. They stay."""
         return [
             each
-            for each in self.needed
-            if re.search("save|preview", self.graph.class_of(each), re.I)
-            and self._writes(each)
-            and {*self.kinds(each).values()} & {"LATENT", *MEDIA}
+            for each in self.nodes
+            if each in self.needed
             and each not in self.samplers
-            and self.way_round(each)
+            and _TRAINED_SPARSE.search(self.graph.class_of(each))
+            and _UNTRAINED not in self.graph.inputs(each).values()
+            and self._model_inputs(each)
         ]
+
+    @property
+    def trained_sparse(self) -> set[str]:
+        """The samplers whose model keeps its own sparse attention in every trial."""
+        found = self.learnt.trained_sparse.union(*map(self.users_of_model, self.sparse_patches))
+        return found.intersection(self.samplers)
 
     @cached_property
     def patches(self) -> list[str]:
@@ -214,7 +258,8 @@ class Workflow:
             if kind == SELECTOR_ID:
                 is_on_vae = self.kinds(node_id).get("value", "").endswith("VAE")
                 return is_on_vae and inputs.get("backend") not in ("sdpa", "auto", "fastest")
-            is_one = _KERNEL_PATCH.search(kind) or node_id in self._learnt.patching
+            is_one = _KERNEL_PATCH.search(kind) or node_id in self.learnt.patching
+            is_one = is_one and node_id not in self.sparse_patches
             return bool(is_one and self._model_inputs(node_id) and self.way_round(node_id))
 
         return [each for each in self.nodes if each in self.needed and is_in_the_way(each)]
@@ -228,37 +273,37 @@ class Workflow:
                 if "MODEL" in self._gives(each) and re.search("att(n|ention)", name, re.I):
                     choices = choices_of(self.graph.class_of(each), name)
                     off = next((x for x in choices if x in ("disabled", "none", "off")), value)
-                    if off != value and re.search(LIBRARIES, f"{name} {choices}", re.I):
+                    is_on = off != value and not _TRAINED_SPARSE.search(str(value))
+                    if is_on and re.search(LIBRARIES, f"{name} {choices}", re.I):
                         found.append((each, name, off))
         return found
 
     def loads_a_model(self, node_id: str) -> bool:
-        return any(map(_SAMPLED.fullmatch, self._gives(node_id))) and not any(
+        return any(map(SAMPLED.fullmatch, self._gives(node_id))) and not any(
             self._model_inputs(node_id)
         )
 
     def warnings(self) -> Iterator[Message]:
-        """What the user must know before anything runs."""
-        if paid := [each for each in self.needed if self._has(each, "API_NODE")]:
-            yield say("search.paid_before", nodes=self.labels(paid))
-        if self.paid_after:
-            yield say("search.paid_after", nodes=self.labels(self.paid_after))
-        if writers := set(filter(self._writes, self.needed)).difference(self.savers):
-            yield say("search.writes", nodes=self.labels(writers))
+        """Says what the user must know, before anything runs and beside the result."""
+        if before := [each for each in self.paid if each in self.needed]:
+            yield say("search.paid_before", nodes=self.labels(before))
+        if others := [each for each in self.paid if each not in self.needed]:
+            yield say("search.paid_after", nodes=self.labels(others))
         seen = {link for each in self.outputs for link in (each.picture, each.sound)}
         unseen = [
             each
             for each in self._ends
-            if each not in (*self.needed, *self.paid_after)
-            and self._has(each, "OUTPUT_NODE")
+            if each not in (*self.needed, *self.paid)
             and not self.graph.class_of(each).startswith("Attention")
             and not seen & {*self.graph.links(each).values()}
         ]
         if unseen:
             yield say("search.not_compared", nodes=self.labels(unseen))
-        if sparse := [x for x in self.patches if _SPARSE_PATCH.search(self.graph.class_of(x))]:
-            yield say("search.trained_sparse", nodes=self.labels(sparse))
-        if unwired := [each for each in self.samplers if not self.socket_of(each)]:
+        if self.trained_sparse:
+            nodes = self.labels({*self.sparse_patches, *self.learnt.trained_sparse} & self.needed)
+            yield say("search.trained_sparse", nodes=nodes)
+        wireable = set(self.samplers) - self.learnt.trained_sparse
+        if unwired := [each for each in wireable if not self.socket_of(each)]:
             yield say("search.no_socket", nodes=self.labels(unwired))
 
 

@@ -226,6 +226,7 @@ def test_a_loaders_option_is_switched_off_and_an_unknown_patch_is_named(server):
     found = search(server, video("patch", patch=("TestUnknownPatch", {"model": link("model")})))
     assert str(say("search.outranked", node="KSampler", who="TestUnknownPatch")) in texts(found)
     assert {states(found)[name] for name in ("fastest", *LEVELS)} == {"left out"}
+    assert not any(row["edits"] for row in found["rows"].values())
 
 
 def test_paid_nodes_and_savers_on_the_way_never_run_and_the_user_is_told_first(server):
@@ -238,23 +239,114 @@ def test_paid_nodes_and_savers_on_the_way_never_run_and_the_user_is_told_first(s
     warnings = ask(server, "plan", graph)[1]["warnings"]
     assert warnings[0] == str(say("search.paid_after", nodes="TestPaid")) and len(warnings) == 2
     assert "Latent" in warnings[1] and not files(server, "output/latents")
-    assert states(search(server, graph, trials=[]))["exact"] == "done"
+    found = search(server, graph, trials=[])
+    assert states(found)["exact"] == "done" and {*warnings} < {*texts(found)}
 
 
-def test_a_paid_input_a_node_that_must_write_and_a_sparse_patch_are_each_warned_of(server):
-    graph = video(
-        "patch",
-        patch=("TestSparseAttention", {"model": link("model")}),
-        blank=("EmptyImage", {"width": 64, "height": 48, "batch_size": 1, "color": 0}),
-        paid=("TestPaid", {"images": link("blank")}),
-        writer=("TestExport", {"images": link("decode"), "mask": link("paid")}),
-        out=("PreviewImage", {"images": link("writer")}),
-    )
-    assert ask(server, "plan", graph)[1]["warnings"] == [
-        str(say("search.paid_before", nodes="TestPaid")),
-        str(say("search.writes", nodes="TestExport")),
-        str(say("search.trained_sparse", nodes="TestSparseAttention")),
-    ]
+@pytest.mark.parametrize("method", ["vsa", "sla", "sol-attn"])
+def test_sparse_attention_that_a_model_is_trained_for_stays_in_every_trial(server, method):
+    patch = "TestBlockSparseAttention", {"model": link("model"), "selection": method}
+    found = search(server, video("patch", patch=patch), trials=["now", "fast"])
+    rows, is_trained = found["rows"], method != "sol-attn"
+    warning = str(say("search.trained_sparse", nodes="TestBlockSparseAttention"))
+    assert (warning in texts(found)) == ("comfy" in rows["exact"]["backends"]) == is_trained
+    assert (rows["fast"]["remark"] == str(say("search.already_sparse"))) == is_trained
+    assert [x["id"] for x in rows["exact"]["edits"]["bypass"]] == ([] if is_trained else ["patch"])
+    assert not any("turn that off" in text for text in texts(found))
+
+
+HONOUR_PREFERENCES = """
+import functools, attention_router
+from comfy.ldm.modules import attention
+from support import trials
+def wrap_attn(function):
+    inner = wrap_attn.older(function)
+    @functools.wraps(inner)
+    def wrapper(*args, preferred_attention=None, **kwargs):
+        is_open = preferred_attention and "_inside_attn_wrapper" not in kwargs
+        return (preferred_attention.function if is_open else inner)(*args, **kwargs)
+    return wrapper
+attention_router.uninstall()
+wrap_attn.older, attention.wrap_attn = attention.wrap_attn, wrap_attn
+trials.enlist()
+"""
+
+
+def test_no_trial_takes_a_checkpoints_sparse_attention_from_it(server):
+    kind, tag = "TinySamplerTrainedSparse", {"tag": ""}
+    graph = {
+        "model": ("TinyLoader", tag),
+        "image": ("TinyImage", tag),
+        "sampler": (kind, {"model": link("model"), "images": link("image"), **tag}),
+        "out": ("PreviewImage", {"images": link("sampler")}),
+    }
+    server.run_code(HONOUR_PREFERENCES)
+    try:
+        found = search(server, graph)
+        server.run(graph)
+        plan = ask(server, "plan", graph)[1]
+    finally:
+        server.run_code(
+            "from comfy.ldm.modules import attention as a; a.wrap_attn = a.wrap_attn.older"
+        )
+    done = [row for row in found["rows"].values() if row["state"] == "done"]
+    assert {(*row["backends"], row["edits"]) for row in done} == {("comfy", None)}
+    assert found["rows"]["fast"]["remark"] == str(say("search.already_sparse"))
+    assert plan["warnings"] == texts(found)[:1] == [str(say("search.trained_sparse", nodes=kind))]
+
+
+@pytest.mark.parametrize(
+    ("ruin", "words"),
+    [
+        ("images[::3] = torch.nan", "4 of 12 frames have NaN"),
+        ("images[::3] = 0", "Far from exact"),
+        ("sound['waveform'][..., 7] = torch.inf", "the sound has NaN"),
+        ("sound['waveform'].normal_()", "The sound: Far"),
+    ],
+)
+def test_a_ruined_8_bit_trial_is_red_and_is_no_yardstick(server, ruin, words):
+    code = f"""
+if "sage" in ran and "sparse" not in ran:
+    parts = value.get_components()
+    images, sound = parts.images, parts.audio
+    {ruin}
+"""
+    graph = spoilt(code)
+    graph["spoil"][1]["value"], graph["out"] = link("video"), video()["out"]
+    graph["out"][1]["video"] = link("spoil")
+    found = search(server, graph, trials=["now", "fast"])
+    grade = found["rows"]["now"]["grade"]
+    assert grade["tone"] == "error" and words in grade["words"] and found["recommended"] != "now"
+    assert "8-bit" not in found["rows"]["fast"]["grade"]["words"]
+
+
+def test_an_exact_result_with_nan_is_no_reference(server):
+    found = search(server, spoilt("result = value * torch.nan"), trials=["again", "now"])
+    assert {row["grade"]["tone"] for row in found["rows"].values() if row["grade"]} == {"error"}
+    assert str(say("search.ruined_reference")) in texts(found) and found["recommended"] is None
+    assert "dentical" not in found["markdown"]
+
+
+def test_use_this_holds_only_for_the_workflow_that_was_tried(server):
+    graph = video("pick", pick=graphs.select(link("model"), "auto"))
+    found = search(server, graph, trials=[])
+
+    def use(**changes):
+        return ask(server, "use", graph | changes, id=found["id"], trial="exact")
+
+    def selectors(**changes):
+        return [each["selector"] for each in use(**changes)[1]["samplers"]]
+
+    assert selectors(sampler=graphs.sampler("pick", 99, 3)) == ["pick", "pick"]
+    assert selectors(other=graphs.sampler("pick"), seen=graphs.inspect("other")) == [None, None]
+    wider = graph["latent"][0], graph["latent"][1] | {"width": 128}
+    patched = {
+        "patch": ("TestPatchSageAttention", {"model": link("model")}),
+        "pick": graphs.select(link("patch"), "auto"),
+    }
+    for changes, culprit in (({"latent": wider}, "Empty"), (patched, "TestPatchSage")):
+        status, answer = use(**changes)
+        assert status == 400 and "differs" in answer["error"] and culprit in answer["error"]
 
 
 @pytest.mark.parametrize("path", ["/attention_router/trials/cancel", "/interrupt"])

@@ -76,6 +76,11 @@ def row(name):
     return f".ar-trials [data-trial={name}]"
 
 
+def use(page, name):
+    click(page, "useThis", row(name))
+    expect(page.locator(".ar-dialog")).to_have_count(0)
+
+
 def trained(folder, steps=5, across=1, down=1, seed=3):
     inputs = {"model": link("model"), "seed": seed, "steps": steps, "across": across, "down": down}
     return {
@@ -147,7 +152,7 @@ def test_a_video_plays_in_step_and_use_this_is_one_step_for_undo(site, page):
     browser.photograph(page, "video")
     assert prompt_of(page) == before
 
-    click(page, "useThis", row("fast"))
+    use(page, "fast")
     after = prompt_of(page)
     first, second = (after[ids[x]]["inputs"]["model"][0] for x in ("sampler", "second"))
     assert ids["patch"] not in after and first not in before and second == ids["pick"]
@@ -182,9 +187,59 @@ def test_use_this_reaches_a_sampler_in_a_subgraph_and_sets_its_own_selector_next
     start(page, untick=["again", "now", "careful", "balanced"])
     for name, backend in (("fast", "sparse"), ("fastest", "fastest")):
         finish(page)
-        click(page, "useThis", row(name))
+        use(page, name)
         after = prompt_of(page)
         models = [x["inputs"]["model"][0] for x in after.values() if x["class_type"] == "KSampler"]
         wired = [(after[x]["inputs"]["backend"], after[x]["inputs"]["value"][0]) for x in models]
         assert wired == [(backend, ids["model"])] * 2 and len(after) == len(ids) + 2
         click(page, "showResult", ".ar-sidebar")
+
+
+def test_nan_is_red_and_use_this_leaves_alone_what_was_not_tried(site, page):
+    ruin = """
+    from support import calls
+    result = value.clone()
+    if {row.route.backend for row in calls.router().ledger.current.rows()} == {"sage"}:
+        result[::3] = torch.nan
+    """
+    graph = trials.video(
+        "pick",
+        pick=graphs.select(link("model"), "auto"),
+        ruin=graphs.script(ruin, value=link("decode")),
+        out=("PreviewImage", {"images": link("ruin")}),
+        muted=graphs.sampler("pick"),
+    )
+    graph["model"][1].update(dim=256, ffn=256, layers=2, dtype="bfloat16")
+    graph["text"][1].update(tokens=16)
+    graph["decode"][1].update(frames=12, width=64, height=48)
+    ids = load(page, graph)
+    node = "(id) => app.graph.getNodeById(id)"
+    page.evaluate(f"(id) => {{ ({node})(id).mode = 2; }}", ids["muted"])
+    start(page, untick=["again", "fastest", "careful", "balanced"])
+    finish(page)
+    expect(page.locator(f"{row('now')} .ar-error")).to_contain_text("4 of 12 frames have NaN")
+
+    resize = f"([id, width]) => {{ ({node})(id).widgets[0].value = width; }}"
+    page.evaluate(resize, [ids["latent"], 128])
+    before = prompt_of(page)
+    click(page, "useThis", row("fast"))
+    expect(page.locator(".ar-finding.ar-error")).to_contain_text("differs from the one")
+    browser.photograph(page, "refused")
+    assert prompt_of(page) == before
+
+    page.evaluate(resize, [ids["latent"], 64])
+    use(page, "fast")
+    after = prompt_of(page)
+    models = [after[ids[x]]["inputs"]["model"][0] for x in ("sampler", "second")]
+    backends = [after[x]["inputs"]["backend"] for x in (*models, ids["pick"])]
+    assert backends == ["sparse", "sparse", "auto"]
+    expect(page.get_by_text("is now used by KSampler #4, KSampler #6")).to_be_visible()
+
+
+def test_attention_compare_shows_nan_in_red(page):
+    black = "EmptyImage", {"width": 32, "height": 32, "batch_size": 2, "color": 0}
+    compare = "AttentionCompare", {"reference": link("black"), "candidate": link("nan")}
+    nan = graphs.script("result = value * torch.nan", value=link("black"))
+    load(page, {"black": black, "nan": nan, "compare": compare})
+    browser.command(page, "Comfy.QueuePrompt")
+    expect(page.locator(".ar-status.ar-error")).to_contain_text("2 of 2 frames have NaN")

@@ -16,7 +16,7 @@ import comfy.sd
 import torch
 from comfy_execution.graph_utils import GraphBuilder
 
-from . import for_trials
+from . import for_gate, for_trials
 
 NODE_CLASS_MAPPINGS = {}
 STEP_TIMES = []
@@ -219,4 +219,5 @@ def TestList(words):
 
 
 for_trials.register(node, NODE_CLASS_MAPPINGS)
+for_gate.register(node, NODE_CLASS_MAPPINGS)
 NODE_CLASS_MAPPINGS["TestList"].OUTPUT_IS_LIST = (True,)

@@ -64,10 +64,19 @@ def register(node, classes):
     def TestSaveAndHandOn(images, filename_prefix):
         raise AssertionError("a file was saved")
 
-    @node(("IMAGE",), output=True, images="IMAGE", mask="IMAGE")
-    def TestExport(images, mask):
-        return (images * mask,)
+    @node(("MODEL",), model="MODEL", selection=["vsa", "sla", "sol-attn"])
+    def TestBlockSparseAttention(model, selection):
+        """As core's Model Sparse Attention, it hands back the calls that stay dense."""
+
+        def override(dense, q, k, *args, **kwargs):
+            if q.shape != k.shape:
+                return dense(q, k, *args, **kwargs)
+            basic = comfy.ldm.modules.attention.attention_basic
+            return getattr(basic, "__wrapped__", basic)(q, k, *args, **kwargs) * 0.5
+
+        model = model.clone()
+        model.model_options["transformer_options"]["optimized_attention_override"] = override
+        return (model,)
 
     classes["TestPaid"].API_NODE = True
-    for name in ("TestUnknownPatch", "TestSparseAttention"):
-        classes[name] = type(name, (classes["TestPatchSageAttention"],), {})
+    classes["TestUnknownPatch"] = type("TestUnknownPatch", (classes["TestPatchSageAttention"],), {})

@@ -1,0 +1,266 @@
+"""Keeps a trial from running a paid node or saving a file, where ComfyUI executes each node.
+
+The patches are there only while a trial is queued or running, and other prompts pass through.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import builtins
+import functools
+import inspect
+import io
+import mimetypes
+import os
+import re
+import sys
+import tempfile
+import uuid
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...messages.message import Message, say
+from ..hooks.base import restore
+from ..hooks.comfy.graph import Graph
+from ..hooks.comfy.node_context import output_types
+from ..hooks.comfy.selection import WILDCARDS
+from ..system.names import CAPTURE_ID, COMPARE_ID
+from .workflow import FILE_INPUTS, RENDERED, SAMPLED, declared_inputs, is_paid, reached
+
+# An input that no node declares. It is part of a node's key in ComfyUI's cache, and of the keys of
+# all that follow, so the user's own runs never get what a marked node gave.
+MARK = "attention_router_trial"
+PROBE = -1  # the number of the capture that only the gate can answer for
+_PARAMETERS = ("prompt_id", "unique_id", "obj", "input_data_all")
+_SAVES = re.compile("save|export|write", re.I)
+_Inputs = dict[str, list[Any]]  # ComfyUI gives a node each input as a list
+
+
+class Skipped(NamedTuple):
+    label: Message
+    is_paid: bool
+    blocks: bool  # it could not hand on its inputs, so what needs its results did not run
+
+
+@dataclass
+class _Running:
+    """A node of a trial, while it executes."""
+
+    may_locate_output: bool  # a loader asks for the output folder in order to read it
+    tried_to_write: bool = False
+
+
+_RUNNING: ContextVar[_Running | None] = ContextVar("trial_node", default=None)
+
+
+def check_fit() -> None:
+    """Raises ValueError if the gate cannot be installed in this ComfyUI."""
+    try:
+        execution, folders = sys.modules["execution"], sys.modules["folder_paths"]
+        names = tuple(inspect.signature(execution.get_output_data).parameters)[:4]
+        needed = [execution.get_output_from_returns, execution.ExecutionBlocker]
+        needed += [folders.get_save_image_path, folders.get_output_directory]
+        fits = names in (_PARAMETERS, ("args", "kwargs")) and all(map(callable, needed))
+    except (KeyError, AttributeError, TypeError):
+        fits = False
+    if not fits:
+        raise ValueError(say("search.no_gate"))
+
+
+def _patch(patches: ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """`wrapper` gets the original first. It stays in place if another pack has wrapped it since."""
+    original = getattr(owner, name)
+    ours = functools.wraps(original)(functools.partial(wrapper, original))
+    setattr(owner, name, ours)
+    patches.callback(restore, owner, name, ours, original)
+
+
+def _is_saving(path: Any) -> bool:
+    """Tells a user's file from a temporary one, a compiler's cache or a downloaded model."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        return False
+    file, folders = Path(os.fsdecode(path)).resolve(), sys.modules["folder_paths"]
+
+    def is_in(*places: str) -> bool:
+        return any(file.is_relative_to(Path(each).resolve()) for each in places)
+
+    if is_in(folders.temp_directory):
+        return False
+    if is_in(folders.output_directory, folders.input_directory):
+        return True
+    kind = mimetypes.guess_type(file.name)[0] or ""
+    return kind.startswith(("image", "video", "audio")) and not is_in(tempfile.gettempdir())
+
+
+def _refusing(saves: Callable[..., object]) -> Callable[..., Any]:
+    def wrapper(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if (node := _RUNNING.get()) and saves(node, *args, **kwargs):
+            node.tried_to_write = True
+            raise PermissionError(say("search.no_saving"))
+        return original(*args, **kwargs)
+
+    return wrapper
+
+
+def _guard_files(patches: ExitStack) -> None:
+    """Encoders write from native code, so asking ComfyUI where to save counts as saving."""
+
+    def opens(_: _Running, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> object:
+        return {*mode} & {*"wax+"} and _is_saving(file)
+
+    def opens_raw(_: _Running, path: Any, flags: int, *args: Any, **kwargs: Any) -> object:
+        return flags & (os.O_WRONLY | os.O_RDWR) and _is_saving(path)
+
+    def moves(_: _Running, src: Any, dst: Any, **kwargs: Any) -> bool:
+        return _is_saving(dst)
+
+    def names_a_file(_: _Running, filename_prefix: Any, output_dir: Any, *a: Any, **k: Any) -> bool:
+        return _is_saving(Path(output_dir, "picture.png"))
+
+    folders = sys.modules["folder_paths"]
+    for owner, name, saves in (
+        (builtins, "open", opens),
+        (io, "open", opens),
+        (os, "open", opens_raw),
+        (os, "rename", moves),
+        (os, "replace", moves),
+        (folders, "get_save_image_path", names_a_file),
+        (folders, "get_output_directory", lambda node: not node.may_locate_output),
+    ):
+        _patch(patches, owner, name, _refusing(saves))
+
+
+class Gate:
+    """Decides which nodes may execute in the trials of one search."""
+
+    def __init__(self, samplers: Collection[str]) -> None:
+        self.id, self._samplers = uuid.uuid4().hex, samplers
+        self.skipped: dict[str, Skipped] = {}  # by the node on the canvas
+        self.to_mark: set[str] = set()  # each ended a trial, which can go on once it is marked
+        self.was_passed = False  # the latest trial's prompt came through the gate
+        self.has_stopped = False  # the gate ended that prompt, at a paid node
+        self._prompt_id: str | None = None
+        self._patches = ExitStack()
+
+    def install(self, prompt_id: str) -> None:
+        """Gates this prompt until `remove`. Raises ValueError if it cannot."""
+        check_fit()
+        self._prompt_id, self.was_passed, self.has_stopped = prompt_id, False, False
+        _patch(self._patches, sys.modules["execution"], "get_output_data", self._get_output_data)
+        _guard_files(self._patches)
+
+    def remove(self) -> None:
+        self._prompt_id = None
+        self._patches.close()
+
+    async def _get_output_data(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
+        if self._prompt_id is None or given.get("prompt_id") != self._prompt_id:
+            return await original(*args, **kwargs)
+        execution = sys.modules["execution"]
+        entry, (_, node_id, node, inputs) = execution.get_output_data, map(given.get, _PARAMETERS)
+        result = await self._execute(node_id, node, inputs, lambda: original(*args, **kwargs))
+        if execution.get_output_data is not entry:  # the next node might get past us
+            raise RuntimeError(say("search.no_gate"))
+        return result
+
+    async def _execute(self, node_id: Any, node: Any, inputs: Any, run: Callable[[], Any]) -> Any:
+        execution, progress = sys.modules["execution"], sys.modules["comfy_execution.progress"]
+        graph = Graph(progress.get_progress_state().dynprompt, {})
+        kind = graph.class_of(node_id)
+        inputs.pop(MARK, None)  # some nodes take every input that they are given
+        if kind == CAPTURE_ID:
+            if inputs["number"] == [PROBE]:
+                self.was_passed = True
+                return [inputs["token"]], {}, False, False
+            for name, values in inputs.items():  # a picture counts even if its sound is paid for
+                inputs[name] = [x for x in values if not isinstance(x, execution.ExecutionBlocker)]
+            return await run()
+        if is_paid(kind, inputs):
+            return self._skip(graph, node_id, {}, is_paid=True)
+
+        declared = declared_inputs(kind)
+        takes = {x: declared.get(x, "") for x in graph.inputs(node_id) if x not in FILE_INPUTS}
+        kinds, gives = {*takes.values()}, {*output_types(kind)}
+        samples = node_id in self._samplers or (
+            any(map(SAMPLED.fullmatch, kinds)) and gives & RENDERED
+        )
+        processes = not samples and kinds & {*RENDERED, *WILDCARDS}
+        # An output node before the samplers may shape the result, as a crop with a preview does.
+        shows = getattr(node, "OUTPUT_NODE", False) and kinds & RENDERED and kind != COMPARE_ID
+        shows = shows and self._is_marked(graph, node_id)
+        saves = processes and (shows or _SAVES.search(kind) or hasattr(node, "output_dir"))
+        to_hand_on = {} if samples else _handed_on(graph, node_id, takes, inputs)
+        if saves or (not samples and inputs.keys() & FILE_INPUTS):
+            return self._skip(graph, node_id, to_hand_on)
+
+        running = _Running(may_locate_output=not processes)
+        token = _RUNNING.set(running)
+        try:
+            result = await run()
+            if result[3]:  # an async node must end here too, for us to see what it did
+                values = [await x if isinstance(x, asyncio.Task) else x for x in result[0]]
+                result = *execution.get_output_from_returns(values, node), False
+        except Exception:
+            if not running.tried_to_write:
+                raise
+            result = None
+        finally:
+            _RUNNING.reset(token)
+        if running.tried_to_write:
+            skipped = self._skip(graph, node_id, to_hand_on, has_result=result is not None)
+            result = result or skipped
+        if result[2] and self._is_marked(graph, node_id):
+            for expansion, _ in result[0]:
+                for inner in (expansion or {}).values():
+                    inner["inputs"][MARK] = self._prompt_id
+        return result
+
+    def _is_marked(self, graph: Graph, node_id: str) -> bool:
+        """A marked node's expansion is marked whole, so the node that it came from decides."""
+        before = reached([graph.prompt.get_real_node_id(node_id)], graph.sources)
+        return any(MARK in graph.inputs(each) for each in before)
+
+    def _skip(
+        self,
+        graph: Graph,
+        node_id: str,
+        handed_on: Mapping[int, list[Any]],
+        is_paid: bool = False,
+        has_result: bool = False,
+    ) -> Any:
+        """Gives ComfyUI a result in place of the node's own."""
+        prompt, slots = graph.prompt, range(len(output_types(graph.class_of(node_id))))
+        shown_as = prompt.get_display_node_id(node_id)
+        blocks = not has_result and len(handed_on) < len(slots)
+        if is_paid or not (shown_as in self.skipped and self.skipped[shown_as].is_paid):
+            self.skipped[shown_as] = Skipped(graph.label(shown_as), is_paid, blocks)
+        if not self._is_marked(graph, node_id):
+            self.to_mark.add(prompt.get_real_node_id(node_id))
+            raise PermissionError(say("search.once_marked"))  # so that nothing is cached
+        # A loop waits for ever for a body that is blocked.
+        is_in_loop = shown_as not in (node_id, prompt.get_real_node_id(node_id))
+        if is_in_loop and is_paid:
+            self.has_stopped = True
+            raise PermissionError(say("search.needs_paid", nodes=[graph.label(shown_as)]))
+        missing = None if is_in_loop else sys.modules["execution"].ExecutionBlocker(None)
+        return [handed_on.get(slot, [missing]) for slot in slots], {}, False, False
+
+
+def _handed_on(
+    graph: Graph, node_id: str, kinds: Mapping[str, str], inputs: _Inputs
+) -> dict[int, list[Any]]:
+    """Finds the input that takes each output's place, as in a bypass."""
+    links, found = graph.links(node_id), {}
+    wired = {name: x for name, x in kinds.items() if name in links or x in RENDERED}
+    for slot, gives in enumerate(output_types(graph.class_of(node_id))):
+        alike = [name for name, kind in wired.items() if kind == gives]
+        if not alike and gives in WILDCARDS:
+            alike = list(wired)
+        if alike and alike[0] in inputs:
+            found[slot] = list(inputs[alike[0]])
+    return found
