@@ -38,7 +38,7 @@ def _prompt_in(body: Mapping[str, Any]) -> Nodes:
     prompt = body.get("prompt")
     if not (isinstance(prompt, dict) and all(map(is_node, prompt.values()))):
         raise ValueError(say("search.no_prompt"))
-    return prompt
+    return comfy_queue.with_replacements(prompt)
 
 
 def _learnt_from(runs: list[Run], nodes: Nodes) -> Learnt:
@@ -67,6 +67,7 @@ class Finder:
         if not self._hooks.nodes.active:
             raise ValueError(say("search.switched_off"))
         gate.check_fit()
+        comfy_queue.check_fit()
         nodes = _prompt_in(body)
         runs = [run for run in self._router.ledger.remembered() if run.status == "finished"]
         as_run, endings = comfy_queue.validated(nodes)

@@ -136,7 +136,7 @@ class Search:
         self.gate.install(token)
         try:
             comfy_queue.put(token, nodes, captures, self.saved)
-        except ValueError:
+        except Exception:
             self.gate.remove()
             raise
         ending = self._wait_for(attempt)

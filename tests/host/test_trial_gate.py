@@ -230,3 +230,45 @@ def test_no_trial_runs_without_the_gate(comfy, fault):
             "execution.execute = builtins.kept['execute']"
         )
     assert str(say("search.no_gate")) in words and deeds(comfy) == []
+
+
+SERVER = "import server; instance = server.PromptServer.instance\n"
+
+
+def test_a_trial_is_queued_as_the_users_prompts_are_and_what_a_pack_adds_is_gated(comfy):
+    handler = """
+def handler(body):
+    for node in body["prompt"].values():
+        if node["class_type"] == "TinyImageCopy":
+            node["class_type"] = "TinyQuiet"
+    return body
+instance.add_on_prompt_handler(handler)
+"""
+    comfy.run_code(SERVER + handler)
+    try:
+        found = search(comfy, chain(after=["TinyImageCopy"]), trials=[])
+    finally:
+        comfy.run_code(SERVER + "instance.on_prompt_handlers.pop()")
+    assert str(say("search.not_saved", nodes="TinyQuiet")) in [x["text"] for x in found["notes"]]
+    assert found["rows"]["exact"]["state"] == "done" and deeds(comfy) == []
+
+
+def test_a_retired_node_is_replaced_as_in_the_users_prompts(described):
+    replace = """
+from comfy_api.latest import io
+inputs = [{"new_id": name, "old_id": name} for name in ("model", "images", "tag")]
+instance.node_replace_manager.register(io.NodeReplace("TinySampler", "TinyOld", None, inputs))
+"""
+    described.run_code(SERVER + replace)
+    edits = search(described, chain(sampler="TinyOld"), trials=[])["rows"]["exact"]["edits"]
+    assert [each["type"] for each in edits["samplers"]] == ["TinySampler"]
+    ask(described, "discard")
+
+
+def test_where_the_queue_does_not_fit_the_search_is_refused_and_comfyui_goes_on(comfy):
+    rename = "kind = type(instance.prompt_queue); kind.{} = kind.{}; del kind.{}"
+    old, new = "delete_queue_item", "delete_item"
+    comfy.run_code(SERVER + rename.format(new, old, old))
+    status, answer = ask(comfy, "start", chain())
+    comfy.run_code(SERVER + rename.format(old, new, new))
+    assert status == 400 and "cannot queue" in answer["error"] and old in answer["error"]
