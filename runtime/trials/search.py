@@ -240,10 +240,10 @@ class Search:
         qualities = _shares(sampled, self._quality) + ["sparse"] * any(x.ran_sparse for x in rows)
         order: tuple[Quality, ...] = ("sparse", "unknown", "8-bit", "exact")
         trial.quality = next((each for each in order if each in qualities), "unknown")
-        ran = {each for each, node in run.nodes.items() if node.state in ("ran", "cached")}
+        idle = {each for each in rerun if run.nodes[each].state not in ("ran", "cached")}
         sources = self.workflow.graph.sources
-        # A bypassed patch does not run. The side that a switch did not take was not tried.
-        passed = ran.union(self.workflow.patches, self.gate.skipped)
+        # The side that a switch did not take was not tried. What was passed over is on the way.
+        passed = self.workflow.needed - idle.difference(self.workflow.patches, self.gate.skipped)
         trial.tried = passed & reached(attempt.sources, lambda x: sources(x) if x in passed else ())
         trial.governed = set(filter(self.workflow.socket_of, self._obeying(sampled) & trial.tried))
         trial.remark = attempt.incomparable
