@@ -161,12 +161,13 @@ def test_a_long_clip_is_thinned_and_shrunk_to_the_limits_and_its_worst_frame_fou
         ({"kind": "cpu"}, (), False),
     ],
 )
-def test_before_any_run_the_routers_own_policy_says_whether_sparse_can_run(gpu, without, can_run):
+@pytest.mark.parametrize("calls", [None, []])
+def test_with_no_calls_seen_only_what_cannot_run_is_left_out(gpu, without, can_run, calls):
     pytest.importorskip("triton")
     kernels = [k for k in all_kernels() if not {*k.packages} & {"comfy_kitchen", *without}]
     router, trials = described.start(kernels, **gpu), every_trial()
     workflow = SimpleNamespace(samplers=["sampler"], trained_sparse=set())
-    foresight.leave_out_the_futile(router, trials.values(), workflow, None)
+    foresight.leave_out_the_futile(router, trials.values(), workflow, calls)
     left_out = {name: each.remark.code for name, each in trials.items() if each.remark}
     levels = () if can_run else ("careful", "balanced", "fast")
     assert left_out == dict.fromkeys(levels, "search.cannot_run")

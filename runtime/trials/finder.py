@@ -88,7 +88,7 @@ class Finder:
             workflow.learnt.trained_sparse.update(foresight.trained_sparse_in(alike[0].rows()))
             seconds = sum(alike[0].nodes[each].seconds for each in workflow.rerun)
         if alike and not (workflow.patches or workflow.options):  # which may hide calls from us
-            calls = foresight.seen_in(alike[0].rows(), workflow) or None
+            calls = foresight.seen_in(alike[0].rows(), workflow)
         if self._router.ledger.current.status != "running":
             self._router.apply_settings()
         foresight.leave_out_the_futile(self._router, trials.values(), workflow, calls)

@@ -93,7 +93,10 @@ def _kernels(router: Router, trial: Trial, workflow: Workflow, calls: list[Seen]
 def leave_out_the_futile(
     router: Router, trials: Iterable[Trial], workflow: Workflow, calls: list[Seen] | None
 ) -> None:
-    """Without `calls`, it can only ask what this machine could do for a long video."""
+    """Leaves out the trials that cannot run here, or would repeat another.
+
+    With no `calls`, it can only ask what this machine could do for a long video.
+    """
     typical = Seen("", Signature(router.hardware.main_device(), *LONG_VIDEO), Origin(hosted=True))
     earlier: list[tuple[Trial, object]] = []
     for trial in trials:
@@ -108,7 +111,7 @@ def leave_out_the_futile(
             if reason := _why_never_sparse(router, choice, calls or [typical]):
                 trial.leave_out(reason)
                 continue
-        kernels = None if calls is None else _kernels(router, trial, workflow, calls)
+        kernels = _kernels(router, trial, workflow, calls) if calls else None
         same = next((each for each, its in earlier if kernels is not None and its == kernels), None)
         if same and is_open:
             trial.leave_out(say("search.would_repeat", other=same.title))

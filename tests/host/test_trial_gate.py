@@ -181,6 +181,15 @@ def test_a_picture_is_compared_without_what_a_paid_node_adds_to_it(comfy, wire):
     assert deeds(comfy) == []
 
 
+@pytest.mark.parametrize("kind", ["TinyQuiet", "TinyFlagged"])
+def test_a_copy_in_a_loop_is_gated_and_named_as_its_node_on_the_canvas(comfy, kind):
+    loop = "TinyLoop", {"body": "body", "kind": kind}
+    found = search(comfy, chain(after=[loop], body=(kind, {"images": link("n0")})), trials=[])
+    said = [found["rows"]["exact"]["remark"], *(note["text"] for note in found["notes"])]
+    expected = say("search.needs_paid" if kind in PAID else "search.not_saved", nodes=kind)
+    assert str(expected) in said and deeds(comfy) == []
+
+
 def test_a_sampler_that_must_save_is_named(comfy):
     kind = "TinySamplerThatKeepsSteps"
     remark = search(comfy, chain(sampler=kind))["rows"]["exact"]["remark"]

@@ -88,6 +88,16 @@ def register(node, classes):
         result = graph.node(kind, images=images, tag=tag).out(0)
         return {"result": (result,), "expand": graph.finalize()}
 
+    @node(("IMAGE",), images="IMAGE", tag="STRING", body="STRING", kind="STRING")
+    def TinyLoop(images, tag, body, kind):
+        """As Start Loop does, it runs copies that are shown as the node `body`."""
+        graph = GraphBuilder()
+        for turn in range(2):
+            copy = graph.node(kind, f"{turn}_{body}", images=images, tag=f"{tag}{turn}")
+            copy.set_override_display_id(body)
+            images = copy.out(0)
+        return {"result": (images,), "expand": graph.finalize()}
+
     @filters
     def TinyImageCopy(images, tag):
         return (images.clone(),)
