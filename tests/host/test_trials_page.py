@@ -195,6 +195,27 @@ def test_use_this_reaches_a_sampler_in_a_subgraph_and_sets_its_own_selector_next
         click(page, "showResult", ".ar-sidebar")
 
 
+def test_use_this_refuses_a_subgraph_whose_other_instance_was_not_tried(site, page):
+    graph = trials.video()
+    graph["model"][1].update(dim=256, ffn=256, layers=2, dtype="bfloat16")
+    graph["text"][1].update(tokens=16)
+    graph["decode"][1].update(frames=2, width=64, height=48)
+    page.evaluate(
+        """(id) => {
+        const { node } = app.graph.convertToSubgraph(new Set([app.graph.getNodeById(id)]));
+        app.graph.add(LiteGraph.createNode(node.type));
+    }""",
+        load(page, graph)["sampler"],
+    )
+    before = prompt_of(page)
+    assert sum(each["class_type"] == "KSampler" for each in before.values()) == 3
+    start(page, untick=["again", "now", "fastest", *LEVELS])
+    finish(page)
+    click(page, "useThis", row("exact"))
+    expect(page.locator(".ar-finding.ar-error")).to_contain_text("cannot be edited from here")
+    assert prompt_of(page) == before
+
+
 def test_nan_is_red_and_use_this_leaves_alone_what_was_not_tried(site, page):
     ruin = """
     from support import calls
