@@ -98,7 +98,7 @@ def outcome(comfy, graph, salt):
 
 
 def edited(graph, edits):
-    """As web/use_setting.js does it."""
+    """As web/search/use_setting.js does it."""
     graph = {name: (kind, dict(inputs)) for name, (kind, inputs) in graph.items()}
     for each in edits["samplers"]:
         inputs, name = graph[each["id"]][1], each["selector"] or f"for {each['id']}"
@@ -179,6 +179,15 @@ def test_a_picture_is_compared_without_what_a_paid_node_adds_to_it(comfy, wire):
     ]
     assert search(comfy, graph)["rows"]["exact"]["footage"]["0"]["frames"] == 1
     assert deeds(comfy) == []
+
+
+@pytest.mark.parametrize("kind", ["TinyQuiet", "TinyFlagged"])
+def test_a_copy_in_a_loop_is_gated_and_named_as_its_node_on_the_canvas(comfy, kind):
+    loop = "TinyLoop", {"body": "body", "kind": kind}
+    found = search(comfy, chain(after=[loop], body=(kind, {"images": link("n0")})), trials=[])
+    said = [found["rows"]["exact"]["remark"], *(note["text"] for note in found["notes"])]
+    expected = say("search.needs_paid" if kind in PAID else "search.not_saved", nodes=kind)
+    assert str(expected) in said and deeds(comfy) == []
 
 
 def test_a_sampler_that_must_save_is_named(comfy):
