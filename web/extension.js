@@ -1,17 +1,17 @@
 // Registers the node panels, the sidebar tab and the settings with ComfyUI.
 import { app } from "../../scripts/app.js";
-import { offerBackends } from "./choices.js";
-import { element } from "./elements.js";
-import { decorate } from "./panels.js";
-import { addSearchDialog } from "./search_dialog.js";
-import { followSearch } from "./search_service.js";
-import { SELECTOR, followSelectors, selectorMenu } from "./selector_widgets.js";
-import { followServer, update } from "./service.js";
+import { offerBackends } from "./nodes/choices.js";
+import { element } from "./core/elements.js";
+import { decorate } from "./nodes/panels.js";
+import { addSearchDialog } from "./search/dialog.js";
+import { followSearch } from "./search/service.js";
+import { SELECTOR, followSelectors, selectorMenu } from "./nodes/selector_widgets.js";
+import { followServer, update } from "./core/service.js";
 import { SETTINGS, followSettings } from "./settings.js";
-import { addSidebarTab } from "./sidebar.js";
-import { toastWhatIsNew } from "./toasts.js";
-import { followWaits } from "./waits.js";
-import { followPrompts } from "./workflows.js";
+import { addSidebarTab } from "./report/sidebar.js";
+import { toastWhatIsNew } from "./report/toasts.js";
+import { followWaits } from "./nodes/waits.js";
+import { followPrompts } from "./core/workflows.js";
 
 const LOOK_EVERY_MS = 200;
 

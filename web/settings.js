@@ -1,11 +1,11 @@
 // The entries in ComfyUI's settings dialog. The pack's settings.json holds the real values.
 import { app } from "../../scripts/app.js";
-import { LIST_KERNELS, choiceLabel, listedBackends } from "./choices.js";
-import { button, element } from "./elements.js";
-import { live } from "./live.js";
-import { refresh, request, state, watch } from "./service.js";
-import { t, words } from "./strings.js";
-import { toast } from "./toasts.js";
+import { LIST_KERNELS, choiceLabel, listedBackends } from "./nodes/choices.js";
+import { button, element } from "./core/elements.js";
+import { live } from "./core/live.js";
+import { refresh, request, state, watch } from "./core/service.js";
+import { t, words } from "./core/strings.js";
+import { toast } from "./report/toasts.js";
 
 let stored = null; // in the file
 let shown = null; // in the dialog

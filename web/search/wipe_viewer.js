@@ -1,7 +1,7 @@
 // Wipes between the exact result and a trial's. Both sides always show the same frame.
-import { api } from "../../scripts/api.js";
-import { button, element, quiet } from "./elements.js";
-import { language, t, words } from "./strings.js";
+import { api } from "../../../scripts/api.js";
+import { button, element, quiet } from "../core/elements.js";
+import { language, t, words } from "../core/strings.js";
 
 const AHEAD = 6; // frames that are fetched before their turn
 

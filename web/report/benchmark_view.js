@@ -1,6 +1,6 @@
 // The Benchmark node's table and bar chart.
-import { bar, chip, element, folded, quiet, table } from "./elements.js";
-import { t, words } from "./strings.js";
+import { bar, chip, element, folded, quiet, table } from "../core/elements.js";
+import { t, words } from "../core/strings.js";
 
 const HEADER = ["backend", "time", "ms", "numericError", "memory"];
 

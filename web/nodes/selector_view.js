@@ -1,8 +1,8 @@
 // Shows on a selector what its choice means, and what came of it in its workflow's last run.
 import { choiceNamed } from "./choices.js";
-import { element, quiet } from "./elements.js";
-import { t, words } from "./strings.js";
-import { nodeFor } from "./workflows.js";
+import { element, quiet } from "../core/elements.js";
+import { t, words } from "../core/strings.js";
+import { nodeFor } from "../core/workflows.js";
 
 const note = (severity, text) => element("div", `ar-finding ar-${severity}`, text);
 

@@ -1,7 +1,7 @@
 // The backends as lists show them: the everyday ones, and single kernels for those who ask.
-import { app } from "../../scripts/app.js";
-import { state } from "./service.js";
-import { t } from "./strings.js";
+import { app } from "../../../scripts/app.js";
+import { state } from "../core/service.js";
+import { t } from "../core/strings.js";
 
 export const LIST_KERNELS = "AttentionRouter.listKernels";
 const EVERYDAY = ["auto", "fastest", "sparse", "sage", "sdpa", "comfy"];

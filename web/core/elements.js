@@ -1,5 +1,5 @@
 // Builds elements from text nodes alone, so that titles, paths and errors stay text.
-import { choiceNamed } from "./choices.js";
+import { choiceNamed } from "../nodes/choices.js";
 import { t, words } from "./strings.js";
 
 export function element(tag, className, ...children) {

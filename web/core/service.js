@@ -1,5 +1,5 @@
 // Talks to the pack's routes, and holds what the server last said.
-import { api } from "../../scripts/api.js";
+import { api } from "../../../scripts/api.js";
 import { t, words } from "./strings.js";
 
 const RETRY_MS = 3000;

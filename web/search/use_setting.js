@@ -1,9 +1,9 @@
 // Use this: gives the open workflow a trial's setting, as one step for Undo.
-import { app } from "../../scripts/app.js";
-import { SELECTOR } from "./selector_widgets.js";
-import { request } from "./service.js";
-import { t } from "./strings.js";
-import { activeWorkflow, nodeFor } from "./workflows.js";
+import { app } from "../../../scripts/app.js";
+import { SELECTOR } from "../nodes/selector_widgets.js";
+import { request } from "../core/service.js";
+import { t } from "../core/strings.js";
+import { activeWorkflow, nodeFor } from "../core/workflows.js";
 
 const [ACTIVE, BYPASSED] = [0, 4];
 const GAP = 50;

@@ -1,8 +1,8 @@
 // Keeps a selector's widgets to what its choice needs. A hidden widget is saved and sent as ever.
-import { app } from "../../scripts/app.js";
+import { app } from "../../../scripts/app.js";
 import { LIST_KERNELS, choiceLabel, listedBackends, listsKernels } from "./choices.js";
-import { watch } from "./service.js";
-import { t } from "./strings.js";
+import { watch } from "../core/service.js";
+import { t } from "../core/strings.js";
 
 export const SELECTOR = "AttentionBackendSelect";
 const FOR_SPARSE = ["error_budget", "keep", "dense_percent"];

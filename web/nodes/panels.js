@@ -1,15 +1,15 @@
 // The panel on each of the pack's nodes.
-import { app } from "../../scripts/app.js";
-import { dock } from "./actions.js";
-import { benchmarkView } from "./benchmark_view.js";
-import { element, quiet } from "./elements.js";
-import { live } from "./live.js";
-import { machineView, reportView } from "./report_view.js";
+import { app } from "../../../scripts/app.js";
+import { dock } from "../report/actions.js";
+import { benchmarkView } from "../report/benchmark_view.js";
+import { element, quiet } from "../core/elements.js";
+import { live } from "../core/live.js";
+import { machineView, reportView } from "../report/report_view.js";
 import { selectorView } from "./selector_view.js";
 import { SELECTOR, chosenBackend, markLists } from "./selector_widgets.js";
-import { state } from "./service.js";
-import { t, words } from "./strings.js";
-import { HERE, lastReport, originOf, resultOf } from "./workflows.js";
+import { state } from "../core/service.js";
+import { t, words } from "../core/strings.js";
+import { HERE, lastReport, originOf, resultOf } from "../core/workflows.js";
 
 const DIAGNOSTICS = "AttentionDiagnostics";
 const BENCHMARK = "AttentionBenchmark";

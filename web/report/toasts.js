@@ -1,7 +1,7 @@
 // Tells the user of what cannot wait for a look at the sidebar, each thing once.
-import { app } from "../../scripts/app.js";
-import { state, watch } from "./service.js";
-import { t } from "./strings.js";
+import { app } from "../../../scripts/app.js";
+import { state, watch } from "../core/service.js";
+import { t } from "../core/strings.js";
 
 const URGENT = /^(demoted|self-test|override-failed|settings):/;
 

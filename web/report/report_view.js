@@ -1,11 +1,11 @@
 // The report as the Diagnostics node and the sidebar show it: the answer first.
 import { actionButton } from "./actions.js";
 import { machineDetails, runDetails } from "./details_view.js";
-import { bar, button, chip, copyButton, element, folded, quiet, table } from "./elements.js";
-import { searchButton } from "./search_dialog.js";
-import { percent, seconds, t, words } from "./strings.js";
+import { bar, button, chip, copyButton, element, folded, quiet, table } from "../core/elements.js";
+import { searchButton } from "../search/dialog.js";
+import { percent, seconds, t, words } from "../core/strings.js";
 import { toast } from "./toasts.js";
-import { showNode } from "./workflows.js";
+import { showNode } from "../core/workflows.js";
 
 const sentences = (list) => list.map(words).join(" ");
 const buttons = (...each) => element("div", "ar-buttons", each);

@@ -1,6 +1,6 @@
 // The table of trials: how quick each was, and how close to exact.
-import { button, element, quiet } from "./elements.js";
-import { seconds, t, words } from "./strings.js";
+import { button, element, quiet } from "../core/elements.js";
+import { seconds, t, words } from "../core/strings.js";
 
 const SIGNS = { "at least": "≥ ", "at most": "≤ " };
 const took = (value) => t("someSeconds", { count: seconds(value) });

@@ -1,6 +1,6 @@
 // The parts of the report that lie under folds.
-import { chip, element, folded, quiet, table } from "./elements.js";
-import { label, percent, t, words } from "./strings.js";
+import { chip, element, folded, quiet, table } from "../core/elements.js";
+import { label, percent, t, words } from "../core/strings.js";
 
 // The label for one of the report's fixed values, such as a state.
 const named = (kind, value) => label(`${kind}_${value.replaceAll(" ", "_")}`) ?? value;

@@ -1,12 +1,12 @@
 // The window of Find the fastest setting: first what it will run, and then what came of it.
-import { app } from "../../scripts/app.js";
-import { bar, button, copyButton, element, quiet } from "./elements.js";
-import { live } from "./live.js";
-import { askSearch } from "./search_service.js";
-import { resultTable } from "./search_table.js";
-import { request, state, update, watch } from "./service.js";
-import { duration, t, words } from "./strings.js";
-import { toast } from "./toasts.js";
+import { app } from "../../../scripts/app.js";
+import { bar, button, copyButton, element, quiet } from "../core/elements.js";
+import { live } from "../core/live.js";
+import { askSearch } from "./service.js";
+import { resultTable } from "./table.js";
+import { request, state, update, watch } from "../core/service.js";
+import { duration, t, words } from "../core/strings.js";
+import { toast } from "../report/toasts.js";
 import { useSetting } from "./use_setting.js";
 import { WipeViewer } from "./wipe_viewer.js";
 

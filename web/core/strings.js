@@ -1,6 +1,6 @@
 // The page's language. Its own labels are in locales/<language>/main.json, under attentionRouter.
-import { api } from "../../scripts/api.js";
-import { app } from "../../scripts/app.js";
+import { api } from "../../../scripts/api.js";
+import { app } from "../../../scripts/app.js";
 
 const locales = await (await api.fetchApi("/i18n")).json();
 

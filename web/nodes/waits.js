@@ -1,8 +1,8 @@
 // The text that explains a wait on the running node. ComfyUI draws it, but would never remove it.
-import { api } from "../../scripts/api.js";
-import { app } from "../../scripts/app.js";
-import { words } from "./strings.js";
-import { mayBeActive } from "./workflows.js";
+import { api } from "../../../scripts/api.js";
+import { app } from "../../../scripts/app.js";
+import { words } from "../core/strings.js";
+import { mayBeActive } from "../core/workflows.js";
 
 const WIDGET = "$$node-text-preview";
 const waiting = new Map(); // each node that shows a wait, with its widget

@@ -1,13 +1,13 @@
 // The Attention tab, which always shows the server's present state.
-import { app } from "../../scripts/app.js";
+import { app } from "../../../scripts/app.js";
 import { actionButton, dock } from "./actions.js";
-import { element } from "./elements.js";
-import { live } from "./live.js";
+import { element } from "../core/elements.js";
+import { live } from "../core/live.js";
 import { originText, reportView } from "./report_view.js";
-import { searchBlock } from "./search_dialog.js";
-import { refresh, state } from "./service.js";
-import { t } from "./strings.js";
-import { HERE, originOf } from "./workflows.js";
+import { searchBlock } from "../search/dialog.js";
+import { refresh, state } from "../core/service.js";
+import { t } from "../core/strings.js";
+import { HERE, originOf } from "../core/workflows.js";
 
 // The last report stays when ComfyUI closes, since its commands are to be run then.
 function body(page, trouble, actions, origin) {

@@ -1,8 +1,8 @@
 // The buttons that do something on the server. Each shows its progress, and then its result.
-import { api } from "../../scripts/api.js";
-import { button, element } from "./elements.js";
-import { forgetResults, post, request, tell } from "./service.js";
-import { t, words } from "./strings.js";
+import { api } from "../../../scripts/api.js";
+import { button, element } from "../core/elements.js";
+import { forgetResults, post, request, tell } from "../core/service.js";
+import { t, words } from "../core/strings.js";
 import { toast } from "./toasts.js";
 
 const MEASURING_NODE = "attention-router-measure";

@@ -1,6 +1,6 @@
 // Holds what the server last said of Find the fastest setting. The search itself runs there.
-import { api } from "../../scripts/api.js";
-import { request, state, update } from "./service.js";
+import { api } from "../../../scripts/api.js";
+import { request, state, update } from "../core/service.js";
 
 const POLL_MS = 500;
 let asked = 0;

@@ -1,6 +1,6 @@
 // Knows which open workflow each prompt came from, since node ids repeat between workflows.
-import { api } from "../../scripts/api.js";
-import { app } from "../../scripts/app.js";
+import { api } from "../../../scripts/api.js";
+import { app } from "../../../scripts/app.js";
 import { request, state, update, watch } from "./service.js";
 
 export const HERE = Symbol("the active workflow");
