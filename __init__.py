@@ -67,7 +67,7 @@ def __getattr__(name: str) -> Any:
             importlib.import_module(".runtime.api", _package().__name__), name
         )
     elif name == "__version__":
-        return importlib.import_module(".runtime.system.names", _package().__name__).VERSION
+        return importlib.import_module(".runtime.system.settings", _package().__name__).VERSION
     elif (
         name in ("NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS") and "comfy.ops" in sys.modules
     ):

@@ -14,7 +14,7 @@ import torch
 pack: Any = importlib.import_module("support.pack")
 api, Hardware = pack.module("runtime.api"), pack.module("runtime.calls.hardware").Hardware
 Router = pack.module("runtime.routing.router").Router
-Home = pack.module("runtime.system.home").Home
+Home = pack.module("runtime.system.storage").Home
 WithoutFlash = importlib.import_module("support.described").WithoutFlash
 COMFYUI_ORDER = ("flash", "cudnn", "efficient", "math")
 _set_flash = torch._C._set_sdp_use_flash

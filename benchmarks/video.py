@@ -17,7 +17,7 @@ from installs import api, router_for
 
 ON_GPU = DEVICE.type == "cuda"  # the CPU only precompiles
 OURS = ("int8", "int8_pv_fp16", "int8_pv_int8", "int8_pv_fp8")
-unrouted = pack.module("kernels.unrouted").unrouted
+unrouted = pack.module("kernels.call").unrouted
 Runs = dict[str, Callable[[Any], Any]]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
@@ -144,3 +145,14 @@ class Call:
 Runner = Callable[[Call], Tensor]
 # Runs a call on the caller's "fallback", the "model"'s function, or a library's exact "substitute".
 OwnFunction = Callable[[Call, str], Any]
+
+
+UNROUTED = ContextVar("attention_router_unrouted", default=False)
+
+
+def unrouted(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    token = UNROUTED.set(True)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        UNROUTED.reset(token)

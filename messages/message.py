@@ -5,15 +5,42 @@
 A value is a number, text that stays as it is (a name, a path, a tool's own words), another message,
 or a sequence of these. A template formats a number as str.format does. It joins a sequence as a
 list, or with a joint that it names, as in `{reasons:clauses}`: see joints.json.
+
+Each language's templates, by code, are the JSON files in locales/<language>/messages/.
 """
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 from string import Formatter
 from typing import Any
 
-from .catalogue import ENGLISH, languages, template
+LOCALES = Path(__file__).resolve().parents[1] / "locales"
+ENGLISH = "en"
+Template = str | dict[str, str]  # or its forms for a `count` of "one" and of any "other"
+
+
+@cache
+def languages() -> tuple[str, ...]:
+    return tuple(sorted(folder.parent.name for folder in LOCALES.glob("*/messages")))
+
+
+@cache
+def templates(language: str) -> dict[str, Template]:
+    files = sorted((LOCALES / language / "messages").glob("*.json"))
+    return {code: text for file in files for code, text in json.loads(file.read_bytes()).items()}
+
+
+def template(code: str, language: str, count: object = None) -> str:
+    """English where the language lacks it. A file from another release may hold any code."""
+    own = templates(language) if language in languages() else {}
+    found = own.get(code, templates(ENGLISH).get(code, code))
+    if isinstance(found, str):
+        return found
+    return found["one"] if count == 1 and "one" in found else found["other"]
 
 
 class Message:

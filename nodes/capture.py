@@ -9,7 +9,7 @@ import comfy.utils
 from comfy_api.latest import io
 
 from ..runtime import api
-from ..runtime.system.names import CAPTURE_ID
+from ..runtime.system.settings import CAPTURE_ID
 from ..runtime.trials import footage
 
 LAZY = ("picture", "sound", "fps")

@@ -10,7 +10,7 @@ import comfy.utils
 from comfy_api.latest import io
 
 from ..messages.message import in_every_language
-from ..runtime.system.names import COMPARE_ID
+from ..runtime.system.settings import COMPARE_ID
 from ..runtime.trials import side_by_side
 
 

@@ -9,7 +9,7 @@ from comfy_api.latest import io
 from ..runtime import api
 from ..runtime.calls.choice import LEAST_BUDGET, LEVELS, USUAL_OPTIONS, selector_source
 from ..runtime.comfy import selectors
-from ..runtime.system.names import BACKENDS, ON_UNSUPPORTED, SELECTOR_ID, SELECTOR_TITLE
+from ..runtime.system.settings import BACKENDS, ON_UNSUPPORTED, SELECTOR_ID, SELECTOR_TITLE
 
 VALUE_TIP = "Anything: a model, CLIP, VAE or image. It comes out unchanged."
 

@@ -14,14 +14,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..messages.catalogue import languages
-from ..messages.message import Text, in_words
+from ..messages.message import Text, in_words, languages
 from .doctor import machine
 from .reporting import rendering
 from .reporting.rendering import Plain
-from .system import collector, paths, process
+from .system import paths, process
 from .system.findings import brief, progress
-from .system.names import VERSION
+from .system.settings import VERSION
 
 
 class UsageError(Exception):
@@ -33,7 +32,7 @@ def _show_wait(text: Text) -> None:
         print("\r" * sys.stderr.isatty() + str(text).ljust(48), file=sys.stderr, flush=True)
 
 
-@collector.spared()
+@process.reduced_gc()
 def _installed_router() -> tuple[Any, Any]:
     """The router, and the device to compute on."""
     try:
@@ -198,7 +197,7 @@ def _wheel(arguments: argparse.Namespace) -> int:
 def _replay(arguments: argparse.Namespace) -> int:
     router, device = _installed_router()
     from .guards import capture
-    from .tools import replay
+    from .tools import check
 
     try:
         call, metadata = capture.load(arguments.file, device)
@@ -207,7 +206,7 @@ def _replay(arguments: argparse.Namespace) -> int:
     style = Plain()
     for key in ("call", "backend", "reason", "gpu"):
         print(style.text(f"Captured {key}: {metadata.get(key)}"))
-    print(f"\n{style.table(('Backend', 'Error', 'Result'), replay.on_every_backend(router, call))}")
+    print(f"\n{style.table(('Backend', 'Error', 'Result'), check.on_every_backend(router, call))}")
     return 0
 
 

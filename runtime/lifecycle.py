@@ -24,9 +24,8 @@ from .routing.request import Request, request_for
 from .routing.router import Router
 from .system.findings import Finding, brief, log
 from .system.host import is_cancellation
-from .system.locks import Lock
-from .system.names import VERSION
-from .system.settings import is_switched_off
+from .system.settings import VERSION, is_switched_off
+from .system.sync import Lock
 
 
 class Hooks:

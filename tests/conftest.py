@@ -17,7 +17,7 @@ pack.load()
 
 from attention_router.runtime import api
 from attention_router.runtime.routing.router import Router
-from attention_router.runtime.system import retries
+from attention_router.runtime.system import sync
 from support import calls, described
 
 pytest_plugins = ["support.skips"]
@@ -73,7 +73,7 @@ def enlist():
 def pass_time(monkeypatch):
     """Moves the clock that retries go by."""
     now = [1000.0]
-    monkeypatch.setattr(retries, "monotonic", lambda: now[0])
+    monkeypatch.setattr(sync, "monotonic", lambda: now[0])
     return lambda seconds: now.__setitem__(0, now[0] + seconds)
 
 

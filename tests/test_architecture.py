@@ -111,7 +111,7 @@ def test_only_what_a_process_has_one_of_is_kept_in_a_module():
         ("runtime.patches.sdpa", "_NEVER_FREED"),
         # Other libraries' functions, the locks that a fork renews, and a child's own channel.
         ("runtime.patches.redirect", "HANDLERS"),
-        ("runtime.system.locks", "_every_lock"),
+        ("runtime.system.sync", "_every_lock"),
         ("runtime.system.process", "_serving"),
         # Compiled kernels.
         ("kernels.triton_kernels.__init__", "_bound"),

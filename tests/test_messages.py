@@ -7,7 +7,7 @@ from dataclasses import asdict
 from string import Formatter
 
 import pytest
-from attention_router.messages import catalogue
+from attention_router.messages import message as catalogue
 from attention_router.messages.message import as_json, from_json, in_words, said_by, say
 from attention_router.runtime.system.findings import Finding
 from support import pack

@@ -10,7 +10,7 @@ from importlib import metadata
 
 import pytest
 from attention_router.kernels.registry import ADAPTERS
-from attention_router.runtime.system import names
+from attention_router.runtime.system import settings
 from packaging.requirements import Requirement
 from support import pack
 
@@ -45,11 +45,11 @@ def test_installed_from_git_it_holds_every_file_and_works_outside_a_checkout(tmp
     )
     assert (
         run(sys.executable, "-m", "attention_router", "--version", **options).strip()
-        == names.VERSION
+        == settings.VERSION
     )
     command = shutil.which("attention-router", path=str(site / "bin"))
     assert json.loads(run(command, "doctor", "--json", **options))["format"] == 1
-    assert f"attention_router-{names.VERSION}.dist-info" in os.listdir(site)
+    assert f"attention_router-{settings.VERSION}.dist-info" in os.listdir(site)
     for folder in ("kernels", "locales", "messages", "runtime", "nodes", "web"):
         ours, theirs = (
             {p.relative_to(root) for p in (root / folder).rglob("*.*") if p.suffix != ".pyc"}

@@ -2,7 +2,7 @@
 
 import pytest
 from attention_router.kernels.backends.sparse_kitchen import SparseKitchen
-from attention_router.runtime.system.names import BACKENDS
+from attention_router.runtime.system.settings import BACKENDS
 from support import geforce
 from support.geforce import WAN
 from support.reasons import codes

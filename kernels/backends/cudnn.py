@@ -67,3 +67,18 @@ class Cudnn(Kernel):
 
     def prepare(self, signature: Signature) -> Runner:
         return attend
+
+
+def _in_fp16(call: Call) -> Tensor:
+    return attend(call.replace(q=call.q.half(), k=call.k.half(), v=call.v.half())).float()
+
+
+class CudnnFp16(Cudnn):
+    name = "cudnn_fp16"
+    about = say("about.cudnn_fp16")
+    support = replace(Cudnn.support, dtypes=("float32",))
+    quality = "quantised"
+    bits = 11  # fp16's mantissa; values over 65504 overflow, so it is guarded as lossy
+
+    def prepare(self, signature: Signature) -> Runner:
+        return _in_fp16

@@ -10,12 +10,11 @@ from torch import Tensor
 
 from ...messages.message import say
 from .. import installed
-from ..call import Call, Runner
+from ..call import Call, Runner, unrouted
 from ..contract import AsCalled, Kernel, Support
 from ..layout import aligned
 from ..segments import Segments, as_one_item, packed
 from ..signature import Signature
-from ..unrouted import unrouted
 
 # Each is (package, module). Top-level flash_attn proves nothing: stubs and version 4 use the name.
 _SECOND = (("flash_attn", "flash_attn.flash_attn_interface"),)

@@ -13,13 +13,12 @@ from torch import Tensor
 
 from ...messages.message import Text, say
 from .. import installed
-from ..call import Call, Runner
+from ..call import Call, Runner, unrouted
 from ..contract import EIGHT_BIT_TOLERANCE, AsCalled, Kernel, Support
 from ..layout import aligned, is_tokens_first
 from ..segments import Segments, as_one_item, packed
 from ..signature import Device, Signature
 from ..slicing import MIB, Slicing, in_head_slices
-from ..unrouted import unrouted
 
 UPSTREAM_ARCHS = (80, 86, 89, 90, 120, 121)
 FORK_ARCHS = (75, 80, 86, 87, 89, 90, 100, 120, 121)
@@ -210,4 +209,39 @@ class SageFp8(_SingleKernel):
             core().sageattn_qk_int8_pv_fp8_cuda,
             pv_accum_dtype="fp32+fp32",
             qk_quant_gran="per_warp" if arch >= 100 else "per_thread",
+        )
+
+
+@cache
+def _sage3() -> Any:
+    return importlib.import_module("sageattn3").sageattn3_blackwell
+
+
+def _attend_sage3(call: Call, **tuning: Any) -> Tensor:
+    q, v = aligned(call.q.contiguous()), aligned(call.v.contiguous())
+    own_k = call.k.clone(memory_format=torch.contiguous_format)  # it centres K in place
+    out: Tensor = unrouted(_sage3(), q, own_k, v, is_causal=call.mask.causal, **tuning)
+    return out
+
+
+class Sage3(Kernel):
+    name = "sage3"
+    about = say("about.sage3")
+    packages = ("sageattn3",)
+    support = Support(head_dims=(64, 128), archs=(120, 121), causal=True)
+    quality = "quantised"
+    bits = 4
+    tolerance = 0.30
+    key_block = 128
+
+    def load(self) -> str:
+        _sage3()
+        return installed.version("sageattn3")
+
+    def prepare(self, signature: Signature) -> Runner:
+        return partial(in_head_slices, _attend_sage3, SLICING)
+
+    def prepare_as_called(self, signature: Signature, called: AsCalled) -> Runner:
+        return partial(
+            in_head_slices, partial(_attend_sage3, **dict(called.tuning)), SLICING_AS_CALLED
         )

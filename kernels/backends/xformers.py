@@ -10,11 +10,10 @@ from torch import Tensor
 
 from ...messages.message import say
 from .. import installed
-from ..call import Call, Runner
+from ..call import Call, Runner, unrouted
 from ..contract import HALF, Kernel, Support
 from ..layout import aligned, aligned_bias, expand_kv
 from ..signature import Signature
-from ..unrouted import unrouted
 
 
 @cache

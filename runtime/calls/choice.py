@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ...messages.message import Message, Text, say
 from ..system import settings
-from ..system.names import ON_UNSUPPORTED, SELECTOR_TITLE
+from ..system.settings import ON_UNSUPPORTED, SELECTOR_TITLE
 
 LEAST_BUDGET = 0.01  # 8-bit rounding alone gives about this
 LEVELS = {"careful": 0.04, "balanced": 0.08, "fast": 0.12}  # of error_budget

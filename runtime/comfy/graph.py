@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ...messages.message import Message, say
 from ..calls.scope import node_label
-from ..system.names import SELECTOR_ID
+from ..system.settings import SELECTOR_ID
 
 TITLES = "NODE_DISPLAY_NAME_MAPPINGS"
 MOST_REMEMBERED = 16384

@@ -10,7 +10,7 @@ from ...messages.message import Message, Text, say
 from ..calls.call_site import TEXT_ENCODER, VAE
 from ..calls.choice import USUAL_OPTIONS, Choice, parse_options, selector_source
 from ..system import settings
-from ..system.names import ON_UNSUPPORTED, SELECTOR_ID
+from ..system.settings import ON_UNSUPPORTED, SELECTOR_ID
 from .graph import SWITCHES, Graph, Item, at, bottom_up, is_link
 
 WIDGETS = {

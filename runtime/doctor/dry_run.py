@@ -26,9 +26,9 @@ from typing import Any, NamedTuple
 
 from ...messages.message import Text
 from ..system import process
-from ..system.home import Home
 from ..system.paths import PACK
 from ..system.settings import SettingsFile, is_switched_off
+from ..system.storage import Home
 from . import startup_log, tracebacks
 from .startup_log import Record
 from .tracebacks import MODULE_LEVEL, Frame, Trace

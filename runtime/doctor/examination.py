@@ -13,7 +13,7 @@ from typing import Any
 
 from ...messages.message import say
 from ..system.findings import Finding, sentences
-from ..system.names import VERSION
+from ..system.settings import VERSION
 from . import launch_flags, package_checks, ptxas, releases, toolkits, torch_checks, triton_checks
 from .evidence import Evidence, gather
 from .import_rules import Advisor

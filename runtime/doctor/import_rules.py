@@ -18,7 +18,7 @@ from packaging.requirements import Requirement
 
 from ...messages.message import Text, say
 from ..system.findings import sentences
-from ..system.home import Home
+from ..system.storage import Home
 from . import torch_checks, tracebacks
 from .import_failure import GARBLED, NO_LIBRARY, TORCHES, ImportFailure
 from .imports import LIBRARIES, SAGE

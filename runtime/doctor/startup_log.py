@@ -20,8 +20,8 @@ from pathlib import Path
 
 from ...messages.message import as_json
 from ..system import paths, storage
-from ..system.home import Home
 from ..system.settings import is_switched_off
+from ..system.storage import Home
 from . import tracebacks
 from .tracebacks import Trace
 

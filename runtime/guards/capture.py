@@ -19,8 +19,7 @@ from ...kernels.slicing import part_of
 from ...messages.message import Text, say
 from ..calls.describe import describe
 from ..system.findings import Finding, brief
-from ..system.home import Home
-from ..system.storage import FORMAT, write_atomically
+from ..system.storage import FORMAT, Home, write_atomically
 
 MOST_FILES = 8
 MOST_BYTES = 2049 * 2**20  # the largest capture_max_mb, and room for the header

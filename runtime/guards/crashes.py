@@ -17,7 +17,7 @@ from ...kernels.signature import Device, Signature
 from ...messages.message import Message, Text, say
 from ..calls.errors import crash_in
 from ..system.findings import Finding
-from ..system.home import Home, Store
+from ..system.storage import Home, Store
 from . import fingerprint
 from .fingerprint import Builds
 from .outcomes import Demotion

@@ -14,8 +14,8 @@ from ..calls.caller import Function
 from ..calls.errors import RestartNeeded, is_sticky
 from ..calls.scope import Scope
 from ..system.findings import Finding, log
-from ..system.home import Home
 from ..system.host import Host
+from ..system.storage import Home
 from .crashes import Crashes
 from .fingerprint import Builds
 from .outcomes import NOT_FINITE, Demotion, Failure, Fault, demoted, too_wrong

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..system.locks import Lock
+from ..system.sync import Lock
 
 SLOTS = 4096
 # Takes the new calls that were wrong, not finite, and given NaN; and the latest error.

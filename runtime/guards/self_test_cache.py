@@ -13,11 +13,11 @@ import torch
 from ...kernels.contract import Kernel, Traits
 from ...kernels.signature import Device
 from ...messages.message import Message, Text, say
-from ..system import process, retries
+from ..system import process, sync
 from ..system.findings import brief, log
-from ..system.home import Home, Store
 from ..system.host import Host
-from ..system.locks import Lock
+from ..system.storage import Home, Store
+from ..system.sync import Lock
 from . import fingerprint
 from .fingerprint import Builds
 
@@ -53,7 +53,7 @@ class SelfTestCache:
         self._unstored: dict[str, Verdict] = {}  # those that a restart might change
         self._failures: dict[tuple[Kernel, Device], Verdict | None] = {}  # asked for on each call
         self._awaited: dict[str, tuple[threading.Thread, threading.Event]] = {}
-        self._retries = retries.Retries(FIRST_RETRY_SECONDS)
+        self._retries = sync.Retries(FIRST_RETRY_SECONDS)
         self._lock = Lock()
         self.may_precompile = False
         self._may_compile_in_threads = True
@@ -113,7 +113,7 @@ class SelfTestCache:
             return True
         if verdict.state == "working":
             return must_precompile and not self.is_precompiled(kernel, device)
-        return verdict.state == "unverified" and retries.has_come(self.retry_at(kernel, device))
+        return verdict.state == "unverified" and sync.has_come(self.retry_at(kernel, device))
 
     def start(
         self, kernels: Iterable[Kernel], device: Device, to_precompile: Collection[Kernel] = ()

@@ -20,8 +20,8 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from ...kernels import installed
-from ..system.home import Home
 from ..system.settings import SettingsFile, is_switched_off
+from ..system.storage import Home
 
 FLASH_SHIM = f"{installed.__package__}.flash_shim"
 PACKAGE, EXTENSION = "flash_attn", "flash_attn_2_cuda"

@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ...kernels.call import CAUSAL, NO_MASK, Bias, Call, OwnFunction
+from ...kernels.call import CAUSAL, NO_MASK, UNROUTED, Bias, Call, OwnFunction, unrouted
 from ...kernels.contract import AsCalled
 from ...kernels.flash_shim import by_definition, flash_attn_interface
 from ...kernels.layout import laid_out
 from ...kernels.segments import Segments, as_one_item
-from ...kernels.unrouted import UNROUTED, unrouted
 from ...messages.message import Text, say
 from ..calls.caller import Caller, Function
 from ..calls.choice import CHOSEN, NESTED, NESTED_EXACT, OVERRIDDEN, nested

@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...kernels.call import Call
-from ...kernels.unrouted import unrouted
+from ...kernels.call import Call, unrouted
 from ...messages.message import Message, say
 from ..calls.choice import NESTED, nested
 from ..calls.hardware import main_torch_device

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ...kernels.call import Call
+from ...kernels.call import UNROUTED, Call, unrouted
 from ...kernels.segments import as_one_item
-from ...kernels.unrouted import UNROUTED, unrouted
 from ...messages.message import Text, say
 from ..calls.caller import Caller, Function
 from ..calls.choice import CHOSEN, NESTED_EXACT, OVERRIDDEN, nested

@@ -5,10 +5,15 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Any
 
-from ...messages.message import Message, say
+from ...kernels.signature import Device
+from ...messages.message import Message, Text, say
 from ..routing.ledger.rows import Row
+from ..routing.ledger.run import Bound, Run, Status, Work, on_canvas
 from ..routing.ranking import SPARSE
 from ..routing.request import Route, split
+from ..system.findings import size_text
+from ..system.settings import SELECTOR_ID
+from . import by_node
 
 # The first that has the code of one of a route's reasons explains it.
 PLAINLY = {
@@ -138,3 +143,110 @@ def _node(rows: list[Row]) -> dict[str, Any]:
 
 def nodes(rows: list[Row]) -> list[dict[str, Any]]:
     return [_node(group) for group in _grouped(rows, [row.node[0] for row in rows])]
+
+
+KINDS = {
+    "text": say("kinds.text"),
+    "audio": say("kinds.audio"),
+    "reference": say("kinds.reference"),
+}
+
+
+def _names(said: object, node_id: str) -> bool:
+    """Whether that selector is among a message's values, however deep."""
+    if isinstance(said, Message):
+        if said.code == "who.selector":
+            return on_canvas(said.values["node_id"]) == node_id
+        return _names(tuple(said.values.values()), node_id)
+    return isinstance(said, tuple) and any(_names(each, node_id) for each in said)
+
+
+def _without_calls(run: Run, status: Status | None, node_id: str) -> Message:
+    state = run.nodes[node_id].state
+    if state == "bypassed":
+        return say("selected.bypassed")
+    if status in ("stopped", "failed"):
+        return say("selected.not_reached")
+    return say("selected.unwired") if state == "not run" else say("selected.no_attention")
+
+
+def _with_calls(run: Run, rows: list[Row]) -> tuple[Message, Text]:
+    """The sentence, and the reason where sparse came to nothing."""
+    backends = list(dict.fromkeys(row.route.backend for row in rows))
+    if all(row.route.requested == SPARSE and not row.ran_sparse for row in rows):
+        largest = max(rows, key=lambda row: row.count * row.signature.flops)
+        return say("selected.nothing_sparse", backends=backends), by_node.why(largest.route)
+    if set(rows).isdisjoint(run.rows()):
+        return say("selected.cached", backends=backends), ""
+    return say("selected.ran", backends=backends), ""
+
+
+def _with_protected(summary: Message, work: Work, rows: list[Row]) -> Message:
+    nodes = {row.node[0] for row in rows if row.ran_sparse}
+    found = {kind for x in work.sparse_layers if x.node_id in nodes for kind in x.protected}
+    kinds = [words for kind, words in KINDS.items() if kind in found]
+    return say("kinds.protected", summary=summary, kinds=kinds) if kinds else summary
+
+
+def _selector(run: Run, status: Status | None, work: Work, node_id: str) -> dict[str, Any]:
+    rows = [
+        row for row in work.rows if _names((row.route.decided_by, row.route.allowed_by), node_id)
+    ]
+    is_outranked = any(_names(row.route.lost, node_id) for row in work.rows)
+    why: Text = ""
+    if has_stopped := _names(run.stopped_by, node_id):
+        summary = say("selected.stopped", node=run.label_of(run.at or ""))
+    elif status == "running" and run.nodes[node_id].state != "bypassed":
+        summary = say("lead.running")
+    elif rows:
+        summary, why = _with_calls(run, rows)
+        summary = _with_protected(summary, work, rows)
+    else:
+        summary = (
+            say("selected.outranked") if is_outranked else _without_calls(run, status, node_id)
+        )
+    return {
+        "node_id": node_id,
+        "requested": list(dict.fromkeys(row.route.requested for row in rows)),
+        "severity": "error" if has_stopped else "warning" if why else None,
+        "summary": summary,
+        "why": why,
+    }
+
+
+def selectors(run: Run, status: Status | None, findings: list[dict[str, Any]]) -> list[Any]:
+    work = run.including_cached()
+    return [
+        _selector(run, status, work, node_id)
+        | {"findings": [each["id"] for each in findings if _names(each["summary"], node_id)]}
+        for node_id, node in run.nodes.items()
+        if node.kind == SELECTOR_ID
+    ]
+
+
+def _size(peak: int, bound: Bound) -> Text:
+    if bound == "at most":
+        return say("memory.at_most", size=size_text(peak))
+    return say("memory.at_least", size=size_text(peak)) if bound == "at least" else size_text(peak)
+
+
+def of_run(run: Run, device: Device) -> dict[str, Any]:
+    """In bytes, the highest first. It asks the GPU nothing, since a prompt may be using it.
+
+    A node that stayed under an earlier peak is left out: only that earlier peak is known.
+    """
+    names = list(run.nodes)
+    nodes: list[dict[str, Any]] = []
+    for name in names:
+        peak, bound = run.peak_vram([name])
+        if peak and bound != "at most":
+            figures = {"peak": peak, "bound": bound, "size": _size(peak, bound)}
+            nodes.append({"node_id": name, "node": run.label_of(name), **figures})
+    nodes.sort(key=lambda node: -node["peak"])
+    peak, bound = run.peak_vram(names)
+    summary: Text = ""
+    if peak and nodes and nodes[0]["peak"] == peak:
+        summary = say("memory.peak", size=_size(peak, bound), node=nodes[0]["node"])
+    elif peak:
+        summary = say("memory.peak_of_run", size=_size(peak, bound))
+    return {"summary": summary, "total": device.memory or None, "nodes": nodes}

@@ -7,18 +7,27 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-from ...messages.message import Message, say
+import torch
+
+from ...kernels import installed
+from ...kernels.contract import Kernel
+from ...kernels.signature import Device
+from ...messages.message import Message, Text, say
 from ..calls.scope import INSIDE_NODE
 from ..doctor import machine
 from ..doctor.examination import Examination, examine
+from ..guards.fingerprint import Build
 from ..lifecycle import Hooks
 from ..patches import cudnn, other_packs
 from ..routing.ledger.rows import Row
 from ..routing.ledger.run import Run, Status, Work
+from ..routing.router import Router
 from ..system.findings import Finding
-from ..system.locks import Lock
-from . import backend_states, by_node, by_selector, gains, lead, memory, run_findings
-from .estimates import Estimates
+from ..system.process import answer
+from ..system.storage import Home
+from ..system.sync import Lock
+from . import by_node, run_findings
+from .estimates import Estimates, lead, small_print
 from .report import Report, assemble
 
 
@@ -96,13 +105,13 @@ class Reporter:
         settings, device = router.settings_file.read(), router.hardware.main_device()
         # A node that asks is where the run ends, as far as its own result can tell.
         status = "finished" if run.status == "running" and INSIDE_NODE.get() else run.status
-        made, work, backends = run.rows(), run.including_cached(), backend_states.states(router)
+        made, work, backends = run.rows(), run.including_cached(), states(router)
         estimates, demotions = (
             Estimates(router, made, run.seconds),
             router.health.demotions(),
         )
         is_whole = status in (None, "finished")  # a part of a run would give wrong shares
-        open_gains = list(gains.open_to_user(router, estimates)) if is_whole else []
+        open_gains = list(run_findings.open_to_user(router, estimates)) if is_whole else []
         of_run = self._findings_of(run, work, status)
         of_run += (Finding(gain.id, "info", gain.summary, gain.fix) for gain in open_gains)
         found = [
@@ -117,16 +126,16 @@ class Reporter:
         ]
         times, findings, fresh = estimates.times(), list(map(asdict, found)), set(made)
         cached = {row.node[0] for row in work.rows if row not in fresh}
-        selectors = by_selector.selectors(run, status, findings)
+        selectors = by_node.selectors(run, status, findings)
         return {
-            "lead": lead.sentences(run, status, times),
-            "small_print": lead.small_print(status, times),
+            "lead": lead(run, status, times),
+            "small_print": small_print(status, times),
             "times": asdict(times),
             "gains": [{"id": gain.id, "action": gain.action} for gain in open_gains],
             "nodes": [
                 {**node, "cached": node["node_id"] in cached} for node in by_node.nodes(work.rows)
             ],
-            "vram": memory.of_run(run, device),
+            "vram": by_node.of_run(run, device),
             "selectors": selectors,
             "findings": findings,
             "backends": backends,
@@ -149,3 +158,65 @@ class Reporter:
             "cudnn": cudnn.status(),
             "settings": asdict(settings),
         }
+
+
+ABOUT_MODES = {
+    "auto": say("about.auto"),
+    "fastest": say("about.fastest"),
+    "sdpa": say("about.sdpa"),
+    "comfy": say("about.comfy"),
+}
+
+
+def _of_build(build: Build, detail: Text) -> Message:
+    version = say("about.no_version") if build.version == installed.UNKNOWN else build.version
+    return say("about.build", version=version, detail=detail)
+
+
+def _state(router: Router, kernel: Kernel, device: Device) -> dict[str, Any]:
+    named = {"name": kernel.name, "about": kernel.about}
+    if variants := [router.kernels[name] for name in kernel.variants if name in router.kernels]:
+        rows = [_state(router, each, device) for each in variants]  # only they are ever tested
+        return next((row for row in rows if row["usable"]), rows[0]) | named
+    build, usable = router.builds.of(kernel), False
+    if build.problem:
+        state, detail = "broken" if build.is_installed else "absent", build.problem
+    elif kernel not in router.allowed_kernels():
+        state, detail = "absent", say("refusal.switched_off", setting=kernel.switch)
+    elif not device.is_gpu:
+        state, detail = "unverified", say("about.no_gpu")
+    elif reasons := router.builds.device_refusals(kernel, device):
+        state, detail = "absent", say("route.clauses", reasons=reasons)
+    elif verdict := router.self_tests.known(kernel, device):
+        state, detail = verdict.state, _of_build(build, verdict.detail)
+        usable = state == "working"
+    else:
+        state, detail = "unverified", _of_build(build, say("about.tested_later"))
+        usable = True
+    return {**named, "state": state, "detail": detail, "usable": usable}
+
+
+def states(router: Router) -> list[dict[str, Any]]:
+    native = {"name": "sdpa", "about": ABOUT_MODES["sdpa"], "state": "working"}
+    device = router.hardware.main_device()
+    kernels = (_state(router, kernel, device) for kernel in list(router.kernels.values()))
+    return [{**native, "detail": f"torch {torch.__version__}", "usable": True}, *kernels]
+
+
+def choices(backends: list[dict[str, Any]]) -> list[dict[str, Text]]:
+    """`lacking` says why this machine cannot run one."""
+    found: dict[str, dict[str, Text]] = {
+        name: {"about": about, "lacking": ""} for name, about in ABOUT_MODES.items()
+    }
+    for row in backends:
+        found[row["name"]] = {
+            "about": row["about"],
+            "lacking": "" if row["usable"] else row["detail"],
+        }
+    return [{"name": name, **each} for name, each in found.items()]
+
+
+def main(_job: dict[str, Any]) -> None:
+    reporter = Reporter(Hooks(Router(Home(read_only=True))))
+    reporter.self_test_all(lambda text: answer({"progress": text}))
+    answer(reporter.live_part(wait_for_gpu=False))

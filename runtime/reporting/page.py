@@ -11,7 +11,7 @@ from ...messages.message import Message, in_every_language, said_by, say
 from ..doctor.installer import install_script
 from ..routing.router import Router
 from ..system.settings import backend_variable, is_switched_off
-from . import backend_states, gains, rendering, report
+from . import live_report, rendering, report, run_findings
 from .live_report import Reporter
 
 Payload = dict[str, Any]
@@ -24,7 +24,7 @@ def of_report(content: dict[str, Any], **more: Any) -> Payload:
     shown: Payload = in_every_language(
         {
             "content": content,
-            "choices": backend_states.choices(content["backends"]),
+            "choices": live_report.choices(content["backends"]),
             "machine_verdict": report.verdict(of_machine),  # for a node in another workflow
             "bug_report": rendering.bug_report(content),
             **more,
@@ -85,10 +85,10 @@ class Page:
 
     def answer_offer(self, answer: dict[str, Any]) -> Payload:
         name, is_taken = answer.get("id"), answer.get("accept")
-        if name not in gains.OFFERS or not isinstance(is_taken, bool):
-            raise ValueError(say("page.bad_answer", offers=gains.OFFERS))
+        if name not in run_findings.OFFERS or not isinstance(is_taken, bool):
+            raise ValueError(say("page.bad_answer", offers=run_findings.OFFERS))
         result = say("page.declined")
-        if is_taken and name == gains.FASTEST:
+        if is_taken and name == run_findings.FASTEST:
             self._router.settings_file.save({"backend": "fastest"})
             result = say("page.now_fastest")
         self._router.offers.put(str(name), "accepted" if is_taken else "declined")

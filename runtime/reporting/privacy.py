@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from ...messages.catalogue import ENGLISH, templates
+from ...messages.message import ENGLISH, Message, replaced, templates
+from ..system.settings import SELECTOR_ID
 
 # An apostrophe as sh, PowerShell and Python write it inside quotes, and as itself.
 _APOSTROPHE = r"""(?:'"'"'|'\\''|''|\\'|')"""
@@ -113,3 +114,23 @@ def each_text(change: Callable[[str], str], value: Any) -> Any:
 def anonymous(content: dict[str, Any]) -> dict[str, Any]:
     cleaned: dict[str, Any] = each_text(_cleaner(), content)
     return cleaned
+
+
+def untitled(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(untitled, value))
+    if not isinstance(value, Message):
+        return value
+    values = {name: untitled(inner) for name, inner in value.values.items()}
+    if "title" in values:
+        values["title"] = f"{values.get('node_type', SELECTOR_ID)} #{values.get('node_id')}"
+    return Message(value.code, values)
+
+
+def removed(content: dict[str, Any]) -> dict[str, Any]:
+    """From a report that still holds its messages."""
+    names = {x["node_id"]: f"{x['node_type']} #{x['node_id']}" for x in content["calls"]}
+    found: dict[str, Any] = replaced(content, untitled)
+    for each in (*found["nodes"], *found["calls"]):
+        each["title"] = names.get(each["node_id"])
+    return found

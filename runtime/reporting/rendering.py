@@ -6,9 +6,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ...messages.catalogue import ENGLISH
-from ...messages.message import in_words, say
-from . import privacy, titles
+from ...messages.message import ENGLISH, in_words, say
+from . import privacy
 
 BAR_WIDTH = 20
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&$#!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|@")
@@ -233,7 +232,7 @@ def short_report(content: dict[str, Any], language: str = ENGLISH) -> str:
 
 def bug_report(content: dict[str, Any]) -> str:
     """Markdown in English, without the user's name, home folder and titles of nodes."""
-    return report(privacy.anonymous(in_words(titles.removed(content))), Markdown())
+    return report(privacy.anonymous(in_words(privacy.removed(content))), Markdown())
 
 
 def _milliseconds(ms: float) -> str:

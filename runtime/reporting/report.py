@@ -12,9 +12,8 @@ from ..doctor import machine, ptxas
 from ..doctor.examination import OFFERS, Examination, examine
 from ..system import process
 from ..system.findings import SEVERITIES, Finding, progress, sentences
-from ..system.home import Home
-from ..system.names import BACKENDS
-from ..system.settings import SettingsFile
+from ..system.settings import BACKENDS, SettingsFile
+from ..system.storage import Home
 from . import rendering
 
 FORMAT = 1

@@ -13,7 +13,7 @@ from ...messages.message import Text
 from ..calls.errors import OomInfo, attach_oom_info, is_out_of_memory
 from ..guards.guard import Guard
 from ..guards.outcomes import OOM, Failure, Fault, Passthrough
-from ..system import retries
+from ..system import sync
 from ..system.host import Host
 from . import recovery
 from .ledger.rows import Count
@@ -73,7 +73,7 @@ class Plan:
         """Says whether it may run this call. Only an exact plan serves many decoded lengths."""
         if self.is_lossy and self._is_decoding and call.k.shape[2] != self.signature.kv_len:
             return False
-        return not (self.retry_at and retries.has_come(self.retry_at))
+        return not (self.retry_at and sync.has_come(self.retry_at))
 
     def run(self, call: Call) -> Any:
         """Returns the first result that a candidate gives, or raises the caller's own error."""
@@ -126,4 +126,4 @@ class Plan:
             step.tell_user(failed[-1][1].reason if failed else "")
         if step.route.retries is Fault.OUT_OF_MEMORY and (whole := failed[-1][0]).run != _skipped:
             whole.run = _skipped
-            self.retry_at, self.fast_path_ok = retries.after(SECONDS_IN_SLICES), False
+            self.retry_at, self.fast_path_ok = sync.after(SECONDS_IN_SLICES), False

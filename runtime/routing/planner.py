@@ -22,7 +22,7 @@ from ..calls.errors import RestartNeeded, is_out_of_memory, is_sticky
 from ..calls.scope import Scope
 from ..guards import precompiling
 from ..guards.outcomes import demoted, raised
-from ..system import retries
+from ..system import sync
 from ..system.findings import Finding, brief, log
 from . import masks
 from .autotune import timings
@@ -196,7 +196,7 @@ class Planner:
         if self._call is None:
             return say("timing.not_yet")
         stored, key, bans = self.state.timings, self.signature.shape_class, self.bans
-        if not retries.has_come(due := stored.retries.due_at(key)):
+        if not sync.has_come(due := stored.retries.due_at(key)):
             self._retry_at.append(due)
             return say("timing.resting")
         with stored.lock:

@@ -20,9 +20,9 @@ from ..guards.fingerprint import Builds
 from ..guards.health import Health
 from ..guards.offsets import OffsetCheck
 from ..guards.self_test_cache import SelfTestCache, Verdict
-from ..system.home import Home, Store
 from ..system.host import Host
 from ..system.settings import Settings, SettingsFile
+from ..system.storage import Home, Store
 from .autotune.timings import Timings
 from .ledger.ledger import LastRun, Ledger
 from .ledger.rows import Count

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import faulthandler
+import gc
 import importlib
 import json
 import os
@@ -13,12 +15,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ...messages.message import Message, as_json, from_json, say
-from . import collector
 from .findings import progress
 from .paths import PACK
 
@@ -27,7 +29,7 @@ OUTPUT_BYTES = 16 * 1024
 _JOBS = {
     "self-test": "..guards.self_test",
     "tiles": "..routing.autotune.tiles",
-    "backends": "..reporting.backend_survey",
+    "backends": "..reporting.live_report",
     "torch": "..doctor.machine",
     "import": "..doctor.imports",
     "triton": "..doctor.triton_probe",
@@ -236,5 +238,23 @@ def serve_job(order_file: str) -> None:
     _serving = Path(order_file).with_name("answers"), order["limit"]
     sys.path[:] = order["path"]
     _end_if_hung(order["limit"])
-    with collector.spared():
+    with reduced_gc():
         importlib.import_module(_JOBS[order["name"]], __package__).main(order["job"])
+
+
+ALLOCATIONS_BETWEEN_COLLECTIONS = 200_000
+
+
+@contextmanager
+def reduced_gc() -> Iterator[None]:
+    """Collects garbage less often, which saves a third of a short-lived Python's time with torch.
+
+    It is for the pack's own processes only: ComfyUI counts on its collections to free models.
+    """
+    before = gc.get_threshold()
+    gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # which skips the collections at exit
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)

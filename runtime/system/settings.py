@@ -14,12 +14,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ...kernels.registry import ADAPTERS, UNNAMED
 from ...messages.message import said_by, say
 from . import paths
 from .findings import Finding
-from .home import Home
-from .names import BACKENDS, PRECISIONS
-from .storage import UnreadableFile, cause, locked, read_object, write_object
+from .storage import Home, UnreadableFile, cause, locked, read_object, write_object
+
+# Saved workflows and settings depend on these, so the lists are the same on every machine.
+_ALL = dict.fromkeys(("auto", "sdpa", "sage", "comfy", "fastest", *ADAPTERS))
+BACKENDS = tuple(name for name in _ALL if name not in UNNAMED)
+ON_UNSUPPORTED = ("fallback", "error")
+PRECISIONS = ("balanced", "exact")
+SELECTOR_ID = "AttentionBackendSelect"
+SELECTOR_TITLE = "Attention Backend Select"
+COMPARE_ID, CAPTURE_ID = "AttentionCompare", "AttentionTrialCapture"
+REPORTING_IDS = ("AttentionDiagnostics", "AttentionBenchmark")
+VERSION = "1.0.0"
 
 MOST_PROBLEMS = 10
 MOST_BYTES = 64 * 1024

@@ -10,10 +10,10 @@ import torch
 
 from ...messages.message import Message, in_every_language, said_by, say
 from ..lifecycle import Hooks
-from ..reporting import gains
+from ..reporting import run_findings
 from ..routing.autotune.timings import SMALLEST_TIMED_FLOPS
 from ..routing.ledger.run import Run, on_canvas
-from ..system.locks import Lock
+from ..system.sync import Lock
 from . import comfy_queue, foresight, gate, rewriting, showing
 from .footage import Clip
 from .search import Search
@@ -48,7 +48,7 @@ def _learnt_from(runs: list[Run], nodes: Nodes) -> Learnt:
             x for x, node in run.nodes.items() if nodes.get(x, {}).get("class_type") == node.kind
         }
         for row in run.including_cached().rows:
-            caller, patch = row.route.caller, gains.patch_of(row)
+            caller, patch = row.route.caller, run_findings.patch_of(row)
             is_open = not caller.exact_because
             if is_open and row.signature.flops >= SMALLEST_TIMED_FLOPS:
                 learnt.attending.update(same & {on_canvas(row.node[0])})

@@ -28,7 +28,7 @@ from ..comfy.execution import output_types
 from ..comfy.graph import Graph
 from ..comfy.selectors import WILDCARDS
 from ..patches.patch import restore
-from ..system.names import CAPTURE_ID, COMPARE_ID
+from ..system.settings import CAPTURE_ID, COMPARE_ID
 from .workflow import FILE_INPUTS, RENDERED, SAMPLED, declared_inputs, is_paid, reached
 
 # An input that no node declares. It is part of a node's key in ComfyUI's cache, and of the keys of

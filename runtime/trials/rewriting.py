@@ -11,7 +11,7 @@ from typing import Any
 
 from ...messages.message import say
 from ..comfy.graph import is_link
-from ..system.names import CAPTURE_ID, SELECTOR_ID
+from ..system.settings import CAPTURE_ID, SELECTOR_ID
 from .gate import MARK, PROBE, Gate
 from .trial import Trial
 from .workflow import Nodes, Workflow, reached

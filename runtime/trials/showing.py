@@ -13,10 +13,10 @@ import torch
 from ...kernels import installed
 from ...kernels.signature import Device
 from ...messages.message import Message, Text, in_words, replaced, said_by, say
-from ..reporting import privacy, titles
+from ..reporting import privacy
 from ..reporting.estimates import seconds_text
 from ..reporting.rendering import Markdown
-from ..system.names import VERSION
+from ..system.settings import VERSION
 from . import comfy_queue, judging, rewriting
 from .search import Search
 from .trial import AGAIN, EXACT, NOW, Trial
@@ -170,7 +170,7 @@ def _markdown(shown: dict[str, Any], card: Device) -> str:
         "lines": [shown["reason"], *(note["text"] for note in shown["notes"])],
         "machine": "; ".join([card.name or card.kind, *_versions()]),
     }
-    content, style = privacy.anonymous(in_words(replaced(content, titles.untitled))), Markdown()
+    content, style = privacy.anonymous(in_words(replaced(content, privacy.untitled))), Markdown()
     lines = (style.text(each) for each in (*content["lines"], content["machine"]) if each)
     heading = style.heading(str(say("search.heading")))
     return "\n\n".join([heading, style.table(HEADER, content["rows"]), *lines]) + "\n"

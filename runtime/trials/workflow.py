@@ -11,7 +11,7 @@ from ...messages.message import Message, say
 from ..comfy.execution import node_class, output_types
 from ..comfy.graph import LIBRARIES, Graph, bottom_up, choices_of, is_link
 from ..comfy.selectors import WILDCARDS, Selectors, carries_model
-from ..system.names import SELECTOR_ID
+from ..system.settings import SELECTOR_ID
 
 MOST_OUTPUTS = 4
 PICTURES, SOUND = ("IMAGE", "VIDEO"), "AUDIO"

@@ -6,7 +6,7 @@ import types
 import pytest
 import torch
 from attention_router.kernels import installed
-from attention_router.kernels.backends import flash, sage, sage3
+from attention_router.kernels.backends import flash, sage
 from attention_router.kernels.registry import all_kernels
 from attention_router.kernels.signature import Device
 from support import calls
@@ -49,7 +49,7 @@ def test_sage3_cannot_alter_the_callers_k(monkeypatch):
     def sageattn3_blackwell(q, k, v, is_causal):
         return calls.NATIVE(q, k.sub_(k.mean(2, keepdim=True)), v, is_causal=is_causal)
 
-    monkeypatch.setattr(sage3, "_function", lambda: sageattn3_blackwell)
+    monkeypatch.setattr(sage, "_sage3", lambda: sageattn3_blackwell)
     call = calls.make()
     call = call.replace(k=call.k.contiguous())
     before = call.k.clone()

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from attention_router.runtime.system.home import Home, Store
+from attention_router.runtime.system.storage import Home, Store
 from support import calls, skips
 
 

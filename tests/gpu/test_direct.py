@@ -7,7 +7,7 @@ import torch
 from support import by_hand, calls, pack
 from support.by_hand import error
 
-unrouted = pack.module("kernels.unrouted").unrouted
+unrouted = pack.module("kernels.call").unrouted
 
 
 @pytest.fixture

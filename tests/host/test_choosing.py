@@ -4,7 +4,7 @@ import json
 from itertools import combinations
 
 import pytest
-from attention_router.runtime.system.names import BACKENDS
+from attention_router.runtime.system.settings import BACKENDS
 from support import browser, pack, skips
 from support.browser import LINKS, NODES, command, queue
 

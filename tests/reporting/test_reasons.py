@@ -4,7 +4,7 @@ import pytest
 import torch
 from attention_router.kernels.registry import all_kernels
 from attention_router.kernels.signature import Device, Signature
-from attention_router.messages import catalogue, message
+from attention_router.messages import message
 from attention_router.runtime.calls.choice import Choice
 from attention_router.runtime.calls.scope import Scope
 from attention_router.runtime.guards.outcomes import Passthrough
@@ -29,7 +29,7 @@ def start_with_sparse(**gpu):
 
 def test_every_code_that_a_plain_sentence_stands_for_exists():
     listed = {code for codes in by_node.PLAINLY.values() for code in codes}
-    assert listed - catalogue.templates("en").keys() == set()
+    assert listed - message.templates("en").keys() == set()
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from attention_router.runtime.patches.sdpa import SdpaProxy
 from attention_router.runtime.routing import router as router_module
 from attention_router.runtime.routing import state
 from attention_router.runtime.routing.ledger import ledger
-from attention_router.runtime.system.locks import Lock
+from attention_router.runtime.system.sync import Lock
 from support import callers, calls, described, faulty, pack
 from support.reasons import SELECTOR, codes, say
 from torch.nn.attention import SDPBackend, sdpa_kernel

@@ -52,7 +52,7 @@ def self_test(_job):
         sage.update(state="broken", detail=str(error))
     process.answer(live)
 
-survey = types.ModuleType("attention_router.runtime.reporting.backend_survey")
+survey = types.ModuleType("attention_router.runtime.reporting.live_report")
 survey.main = self_test
 sys.modules[survey.__name__] = survey
 """

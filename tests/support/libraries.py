@@ -8,7 +8,7 @@ from . import described, pack
 
 SITE = Path(__file__).with_name("site")
 PACKAGES = ("sageattention", "sageattn3", "flash_attn", "xformers")
-sage, sage3, flash = (pack.module(f"kernels.backends.{x}") for x in ("sage", "sage3", "flash"))
+sage, flash = (pack.module(f"kernels.backends.{x}") for x in ("sage", "flash"))
 
 
 class AnyXformers(pack.module("kernels.backends.xformers").Xformers):
@@ -19,7 +19,7 @@ class AnyXformers(pack.module("kernels.backends.xformers").Xformers):
 
 
 def _unload():
-    for cached in (sage.core, sage.installed_build, sage3._function, flash._entry):
+    for cached in (sage.core, sage.installed_build, sage._sage3, flash._entry):
         cached.cache_clear()
     names = [name for name in sys.modules if name.partition(".")[0] in PACKAGES]
     return {name: sys.modules.pop(name) for name in names}
@@ -43,7 +43,7 @@ def standing_in():
 
 def start(arch=89, **traits):
     """A router on a described GPU whose only backends are those libraries."""
-    kernels = [sage.Sage(), sage.SageFp8(), sage.SageFp16Cuda(), sage3.Sage3(), flash.Flash()]
+    kernels = [sage.Sage(), sage.SageFp8(), sage.SageFp16Cuda(), sage.Sage3(), flash.Flash()]
     router = described.start(kernels, arch=arch)
     described.trust(router, kernels, **traits)
     return router

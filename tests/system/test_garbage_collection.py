@@ -4,7 +4,7 @@ import gc
 
 import pytest
 from attention_router.runtime import api
-from attention_router.runtime.system import collector
+from attention_router.runtime.system import process
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def collections_while_allocating():
 
 
 def test_it_is_spared_only_inside_even_after_an_error(usual_threshold):
-    with pytest.raises(KeyError), collector.spared():
+    with pytest.raises(KeyError), process.reduced_gc():
         inside = collections_while_allocating()
         raise KeyError
     assert inside == 0 and collections_while_allocating() > 10

@@ -13,9 +13,9 @@ import torch
 from attention_router.messages.message import say
 from attention_router.runtime.guards import capture
 from attention_router.runtime.system import storage
-from attention_router.runtime.system.home import Home, Store
 from attention_router.runtime.system.settings import Settings, SettingsFile
-from attention_router.runtime.tools import replay
+from attention_router.runtime.system.storage import Home, Store
+from attention_router.runtime.tools import check
 from safetensors.torch import save
 from support import calls, clocked, described, faulty, pack
 
@@ -267,7 +267,7 @@ def test_a_capture_keeps_the_failing_head_within_its_cap_and_replays(enlist, hom
     (file,) = (home / "captures").iterdir()
     loaded, _ = capture.load(file, torch.device("cpu"))
     assert file.stat().st_size <= 2**20 and torch.equal(loaded.v, call.v[:, -1:])
-    results = {name: result for name, _, result in replay.on_every_backend(calls.router(), loaded)}
+    results = {name: result for name, _, result in check.on_every_backend(calls.router(), loaded)}
     assert results == {"sdpa": "right", "sage": "WRONG: the result holds NaN or infinity"}
     printed = pack.command("replay", file)
     assert printed.returncode == 0 and "Captured reason: it made a NaN" in printed.stdout
@@ -294,13 +294,13 @@ def test_replay_does_not_call_a_backend_wrong_for_inputs_that_hold_nan(enlist):
     enlist(faulty.Lossy())
     call = calls.make()
     call.v[0, 0, 0, 0] = float("nan")
-    assert {row[2][:10] for row in replay.on_every_backend(calls.router(), call)} == {"not judged"}
+    assert {row[2][:10] for row in check.on_every_backend(calls.router(), call)} == {"not judged"}
 
 
 WRITER = """
 import sys
 from support import pack
-home = pack.module("runtime.system.home")
+home = pack.module("runtime.system.storage")
 settings = pack.module("runtime.system.settings").SettingsFile(home.Home())
 store, name = home.Store(home.Home(), "example.json"), sys.argv[1]
 print(flush=True), input()

@@ -10,9 +10,8 @@ from ....kernels.bounded import Bounded
 from ....kernels.contract import Kernel
 from ....kernels.signature import Signature
 from ...guards.fingerprint import Builds, digest
-from ...system.home import MOST_ENTRIES, Home, Store
-from ...system.locks import Lock
-from ...system.retries import Retries
+from ...system.storage import MOST_ENTRIES, Home, Store
+from ...system.sync import Lock, Retries
 from ..request import Candidate
 from .timer import timed_share
 

@@ -15,8 +15,8 @@ from ...calls.samples import Shape
 from ...calls.scope import Scope
 from ...guards.health import Record
 from ...system.findings import Finding
-from ...system.home import Home, Store
-from ...system.locks import Lock
+from ...system.storage import Home, Store
+from ...system.sync import Lock
 from ..request import Route
 from .rows import Repair, Row
 from .run import Run

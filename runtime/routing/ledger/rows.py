@@ -20,7 +20,7 @@ from ...calls.caller import Function
 from ...calls.choice import by_number
 from ...calls.scope import INSIDE_NODE, Scope
 from ...guards.outcomes import Failure
-from ...system.locks import Lock
+from ...system.sync import Lock
 from ..request import Route
 
 GROWTH_STEP = 16  # a length within this of the last one continues its row, as in decoding

@@ -12,7 +12,7 @@ from ....kernels.bounded import Bounded
 from ....messages.message import Message
 from ...calls.scope import node_label
 from ...system.findings import Finding, Findings
-from ...system.names import CAPTURE_ID, REPORTING_IDS
+from ...system.settings import CAPTURE_ID, REPORTING_IDS
 from .rows import Repair, Row
 from .sparse_layers import SparseLayer
 
