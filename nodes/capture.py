@@ -10,12 +10,14 @@ from comfy_api.latest import io
 
 from ..runtime import api
 from ..runtime.system.settings import CAPTURE_ID
-from ..runtime.trials import footage
+from ..runtime.trials import frame_store
 
 LAZY = ("picture", "sound", "fps")
 
 
 class AttentionTrialCapture(io.ComfyNode):
+    """Hands one output of a trial to the search that is running."""
+
     @classmethod
     def define_schema(cls) -> Any:
         return io.Schema(
@@ -36,14 +38,14 @@ class AttentionTrialCapture(io.ComfyNode):
 
     @classmethod
     def check_lazy_status(cls, **given: Any) -> list[str]:
-        """ComfyUI asks this once the token has come, which only the gate can give."""
+        """Asks for the outputs. ComfyUI calls it once the gate has given the token."""
         return [name for name in LAZY if name in given]
 
     @classmethod
     def execute(
         cls, token: Any, number: Any, picture: Any = (), sound: Any = (), fps: Any = ()
     ) -> Any:
-        clip = footage.clip_of(picture, sound, next(iter(fps), None))
+        clip = frame_store.clip_of(picture, sound, next(iter(fps), None))
         device = comfy.model_management.get_torch_device()
         show_progress = comfy.utils.ProgressBar(1).update_absolute
         api.current().finder.capture(token[0], number[0], clip, device, show_progress)

@@ -1,4 +1,4 @@
-"""Attention Compare."""
+"""The node Attention Compare."""
 
 from __future__ import annotations
 
@@ -11,10 +11,12 @@ from comfy_api.latest import io
 
 from ..messages.message import in_every_language
 from ..runtime.system.settings import COMPARE_ID
-from ..runtime.trials import side_by_side
+from ..runtime.trials import compare
 
 
 class AttentionCompare(io.ComfyNode):
+    """Measures a picture or a video against a reference."""
+
     @classmethod
     def define_schema(cls) -> Any:
         sound_tip = "Wire in both sounds, or neither."
@@ -49,7 +51,7 @@ class AttentionCompare(io.ComfyNode):
         reference_audio: Any = None,
         candidate_audio: Any = None,
     ) -> Any:
-        sheet, found, sentence = side_by_side.compare(
+        sheet, found, sentence = compare.compare(
             (reference, candidate),
             (reference_audio, candidate_audio),
             comfy.model_management.get_torch_device(),

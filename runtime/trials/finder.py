@@ -14,8 +14,8 @@ from ..reporting import run_findings
 from ..routing.autotune.timings import SMALLEST_TIMED_FLOPS
 from ..routing.ledger.run import Run, on_canvas
 from ..system.sync import Lock
-from . import comfy_queue, foresight, gate, rewriting, showing
-from .footage import Clip
+from . import comfy_queue, gate, pruning, rewriting, views
+from .frame_store import Clip
 from .search import Search
 from .trial import EXACT, Trial, every_trial
 from .workflow import Learnt, Nodes, Workflow, but_for_seeds
@@ -23,7 +23,7 @@ from .workflow import Learnt, Nodes, Workflow, but_for_seeds
 Payload = dict[str, Any]
 
 
-class _Plan(NamedTuple):
+class _Preparation(NamedTuple):
     workflow: Workflow
     trials: dict[str, Trial]
     seconds: float | None  # of one trial, going by an earlier run
@@ -63,7 +63,7 @@ class Finder:
         self._search: Search | None = None
         self._lock = Lock()
 
-    def _plan(self, body: Mapping[str, Any]) -> _Plan:
+    def _prepare(self, body: Mapping[str, Any]) -> _Preparation:
         if not self._hooks.nodes.active:
             raise ValueError(say("search.switched_off"))
         gate.check_fit()
@@ -85,18 +85,18 @@ class Finder:
         ]
         calls = seconds = None
         if alike:
-            workflow.learnt.trained_sparse.update(foresight.trained_sparse_in(alike[0].rows()))
+            workflow.learnt.trained_sparse.update(pruning.trained_sparse_in(alike[0].rows()))
             seconds = sum(alike[0].nodes[each].seconds for each in workflow.rerun)
         if alike and not (workflow.patches or workflow.options):  # which may hide calls from us
-            calls = foresight.seen_in(alike[0].rows(), workflow)
+            calls = pruning.seen_in(alike[0].rows(), workflow)
         if self._router.ledger.current.status != "running":
             self._router.apply_settings()
-        foresight.leave_out_the_futile(self._router, trials.values(), workflow, calls)
-        return _Plan(workflow, trials, seconds)
+        pruning.prune_trials(self._router, trials.values(), workflow, calls)
+        return _Preparation(workflow, trials, seconds)
 
     def plan(self, body: Mapping[str, Any]) -> Payload:
         """What would run. It queues nothing."""
-        workflow, trials, seconds = self._plan(body)
+        workflow, trials, seconds = self._prepare(body)
         in_the_way = {*workflow.patches, *(node for node, *_ in workflow.options)}
         said = [say("search.will_rerun", nodes=workflow.labels(workflow.samplers))]
         said.append(say("search.will_not"))
@@ -104,7 +104,7 @@ class Finder:
             said.append(say("search.will_bypass", nodes=workflow.labels(in_the_way)))
         shown: Payload = in_every_language(
             {
-                "trials": [showing.listed(each) for each in trials.values()],
+                "trials": [views.listed(each) for each in trials.values()],
                 "seconds": seconds,
                 "about": said,
                 "warnings": list(workflow.warnings()),
@@ -114,7 +114,7 @@ class Finder:
 
     def start(self, body: Mapping[str, Any]) -> Payload:
         """`trials` names those to run, and by default all that can."""
-        workflow, trials, _ = self._plan(body)
+        workflow, trials, _ = self._prepare(body)
         wanted, saved = body.get("trials", list(trials)), body.get("workflow")
         if not isinstance(wanted, list) or any(each not in list(trials) for each in wanted):
             raise ValueError(say("search.bad_trials", trials=list(trials)))
@@ -154,13 +154,13 @@ class Finder:
             if search := self._search:
                 if search.state == "running":
                     raise ValueError(say("search.is_running"))
-                search.footage.remove()
+                search.frames.remove()
             self._search = None
         return self.state()
 
     def state(self) -> Payload:
         search = self._search
-        return {"search": search and in_every_language(showing.of_search(search))}
+        return {"search": search and in_every_language(views.of_search(search))}
 
     def capture(
         self,

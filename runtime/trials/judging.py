@@ -25,6 +25,8 @@ TONES: tuple[Tone, ...] = ("ok", "warning", "error")
 
 
 class Grade(NamedTuple):
+    """A trial's closeness in words, with their colour."""
+
     tone: Tone
     words: Text
 
@@ -56,6 +58,7 @@ def _against(mark: float | None, ratio: float | None) -> int:
 
 
 def has_reference(trials: Mapping[str, Trial]) -> bool:
+    """Says whether the exact trial gave a result that others can be held against."""
     return trials[EXACT].state == "done" and not trials[EXACT].non_finite
 
 
@@ -115,7 +118,7 @@ def repeats(trials: Mapping[str, Trial]) -> bool | None:
 
 
 def baseline(trials: Mapping[str, Trial]) -> Trial | None:
-    """What a gain is measured from: the workflow as it is, or else exact."""
+    """Returns the trial that a gain is measured from: the workflow as it is, or else exact."""
     return next((each for each in (trials[NOW], trials[EXACT]) if each.state == "done"), None)
 
 

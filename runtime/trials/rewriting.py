@@ -25,7 +25,7 @@ def selector_id(sampler: str) -> str:
 
 
 def _bypass(nodes: Nodes, workflow: Workflow, bypassed: list[str]) -> None:
-    ways = {each: workflow.way_round(each) or {} for each in bypassed}
+    ways = {each: workflow.bypass_map(each) or {} for each in bypassed}
     for inputs in (node.get("inputs", {}) for node in nodes.values()):
         for name in inputs:
             while is_link(link := inputs[name]) and link[1] in ways.get(link[0], ()):

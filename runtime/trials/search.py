@@ -22,8 +22,8 @@ from ..routing.ledger.run import Run, on_canvas
 from ..routing.router import Router
 from ..system import storage
 from ..system.findings import brief, log
-from . import closeness, comfy_queue, foresight, judging, rewriting, stalls
-from .footage import Clip, Footage
+from . import comfy_queue, judging, metrics, pruning, rewriting, stalls
+from .frame_store import Clip, FrameStore
 from .gate import Gate
 from .trial import AGAIN, EXACT, NOW, Measure, Quality, Trial
 from .workflow import Workflow, reached
@@ -40,6 +40,10 @@ class _Cancelled(Exception):
 
 
 class _Failed(Exception):
+    pass
+
+
+class _OutOfMemory(_Failed):
     pass
 
 
@@ -81,7 +85,7 @@ class Search:
         self.attempt: Attempt | None = None
         self.notes: dict[Text, None] = {}  # of what the trials could not reach
         folder = f"attention-router-{self.id}"
-        self.footage = Footage(comfy_queue.temp_folder(), folder, len(workflow.outputs))
+        self.frames = FrameStore(comfy_queue.temp_folder(), folder, len(workflow.outputs))
         self.gate = Gate(workflow.samplers)
         self.cancelled = threading.Event()
         self._usual_loading = math.inf  # until the second exact run shows it
@@ -104,13 +108,13 @@ class Search:
         links = (clip.frames and output.picture), (clip.sound and output.sound)
         attempt.sources |= {link[0] for link in links if link}
         label = self.workflow.graph.label(output.node)
-        attempt.non_finite |= dict.fromkeys(closeness.non_finite(clip.frames, clip.sound, label))
+        attempt.non_finite |= dict.fromkeys(metrics.non_finite(clip.frames, clip.sound, label))
         try:
-            self.footage.show(attempt.trial.name, number, clip, tick)
+            self.frames.show(attempt.trial.name, number, clip, tick)
             if attempt.trial.name == EXACT:
-                attempt.measures[number] = self.footage.keep_reference(number, clip, tick)
+                attempt.measures[number] = self.frames.keep_reference(number, clip, tick)
             else:
-                attempt.measures[number] = self.footage.measure(number, clip, device, tick)
+                attempt.measures[number] = self.frames.measure(number, clip, device, tick)
         except ValueError as error:
             attempt.incomparable = said_by(error)
         except OSError as error:
@@ -169,7 +173,7 @@ class Search:
                 node = say("search.measuring")
             words = f"{data['exception_type']}: {data['exception_message']}".strip()
             if "OutOfMemory" in words or is_out_of_memory(RuntimeError(words)):
-                raise _Failed(say("search.out_of_memory", node=node))
+                raise _OutOfMemory(say("search.out_of_memory", node=node))
             raise _Failed(say("search.failed", node=node, error=words.splitlines()[0][:300]))
         if attempt.unwritten:
             raise _Failed(attempt.unwritten)
@@ -208,9 +212,8 @@ class Search:
         trained = self.workflow.trained_sparse  # which have a warning of their own
         for node_id in self.workflow.rerun - trained:
             work = run.work_of(node_id)
-            for finding in work.findings:
-                if finding.id.startswith("unseen:") and node_id in self.workflow.samplers:
-                    self.notes[say("search.unseen", finding=finding.summary)] = None
+            if node_id in self.workflow.samplers and node_id in trial.tried and not work.rows:
+                self.notes[say("search.unseen", node=run.label_of(node_id))] = None
             for row in work.rows:
                 is_lost = row.route.lost or row.route.untouched
                 if is_lost or (trial.name == EXACT and self._quality(row) == "8-bit"):
@@ -260,7 +263,7 @@ class Search:
     def _try(self, trial: Trial) -> None:
         attempt, run = self._render(trial)
         known = self.workflow.learnt.trained_sparse
-        if trained := foresight.trained_sparse_in(run.rows()) & {*self.workflow.samplers} - known:
+        if trained := pruning.trained_sparse_in(run.rows()) & {*self.workflow.samplers} - known:
             known |= trained  # the trial took that attention from them, and none may
             attempt, run = self._render(trial)
         if trial.name not in (EXACT, AGAIN) and self._was_disturbed(attempt, run):
@@ -271,8 +274,8 @@ class Search:
         exact = self.trials[EXACT]
         if trial is exact:
             exact.remark = say("search.cold")
-            calls = foresight.seen_in(run.rows(), self.workflow)
-            foresight.leave_out_the_futile(self.router, self.trials.values(), self.workflow, calls)
+            calls = pruning.seen_in(run.rows(), self.workflow)
+            pruning.prune_trials(self.router, self.trials.values(), self.workflow, calls)
         elif trial.name == AGAIN:
             self._usual_loading = attempt.waits["loading"]
             exact.seconds, exact.attention_seconds = trial.seconds, trial.attention_seconds
@@ -280,7 +283,7 @@ class Search:
             if trial.peak_vram_bound == "exact":
                 exact.peak_vram, exact.peak_vram_bound = trial.peak_vram, "exact"
             if judging.is_identical(trial):
-                self.footage.forget(AGAIN)
+                self.frames.forget(AGAIN)
 
     def _try_or_say_why_not(self, trial: Trial) -> None:
         trial.state = "running"
@@ -294,13 +297,14 @@ class Search:
                 log.exception("Attention Router: the trial %s failed", trial.name)
             is_said = isinstance(error, _Failed | ValueError)
             trial.state, trial.remark = "failed", said_by(error) if is_said else brief(error)
+            trial.is_oom = isinstance(error, _OutOfMemory)
             for other in self.trials.values() if isinstance(error, _Impossible) else ():
                 if other.state == "waiting":
                     other.leave_out(say("search.impossible"))
         else:
             trial.state = "done"
             return
-        self.footage.forget(trial.name)
+        self.frames.forget(trial.name)
         if trial.name == EXACT and self.trials[AGAIN].state == "waiting":
             is_stopped = self.cancelled.is_set()
             self.trials[AGAIN].leave_out(trial.remark if is_stopped else say("search.no_reference"))
@@ -312,7 +316,7 @@ class Search:
                     trial.leave_out(say("search.cancelled"))
                 elif trial.state == "waiting":
                     self._try_or_say_why_not(trial)
-            self.footage.forget_references()
+            self.frames.forget_references()
         finally:
             self.attempt = None
             self.state = "cancelled" if self.cancelled.is_set() else "finished"

@@ -40,6 +40,7 @@ class Trial:
     widgets: dict[str, Any] | None  # of its selector; None for the workflow as it is
     state: State = "waiting"
     remark: Text = ""  # why it failed or was left out, or what qualifies its figures
+    is_oom: bool = False  # it failed for lack of memory
     same_as: str = ""  # the trial that it would have repeated
     seconds: float | None = None
     attention_seconds: float | None = None

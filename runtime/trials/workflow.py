@@ -11,7 +11,7 @@ from ...messages.message import Message, say
 from ..comfy.execution import node_class, output_types
 from ..comfy.graph import LIBRARIES, Graph, bottom_up, choices_of, is_link
 from ..comfy.selectors import WILDCARDS, Selectors, carries_model
-from ..system.settings import SELECTOR_ID
+from ..system.settings import COMPARE_ID, REPORTING_IDS, SELECTOR_ID
 
 MOST_OUTPUTS = 4
 PICTURES, SOUND = ("IMAGE", "VIDEO"), "AUDIO"
@@ -124,7 +124,7 @@ class Workflow:
         return reached(start, self.users_of)
 
     def labels(self, node_ids: Collection[str]) -> list[Message]:
-        """Numbered where there are several, since two samplers often share a title."""
+        """Names these nodes. Several are numbered, since two samplers often share a title."""
         found = {each: self.graph.label(each) for each in self.nodes if each in node_ids}
         numbered = [say("search.numbered", node=label, number=x) for x, label in found.items()]
         return numbered if len(found) > 1 else list(found.values())
@@ -143,7 +143,7 @@ class Workflow:
         return next((each for each in inner if each in MEDIA or carries_model(each)), kind)
 
     def kinds(self, node_id: str) -> dict[str, str]:
-        """Of its linked inputs. A switch or a selector gives what it was given."""
+        """Returns the type of each linked input. A switch or a selector gives what it was given."""
 
         def needs(link: Link) -> Iterable[Link]:
             return self.graph.links(link[0]).values()
@@ -163,7 +163,7 @@ class Workflow:
         return bool(makes_media and (has_attended or self._model_inputs(node_id)))
 
     def socket_of(self, sampler: str) -> str | None:
-        """For its selector, which governs a node from any input that is wired to it directly."""
+        """Returns the input that a sampler's selector is wired into, if any will do."""
         if sampler in self.learnt.trained_sparse:
             return None  # a selector would take the model's own attention from it
         others = (name for name, kind in self.kinds(sampler).items() if not carries_model(kind))
@@ -180,7 +180,7 @@ class Workflow:
             yield Output(node_id, None, sound)
 
     def _outputs(self, ends: list[str], affected: set[str], samplers: list[str]) -> list[Output]:
-        """Each once. What is saved comes before previews, and the later stage first."""
+        """Lists each output once: what is saved before previews, and the later stage first."""
 
         def rank(output: Output) -> tuple[bool, bool, int]:
             is_saved = self.graph.inputs(output.node).keys() & FILE_INPUTS
@@ -200,8 +200,8 @@ class Workflow:
                 found.append(output)
         return found[:MOST_OUTPUTS]
 
-    def way_round(self, node_id: str) -> dict[int, Link] | None:
-        """For each of its outputs in use, the input that would take its place in a bypass."""
+    def bypass_map(self, node_id: str) -> dict[int, Link] | None:
+        """Maps each output in use to the input that would take its place in a bypass."""
         links, gives = self.graph.links(node_id), self._gives(node_id)
         if self.graph.class_of(node_id) == SELECTOR_ID:
             return {0: links["value"]}
@@ -259,13 +259,13 @@ class Workflow:
                 return is_on_vae and inputs.get("backend") not in ("sdpa", "auto", "fastest")
             is_one = _KERNEL_PATCH.search(kind) or node_id in self.learnt.patching
             is_one = is_one and node_id not in self.sparse_patches
-            return bool(is_one and self._model_inputs(node_id) and self.way_round(node_id))
+            return bool(is_one and self._model_inputs(node_id) and self.bypass_map(node_id))
 
         return [each for each in self.nodes if each in self.needed and is_in_the_way(each)]
 
     @cached_property
     def options(self) -> list[tuple[str, str, str]]:
-        """Where a loader has the patch as a widget: the node, the widget, and its value for off."""
+        """Lists each patch that is a loader's widget: the node, the widget, its value for off."""
         found = []
         for each in self.needed.difference(self.patches):
             for name, value in self.graph.inputs(each).items():
@@ -293,7 +293,7 @@ class Workflow:
             each
             for each in self._ends
             if each not in (*self.needed, *self.paid)
-            and not self.graph.class_of(each).startswith("Attention")
+            and self.graph.class_of(each) not in (COMPARE_ID, *REPORTING_IDS)
             and not seen & {*self.graph.links(each).values()}
         ]
         if unseen:

@@ -12,7 +12,7 @@ import torch
 
 from ...kernels import installed
 from ...kernels.signature import Device
-from ...messages.message import Message, Text, in_words, replaced, said_by, say
+from ...messages.message import Text, in_words, replaced, said_by, say
 from ..reporting import privacy
 from ..reporting.estimates import seconds_text
 from ..reporting.rendering import Markdown
@@ -42,7 +42,7 @@ def _row(search: Search, trial: Trial) -> dict[str, Any]:
             no_edits = said_by(error)
     if trial.non_finite or not judging.has_reference(search.trials):
         measure = None  # figures of such a picture would only mislead
-    figures = ("seconds", "attention_seconds", "peak_vram", "peak_vram_bound", "backends")
+    figures = ("seconds", "attention_seconds", "peak_vram", "peak_vram_bound", "backends", "is_oom")
     return {
         **listed(trial),
         **{key: getattr(trial, key) for key in figures},
@@ -50,7 +50,7 @@ def _row(search: Search, trial: Trial) -> dict[str, Any]:
         "measure": measure and asdict(measure),
         "worst_frames": {number: each.worst_frame for number, each in trial.measures.items()},
         "grade": grade and grade._asdict(),
-        "footage": search.footage.listed(trial.name) if is_done else {},
+        "footage": search.frames.listed(trial.name) if is_done else {},
         "edits": edits,
         "no_edits": no_edits,
     }
@@ -137,8 +137,7 @@ def _cells(row: dict[str, Any]) -> list[Any]:
 
     measure, remark = row["measure"] or {}, row["remark"]
     if row["state"] == "failed":  # a node's error may quote the prompt
-        is_memory = isinstance(remark, Message) and remark.code == "search.out_of_memory"
-        remark = remark if is_memory else say("search.it_failed")
+        remark = remark if row["is_oom"] else say("search.it_failed")
     return [
         row["title"],
         ", ".join(row["backends"]),

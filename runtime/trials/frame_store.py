@@ -20,8 +20,8 @@ from PIL import Image
 from torch import Tensor
 
 from ...messages.message import say
-from . import closeness
-from .closeness import Audio
+from . import metrics
+from .metrics import Audio
 from .trial import EXACT, Measure
 
 # The outputs share these. 300 frames of 720p just fit, and a longer clip is thinned or shrunk.
@@ -35,6 +35,8 @@ USUAL_FPS = 16.0
 
 @dataclass
 class Clip:
+    """The frames and the sound of one output."""
+
     frames: list[Tensor]  # views of the node's own tensors
     sound: Audio | None
     fps: float | None
@@ -62,7 +64,7 @@ class _Reference(NamedTuple):
 
 
 def clip_of(pictures: Sequence[Any], sounds: Sequence[Audio], fps: Any) -> Clip:
-    """ComfyUI gives each input as a list. A picture is a batch of frames, or a video."""
+    """Joins a capture's inputs, which are lists of videos or of batches of frames."""
     frames: list[Tensor] = []
     sounds = [each for each in sounds if each is not None]
     for picture in pictures:
@@ -80,11 +82,11 @@ def clip_of(pictures: Sequence[Any], sounds: Sequence[Audio], fps: Any) -> Clip:
 
 
 def _as_saved(frame: Tensor) -> Tensor:
-    return (closeness.as_shown(frame) * 255).round().to("cpu", torch.uint8)
+    return (metrics.as_shown(frame) * 255).round().to("cpu", torch.uint8)
 
 
 def _digest(frames: list[Tensor]) -> bytes:
-    """Covers every value, where the reference's file has only 8 bits, or only strips."""
+    """Hashes every value, since the reference's file has only 8 bits, or only strips."""
     digest = hashlib.sha256()
     for frame in frames:
         digest.update((frame.cpu().float() + 0.0).contiguous().numpy().data)  # -0.0 equals 0.0
@@ -105,7 +107,9 @@ def _write_sound(path: Path, sound: Audio) -> None:
         writer.writeframes(samples.T.contiguous().numpy().tobytes())
 
 
-class Footage:
+class FrameStore:
+    """The frames of one search's trials, on disk."""
+
     def __init__(self, temp: Path, name: str, outputs: int) -> None:
         self._temp, self._folder, self._outputs = temp, temp / name, outputs
         self.shown: dict[str, dict[int, Shown]] = {}  # by trial and output
@@ -171,11 +175,11 @@ class Footage:
         found: dict[str, Any] = {"has_sound": bool(rate), "same_picture": is_same}
         with self._reference(number).open("rb") as file:
             if shapes:
-                found |= asdict(closeness.of_frames(pairs(), device))
+                found |= asdict(metrics.of_frames(pairs(), device))
                 del found["frames"]
             if clip.sound:
                 sound = {"waveform": torch.from_numpy(numpy.load(file)), "sample_rate": rate}
-                found["audio_snr"] = closeness.snr(sound, clip.sound)
+                found["audio_snr"] = metrics.snr(sound, clip.sound)
         return Measure(**found, thinning=1 if is_same else thinning)
 
     def listed(self, trial: str) -> dict[int, dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""How close one picture, clip or sound is to another. Clips are read a frame at a time."""
+"""Measures how close one picture, clip or sound is to another, a frame at a time."""
 
 from __future__ import annotations
 
@@ -20,7 +20,9 @@ Audio = Mapping[str, Any]  # ComfyUI's: a waveform and a sample_rate
 
 
 @dataclass(frozen=True)
-class Closeness:
+class FrameMetrics:
+    """The figures of a clip against its reference."""
+
     psnr: float | None  # in dB, of the mean squared error of all frames; None where identical
     ssim: float
     worst_frame: int  # from 0
@@ -29,7 +31,7 @@ class Closeness:
 
 
 def as_shown(frame: Tensor) -> Tensor:
-    """(height, width, channels) from 0 to 1, as a saved picture has it: NaN is black."""
+    """Returns a frame from 0 to 1, as a saved picture has it: NaN is black."""
     return frame.float().nan_to_num(0.0).clamp(0, 1)
 
 
@@ -46,7 +48,7 @@ def non_finite(
 
 
 def _mean_squared_error(reference: Tensor, candidate: Tensor) -> float:
-    """It is 0 only for equal values. NaN or infinity on either side is an error of full scale."""
+    """Returns 0 only for equal values. NaN or infinity is an error of full scale."""
     difference = (candidate - reference).nan_to_num(1.0, 1.0, 1.0).clamp(-LARGEST, LARGEST)
     if not difference.any():
         return 0.0
@@ -65,7 +67,8 @@ def _ssim(reference: Tensor, candidate: Tensor) -> float:
     return ssim(first, second, window, eps=0.0, padding="valid").nan_to_num(0, 0, 0).mean().item()
 
 
-def of_frames(pairs: Iterable[tuple[Tensor, Tensor]], device: torch.device) -> Closeness:
+def of_frames(pairs: Iterable[tuple[Tensor, Tensor]], device: torch.device) -> FrameMetrics:
+    """Measures pairs of frames, each with the reference first."""
     errors, similarities = [], []
     for pair in pairs:
         reference, candidate = (each.to(device, torch.float32) for each in pair)
@@ -74,11 +77,11 @@ def of_frames(pairs: Iterable[tuple[Tensor, Tensor]], device: torch.device) -> C
     count, total = len(errors), sum(errors)
     psnr = 10 * math.log10(count / total) if total else None
     worst = errors.index(max(errors))
-    return Closeness(psnr, sum(similarities) / count, worst, count, min(similarities))
+    return FrameMetrics(psnr, sum(similarities) / count, worst, count, min(similarities))
 
 
 def require_alike(reference: tuple[int, ...], candidate: tuple[int, ...]) -> None:
-    """Of two shapes. Raises ValueError with the difference."""
+    """Raises ValueError with the difference between two clips' shapes, if there is one."""
     for shape in (reference, candidate):
         if len(shape) != 4 or not all(shape):
             raise ValueError(say("compare.not_images", shape=str(tuple(shape))))
@@ -98,7 +101,10 @@ def _sound(audio: Audio) -> Message:
 
 
 def snr(reference: Audio, candidate: Audio) -> float | None:
-    """In dB, or None where they are identical. Raises ValueError if they are not alike."""
+    """Returns the signal-to-noise ratio in dB, or None for equal sounds.
+
+    Raises ValueError if they differ in length, rate or channels.
+    """
     if _sound(reference) != _sound(candidate):
         raise ValueError(
             say("compare.sounds", reference=_sound(reference), candidate=_sound(candidate))

@@ -1,4 +1,4 @@
-"""What Attention Compare gives: two clips beside their difference, and the measures in words."""
+"""Makes Attention Compare's result: two clips beside their difference, and the metrics in words."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from ...messages.message import Message, say
-from . import closeness
-from .closeness import Audio
+from . import metrics
+from .metrics import Audio
 
 GAIN = 4  # or the difference would be too dark to see
 MOST_BYTES = 2 * 2**30  # at full size, 300 frames of 720p would take 10 GB
@@ -21,14 +21,14 @@ NARROWEST = 192  # room for a label
 
 
 def _panel_size(frames: int, height: int, width: int) -> tuple[int, int]:
-    """Even, as video encoders need."""
+    """Returns a panel's height and width, which are even, as video encoders need."""
     fitting = (MOST_BYTES / (frames * height * width * 3 * 3 * 4)) ** 0.5
     scale = min(fitting, max(1, -(-NARROWEST // width)))
     return max(2, int(height * scale) & ~1), max(2, int(width * scale) & ~1)
 
 
 def _labels(width: int) -> Tensor:
-    """In English, since Pillow's own font has no other script."""
+    """Draws the panels' names. They are in English, since Pillow's font has no other script."""
     size = max(12, width // 24)
     strip = Image.new("RGB", (3 * width, 2 * size))
     names = say("compare.reference"), say("compare.candidate"), say("compare.difference", gain=GAIN)
@@ -44,7 +44,7 @@ def _sheet(reference: Tensor, candidate: Tensor) -> Tensor:
     sheet = torch.empty(len(reference), len(labels) + height, 3 * width, 3)
     sheet[:, : len(labels)] = labels
     for frame, *pair in zip(sheet, reference, candidate, strict=True):
-        first, second = (closeness.as_shown(each.cpu()) for each in pair)
+        first, second = (metrics.as_shown(each.cpu()) for each in pair)
         panels = torch.stack((first, second, ((first - second).abs() * GAIN).clamp(max=1)))
         panels = panels[..., : 3 if panels.shape[3] >= 3 else 1].movedim(3, 1)
         mode = "area" if width < first.shape[1] - 1 else "nearest"
@@ -76,10 +76,10 @@ def compare(
 
     Raises ValueError if the two cannot be compared.
     """
-    closeness.require_alike(images[0].shape, images[1].shape)
+    metrics.require_alike(images[0].shape, images[1].shape)
     of_sound = {}
     if sounds[0] is not None and sounds[1] is not None:
-        of_sound["audio_snr"] = closeness.snr(sounds[0], sounds[1])
+        of_sound["audio_snr"] = metrics.snr(sounds[0], sounds[1])
     elif any(each is not None for each in sounds):
         raise ValueError(say("compare.one_sound"))
 
@@ -88,9 +88,9 @@ def compare(
             show_progress(done, len(images[0]))
             yield pair
 
-    found = asdict(closeness.of_frames(pairs(), device)) | of_sound
+    found = asdict(metrics.of_frames(pairs(), device)) | of_sound
     del found["least_ssim"]
     sides = zip(images, sounds, (say("compare.reference"), say("compare.candidate")), strict=True)
-    non_finite = [each for side in sides for each in closeness.non_finite(*side)]
+    non_finite = [each for side in sides for each in metrics.non_finite(*side)]
     found["non_finite"] = bool(non_finite)
     return _sheet(*images), found, _sentence(found, non_finite)

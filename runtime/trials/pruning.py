@@ -85,7 +85,7 @@ def _kernels(router: Router, trial: Trial, workflow: Workflow, calls: list[Seen]
     return found
 
 
-def leave_out_the_futile(
+def prune_trials(
     router: Router, trials: Iterable[Trial], workflow: Workflow, calls: list[Seen] | None
 ) -> None:
     """Leaves out the trials that cannot run here, or would repeat another.
