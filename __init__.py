@@ -39,12 +39,16 @@ _NAME = "attention_router"
 
 
 def _package() -> ModuleType:
-    """ComfyUI names a pack after its path. The code still loads under one name, and so once."""
+    """Returns the package under its own name, so that it loads once. ComfyUI names it by path."""
     if _NAME not in sys.modules:
         spec: Any = importlib.util.spec_from_file_location(_NAME, __file__)
         sys.modules[_NAME] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[_NAME])
     return sys.modules[_NAME]
+
+
+def _is_in_comfyui() -> bool:
+    return bool(importlib.import_module(".runtime.comfy.host", _package().__name__).is_loaded())
 
 
 def _start_in_comfyui() -> dict[str, Any]:
@@ -53,9 +57,8 @@ def _start_in_comfyui() -> dict[str, Any]:
         text = "Attention Router is installed twice. %s is in use: delete %s."
         logging.getLogger(_NAME).warning(text, package.__path__[0], __path__[0])
         return {"NODE_CLASS_MAPPINGS": {}, "NODE_DISPLAY_NAME_MAPPINGS": {}, "WEB_DIRECTORY": None}
-    nodes = importlib.import_module(f"{_NAME}.nodes")
-    nodes.start()
-    found = {"NODE_CLASS_MAPPINGS": nodes.CLASSES, "NODE_DISPLAY_NAME_MAPPINGS": nodes.TITLES}
+    classes, titles = importlib.import_module(f"{_NAME}.nodes").start()
+    found = {"NODE_CLASS_MAPPINGS": classes, "NODE_DISPLAY_NAME_MAPPINGS": titles}
     vars(package).update(found)
     return found
 
@@ -69,7 +72,7 @@ def __getattr__(name: str) -> Any:
     elif name == "__version__":
         return importlib.import_module(".runtime.system.settings", _package().__name__).VERSION
     elif (
-        name in ("NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS") and "comfy.ops" in sys.modules
+        name in ("NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS") and _is_in_comfyui()
     ):
         globals().update(_start_in_comfyui())
     else:
@@ -77,5 +80,5 @@ def __getattr__(name: str) -> Any:
     return globals()[name]
 
 
-if __name__ != _NAME and "comfy.ops" in sys.modules:
+if __name__ != _NAME and _is_in_comfyui():
     globals().update(_start_in_comfyui())

@@ -105,7 +105,7 @@ def _dense_sage(shape: Any) -> list[tuple[str, ...]]:
 
 def _nan_checks() -> list[tuple[str, ...]]:
     """Once for each node that gives such a result."""
-    check = pack.module("runtime.comfy.failures").spoilt_among
+    check = pack.module("runtime.comfy.failures").non_finite_among
     results = {
         "Flux latent": {"samples": torch.rand(1, 16, 128, 128)},
         "Flux image": torch.rand(1, 1024, 1024, 3),

@@ -1,26 +1,38 @@
 """The ComfyUI nodes and HTTP routes. Their logic lives in `runtime`."""
 
+from __future__ import annotations
+
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from ..messages.message import say
 from ..runtime import api, lifecycle
+from ..runtime.comfy import host
+from ..runtime.patches.patch import Patches, note_misfit
 from . import routes
-from .benchmark import AttentionBenchmark
-from .capture import AttentionTrialCapture
-from .compare import AttentionCompare
-from .diagnostics import AttentionDiagnostics
-from .selector import AttentionBackendSelect
 
-CLASSES = {
-    node.__name__: node
-    for node in (
-        AttentionBackendSelect,
-        AttentionDiagnostics,
-        AttentionBenchmark,
-        AttentionCompare,
-        AttentionTrialCapture,
-    )
+MODULE_OF_NODE = {
+    "AttentionBackendSelect": "selector",
+    "AttentionDiagnostics": "diagnostics",
+    "AttentionBenchmark": "benchmark",
+    "AttentionCompare": "compare",
+    "AttentionTrialCapture": "capture",
 }
-TITLES = {name: node.define_schema().display_name for name, node in CLASSES.items()}
 
 
-def start() -> None:
-    lifecycle.start(api.current().hooks)
-    routes.register()
+def _load(name: str) -> tuple[Any, str]:
+    node = getattr(import_module(f".{MODULE_OF_NODE[name]}", __name__), name)
+    return node, node.define_schema().display_name
+
+
+def start() -> tuple[dict[str, Any], dict[str, str]]:
+    """Starts the router, and returns the nodes and their titles. Each part may fail alone."""
+    hooks = api.current().hooks
+    lifecycle.start(hooks)
+    report = partial(note_misfit, hooks.router.findings)
+    if host.has_server():
+        Patches(partial(report, host.PAGE)).safely(routes.register)
+    safely = Patches(partial(report, say("feature.nodes"))).safely
+    loaded = {name: found for name in MODULE_OF_NODE if (found := safely(_load, name))}
+    return {name: x[0] for name, x in loaded.items()}, {name: x[1] for name, x in loaded.items()}

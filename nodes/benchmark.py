@@ -4,20 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
-import comfy.model_management
-import comfy.utils
-from comfy_api.latest import io
-
 from ..messages.message import in_every_language
 from ..runtime import api
+from ..runtime.comfy import host
 from ..runtime.reporting import rendering
 from ..runtime.tools import bench
-from .reporting import ReportingNode
+from .base import ReportingNode, io, progress_bar, torch_device
 
 LAST_WORKFLOW, BUILT_IN = "last workflow", "built-in"
 
 
 class AttentionBenchmark(ReportingNode):
+    """Measures every backend on this GPU."""
+
     @classmethod
     def define_schema(cls) -> Any:
         shapes = io.Combo.Input(
@@ -36,7 +35,7 @@ class AttentionBenchmark(ReportingNode):
 
     @classmethod
     def execute(cls, after: Any = None, shapes: str = LAST_WORKFLOW) -> Any:
-        router, device = api.current().router, comfy.model_management.get_torch_device()
+        router, device = api.current().router, torch_device()
         chosen = (router.last_run.shapes() if shapes == LAST_WORKFLOW else []) or bench.built_in(
             device
         )
@@ -44,8 +43,9 @@ class AttentionBenchmark(ReportingNode):
         needed = (
             max(s.batch * s.heads * max(s.q_len, s.kv_len) * s.head_dim for s in chosen) * 2 * 8
         )
-        comfy.model_management.free_memory(needed, device)
-        content = bench.run(router, chosen, device, comfy.utils.ProgressBar(1).update_absolute)
+        if free_memory := host.FREE_MEMORY.find():
+            free_memory(needed, device)
+        content = bench.run(router, chosen, device, progress_bar())
         return cls.output(
             rendering.benchmark(content, rendering.Markdown()),
             content,

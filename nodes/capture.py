@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-import comfy.model_management
-import comfy.utils
-from comfy_api.latest import io
-
 from ..runtime import api
 from ..runtime.system.settings import CAPTURE_ID
 from ..runtime.trials import frame_store
+from .base import io
+from .base import progress_bar
+from .base import torch_device
 
 LAZY = ("picture", "sound", "fps")
 
@@ -46,7 +45,7 @@ class AttentionTrialCapture(io.ComfyNode):
         cls, token: Any, number: Any, picture: Any = (), sound: Any = (), fps: Any = ()
     ) -> Any:
         clip = frame_store.clip_of(picture, sound, next(iter(fps), None))
-        device = comfy.model_management.get_torch_device()
-        show_progress = comfy.utils.ProgressBar(1).update_absolute
+        device = torch_device()
+        show_progress = progress_bar()
         api.current().finder.capture(token[0], number[0], clip, device, show_progress)
         return io.NodeOutput(token[0])

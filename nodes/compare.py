@@ -5,13 +5,12 @@ from __future__ import annotations
 import json
 from typing import Any
 
-import comfy.model_management
-import comfy.utils
-from comfy_api.latest import io
-
 from ..messages.message import in_every_language
 from ..runtime.system.settings import COMPARE_ID
 from ..runtime.trials import compare
+from .base import io
+from .base import progress_bar
+from .base import torch_device
 
 
 class AttentionCompare(io.ComfyNode):
@@ -54,8 +53,8 @@ class AttentionCompare(io.ComfyNode):
         sheet, found, sentence = compare.compare(
             (reference, candidate),
             (reference_audio, candidate_audio),
-            comfy.model_management.get_torch_device(),
-            comfy.utils.ProgressBar(1).update_absolute,
+            torch_device(),
+            progress_bar(),
         )
         for_page = in_every_language({"content": found, "sentence": sentence})
         ui = {"text": [str(sentence)], "attention_router": [for_page]}

@@ -6,10 +6,12 @@ from typing import Any
 
 from ..runtime import api
 from ..runtime.reporting import page, rendering
-from .reporting import ReportingNode
+from .base import ReportingNode
 
 
 class AttentionDiagnostics(ReportingNode):
+    """Shows the report on a node."""
+
     @classmethod
     def define_schema(cls) -> Any:
         description = (

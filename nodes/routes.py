@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import json
-import sys
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from typing import Any
 
 from aiohttp import web
 
 from ..messages.message import Text, in_every_language, in_words, said_by, say
 from ..runtime import api
+from ..runtime.comfy import host
 from ..runtime.reporting.page import Page, Payload
 
 MOST_BODY_BYTES, MOST_WORKFLOW_BYTES = 4096, 64 * 2**20
@@ -67,13 +66,10 @@ def _post(
 
 
 def register() -> None:
-    server: Any = getattr(
-        getattr(sys.modules.get("server"), "PromptServer", None), "instance", None
-    )
-    if server is None:
-        return  # a script is using ComfyUI as a library
-    changed = partial(server.send_sync, "attention_router.changed", {})
-    progress = partial(server.send_sync, "attention_router.progress")
+    """Adds the routes to ComfyUI's server."""
+    routes = host.routes()
+    changed = partial(host.send, "attention_router.changed", {})
+    progress = partial(host.send, "attention_router.progress")
     reads: dict[str, Callable[[Mapping[str, str]], Payload]] = {
         "report": lambda _: in_words(api.current().reporter.report(wait_for_gpu=False)),
         "page": lambda query: _page().report(query.get("prompt_id")),
@@ -95,11 +91,11 @@ def register() -> None:
         "cancel": lambda _: api.current().finder.cancel(),
         "discard": lambda _: api.current().finder.discard(),
     }
-    searched = partial(server.send_sync, "attention_router.trials", {})
+    searched = partial(host.send, "attention_router.trials", {})
     for name, work in of_trials.items():
         handler = _post(work, searched, MOST_WORKFLOW_BYTES)
-        server.routes.post(f"/attention_router/trials/{name}")(handler)
+        routes.post(f"/attention_router/trials/{name}")(handler)
     for name, read in reads.items():
-        server.routes.get(f"/attention_router/{name}")(_get(read))
+        routes.get(f"/attention_router/{name}")(_get(read))
     for name, change in changes.items():
-        server.routes.post(f"/attention_router/{name}")(_post(change, changed))
+        routes.post(f"/attention_router/{name}")(_post(change, changed))

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from comfy_api.latest import io
-
 from ..runtime import api
 from ..runtime.calls.choice import LEAST_BUDGET, LEVELS, USUAL_OPTIONS, selector_source
 from ..runtime.comfy import selectors
-from ..runtime.system.settings import BACKENDS, ON_UNSUPPORTED, SELECTOR_ID, SELECTOR_TITLE
+from ..runtime.system.settings import BACKENDS
+from ..runtime.system.settings import ON_UNSUPPORTED
+from ..runtime.system.settings import SELECTOR_ID
+from ..runtime.system.settings import SELECTOR_TITLE
+from .base import io
 
 VALUE_TIP = "Anything: a model, CLIP, VAE or image. It comes out unchanged."
 
@@ -34,6 +36,8 @@ def _percent(name: str, default: float, tooltip: str, least: float = 0.0) -> Any
 
 
 class AttentionBackendSelect(io.ComfyNode):
+    """Chooses the backend for the nodes that it feeds."""
+
     @classmethod
     def define_schema(cls) -> Any:
         value_in, value_out = _any_type_sockets()
@@ -95,5 +99,5 @@ class AttentionBackendSelect(io.ComfyNode):
         # A bad value fails here, and not in the node that it governs.
         selectors.parse_choice(given, selector_source(""))
         nodes = api.current().hooks.nodes
-        nodes.reporting_faults(nodes.note_widgets, given)
+        nodes.patches.safely(nodes.note_widgets, given)
         return io.NodeOutput(value)

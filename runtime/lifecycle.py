@@ -1,20 +1,20 @@
-"""Installs, re-checks and removes one router's hooks."""
+"""Installs, re-checks and removes one router's hooks, and starts the pack in ComfyUI."""
 
 from __future__ import annotations
 
-import contextlib
-import sys
 import threading
 from typing import Any
 
+from ..kernels import torch_compat
 from ..messages.message import Text, say
 from .calls.caller import DIFFUSION
+from .comfy import host
 from .comfy.attention import ComfyOps, OptimizedAttention
-from .comfy.execution import ComfyServices, NodeContext, NodeOutputs, PromptEvents, SamplingSteps
+from .comfy.execution import Execution, Services
 from .patches.cudnn import Cudnn
 from .patches.flash_provider import FlashProvider
 from .patches.libraries import Libraries
-from .patches.patch import Hook
+from .patches.patch import Hook, note_misfit
 from .patches.ptxas_variables import PtxasVariables
 from .patches.sdpa import CausalBias, TorchSdpa
 from .routing import compiled
@@ -23,28 +23,31 @@ from .routing.ranking import IN_PLACE_OF_SAGE
 from .routing.request import Request, request_for
 from .routing.router import Router
 from .system.findings import Finding, brief, log
-from .system.host import is_cancellation
-from .system.settings import VERSION, is_switched_off
+from .system.settings import VERSION
+from .system.settings import is_switched_off
 from .system.sync import Lock
 
 
 class Hooks:
+    """All the hooks of one router. One that does not fit its host is left off, with a finding."""
+
     def __init__(self, router: Router) -> None:
         self.router, self._lock = router, Lock()
         self._skipped: dict[Text, Text] = {}
-        self.ptxas, self.nodes = PtxasVariables(router), NodeContext(router, self.recheck)
+        self.ptxas, self.nodes = PtxasVariables(router), Execution(router, self.recheck)
+        self._sdpa, self._of_comfyui = (
+            TorchSdpa(router),
+            (ComfyOps(router), OptimizedAttention(router)),
+        )
         self._all: tuple[Hook, ...] = (
-            ComfyServices(router),
+            Services(router),
             self.ptxas,
             Cudnn(router),
             CausalBias(router),
-            TorchSdpa(router),
-            ComfyOps(router),
-            OptimizedAttention(router),
+            self._sdpa,
+            *self._of_comfyui,
             self.nodes,
-            SamplingSteps(router, self.recheck),
-            NodeOutputs(router, self.nodes),
-            PromptEvents(router, self.nodes),
+            *self.nodes.companions,
             Libraries(router),
             FlashProvider(router),
         )
@@ -52,38 +55,55 @@ class Hooks:
 
     @property
     def installed(self) -> bool:
+        """Whether any hook is active."""
         return any(hook.active for hook in self._all)
 
-    def _note_misfit(self, hook: Hook, error: Exception) -> None:
-        summary = say("hook.misfit", hook=hook.name)
-        fix = say("hook.misfit_fix")
-        finding = Finding(f"hook-skipped:{hook.name}", "warning", summary, fix, detail=brief(error))
-        self.router.findings.note(finding)
+    def patched(self) -> dict[Text, list[str]]:
+        """Lists what each hook has patched."""
+        return {hook.name: hook.patches.listed() for hook in self._all}
 
     def recheck(self) -> None:
+        """Has each hook look for what other packs have changed."""
         with self._lock:
             for hook in self._all:
-                try:
-                    if hook.active:
-                        hook.recheck()
-                except Exception as error:
-                    if is_cancellation(error):
-                        raise
-                    self._note_misfit(hook, error)
+                if hook.active:
+                    hook.patches.safely(hook.recheck)
 
-    def _install(self, hook: Hook) -> None:
+    def _lost_features(self) -> dict[Text, Exception]:
+        """Checks both tables of names, and reports each feature that one of them costs."""
+        lost: dict[Text, Exception] = {
+            feature: host.Misfit(say("hook.name_changed", name=name))
+            for name, feature in torch_compat.lost_features().items()
+        }
+        for name, error in host.misfits() if host.is_loaded() else ():
+            lost.setdefault(name.feature, error)
+        for feature, cause in lost.items():
+            note_misfit(self.router.findings, feature, cause)
+        return lost
+
+    def _remove(self, hook: Hook) -> None:
+        hook.set_active(False)
+        hook.patches.undo()
+
+    def _skip(self, hook: Hook, error: Exception) -> None:
+        self._remove(hook)  # it may have got part of the way
+        self._skipped[hook.name] = brief(error)
+        hook.note_misfit(error)
+
+    def _install(self, hook: Hook, lost: dict[Text, Exception]) -> None:
+        if cause := next(filter(None, map(lost.get, hook.needs)), None):
+            self._skipped[hook.name] = brief(cause)
+            return
         try:
-            if hook.needs:
-                __import__(hook.needs)
             hook.install()
             hook.set_active(True)
+            hook.try_out()
         except Exception as error:
-            with contextlib.suppress(Exception):  # it may have got part of the way
-                hook.undo()
-            self._skipped[hook.name] = brief(error)
-            self._note_misfit(hook, error)
+            lost[hook.name] = error
+            self._skip(hook, error)
 
     def install(self) -> None:
+        """Installs each hook that is not yet active, and re-checks the others."""
         if is_switched_off():
             summary = say("hook.switched_off")
             fix = say("hook.switched_off_fix")
@@ -91,18 +111,21 @@ class Hooks:
             return
         with self._lock:
             self.recheck()
+            lost = self._lost_features()
             for hook in self._all:
-                if not hook.active and (not hook.needs or "comfy.ops" in sys.modules):
-                    self._install(hook)
+                if not hook.active and (host.is_loaded() or not hook.is_comfyuis):
+                    self._install(hook, lost)
+            # With neither, torch's hook would not hear which of ComfyUI's calls must stay exact.
+            if self._sdpa.active and all(each.name in lost for each in self._of_comfyui):
+                self._skip(self._sdpa, lost[host.OPS])
             self.router.apply_settings()
             self.router.invalidate()
 
     def uninstall(self) -> None:
+        """Undoes every patch that is still ours."""
         with self._lock:
             for hook in reversed(self._all):
-                if hook.active:
-                    hook.set_active(False)
-                    hook.undo()
+                self._remove(hook)
             self._skipped.clear()
             self.router.findings.withdraw("hook-")
             self.router.invalidate()
@@ -115,6 +138,7 @@ class Hooks:
         return {"name": hook.name, "state": "not installed", "detail": ""}
 
     def states(self) -> list[dict[str, Any]]:
+        """Returns each hook's state, for the report."""
         return [self._state_of(hook) for hook in self._all]
 
 
@@ -143,6 +167,7 @@ def _summary(hooks: Hooks, request: Request) -> str:
 
 
 def start(hooks: Hooks) -> None:
+    """Installs the hooks as ComfyUI loads the pack, and logs one line."""
     router = hooks.router
     hooks.install()
     request = request_for(None, DIFFUSION, router.host, router.settings)

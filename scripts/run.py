@@ -28,7 +28,8 @@ OLDEST_TESTS = (
     "guards/test_health.py",
     "system/test_storage.py",
     "triton_kernels/test_compiling.py",
-    *("test_sdpa_proxy.py", "test_like_a_builtin.py", "test_install.py", "test_libraries.py"),
+    *("patches/test_sdpa.py", "patches/test_sdpa_as_builtin.py", "patches/test_libraries.py"),
+    *("patches/test_torch_compat.py", "test_lifecycle.py"),
 )
 # Python compiles the few modules that get imported; pip would compile them all.
 QUICKLY = ("--quiet", "--disable-pip-version-check", "--no-compile")

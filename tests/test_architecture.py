@@ -23,6 +23,7 @@ ORDER = (
     "runtime.calls",
     "runtime.doctor",
     "runtime.system",
+    "runtime.comfy.host",
     "kernels.registry",
     "kernels.backends",
     "kernels.triton_kernels",
@@ -36,7 +37,8 @@ COMFYUI = {"comfy", "comfy_api", "comfy_execution", "folder_paths", "server"}
 
 
 def rank(module):
-    return next(n for n, part in enumerate(ORDER) if f"{module}.".startswith(f"{part}."))
+    parts = (part for part in ORDER if f"{module}.".startswith(f"{part}."))
+    return ORDER.index(max(parts, key=len))
 
 
 def modules():
@@ -113,6 +115,10 @@ def test_only_what_a_process_has_one_of_is_kept_in_a_module():
         ("runtime.patches.redirect", "HANDLERS"),
         ("runtime.system.sync", "_every_lock"),
         ("runtime.system.process", "_serving"),
+        # The two tables of other people's names.
+        ("runtime.comfy.host", "NAMES"),
+        ("runtime.comfy.host", "WORDS"),
+        *(("kernels.torch_compat", name) for name in ("NAMES", "raw_stream", "current_device")),
         # Compiled kernels.
         ("kernels.triton_kernels.__init__", "_bound"),
         ("kernels.triton_kernels.int8.__init__", "_bound"),

@@ -12,6 +12,7 @@ from ..call import Call, Runner
 from ..contract import Kernel, Support
 from ..layout import aligned, aligned_bias, expand_kv
 from ..signature import Device, Signature
+from ..torch_compat import cudnn_attention
 
 NATIVE_GQA = torch.__version__ >= "2.8"
 
@@ -24,7 +25,7 @@ def attend(call: Call) -> Tensor:
     if bias is not None:
         bias = aligned_bias(bias, q, k.shape[2])
         bias = bias.expand(q.shape[0], bias.shape[1], q.shape[2], k.shape[2])
-    out: Tensor = torch._scaled_dot_product_cudnn_attention(
+    out: Tensor = cudnn_attention(
         aligned(q), aligned(k), aligned(v), bias, False, 0.0, call.mask.causal, scale=call.scale
     )[0]
     return out

@@ -17,6 +17,7 @@ from ..contract import EIGHT_BIT_TOLERANCE, HALF, Kernel, Quality, Support
 from ..layout import INT32_SPAN, aligned, unbroadcast
 from ..signature import Device, Signature
 from ..slicing import MIB, Slicing, in_head_slices
+from ..unrouted import unrouted
 
 # ComfyUI frees Q, K and V once they are quantised, and so peaks at 4.5 times Q. The guards still
 # need them. In slices, the peak is near that, and under it from a Q of 120 MiB.
@@ -41,7 +42,7 @@ def _attend(call: Call) -> Tensor:
     q, k, v = map(aligned, call.qkv)
     if bias is not None and (bias.data_ptr() % 16 or bias.stride(3) != 1):
         bias = bias.clone(memory_format=torch.contiguous_format)
-    out: Tensor = _library().int8_attention(q, k, v, scale=call.scale, attn_mask=bias)
+    out: Tensor = unrouted(_library().int8_attention, q, k, v, scale=call.scale, attn_mask=bias)
     return out
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -14,14 +13,11 @@ from ..layout import Layout, aligned_bias, expand_kv, laid_out, tokens_first_str
 from ..signature import Signature
 from ..slicing import part_of
 from ..stock import HAS_GQA, LAYOUTS, WITHOUT_CUDNN, first_to_take, flash_takes
+from ..torch_compat import NATIVE, is_cudnn_on, is_efficient_on, is_math_on
 from . import sdpa_varlen
 from .sdpa_pieces import MOST_SCORES, InLinearMemory, Listener, as_4d, in_pieces
 
-# The C binding, which no assignment to torch.nn.functional can replace: calling it cannot recurse.
-NATIVE: Callable[..., Tensor] = torch._C._nn.scaled_dot_product_attention
 BATCH_LIMIT = 2**15
-
-is_cudnn_on = torch._C._get_cudnn_sdp_enabled
 
 
 def natively(
@@ -51,7 +47,7 @@ def as_given(call: Call) -> Tensor:
 
 def caller_chose_kernels() -> bool:
     """With sdpa_kernel. Flash is left out: where torch lacks it, its flag means nothing."""
-    return not (torch._C._get_mem_efficient_sdp_enabled() and torch._C._get_math_sdp_enabled())
+    return not (is_efficient_on() and is_math_on())
 
 
 def _without_cudnn(attend: Runner, call: Call) -> Tensor:

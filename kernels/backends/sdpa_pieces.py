@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.nn.attention import SDPBackend
 
+from .. import torch_compat
 from ..call import Ambiguous, Bias, Call, Runner
 from ..layout import Layout, aligned, aligned_bias, empty_laid_out, expand_kv
 from ..signature import Device
@@ -34,8 +34,7 @@ def _is_recorded(call: Call) -> bool:
     """Gradients would keep every piece's scores, and a trace would fix the number of pieces."""
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors):
         return True
-    is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    return bool(is_transformed or torch._C._is_tracing() or call.q.is_meta)
+    return torch_compat.is_transformed() or torch_compat.is_jit_tracing() or call.q.is_meta
 
 
 def _is_sound(call: Call) -> bool:
@@ -115,12 +114,12 @@ def lands_on_math(call: Call) -> bool:
     """torch knows best: its kernels differ by build, by card and by the caller's sdpa_kernel."""
     if (kind := call.q.device.type) not in ("cuda", "xpu", "cpu"):
         return kind == "mps"  # torch cannot be asked, and other devices bring kernels of their own
-    if not torch._C._get_math_sdp_enabled():
+    if not torch_compat.is_math_on():
         return False
     mask = call.mask
     grouped: dict[str, Any] = {"enable_gqa": True} if call.gqa else {}
     try:
-        choice = torch._fused_sdp_choice(
+        choice = torch_compat.fused_sdp_choice(
             *call.qkv, mask.tensor, call.dropout_p, mask.causal, scale=call.scale, **grouped
         )
     except (RuntimeError, TypeError):  # an older torch has no fused kernel to choose there
@@ -161,7 +160,7 @@ class InLinearMemory:
         return next((each for each in dtypes if self._is_fused(_fitted(corner, each))), None)
 
     def _on_fused(self, dtype: torch.dtype, call: Call) -> Tensor:
-        with torch._C._DisableAutocast() if dtype is not call.q.dtype else nullcontext():
+        with torch_compat.without_autocast() if dtype is not call.q.dtype else nullcontext():
             return self._native(_fitted(call, dtype))[..., : call.v.shape[3]]
 
     def __call__(self, call: Call) -> Tensor:

@@ -15,6 +15,7 @@ from ..layout import aligned, expand_kv
 from ..segments import Segments, as_one_item, packed
 from ..signature import Signature
 from ..stock import efficient_takes, flash_takes
+from ..torch_compat import efficient_varlen, flash_varlen
 from .sdpa_pieces import MOST_SCORES
 
 
@@ -22,9 +23,7 @@ def _on_flash(call: Call) -> Tensor:
     segments = cast(Segments, call.mask)
     q, k, v = (packed(aligned(tensor)) for tensor in call.qkv)
     lengths = *segments.on(q.device), segments.q.longest, segments.k.longest
-    out = torch.ops.aten._flash_attention_forward(
-        q, k, v, *lengths, 0.0, segments.causal, False, scale=call.scale
-    )[0]
+    out = flash_varlen(q, k, v, *lengths, 0.0, segments.causal, False, scale=call.scale)[0]
     return as_one_item(segments.with_idle_rows_cleared(out))
 
 
@@ -33,7 +32,7 @@ def _on_efficient(call: Call) -> Tensor:
     inputs = call.q, *expand_kv(call.k, call.v, call.q.shape[1])
     q, k, v = (aligned(tensor).transpose(1, 2) for tensor in inputs)
     lengths = *segments.on(q.device), segments.q.longest, segments.k.longest
-    out = torch.ops.aten._efficient_attention_forward(
+    out = efficient_varlen(
         q, k, v, None, *lengths, 0.0, int(segments.causal), False, scale=call.scale
     )[0]
     return as_one_item(segments.with_idle_rows_cleared(out[0]))
@@ -72,8 +71,8 @@ def prepare(signature: Signature, attend: Runner) -> Runner:
         fits_flash = signature.q_len > 1 and not signature.head_dim % 8
         aligns_as_flash = not signature.causal or signature.shares_offsets or signature.from_end
         dense = signature.as_one_segment()
-        if fits_flash and aligns_as_flash and flash_takes(dense):
+        if flash_varlen and fits_flash and aligns_as_flash and flash_takes(dense):
             return _on_flash
-        if not signature.from_end and efficient_takes(dense):
+        if efficient_varlen and not signature.from_end and efficient_takes(dense):
             return _on_efficient
     return partial(one_by_one, attend)

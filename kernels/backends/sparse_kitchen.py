@@ -16,7 +16,7 @@ from ..contract import HALF, Support
 from ..signature import Device, Signature
 from ..sparse import on_kitchen
 from . import sdpa
-from .kitchen import Kitchen
+from .kitchen import WHEELS_CUDA, Kitchen
 
 HEAD_DIMS = (64, 96, 128, 256)  # each build has some of them
 OLDEST = Version("0.2.43")  # before it, the kernel took no more keys than queries
@@ -25,6 +25,11 @@ OLDEST = Version("0.2.43")  # before it, the kernel took no more keys than queri
 def _has(device: Device, head_dim: int) -> bool:
     is_available = importlib.import_module("comfy_kitchen").sol_attn_is_available
     return bool(is_available(torch.device("cuda", device.index), head_dim))
+
+
+def _is_switched_off() -> bool:
+    backends = importlib.import_module("comfy_kitchen").list_backends()
+    return bool(backends.get("cuda", {}).get("disabled"))
 
 
 def _attend(exact: Runner, call: Call) -> Tensor:
@@ -55,6 +60,9 @@ class SparseKitchen(Kitchen):
             return [say("refusal.kitchen_no_sparse", version=self.load())]
         if any(_has(device, head_dim) for head_dim in HEAD_DIMS):
             return []
+        cuda = torch.version.cuda
+        if device.is_nvidia and cuda and Version(cuda).major < WHEELS_CUDA and _is_switched_off():
+            return [say("refusal.kitchen_switched_off", cuda=cuda)]
         return super().library_refusals(device) or [
             say("refusal.kitchen_sparse_unbuilt", version=self.load())
         ]

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .. import torch_compat
 from ..bounded import Bounded
 
 Launch = Callable[..., None]  # takes the kernel's tensors, and any numbers that are `changing`
@@ -83,6 +84,7 @@ def bind(
     key = (id(kernel), device, tiles, constants, *dtypes)
     if key not in _compiled:
         options = {"grid": grid, "num_warps": tiles.warps, "num_stages": tiles.stages}
+        options["enable_fp_fusion"] = True  # the default up to Triton 3.9, which warns of a change
         options |= {"maxnreg": tiles.registers} if tiles.registers else {}
         compiled = kernel.warmup(*dtypes, *changing, *numbers, *constants, **options)
         if not _is_compile_only.get():
@@ -102,7 +104,7 @@ def _launcher(
 ) -> Launch:
     takes_constants = len(compiled.src.signature) > given_count + len(numbers)  # from Triton 3.3
     rest = numbers + constants if takes_constants else numbers
-    run, stream_of, address = compiled[grid], torch._C._cuda_getCurrentRawStream, Tensor.data_ptr
+    run, stream_of, address = compiled[grid], torch_compat.raw_stream, Tensor.data_ptr
     # Given a tensor in place of its address, Triton asks the driver about it on every launch.
     return lambda *tensors, changing=(): run(
         *map(address, tensors), *changing, *rest, stream=stream_of(device)

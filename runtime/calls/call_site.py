@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 from torch.nn import Module
 
 from ...kernels.bounded import Bounded
+from ...kernels.torch_compat import MODULE_CALL, children, uncompiled
 from ...messages.message import Text, say
-
-MODULE_CALL = Module._call_impl.__code__
+from ..comfy import host
 
 
 class Forward(NamedTuple):
@@ -40,15 +40,9 @@ def module_frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def running_module(frame: FrameType) -> Any:
-    """Returns such a frame's module. A compiled module stands for the one that it wraps."""
-    module = frame.f_locals["self"]
-    return module._modules.get("_orig_mod", module)
-
-
 @lru_cache(maxsize=256)
 def _classes_and_parameters(kind: Any) -> tuple[frozenset[str], tuple[str, ...]]:
-    own = (each.__name__ for each in kind.__mro__ if each.__module__.startswith("comfy.ldm."))
+    own = (each.__name__ for each in kind.__mro__ if each.__module__.startswith(host.MODEL_CLASSES))
     code = getattr(kind.forward, "__code__", None)
     return frozenset(own), code.co_varnames[1 : code.co_argcount] if code else ()
 
@@ -56,7 +50,7 @@ def _classes_and_parameters(kind: Any) -> tuple[frozenset[str], tuple[str, ...]]
 def running_forwards() -> Iterator[Forward]:
     """Yields the running modules with their inputs, innermost first."""
     for frame in module_frames():
-        names, module = frame.f_locals, running_module(frame)
+        names, module = frame.f_locals, uncompiled(frame.f_locals["self"])
         classes, parameters = _classes_and_parameters(module.__class__)
         inputs = dict(zip(parameters, names["args"], strict=False))
         yield Forward(module, classes, inputs | names["kwargs"])
@@ -119,11 +113,11 @@ VAE, TEXT_ENCODER = "VAE", "text encoder"
 _CLASSES = {
     VAE: re.compile(
         r"(VAE|Vae|Auto[Ee]ncod)\w*$|(En|De)coder3[Dd]$"
-        r"|^comfy\.ldm\..*(vae|autoencoder)|^diffusers\.models\.autoencoders\."
+        rf"|{host.VAE_CLASSES}|^diffusers\.models\.autoencoders\."
     ),
     TEXT_ENCODER: re.compile(
         r"(TextEncoder|T5Encoder|CLIPText)(Model\w*)?$"
-        r"|^comfy\.(sd\.CLIP$|sd1_clip\.|text_encoders\.)|^transformers\.models\.(um)?t5\."
+        rf"|{host.TEXT_ENCODER_CLASSES}|^transformers\.models\.(um)?t5\."
     ),
 }
 _PARTS_OF_A_PIPELINE = frozenset({"vae", "unet", "dit", "transformer", "diffusion_model"})
@@ -156,9 +150,9 @@ def _self_of(frame: FrameType) -> Any:
 def _role_in(frame: FrameType) -> str:
     code = frame.f_code
     if code is MODULE_CALL:
-        module = running_module(frame)
+        module = uncompiled(frame.f_locals["self"])
         role = _role_of(module.__class__)
-        is_pipeline = role == VAE and not _PARTS_OF_A_PIPELINE.isdisjoint(module._modules)
+        is_pipeline = role == VAE and not _PARTS_OF_A_PIPELINE.isdisjoint(children(module))
         return "" if is_pipeline else role
     if (roles := _roles_entered_by(code.co_name)) and code.co_varnames[:1] == ("self",):
         role = _role_of(_self_of(frame).__class__)

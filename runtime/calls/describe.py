@@ -10,11 +10,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from ...kernels import torch_compat
 from ...kernels.call import Ambiguous, Bias, Call
 from ...kernels.segments import Cuts, Segments, as_one_item
 from ...kernels.signature import Device, Signature
+from ...kernels.torch_compat import (
+    has_dispatch_mode,
+    has_pre_dispatch_mode,
+    is_efficient_on,
+    is_flash_on,
+    is_jit_tracing,
+    is_math_on,
+    is_transformed,
+)
 from ...messages.message import Message, Text, say
 from .caller import Caller
 
@@ -158,9 +167,6 @@ def under_autocast(call: Call) -> Call:
     return call.replace(q=q, k=k, v=v, mask=mask)
 
 
-_C: Any = torch._C
-_pre_dispatch_modes = torch._ops._len_torch_dispatch_stack_pre_dispatch
-
 SIDE_STREAM, CAPTURING = "side stream", "capturing"
 NEEDS_GRADIENTS = say("irregular.gradients")
 _ON_DIFFERENT_DEVICES = say("irregular.devices")
@@ -170,11 +176,6 @@ _KERNELS_CHOSEN = say("irregular.kernels_chosen")
 ExecutionMode = tuple[object, ...]
 
 
-def is_transformed() -> bool:
-    """Says whether vmap or a derivative is being taken."""
-    return bool(_C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
-
-
 def execution_mode_of(call: Call, caller: Caller) -> ExecutionMode:
     """Returns what is unusual about this call. That is most often nothing, and then quick."""
     q, k, v, mask = call.q, call.k, call.v, call.mask.tensor
@@ -182,26 +183,17 @@ def execution_mode_of(call: Call, caller: Caller) -> ExecutionMode:
     index = q.get_device()
     if v.shape != k.shape or not q.dtype is k.dtype is v.dtype or type(call.gqa) is not bool:
         found += ((v.shape, k.dtype, v.dtype, type(call.gqa)),)
-    if _C.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors):
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors):
         found += (NEEDS_GRADIENTS,)
     if not index == k.get_device() == v.get_device() or (
         mask is not None and mask.get_device() != index
     ):
         found += (_ON_DIFFERENT_DEVICES,)
-    if (
-        _C._is_tracing()
-        or _C._len_torch_dispatch_stack()
-        or _pre_dispatch_modes()
-        or is_transformed()
-    ):
+    if is_jit_tracing() or has_dispatch_mode() or has_pre_dispatch_mode() or is_transformed():
         found += (_TRACED,)
-    if caller.kind == "direct" and not (
-        _C._get_mem_efficient_sdp_enabled()
-        and _C._get_math_sdp_enabled()
-        and _C._get_flash_sdp_enabled()
-    ):
+    if caller.kind == "direct" and not (is_efficient_on() and is_math_on() and is_flash_on()):
         found += (_KERNELS_CHOSEN,)
-    if index >= 0 and q.is_cuda and _C._cuda_getCurrentRawStream(index):
+    if index >= 0 and q.is_cuda and torch_compat.raw_stream(index):
         found += (CAPTURING if torch.cuda.is_current_stream_capturing() else SIDE_STREAM,)
     return found
 

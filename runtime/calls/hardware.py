@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...kernels import torch_compat
 from ...kernels.call import Call
 from ...kernels.signature import Device, Signature
 from ..system import driver
@@ -15,10 +16,10 @@ from .describe import describe
 
 def _prefers_cudnn(device: torch.device) -> bool:
     """Says whether torch puts cuDNN first. It ranks its kernels when it first must choose."""
-    with contextlib.suppress(AttributeError, RuntimeError):
+    with contextlib.suppress(IndexError, RuntimeError):
         x = torch.empty(1, 1, 8, 8, dtype=torch.float16, device=device)
-        torch._fused_sdp_choice(x, x, x)
-        first = torch._C._get_sdp_priority_order()[0]
+        torch_compat.fused_sdp_choice(x, x, x)
+        first = torch_compat.sdp_priority_order()[0]
         return bool(first == torch.nn.attention.SDPBackend.CUDNN_ATTENTION.value)
     return False
 
@@ -45,6 +46,7 @@ class Hardware:
         if device.type != "cuda":
             return Device(device.type)
         properties = torch.cuda.get_device_properties(device)
+        torch_compat.bind_cuda(device.index or 0)
         arch = properties.major * 10 + properties.minor
         built = getattr(torch.backends.cuda, "is_flash_attention_available", lambda: False)()
         memory = properties.total_memory
@@ -79,6 +81,12 @@ class Hardware:
         with contextlib.suppress(AttributeError, RuntimeError):
             return int(_gpu_in_use().max_memory_allocated())
         return None
+
+    def allocated_vram(self) -> int:
+        """Returns the bytes that are in torch's tensors now."""
+        with contextlib.suppress(AttributeError, RuntimeError):
+            return int(_gpu_in_use().memory_allocated())
+        return 0
 
     def vram(self) -> Vram | None:
         """Returns the size of the GPU in use, and how much of it is not torch's."""

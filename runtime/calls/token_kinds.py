@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, Literal
 
 from ...kernels.call import Span
+from ..comfy import host
 from .call_site import Forward, running_forwards
 
 Spans = tuple[Span, ...]
@@ -23,11 +25,11 @@ H3_KINDS: dict[str, Kind] = {
     "ref_audio": "audio",
     "video": "picture",
 }
-JOINT_MODELS = {"Flux", "Chroma", "HunyuanVideo", "QwenImageTransformer2DModel"}
+JOINT_MODELS = {host.FLUX, host.CHROMA, host.HUNYUAN, host.QWEN}
 # The names of each block's two inputs, the text first.
 TWO_STREAMS = {
-    "DoubleStreamBlock": ("txt", "img"),
-    "QwenImageTransformerBlock": ("encoder_hidden_states", "hidden_states"),
+    host.FLUX_BLOCK: ("txt", "img"),
+    host.QWEN_BLOCK: ("encoder_hidden_states", "hidden_states"),
 }
 
 
@@ -43,14 +45,14 @@ def _spans(parts: Iterable[tuple[Kind, int]]) -> Spans:
 
 
 def _options(forward: Forward) -> Mapping[str, Any]:
-    return forward.inputs.get("transformer_options") or {}
+    return forward.inputs.get(host.OPTIONS) or {}
 
 
 def _of_h3(forwards: Sequence[Forward], length: int) -> Parts:
     """Before ComfyUI published the layout, it came with the model's conditioning."""
     for each in forwards:
-        payload = each.inputs.get("minimax_payload") or {}
-        layout = _options(each).get("minimax_h3_layout") or payload.get("layout")
+        payload = each.inputs.get(host.H3_PAYLOAD) or {}
+        layout = _options(each).get(host.H3_LAYOUT) or payload.get("layout")
         if layout is not None and layout.seq_len == length:
             return [
                 (H3_KINDS.get(kind, "picture" if stop == length else "reference"), stop - start)
@@ -69,16 +71,16 @@ def _tokens_in(sizes: Sequence[int], model: Forward) -> int:
 def _references(forwards: Sequence[Forward], model: Forward | None) -> tuple[int, int, int]:
     """Their tokens before the picture, as its first frame, and after it."""
     for each in forwards:
-        if counts := _options(each).get("reference_image_num_tokens"):
+        if counts := _options(each).get(host.REFERENCE_TOKENS):
             return 0, 0, sum(counts)
     if model is None:
         return 0, 0, 0
-    if "HunyuanVideo" not in model.classes:
-        latents = model.inputs.get("ref_latents") or ()
+    if host.HUNYUAN not in model.classes:
+        latents = model.inputs.get(host.REFERENCES) or ()
         return 0, 0, sum(_tokens_in(latent.shape[2:], model) for latent in latents)
-    latent, frame = model.inputs.get("ref_latent"), model.inputs["x"].shape[-2:]
+    latent, frame = model.inputs.get(host.REFERENCE), model.inputs["x"].shape[-2:]
     before = 0 if latent is None else _tokens_in(latent.shape[2:], model)
-    is_guided = model.inputs.get("guiding_frame_index") is not None
+    is_guided = model.inputs.get(host.GUIDING_FRAME) is not None
     return before, _tokens_in(frame, model) if is_guided else 0, 0
 
 
@@ -90,7 +92,7 @@ def _text_and_total(forward: Forward, references: int) -> Sequence[int] | None:
         texts = (forward.inputs.get(name) for name in ("context", "txt_byt5", "clip_fea"))
         text = sum(each.shape[1] for each in texts if each is not None)
         return text, text + _tokens_in(forward.inputs["x"].shape[2:], forward) + references
-    return _options(forward).get("img_slice")
+    return _options(forward).get(host.IMAGE_SLICE)
 
 
 def _of_joint(forwards: Sequence[Forward], q_len: int, kv_len: int) -> tuple[Parts, Parts]:
@@ -105,10 +107,27 @@ def _of_joint(forwards: Sequence[Forward], q_len: int, kv_len: int) -> tuple[Par
         return [], []
     image: Parts = [("reference", before + first_frame), ("picture", picture)]
     block = next(iter(getattr(model and model.module, "double_blocks", ())), None)
-    is_text_last = getattr(block, "flipped_img_txt", False)  # Hunyuan's, in older ComfyUI
+    is_text_last = getattr(block, host.IS_TEXT_LAST, False)  # Hunyuan's, in older ComfyUI
     parts: Parts = [*image, ("text", text)] if is_text_last else [("text", text), *image]
     keys: Parts = [*parts, ("reference", after)]
     return keys if q_len == kv_len else parts, keys
+
+
+def _of_qwen_21(model: Forward, q_len: int, kv_len: int) -> tuple[Parts, Parts]:
+    """Reads Qwen-Image 2.1, whose references are spliced into its text.
+
+    Each part is a call of its own, with the keys of all that comes before it.
+    """
+    text, latents = model.inputs["context"].shape[1], model.inputs.get(host.REFERENCES) or ()
+    slots = [*(model.inputs.get(host.IMAGE_SLOTS) or ()), *[text] * len(latents)][: len(latents)]
+    images: Parts = [("reference", each.shape[-2:].numel()) for each in latents]
+    images.append(("picture", model.inputs["x"].shape[-2:].numel()))
+    keys: Parts = []
+    for (start, end), image in zip(pairwise([0, *slots, text]), images, strict=True):
+        keys += [("text", max(0, end - start)), image]
+        if image[1] == q_len and sum(length for _, length in keys) == kv_len:
+            return [image], keys
+    return [], []
 
 
 def spans_of_call(q_len: int, kv_len: int) -> tuple[Spans, Spans]:
@@ -117,7 +136,10 @@ def spans_of_call(q_len: int, kv_len: int) -> tuple[Spans, Spans]:
     try:
         if q_len == kv_len and (parts := _of_h3(forwards, q_len)):
             return _spans(parts), _spans(parts)
-        queries, keys = _of_joint(forwards, q_len, kv_len)
+        if model := next((each for each in forwards if host.QWEN_21 in each.classes), None):
+            queries, keys = _of_qwen_21(model, q_len, kv_len)
+        else:
+            queries, keys = _of_joint(forwards, q_len, kv_len)
     except (AttributeError, LookupError, TypeError, ValueError):  # a pack has changed the model
         return (), ()
     return _spans(queries), _spans(keys)

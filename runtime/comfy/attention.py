@@ -1,4 +1,4 @@
-"""Builds a routed replacement for one of ComfyUI's attention functions, with its whole contract."""
+"""The hooks on ComfyUI's attention: optimized_attention, and that of VAEs and text encoders."""
 
 from __future__ import annotations
 
@@ -13,17 +13,18 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ...kernels.call import Call
+from ...kernels.torch_compat import ROUTING
 from ...messages.message import say
 from ..calls.caller import COMFYUI, Caller, Function, Kind, Limit
 from ..calls.choice import OVERRIDDEN
 from ..guards.outcomes import Passthrough
 from ..patches import other_packs
-from ..patches.patch import Hook, namespaces, rebind
+from ..patches.patch import Hook, namespaces, note_misfit, parameters_of, rebind
+from ..patches.sdpa import compare_with_host, tiny_inputs
 from ..routing import compiled
-from . import overrides
+from . import host, overrides
+from .host import INSIDE_WRAPPER, MAY_BE_LOSSY, OPTIONS, PREFERENCE, Misfit
 from .overrides import (
-    HOST_RUNS,
-    PREFERENCE,
     HostAttention,
     as_sdpa,
     heads_merged,
@@ -36,12 +37,11 @@ from .overrides import (
 
 # The router's own keywords, which carry through wrap_attn what only its outside knows.
 HANDED_BACK, PREFERS = "attention_router_handed_back", "attention_router_prefers"
-INSIDE_WRAPPER = "_inside_attn_wrapper"
 # Any other keyword may change the result, so the host's function runs a call that has one.
 UNDERSTOOD = frozenset(
     (
-        *("scale", "enable_gqa", "low_precision_attention", "transformer_options", "num_heads"),
-        *(INSIDE_WRAPPER, PREFERENCE),
+        *("scale", "enable_gqa", "num_heads"),
+        *(MAY_BE_LOSSY, OPTIONS, INSIDE_WRAPPER, PREFERENCE),
     )
 )
 
@@ -53,9 +53,7 @@ def _are_understood(kwargs: dict[str, Any]) -> bool:
     return True
 
 
-def from_graphs(
-    module: Any, default: HostAttention, limit: Limit, call: Call, which: str
-) -> Passthrough:
+def _from_graphs(default: HostAttention, limit: Limit, call: Call, which: str) -> Passthrough:
     """Runs a compiled call on ComfyUI's own function, once its first three arguments are bound."""
     options: dict[str, Any] = {"enable_gqa": call.gqa} if call.gqa else {}
     if call.scale is not None:
@@ -63,18 +61,19 @@ def from_graphs(
     if limit == "upcast":
         options["attn_precision"] = torch.float32
     elif limit == "keyword":
-        options["low_precision_attention"] = False
-    function = module.attention_comfy_kitchen_int8 if which == "model" else default
+        options[MAY_BE_LOSSY] = False
+    function = host.ON_KITCHEN.get() if which == "model" else default
     return Passthrough(on_call(function, options, call))
 
 
 def routed(
-    module: Any, host_function: HostAttention, hook: Hook, kind: Kind, fallback: Function
+    host_function: HostAttention, hook: Hook, kind: Kind, fallback: Function
 ) -> HostAttention:
     """Returns the replacement for `host_function`, which `fallback` describes."""
-    router, precision_for = hook.router, module.get_attn_precision
-    container = getattr(module, "AttentionTensorContainer", None)
-    kitchen: Any = getattr(module, "attention_comfy_kitchen_int8", None)
+    router, precision_for = hook.router, host.PRECISION_FOR.get()
+    container = host.CONTAINER.find()
+    kitchen: Any = host.ON_KITCHEN.find()
+    peek, take = host.PEEK.find(), host.TAKE.find()
     only_hosts = fallback._replace(only_because=say("route.unknown_keyword"))
     is_kitchen = host_function is kitchen
     frees_inputs = fallback.runs != "sdpa" and overrides.may_free_inputs(host_function)
@@ -82,14 +81,22 @@ def routed(
     def caller_of(q: Tensor, attn_precision: Any, keeps_heads: bool, kwargs: Any) -> Caller:
         """Describes the caller, and takes the router's own keywords out of `kwargs`."""
         limit: Limit = "handed back" if kwargs.pop(HANDED_BACK, False) else ""
-        if kwargs.get("low_precision_attention") is False:
+        preferred = kwargs.pop(PREFERS, "")
+        if kwargs.get(MAY_BE_LOSSY) is False:
             limit = "keyword"
         elif precision_for(attn_precision, q.dtype) == torch.float32:
             limit = "upcast"
-        preferred = kwargs.pop(PREFERS, "")
         own = Function("preference", preferred, "", "", None, False) if preferred else None
         function = fallback if _are_understood(kwargs) else only_hosts
         return Caller(kind, function, own, limit, not keeps_heads)
+
+    def unread(args: Any, kwargs: dict[str, Any]) -> Tensor:
+        """Leaves a call to ComfyUI. If that raises, the call was at fault, and not our reading."""
+        kwargs.pop(HANDED_BACK, None)
+        out = host_function(*args, **kwargs)
+        if hook.active and not is_dynamo_compiling():
+            hook.note_unreadable_call()
+        return out
 
     def attend(
         q: Any,
@@ -100,23 +107,30 @@ def routed(
         attn_precision: torch.dtype | None = None,
         skip_reshape: bool = False,
         skip_output_reshape: bool = False,
+        *more: Any,
         **kwargs: Any,
     ) -> Tensor:
         """Takes tensors, or containers whose tensors the caller wants freed as soon as can be."""
-        args = (q, k, v, heads, mask, attn_precision, skip_reshape, skip_output_reshape)
+        args = (q, k, v, heads, mask, attn_precision, skip_reshape, skip_output_reshape, *more)
         compiling = is_dynamo_compiling()
         if not compiling and (outer := OVERRIDDEN.get()):
             return overrides.take_back(outer, attend, *args, **kwargs, **{HANDED_BACK: True})
         if compiling and override_in(kwargs) is not None:
             kwargs[HANDED_BACK] = True
         is_held = not isinstance(q, Tensor) and type(q) is container
-        if is_held:
-            q, k, v = q.peek(), k.peek(), v.peek()
-        caller = caller_of(q, attn_precision, skip_output_reshape, kwargs)
-        if not hook.is_routing and not (hook.active if compiling else hook.note_call()):
-            return host_function(*args, **kwargs)
         scale, gqa = kwargs.get("scale"), bool(kwargs.get("enable_gqa", False))
-        q, k, v, mask = as_sdpa(q, k, v, heads, mask, skip_reshape, gqa)
+        try:
+            if is_held:
+                q, k, v = peek(q), peek(k), peek(v)
+            caller = caller_of(q, attn_precision, skip_output_reshape, kwargs)
+            q, k, v, mask = as_sdpa(q, k, v, heads, mask, skip_reshape, gqa)
+        except Exception:
+            del q, k, v
+            return unread(args, kwargs)
+        is_on = hook.is_routing or (hook.active if compiling else hook.note_call())
+        if more or not is_on:
+            del q, k, v
+            return unread(args, kwargs) if is_on else host_function(*args, **kwargs)
         kwargs[INSIDE_WRAPPER] = True  # the model's function has had its turn
         if compiling:
             out = None
@@ -130,18 +144,20 @@ def routed(
                 own = partial(kitchens_result, host_function, kwargs, skip_output_reshape)
             out = router.attend(caller, own, q, k, v, mask, 0.0, False, scale, gqa)
             if type(out) is Passthrough:
+                if caller.fallback is only_hosts:
+                    hook.note_unreadable_call()
                 if is_held and frees_inputs and not is_kitchen:
-                    overrides.note(router, fallback.name, q, k, v)
+                    overrides.note_held_inputs(router, fallback.name, q, k, v)
                 return out.value
         if is_held:
             del q, k, v
             for holder in args[:3]:
-                holder.take()  # before the reshape, which may copy the result
+                take(holder)  # before the reshape, which may copy the result
         return out if skip_output_reshape else heads_merged(out)
 
-    wrapped: Any = module.wrap_attn(attend)
+    wrapped: Any = host.WRAP_ATTN.get()(attend)
     if container is not None:
-        wrapped.container_function = attend
+        setattr(wrapped, host.CONTAINER_FUNCTION, attend)
 
     def read(
         q: Tensor,
@@ -158,22 +174,20 @@ def routed(
         gqa = bool(kwargs.get("enable_gqa"))
         inputs = as_sdpa(q, k, v, heads, mask, skip_reshape, gqa)
         call = Call(*inputs, scale=kwargs.get("scale"), enable_gqa=gqa)
-        own = overrides.models_function(module, router.host, kwargs)
+        own = overrides.models_function(router, kwargs)
         return call, caller._replace(model_function=own), skip_output_reshape
 
     def attend_with_models_function(args: Any, kwargs: dict[str, Any]) -> Any:
         try:
-            inputs: Any = [x if isinstance(x, Tensor) else x.peek() for x in args[:3]]
+            inputs: Any = [x if isinstance(x, Tensor) else peek(x) for x in args[:3]]
             call, caller, keeps_heads = read(*inputs, *args[3:], **kwargs)
-        except (AttributeError, IndexError, RuntimeError, TypeError):
-            return wrapped(*args, **kwargs)  # arguments that only the model's function understands
-        overrides.warn_if_sparsity_is_lost(router, module, caller.override, kwargs)
+        except Exception:  # arguments that only the model's function understands
+            return wrapped(*args, **kwargs)
+        overrides.warn_if_sparsity_is_lost(router, caller.override, kwargs)
 
         def own(call: Call, which: str) -> Passthrough:
-            if (
-                which != "model" or caller.model_function is None
-            ):  # the model's function may have emptied the containers
-                given = *inputs, *args[3:]
+            if which != "model" or caller.model_function is None:
+                given = *inputs, *args[3:]  # the model's function may have emptied the containers
                 return hosts_result(host_function, given, {**kwargs, INSIDE_WRAPPER: True})
             label = caller.model_function.name
             if not router.settings.guards:  # nothing will need them, so it may free them early
@@ -184,15 +198,15 @@ def routed(
                     options = {"scale": call.scale, "enable_gqa": call.gqa}
                     return kitchens_result(kitchen, options, keeps_heads, call)
                 if overrides.may_free_inputs(override_in(kwargs) or preference_in(kwargs)):
-                    overrides.note(router, label, *inputs)
+                    overrides.note_held_inputs(router, label, *inputs)
             return overrides.run_as_asked(label, wrapped, args, kwargs)
 
         call.own = own
         out = router.run(call, caller)
         del call, inputs[:]
         for holder in args[:3]:
-            if type(holder) is container and holder.tensor is not None:
-                holder.take()
+            if type(holder) is container and getattr(holder, host.HELD.attribute) is not None:
+                take(holder)
         if type(out) is Passthrough:
             return out.value
         return out if keeps_heads else heads_merged(out)
@@ -210,7 +224,7 @@ def routed(
                 kwargs[PREFERS] = "kitchen"
                 del kwargs[PREFERENCE]
             elif router.settings.precision == "exact":
-                kwargs[PREFERS] = "sparse" if overrides.prefers_sparse(module, kwargs) else ""
+                kwargs[PREFERS] = "sparse" if overrides.prefers_sparse(kwargs) else ""
                 del kwargs[PREFERENCE]
         return wrapped(*args, **kwargs)
 
@@ -220,43 +234,55 @@ def routed(
     return optimized_attention
 
 
-NAMES = ("optimized_attention", "optimized_attention_masked")
-CHOOSER = "optimized_attention_for_device"
+_HELD_AS = host.DEFAULT_ATTENTION.path, host.MASKED_ATTENTION.path
+_OPS = Caller("ops", COMFYUI)
+
+
+def _is_the_hosts(function: Any) -> bool:
+    name = getattr(function, "__name__", "")
+    return name not in _HELD_AS and getattr(host.WRAP_ATTN.owner(), name, 0) is function
 
 
 class OptimizedAttention(Hook):
-    name = "optimized_attention"
-    needs = "comfy.ldm.modules.attention"
+    """Routes the attention of ComfyUI's models, in every module that imported it by name."""
 
-    def _is_the_hosts(self, function: Any) -> bool:
-        name = getattr(function, "__name__", "")
-        return name.startswith("attention") and getattr(self.module, name, None) is function
+    name, needs, is_comfyuis = host.ATTENTION, (host.ATTENTION, ROUTING), True
 
     def _hosts_default(self) -> Any:
-        """By majority, since a pack that loaded earlier may have replaced it in some modules."""
-        held = [space.get(name) for space in self._holders() for name in NAMES]
-        return Counter(filter(self._is_the_hosts, held)).most_common(1)[0][0]
+        """Finds it by majority, since an earlier pack may have replaced it in some modules."""
+        held = [space.get(name) for space in self._holders() for name in _HELD_AS]
+        return Counter(filter(_is_the_hosts, held)).most_common(1)[0][0]
 
     def install(self) -> None:
-        module: Any = sys.modules[self.needs]
-        self.module, self.module_count = module, 0
+        self._module_count = 0
+        self._verdicts: dict[int, tuple[Any, bool]] = {}
         self.default = self._hosts_default()
         self.ours = self._routed(self.default)
-        runs = HOST_RUNS.get(self.default.__name__, "other")
-        self.router.host.attention = runs, partial(from_graphs, module, self.default)
-        self.displaced: dict[tuple[int, str], tuple[dict[str, Any], Any]] = {}
-        self.verdicts: dict[int, tuple[Any, bool]] = {}
-        self.chooser, self.our_chooser = getattr(module, CHOOSER), self._routed_chooser(module)
-        rebind(CHOOSER, self.chooser, self.our_chooser)
+        runs = host.RUNS.get(self.default.__name__, "other")
+        self.patches.replace(
+            self.router.host, "attention", (runs, partial(_from_graphs, self.default))
+        )
+        for name in _HELD_AS:  # in modules that are imported from now on
+            self.patches.add("", partial(rebind, name, self.ours, self.default))
+        if host.CHOOSER.find():
+            self.patches.replace_everywhere(
+                host.CHOOSER.owner(), host.CHOOSER.path, self._chooser()
+            )
         self.recheck()
 
     def _routed(self, function: Any, kind: Kind = "diffusion") -> Any:
-        runs = HOST_RUNS.get(function.__name__, "other")
-        return routed(self.module, function, self, kind, Function("comfy", runs))
+        # Q, K and V go by several names, and another pack's bare wrapper shows none.
+        found, expected = parameters_of(function)[3:], host.DEFAULT_ATTENTION.reads.split()[3:]
+        if found and found[: len(expected)] != expected:
+            raise Misfit(say("hook.name_changed", name=function.__name__))
+        return routed(
+            function, self, kind, Function("comfy", host.RUNS.get(function.__name__, "other"))
+        )
 
-    def _routed_chooser(self, module: Any) -> Any:
-        original = getattr(module, CHOOSER)
-        exact = (module.attention_pytorch, module.attention_basic, module.attention_sub_quad)
+    def _chooser(self) -> Any:
+        """Returns the replacement for the function that gives text encoders their attention."""
+        original = host.CHOOSER.get()
+        exact = filter(None, (each.find() for each in (host.ON_TORCH, host.BASIC, host.SUB_QUAD)))
         pairs = tuple((function, self._routed(function, "text encoder")) for function in exact)
 
         def optimized_attention_for_device(*args: Any, **kwargs: Any) -> Any:
@@ -268,105 +294,120 @@ class OptimizedAttention(Hook):
 
         return optimized_attention_for_device
 
-    def _judge(self, found: Any) -> bool:
-        """Whether to take the place back from it."""
+    def try_out(self) -> None:
+        """Tries ComfyUI's function for torch, since the default may need a GPU."""
+        hosts, wrap, container = host.ON_TORCH.get(), host.WRAP_ATTN.get(), host.CONTAINER.find()
+        ours, (*inputs, mask) = self._routed(hosts), tiny_inputs()
+        compare_with_host(ours, hosts, *map(heads_merged, inputs), 2, mask)
+        if container:
+            if not hasattr(hosts, host.CONTAINER_FUNCTION):
+                raise Misfit(say("hook.name_missing", name=host.CONTAINER_FUNCTION))
+            in_containers = lambda *args, **more: ours(*map(container, args), 2, **more)  # noqa: E731
+            options = {"skip_reshape": True, "skip_output_reshape": True}
+            compare_with_host(in_containers, partial(hosts, heads=2), *inputs, **options)
+        if not _are_understood(wrap(lambda *_, **kwargs: kwargs)(*inputs, 2)):
+            raise Misfit(say("hook.name_changed", name=str(host.WRAP_ATTN)))
+        overridden: dict[str, Any] = {OPTIONS: {host.OVERRIDE: lambda *_, **__: True}}
+        if wrap(lambda *_, **__: False)(*inputs, 2, **overridden) is not True:
+            error = Misfit(say("hook.name_missing", name=host.OVERRIDE))
+            note_misfit(self.router.findings, host.OVERRIDES, error)
+
+    def _is_harmful(self, found: Any) -> bool:
+        """Says whether to take the place back from another pack's function."""
         known = None
-        if self._is_the_hosts(found):
+        if _is_the_hosts(found):
             known = other_packs.Behaviour("sage" not in found.__name__, False)
 
         def attend(q: Any, k: Any, v: Any, attn_mask: Any) -> Any:
             return found(q[0], k[0], v[0], 1, mask=attn_mask if attn_mask is None else attn_mask[0])
 
-        return not other_packs.judge(self, found, NAMES[0], attend, known).right
+        return not other_packs.judge(self, found, _HELD_AS[0], attend, known).right
 
     def _is_ours_to_take(self, found: Any, namespace: dict[str, Any]) -> bool:
         if found is self.default:
             return True
         # A pack's own module may use the name for a function of its own.
-        if not callable(found) or not str(namespace.get("__name__")).startswith("comfy."):
+        if not callable(found) or not str(namespace.get("__name__")).startswith(host.CORE):
             return False
-        if id(found) not in self.verdicts:
-            self.verdicts[id(found)] = found, self._judge(found)
-        return self.verdicts[id(found)][1]
+        if id(found) not in self._verdicts:
+            self._verdicts[id(found)] = found, self._is_harmful(found)
+        return self._verdicts[id(found)][1]
 
     def _holders(self) -> list[dict[str, Any]]:
-        if self.module_count != len(sys.modules):  # going through them all takes milliseconds
-            self.module_count = len(sys.modules)
-            self.holders = [
-                space for space in namespaces() if NAMES[0] in space or NAMES[1] in space
-            ]
-        return self.holders
+        if self._module_count != len(sys.modules):  # going through them all takes milliseconds
+            self._module_count = len(sys.modules)
+            self._known = [x for x in namespaces() if _HELD_AS[0] in x or _HELD_AS[1] in x]
+        return self._known
 
     def recheck(self) -> None:
         for namespace in self._holders():
-            for name in NAMES:
+            for name in _HELD_AS:
                 found = namespace.get(name, self.ours)
                 if found is not self.ours and self._is_ours_to_take(found, namespace):
-                    self.displaced[id(namespace), name] = namespace, found
-                    namespace[name] = self.ours
+                    self.patches.replace(namespace, name, self.ours)
         self.detail = say(
-            "hook.optimized_attention", function=self.default.__name__, modules=len(self.holders)
+            "hook.optimized_attention", function=self.default.__name__, modules=len(self._known)
         )
-
-    def undo(self) -> None:
-        self.router.host.attention = None
-        for (_, name), (namespace, found) in self.displaced.items():
-            if namespace.get(name) is self.ours:
-                namespace[name] = found
-        for name in NAMES:  # modules imported since
-            rebind(name, self.ours, self.default)
-        rebind(CHOOSER, self.our_chooser, self.chooser)
-
-
-NAME = "scaled_dot_product_attention"
-CALLER = Caller("ops", COMFYUI)
 
 
 def _in_order(
+    q: Any,
+    k: Any,
+    v: Any,
+    /,
     attn_mask: Any = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
-    *,
+    *more: Any,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> tuple[Any, ...]:
-    return attn_mask, dropout_p, is_causal, scale, enable_gqa
+    **unknown: Any,
+) -> tuple[Any, ...] | None:
+    """Returns SDPA's eight arguments, or None where there are others."""
+    return (
+        None if more or unknown else (q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    )
 
 
 class ComfyOps(Hook):
-    name = "comfy.ops.scaled_dot_product_attention"
-    needs = "comfy.ops"
+    """Routes the attention of ComfyUI's VAEs and text encoders."""
+
+    name, needs, is_comfyuis = host.OPS, (host.OPS, ROUTING), True
 
     def install(self) -> None:
-        self.module = sys.modules[self.needs]
-        original = self.original = self.displaced = getattr(self.module, NAME)
+        self._module, original = host.OPS_SDPA.owner(), host.OPS_SDPA.get()
 
-        def scaled_dot_product_attention(q: Any, k: Any, v: Any, *args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling():
-                out = compiled.trace(CALLER, q, k, v, *args, **kwargs) if self.active else None
-                return original(q, k, v, *args, **kwargs) if out is None else out
-            try:
-                options = _in_order(*args, **kwargs)
-            except TypeError:  # an option that only ComfyUI knows
-                options = None
-            if options is None or not (self.is_routing or self.note_call()):
-                return original(q, k, v, *args, **kwargs)
-            own = partial(hosts_result, original, (q, k, v, *args), kwargs)
-            out = self.router.attend(CALLER, own, q, k, v, *options)
+        def scaled_dot_product_attention(*args: Any, **kwargs: Any) -> Any:
+            compiling = is_dynamo_compiling()
+            given = _in_order(*args, **kwargs) if len(args) >= 3 else None
+            if not (self.is_routing or (self.active if compiling else self.note_call())):
+                return original(*args, **kwargs)
+            if compiling:
+                out = None if given is None else compiled.trace(_OPS, *args, **kwargs)
+                return original(*args, **kwargs) if out is None else out
+            if given is None:
+                out = original(*args, **kwargs)
+                self.note_unreadable_call()
+                return out
+            out = self.router.attend(_OPS, partial(hosts_result, original, args, kwargs), *given)
             return out.value if type(out) is Passthrough else out
 
-        self.ours = self.accepted = scaled_dot_product_attention
-        setattr(self.module, NAME, self.ours)
+        self._original = original
+        self.ours = self._accepted = scaled_dot_product_attention
+        self.patches.add("", partial(rebind, host.OPS_SDPA.path, self.ours, original))
+        self.patches.replace(self._module, host.OPS_SDPA.path, self.ours)
+
+    def try_out(self) -> None:
+        # Another pack's function, from before we loaded, may need a GPU.
+        if str(getattr(self._original, "__module__", "")).startswith(host.CORE):
+            compare_with_host(self.ours, self._original, *tiny_inputs(), scale=0.5)
 
     def recheck(self) -> None:
-        found = getattr(self.module, NAME)
-        if found is self.accepted or found is self.ours:
+        name = host.OPS_SDPA.path
+        found = getattr(self._module, name)
+        if found is self._accepted or found is self.ours:
             return
-        if found is not self.original and other_packs.judge(self, found, NAME).right:
-            self.accepted = found
-            return
-        self.displaced = found
-        setattr(self.module, NAME, self.ours)
-
-    def undo(self) -> None:
-        rebind(NAME, self.ours, self.displaced)
+        if found is not self._original and other_packs.judge(self, found, name).right:
+            self._accepted = found
+        else:
+            self.patches.replace(self._module, name, self.ours)

@@ -1,19 +1,15 @@
-"""One run of a node, whose selector is looked up only if the node makes an attention call."""
+"""Follows ComfyUI through each prompt, node and step, so that a call knows its selector."""
 
 from __future__ import annotations
 
-import functools
-import importlib
-import inspect
-import sys
-import threading
-from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, lru_cache, partial
 from time import perf_counter
 from typing import Any
+
+import torch
 
 from ...kernels.bounded import Bounded
 from ...kernels.segments import BadOffsets
@@ -22,18 +18,24 @@ from ..calls.call_site import calling_role
 from ..calls.choice import Choice, by_number
 from ..calls.errors import UnsupportedAttention
 from ..calls.scope import INSIDE_NODE, SamplingStep, Scope
-from ..patches.patch import Hook, rebind, restore
-from ..routing.ledger.run import Node, Status, Work, on_canvas
+from ..patches.patch import After, Arguments, Hook, Watcher, note_misfit
+from ..routing.ledger.run import Node, Run, Status, Work
 from ..routing.router import Router
-from ..system.findings import Finding, brief
-from ..system.host import Host, is_cancellation
-from . import failures, memory, overrides, steps
-from .graph import Deeds, Graph
-from .memory import PeakVram
-from .overrides import OVERRIDE
+from ..system.findings import Finding
+from ..system.host import is_cancellation
+from . import failures, host, memory, overrides, steps
+from .graph import Graph, NodeRecord, output_types, pack_of
+from .host import Misfit, Name
 from .selectors import Selection, Selectors
 
 WHOLE_RUN = (0.0, 1.0)
+MOST_REMEMBERED = 256
+BYPASSED = 4  # a node's mode in a saved workflow
+ENDINGS: dict[str, Status] = {
+    host.FINISHED: "finished",
+    host.STOPPED: "stopped",
+    host.FAILED: "failed",
+}
 
 
 @lru_cache(maxsize=16)  # the router compares choices by identity
@@ -43,87 +45,63 @@ def _outside_window(choice: Choice) -> Choice:
     return replace(choice, exact_because=reason)
 
 
-def _for_step(choice: Choice | None, step: SamplingStep | None) -> Choice | None:
-    if choice is None or step is None or choice.window == WHOLE_RUN:
+def _for_step(choice: Choice, step: SamplingStep | None) -> Choice:
+    if step is None or choice.window == WHOLE_RUN:
         return choice
     done = step.index / step.count + 1e-9
     return choice if choice.window[0] <= done < choice.window[1] else _outside_window(choice)
 
 
-class _ChoiceNow:
-    """Where one choice holds for the whole step, it becomes a plain attribute."""
-
-    def __get__(self, scope: NodeScope | None, owner: type) -> Any:
-        if scope is None:
-            return None
-        selection = scope.selection
-        if selection.by_role:
-            role = calling_role(scope.node_type)
-            scope.latest_choice = selection.by_role.get(role, selection.main)
-            return _for_step(scope.latest_choice, scope.step)
-        scope.latest_choice = selection.main
-        choice = vars(scope)["choice"] = _for_step(selection.main, scope.step)
-        return choice
-
-
 class NodeScope(Scope):
-    choice: Any = _ChoiceNow()
+    """One run of a node. Its `node_id` is that of the node on the canvas."""
+
     latest_choice: Choice | None = None  # that a call was made under
     has_cores_sparse = False  # on its model, where some calls never reach the router
 
-    def __init__(
-        self,
-        place: int,
-        select: Callable[[NodeScope], Selection],
-        schedule: steps.Lists,
-        peak: PeakVram,
-        **node: Any,
-    ) -> None:
-        """`place` is the item of a list that the node runs on."""
-        super().__init__(**node)
-        self.place, self._select, self._schedule = place, select, schedule
-        self.peak = peak
-        self.move_to(None)
+    def __init__(self, execution: Execution, graph: Graph, run_id: str, place: int) -> None:
+        """`run_id` may be that of an expansion's node. `place` is its item of a list."""
+        shown, kind = graph.display_id(run_id), graph.class_of(run_id)
+        super().__init__(shown, kind, graph.title_of(shown), pack_of(kind))
+        self.run_id, self.place, self._execution = run_id, place, execution
+        self.outer, self.since = INSIDE_NODE.get(), perf_counter()
+        self.peak = memory.PeakVram(execution.router.hardware)
+        self._schedule = execution.schedules.get(run_id, {})
 
     @cached_property
     def selection(self) -> Selection:
-        return self._select(self)
+        """Its selectors, which are looked up only if it makes an attention call."""
+        return self._execution.selection_for(self)
 
-    def move_to(self, step: SamplingStep | None) -> None:
-        super().move_to(step)
-        vars(self).pop("choice", None)
+    @property
+    def choice(self) -> Choice | None:
+        """The selector's choice for the call that is being made."""
+        selection = self.selection
+        choice = selection.main
+        if selection.by_role:
+            choice = selection.by_role.get(calling_role(self.node_type), choice)
+        self.latest_choice = choice
+        return choice and _for_step(choice, self.step)
+
+    @choice.setter
+    def choice(self, _: Choice | None) -> None:
+        """Ignores Scope's default: only the wires decide."""
 
     def read_peak_vram(self) -> None:
         self.peak.read()
 
     def step_of_call(self) -> SamplingStep | None:
-        return self.step or steps.current(self._schedule, self.place)
+        return self.step or steps.pack_step(self._schedule, self.place)
 
     def share_denoised(self, step: Any) -> float | None:
         return None if step is None else step.denoised
 
     def windows_without_steps(self) -> list[Choice]:
-        """Selectors whose step range came to nothing, though attention ran under them."""
+        """Returns the selectors whose range of steps came to nothing, though attention ran."""
         selection = vars(self).get("selection")
         if selection is None or self.has_steps:
             return []
         choices = selection.main, *selection.by_role.values()
         return [choice for choice in choices if choice and choice.window != WHOLE_RUN]
-
-
-def node_class(class_type: str) -> Any:
-    return getattr(sys.modules.get("nodes"), "NODE_CLASS_MAPPINGS", {}).get(class_type)
-
-
-def output_types(class_type: str) -> list[str]:
-    return [str(kind) for kind in getattr(node_class(class_type), "RETURN_TYPES", None) or ()]
-
-
-def _pack_of(class_type: str) -> str | None:
-    folder, _, name = str(getattr(node_class(class_type), "RELATIVE_PYTHON_MODULE", "")).partition(
-        "."
-    )
-    return name if folder == "custom_nodes" else None
 
 
 def _selection_findings(scope: NodeScope, selection: Selection) -> Iterator[Finding]:
@@ -143,102 +121,276 @@ def _selection_findings(scope: NodeScope, selection: Selection) -> Iterator[Find
         yield Finding(f"selector-lost:{by_number(loser.source)}:{scope.node_id}", "info", summary)
 
 
-class NodeContext(Hook):
-    name = say("hook.running_node")
-    needs = "comfy_execution.utils"
+def _listed(holder: object, key: str) -> list[dict[str, Any]]:
+    found = holder.get(key) if isinstance(holder, dict) else None
+    return [each for each in found if isinstance(each, dict)] if isinstance(found, list) else []
+
+
+def _bypassed(
+    graph: Mapping[str, Any], subgraphs: Mapping[str, Any], path: str = ""
+) -> Iterator[tuple[str, str]]:
+    """Yields each bypassed node's id and type. The frontend leaves them out of the prompt."""
+    for node in _listed(graph, "nodes"):
+        node_id, kind = f"{path}{node.get('id')}", str(node.get("type"))
+        if node.get("mode") == BYPASSED:
+            yield node_id, kind
+        elif kind in subgraphs:
+            others = {name: each for name, each in subgraphs.items() if name != kind}
+            yield from _bypassed(subgraphs[kind], others, f"{node_id}:")
+
+
+def _overrides_in(lists: Iterable[Iterable[Any]]) -> Iterator[Any]:
+    for values in lists:
+        for value in values:
+            if "Patcher" in type(value).__name__:
+                options = getattr(value, host.MODEL_OPTIONS, {}).get(host.OPTIONS, {})
+                yield from filter(None, [options.get(host.OVERRIDE)])
+
+
+def _is_unknown_joint_model(run: Run, scope: Scope) -> bool:
+    """Says whether sparse marked nothing, in a model that has no cross-attention to read text."""
+    rows = [row for row in run.rows() if row.node[0] == scope.node_id]
+    layers = [each for each in run.sparse_layers.values() if each.node_id == scope.node_id]
+    if not any(row.ran_sparse for row in rows) or any(each.protected for each in layers):
+        return False
+    return not any(row.signature.kv_len < row.signature.q_len for row in rows)
+
+
+class Watching(Hook):
+    """A hook that only keeps books on some of ComfyUI's functions."""
+
+    is_comfyuis = True
+
+    def __init__(self, router: Router, watchers: Mapping[Name, Watcher], *needs: Text) -> None:
+        super().__init__(router)
+        self.name, self._watchers = next(iter(watchers)).feature, watchers
+        self.needs = self.name, *needs
+
+    def install(self) -> None:
+        for name, watcher in self._watchers.items():
+            if name.needs_server and not host.has_server():
+                self.detail = say("hook.no_server")
+                return
+            lasts = name is host.LEAVE_NODE  # a node may undo the hooks, and must still be left
+            self.patches.watch(name.owner(), name.attribute, watcher, name.reads.split(), lasts)
+
+
+class Execution(Watching):
+    """Knows the prompt and the node that are running. Its `companions` see more of them."""
 
     def __init__(self, router: Router, recheck_hooks: Callable[[], None]) -> None:
-        super().__init__(router)
-        self.recheck_hooks = recheck_hooks
+        super().__init__(router, {host.ENTER_NODE: self._on_enter, host.LEAVE_NODE: self._on_leave})
+        self._events = Watching(
+            router, {host.RUN_PROMPT: self._on_prompt, host.ADD_MESSAGE: self._on_event}, self.name
+        )
+        self._results = Watching(router, {host.RUN_NODE: self._on_node}, self.name)
+        self.companions = (
+            Watching(router, {host.SAMPLE_STEP: self._on_step}),
+            self._results,
+            self._events,
+        )
+        self._recheck_hooks = recheck_hooks
         self.graph: Graph | None = None
-        self._selectors: Selectors
-        self.sees_endings = False  # or no run could be said to be running
-        self._remembered: dict[str, Deeds] = {}
-        self.unchecked: dict[Text, Any] = {}  # as in Scope, for the node that ran last
         self.schedules: dict[str, steps.Lists] = {}  # of this prompt's nodes
+        self._selectors: Selectors
+        self._records: dict[str, NodeRecord] = {}
+        self._work: Bounded[str, Work] = Bounded(MOST_REMEMBERED)  # by all that is upstream
+        self._entered: dict[int, NodeScope] = {}  # by ComfyUI's context manager
+        self._unchecked: dict[Text, Any] = {}  # as in Scope, for the node that ran last
+        self._workflow: Mapping[str, Any] = {}
+        self._latest_node = ""
+        self._was_called: set[Name | str] = set()
 
-    def reporting_faults(self, action: Callable[..., Any], *arguments: Any) -> Any:
-        """Bookkeeping must never fail a user's node."""
-        try:
-            return action(*arguments)
-        except Exception as error:
-            summary, fix = say("node.lost_track", error=brief(error)), say("node.lost_track.fix")
-            self.router.findings.note(Finding("node-tracking", "warning", summary, fix))
-            return None
+    def install(self) -> None:
+        super().install()
+        self.patches.add("", self._forget)
+        self.patches.replace(
+            self.router.host, "prompt", lambda: self.graph.queued() if self.graph else {}
+        )
 
-    def follow_prompt(self, prompt_id: str) -> Graph:
-        prompt = self.progress().dynprompt
+    def _forget(self) -> None:
+        self.graph, self.router.running = None, self.router.outside_nodes
+
+    def _follow(self, prompt_id: str) -> Graph:
+        """Returns the running prompt's graph, and begins its run in the ledger if it is new."""
+        _, prompt = host.running_prompt()
         if self.graph is None or self.graph.prompt is not prompt:
             if self.graph is not None:
-                self.reporting_faults(self._selectors.settle)
-            self.graph = Graph(prompt, self._remembered)
-            self._selectors = Selectors(self.graph, output_types)
+                self.patches.safely(self._selectors.settle)
+            graph = self.graph = Graph(prompt, self._records)
+            self._selectors = Selectors(graph, output_types)
             self.schedules.clear()
             self.router.begin_prompt(prompt_id)
-            graph, run = self.graph, self.router.ledger.current
-            run.status = "running" if self.sees_endings else None
-            queued = prompt.get_original_prompt()
-            run.nodes = {each: Node(graph.class_of(each), graph.title_of(each)) for each in queued}
+            run = self.router.ledger.current
+            run.status = "running" if self._events.active and host.has_server() else None
+            run.nodes = {x: Node(graph.class_of(x), graph.title_of(x)) for x in graph.queued()}
         return self.graph
 
-    def _select(self, scope: NodeScope) -> Selection:
-        found = self.reporting_faults(self._selectors.of, scope.node_id, scope.place)
+    def selection_for(self, scope: NodeScope) -> Selection:
+        """Finds the selectors that govern a node, and reports those that cannot."""
+        found = self.patches.safely(self._selectors.of, scope.run_id, scope.place)
         selection: Selection = found or Selection()
         for finding in _selection_findings(scope, selection):
             self.router.ledger.note(finding)
         return selection
 
     def note_widgets(self, widgets: Mapping[str, Any]) -> None:
-        """From a selector as it runs, since links may have brought its values."""
+        """Records a selector's values as it runs, since links may have brought them."""
         scope = INSIDE_NODE.get()
-        if self.graph is not None and isinstance(scope, NodeScope) and scope.node_id:
-            seen = self.graph.new_deeds(scope.node_id).widgets
+        if self.graph is not None and isinstance(scope, NodeScope):
+            seen = self.graph.new_record(scope.run_id).widgets
             seen += [widgets] * (scope.place + 1 - len(seen))  # a blocked item does not run
 
-    def _enter(self, manager: Any) -> None:
-        context = manager.context
-        if context.prompt_id != self.progress().prompt_id:
-            return  # the server is validating a prompt that has yet to run
-        graph, node_id = self.follow_prompt(context.prompt_id), str(context.node_id)
-        self.recheck_hooks()
-        self.router.ledger.current.note_progress()
-        kind, title = graph.class_of(node_id), graph.title_of(node_id)
-        node = {"node_id": node_id, "node_type": kind, "title": title, "pack": _pack_of(kind)}
-        schedule = self.schedules.get(node_id, {})
-        place, peak = context.list_index or 0, PeakVram(self.router.hardware)
-        self.router.running = NodeScope(place, self._select, schedule, peak, **node)
-        manager.attention_router_since = perf_counter()
-        manager.attention_router_token = INSIDE_NODE.set(self.router.running)
+    # A prompt
 
-    def _leave(self, manager: Any, error: BaseException | None) -> None:
-        left, router = INSIDE_NODE.get(), self.router
-        token = vars(manager).pop("attention_router_token", None)
-        if isinstance(left, NodeScope) and token is not None:
-            left.shares.clear()  # sparse's kept orders, in a scope that plans still refer to
-            left.read_peak_vram()
-            router.ledger.current.note_peak_vram(left.node_id, left.peak.least, left.peak.most)
-            took = perf_counter() - manager.attention_router_since
-            router.ledger.current.note_seconds(left.node_id, took)
-            INSIDE_NODE.reset(token)
-            router.running = INSIDE_NODE.get() or router.outside_nodes
-            router.health.after_node(left, error)
-            router.ledger.current.note_progress()
-            router.ledger.current.collect()
-            router.last_run.save_soon()
-            if isinstance(error, UnsupportedAttention) and (choice := left.latest_choice):
-                router.ledger.current.stopped_by = choice.source
-            self.unchecked.update(left.unchecked)
-            for finding in self._findings_after(left, error):
-                router.ledger.note(finding)
+    def _on_prompt(self, given: Arguments) -> After:
+        # The frontend sends its workflow along. A program may send anything in its place.
+        found = given.get("extra_data")
+        for key in (host.PNG_INFO, "workflow"):
+            found = found.get(key) if isinstance(found, dict) else None
+        self._workflow = found if isinstance(found, dict) else {}
+        self._was_called.discard(host.CACHED_EVENT)
+        return self._report_what_never_came
 
-    def _findings_after(self, scope: NodeScope, error: BaseException | None) -> Iterator[Finding]:
-        if error is not None:
-            if self.graph is not None and not is_cancellation(error):
-                found = failures.explain(scope, self.graph, error)
-                if lack := failures.lack_of_memory(error, found):
-                    found = memory.explain(self.router, scope, self.graph, lack, found.detail)
-                yield found
+    def _report_what_never_came(self, *_: object) -> None:
+        """Notices a function that ComfyUI no longer calls, or an event that it no longer sends."""
+        if not self.active:
             return
+        run = self.router.ledger.current
+        expected: list[tuple[Text, Name | str]] = [(host.EVENTS, host.CACHED_EVENT)]
+        if run.status == "running":
+            run.status = None
+            expected.append((host.EVENTS, " / ".join(ENDINGS)))
+        elif run.status == "finished" and any(x.state == "ran" for x in run.nodes.values()):
+            expected += [(each.feature, each) for each in (host.ENTER_NODE, host.RUN_NODE)]
+        for feature, name in expected:
+            if name not in self._was_called:
+                error = Misfit(say("hook.name_missing", name=str(name)))
+                note_misfit(self.router.findings, feature, error)
+
+    def _on_event(self, given: Arguments) -> None:
+        event, data = given["event"], given["data"]
+        if event == host.CACHED_EVENT:  # the first that comes once the prompt can be read
+            self._was_called.add(event)
+            self._begin(data["prompt_id"], data["nodes"])
+        elif event in ENDINGS:
+            self._end(data["prompt_id"], ENDINGS[event], data.get("node_id"))
+
+    def _begin(self, prompt_id: str, cached: list[str]) -> None:
+        graph, workflow = self._follow(prompt_id), self._workflow
+        run = self.router.ledger.current
+        run.workflow_id = str(workflow["id"]) if workflow.get("id") else None
+        definitions = _listed(workflow.get("definitions"), "subgraphs")
+        bypassed = _bypassed(workflow, {str(each.get("id")): each for each in definitions})
+        run.nodes = {name: Node(kind, state="bypassed") for name, kind in bypassed} | run.nodes
+        for node_id in cached:
+            run.nodes[node_id].state = "cached"
+            if self._work and (work := self._work.get(graph.digest(node_id))):
+                run.reuse(node_id, work)
+
+    def _end(self, prompt_id: str, status: Status, node_id: str | None) -> None:
+        graph, run = self._follow(prompt_id), self.router.ledger.current
+        run.status = "stopped" if run.stopped_by and status == "failed" else status
+        # ComfyUI lays a failure inside a loop on the loop's first node.
+        if node_id and not (run.at and graph.real_id(self._latest_node) == node_id):
+            run.at = graph.display_id(node_id)
+        for each, node in run.nodes.items():
+            if node.state == "ran" and any(work := run.work_of(each)):
+                self._work[graph.digest(each)] = work
+
+    # A node, with all the items of its lists
+
+    def _start_node(self, graph: Graph, node_id: str) -> None:
+        self._latest_node = node_id
+        self.router.ledger.current.enter(graph.display_id(node_id))
+
+    def _on_node(self, given: Arguments) -> After:
+        self._was_called.add(host.RUN_NODE)
+        graph, node_id, inputs = (
+            self._follow(given["prompt_id"]),
+            given["unique_id"],
+            given["input_data_all"],
+        )
+        self._start_node(graph, node_id)
+        graph.note_inputs(node_id, inputs)
+        self.schedules[node_id] = steps.schedule_in(inputs)
+        self._unchecked.clear()
+        return partial(
+            self._after_node, graph, node_id, inputs, self.router.health.non_finite_inputs
+        )
+
+    def _after_node(
+        self,
+        graph: Graph,
+        node_id: str,
+        inputs: steps.Lists,
+        nans_before: int,
+        result: Any,
+        error: object,
+    ) -> None:
+        if error is not None or not self.active:
+            return
+        outputs, has_expanded, is_pending = host.node_result(result)
+        if has_expanded:
+            graph.note_expansion(node_id, outputs)
+        if has_expanded or is_pending or not outputs:
+            return
+        graph.note_outputs(node_id, inputs, outputs)
+        inherited = list(_overrides_in(inputs.values()))
+        for override in _overrides_in(outputs):
+            if override not in inherited:
+                with suppress(TypeError):  # it cannot be referred to weakly
+                    self.router.host.override_nodes[override] = graph.label(node_id)
+        was_given_nan = self.router.health.non_finite_inputs > nans_before
+        attention = failures.Attention(was_given_nan, self._unchecked)
+        failures.report_nan(self.router.ledger, graph, node_id, inputs, outputs, attention)
+
+    # One run of a node's function
+
+    def _on_enter(self, given: Arguments) -> After:
+        manager = id(next(iter(given.values())))
+        return lambda _, error: None if error else self._enter(manager)
+
+    def _enter(self, manager: int) -> None:
+        prompt_id, node_id, place = host.running_node()
+        if prompt_id != host.running_prompt()[0]:
+            return  # the server is validating a prompt that has yet to run
+        self._was_called.add(host.ENTER_NODE)
+        graph = self._follow(prompt_id)
+        if host.RUN_NODE not in self._was_called:
+            self._start_node(graph, node_id)
+        self._recheck_hooks()
+        self.router.ledger.current.note_progress()
+        scope = self._entered[manager] = NodeScope(self, graph, node_id, place)
+        self.router.running = scope
+        INSIDE_NODE.set(scope)
+
+    def _on_leave(self, given: Arguments) -> None:
+        manager, *others = given.values()
+        if (left := self._entered.pop(id(manager), None)) is None:
+            return
+        router, run = self.router, self.router.ledger.current
+        INSIDE_NODE.set(left.outer)  # first, so that no error below leaves its selector in force
+        router.running = left.outer or router.outside_nodes
+        error = next((each for each in others if isinstance(each, BaseException)), None)
+        left.shares.clear()  # sparse's kept orders, in a scope that plans still refer to
+        left.read_peak_vram()
+        run.note_peak_vram(left.node_id, left.peak.least, left.peak.most)
+        run.note_seconds(left.node_id, perf_counter() - left.since)
+        router.health.after_node(left, error)
+        run.note_progress()
+        run.collect()
+        router.last_run.save_soon()
+        if isinstance(error, UnsupportedAttention) and (choice := left.latest_choice):
+            run.stopped_by = choice.source
+        self._unchecked.update(left.unchecked)
+        if error is None:
+            for finding in self._findings_after(left):
+                router.ledger.note(finding)
+        elif self.graph is not None and not is_cancellation(error):
+            router.ledger.note(failures.explain(router, left, self.graph, error))
+
+    def _findings_after(self, scope: NodeScope) -> Iterator[Finding]:
         try:
             self.router.offsets.read(wait=True)
         except BadOffsets as late:
@@ -260,375 +412,74 @@ class NodeContext(Hook):
         if scope.lacked_steps:
             summary, fix = say("kinds.no_steps", node=scope.label), say("kinds.no_steps.fix")
             yield Finding(f"sparse:no-steps:{scope.node_id}", "warning", summary, fix)
+        if _is_unknown_joint_model(self.router.ledger.current, scope):
+            summary, fix = (
+                say("kinds.unknown_model", node=scope.label),
+                say("kinds.unknown_model.fix"),
+            )
+            yield Finding(f"sparse:unknown-model:{scope.node_id}", "warning", summary, fix)
         if scope.has_cores_sparse:
             summary = say("kinds.cores_sparse", node=scope.label)
             fix = say("kinds.cores_sparse.fix")
             yield Finding(f"unseen:{scope.node_id}:core-sparse", "info", summary, fix)
-            self.unchecked[say("kinds.cores_node")] = None
+            self._unchecked[say("kinds.cores_node")] = None
         elif scope.has_steps and not self.router.ledger.current.has_calls_in(scope.node_id):
             summary = say("node.unseen", node=scope.label)
             yield Finding(f"unseen:{scope.node_id}", "info", summary, say("node.unseen.fix"))
-            self.unchecked[say("node.own_kernels")] = None
+            self._unchecked[say("node.own_kernels")] = None
+
+    # A step of a sampler
+
+    def _on_step(self, given: Arguments) -> After:
+        self._recheck_hooks()  # some packs patch attention as sampling starts
+        scope, options = self.router.scope, given[host.MODEL_OPTIONS].get(host.OPTIONS, {})
+        if isinstance(scope, NodeScope) and overrides.runs_past_the_router(options):
+            scope.has_cores_sparse = True
+        before, step = scope.step, None
+        if (sigmas := options.get(host.SIGMAS)) is not None:
+            # They are read during an attention call, where nothing may go wrong.
+            timestep, sigmas = torch.as_tensor(given["timestep"]), torch.as_tensor(sigmas)
+            step = steps.SamplerStep(timestep, sigmas.flatten(), given.get("model"))
+        scope.move_to(step)
+
+        def after(*_: object) -> None:
+            scope.move_to(before)
+            scope.read_peak_vram()  # the malloc graph may be gone by the node's end
+
+        return after
+
+
+class Services(Hook):
+    """Tells the router ComfyUI's launch flag, and lends it Cancel, progress and memory."""
+
+    name, is_comfyuis = host.SERVICES, True
 
     def install(self) -> None:
-        self.progress = importlib.import_module("comfy_execution.progress").get_progress_state
-        self.owner: Any = sys.modules[self.needs].CurrentNodeContext
-        enter, leave = self.originals = self.owner.__enter__, self.owner.__exit__
-        is_in_force = self.until_undone()
+        graph = memory.MallocGraph(self.patches.safely)
+        services: dict[str, Any] = {
+            "raise_if_cancelled": partial(self.patches.safely, _raise_if_cancelled),
+            "show_progress": partial(self.patches.safely, self._show_progress),
+            "is_recording": graph.is_recording,
+            "unrecorded": graph.paused,
+            "makes_room": lambda: bool(host.DYNAMIC_VRAM.find()),
+        }
+        for flag, backend in host.BACKEND_OF_FLAG.items():
+            if flag.find():
+                services["launch_flag"] = f"--{flag.attribute.replace('_', '-')}"
+                services["launch_backend"] = backend
+        for name, service in services.items():
+            self.patches.replace(self.router.host, name, service)
+        self.detail = self.router.host.launch_flag or say("hook.no_flag")
 
-        def entering(manager: Any) -> Any:
-            if is_in_force():
-                self.reporting_faults(self._enter, manager)
-            return enter(manager)
-
-        def leaving(manager: Any, kind: Any, error: Any, traceback: Any) -> Any:
-            self.reporting_faults(self._leave, manager, error)
-            return leave(manager, kind, error, traceback)
-
-        self.owner.__enter__, self.owner.__exit__ = self.ours = entering, leaving
-        self.router.host.prompt = lambda: self.progress().dynprompt.get_original_prompt()
-
-    def undo(self) -> None:
-        restore(self.owner, "__enter__", self.ours[0], self.originals[0])
-        restore(self.owner, "__exit__", self.ours[1], self.originals[1])
-        self.graph, self.router.running = None, self.router.outside_nodes
-        self.router.host.prompt = Host().prompt
-
-
-NAME = "get_output_data"
-PARAMETERS = ("prompt_id", "unique_id", "obj", "input_data_all")
-Lists = Mapping[str, Sequence[Any]]
-
-
-def _overrides(lists: Any) -> Iterator[Any]:
-    for values in lists:
-        for value in values:
-            if "Patcher" in type(value).__name__:
-                options = getattr(value, "model_options", {}).get("transformer_options", {})
-                yield from filter(None, [options.get(OVERRIDE)])
-
-
-class NodeOutputs(Hook):
-    name = say("hook.node_results")
-    needs = "comfy_execution.utils"
-
-    def __init__(self, router: Router, nodes: NodeContext) -> None:
-        super().__init__(router)
-        self._nodes = nodes
-
-    def _before(self, prompt_id: str, node_id: str, inputs: Lists) -> tuple[Graph, int]:
-        graph = self._nodes.follow_prompt(prompt_id)
-        self.router.ledger.current.enter(node_id)
-        graph.note_inputs(node_id, inputs)
-        self._nodes.schedules[node_id] = steps.schedule_in(inputs)
-        self._nodes.unchecked.clear()
-        return graph, self.router.health.non_finite_inputs
-
-    def _after(self, before: tuple[Graph, int], node_id: str, inputs: Lists, result: Any) -> None:
-        (graph, non_finite_before), (outputs, _, has_expanded, is_pending) = before, result[:4]
-        if has_expanded:
-            graph.note_expansion(node_id, outputs)
-        if has_expanded or is_pending or not outputs:
-            return
-        graph.note_outputs(node_id, inputs, outputs)
-        inherited = list(_overrides(inputs.values()))
-        for override in _overrides(outputs):
-            if override not in inherited:
-                with suppress(TypeError):  # it cannot be referred to weakly
-                    self.router.host.override_nodes[override] = graph.label(node_id)
-        was_given_nan = self.router.health.non_finite_inputs > non_finite_before
-        attention = failures.Attention(was_given_nan, self._nodes.unchecked)
-        failures.report(self.router.ledger, graph, node_id, inputs, outputs, attention)
-
-    def install(self) -> None:
-        self._module = sys.modules.get("execution")
-        if self._module is None or not self._nodes.active:
-            self.detail = say("hook.no_server")
-            return
-        original = self._original = getattr(self._module, NAME)
-        if tuple(inspect.signature(original).parameters)[:4] not in (
-            PARAMETERS,
-            ("args", "kwargs"),
-        ):
-            raise TypeError(f"{NAME} has other parameters than {', '.join(PARAMETERS)}")
-        safely, is_in_force = self._nodes.reporting_faults, self.until_undone()
-
-        @functools.wraps(original)
-        async def get_output_data(*args: Any, **kwargs: Any) -> Any:
-            if not is_in_force() or len(args) < len(PARAMETERS):
-                return await original(*args, **kwargs)
-            prompt_id, node_id, _, inputs = args[:4]
-            before = safely(self._before, prompt_id, node_id, inputs)
-            result = await original(*args, **kwargs)
-            if before and self.active:
-                safely(self._after, before, node_id, inputs, result)
-            return result
-
-        self._ours = get_output_data
-        setattr(self._module, NAME, get_output_data)
-
-    def undo(self) -> None:
-        if self._module is not None and getattr(self._module, NAME) is vars(self).get("_ours"):
-            setattr(self._module, NAME, self._original)
-
-
-MOST_REMEMBERED = 256
-BYPASSED = 4  # a node's mode in a saved workflow
-ENDINGS: dict[str, Status] = {
-    "execution_success": "finished",
-    "execution_interrupted": "stopped",
-    "execution_error": "failed",
-}
-
-
-def _workflow(server: Any, prompt_id: str) -> Mapping[str, Any]:
-    """The frontend sends it along. A program need not, and may send anything in its place."""
-    running = getattr(getattr(server, "prompt_queue", None), "currently_running", {})
-    found = next((item[3] for item in list(running.values()) if item[1] == prompt_id), None)
-    for key in ("extra_pnginfo", "workflow"):
-        found = found.get(key) if isinstance(found, dict) else None
-    return found if isinstance(found, dict) else {}
-
-
-def _listed(holder: object, key: str) -> list[dict[str, Any]]:
-    found = holder.get(key) if isinstance(holder, dict) else None
-    return [each for each in found if isinstance(each, dict)] if isinstance(found, list) else []
-
-
-def _bypassed(
-    graph: Mapping[str, Any], subgraphs: Mapping[str, Any], path: str = ""
-) -> Iterator[tuple[str, str]]:
-    """Each one's id and type. The frontend leaves them out of the prompt."""
-    for node in _listed(graph, "nodes"):
-        node_id, kind = f"{path}{node.get('id')}", str(node.get("type"))
-        if node.get("mode") == BYPASSED:
-            yield node_id, kind
-        elif kind in subgraphs:
-            others = {name: each for name, each in subgraphs.items() if name != kind}
-            yield from _bypassed(subgraphs[kind], others, f"{node_id}:")
-
-
-class PromptEvents(Hook):
-    name = say("hook.prompt_events")
-    needs = "comfy_execution.utils"
-
-    def __init__(self, router: Router, nodes: NodeContext) -> None:
-        super().__init__(router)
-        self._nodes = nodes
-        self._work: Bounded[str, Work] = Bounded(MOST_REMEMBERED)  # by all that is upstream
-        self._executor: Any = None
-
-    def _start(self, server: Any, prompt_id: str, cached: list[str]) -> None:
-        graph, workflow = self._nodes.follow_prompt(prompt_id), _workflow(server, prompt_id)
-        run = self.router.ledger.current
-        run.workflow_id = str(workflow["id"]) if workflow.get("id") else None
-        definitions = _listed(workflow.get("definitions"), "subgraphs")
-        bypassed = _bypassed(workflow, {str(each.get("id")): each for each in definitions})
-        run.nodes = {name: Node(kind, state="bypassed") for name, kind in bypassed} | run.nodes
-        for node_id in cached:
-            run.nodes[node_id].state = "cached"
-            if self._work and (work := self._work.get(graph.digest(node_id))):
-                run.reuse(node_id, work)
-
-    def _end(self, prompt_id: str, status: Status, node_id: str | None) -> None:
-        graph, run = self._nodes.follow_prompt(prompt_id), self.router.ledger.current
-        run.status = "stopped" if run.stopped_by and status == "failed" else status
-        run.at = on_canvas(node_id) or run.at
-        for each, node in run.nodes.items():
-            if node.state == "ran" and any(work := run.work_of(each)):
-                self._work[graph.digest(each)] = work
-
-    def _note(self, server: Any, event: str, data: Mapping[str, Any]) -> None:
-        if event == "execution_cached":  # the first that comes once the prompt can be read
-            self._start(server, data["prompt_id"], data["nodes"])
-        elif event in ENDINGS:
-            self._end(data["prompt_id"], ENDINGS[event], data.get("node_id"))
-
-    def install(self) -> None:
-        if "execution" not in sys.modules or not self._nodes.active:
-            self.detail = say("hook.no_server")
-            return
-        owner = sys.modules["execution"].PromptExecutor
-        original = self._original = owner.add_message
-        is_in_force = self.until_undone()
-
-        def add_message(executor: Any, event: str, data: Any, *args: Any, **kwargs: Any) -> Any:
-            if is_in_force():
-                self._nodes.reporting_faults(self._note, executor.server, event, data)
-            return original(executor, event, data, *args, **kwargs)
-
-        self._executor, self._ours, owner.add_message = owner, add_message, add_message
-        self._nodes.sees_endings = True
-
-    def undo(self) -> None:
-        self._nodes.sees_endings = False
-        if self._executor is not None and self._executor.add_message is self._ours:
-            self._executor.add_message = self._original
-
-
-STEP = "calc_cond_batch"
-LEVELS = 1000  # of noise, as in ComfyUI's own tables
-
-
-@dataclass
-class SamplerStep:
-    timestep: Any
-    sigmas: Any
-    model: Any
-
-    @property
-    def count(self) -> int:
-        return max(1, len(self.sigmas) - 1)
-
-    @cached_property
-    def index(self) -> int:
-        """A sampler may also evaluate the model inside a step."""
-        sigma = float(self.timestep.flatten()[0]) * (1 - 1e-4)
-        return min(self.count - 1, sum(later >= sigma for later in self.sigmas.tolist()[1:]))
-
-    def _share_at(self, sigma: float) -> float:
-        """The inverse of the model's percent_to_sigma."""
-        to_sigma = self.model.model_sampling.percent_to_sigma
-        return bisect_left(range(LEVELS), -sigma, key=lambda n: -to_sigma(n / LEVELS)) / LEVELS
-
-    @cached_property
-    def denoised(self) -> float:
-        """The share of the whole denoising that is done. A sampler's first and last noise place it
-        in a chain, however the workflow split the steps, and whichever part is cached."""
-        try:
-            start, end = (self._share_at(float(self.sigmas[at])) for at in (0, -1))
-        except (AttributeError, TypeError):  # a pack's model, with no such table
-            start, end = 0.0, 1.0
-        whole = round(self.count / (end - start)) if end > start else 0
-        return (round(start * whole) + self.index) / whole if whole else start
-
-
-class SamplingSteps(Hook):
-    name = say("hook.sampling_steps")
-    needs = "comfy.samplers"
-
-    def __init__(self, router: Router, recheck_hooks: Callable[[], None]) -> None:
-        super().__init__(router)
-        self.recheck_hooks = recheck_hooks
-
-    def install(self) -> None:
-        original = self.original = getattr(sys.modules[self.needs], STEP)
-        code = getattr(original, "__code__", None)
-        if (
-            code
-            and code.co_argcount >= 5
-            and code.co_varnames[3:5] != ("timestep", "model_options")
-        ):
-            raise TypeError(f"{STEP} has other parameters than timestep and model_options")
-        is_in_force = self.until_undone()
-
-        def calc_cond_batch(
-            model: Any,
-            conds: Any,
-            x_in: Any,
-            timestep: Any,
-            model_options: Any,
-            *args: Any,
-            **kwargs: Any,
-        ) -> Any:
-            if not is_in_force():
-                return original(model, conds, x_in, timestep, model_options, *args, **kwargs)
-            self.recheck_hooks()  # some packs patch attention as sampling starts
-            scope = self.router.scope
-            options = model_options.get("transformer_options", {})
-            sigmas, before = options.get("sample_sigmas"), scope.step
-            if isinstance(scope, NodeScope) and overrides.runs_past_the_router(options):
-                scope.has_cores_sparse = True
-            scope.move_to(None if sigmas is None else SamplerStep(timestep, sigmas, model))
-            try:
-                return original(model, conds, x_in, timestep, model_options, *args, **kwargs)
-            finally:
-                scope.move_to(before)
-
-        self.ours = calc_cond_batch
-        rebind(STEP, original, self.ours)
-
-    def undo(self) -> None:
-        rebind(STEP, self.ours, self.original)
-
-
-BACKEND_OF_FLAG = {
-    "use_sage_attention": "sage",
-    "use_flash_attention": "flash",
-    "use_ck_attention": "kitchen",
-    "use_pytorch_cross_attention": "sdpa",
-    "use_split_cross_attention": "comfy",
-    "use_quad_cross_attention": "comfy",
-}
-FILLED_IN = (
-    "launch_flag",
-    "launch_backend",
-    "raise_if_cancelled",
-    "show_progress",
-    "is_recording",
-    "unrecorded",
-    "makes_room",
-)
+    def _show_progress(self, text: Text) -> None:
+        """Sends the page our own event, since ComfyUI's has one language for every browser."""
+        if node_id := self.router.scope.node_id:
+            prompt_id = self.router.ledger.current.prompt_id
+            wait = {"prompt_id": prompt_id, "node_id": node_id, "text": text}
+            host.send("attention_router.wait", in_every_language(wait))
 
 
 def _raise_if_cancelled() -> None:
     # Raising clears ComfyUI's flag, which only the running node may do.
-    if INSIDE_NODE.get():
-        sys.modules["comfy.model_management"].throw_exception_if_processing_interrupted()
-
-
-def _has_dynamic_vram() -> bool:
-    return bool(getattr(sys.modules.get("comfy.memory_management"), "aimdo_enabled", False))
-
-
-class _MallocGraph(threading.local):
-    """Newer ComfyUI's record of a model's allocations. Its pauses do not nest, so ours must."""
-
-    paused = False
-
-    def is_recording(self) -> bool:
-        graphs = getattr(sys.modules.get("comfy.model_prefetch"), "MALLOC_GRAPHS", {})
-        return not self.paused and getattr(
-            graphs.get(threading.get_ident()), "_comfy_active", False
-        )
-
-    @contextmanager
-    def unrecorded(self) -> Iterator[None]:
-        pause = getattr(sys.modules.get("comfy.model_prefetch"), "pause_malloc_graph", None)
-        if pause is None or self.paused:
-            yield
-            return
-        self.paused = True
-        try:
-            with pause():
-                yield
-        finally:
-            self.paused = False
-
-
-class ComfyServices(Hook):
-    name = say("hook.services")
-    needs = "comfy.model_management"
-
-    def _show_progress(self, text: Text) -> None:
-        """Not as ComfyUI's own progress text, which has one language for every browser."""
-        server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
-        if server is not None and (node_id := self.router.scope.node_id):
-            prompt_id = self.router.ledger.current.prompt_id
-            wait = {"prompt_id": prompt_id, "node_id": node_id, "text": text}
-            server.send_sync("attention_router.wait", in_every_language(wait))
-
-    def install(self) -> None:
-        host, graph = self.router.host, _MallocGraph()
-        arguments = importlib.import_module("comfy.cli_args").args
-        for flag, backend in BACKEND_OF_FLAG.items():
-            if getattr(arguments, flag, False):
-                host.launch_flag, host.launch_backend = f"--{flag.replace('_', '-')}", backend
-        host.raise_if_cancelled, host.show_progress = _raise_if_cancelled, self._show_progress
-        host.is_recording, host.unrecorded = graph.is_recording, graph.unrecorded
-        host.makes_room = _has_dynamic_vram
-        self.detail = host.launch_flag or say("hook.no_flag")
-
-    def undo(self) -> None:
-        for name in FILLED_IN:
-            setattr(self.router.host, name, getattr(Host(), name))
+    if INSIDE_NODE.get() and (check := host.RAISE_IF_CANCELLED.find()):
+        check()

@@ -1,10 +1,9 @@
-"""Why a node failed in a Triton that is healthy, in SageAttention 1, or in comfy-kitchen."""
+"""Explains a node that failed or gave NaN: whether attention was the cause, whose, and the fix."""
 
 from __future__ import annotations
 
 import math
 import re
-import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import takewhile
 from pathlib import Path
@@ -19,22 +18,25 @@ from ..calls.errors import RestartNeeded, UnsupportedAttention, is_out_of_memory
 from ..calls.reference import all_finite
 from ..calls.scope import Scope
 from ..doctor.inventory import parse_release
+from ..doctor.tracebacks import Link, chain
 from ..patches import flash_import, other_packs
 from ..routing.ledger.ledger import Ledger
+from ..routing.router import Router
 from ..system.findings import Finding, brief
 from ..system.paths import PACK
-from . import graph
-from . import graph as pack_options
-from .graph import Graph
+from . import host, memory
+from .graph import LIBRARIES, Graph, how_to_turn_off
 
 
 class Cause(NamedTuple):
+    """One reason why a node can fail."""
+
     # In the error, in the line that raised it, or as <package> of its traceback. What it matches
     # is quoted, so a gap between its words belongs in a lookahead.
     pattern: str
     text: Message
     fix: Callable[[Message], Message]  # given how to turn the pack's own attention off
-    libraries: str = graph.LIBRARIES  # what the pack's option is now set to
+    libraries: str = LIBRARIES  # what the pack's option is now set to
 
 
 FP8 = r"fp8e4\w* (data type is )?not supported|Conversion from/to f8e4m3\w* is only supported"
@@ -71,14 +73,9 @@ KITCHEN = (
 )
 
 
-def _modules(errors: Sequence[BaseException]) -> set[str]:
-    frames = (frame for each in errors for frame, _ in traceback.walk_tb(each.__traceback__))
-    return {str(frame.f_globals.get("__name__")) for frame in frames}
-
-
-def _of_triton(errors: Sequence[BaseException], modules: set[str]) -> Iterator[Cause]:
-    """Triton wraps the error that says why in one for each function of the kernel."""
-    told = " ".join(f"{type(each).__name__}: {each}" for each in errors)
+def _of_triton(links: Sequence[Link], modules: set[str]) -> Iterator[Cause]:
+    """Yields Triton's refusal, which it wraps in an error for each function of the kernel."""
+    told = " ".join(f"{type(each.error).__name__}: {each.error}" for each in links)
     if not (pattern := next((each for each in REFUSALS if re.search(each, told)), None)):
         return
     is_attention = any(re.match("sageatt|spas_sage|flash_attn|xformers", x) for x in modules)
@@ -99,10 +96,10 @@ def _of_triton(errors: Sequence[BaseException], modules: set[str]) -> Iterator[C
         yield Cause(f"{pattern}|<triton>|InductorError", REFUSALS[pattern], fix)
 
 
-def among(errors: Sequence[BaseException]) -> Iterator[Cause]:
-    """To be tried before the broader causes, on one error's chain."""
-    modules = _modules(errors)
-    yield from _of_triton(errors, modules)
+def _narrow_causes(links: Sequence[Link]) -> Iterator[Cause]:
+    """Yields the causes in a healthy Triton, in SageAttention 1 and in comfy-kitchen."""
+    modules = {module for link in links for module in link.modules}
+    yield from _of_triton(links, modules)
     if () < parse_release(version := installed.version("sageattention")) < (2,):
         text = say("library.needs_sage_2", version=version)
         yield Cause(NEEDS_SAGE_2, text, lambda x: say("library.needs_sage_2.fix", option=x), "sage")
@@ -181,28 +178,13 @@ OTHER_CAUSES = (
 )
 
 
-def _chain(error: BaseException) -> Iterator[BaseException]:
-    seen: list[BaseException] = []
-    current: BaseException | None = error
-    while current is not None and current not in seen:
-        seen.append(current)
-        yield current
-        current = current.__cause__ or current.__context__
-
-
-def lack_of_memory(error: BaseException, finding: Finding) -> BaseException | None:
-    """The error behind this one, where `explain` found no other cause."""
-    is_open = isinstance(finding.summary, Message) and finding.summary.code == "failure.unrelated"
-    return next(filter(is_out_of_memory, _chain(error)), None) if is_open else None
-
-
-def _packages(error: BaseException) -> set[str]:
-    """Those that the error passed through below any pack. A folder's name could be the user's."""
+def _packages(link: Link) -> set[str]:
+    """Returns those that the error passed through below any pack."""
     packages: set[str] = set()
     file = ""
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        packages.add(str(frame.f_globals.get("__name__")).partition(".")[0])
-        if other_packs.pack_holding(file := frame.f_code.co_filename):
+    for frame, module in zip(link.frames, link.modules, strict=True):
+        packages.add(module.partition(".")[0])
+        if other_packs.pack_holding(file := frame.file):
             packages.clear()
     packages.discard("router")
     if any(Path(file).is_relative_to(PACK / folder) for folder in PATH_OF_A_CALL):
@@ -210,35 +192,46 @@ def _packages(error: BaseException) -> set[str]:
     return packages
 
 
-def explain(scope: Scope, graph: Graph, error: BaseException) -> Finding:
-    """A node's own error text is never kept: ComfyUI shows it, and a report gets shared."""
+def _by_known_cause(scope: Scope, graph: Graph, error: BaseException) -> Finding | None:
     name, node = f"node-failed:{scope.node_id}", scope.label
     if isinstance(error, UnsupportedAttention):
         return Finding(name, "error", say("failure.stopped", node=node, reason=said_by(error)))
     if isinstance(error, RestartNeeded):
         return Finding(name, "info", say("failure.crashed", node=node), detail=brief(error))
-    narrower = among(list(_chain(error)))
+    narrower = _narrow_causes(links := chain(error))
     causes = (BEYOND_SHIM if flash_import.current() else NO_FLASH, *narrower, *OTHER_CAUSES)
-    for each in takewhile(lambda each: not is_out_of_memory(each), _chain(error)):
-        frames = traceback.extract_tb(each.__traceback__)
-        packages = _packages(each)
+    for link in takewhile(lambda link: not is_out_of_memory(link.error), links):
+        each, frames, packages = link.error, link.frames, _packages(link)
         if is_sticky(each):  # it surfaces at the next launch, whoever makes that
             packages -= {"triton", "router"}
         text = "" if isinstance(said_by(each), Message) else str(each)[:4000]  # others' words only
-        line = frames[-1].line if frames else ""
+        line = frames[-1].source if frames else ""
         evidence = f"{type(each).__name__}: {text} {line} <{'> <'.join(packages)}>"
         for cause in causes:
             if found := re.search(cause.pattern, evidence, re.I | re.S):
-                packs = [other_packs.pack_holding(frame.filename) for frame in reversed(frames)]
+                packs = [other_packs.pack_holding(frame.file) for frame in reversed(frames)]
                 pack = next(filter(None, packs), scope.pack) or "ComfyUI"
-                option = pack_options.how_to_turn_off(graph, str(scope.node_id), cause.libraries)
+                option = how_to_turn_off(graph, str(scope.node_id), cause.libraries)
                 summary = say("failure.explained", node=node, pack=pack, cause=cause.text)
                 is_quotable = any(map(QUOTABLE.fullmatch, packages))
                 detail = brief(each) if is_quotable else f"{type(each).__name__}: ...{found[0]}..."
                 return Finding(name, "error", summary, cause.fix(option), detail=detail)
+    return None
+
+
+def explain(router: Router, scope: Scope, graph: Graph, error: BaseException) -> Finding:
+    """Says why a node failed. Its own error text is never kept, since a report gets shared."""
+    if finding := _by_known_cause(scope, graph, error):
+        return finding
     is_quotable = isinstance(error, torch.cuda.OutOfMemoryError)
     detail = brief(error) if is_quotable else type(error).__name__
-    return Finding(name, "info", say("failure.unrelated", node=node), detail=detail)
+    errors = [link.error for link in chain(error)]
+    if any(host.GRAPH_ERROR in str(each) for each in errors):
+        return memory.explain_graph_error(scope, graph)
+    if oom := next(filter(is_out_of_memory, errors), None):
+        return memory.explain_oom(router, scope, graph, oom, detail)
+    summary = say("failure.unrelated", node=scope.label)
+    return Finding(f"node-failed:{scope.node_id}", "info", summary, detail=detail)
 
 
 PREFIX = "non-finite-output:"
@@ -247,7 +240,7 @@ _LATENT, _IMAGE = say("nan.latent"), say("nan.image")
 
 
 class Attention(NamedTuple):
-    """In the node that just ran."""
+    """What is known of attention in the node that just ran."""
 
     was_given_nan: bool
     unchecked: Mapping[Text, Tensor | None]
@@ -261,8 +254,8 @@ def _samples(value: Any) -> Iterator[tuple[Text, Tensor]]:
         yield _IMAGE, value[:, :: -(-value.numel() // MOST_VALUES) or 1]
 
 
-def spoilt_among(values: Sequence[Any], passed_on: Collection[int] = ()) -> Text:
-    """What holds a NaN or an infinity, if anything does."""
+def non_finite_among(values: Sequence[Any], passed_on: Collection[int] = ()) -> Text:
+    """Names what holds a NaN or an infinity, if anything does."""
     for value in values:
         for what, tensor in () if id(value) in passed_on else _samples(value):
             is_readable = tensor.layout == torch.strided and not tensor.is_meta
@@ -273,10 +266,10 @@ def spoilt_among(values: Sequence[Any], passed_on: Collection[int] = ()) -> Text
 
 
 def _cause(attention: Attention, has_run: bool, graph: Graph, node_id: str) -> tuple[Text, Text]:
-    """With its fix."""
+    """Says what attention had to do with a NaN, and gives the fix."""
     sums, elsewhere = attention.unchecked.items(), say("nan.elsewhere.fix")
     if guilty := [name for name, total in sums if total is not None and not math.isfinite(total)]:
-        return say("nan.likely", what=guilty[0]), pack_options.how_to_turn_off(graph, node_id)
+        return say("nan.likely", what=guilty[0]), how_to_turn_off(graph, node_id)
     if unknown := [name for name, total in sums if total is None]:
         return say("nan.unchecked", what=unknown), say("nan.unchecked.fix")
     if attention.was_given_nan:
@@ -284,7 +277,7 @@ def _cause(attention: Attention, has_run: bool, graph: Graph, node_id: str) -> t
     return say("nan.checked") if has_run else say("nan.no_attention"), elsewhere
 
 
-def report(
+def report_nan(
     ledger: Ledger,
     graph: Graph,
     node_id: str,
@@ -292,17 +285,19 @@ def report(
     outputs: Sequence[Sequence[Any]],
     attention: Attention,
 ) -> None:
+    """Reports the node that first made a latent or an image NaN."""
     given = {id(value) for values in inputs.values() for value in values}
-    if not (what := spoilt_among([value for values in outputs for value in values], given)):
+    if not (what := non_finite_among([value for values in outputs for value in values], given)):
         return
     source = next(
-        (name for name in graph.links(node_id) if spoilt_among(inputs.get(name, ()))), None
+        (name for name in graph.links(node_id) if non_finite_among(inputs.get(name, ()))), None
     )
     if source is None:
-        cause, fix = _cause(attention, ledger.current.has_calls_in(node_id), graph, node_id)
+        shown = graph.display_id(node_id)
+        cause, fix = _cause(attention, ledger.current.has_calls_in(shown), graph, node_id)
         summary = say("nan.first", node=graph.label(node_id), what=what, cause=cause)
-        ledger.note(Finding(f"{PREFIX}{node_id}", "error", summary, fix))
+        ledger.note(Finding(f"{PREFIX}{shown}", "error", summary, fix))
     elif not any(each.id.startswith(PREFIX) for each in ledger.current.findings.listed()):
-        earlier = graph.links(node_id)[source][0]
+        earlier = graph.display_id(graph.links(node_id)[source][0])
         summary = say("nan.given", node=graph.label(node_id), earlier=graph.label(earlier))
         ledger.note(Finding(f"{PREFIX}{earlier}", "error", summary, say("nan.given.fix")))

@@ -5,19 +5,18 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from ...messages.message import Message, say
 from ..calls.scope import node_label
+from . import host
 from ..system.settings import SELECTOR_ID
+from .host import SWITCHES
 
-TITLES = "NODE_DISPLAY_NAME_MAPPINGS"
 MOST_REMEMBERED = 16384
 MOST_NODES_SEARCHED = 200
-SWITCHES = ("ComfySwitchNode", "ComfySoftSwitchNode")
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 
@@ -31,8 +30,8 @@ class Item(NamedTuple):
 
 
 @dataclass
-class Deeds:
-    """Of a node's latest run. A cached node does not run again to tell."""
+class NodeRecord:
+    """What a node did when it last ran. A cached node does not run again to tell."""
 
     widgets: list[Mapping[str, Any]] = field(default_factory=list)  # a selector's, by item
     skipped: frozenset[str] = frozenset()  # lazy inputs that it did not ask for
@@ -43,13 +42,14 @@ class Deeds:
 
 
 def is_link(value: object) -> bool:
+    """Says whether an input's value names another node's output."""
     if not isinstance(value, list) or len(value) != 2:
         return False
     return isinstance(value[0], str) and isinstance(value[1], int | float)
 
 
 def at(items: Sequence[Value], place: int) -> Value:
-    """As in ComfyUI, a short list repeats its last item."""
+    """Returns an item of a list. As in ComfyUI, a short list repeats its last."""
     return items[min(place, len(items) - 1)]
 
 
@@ -71,42 +71,90 @@ def bottom_up(
     return known[start]
 
 
+def node_class(class_type: str) -> Any:
+    """Returns the class that ComfyUI has for a type of node, if any."""
+    return host.NODE_CLASSES.find({}).get(class_type)
+
+
+def output_types(class_type: str) -> list[str]:
+    """Returns the type of each output of a node."""
+    return [str(kind) for kind in getattr(node_class(class_type), "RETURN_TYPES", None) or ()]
+
+
+def pack_of(class_type: str) -> str | None:
+    """Returns the node pack that a type of node comes from, or None for ComfyUI's own."""
+    folder, _, name = str(getattr(node_class(class_type), host.NODES_MODULE, "")).partition(".")
+    return name if folder == "custom_nodes" else None
+
+
 class Graph:
-    def __init__(self, prompt: Any, remembered: dict[str, Deeds]) -> None:
+    """A prompt's nodes and links: as they were queued, or as ComfyUI expands them."""
+
+    def __init__(self, prompt: Any, remembered: dict[str, NodeRecord]) -> None:
         """`remembered` outlives the graph. Its keys, like ComfyUI's cache's, cover all upstream."""
         self.prompt, self._remembered = prompt, remembered
-        self.fresh: dict[str, Deeds] = {}  # of the nodes that ran in this prompt
+        self._is_running = not isinstance(prompt, dict)
+        self.fresh: dict[str, NodeRecord] = {}  # of the nodes that ran in this prompt
         self._digests: dict[str, str] = {}
 
+    def _ask(self, method: host.Name, *arguments: str, otherwise: Any) -> Any:
+        return getattr(self.prompt, method.attribute)(*arguments) if self._is_running else otherwise
+
+    def queued(self) -> dict[str, Any]:
+        """Returns the nodes as they were queued."""
+        return self._ask(host.QUEUED, otherwise=self.prompt)
+
     def node(self, node_id: str) -> dict[str, Any]:
-        return self.prompt.get_node(node_id) if self.prompt.has_node(node_id) else {}
+        """Returns a node, which is empty if there is none."""
+        if not self._is_running:
+            return self.prompt.get(node_id, {})
+        is_known = self._ask(host.HAS_NODE, node_id, otherwise=False)
+        return self._ask(host.GET_NODE, node_id, otherwise={}) if is_known else {}
+
+    def display_id(self, node_id: str) -> str:
+        """Returns the node on the canvas that stands for this one, such as a loop's copy of it."""
+        return str(self._ask(host.DISPLAY_ID, node_id, otherwise=node_id))
+
+    def parent_id(self, node_id: str) -> str | None:
+        """Returns the node that expanded into this one, if any did."""
+        return self._ask(host.PARENT_ID, node_id, otherwise=None)
+
+    def real_id(self, node_id: str) -> str:
+        """Returns the queued node that this one was expanded from, or else the node itself."""
+        return str(self._ask(host.REAL_ID, node_id, otherwise=node_id))
 
     def class_of(self, node_id: str) -> str:
+        """Returns a node's type."""
         return str(self.node(node_id).get("class_type", ""))
 
     def title_of(self, node_id: str) -> str | None:
+        """Returns the title that the page sent with a node."""
         meta = self.node(node_id).get("_meta")
         title = meta.get("title") if isinstance(meta, dict) else None
         return title[:100] if isinstance(title, str) else None
 
     def label(self, node_id: str) -> Message:
-        """A prompt from a program has no titles, so it gets the one that a new node would have."""
-        kind, titles = self.class_of(node_id), getattr(sys.modules.get("nodes"), TITLES, {})
+        """Names a node as the canvas does. With no title, it gets a new node's."""
+        node_id, titles = self.display_id(node_id), host.NODE_TITLES.find({})
+        kind = self.class_of(node_id)
         return node_label(node_id, kind, self.title_of(node_id) or titles.get(kind))
 
     def inputs(self, node_id: str) -> dict[str, Any]:
+        """Returns a node's values and links, by name."""
         inputs: dict[str, Any] = self.node(node_id).get("inputs", {})
         return inputs
 
     def links(self, node_id: str) -> dict[str, tuple[str, int]]:
+        """Returns the node and the slot behind each linked input."""
         pairs = self.inputs(node_id).items()
         return {name: (value[0], int(value[1])) for name, value in pairs if is_link(value)}
 
     def sources(self, node_id: str) -> list[str]:
+        """Returns the nodes that are wired into this one."""
         return [source for source, _ in self.links(node_id).values()]
 
     def upstream(self, node_id: str) -> list[str]:
-        """The node and those before it, the nearest first. A huge graph is not searched whole."""
+        """Returns the node and those before it, the nearest first, up to a limit."""
         found = [node_id]
         for each in found:
             if len(found) < MOST_NODES_SEARCHED:
@@ -127,41 +175,42 @@ class Graph:
         return hashlib.sha256(text.encode()).hexdigest()
 
     def digest(self, node_id: str) -> str:
-        """Like ComfyUI's cache key, it covers the node and all that is upstream."""
+        """Returns a key that, like ComfyUI's cache key, covers the node and all upstream."""
         return bottom_up(node_id, self._digests, self.sources, self._digest_from_known)
 
-    def deeds_of(self, node_id: str) -> Deeds | None:
+    def record_of(self, node_id: str) -> NodeRecord | None:
+        """Returns what a node did, in this prompt or in the one whose result is cached."""
         if node_id in self.fresh or not self._remembered:
             return self.fresh.get(node_id)
-        if deeds := self._remembered.pop(digest := self.digest(node_id), None):
-            self._remembered[digest] = deeds  # the last to be forgotten
-        return deeds
+        if record := self._remembered.pop(digest := self.digest(node_id), None):
+            self._remembered[digest] = record  # the last to be forgotten
+        return record
 
-    def new_deeds(self, node_id: str) -> Deeds:
-        """The record of this prompt's run of the node."""
+    def new_record(self, node_id: str) -> NodeRecord:
+        """Returns the record of this prompt's run of the node."""
         if node_id not in self.fresh:
             if len(self._remembered) >= MOST_REMEMBERED:
                 del self._remembered[next(iter(self._remembered))]
-            self.fresh[node_id] = self._remembered[self.digest(node_id)] = Deeds()
+            self.fresh[node_id] = self._remembered[self.digest(node_id)] = NodeRecord()
         return self.fresh[node_id]
 
     def note_inputs(self, node_id: str, inputs: Mapping[str, Sequence[Any]]) -> None:
-        """ComfyUI gives a tuple, not a list, for an input that was never evaluated."""
+        """Records the lazy inputs that were never evaluated, which come as tuples."""
         skipped = [name for name in self.links(node_id) if type(inputs.get(name)) is tuple]
         if skipped:
-            self.new_deeds(node_id).skipped = frozenset(skipped)
+            self.new_record(node_id).skipped = frozenset(skipped)
 
     def note_outputs(
         self, node_id: str, inputs: Mapping[str, Sequence[Any]], outputs: Sequence[Sequence[Any]]
     ) -> None:
-        """Any pack's switch shows which side it took by returning that very object."""
+        """Records which inputs came out as they went in, as any pack's switch shows its side."""
         linked = {name: inputs[name] for name in self.links(node_id) if inputs.get(name)}
         if self.class_of(node_id) in SWITCHES and inputs.get("switch"):
             # Both sides may hold one model, behind two selectors.
             sides = ["on_true" if switch else "on_false" for switch in inputs["switch"]]
             taken = [[(at(sides, place), place)] for place in range(len(outputs[0]))]
             if all(side in linked and linked[side][0] is not None for side in sides):
-                self.new_deeds(node_id).passed = {0: taken}
+                self.new_record(node_id).passed = {0: taken}
                 return
         if len(linked) < 2:
             return
@@ -179,10 +228,11 @@ class Graph:
                 for place, value in enumerate(values)
             ]
             if any(found):
-                self.new_deeds(node_id).passed[slot] = found
+                self.new_record(node_id).passed[slot] = found
 
     def note_expansion(self, node_id: str, results: Sequence[tuple[Any, Any]]) -> None:
-        returned = self.new_deeds(node_id).returned
+        """Records the inner node behind each output of a node that has expanded."""
+        returned = self.new_record(node_id).returned
         for subgraph, values in results:
             for slot, value in enumerate(values or ()):
                 is_inner = subgraph is not None and is_link(value)
@@ -196,8 +246,9 @@ OFF = (r"sdpa", r"disabled?|off|none", r"(pytorch|torch|native|comfy)([ _]attent
 
 
 def choices_of(class_type: str, name: str) -> Sequence[Any]:
+    """Returns what a node's combo widget offers."""
     try:
-        inputs = sys.modules["nodes"].NODE_CLASS_MAPPINGS[class_type].INPUT_TYPES()
+        inputs = node_class(class_type).INPUT_TYPES()
         kind, *more = {**inputs.get("required", {}), **inputs.get("optional", {})}[name]
         return list(more[0]["options"] if kind == "COMBO" else kind)
     except Exception:  # it is another pack's code
@@ -210,7 +261,7 @@ def _off_among(choices: Sequence[Any]) -> str | None:
 
 
 def how_to_turn_off(graph: Graph, node_id: str, libraries: str = LIBRARIES) -> Message:
-    """A sentence, about the nearest widget that chose one of them, on this node or before it."""
+    """Says how to turn off the nearest widget, on this node or before it, that chose a library."""
     for each in graph.upstream(node_id):
         for name, value in graph.inputs(each).items():
             if not isinstance(value, str) or not re.search("att(n|ention)", name, re.I):

@@ -1,13 +1,14 @@
-"""A node's peak VRAM, from torch's peak counter. Other packs read it too, so it is never reset."""
+"""Measures a node's peak VRAM, follows the malloc graph, and explains running out of memory."""
 
 from __future__ import annotations
 
 import linecache
 import math
 import re
-import sys
+import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -20,12 +21,41 @@ from ..patches import other_packs
 from ..routing.router import Router
 from ..system.findings import Finding, sentences, size_text
 from ..system.paths import PACK
-from . import graph as pack_options
-from .graph import Graph
+from . import host
+from .graph import Graph, how_to_turn_off
+
+
+def _malloc_graph() -> Any:
+    """Returns newer ComfyUI's record of this thread's allocations, if it has one."""
+    graphs = host.MALLOC_GRAPHS.find()
+    return graphs.get(threading.get_ident()) if isinstance(graphs, Mapping) else None
+
+
+class MallocGraph(threading.local):
+    """Pauses the malloc graph. ComfyUI's own pauses do not nest, so ours must."""
+
+    _is_paused = False
+
+    def __init__(self, safely: Callable[..., Any]) -> None:
+        self._safely = safely
+
+    def is_recording(self) -> bool:
+        """Says whether what is allocated now goes into the graph."""
+        return not self._is_paused and bool(getattr(_malloc_graph(), host.IS_RECORDING, False))
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leaves what the block allocates to torch."""
+        with ExitStack() as stack:
+            if not self._is_paused and (pause := host.PAUSE_GRAPH.find()):
+                self._safely(lambda: stack.enter_context(pause()))
+                self._is_paused = True
+                stack.callback(setattr, self, "_is_paused", False)
+            yield
 
 
 class PeakVram:
-    """Follows the counter through one run of a node, and gives bounds on that node's peak.
+    """Gives bounds on a node's peak from torch's counter, which is never reset: packs read it too.
 
     Where the counter rises, it holds the peak. Where it stays, the peak was no higher. Where it
     falls, a pack has reset it, and the peak may have come and gone between two readings.
@@ -38,21 +68,25 @@ class PeakVram:
         self.least = 0
 
     def read(self) -> None:
+        """Takes a reading. torch's counter misses all that the malloc graph holds."""
         now = self._hardware.peak_vram() or 0
         if now != self._latest:
             self._was_reset |= now < self._latest
             self._latest, self.least = now, max(self.least, now)
+        with suppress(Exception):  # this runs inside attention calls
+            if in_graph := getattr(_malloc_graph(), host.GRAPH_PEAK, 0):
+                self.least = max(self.least, self._hardware.allocated_vram() + in_graph)
 
     @property
     def most(self) -> float:
-        return math.inf if self._was_reset else self._latest
+        """The most bytes that the peak can have been."""
+        return math.inf if self._was_reset else max(self._latest, self.least)
 
 
 MOST_REMEDIES = 5
 MUCH_OUTSIDE = 0.2  # of the card. A desktop alone takes less
 FRAMES = ("length", "num_frames", "frames", "video_frames", "frame_load_cap")
 TILED = {"VAEDecode": "VAE Decode (Tiled)", "VAEEncode": "VAE Encode (Tiled)"}
-GREEDY_FLAGS = ("gpu_only", "highvram", "disable_dynamic_vram")
 OUR_ATTENTION = ("kernels", "runtime/guards", "runtime/routing")
 LIBRARY = re.compile(r"sageatt|flash_attn|xformers|spas_sage_attn|comfy_kitchen\.\w*att(n|ention)")
 ATTENTION = re.compile(r"att(n|ention)", re.I)
@@ -68,7 +102,7 @@ def _module_of(frame: FrameType) -> str:
 
 
 def _computes_scores(frame: FrameType, number: int) -> bool:
-    """A layer named Attention also projects its inputs, which is no cause."""
+    """Says whether a line computes attention, and does not just project its inputs."""
     code = frame.f_code
     line = linecache.getline(code.co_filename, number)
     place = code.co_name, Path(code.co_filename).name, type(frame.f_locals.get("self")), line
@@ -76,7 +110,7 @@ def _computes_scores(frame: FrameType, number: int) -> bool:
 
 
 def _other_attention(error: BaseException) -> Message | None:
-    """By where the error was raised, and by the last line before it that is not torch's."""
+    """Names the attention that raised the error, by its last frames."""
     steps = list(traceback.walk_tb(error.__traceback__))
     callers = [step for step in steps if not _module_of(step[0]).startswith(("torch.", "einops"))]
     files = [frame.f_code.co_filename for frame, _ in reversed(callers)]
@@ -99,7 +133,7 @@ def _cause(call: OomInfo | None, other: Message | None) -> Message:
 
 
 def _widgets(graph: Graph, node_id: str) -> Iterator[tuple[Message, str, Any]]:
-    """Of the node and of those before it, the nearest first."""
+    """Yields the values on the node and on those before it, the nearest first."""
     for each in graph.upstream(node_id):
         for name, value in graph.inputs(each).items():
             if isinstance(value, str | int | float):
@@ -137,10 +171,8 @@ def _of_workflow(graph: Graph, node_id: str) -> Iterator[Message]:
 
 
 def _of_machine(router: Router) -> Iterator[Message]:
-    arguments = getattr(sys.modules.get("comfy.cli_args"), "args", None)
-    for flag in GREEDY_FLAGS:
-        if getattr(arguments, flag, False):
-            yield say("memory.fix.flag", flag=f"--{flag.replace('_', '-')}")
+    for flag in filter(host.flag, host.GREEDY_FLAGS):
+        yield say("memory.fix.flag", flag=f"--{flag.replace('_', '-')}")
     vram = None if router.host.makes_room() else router.hardware.vram()
     if vram and vram.outside_torch > MUCH_OUTSIDE * vram.total:
         yield say("memory.fix.other_programs", size=size_text(vram.outside_torch))
@@ -149,7 +181,7 @@ def _of_machine(router: Router) -> Iterator[Message]:
 def _remedies(router: Router, scope: Scope, graph: Graph, is_others: bool) -> Iterator[Message]:
     node_id = str(scope.node_id)
     if is_others:
-        option = pack_options.how_to_turn_off(graph, node_id, ".")
+        option = how_to_turn_off(graph, node_id, ".")
         if option.code != "pack_option.not_found":
             yield option
     for function, size in scope.held_inputs.items():
@@ -166,9 +198,10 @@ def _peak(router: Router, scope: Scope) -> Text:
     return say("memory.peak_was", peak=size_text(peak), total=size_text(total))
 
 
-def explain(
+def explain_oom(
     router: Router, scope: Scope, graph: Graph, error: BaseException, detail: Text
 ) -> Finding:
+    """Says whether attention was the cause of an OOM, and what would help in this run."""
     call = oom_info_of(error)
     other = None if call else _other_attention(error)
     if call:  # they say that another backend ran instead
@@ -180,13 +213,19 @@ def explain(
     else:
         summary = say("memory.out_of_vram", node=scope.label, cause=_cause(call, other))
         remedies = list(_remedies(router, scope, graph, is_others=bool(other)))
-        fix = sentences(
-            *remedies[:MOST_REMEDIES], *[say("memory.fix.reserve")] * _may_reserve(remedies)
-        )
+        fix = sentences(*remedies[:MOST_REMEDIES], _reserve_more())
         detail = sentences(_peak(router, scope), detail)
     return Finding(f"node-failed:{scope.node_id}", "error", summary, fix, detail=detail)
 
 
-def _may_reserve(remedies: list[Message]) -> bool:
-    """With those flags, ComfyUI unloads nothing to keep a reserve."""
-    return not any(each.code == "memory.fix.flag" for each in remedies)
+def _reserve_more() -> Text:
+    # With those flags, ComfyUI unloads nothing to keep a reserve.
+    return "" if any(map(host.flag, host.GREEDY_FLAGS)) else say("memory.fix.reserve")
+
+
+def explain_graph_error(scope: Scope, graph: Graph) -> Finding:
+    """Explains the error that the malloc graph raises, some time after an allocation failed."""
+    remedies = list(_of_workflow(graph, str(scope.node_id)))[: MOST_REMEDIES - 1]
+    summary = say("memory.graph_failed", node=scope.label)
+    fix = sentences(say("memory.fix.no_compiler"), *remedies)
+    return Finding(f"node-failed:{scope.node_id}", "error", summary, fix, detail=host.GRAPH_ERROR)

@@ -1,4 +1,4 @@
-"""A model's own attention function: a node's override, or a checkpoint's preferred_attention."""
+"""Calls ComfyUI's attention functions, and a model's own: a node's override, or a preference."""
 
 from __future__ import annotations
 
@@ -19,28 +19,32 @@ from ..guards.outcomes import Passthrough
 from ..patches import other_packs
 from ..routing.router import Router
 from ..system.findings import Finding, size_text
-from ..system.host import Host
+from . import host
+from .host import OPTIONS, OVERRIDE, PREFERENCE
 
-FILE = "nodes_sparse_attention.py"
-
-
-def is_its(function: Any) -> bool:
-    return str(getattr(getattr(function, "__code__", None), "co_filename", "")).endswith(FILE)
+HostAttention = Callable[..., Tensor]
+CORES_SPARSE = say("kinds.cores_node")
 
 
-def runs_past_the_router(transformer_options: Mapping[str, Any]) -> bool:
-    """These two go from a block's projections to the kernel, with no attention function between."""
-    blocks = transformer_options.get("patches_replace", {}).get("dit", {})
-    patches = transformer_options.get("chunked_attention_override"), *blocks.values()
-    return any(map(is_its, patches))
+def _is_cores_sparse(function: Any) -> bool:
+    file = getattr(getattr(function, "__code__", None), "co_filename", "")
+    return str(file).endswith(host.SPARSE_NODE_FILE)
+
+
+def runs_past_the_router(options: Mapping[str, Any]) -> bool:
+    """Says whether core's sparse node takes blocks to its kernel with no attention function."""
+    blocks = options.get(host.BLOCK_PATCHES, {}).get("dit", {})
+    patches = options.get(host.CHUNKED_OVERRIDE), *blocks.values()
+    return any(map(_is_cores_sparse, patches))
 
 
 def may_free_inputs(function: Any) -> bool:
-    """For any other, ComfyUI's own wrapper holds them until it returns."""
-    return getattr(function, "container_function", None) is not None
+    """Says whether it takes containers. ComfyUI holds the inputs of any other."""
+    return getattr(function, host.CONTAINER_FUNCTION, None) is not None
 
 
-def note(router: Router, holder: Text, *inputs: Tensor) -> None:
+def note_held_inputs(router: Router, holder: Text, *inputs: Tensor) -> None:
+    """Reports what it costs to keep Q, K and V from a function that would have freed them."""
     scope, storages = router.scope, (tensor.untyped_storage() for tensor in inputs)
     held = sum({each.data_ptr(): each.nbytes() for each in storages}.values())
     if held > scope.held_inputs.get(holder, 0):
@@ -50,21 +54,10 @@ def note(router: Router, holder: Text, *inputs: Tensor) -> None:
         router.ledger.note(Finding(name, "info", summary, say("memory.held.fix")))
 
 
-HostAttention = Callable[..., Tensor]
-HOST_RUNS = {
-    "attention_pytorch": "sdpa",
-    "attention_xformers": "xformers",
-    "attention_comfy_kitchen_int8": "kitchen",
-    "attention_basic": "exact",
-    "attention_split": "exact",
-    "attention_sub_quad": "exact",
-    "attention_flash": "exact",
-}
-
-
 def as_sdpa(
     q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Tensor | None, skip_reshape: bool, gqa: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """Reshapes the tensors of ComfyUI's functions as SDPA takes them."""
     if not skip_reshape:
         batch, width = q.shape[0], q.shape[-1] // heads
         kv_heads = k.shape[-1] // width if gqa else heads
@@ -77,12 +70,12 @@ def as_sdpa(
 
 
 def hosts_result(function: HostAttention, args: Any, kwargs: Any, *_: object) -> Passthrough:
-    """With its first three arguments bound, this is a call's `own`."""
+    """Runs a call as it was made. With three arguments bound, this is a call's `own`."""
     return Passthrough(nested(NESTED, function, *args, **kwargs))
 
 
 def on_call(function: HostAttention, kwargs: Any, call: Call) -> Tensor:
-    """One of ComfyUI's functions, with a Call's tensors and in its layout."""
+    """Runs one of ComfyUI's functions on a Call's tensors, in its layout."""
     inputs = *call.qkv, call.q.shape[1], call.mask.tensor
     options = {**kwargs, "skip_reshape": True, "skip_output_reshape": True}
     out: Tensor = nested(NESTED, function, *inputs, **options)
@@ -92,48 +85,44 @@ def on_call(function: HostAttention, kwargs: Any, call: Call) -> Tensor:
 def kitchens_result(
     function: HostAttention, kwargs: Any, keeps_heads: bool, call: Call, *_: object
 ) -> Passthrough:
-    """It would free Q, K and V early, which a fallback needs. Slices keep its peak as low."""
+    """Runs comfy-kitchen in slices, which saves as much as freeing Q, K and V early would."""
     out = in_head_slices(partial(on_call, function, kwargs), SLICING, call)
     return Passthrough(out if keeps_heads else heads_merged(out))
 
 
 def heads_merged(out: Tensor) -> Tensor:
+    """Reshapes SDPA's result as ComfyUI's functions give it."""
     batch, heads, tokens, width = out.shape
     return (out if tokens == 1 else out.transpose(1, 2)).reshape(batch, -1, heads * width)
 
 
-OVERRIDE, PREFERENCE = "optimized_attention_override", "preferred_attention"
-SPARSE_METHOD, SPARSE_FUNCTION = "comfy_kitchen_sol", "attention_comfy_kitchen_sol"
-CORES_OVERRIDE = "ModelPatcher.set_model_optimized_attention."
-CORES_SPARSE = say("kinds.cores_node")
-
-
 def override_in(kwargs: dict[str, Any]) -> Any:
-    options = kwargs.get("transformer_options")
-    return options[OVERRIDE] if options is not None and OVERRIDE in options else None
+    """Returns the function that a node gave the model, if any."""
+    options = kwargs.get(OPTIONS)
+    return options[OVERRIDE] if isinstance(options, dict) and OVERRIDE in options else None
 
 
 def preference_in(kwargs: dict[str, Any]) -> Any:
-    """Newer ComfyUI passes a preference with every call, and most name no function."""
+    """Returns the checkpoint's function. Newer ComfyUI passes a preference even with none."""
     return getattr(kwargs[PREFERENCE], "function", None) if PREFERENCE in kwargs else None
 
 
-def prefers_sparse(module: Any, kwargs: dict[str, Any]) -> bool:
-    """Its function is a `partial` of ComfyUI's, which a pack may have wrapped."""
-    if getattr(kwargs[PREFERENCE], "method", None) == SPARSE_METHOD:
+def prefers_sparse(kwargs: dict[str, Any]) -> bool:
+    """Says whether the preference is sparse. Its function is a `partial` of ComfyUI's."""
+    if getattr(kwargs[PREFERENCE], "method", None) == host.SPARSE_METHOD:
         return True
     function = getattr(preference_in(kwargs), "func", None)
-    return function is not None and function is getattr(module, SPARSE_FUNCTION, None)
+    return function is not None and function is host.ON_SPARSE.find()
 
 
-def _what_it_runs(module: Any, function: Any) -> str:
-    """Only ComfyUI's own functions are known, and its own node's wrapper of one."""
-    if getattr(function, "__qualname__", "").startswith(CORES_OVERRIDE) and function.__closure__:
+def _what_it_runs(function: Any) -> str:
+    """Names a function's backend. Only ComfyUI's are known, also inside its own node's wrapper."""
+    if f".{host.CORES_OVERRIDE}." in getattr(function, "__qualname__", "") and function.__closure__:
         function = function.__closure__[0].cell_contents
-    for name, runs in HOST_RUNS.items():
-        if getattr(module, name, None) is function:
-            return runs
-    return "other"
+    module = host.WRAP_ATTN.owner()
+    return next(
+        (x for name, x in host.RUNS.items() if getattr(module, name, 0) is function), "other"
+    )
 
 
 @lru_cache(maxsize=256)
@@ -141,36 +130,36 @@ def _of_unknown_node(pack: str | None) -> Message:
     return say("who.override_of_pack", pack=pack) if pack else say("who.override")
 
 
-def _label(host: Host, override: Any) -> Text:
+def _label(router: Router, override: Any) -> Text:
     with suppress(TypeError):  # it cannot be referred to weakly
-        if label := host.override_nodes.get(override):
+        if label := router.host.override_nodes.get(override):
             return label
-    if is_its(override):  # it sets a new one as sampling starts, over a later node's
+    if _is_cores_sparse(override):  # it sets a new one as sampling starts, over a later node's
         return CORES_SPARSE
     code = getattr(getattr(override, "func", override), "__code__", None)
     pack = other_packs.pack_holding(getattr(code, "co_filename", None))
     return _of_unknown_node(pack)
 
 
-def models_function(module: Any, host: Host, kwargs: dict[str, Any]) -> Function:
+def models_function(router: Router, kwargs: dict[str, Any]) -> Function:
     """Describes the override that the model runs, or else its checkpoint's preference."""
     if (override := override_in(kwargs)) is None:
-        is_sparse = prefers_sparse(module, kwargs)
-        runs = "sparse" if is_sparse else _what_it_runs(module, preference_in(kwargs))
+        is_sparse = prefers_sparse(kwargs)
+        runs = "sparse" if is_sparse else _what_it_runs(preference_in(kwargs))
         return Function("preference", runs)
-    return Function("override", _what_it_runs(module, override), _label(host, override))
+    return Function("override", _what_it_runs(override), _label(router, override))
 
 
-def warn_if_sparsity_is_lost(router: Router, module: Any, node: Text, kwargs: Any) -> None:
-    """ComfyUI itself lets a node's override replace the checkpoint's sparse attention."""
-    if node and node != CORES_SPARSE and PREFERENCE in kwargs and prefers_sparse(module, kwargs):
+def warn_if_sparsity_is_lost(router: Router, node: Text, kwargs: Any) -> None:
+    """Warns where a node's override replaces the checkpoint's sparse attention."""
+    if node and node != CORES_SPARSE and PREFERENCE in kwargs and prefers_sparse(kwargs):
         summary = say("run.sparsity_dropped", node=router.scope.label)
         name, fix = f"sparsity-dropped:{router.scope.node_id}", say("offer.bypass", node=node)
         router.ledger.note(Finding(name, "warning", summary, fix))
 
 
 def run_as_asked(label: Text, wrapped: HostAttention, args: Any, kwargs: Any) -> Passthrough:
-    """`wrapped` is under ComfyUI's wrap_attn, which calls the model's function."""
+    """Runs the model's own function, which ComfyUI's wrapper around `wrapped` calls."""
     overridden = Overridden(label, CHOSEN.get())
     token = OVERRIDDEN.set(overridden)
     try:
@@ -181,7 +170,7 @@ def run_as_asked(label: Text, wrapped: HostAttention, args: Any, kwargs: Any) ->
 
 
 def take_back(call: Overridden, attend: HostAttention, *args: Any, **kwargs: Any) -> Tensor:
-    """For an override that hands the call back to the function that it was given."""
+    """Routes a call that an override hands back to the function that it was given."""
     call.recorded_inside = True
     tokens = CHOSEN.set(call.outer_choice), OVERRIDDEN.set(None)
     try:

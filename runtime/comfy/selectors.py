@@ -10,8 +10,14 @@ from ...messages.message import Message, Text, say
 from ..calls.call_site import TEXT_ENCODER, VAE
 from ..calls.choice import USUAL_OPTIONS, Choice, parse_options, selector_source
 from ..system import settings
-from ..system.settings import ON_UNSUPPORTED, SELECTOR_ID
-from .graph import SWITCHES, Graph, Item, at, bottom_up, is_link
+from ..system.settings import ON_UNSUPPORTED
+from ..system.settings import SELECTOR_ID
+from .graph import Graph
+from .graph import Item
+from .graph import at
+from .graph import bottom_up
+from .graph import is_link
+from .host import SWITCHES
 
 WIDGETS = {
     "backend": "auto",
@@ -30,7 +36,7 @@ def _share(name: str, value: Any) -> float:
 
 
 def parse_choice(values: Mapping[str, Any], source: Message) -> Choice:
-    """Raises ValueError with the cause. A link can bring any value."""
+    """Reads a selector's widgets, or raises ValueError. A link can bring any value."""
     given = {name: values.get(name, usual) for name, usual in WIDGETS.items()}
     if (on_unsupported := given["on_unsupported"]) not in ON_UNSUPPORTED:
         raise ValueError(say("widget.on_unsupported", value=f"{on_unsupported!r:.60}"))
@@ -47,6 +53,7 @@ CARRIERS = ("CLIP", "CLIP_VISION", "GUIDER", "CONTROL_NET", "AUDIO_ENCODER")
 
 
 def carries_model(kind: str) -> bool:
+    """Says whether a wire of this type takes a selector's choice along."""
     return kind in CARRIERS or kind.startswith("SEEDVR2_") or kind.endswith(("MODEL", "VAE"))
 
 
@@ -80,7 +87,7 @@ def _nearest(found: Sequence[Carried]) -> Carried | None:
 
 
 def _selection(wired: list[Carried]) -> Selection:
-    """A selector on the VAE or the CLIP of a node that also takes a model governs that alone."""
+    """Weighs a node's inputs. Beside a model, a selector on a VAE or CLIP governs that alone."""
     found = [each for each in wired if carries_model(each.kind) or not each.distance]
     has_model = any(carries_model(each.kind) and not _role(each.kind) for each in found)
     main = _nearest([each for each in found if not (has_model and _role(each.kind))])
@@ -99,27 +106,29 @@ def _selection(wired: list[Carried]) -> Selection:
 
 
 class Selectors:
+    """Follows the wires of one graph back to their selectors."""
+
     def __init__(self, graph: Graph, output_types: Callable[[str], Sequence[str]]) -> None:
         self._graph, self._output_types = graph, output_types
         self._carried: dict[Item, Carried] = {}
 
     def _evaluated(self, node_id: str, place: int) -> dict[str, Item]:
-        deeds, links = self._graph.deeds_of(node_id), self._graph.links(node_id)
-        skipped = deeds.skipped if deeds else ()
+        record, links = self._graph.record_of(node_id), self._graph.links(node_id)
+        skipped = record.skipped if record else ()
         return {name: Item(*link, place) for name, link in links.items() if name not in skipped}
 
     def _returned(self, item: Item) -> Item | Carried | None:
-        deeds = self._graph.deeds_of(item.node)
-        values = deeds.returned.get(item.slot) if deeds else None
+        record = self._graph.record_of(item.node)
+        values = record.returned.get(item.slot) if record else None
         return at(values, item.place) if values else None
 
     def _passed(self, item: Item) -> list[tuple[str, int]]:
-        """The inputs that are known to have become this output."""
-        graph, deeds = self._graph, self._graph.deeds_of(item.node)
+        """Returns the inputs that are known to have become this output."""
+        graph, record = self._graph, self._graph.record_of(item.node)
         if graph.class_of(item.node) == SELECTOR_ID:
             return [("value", item.place)]
-        if deeds and deeds.passed.get(item.slot):
-            return at(deeds.passed[item.slot], item.place)
+        if record and record.passed.get(item.slot):
+            return at(record.passed[item.slot], item.place)
         switch = graph.inputs(item.node).get("switch")
         if graph.class_of(item.node) == SWITCHES[0] and isinstance(switch, bool):
             return [("on_true" if switch else "on_false", item.place)]
@@ -134,10 +143,11 @@ class Selectors:
         return list(inputs.values())
 
     def _from_selector(self, item: Item, kind: str, before: Choice | None) -> Carried:
-        values, deeds = self._graph.inputs(item.node), self._graph.deeds_of(item.node)
-        if deeds and deeds.widgets:
-            values = dict(at(deeds.widgets, item.place))
-        source = selector_source(item.node, self._graph.title_of(item.node))
+        values, record = self._graph.inputs(item.node), self._graph.record_of(item.node)
+        if record and record.widgets:
+            values = dict(at(record.widgets, item.place))
+        shown = self._graph.display_id(item.node)
+        source = selector_source(shown, self._graph.title_of(shown))
         if any(is_link(values.get(name)) for name in WIDGETS):
             return Carried(kind, doubt=say("selection.unknown_values", selector=source))
         return Carried(kind, parse_choice(values, source), 0, before)
@@ -169,17 +179,19 @@ class Selectors:
         return bottom_up(item, self._carried, self._sources, self._carried_by)
 
     def of(self, node_id: str, place: int = 0) -> Selection:
-        """A node that was expanded from another, and has no selector, takes that one's."""
+        """Returns what governs a node. One with no selector takes that of its parent."""
         while True:
             selection = _selection(list(map(self._on, self._evaluated(node_id, place).values())))
-            parent = self._graph.prompt.get_parent_node_id(node_id)
+            parent, shown = self._graph.parent_id(node_id), self._graph.display_id
             if selection.main or selection.by_role or selection.doubts or parent is None:
+                return selection
+            if shown(parent) != shown(node_id):  # a loop's copy of a node, with that node's wires
                 return selection
             run = node_id.removeprefix(f"{parent}.").partition(".")[0]  # as GraphBuilder names it
             node_id, place = parent, int(run) if run.isdecimal() else 0
 
     def settle(self) -> None:
-        """At the end of a prompt, since a cached node's subgraph is not in the next one."""
-        for deeds in self._graph.fresh.values():
-            for values in deeds.returned.values():
+        """Resolves each expansion at the end of a prompt, since the next one lacks its nodes."""
+        for record in self._graph.fresh.values():
+            for values in record.returned.values():
                 values[:] = [self._on(each) if isinstance(each, Item) else each for each in values]

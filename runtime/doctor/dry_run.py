@@ -25,6 +25,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from ...messages.message import Text
+from ..comfy import host
 from ..system import process
 from ..system.paths import PACK
 from ..system.settings import SettingsFile, is_switched_off
@@ -303,6 +304,6 @@ def gather(comfyui: Path | None, on_gpu: bool, can_start: bool) -> Startup:
         )
     if not (comfyui and can_start):
         return Startup()
-    if "comfy.cli_args" in sys.modules:
+    if host.ARGUMENTS.find():
         return Startup(is_unheard=not is_switched_off())
     return _from_outside(comfyui, on_gpu)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 import re
-import sys
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from ...messages.message import Text, say
+from ..comfy import host
 from ..system.findings import Finding, Severity, sentences
 from ..system.paths import PACK
 
@@ -74,11 +74,10 @@ def _desktop(base: Path) -> Iterator[Launcher]:
 
 
 def _running_with() -> tuple[str, ...] | None:
-    arguments = getattr(sys.modules.get("comfy.cli_args"), "args", None)
-    if arguments is None:
+    if host.ARGUMENTS.find() is None:
         return None
     flags = (*PACKAGE_OF_FLAG, "--cpu")
-    return tuple(flag for flag in flags if getattr(arguments, flag[2:].replace("-", "_"), False))
+    return tuple(flag for flag in flags if host.flag(flag[2:].replace("-", "_")))
 
 
 def find(comfyui: Path | None, executable: Path, pack: Path = PACK) -> Launch:

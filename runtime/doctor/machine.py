@@ -238,6 +238,14 @@ def _usable_gpus() -> tuple[Gpu, ...]:
     return tuple(Gpu(card.name, card.major * 10 + card.minor) for card in cards)
 
 
+def _built_architectures() -> tuple[str, ...]:
+    try:
+        from ...kernels.torch_compat import built_architectures
+    except (ImportError, AttributeError):  # a torch far too old for the router
+        return ()
+    return tuple(built_architectures())
+
+
 def _imported_torch() -> Torch:
     import torch
 
@@ -250,7 +258,7 @@ def _imported_torch() -> Torch:
         torch.version.cuda,
         torch.version.hip,
         cudnn,
-        tuple((getattr(torch._C, "_cuda_getArchFlags", str)() or "").split()),
+        _built_architectures(),
         getattr(torch.backends.cuda, "is_flash_attention_available", lambda: False)(),
         torch.compiled_with_cxx11_abi(),
         _usable_gpus(),

@@ -19,6 +19,7 @@ from functools import partial
 from pathlib import Path
 
 from ...messages.message import as_json
+from ..comfy import host
 from ..system import paths, storage
 from ..system.settings import is_switched_off
 from ..system.storage import Home
@@ -26,12 +27,8 @@ from . import tracebacks
 from .tracebacks import Trace
 
 FILE, MOST_BYTES = "last-start.json", 4 * 2**20
-_FAILED = re.compile(
-    r"Cannot import (.+?) module for custom nodes|Error while calling comfy_entrypoint in (.+?): "
-    r"|Failed to execute startup-script: (.+?) / "
-)
-# After the last pack, ComfyUI logs this heading, a row for each pack and an empty line.
-_HEADING = "Import times for custom nodes"
+_FAILED = re.compile(host.FAILED_PACK_LINE)
+# After the last pack, ComfyUI logs a heading, a row for each pack and an empty line.
 _ROW = re.compile(r" *[\d.]+ seconds(?: \(.+?\))?: (.+)")
 
 
@@ -85,7 +82,7 @@ class Listener(logging.Filter):
             subject = os.path.abspath(next(filter(None, failed.groups())))
             self.record.traces[subject] = tracebacks.analyze(error, subject)
             self._on_change()
-        elif line.lstrip().startswith(_HEADING):
+        elif line.lstrip().startswith(host.PACK_TABLE_HEADING):
             self._is_in_table = True
         elif self._is_in_table and (row := _ROW.fullmatch(line)):
             self.record.tried.append(os.path.abspath(row[1]))
@@ -103,8 +100,7 @@ def listen(provides_flash: bool) -> None:
     """Starts the record of this start. It must be called before ComfyUI loads any pack."""
     if not (comfyui := paths.comfyui_root()) or is_switched_off() or current():
         return
-    arguments = getattr(sys.modules.get("comfy.cli_args"), "args", None)
-    own_frontend = bool(getattr(arguments, "front_end_root", None))
+    own_frontend = bool(host.flag(host.OWN_FRONTEND))
     record = Record(str(comfyui), provides_flash=provides_flash, own_frontend=own_frontend)
     save = partial(record.save, Home().folder)
     logging.root.addFilter(Listener(record, save))

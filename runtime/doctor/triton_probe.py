@@ -184,7 +184,7 @@ def _launch(_arch: int) -> None:
     from .sample_kernel import count_up
 
     out = torch.zeros(16, dtype=torch.int32, device="cuda")
-    count_up[(1,)](out)
+    count_up[(1,)](out, enable_fp_fusion=True)  # or Triton 3.9 warns
     if out.tolist() != list(range(16)):
         raise RuntimeError(f"a kernel that counts to 15 gave {out.tolist()}")
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ...kernels import torch_compat
 from ...kernels.backends.sdpa_pieces import MOST_SCORES
 from ...kernels.call import Call, Context
 from ...kernels.contract import Kernel, Traits
@@ -72,7 +73,7 @@ class Guard:
     def __call__(self, call: Call) -> Any:
         """Returns the checked result, or a Failure if the next candidate is to run the call."""
         index = call.q.get_device() if self._may_switch_device else -1
-        if index >= 0 and index != torch._C._cuda_getDevice():
+        if index >= 0 and index != torch_compat.current_device():
             with torch.cuda.device(index):  # kernels launch on the current device, and some set it
                 return self(call)
         record = self._record_for(call)

@@ -23,6 +23,7 @@ from ...kernels.sampling import ROW_ALLOWANCE, TURNS, row_count, rows_for, small
 from ...kernels.segments import Cuts, Segments
 from ...kernels.signature import Signature
 from ...kernels.stock import efficient_takes
+from ...kernels.torch_compat import efficient_attention
 from ..calls.errors import is_out_of_memory, is_sticky
 from ..calls.reference import all_finite, mask_of_rows
 from ..calls.scope import Scope
@@ -69,8 +70,9 @@ def _over_split_keys(call: Call, splits: int) -> Tensor:
         pieces = [(q.expand(splits, *q.shape), *whole)]
         if size * splits < length:
             pieces.append((q[None], k[None, :, size * splits :], v[None, :, size * splits :]))
-        attend = torch.ops.aten._scaled_dot_product_efficient_attention
-        outputs = [attend(*piece, None, True, scale=call.scale)[:2] for piece in pieces]
+        outputs = [
+            efficient_attention(*piece, None, True, scale=call.scale)[:2] for piece in pieces
+        ]
         parts, log_totals = map(_joined, zip(*outputs, strict=True))
         results.append((parts * log_totals[..., : q.shape[1], None].softmax(0)).sum(0))
     return _joined(results).reshape(call.q.shape)
@@ -83,7 +85,8 @@ class SampledCheck:
         self._is_of_exact, self._splits, device = is_of_exact, 1, signature.device
         if signature.causal and not signature.varlen:
             signature = replace(signature, causal=False, mask="bool", mask_per_query=True)
-        if device.is_cuda and not signature.mask and efficient_takes(signature.as_one_segment()):
+        can_split = efficient_attention and device.is_cuda and not signature.mask
+        if can_split and efficient_takes(signature.as_one_segment()):
             blocks = signature.batch * signature.heads * -(-row_count(signature.q_len) // 64)
             wanted = BLOCKS_PER_PROCESSOR * device.processors // blocks
             self._splits = min(wanted, MOST_SPLITS)

@@ -13,6 +13,7 @@ from torch import Tensor
 from ...kernels.backends.triton_exact import Triton, triton_kernels
 from ...kernels.call import Call
 from ...kernels.contract import EIGHT_BIT_TOLERANCE, Kernel, Traits
+from ...kernels.torch_compat import delay_stream
 from ...messages.message import Text, said_by, say
 from ..calls.errors import is_out_of_memory, is_sticky
 from ..calls.hardware import Hardware
@@ -103,7 +104,7 @@ def _follows_stream(kernel: Kernel, call: Call) -> bool:
         _run(kernel, late)  # allocating may synchronise, which would hide the race
         torch.cuda.synchronize()
         # The inputs arrive late on this stream: a kernel on another one reads zeros.
-        torch.cuda._sleep(STREAM_DELAY_CYCLES)
+        delay_stream(STREAM_DELAY_CYCLES)
         for target, source in zip(late.qkv, call.qkv, strict=True):
             target.copy_(source)
         out = _run(kernel, late)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import sys
+from functools import partial
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend
 
 from ...kernels.backends.sdpa import caller_chose_kernels
+from ...kernels.torch_compat import ROUTING
 from ...messages.message import say
+from ..comfy.host import SDPA_PRIORITY
 from ..system.findings import Finding
 from . import other_packs
 from .patch import Hook
@@ -17,11 +19,14 @@ from .patch import Hook
 CUDNN = SDPBackend.CUDNN_ATTENTION
 
 
-def _priority_list() -> Any:
-    return getattr(sys.modules.get("comfy.ops"), "SDPA_BACKEND_PRIORITY", None)
+def _priority_list() -> list[Any] | None:
+    listed = SDPA_PRIORITY.find()
+    is_known = isinstance(listed, list) and all(isinstance(x, SDPBackend) for x in listed)
+    return listed if is_known else None
 
 
 def status() -> dict[str, Any]:
+    """Returns the flag and ComfyUI's list, for the report."""
     listed = _priority_list()
     return {
         "enabled": torch.backends.cuda.cudnn_sdp_enabled(),
@@ -29,17 +34,26 @@ def status() -> dict[str, Any]:
     }
 
 
+def _turn_on() -> None:
+    torch.backends.cuda.enable_cudnn_sdp(True)
+
+
+def _put_back(listed: list[Any], place: int) -> None:
+    if CUDNN not in listed:
+        listed.insert(place, CUDNN)
+
+
 class Cudnn(Hook):
-    name = say("hook.cudnn")
+    """Keeps cuDNN attention off, also after another pack has turned it on."""
+
+    name, needs = say("hook.cudnn"), (ROUTING,)
     detail = say("hook.cudnn_off")
 
     def install(self) -> None:
-        self.has_turned_off = False
-        self.place: int | None = None
         self.reported = False
         host, listed = self.router.host, _priority_list()
         host.had_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
-        if isinstance(listed, list):
+        if listed is not None:
             host.sdpa_order = tuple(backend.name.split("_")[0].lower() for backend in listed)
         self._turn_off()
 
@@ -48,11 +62,10 @@ class Cudnn(Hook):
         was_on = flags.cudnn_sdp_enabled() and not caller_chose_kernels()
         if was_on:
             flags.enable_cudnn_sdp(False)
-            self.has_turned_off = True
-        if not isinstance(listed, list) or CUDNN not in listed:
+            self.patches.add("torch.backends.cuda.cudnn_sdp_enabled", _turn_on)
+        if listed is None or CUDNN not in listed:
             return was_on
-        if self.place is None:
-            self.place = listed.index(CUDNN)
+        self.patches.add(str(SDPA_PRIORITY), partial(_put_back, listed, listed.index(CUDNN)))
         listed[:] = [backend for backend in listed if backend != CUDNN]
         return True
 
@@ -62,10 +75,3 @@ class Cudnn(Hook):
             pack = other_packs.suspects("cudnn_sdp", r"enable_cudnn_sdp\(\s*(enabled=)?True")
             summary = say("hook.cudnn_back_on", pack=pack)
             self.router.findings.note(Finding("cudnn-re-enabled", "info", summary))
-
-    def undo(self) -> None:
-        if self.has_turned_off:
-            torch.backends.cuda.enable_cudnn_sdp(True)
-        listed = _priority_list()
-        if self.place is not None and isinstance(listed, list) and CUDNN not in listed:
-            listed.insert(self.place, CUDNN)

@@ -13,21 +13,24 @@ import importlib.metadata
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
 from ...kernels import installed
+from ..comfy import host
 from ..system.settings import SettingsFile, is_switched_off
 from ..system.storage import Home
+from .patch import Patches
 
 FLASH_SHIM = f"{installed.__package__}.flash_shim"
 PACKAGE, EXTENSION = "flash_attn", "flash_attn_2_cuda"
 # Wherever they lie, as in an editable install.
 _NOT_PACKS = (
-    *(FLASH_SHIM.partition(".")[0], "comfy", "comfy_extras", "comfy_api"),
+    FLASH_SHIM.partition(".")[0],
+    *host.PACKAGES,
     *("torch", "xformers", "diffusers", "transformers"),
 )
 
@@ -54,7 +57,7 @@ _PROBES: dict[str, Callable[..., bool]] = {
 
 
 def _is_a_packs(namespace: Mapping[str, Any]) -> bool:
-    """Or the user's own program: anything that pip did not install."""
+    """Says whether a module is a pack's or the user's own: one that pip did not install."""
     parts = Path(str(namespace.get("__file__"))).parts
     if str(namespace.get("__name__")).partition(".")[0] in _NOT_PACKS:
         return False
@@ -63,7 +66,7 @@ def _is_a_packs(namespace: Mapping[str, Any]) -> bool:
 
 
 def _asker(frame: FrameType | None) -> Mapping[str, Any]:
-    """The globals of whoever called into the import system."""
+    """Returns the globals of whoever called into the import system."""
     while frame and str(frame.f_globals.get("__name__")).startswith(
         ("importlib", "_frozen_importlib", __name__)
     ):
@@ -81,7 +84,7 @@ class _Distribution(importlib.metadata.Distribution):
 
 
 class _SeenByPacks:
-    """transformers' helpers, which answer a pack as they would with that flash-attn installed."""
+    """Makes transformers' helpers answer a pack as they would with flash-attn installed."""
 
     def __init__(self, module: ModuleType) -> None:
         self._module = module
@@ -95,12 +98,13 @@ class FlashImports:
 
     def __init__(self) -> None:
         self._import, self._import_module = builtins.__import__, importlib.import_module
-        self.is_active = True  # someone's wrapper may keep calling after withdraw()
+        self.patches = Patches()
         self.also_for: set[str] = set()  # modules of libraries that were asked for flash-attn
         self.used_by: set[str] = set()  # files
 
     @cached_property
     def real_one_works(self) -> bool:
+        """Whether a real flash-attn imports, which then comes first."""
         try:
             interface = f"{PACKAGE}.flash_attn_interface"
             return bool(installed.location(PACKAGE) and self._import_module(interface))
@@ -108,7 +112,7 @@ class FlashImports:
             return False
 
     def _serves(self, name: str, namespace: Mapping[str, Any]) -> bool:
-        if not self.is_active or name.partition(".")[0] not in (PACKAGE, EXTENSION):
+        if self not in sys.meta_path or name.partition(".")[0] not in (PACKAGE, EXTENSION):
             return False
         is_wanted = namespace.get("__name__") in self.also_for or _is_a_packs(namespace)
         return is_wanted and not self.real_one_works
@@ -137,12 +141,13 @@ class FlashImports:
         return _SeenByPacks(module) if asks and self._serves(PACKAGE, namespace) else module
 
     def import_module(self, name: str, package: str | None = None) -> ModuleType:
+        """Takes the place of importlib.import_module."""
         if name.startswith(PACKAGE) and self._serves(name, namespace := _asker(sys._getframe(1))):
             return self._stand_in(name, namespace)
         return self._import_module(name, package)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        """For importlib.util.find_spec alone, since an import would put it in sys.modules."""
+        """Answers importlib.util.find_spec alone, since an import would put it in sys.modules."""
         if name not in (PACKAGE, EXTENSION):
             return None
         frame: FrameType | None = sys._getframe(1)
@@ -153,33 +158,29 @@ class FlashImports:
         return None
 
     def find_distributions(self, context: Any = None) -> Iterator[_Distribution]:
+        """Answers importlib.metadata."""
         name = str(getattr(context, "name", "")).lower().replace("-", "_")
         is_served = name == PACKAGE and self._serves(name, _asker(sys._getframe(1)))
         return iter([_Distribution()] if is_served else [])
 
 
 def current() -> FlashImports | None:
+    """Returns the stand-in's importer, if it is installed."""
     return next((each for each in sys.meta_path if isinstance(each, FlashImports)), None)
 
 
 def provide() -> FlashImports:
+    """Installs the stand-in's importer, once."""
     if (imports := current()) is None:
         imports = FlashImports()
         sys.meta_path.insert(0, imports)
-        builtins.__import__, importlib.import_module = imports, imports.import_module
+        imports.patches.add("sys.meta_path", partial(sys.meta_path.remove, imports))
+        imports.patches.replace(builtins, "__import__", imports)
+        imports.patches.replace(importlib, "import_module", imports.import_module)
     return imports
 
 
 def provide_if_asked() -> None:
+    """Installs it before any pack loads, if the setting is on."""
     if not is_switched_off() and SettingsFile(Home(read_only=True)).peek().provide_flash_attn:
         provide()
-
-
-def withdraw() -> None:
-    if imports := current():
-        imports.is_active = False
-        sys.meta_path.remove(imports)
-        if builtins.__import__ is imports:
-            builtins.__import__ = imports._import
-        if importlib.import_module == imports.import_module:
-            importlib.import_module = imports._import_module

@@ -18,6 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from ...kernels.call import Call
 from ...kernels.contract import AsCalled
 from ...kernels.segments import Segments, as_one_item
+from ...kernels.torch_compat import ROUTING
 from ...messages.message import Text, say
 from ..calls.caller import VARLEN, Function
 from ..calls.choice import NESTED, nested
@@ -39,7 +40,7 @@ _UNUSED = ("max_seqlen_q", "max_seqlen_k", "deterministic")
 
 
 def _call_of(q: Tensor, k: Tensor, v: Tensor, *offsets: Tensor) -> Call | None:
-    """The loop reads its offsets from the GPU three times. This reads them twice."""
+    """Makes the loop's call. It reads the offsets from the GPU twice, and the loop three times."""
     queries, keys = (each.tolist() for each in offsets)
     if len(queries) < 2 or (queries[-1], keys[-1]) != (len(q), len(k)):
         return None
@@ -51,6 +52,8 @@ def _call_of(q: Tensor, k: Tensor, v: Tensor, *offsets: Tensor) -> Call | None:
 
 
 class WindowLoop:
+    """Runs SeedVR2's loop, which calls SDPA once for each window, as one variable-length call."""
+
     def __init__(self, hook: Hook, signature: inspect.Signature, loop: Callable[..., Any]) -> None:
         self._router, self._loop = hook.router, loop
         self._fits = tuple(signature.parameters)[: len(_NEEDED)] == _NEEDED
@@ -58,7 +61,7 @@ class WindowLoop:
 
     @cached_property
     def _is_plain_attention(self) -> bool:
-        """Another release or a fork may do something else under this name."""
+        """Whether the loop is plain attention: a fork may do something else under its name."""
         values = torch.randn(3, 9, 2, 8, generator=torch.Generator().manual_seed(0), device="cpu")
         offsets = torch.tensor([0, 4, 9], device="cpu")
         call = _call_of(*values, offsets, offsets)
@@ -107,11 +110,13 @@ _FLASH = {
     },
     "flash_attn_with_kvcache": "flash",
 }
+_KITCHEN = {"int8_attention": "kitchen"}
 _SHIM = f"{FLASH_SHIM}.flash_attn_interface"
 # The backend that each function asks for. A module comes before the package that re-exports it.
 BACKENDS = {
     **dict.fromkeys(("sageattention.core", "sageattention"), _SAGE),
     **dict.fromkeys(("sageattn3.api", "sageattn3"), {"sageattn3_blackwell": "sage3"}),  # noqa: RUF024
+    **dict.fromkeys(("comfy_kitchen.sage_attention", "comfy_kitchen"), _KITCHEN),
     **dict.fromkeys(("flash_attn.flash_attn_interface", "flash_attn", _SHIM), _FLASH),
     **dict.fromkeys(("flash_attn_3.flash_attn_interface", "flash_attn_interface"), _FLASH),
 }
@@ -123,21 +128,23 @@ def _is_wanted(name: str) -> bool:
 
 
 class Libraries(Hook):
-    name = say("hook.libraries")
+    """Redirects each library's attention functions as soon as it has loaded."""
+
+    name, needs = say("hook.libraries"), (ROUTING,)
 
     def install(self) -> None:
         self._redirections: dict[FunctionType, Redirection] = {}
         self._packages: dict[Text, None] = {}
         self._module_count = 0
-        self._watch = ImportWatch(_is_wanted, self._take_over)
+        self.detail = ""
         self.recheck()
-        self._watch.start()
+        ImportWatch(_is_wanted, self._take_over).start(self.patches)
 
     def _library_function(self, module: str, name: str, redirection: Redirection) -> Handler:
         backend = BACKENDS[module][name]
         is_shim, called = module == _SHIM, AsCalled(module, name, False)
         library = Function("shim" if is_shim else "library", backend, called=called)
-        dialect = Dialect(name, redirection.signature, is_flash=backend == "flash")
+        dialect = Dialect(name, redirection.signature, backend)
         function = LibraryFunction(self, library, dialect, redirection.original)
         compiled.serve_library(function.name, function.attend_compiled)
         self._packages[say("hook.flash_shim") if is_shim else module.split(".")[0]] = None
@@ -166,11 +173,11 @@ class Libraries(Hook):
     ) -> None:
         if function not in self._redirections:
             redirection = Redirection(function)
-            redirection.to(handler_for(redirection))
+            redirection.to(handler_for(redirection), self.patches)
             self._redirections[function] = redirection
 
     def _take_over(self, module: ModuleType) -> None:
-        """It runs inside other people's imports, so it must not raise."""
+        """Redirects a module's functions, and reports each that it cannot."""
         for name, handler_for in self._handlers(module.__name__):
             function = vars(module).get(name)
             try:
@@ -184,7 +191,7 @@ class Libraries(Hook):
                 self.router.findings.note(replace(finding, detail=brief(error)))
 
     def recheck(self) -> None:
-        """Packs also plant modules, and replace functions in them."""
+        """Looks again, since packs also plant modules and replace functions in them."""
         for name in _NAMES:
             if type(module := sys.modules.get(name)) is ModuleType and module.__name__ == name:
                 self._take_over(module)
@@ -192,9 +199,3 @@ class Libraries(Hook):
             self._module_count = len(sys.modules)  # going through them all takes milliseconds
             for function in watched.callers_of_sages_extensions():
                 self._redirect(function, partial(self._watcher, watched.PRIVATE_SAGE))
-
-    def undo(self) -> None:
-        self._watch.stop()
-        self.detail = ""
-        while self._redirections:
-            self._redirections.popitem()[1].undo()

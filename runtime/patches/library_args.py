@@ -1,4 +1,4 @@
-"""Reads the arguments of SageAttention's and flash-attn's functions, whatever their release.
+"""Reads the arguments of SageAttention, flash-attn and comfy-kitchen, whatever their release.
 
 torch.compile traces this, so it keeps to plain Python.
 """
@@ -54,7 +54,11 @@ def _differs(value: Any, usual: Any) -> bool:
 
 
 class Dialect:
-    def __init__(self, function: str, signature: inspect.Signature, is_flash: bool) -> None:
+    """Reads and writes the arguments of one function of a library."""
+
+    def __init__(self, function: str, signature: inspect.Signature, backend: str) -> None:
+        is_flash = backend == "flash"
+        self.scale = {"flash": "softmax_scale", "kitchen": "scale"}.get(backend, "sm_scale")
         parameters = signature.parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self.names = tuple(p.name for p in named if p.kind is not p.KEYWORD_ONLY) or tuple("qkv")
@@ -63,7 +67,7 @@ class Dialect:
         self.is_flash, self.is_varlen = is_flash, "varlen" in function
         count = 1 if "qkvpacked" in function else 2 if "kvpacked" in function else 3
         self.inputs = self.names[:count]
-        others = [p for p in named if p.name not in (*self.inputs, *UNDERSTOOD)]
+        others = [p for p in named if p.name not in (*self.inputs, self.scale, *UNDERSTOOD)]
         self.usual: tuple[tuple[str, Any], ...] = tuple(
             {"return_lse": False, **{p.name: p.default for p in others}}.items()
         )
@@ -75,6 +79,7 @@ class Dialect:
                 self.always_passes = LSE
 
     def given(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+        """Returns the arguments by name, or None where they do not fit the function."""
         if len(args) > len(self.names):
             return None
         given = {self.names[index]: args[index] for index in range(len(args))}
@@ -85,7 +90,7 @@ class Dialect:
         return given
 
     def without_defaults(self, given: dict[str, Any]) -> dict[str, Any]:
-        """For another release of the same function, which may lack some of this one's options."""
+        """Drops the options left at their defaults, which another release may lack."""
         idle = [name for name, usual in self.usual if not _differs(given.get(name, usual), usual)]
         idle += ["num_splits", "pack_gqa", "sm_margin"]
         return {name: value for name, value in given.items() if name not in idle}
@@ -98,7 +103,7 @@ class Dialect:
         if self.is_flash:
             options |= {"causal": asked.causal, "softmax_scale": asked.scale}
         else:
-            options |= {"is_causal": asked.causal, "sm_scale": asked.scale}
+            options |= {"is_causal": asked.causal, self.scale: asked.scale}
             if "tensor_layout" in self.declared or asked.tokens_first:
                 options["tensor_layout"] = "NHD" if asked.tokens_first else "HND"
         for name, value in zip(LENGTHS, asked.lengths or (), strict=False):
@@ -113,7 +118,7 @@ class Dialect:
         return self.always_passes
 
     def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Asked | None:
-        """None where the arguments do not fit, so that the library says so in its own words."""
+        """Reads a call. It gives None where the arguments do not fit: the library says why."""
         given = self.given(args, kwargs)
         if given is None:
             return None
@@ -130,7 +135,7 @@ class Dialect:
         if self.is_varlen:
             lengths = tuple([given.get(name, given.get(name[:-2])) for name in LENGTHS])
         causal = bool(given.get("causal", given.get("is_causal", False)))
-        scale = given.get("softmax_scale", given.get("sm_scale"))
+        scale = given.get("softmax_scale", given.get("sm_scale", given.get(self.scale)))
         tuning = tuple([(name, given[name]) for name in TUNING if name in given])
         q, k, v = inputs
         mask, passes = given.get("attn_mask"), self._passes(given)

@@ -1,4 +1,4 @@
-"""Runs a pack's own call of SageAttention or flash-attn on the router."""
+"""Runs a model's own call of SageAttention, flash-attn or comfy-kitchen on the router."""
 
 from __future__ import annotations
 
@@ -17,6 +17,9 @@ from ...kernels.contract import AsCalled
 from ...kernels.flash_shim import by_definition, flash_attn_interface
 from ...kernels.layout import laid_out
 from ...kernels.segments import Segments, as_one_item
+from ...kernels.torch_compat import is_autocasting
+from ...kernels.torch_compat import outside_graphs
+from ...kernels.torch_compat import without_autocast
 from ...messages.message import Text, say
 from ..calls.caller import Caller, Function
 from ..calls.choice import CHOSEN, NESTED, NESTED_EXACT, OVERRIDDEN, nested
@@ -35,23 +38,18 @@ class BrokenLibrary(RuntimeError):
 
 
 def refuse_if_fatal(verdict: Verdict | None, backend: str, function: Text) -> None:
+    """Raises for a library that ended its process in the self-test."""
     if verdict and verdict.ended_its_process:
         raise BrokenLibrary(say("broken.refused", backend=backend, function=function))
 
 
-def on_flash_shim(function: str, given: dict[str, Any]) -> Any:
-    """It has flash-attn 2's options, and raises on any other."""
-    return nested(NESTED, unrouted, getattr(flash_attn_interface, function), **given)
-
-
-def log_sums(asked: Asked) -> Any:
-    """Sage's second result. Its causal calls have as many keys as queries."""
+def _log_sums(asked: Asked) -> Any:
+    """Computes Sage's second result. Its causal calls have as many keys as queries."""
     q, k = (x if asked.tokens_first else x.transpose(1, 2) for x in asked[:2])
     options = by_definition.Options(0.0, asked.scale, asked.causal, (-1, -1), 0.0, None)
     return by_definition.dense_log_sums(q, k, options)
 
 
-_autocasting = torch._C._is_any_autocast_enabled
 TOKENS_FIRST = ("batch", "tokens", "heads", "head_dim")
 HEADS_FIRST = ("batch", "heads", "tokens", "head_dim")
 
@@ -109,7 +107,7 @@ class LibraryFunction:
             refuse_if_fatal(self._failure(args[0]), self._library.runs, self.name)
         return unrouted(self._original, *args, **kwargs)
 
-    _outside_the_graph = torch._disable_dynamo(_eagerly)
+    _outside_the_graph = outside_graphs(_eagerly)
 
     def _failure(self, q: Tensor) -> Verdict | None:
         return self._hook.router.failed_self_test(self._tested_as, q.device)
@@ -127,10 +125,12 @@ class LibraryFunction:
         dialect = self._dialect
         if dialect.is_flash and not dialect.always_passes:
             given = dialect.without_defaults(dialect.given(args, kwargs) or {})
-            return on_flash_shim(self._called.function, given)
+            return nested(
+                NESTED, unrouted, getattr(flash_attn_interface, self._called.function), **given
+            )
         if asked.passes == "return_lse" and asked.mask is None and asked.lengths is None:
             out = nested(NESTED_EXACT, self.attend, asked._replace(passes=""), "", None)
-            return out, log_sums(asked)
+            return out, _log_sums(asked)
         if asked.passes:
             raise NotImplementedError(asked.passes)
         # Only its mask was unfit, which the library ignores.
@@ -163,7 +163,7 @@ class LibraryFunction:
         token = CHOSEN.set(overridden.outer_choice if overridden and own else chosen)
         try:
             # Unlike SDPA, these libraries keep their inputs' dtype under autocast.
-            with torch._C._DisableAutocast() if _autocasting() else nullcontext():
+            with without_autocast() if is_autocasting() else nullcontext():
                 return self._run(asked, caller, own)
         finally:
             CHOSEN.reset(token)
@@ -206,7 +206,7 @@ class LibraryFunction:
         return call
 
     def _causal_from_end(self, asked: Asked) -> Call:
-        """Only segments can say this, so each batch item becomes one."""
+        """Makes each batch item a segment, since only segments can be causal from the end."""
         (batch, q_len), kv_len = asked.q.shape[:2], asked.k.shape[1]
         items = torch.arange(batch + 1, dtype=torch.int32, device=asked.q.device)
         q, k, v = (tensor.flatten(0, 1) for tensor in asked[:3])
@@ -214,7 +214,7 @@ class LibraryFunction:
         return varlen_call((q, k, v), lengths, True, asked.scale, from_end=True)
 
     def attend_compiled(self, *arguments: Any) -> Any:
-        """From the operator."""
+        """Routes a call that comes out of a compiled graph."""
         asked = Asked(*arguments, passes="")  # type: ignore[misc]
         return self.attend(
             asked, "", lambda *rest: self._on_own(asked, *self._dialect.written(asked), *rest)

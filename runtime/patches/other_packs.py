@@ -1,4 +1,4 @@
-"""Names the pack behind a function, a changed flag or a planted module."""
+"""Names the pack behind a function or a change, and judges one that has replaced a hook."""
 
 from __future__ import annotations
 
@@ -38,11 +38,12 @@ def _pack_of(file: str) -> str | None:
 
 
 def pack_holding(file: object) -> str | None:
+    """Returns the node pack that a file belongs to, unless that is this one."""
     return _pack_of(file) if isinstance(file, str) else None
 
 
 def pack_running(frame: FrameType) -> str:
-    """Outside ComfyUI's nodes, the caller's package stands for a pack."""
+    """Returns the pack whose code a frame runs. Outside ComfyUI's nodes, its package will do."""
     if pack := _pack_of(frame.f_code.co_filename):
         return pack
     return "" if INSIDE_NODE.get() else str(frame.f_globals.get("__name__", "")).partition(".")[0]
@@ -50,6 +51,7 @@ def pack_running(frame: FrameType) -> str:
 
 @lru_cache(maxsize=4096)
 def source_holds(file: str, name: str, pattern: str) -> bool:
+    """Says whether a file has the name, and the pattern outside a comment."""
     try:
         with open(file, "rb") as source:
             text = source.read(MOST_SOURCE_BYTES)
@@ -59,20 +61,20 @@ def source_holds(file: str, name: str, pattern: str) -> bool:
 
 
 def _packs_with(name: str, pattern: str) -> list[str]:
-    """The loaded packs whose source has the pattern. Nothing else records who changed a global."""
+    """Searches the loaded packs' source, since nothing records who changed a global."""
     files = [str(file) for space in namespaces() if pack_holding(file := space.get("__file__"))]
     packs = {str(pack_holding(file)) for file in files if source_holds(file, name, pattern)}
     return sorted(packs)
 
 
 def suspects(name: str, pattern: str) -> Message:
-    """To begin a sentence with."""
+    """Names the packs whose source has the pattern, as the subject of a sentence."""
     packs = _packs_with(name, pattern)
     return say("hook.any_of", packs=packs) if packs else say("hook.other_code")
 
 
 def planted_stubs() -> Iterator[Finding]:
-    """Packs put empty modules in sys.modules to get past another library's import."""
+    """Reports the empty modules that packs plant to get past another library's import."""
     for package in ("sageattention", "flash_attn", "xformers"):
         module = sys.modules.get(package)
         if module is not None and not isinstance(
@@ -84,6 +86,7 @@ def planted_stubs() -> Iterator[Finding]:
 
 
 def culprit(function: Any, name: str) -> str:
+    """Names the pack that put a function where `name` belongs, or else the function."""
     inner = getattr(function, "func", function)
     for candidate in (inner, inspect.unwrap(inner)):
         if pack := pack_holding(getattr(getattr(candidate, "__code__", None), "co_filename", None)):
@@ -98,13 +101,17 @@ TOLERANCE = 0.15  # a sound 8-bit kernel passes, and one that drops the mask doe
 
 
 class Behaviour(NamedTuple):
+    """What another pack's attention function did when it was tried."""
+
     right: bool
     reaches_router: bool
 
 
 def _calls(device: torch.device, has_bfloat16: bool) -> Iterator[Call]:
-    """Those that a raw SageAttention rejects or gets wrong. Patches often call it only for half
-    precision, on the GPU and above some length, so all of those are among them."""
+    """Yields calls that a raw SageAttention rejects or gets wrong.
+
+    Patches often call it only for half precision, on the GPU and above some length.
+    """
     tokens = 2048 if device.type == "cuda" else 16
     yield random_call(Shape("", 1, 1, 1, 8, 8, 8, "float32", "key_padding"), "cpu")
     for dtype in ("float16", "bfloat16") if has_bfloat16 else ("float16",):
@@ -121,7 +128,7 @@ def _try_out(hook: Hook, attend: Callable[..., Tensor]) -> Behaviour:
         out = nested(NESTED, unrouted, attend, *inputs, attn_mask=call.mask.tensor)
         return error_against_float64(out.reshape(call.q.shape), call) <= TOLERANCE
 
-    with hook.on_trial() as reached, hook.router.host.unrecorded():
+    with hook.counting_calls() as reached, hook.router.host.unrecorded():
         try:
             right = all(map(is_right, _calls(device, not gpu.is_nvidia or gpu.arch >= 80)))
         except Exception as error:
@@ -138,7 +145,7 @@ def judge(
     attend: Callable[..., Tensor] | None = None,
     known: Behaviour | None = None,
 ) -> Behaviour:
-    """Tries it out and reports it. The hook must take back its place from one that is not right.
+    """Tries a replacement and reports it. The hook takes its place back from a wrong one.
 
     `attend` calls it with SDPA's arguments, where it takes others.
     """

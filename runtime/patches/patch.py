@@ -1,96 +1,257 @@
-"""What every hook has, and the rebinding that several of them do."""
+"""The helper that makes every patch, and the hook: one feature with its patches."""
 
 from __future__ import annotations
 
+import functools
+import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ...messages.message import Text
+from ...messages.message import Text, say
+from ..system.findings import Finding, Findings, brief
+from ..system.host import is_cancellation
 
-if TYPE_CHECKING:  # the ptxas hook needs no torch, and is tested under Wine without it
+if TYPE_CHECKING:  # the ptxas hook and the flash_attn stand-in load without torch
     from ..routing.router import Router
 
+Arguments = dict[str, Any]  # of one call, by parameter name
+After = Callable[[Any, BaseException | None], object]  # gets the call's result and its error
+_ABSENT = object()
 
-class Hook:
-    name: Text
-    needs: str = ""  # a module of ComfyUI's; without it loaded there is nothing to hook
-    detail: Text = ""
 
-    def __init__(self, router: Router) -> None:
-        self.router = router
-        self.active = False  # someone's wrapper may keep calling a hook that has been undone
-        self.is_routing = False  # active, with no trial under way: the one test on a call's path
-        self._calls_in_trial: list[None] | None = None
-        self._times_undone = 0
+class Instead(NamedTuple):
+    """What a watcher returns to answer a call itself."""
 
-    def set_active(self, active: bool) -> None:
-        self.active = self.is_routing = active
-        if not active:
-            self._times_undone += 1
+    value: Any
 
-    def until_undone(self) -> Callable[[], bool]:
-        """Gives a test of whether this installation is still in force.
 
-        A patch that is left under another pack's wrapper must not wake at the next install.
-        """
-        times = self._times_undone
-        return lambda: self.active and self._times_undone == times
-
-    @contextmanager
-    def on_trial(self) -> Iterator[list[None]]:
-        """While another pack's function is tried out. The list fills if it calls this hook."""
-        self._calls_in_trial, self.is_routing = [], False
-        self.router.invalidate()  # a shortcut would hide a call
-        try:
-            yield self._calls_in_trial
-        finally:
-            self._calls_in_trial, self.is_routing = None, self.active
-
-    def note_call(self) -> bool:
-        """For a call while `is_routing` is false. Returns whether to route it all the same."""
-        if self._calls_in_trial is not None:
-            self._calls_in_trial.append(None)
-        return self.active
-
-    def install(self) -> None:
-        """Raises where the host does not fit."""
-        raise NotImplementedError
-
-    def undo(self) -> None:
-        raise NotImplementedError
-
-    def recheck(self) -> None:
-        """Called before each node and each step."""
+Watcher = Callable[[Arguments], After | Instead | None]
 
 
 def namespaces() -> Iterator[dict[str, Any]]:
-    """Of every loaded module, whatever its name, without waking lazy ones."""
+    """Yields the globals of every loaded module, without waking lazy ones."""
     for module in list(sys.modules.values()):
         if issubclass(type(module), ModuleType):
             yield object.__getattribute__(module, "__dict__")
 
 
-def restore(owner: Any, name: str, ours: object, old: object) -> None:
-    """Puts the old value back, unless another pack has since put its own in place of ours."""
-    if vars(owner).get(name) is ours:
-        setattr(owner, name, old)
-
-
-@contextmanager
-def replaced(owner: Any, name: str, new: object) -> Iterator[None]:
-    old = vars(owner)[name]
-    setattr(owner, name, new)
-    try:
-        yield
-    finally:
-        restore(owner, name, new, old)
-
-
 def rebind(name: str, old: object, new: object) -> None:
-    """In every module that holds `old` under this name."""
+    """Assigns `new` in every module that holds `old` under this name."""
     for namespace in namespaces():
         if namespace.get(name) is old:
             namespace[name] = new
+
+
+def parameters_of(function: Any) -> list[str]:
+    """Returns the names that take positional arguments. A bare wrapper has none."""
+    parameters = inspect.signature(function).parameters.values()
+    return [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
+
+
+def _read(owner: Any, name: str) -> Any:
+    if isinstance(owner, MutableMapping):
+        return owner.get(name, _ABSENT)
+    return vars(owner).get(name, _ABSENT)
+
+
+def _write(owner: Any, name: str, value: Any) -> None:
+    if isinstance(owner, MutableMapping):
+        if value is _ABSENT:
+            del owner[name]
+        else:
+            owner[name] = value
+    elif value is _ABSENT:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, value)
+
+
+def _label(owner: Any, name: str) -> str:
+    if isinstance(owner, MutableMapping):
+        return f"{owner['__name__']}.{name}" if "__name__" in owner else name
+    if isinstance(owner, ModuleType):
+        return f"{owner.__name__}.{name}"
+    return f"{owner.__module__}.{owner.__qualname__}.{name}" if isinstance(owner, type) else ""
+
+
+class Patches:
+    """A set of patches that can be listed and undone. `report` hears of our own errors."""
+
+    def __init__(self, report: Callable[[Exception], object] = bool) -> None:
+        self._report = report
+        self._made: dict[object, tuple[str, Callable[[], object]]] = {}
+        self._times_undone = 0
+
+    def listed(self) -> list[str]:
+        """Returns the name of everything that is patched."""
+        return [label for label, _ in self._made.values() if label]
+
+    def add(self, label: str, undo: Callable[[], object]) -> None:
+        """Records a change that is no assignment, with the way to undo it. It may lack a label."""
+        self._made[undo] = label, undo
+
+    def undo(self) -> None:
+        """Puts back whatever is still ours. A wrapper that has to stay only passes calls on."""
+        self._times_undone += 1
+        while self._made:
+            self.safely(self._made.popitem()[1][1])
+
+    def safely(self, action: Callable[..., Any], *arguments: Any) -> Any:
+        """Runs our own code. An error is reported and gives None; only a cancel gets through."""
+        try:
+            return action(*arguments)
+        except Exception as error:
+            if is_cancellation(error):
+                raise
+            self._report(error)
+            return None
+
+    def replace(self, owner: Any, name: str, new: Any) -> None:
+        """Sets an attribute, or an item of a mapping such as a module's globals."""
+        old = _read(owner, name)
+        _write(owner, name, new)
+
+        def undo() -> None:
+            now = _read(owner, name)
+            if now is new or (type(now) is str and now == new):  # os.environ gives copies
+                _write(owner, name, old)
+
+        place = id(vars(owner) if isinstance(owner, ModuleType) else owner), name
+        self._made[place] = _label(owner, name), undo
+
+    def replace_everywhere(self, owner: Any, name: str, new: Any) -> None:
+        """Replaces a module's function there and in every module that imports it by name."""
+        old = getattr(owner, name)
+
+        rebind(name, old, new)
+        self.add(_label(owner, name), lambda: rebind(name, new, old))
+
+    def wrap(self, owner: Any, name: str, around: Callable[..., Any], lasts: bool = False) -> None:
+        """Sends a function's or a method's calls to `around(original, *args, **kwargs)`.
+
+        One that `lasts` also gets the calls of those who still hold it after `undo`.
+        """
+        held, times_undone = inspect.getattr_static(owner, name), self._times_undone
+        is_bound = isinstance(held, classmethod | staticmethod)
+        original = held.__func__ if is_bound else held
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if self._times_undone != times_undone and not lasts:
+                return original(*args, **kwargs)
+            return around(original, *args, **kwargs)
+
+        async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
+            result = wrapper(*args, **kwargs)
+            return await result if inspect.isawaitable(result) else result
+
+        is_async = inspect.iscoroutinefunction(original)
+        ours = functools.wraps(original)(async_wrapper if is_async else wrapper)
+        if isinstance(owner, ModuleType) and inspect.isfunction(original):
+            self.replace_everywhere(owner, name, ours)
+        else:
+            self.replace(owner, name, type(held)(ours) if is_bound else ours)
+
+    def watch(
+        self, owner: Any, name: str, before: Watcher, usual: Sequence[str] = (), lasts: bool = False
+    ) -> None:
+        """Runs our bookkeeping around each call, so that no error of ours reaches the caller.
+
+        `before` gets the arguments by name, and may return a function to run afterwards. `usual`
+        names the positional ones where another pack's wrapper hides the parameters.
+        """
+        held = inspect.getattr_static(owner, name)
+        names = parameters_of(getattr(held, "__func__", held))
+        if names == list(usual[: len(names)]):
+            names = list(usual)
+
+        async def awaited(pending: Any, after: After) -> Any:
+            try:
+                result = await pending
+            except BaseException as error:
+                self.safely(after, None, error)
+                raise
+            self.safely(after, result, None)
+            return result
+
+        def around(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+            keys = (*names, *map(str, range(len(names), len(args))))
+            after = self.safely(before, dict(zip(keys, args, strict=False)) | kwargs)
+            if after is None:
+                return original(*args, **kwargs)
+            if isinstance(after, Instead):
+                return after.value
+            try:
+                result = original(*args, **kwargs)
+            except BaseException as error:
+                self.safely(after, None, error)
+                raise
+            if inspect.iscoroutine(result):
+                return awaited(result, after)
+            self.safely(after, result, None)
+            return result
+
+        self.wrap(owner, name, around, lasts)
+
+
+def note_misfit(findings: Findings, feature: Text, error: BaseException) -> None:
+    """Tells the user that a feature is off, because its host is not as we expect."""
+    summary, fix = say("hook.misfit", hook=feature), say("hook.misfit_fix")
+    findings.note(Finding(f"hook-skipped:{feature}", "warning", summary, fix, detail=brief(error)))
+
+
+class Hook:
+    """One feature that needs patches. It is installed, and switched off, as a whole."""
+
+    name: Text
+    detail: Text = ""
+    is_comfyuis = False  # without ComfyUI there is nothing to hook
+    needs: tuple[Text, ...] = ()  # the features in the two tables of names that it cannot lack
+
+    def __init__(self, router: Router) -> None:
+        self.router, self.patches = router, Patches(self.note_misfit)
+        self.active = False  # someone's wrapper may keep calling a hook that has been undone
+        self.is_routing = False  # active, and no calls are counted: the one test on a call's path
+        self._counted: list[None] | None = None
+
+    def install(self) -> None:
+        """Makes its patches, and raises where the host does not fit."""
+        raise NotImplementedError
+
+    def try_out(self) -> None:
+        """Makes a tiny call through the installed hook, and raises if the result is wrong."""
+
+    def recheck(self) -> None:
+        """Looks for other packs' changes. It is called before each node and each step."""
+
+    def set_active(self, active: bool) -> None:
+        """Says whether the hook is to take the calls that reach it."""
+        self.active = self.is_routing = active
+
+    def note_misfit(self, error: BaseException) -> None:
+        """Tells the user that this hook does not fit its host."""
+        note_misfit(self.router.findings, self.name, error)
+
+    def note_unreadable_call(self) -> None:
+        """Tells the user of a call that went to the original, since we cannot read it."""
+        scope, fix = self.router.scope, say("hook.misfit_fix")
+        summary = say("hook.unreadable", node=scope.label)
+        self.router.ledger.note(Finding(f"unreadable:{scope.node_id}", "warning", summary, fix))
+
+    @contextmanager
+    def counting_calls(self) -> Iterator[list[None]]:
+        """Gives a list that grows with each call of this hook."""
+        self._counted, self.is_routing = [], False
+        self.router.invalidate()  # a shortcut would hide a call
+        try:
+            yield self._counted
+        finally:
+            self._counted, self.is_routing = None, self.active
+
+    def note_call(self) -> bool:
+        """Counts a call made while `is_routing` is false, and says whether to route it."""
+        if self._counted is not None:
+            self._counted.append(None)
+        return self.active

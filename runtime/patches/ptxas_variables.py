@@ -11,21 +11,23 @@ from .patch import Hook
 
 
 def _forget_tritons_choice() -> None:
-    """Triton up to 3.3 keeps the first ptxas that it finds."""
+    """Clears the caches in which Triton up to 3.3 keeps the first ptxas that it finds."""
     compiler = sys.modules.get("triton.backends.nvidia.compiler")
     for name in ("_path_to_binary", "get_ptxas", "get_ptxas_version"):
         getattr(getattr(compiler, name, None), "cache_clear", str)()
 
 
 class PtxasVariables(Hook):
+    """Sets the variables that tell Triton which ptxas to run."""
+
     name = say("hook.ptxas")
     slots: list[ptxas.Slot] | None = None
 
     def install(self) -> None:
         self.slots = ptxas.choose(machine.at_a_glance())
-        chosen = self.chosen = ptxas.variables(self.slots)
-        self.before = {name: os.environ.get(name) for name in chosen}
-        os.environ.update(chosen)
+        self.patches.add("", self._forget)
+        for name, value in ptxas.variables(self.slots).items():
+            self.patches.replace(os.environ, name, value)
         _forget_tritons_choice()
         found = [
             say("hook.ptxas_slot", version=slot.version, source=slot.source)
@@ -35,13 +37,6 @@ class PtxasVariables(Hook):
         ]
         self.detail = say("hook.ptxas_found", found=found) if found else say("hook.ptxas_unneeded")
 
-    def undo(self) -> None:
-        for name, value in self.before.items():
-            if os.environ.get(name) != self.chosen[name]:
-                continue  # another pack has set it since
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
+    def _forget(self) -> None:
         self.slots = None
         _forget_tritons_choice()

@@ -9,21 +9,29 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from .patch import Patches
+
 
 class ImportWatch:
+    """Acts on a module as soon as it has loaded, before its importer can call anything in it."""
+
     def __init__(self, wants: Callable[[str], bool], on_load: Callable[[ModuleType], None]) -> None:
         self._wants, self._on_load = wants, on_load
 
-    def start(self) -> None:
+    def start(self, patches: Patches) -> None:
+        """Watches until the patches are undone, beginning with the modules already loaded."""
+        self._safely = patches.safely
         sys.meta_path.insert(0, self)
+        patches.add("sys.meta_path", self._stop)
         for name, module in list(sys.modules.items()):
             if self._wants(name) and isinstance(module, ModuleType):
-                self._on_load(module)
+                self._safely(self._on_load, module)
 
-    def stop(self) -> None:
+    def _stop(self) -> None:
         sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        """Finds a wanted module as the later finders do, and follows its loading."""
         if not self._wants(name) or self not in sys.meta_path:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
@@ -35,7 +43,7 @@ class ImportWatch:
             def exec_module(module: ModuleType) -> None:
                 load(module)
                 if self in sys.meta_path:
-                    self._on_load(module)
+                    self._safely(self._on_load, module)
 
             vars(spec.loader)["exec_module"] = exec_module
         return spec
@@ -82,22 +90,25 @@ def _forwarding_code(function: FunctionType, key: int) -> CodeType:
 
 
 class Redirection:
+    """One function whose code is swapped. `original` is a copy that runs the real code."""
+
     def __init__(self, function: FunctionType) -> None:
         self._function, self.signature = function, inspect.signature(function)
         parts = function.__globals__, function.__name__, function.__defaults__
         self.original = FunctionType(function.__code__, *parts, function.__closure__)
         self.original.__kwdefaults__ = function.__kwdefaults__
 
-    def to(self, handler: Handler) -> None:
-        """The handler gets every parameter, defaults included, and by position where it can."""
+    def to(self, handler: Handler, patches: Patches) -> None:
+        """Sends its calls to the handler, with every parameter, by position where it can."""
         self._code = _forwarding_code(self._function, id(self))
         HANDLERS[id(self)] = handler
         self._function.__code__ = self._code
+        patches.add(f"{self._function.__module__}.{self._function.__qualname__}", self._undo)
 
     def _pass_through(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.original(*args, **kwargs)
 
-    def undo(self) -> None:
+    def _undo(self) -> None:
         HANDLERS[id(self)] = self._pass_through  # which also keeps this id from being reused
         if self._function.__code__ is self._code:
             self._function.__code__ = self.original.__code__

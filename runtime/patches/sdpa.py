@@ -1,11 +1,10 @@
-"""torch.nn.functional.scaled_dot_product_attention: SeedVR2, transformers, diffusers."""
+"""The hook on torch's scaled_dot_product_attention, which packs and libraries call."""
 
 from __future__ import annotations
 
 import importlib
 import pkgutil
 import re
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,32 +15,59 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function
 from torch.overrides import has_torch_function_variadic as _is_intercepted
 
-from ...kernels.backends.sdpa import NATIVE, natively
+from ...kernels.backends.sdpa import natively
 from ...kernels.call import Call
+from ...kernels.torch_compat import NATIVE, ROUTING, register_script_builtin
 from ...messages.message import say
 from ..calls.caller import DIRECT, Caller, Function
-from ..calls.choice import WRAPPED, nested
+from ..calls.choice import NESTED_EXACT, WRAPPED, nested
+from ..comfy.host import Misfit
 from ..guards.outcomes import Passthrough
 from ..routing import compiled
 from . import other_packs
-from .patch import Hook, namespaces, restore
+from .patch import Hook, namespaces
 
 NAME = "scaled_dot_product_attention"
 
 
-def _keywords(mask: Any, dropout_p: Any, is_causal: Any, scale: Any, gqa: Any) -> dict[str, Any]:
-    options = {"attn_mask": mask, "dropout_p": dropout_p, "is_causal": is_causal}
-    # Older wrappers and torch 2.4 know neither of these.
-    if scale is not None:
-        options["scale"] = scale
+def _keywords(scale: Any, gqa: Any) -> dict[str, Any]:
+    """Leaves out the defaults, since older wrappers and torch 2.4 know neither of these."""
+    options = {} if scale is None else {"scale": scale}
     if gqa is not False:
         options["enable_gqa"] = gqa
     return options
 
 
+def _options(mask: Any, dropout_p: Any, is_causal: Any, scale: Any, gqa: Any) -> dict[str, Any]:
+    return {
+        "attn_mask": mask,
+        "dropout_p": dropout_p,
+        "is_causal": is_causal,
+        **_keywords(scale, gqa),
+    }
+
+
+def tiny_inputs() -> tuple[Tensor, ...]:
+    """Returns Q, K, V and a mask to try a hook with. It draws no random numbers."""
+    values = torch.arange(192, dtype=torch.float32, device="cpu").square().sin().view(3, 1, 2, 4, 8)
+    return *values, values[0, :, :, :, :4] * 4
+
+
+def compare_with_host(ours: Any, hosts: Any, *args: Any, **kwargs: Any) -> None:
+    """Raises unless an uncounted call on the router gives what the host's function does."""
+    expected, out = (nested(NESTED_EXACT, each, *args, **kwargs) for each in (hosts, ours))
+    if not (type(expected) is Tensor and out.shape == expected.shape):
+        raise Misfit(say("hook.wrong_result"))
+    if not torch.allclose(out.float(), expected.float(), atol=0.03):  # autocast may be on
+        raise Misfit(say("hook.wrong_result"))
+
+
 class SdpaProxy:
-    """An object, since the original is a builtin and a Python function differs from one: it binds
-    as a method, TorchScript compiles it, and tables of handlers would not find it."""
+    """Takes the place of torch's function.
+
+    It is an object, since the original is a builtin and a Python function differs from one: it
+    binds as a method, TorchScript compiles it, and tables of handlers would not find it.
+    """
 
     def __init__(self, hook: Hook, caller: Caller, below: Callable[..., Tensor]) -> None:
         """`below` is what was there before: the builtin, or another pack's wrapper of it."""
@@ -50,7 +76,7 @@ class SdpaProxy:
         for name in ("__name__", "__qualname__", "__module__", "__doc__"):
             setattr(self, name, getattr(NATIVE, name))
         # TorchScript then emits the native operator, as it does without the hook.
-        torch.jit._builtins._register_builtin(self, f"aten::{NAME}")
+        register_script_builtin(self, f"aten::{NAME}")
         _NEVER_FREED.append(self)  # that table holds only the id
 
     def __call__(
@@ -61,21 +87,28 @@ class SdpaProxy:
         attn_mask: Tensor | None = None,
         dropout_p: float = 0.0,
         is_causal: bool = False,
-        *,
+        *more: Any,
         scale: float | None = None,
         enable_gqa: bool = False,
+        **unknown: Any,
     ) -> Any:
         compiling, hook = is_dynamo_compiling(), self._hook
         mask, causal, gqa = attn_mask, is_causal, enable_gqa
+        if more or unknown:
+            options = {**_keywords(scale, gqa), **unknown}
+            out: Any = self._below(query, key, value, mask, dropout_p, causal, *more, **options)
+            if not compiling and hook.active:
+                hook.note_unreadable_call()
+            return out
         if not compiling and not _is_intercepted(query, key, value, mask):
             if not hook.is_routing and not hook.note_call():
-                options = _keywords(mask, dropout_p, causal, scale, gqa)
+                options = _options(mask, dropout_p, causal, scale, gqa)
                 return self._below(query, key, value, **options)
             out = self._attend(
                 self._caller, self._own, query, key, value, mask, dropout_p, causal, scale, gqa
             )
             return out.value if type(out) is Passthrough else out
-        inputs, options = (query, key, value), _keywords(mask, dropout_p, causal, scale, gqa)
+        inputs, options = (query, key, value), _options(mask, dropout_p, causal, scale, gqa)
         if compiling:
             if not hook.active:
                 return self._below(*inputs, **options)
@@ -87,9 +120,7 @@ class SdpaProxy:
         return handle_torch_function(self, (*inputs, mask), *inputs, **options)
 
     def _on_wrapper(self, call: Call, _which: str) -> Passthrough:
-        options = _keywords(
-            call.mask.tensor, call.dropout_p, call.mask.causal, call.scale, call.gqa
-        )
+        options = _options(call.mask.tensor, call.dropout_p, call.mask.causal, call.scale, call.gqa)
         return Passthrough(nested(WRAPPED, self._below, *call.qkv, **options))
 
     def __eq__(self, other: object) -> bool:
@@ -99,7 +130,7 @@ class SdpaProxy:
         return hash(NATIVE)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickled model then loads where the pack is not installed."""
+        """Pickles as torch's function, so that a model loads where the pack is not installed."""
         return pkgutil.resolve_name, (f"torch.nn.functional:{NAME}",)
 
     def __repr__(self) -> str:
@@ -110,7 +141,7 @@ _NEVER_FREED: list[SdpaProxy] = []
 
 
 def _imports_of(function: object) -> Iterator[tuple[dict[str, Any], str]]:
-    """Where modules imported it by name. One that they assigned is kept on purpose, and left."""
+    """Yields where modules imported it by name. One that they assigned is kept on purpose."""
     for namespace in namespaces():
         if str(namespace.get("__name__")).partition(".")[0] == "torch":
             continue
@@ -123,16 +154,22 @@ def _imports_of(function: object) -> Iterator[tuple[dict[str, Any], str]]:
 
 
 class TorchSdpa(Hook):
-    name = say("hook.sdpa")
-    displaced: Any = NATIVE
-    accepted: Any = None
+    """Routes the calls of torch's function, and keeps its place against harmful replacements."""
+
+    name, needs = say("hook.sdpa"), (ROUTING,)
 
     def install(self) -> None:
-        self.accepted = None
+        if register_script_builtin is None:
+            raise Misfit(say("hook.name_missing", name="torch.jit"))
+        self.accepted: Any = None
         self.direct = SdpaProxy(self, DIRECT, NATIVE)
+        self.patches.add("", self._give_back_copies)
         for namespace, name in _imports_of(NATIVE):
-            namespace[name] = self.direct
+            self.patches.replace(namespace, name, self.direct)
         self.recheck()
+
+    def try_out(self) -> None:
+        compare_with_host(self.direct, NATIVE, *tiny_inputs(), scale=0.5)
 
     def recheck(self) -> None:
         found = getattr(functional, NAME)
@@ -148,34 +185,27 @@ class TorchSdpa(Hook):
             if behaviour.right:
                 wrapper = Function("wrapper", source=other_packs.culprit(found, NAME))
                 ours = SdpaProxy(self, Caller(fallback=wrapper), found)
-        self.displaced, self.accepted = found, ours
-        setattr(functional, NAME, ours)
+        self.accepted = ours
+        self.patches.replace(functional, NAME, ours)
 
-    def undo(self) -> None:
-        if isinstance(getattr(functional, NAME), SdpaProxy):
-            setattr(functional, NAME, self.displaced)
+    def _give_back_copies(self) -> None:
+        """Undoes what others did: they import our function, and put it back after their own."""
         for namespace, name in _imports_of(self.direct):
             namespace[name] = NATIVE
+        if getattr(functional, NAME) is self.direct:
+            setattr(functional, NAME, NATIVE)
 
 
-MODULE = "torch.nn.attention.bias"
+def _with_our_sdpa(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    current = functional.scaled_dot_product_attention
+    return original(*[current if each is NATIVE else each for each in args], **kwargs)
 
 
 class CausalBias(Hook):
-    name = say("hook.causal_bias")
+    """Keeps torch's CausalBias working. It knows SDPA by identity, so any replacement breaks it."""
+
+    name, needs = say("hook.causal_bias"), (ROUTING,)
 
     def install(self) -> None:
-        self.owner: Any = (sys.modules.get(MODULE) or importlib.import_module(MODULE)).CausalBias
-        self.original = vars(self.owner)["__torch_function__"]
-        inner = self.original.__func__
-
-        def torch_function(cls: type, function: Any, *args: Any, **kwargs: Any) -> Any:
-            if self.active and function is NATIVE:
-                function = functional.scaled_dot_product_attention
-            return inner(cls, function, *args, **kwargs)
-
-        self.ours: Any = classmethod(torch_function)
-        self.owner.__torch_function__ = self.ours
-
-    def undo(self) -> None:
-        restore(self.owner, "__torch_function__", self.ours, self.original)
+        owner = importlib.import_module("torch.nn.attention.bias").CausalBias
+        self.patches.wrap(owner, "__torch_function__", _with_our_sdpa)

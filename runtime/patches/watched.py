@@ -1,4 +1,4 @@
-"""Kernels that cannot be routed. The router only notices that they ran, and says so."""
+"""Kernels that the router only watches: it says that they ran, and stands in if xformers fails."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from ...messages.message import Text, say
 from ..calls.caller import Caller, Function
 from ..calls.choice import CHOSEN, NESTED_EXACT, OVERRIDDEN, nested
 from ..calls.describe import varlen_call
+from ..comfy.host import SPLIT_ATTENTION
 from ..guards.outcomes import Passthrough
 from ..guards.self_test_cache import Verdict
 from ..routing import compiled
@@ -26,6 +27,8 @@ from .patch import Hook, namespaces
 
 
 class Unseen(NamedTuple):
+    """Functions of one library whose calls cannot be routed."""
+
     what: Text
     is_lossy: bool
     functions: tuple[str, ...]
@@ -60,14 +63,12 @@ BY_MODULE = {
     "spas_sage_attn.core": Unseen("SpargeAttention", True, _SPARGE),
     "sparse_sageattn.core": Unseen("Sparse SageAttention", True, ("sparse_sageattn",)),
     "xformers.ops.fmha": XFORMERS,
-    "comfy.ldm.modules.diffusionmodules.model": Unseen(
-        say("who.split_attention"), False, ("slice_attention",)
-    ),
+    SPLIT_ATTENTION.module: Unseen(say("who.split_attention"), False, (SPLIT_ATTENTION.path,)),
 }
 
 
 def callers_of_sages_extensions() -> Iterator[FunctionType]:
-    """Such as KJNodes' memory-efficient patches, which bring their own quantisers."""
+    """Yields packs' functions that call Sage's kernels, as KJNodes' memory-efficient ones do."""
     for namespace in namespaces():
         holds_one = any(name in namespace for name in _SAGE_EXTENSIONS)
         if holds_one and other_packs.pack_holding(namespace.get("__file__")):
@@ -82,6 +83,8 @@ def _name_of(what: Text, pack: str) -> Text:
 
 
 class UnseenFunction:
+    """Notes that a function ran, and runs it."""
+
     def __init__(self, hook: Hook, kind: Unseen, original: Callable[..., Any]) -> None:
         self._router, self._kind, self._original = hook.router, kind, original
 
@@ -120,11 +123,13 @@ IS_CAUSAL_BY_CLASS = {"BlockDiagonalMask": False, "BlockDiagonalCausalMask": Tru
 
 
 def _heads_first(tensor: Tensor) -> Tensor:
-    """From (batch, tokens, head_dim), with heads before the last axis, and groups before those."""
+    """Reshapes xformers' (batch, tokens, [groups, [heads,]] head_dim) as SDPA takes it."""
     return (tensor[:, :, None] if tensor.ndim == 3 else tensor.flatten(2, -2)).transpose(1, 2)
 
 
 class XformersFunction(UnseenFunction):
+    """Lets xformers run a pack's call, unless it has failed its self-test or raises."""
+
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_dynamo_compiling():
             is_broken = compiled.is_broken("xformers", args[0].device)

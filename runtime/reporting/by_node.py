@@ -8,7 +8,7 @@ from typing import Any
 from ...kernels.signature import Device
 from ...messages.message import Message, Text, say
 from ..routing.ledger.rows import Row
-from ..routing.ledger.run import Bound, Run, Status, Work, on_canvas
+from ..routing.ledger.run import Bound, Run, Status, Work
 from ..routing.ranking import SPARSE
 from ..routing.request import Route, split
 from ..system.findings import size_text
@@ -156,7 +156,7 @@ def _names(said: object, node_id: str) -> bool:
     """Whether that selector is among a message's values, however deep."""
     if isinstance(said, Message):
         if said.code == "who.selector":
-            return on_canvas(said.values["node_id"]) == node_id
+            return said.values["node_id"] == node_id
         return _names(tuple(said.values.values()), node_id)
     return isinstance(said, tuple) and any(_names(each, node_id) for each in said)
 

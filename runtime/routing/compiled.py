@@ -4,51 +4,39 @@ from __future__ import annotations
 
 from ast import literal_eval
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...kernels.backends.sdpa import HAS_GQA, NATIVE
 from ...kernels.call import Call
 from ...kernels.layout import Layout, empty_laid_out, expand_kv, laid_out
 from ...kernels.signature import Device
-from ...kernels.stock import LAYOUTS
+from ...kernels.stock import HAS_GQA, LAYOUTS
+from ...kernels.torch_compat import NATIVE, constant_when_compiled, is_exporting, is_transformed
 from ..calls.caller import VARLEN, Caller, Function
-from ..calls.describe import autocast, is_transformed, varlen_call
+from ..calls.describe import autocast, varlen_call
 from ..guards.outcomes import Passthrough
 from .router import Router
 from .stock import torch_kernel_for
 
 
-def _is_exporting() -> bool:
-    """is_exporting() came in torch 2.7, and up to 2.11 it is true under any compile."""
-    with suppress(AttributeError):
-        return bool(torch.compiler._is_exporting_flag)
-    with suppress(AttributeError):
-        return bool(torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().export)
-    return False
-
-
+@constant_when_compiled
 def _may_route_on(device: torch.device) -> bool:
     """Says whether the operator fits. It has no rule for vmap, derivatives or an export."""
-    return device_of(device).is_gpu and not _is_exporting() and not is_transformed()
+    return device_of(device).is_gpu and not is_exporting() and not is_transformed()
 
 
+@constant_when_compiled
 def _is_nvidia(device: torch.device) -> bool:
     return device_of(device).is_nvidia
 
 
+@constant_when_compiled
 def is_broken(backend: str, device: torch.device) -> bool:
     """Says whether a library failed its self-test, and so must stay out of the graph."""
     return _router.failed_self_test(backend, device) is not None
-
-
-# As torch.compiler.assume_constant_result marks it, without a second of importing the compiler.
-for _constant in (_may_route_on, _is_nvidia, is_broken):
-    vars(_constant)["_dynamo_marked_constant"] = True
 
 
 def _are_plain(*tensors: Tensor) -> bool:

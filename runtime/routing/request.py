@@ -189,7 +189,12 @@ def request_for(choice: Choice | None, caller: Caller, host: Host, settings: Set
         who = library.name
         if library.source:
             who = say("who.in_pack", function=who, pack=library.source)
-        return Request(backend, say("who.library", caller=who), caller)
+        request = Request(backend, say("who.library", caller=who), caller)
+        # Sage runs because the user picked it in a pack, but ComfyUI's models call kitchen unasked.
+        if backend == "kitchen" and choice is None:
+            by_setting = say("exact.setting") if settings.precision == "exact" else ""
+            return replace(request, exact_because=caller.exact_because or by_setting)
+        return request
     request = _by_the_user(choice, caller, host, settings)
     if how := caller.model_asks_exact:
         because = say("exact.model", how=how)

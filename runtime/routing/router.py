@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, float32
 
 from ...kernels.backends import sdpa
-from ...kernels.backends.sdpa import NATIVE, is_cudnn_on
 from ...kernels.call import NO_MASK, Bias, Call, OwnFunction
 from ...kernels.segments import Segments, packed
 from ...kernels.signature import Signature
+from ...kernels.torch_compat import NATIVE, is_autocasting, is_cudnn_on
 from ..calls.call_site import calling_role
 from ..calls.caller import DIRECT, Caller
 from ..calls.choice import CHOSEN, Choice
@@ -35,7 +35,6 @@ from .state import State
 
 DECODED_TOKENS_PER_PLAN = 256
 _PLAIN_MASKS = Tensor, type(None)
-_autocasting = torch._C._is_any_autocast_enabled
 _stride, _address = Tensor.stride, Tensor.data_ptr  # looking them up on each tensor takes longer
 
 
@@ -66,7 +65,7 @@ class Router(State):
 
     def run(self, call: Call, caller: Caller) -> Any:
         """Returns a tensor in the call's layout, or a Passthrough where `call.own` ran it."""
-        call = under_autocast(call) if _autocasting() else call
+        call = under_autocast(call) if is_autocasting() else call
         return self.plan_for(call, caller).run(call)
 
     def run_varlen(self, call: Call, caller: Caller) -> Any:
@@ -145,7 +144,7 @@ class Router(State):
                     dtype := q.dtype,
                     q.is_cuda,
                     is_plain or (dropout_p, is_causal, scale, gqa),
-                    dtype is float32 and _autocasting(),
+                    dtype is float32 and is_autocasting(),
                     scope,
                     CHOSEN.get() or scope.choice,
                     caller,
@@ -174,7 +173,7 @@ class Router(State):
                 return out
         given = Call(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=gqa)
         given.own = own
-        call = under_autocast(given) if _autocasting() else given
+        call = under_autocast(given) if is_autocasting() else given
         plan = self.plan_for(call, caller)
         if plan.fast_path_ok and key and call.q.dtype is q.dtype:
             step = plan.steps[0]

@@ -10,6 +10,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from ...messages.message import Text
+from ..comfy.host import CANCELLATION
 
 NOTICEABLE_SECONDS = 1.0
 
@@ -61,6 +62,4 @@ class Host:
 
 def is_cancellation(error: BaseException) -> bool:
     # ComfyUI's cancel is an ordinary Exception in older releases.
-    return type(error).__name__ == "InterruptProcessingException" or not isinstance(
-        error, Exception
-    )
+    return type(error).__name__ == CANCELLATION.path or not isinstance(error, Exception)

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from ...messages.message import say
+from ..comfy import host
 from .findings import Finding, Findings
 
 HOME_VARIABLE = "ATTENTION_ROUTER_HOME"
@@ -23,14 +24,14 @@ def is_comfyui(folder: Path) -> bool:
 
 
 def comfyui_root() -> Path | None:
-    if file := getattr(sys.modules.get("folder_paths"), "__file__", None):
-        return Path(file).parent
+    if root := host.folder():
+        return root
     around = PACK.parent.parent
     return around if is_comfyui(around) else None
 
 
 def _usual_parent() -> Path:
-    if user_folder := getattr(sys.modules.get("folder_paths"), "get_user_directory", None):
+    if user_folder := host.USER_FOLDER.find():
         return Path(user_folder())
     if root := comfyui_root():
         return root / "user"

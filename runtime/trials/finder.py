@@ -12,9 +12,15 @@ from ...messages.message import Message, in_every_language, said_by, say
 from ..lifecycle import Hooks
 from ..reporting import run_findings
 from ..routing.autotune.timings import SMALLEST_TIMED_FLOPS
-from ..routing.ledger.run import Run, on_canvas
+from . import comfy_queue
+from . import foresight
+from . import gate
+from . import rewriting
+from . import showing
+from ..routing.ledger.run import Run
 from ..system.sync import Lock
-from . import comfy_queue, gate, pruning, rewriting, views
+from . import pruning
+from . import views
 from .frame_store import Clip
 from .search import Search
 from .trial import EXACT, Trial, every_trial
@@ -51,7 +57,7 @@ def _learnt_from(runs: list[Run], nodes: Nodes) -> Learnt:
             caller, patch = row.route.caller, run_findings.patch_of(row)
             is_open = not caller.exact_because
             if is_open and row.signature.flops >= SMALLEST_TIMED_FLOPS:
-                learnt.attending.update(same & {on_canvas(row.node[0])})
+                learnt.attending.update(same & {row.node[0]})
             if isinstance(patch, Message):
                 learnt.patching.update(same & {patch.values.get("node_id")})
     return learnt

@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...messages.message import Message, say
-from ..comfy.execution import output_types
+from ..comfy.graph import output_types
 from ..comfy.graph import Graph
 from ..comfy.selectors import WILDCARDS
 from ..patches.patch import restore

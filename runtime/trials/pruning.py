@@ -12,7 +12,6 @@ from ..calls.choice import Choice, selector_source
 from ..comfy.execution import WHOLE_RUN
 from ..comfy.selectors import parse_choice
 from ..routing.ledger.rows import Row
-from ..routing.ledger.run import on_canvas
 from ..routing.request import Route, split
 from ..routing.router import Router
 from .trial import AGAIN, EXACT, Trial
@@ -34,13 +33,13 @@ def seen_in(rows: Iterable[Row], workflow: Workflow) -> list[Seen]:
     return [
         Seen(str(node_id), row.signature, row.route.caller)
         for row in sorted(rows, key=lambda row: -row.signature.flops)
-        if (node_id := on_canvas(row.node[0])) in workflow.samplers
+        if (node_id := row.node[0]) in workflow.samplers
     ]
 
 
 def trained_sparse_in(rows: Iterable[Row]) -> set[str]:
     """Finds the nodes whose checkpoint or LoRA asked for a sparse kernel."""
-    return {str(on_canvas(row.node[0])) for row in rows if row.route.caller.prefers_sparse}
+    return {str(row.node[0]) for row in rows if row.route.caller.prefers_sparse}
 
 
 def _route(router: Router, choice: Choice | None, call: Seen) -> tuple[Route, bool]:

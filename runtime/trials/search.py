@@ -18,7 +18,7 @@ from ...messages.message import Text, said_by, say
 from ..calls.errors import is_out_of_memory
 from ..reporting.estimates import Estimates
 from ..routing.ledger.rows import Row
-from ..routing.ledger.run import Run, on_canvas
+from ..routing.ledger.run import Run
 from ..routing.router import Router
 from ..system import storage
 from ..system.findings import brief, log
@@ -224,13 +224,13 @@ class Search:
         """Finds the samplers whose calls the trial's selector decided."""
         decided, outranked = set[str](), set[str]()
         for row in rows:
-            node_id = str(on_canvas(row.node[0]))
+            node_id = str(row.node[0])
             (outranked if row.route.lost or row.route.untouched else decided).add(node_id)
         return decided - (outranked - self.workflow.trained_sparse)
 
     def _take_figures(self, attempt: Attempt, run: Run) -> None:
         trial, rerun = attempt.trial, self.workflow.rerun
-        rows = [row for row in run.rows() if on_canvas(row.node[0]) in rerun]
+        rows = [row for row in run.rows() if row.node[0] in rerun]
         trial.seconds = self._seconds(attempt, run)
         trial.peak_vram, trial.peak_vram_bound = run.peak_vram(rerun)
         if Estimates(self.router, rows, None).times().attention is not None:
@@ -238,7 +238,7 @@ class Search:
             meters = [row.meter for row in rows]
             steady = ((x.usual_seconds() or 0) * x.calls or x.seconds() or 0 for x in meters)
             trial.attention_seconds = min(sum(steady), trial.seconds)
-        sampled = [row for row in rows if on_canvas(row.node[0]) in self.workflow.samplers]
+        sampled = [row for row in rows if row.node[0] in self.workflow.samplers]
         trial.backends = _shares(sampled, lambda row: row.route.backend)
         qualities = _shares(sampled, self._quality) + ["sparse"] * any(x.ran_sparse for x in rows)
         order: tuple[Quality, ...] = ("sparse", "unknown", "8-bit", "exact")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import platform
-import sys
 from dataclasses import asdict
 from functools import cache
 from typing import Any
@@ -12,7 +11,12 @@ import torch
 
 from ...kernels import installed
 from ...kernels.signature import Device
-from ...messages.message import Text, in_words, replaced, said_by, say
+from ...messages.message import Text
+from ...messages.message import in_words
+from ...messages.message import replaced
+from ...messages.message import said_by
+from ...messages.message import say
+from ..comfy import host
 from ..reporting import privacy
 from ..reporting.estimates import seconds_text
 from ..reporting.rendering import Markdown
@@ -156,7 +160,7 @@ def _cells(row: dict[str, Any]) -> list[Any]:
 
 @cache
 def _versions() -> list[str]:
-    comfyui = getattr(sys.modules.get("comfyui_version"), "__version__", "?")
+    comfyui = host.VERSION.find("?")
     found = [platform.system(), f"Attention Router {VERSION}", f"ComfyUI {comfyui}"]
     found.append(f"torch {torch.__version__}")
     return found + [f"{x} {installed.version(x)}" for x in PACKAGES if installed.location(x)]

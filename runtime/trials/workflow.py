@@ -8,8 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ...messages.message import Message, say
-from ..comfy.execution import node_class, output_types
-from ..comfy.graph import LIBRARIES, Graph, bottom_up, choices_of, is_link
+from ..comfy.graph import LIBRARIES, Graph, bottom_up, choices_of, is_link, node_class, output_types
 from ..comfy.selectors import WILDCARDS, Selectors, carries_model
 from ..system.settings import COMPARE_ID, REPORTING_IDS, SELECTOR_ID
 
@@ -49,16 +48,6 @@ class Learnt(NamedTuple):
     trained_sparse: set[str]  # their checkpoint or LoRA asked for a sparse kernel
 
 
-class _Unexpanded:
-    """As ComfyUI's DynamicPrompt, before anything has run."""
-
-    def __init__(self, nodes: Nodes) -> None:
-        self.has_node, self.get_node = nodes.__contains__, nodes.__getitem__
-
-    def get_parent_node_id(self, node_id: str) -> None:
-        return None
-
-
 def declared_inputs(class_type: str) -> dict[str, str]:
     """Gives the type of each of a node's inputs."""
     inputs = node_class(class_type).INPUT_TYPES()
@@ -92,7 +81,7 @@ class Workflow:
         self, nodes: Nodes, endings: Collection[str], learnt: Learnt, looped: Collection[str] = ()
     ) -> None:
         """`endings` are its valid output nodes, and `looped` the nodes inside its loops."""
-        self.nodes, self.graph = nodes, Graph(_Unexpanded(nodes), {})
+        self.nodes, self.graph = nodes, Graph(nodes, {})
         self.learnt = learnt
         self._kinds: dict[Link, str] = {}
         self._users: dict[str, list[tuple[str, int]]] = {}  # each with the slot that it takes

@@ -1,17 +1,16 @@
 """Each matcher of error text, on whole messages."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 from attention_router.runtime.calls import errors
 from attention_router.runtime.calls.scope import Scope
 from attention_router.runtime.comfy import failures
+from attention_router.runtime.comfy.graph import Graph
 from attention_router.runtime.doctor import tracebacks
 from attention_router.runtime.guards import self_test
 from support import calls, described, faulty, gpu_errors, said
 
-NO_INPUTS = SimpleNamespace(inputs=lambda _: {}, upstream=lambda node: [node])
+NO_INPUTS = Graph({}, {})
 
 
 def kinds(error):
@@ -26,7 +25,7 @@ def kinds(error):
 def explained(error, module):
     with pytest.raises(type(error)):
         exec("raise error", {"__name__": module, "error": error})  # noqa: S102
-    return said.by(failures.explain(Scope("3", "Node"), NO_INPUTS, error))
+    return said.by(failures.explain(calls.router(), Scope("3", "Node"), NO_INPUTS, error))
 
 
 @pytest.mark.parametrize("name", gpu_errors.DESCRIPTIONS)
@@ -74,7 +73,7 @@ def test_words_that_only_look_like_a_crash_or_a_lack_of_memory(text):
         ("NoKernelImageForDevice", "sageattention.core", "failure.sage_build"),
         ("NoKernelImageForDevice", "comfy_kitchen.backends.cuda", "library.kitchen_no_kernel"),
         ("NoKernelImageForDevice", "some_pack", "failure.unrelated"),
-        ("MemoryAllocation", "triton.runtime.jit", "failure.unrelated"),
+        ("MemoryAllocation", "triton.runtime.jit", "memory.out_of_vram"),
         ("IllegalAddress", "sageattention.core", "failure.library"),
         ("IllegalAddress", "triton.runtime.jit", "failure.unrelated"),
     ],

@@ -3,7 +3,6 @@
 import getpass
 import json
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,12 +11,13 @@ from attention_router.runtime import api, cli
 from attention_router.runtime.calls.choice import Choice, selector_source
 from attention_router.runtime.calls.scope import Scope, node_label
 from attention_router.runtime.comfy import failures
+from attention_router.runtime.comfy.graph import Graph
 from attention_router.runtime.reporting import page, privacy, rendering
 from attention_router.runtime.system.findings import Finding
 from support import calls, probes
 
 SECRET = "sk-123 a portrait of my neighbour"
-NO_INPUTS = SimpleNamespace(inputs=lambda _: {}, upstream=lambda node: [node])
+NO_INPUTS = Graph({}, {})
 
 
 @pytest.fixture(autouse=True)
@@ -129,7 +129,7 @@ def failure_of(source, file="/ComfyUI/custom_nodes/pack/nodes.py", module="pack.
         exec(compile(source, file, "exec"), {"__name__": module, "SECRET": SECRET, "torch": torch})  # noqa: S102
     except Exception as error:
         error.__traceback__ = error.__traceback__.tb_next
-        return failures.explain(Scope("3", "Node"), NO_INPUTS, error)
+        return failures.explain(calls.router(), Scope("3", "Node"), NO_INPUTS, error)
 
 
 @pytest.mark.parametrize(

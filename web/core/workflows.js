@@ -128,9 +128,9 @@ export function followPrompts() {
       update();
     }
   };
-  api.addEventListener("executed", ({ detail: { prompt_id, node, output } }) => {
+  api.addEventListener("executed", ({ detail: { prompt_id, node, display_node, output } }) => {
     if (!output?.attention_router) return;
-    const result = [String(node), output, Date.now()];
+    const result = [String(display_node ?? node), output, Date.now()];
     if (owners.has(prompt_id)) keep(owners.get(prompt_id), ...result);
     else if (queueing) early.set(prompt_id, [...(early.get(prompt_id) ?? []), result]);
     update();

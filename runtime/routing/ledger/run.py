@@ -45,11 +45,6 @@ class Work(NamedTuple):
     findings: list[Finding]
 
 
-def on_canvas(node_id: str | None) -> str | None:
-    """A node that 12 has expanded into runs as "12.0.0.3"."""
-    return node_id and node_id.partition(".")[0]
-
-
 @dataclass
 class Run:
     """One prompt in ComfyUI; elsewhere, the whole process."""
@@ -78,12 +73,12 @@ class Run:
 
     def enter(self, node_id: str) -> None:
         """Notes that a node has begun."""
-        self.at = on_canvas(node_id)
+        self.at = node_id
         if node := self.nodes.get(self.at or ""):
             node.state = "ran"
 
     def note_peak_vram(self, node_id: str | None, least: int, most: float) -> None:
-        if node := self.nodes.get(on_canvas(node_id) or ""):
+        if node := self.nodes.get(node_id or ""):
             node.least_peak, node.most_peak = max(node.least_peak, least), max(node.most_peak, most)
 
     def peak_vram(self, node_ids: Iterable[str]) -> tuple[int | None, Bound]:
@@ -96,7 +91,7 @@ class Run:
         return int(most) or None, "exact" if least == most else "at most"
 
     def note_seconds(self, node_id: str | None, seconds: float) -> None:
-        if node := self.nodes.get(on_canvas(node_id) or ""):
+        if node := self.nodes.get(node_id or ""):
             node.seconds += seconds
 
     def note(self, finding: Finding) -> None:
@@ -112,9 +107,9 @@ class Run:
     def work_of(self, node_id: str) -> Work:
         """Returns what attention did in one node."""
         return Work(
-            [row for row in self.rows() if on_canvas(row.node[0]) == node_id],
-            [each for each in self.sparse_layers.values() if on_canvas(each.node_id) == node_id],
-            [each for each in self.repairs.values() if on_canvas(each.node_id) == node_id],
+            [row for row in self.rows() if row.node[0] == node_id],
+            [each for each in self.sparse_layers.values() if each.node_id == node_id],
+            [each for each in self.repairs.values() if each.node_id == node_id],
             [each for each in self.findings.listed() if self._noted_in.get(each.id) == node_id],
         )
 

@@ -16,7 +16,7 @@ from support.reasons import say, values
 public = pack.load()
 Q, K, V = randn(3, 2, 40, 4, 64)  # each is (batch, tokens, heads, head_dim)
 EXACT = by_hand.batched(Q, K, V)
-BY_THE_CALL = say("who.library", caller=say("who.in_pack", function="sageattn", pack=__name__))
+BY_THE_CALL = say("who.library", caller=say("who.in_pack", function="sageattn", pack="patches"))
 
 
 @pytest.fixture(autouse=True)
@@ -63,7 +63,7 @@ def test_every_way_of_holding_the_function_is_routed_and_restored():
     assert seen("function", "pack", "requested", "backend", "decided_by", "count") == [
         (
             "sageattn",
-            "test_libraries",
+            "patches",
             "sage",
             "sage",
             BY_THE_CALL,
@@ -274,7 +274,7 @@ def test_private_kernels_are_named_but_not_when_sage_itself_uses_them(sage):
     (finding,) = calls.live_report()["findings"]
     assert finding["severity"] == "warning"
     assert values(finding, "hook.unseen_in_pack").items() >= {
-        ("pack", "test_libraries"),
+        ("pack", "patches"),
         ("what", say("who.private_sage")),
     }
 
@@ -366,9 +366,7 @@ def test_under_precision_exact_the_report_says_that_a_packs_own_sage_ran(sage):
     calls.configure(precision="exact")
     assert is_sages(sage.sageattn(Q, K, V, "NHD"))
     (finding,) = [each for each in calls.live_report()["findings"] if "not-exact" in each["id"]]
-    assert finding["severity"] == "warning" and "sageattn in test_libraries" in str(
-        finding["summary"]
-    )
+    assert finding["severity"] == "warning" and "sageattn in patches" in str(finding["summary"])
 
 
 def test_on_another_vendors_gpu_a_library_that_raises_is_replaced():

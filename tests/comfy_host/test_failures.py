@@ -3,16 +3,16 @@
 import os
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
 from attention_router.kernels import installed
 from attention_router.runtime.calls.scope import Scope
 from attention_router.runtime.comfy import failures
-from support import pack, said
+from attention_router.runtime.comfy.graph import Graph
+from support import calls, pack, said
 
-NO_INPUTS = SimpleNamespace(inputs=lambda _: {}, upstream=lambda node: [node])
+NO_INPUTS = Graph({}, {})
 KERNELS = """
 import triton, triton.language as tl
 from triton.backends.compiler import GPUTarget
@@ -31,7 +31,7 @@ def for_another_triton(out):
 
 from support import pack
 pack.load()
-from test_library_causes import explained
+from comfy_host.test_failures import explained
 for kernel in (in_fp8, for_another_triton):
     source = triton.compiler.ASTSource(kernel, {"out": "*fp32"}, {})
     told = explained(lambda: triton.compile(source, target=GPUTarget("cuda", 86, 32)))
@@ -42,7 +42,7 @@ for kernel in (in_fp8, for_another_triton):
 def explained(work):
     with pytest.raises(Exception) as caught:
         work()
-    return said.by(failures.explain(Scope("3", "Node"), NO_INPUTS, caught.value))
+    return said.by(failures.explain(calls.router(), Scope("3", "Node"), NO_INPUTS, caught.value))
 
 
 def raising(module, source):

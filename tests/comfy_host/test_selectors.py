@@ -1,15 +1,15 @@
 """Which selector governs a node, on graphs that the host tests' tiny models cannot form."""
 
 import sys
+from collections import UserDict
 from types import SimpleNamespace
 
 import pytest
 import torch
 from attention_router.runtime.calls.choice import selector_source
-from attention_router.runtime.comfy import graph as pack_options
-from attention_router.runtime.comfy.execution import SamplerStep
-from attention_router.runtime.comfy.graph import Graph
+from attention_router.runtime.comfy.graph import Graph, how_to_turn_off
 from attention_router.runtime.comfy.selectors import Selectors
+from attention_router.runtime.comfy.steps import SamplerStep
 from support.graphs import link, select
 
 OUTPUTS = {
@@ -22,8 +22,11 @@ OUTPUTS = {
 }
 
 
-class Queued(dict):
-    has_node = dict.__contains__
+class Queued(UserDict):
+    has_node = UserDict.__contains__
+
+    def get_display_node_id(self, name):
+        return name
 
     def get_node(self, name):
         return {"class_type": self[name][0], "inputs": self[name][1]}
@@ -176,7 +179,7 @@ def test_the_advice_names_a_value_that_the_packs_node_offers(
         already_off=("Other", {"sage_attention": "disabled", "model": link("patch")}),
         sampler=("Sampler", {"model": link("already_off")}),
     )
-    advice = pack_options.how_to_turn_off(Graph(queued, {}), "sampler")
+    advice = how_to_turn_off(Graph(queued, {}), "sampler")
     assert advice.code == ("pack_option.set" if off else "pack_option.turn_off")
     assert (advice.values["name"], advice.values.get("value")) == (name, off)
     assert str(advice.values["node"]) == "Patch Sage"

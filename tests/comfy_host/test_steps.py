@@ -16,7 +16,7 @@ LOW_NOISE = {
 class Model(torch.nn.Module):
     def forward(self, inputs, current_step=None):
         schedule = steps.schedule_in({name: [value] for name, value in inputs.items()})
-        return steps.current(schedule, 0)
+        return steps.pack_step(schedule, 0)
 
 
 @pytest.mark.parametrize(
