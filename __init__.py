@@ -71,9 +71,7 @@ def __getattr__(name: str) -> Any:
         )
     elif name == "__version__":
         return importlib.import_module(".runtime.system.settings", _package().__name__).VERSION
-    elif (
-        name in ("NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS") and _is_in_comfyui()
-    ):
+    elif name in ("NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS") and _is_in_comfyui():
         globals().update(_start_in_comfyui())
     else:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -7,9 +7,7 @@ from typing import Any
 from ..runtime import api
 from ..runtime.system.settings import CAPTURE_ID
 from ..runtime.trials import frame_store
-from .base import io
-from .base import progress_bar
-from .base import torch_device
+from .base import io, progress_bar, torch_device
 
 LAZY = ("picture", "sound", "fps")
 

@@ -8,9 +8,7 @@ from typing import Any
 from ..messages.message import in_every_language
 from ..runtime.system.settings import COMPARE_ID
 from ..runtime.trials import compare
-from .base import io
-from .base import progress_bar
-from .base import torch_device
+from .base import io, progress_bar, torch_device
 
 
 class AttentionCompare(io.ComfyNode):

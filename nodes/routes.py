@@ -67,7 +67,7 @@ def _post(
 
 def register() -> None:
     """Adds the routes to ComfyUI's server."""
-    routes = host.routes()
+    routes = host.ROUTES.get()
     changed = partial(host.send, "attention_router.changed", {})
     progress = partial(host.send, "attention_router.progress")
     reads: dict[str, Callable[[Mapping[str, str]], Payload]] = {

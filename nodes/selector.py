@@ -7,10 +7,7 @@ from typing import Any
 from ..runtime import api
 from ..runtime.calls.choice import LEAST_BUDGET, LEVELS, USUAL_OPTIONS, selector_source
 from ..runtime.comfy import selectors
-from ..runtime.system.settings import BACKENDS
-from ..runtime.system.settings import ON_UNSUPPORTED
-from ..runtime.system.settings import SELECTOR_ID
-from ..runtime.system.settings import SELECTOR_TITLE
+from ..runtime.system.settings import BACKENDS, ON_UNSUPPORTED, SELECTOR_ID, SELECTOR_TITLE
 from .base import io
 
 VALUE_TIP = "Anything: a model, CLIP, VAE or image. It comes out unchanged."

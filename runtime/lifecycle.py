@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import threading
+from collections import defaultdict
 from typing import Any
 
 from ..kernels import torch_compat
-from ..messages.message import Text, say
+from ..messages.message import Text, said_by, say
 from .calls.caller import DIFFUSION
 from .comfy import host
 from .comfy.attention import ComfyOps, OptimizedAttention
@@ -22,9 +23,8 @@ from .routing.autotune import warmup
 from .routing.ranking import IN_PLACE_OF_SAGE
 from .routing.request import Request, request_for
 from .routing.router import Router
-from .system.findings import Finding, brief, log
-from .system.settings import VERSION
-from .system.settings import is_switched_off
+from .system.findings import Finding, brief, lines, log
+from .system.settings import VERSION, is_switched_off
 from .system.sync import Lock
 
 
@@ -71,12 +71,12 @@ class Hooks:
 
     def _lost_features(self) -> dict[Text, Exception]:
         """Checks both tables of names, and reports each feature that one of them costs."""
-        lost: dict[Text, Exception] = {
-            feature: host.Misfit(say("hook.name_changed", name=name))
-            for name, feature in torch_compat.lost_features().items()
-        }
+        causes: defaultdict[Text, list[Text]] = defaultdict(list)
+        for path, needed_by in torch_compat.lost_features().items():
+            causes[needed_by].append(say("hook.name_changed", name=path))
         for name, error in host.misfits() if host.is_loaded() else ():
-            lost.setdefault(name.feature, error)
+            causes[name.feature].append(said_by(error))
+        lost: dict[Text, Exception] = {x: host.Misfit(lines(*each)) for x, each in causes.items()}
         for feature, cause in lost.items():
             note_misfit(self.router.findings, feature, cause)
         return lost

@@ -12,12 +12,11 @@ from torch import Tensor
 
 from ...messages.message import Text, say
 from .. import installed
-from ..call import Call, Runner
+from ..call import Call, Runner, unrouted
 from ..contract import EIGHT_BIT_TOLERANCE, HALF, Kernel, Quality, Support
 from ..layout import INT32_SPAN, aligned, unbroadcast
 from ..signature import Device, Signature
 from ..slicing import MIB, Slicing, in_head_slices
-from ..unrouted import unrouted
 
 # ComfyUI frees Q, K and V once they are quantised, and so peaks at 4.5 times Q. The guards still
 # need them. In slices, the peak is near that, and under it from a Q of 120 MiB.

@@ -168,7 +168,7 @@ class Watching(Hook):
 
     def install(self) -> None:
         for name, watcher in self._watchers.items():
-            if name.needs_server and not host.has_server():
+            if name.needs_server and not (name.find() or host.has_server()):
                 self.detail = say("hook.no_server")
                 return
             lasts = name is host.LEAVE_NODE  # a node may undo the hooks, and must still be left
@@ -222,7 +222,7 @@ class Execution(Watching):
             self.schedules.clear()
             self.router.begin_prompt(prompt_id)
             run = self.router.ledger.current
-            run.status = "running" if self._events.active and host.has_server() else None
+            run.status = "running" if self._events.patches.listed() else None
             run.nodes = {x: Node(graph.class_of(x), graph.title_of(x)) for x in graph.queued()}
         return self.graph
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from ...messages.message import Message, say
 from ..calls.scope import node_label
-from . import host
 from ..system.settings import SELECTOR_ID
+from . import host
 from .host import SWITCHES
 
 MOST_REMEMBERED = 16384

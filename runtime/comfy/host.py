@@ -121,8 +121,10 @@ def is_loaded() -> bool:
 
 
 def has_server() -> bool:
-    """Says whether it also executes prompts."""
-    return is_loaded() and sum(each in sys.modules for each in _SERVER_MODULES) > 1
+    """Says whether ComfyUI runs as itself, and not as another program's library."""
+    program, root = getattr(sys.modules.get("__main__"), "__file__", None), folder()
+    is_main = bool(program and root and Path(program).resolve() == root.resolve() / "main.py")
+    return is_loaded() and (is_main or SERVER.find() is not None)
 
 
 def version() -> tuple[int, ...]:
@@ -279,8 +281,9 @@ FAILED_PACK_LINE = (
 PACK_TABLE_HEADING = "Import times for custom nodes"
 
 # The server
-SERVER = Name("server", "PromptServer.instance", PAGE, since=SOMETIMES)
+SERVER = Name("server", "PromptServer.instance", PAGE)
 SEND = Name("server", "PromptServer.send_sync", PAGE, passes=3)
+ROUTES = Name("server", "PromptServer.instance.routes", PAGE)
 
 
 def send(event: str, data: Any) -> None:
@@ -289,10 +292,33 @@ def send(event: str, data: Any) -> None:
         send_sync(server, event, data)
 
 
-def routes() -> Any:
-    """Returns the table that packs add their HTTP routes to."""
-    return SERVER.get().routes
-
+# Find the fastest setting, which refuses to start if one of these does not fit
+_QUEUE = "PromptServer.instance.prompt_queue"
+SERVER_LOOP = Name("server", "PromptServer.instance.loop", SEARCH)
+QUEUE_UPDATED = Name("server", "PromptServer.instance.queue_updated", SEARCH, passes=0)
+REPLACE_NODES = Name(
+    "server",
+    "PromptServer.instance.node_replace_manager.apply_replacements",
+    SEARCH,
+    1,
+    since=(0, 33),
+)
+QUEUE_LOCK = Name("server", f"{_QUEUE}.mutex", SEARCH)
+WAITING = Name("server", f"{_QUEUE}.queue", SEARCH)
+RUNNING = Name("server", f"{_QUEUE}.currently_running", SEARCH)
+HISTORY = Name("server", f"{_QUEUE}.history", SEARCH)
+UNQUEUE = Name("server", f"{_QUEUE}.delete_queue_item", SEARCH, passes=1)
+INTERRUPT = Name("nodes", "interrupt_processing", SEARCH, passes=0)
+VALIDATE = Name("execution", "validate_prompt", SEARCH, passes=3, is_async=True)
+MERGE_RETURNS = Name("execution", "get_output_from_returns", SEARCH, passes=2)
+BLOCKER = Name("execution", "ExecutionBlocker", SEARCH, passes=1)
+TEMP_FOLDER = Name("folder_paths", "get_temp_directory", SEARCH, passes=0)
+INPUT_FOLDER = Name("folder_paths", "input_directory", SEARCH)
+OUTPUT_FOLDER = Name("folder_paths", "output_directory", SEARCH)
+LOCATE_OUTPUT = Name("folder_paths", "get_output_directory", SEARCH, passes=0)
+NAME_A_FILE = Name("folder_paths", "get_save_image_path", SEARCH, passes=2)
+LOOP_BODY, PAID_FLAG, PAID_PACKAGE = _words("_loop_body API_NODE comfy_api_nodes", SEARCH)
+LOAD_MODELS = _word("load_models_gpu", SEARCH)
 
 # Memory
 DYNAMIC_VRAM = Name("comfy.memory_management", "aimdo_enabled", MEMORY, since=(0, 33))

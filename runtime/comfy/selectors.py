@@ -10,13 +10,8 @@ from ...messages.message import Message, Text, say
 from ..calls.call_site import TEXT_ENCODER, VAE
 from ..calls.choice import USUAL_OPTIONS, Choice, parse_options, selector_source
 from ..system import settings
-from ..system.settings import ON_UNSUPPORTED
-from ..system.settings import SELECTOR_ID
-from .graph import Graph
-from .graph import Item
-from .graph import at
-from .graph import bottom_up
-from .graph import is_link
+from ..system.settings import ON_UNSUPPORTED, SELECTOR_ID
+from .graph import Graph, Item, at, bottom_up, is_link
 from .host import SWITCHES
 
 WIDGETS = {

@@ -17,9 +17,7 @@ from ...kernels.contract import AsCalled
 from ...kernels.flash_shim import by_definition, flash_attn_interface
 from ...kernels.layout import laid_out
 from ...kernels.segments import Segments, as_one_item
-from ...kernels.torch_compat import is_autocasting
-from ...kernels.torch_compat import outside_graphs
-from ...kernels.torch_compat import without_autocast
+from ...kernels.torch_compat import is_autocasting, outside_graphs, without_autocast
 from ...messages.message import Text, say
 from ..calls.caller import Caller, Function
 from ..calls.choice import CHOSEN, NESTED, NESTED_EXACT, OVERRIDDEN, nested

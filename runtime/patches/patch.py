@@ -148,7 +148,10 @@ class Patches:
             return await result if inspect.isawaitable(result) else result
 
         is_async = inspect.iscoroutinefunction(original)
-        ours = functools.wraps(original)(async_wrapper if is_async else wrapper)
+        ours: Any = async_wrapper if is_async else wrapper
+        if inspect.isbuiltin(original):  # which does not bind as a method
+            ours = functools.partial(ours)
+        functools.update_wrapper(ours, original)
         if isinstance(owner, ModuleType) and inspect.isfunction(original):
             self.replace_everywhere(owner, name, ours)
         else:

@@ -5,20 +5,18 @@ from __future__ import annotations
 import asyncio
 import copy
 import json
-import sys
 import uuid
-from operator import attrgetter
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from ...messages.message import say
+from ...messages.message import said_by, say
+from ..comfy import host
 from ..system.findings import brief
 from .workflow import Nodes
 
 # No browser has this id, so none draws a trial's previews or errors on the user's nodes.
 CLIENT = "attention-router-trials"
-_OF_QUEUE = "mutex", "queue", "currently_running", "history", "delete_queue_item"
 
 
 class Ending(NamedTuple):
@@ -26,34 +24,29 @@ class Ending(NamedTuple):
     data: dict[str, Any]
 
 
-def _server() -> Any:
-    return sys.modules["server"].PromptServer.instance
-
-
 def temp_folder() -> Path:
-    return Path(sys.modules["folder_paths"].get_temp_directory())
+    return Path(host.TEMP_FOLDER.get()())
 
 
 def _prompt_route() -> Any:
-    routes = (each for each in _server().routes if getattr(each, "method", "") == "POST")
-    return next(each.handler for each in routes if each.path == "/prompt")
+    routes = (each for each in host.ROUTES.get() if getattr(each, "method", "") == "POST")
+    return next((each.handler for each in routes if each.path == "/prompt"), None)
 
 
 def check_fit() -> None:
     """Raises ValueError if this ComfyUI lacks something that a search would need later."""
-    try:
-        _prompt_route()
-        attrgetter(*_OF_QUEUE)(_server().prompt_queue)
-        attrgetter("loop", "queue_updated")(_server())
-        attrgetter("validate_prompt")(sys.modules["execution"])
-        attrgetter("interrupt_processing")(sys.modules["nodes"])
-    except (AttributeError, KeyError, StopIteration) as error:
-        raise ValueError(say("search.no_queue", error=brief(error))) from error
+    for name, error in host.misfits():
+        if name.feature in (host.SEARCH, host.PAGE):
+            raise ValueError(say("search.no_queue", error=said_by(error)))
+    if _prompt_route() is None:
+        raise ValueError(say("search.no_queue", error=say("hook.name_missing", name="/prompt")))
 
 
 def _in_servers_loop(function: Any, *arguments: Any) -> Any:
     try:
-        return asyncio.run_coroutine_threadsafe(function(*arguments), _server().loop).result()
+        return asyncio.run_coroutine_threadsafe(
+            function(*arguments), host.SERVER_LOOP.get()
+        ).result()
     except (AttributeError, TypeError) as error:
         raise ValueError(say("search.no_queue", error=brief(error))) from error
 
@@ -70,16 +63,16 @@ def _invalid(error: Any, by_node: Any) -> ValueError:
 def with_replacements(nodes: Nodes) -> Nodes:
     """Gives a copy in which each retired node is its successor, as when a prompt is queued."""
     nodes = copy.deepcopy(nodes)
-    if manager := getattr(_server(), "node_replace_manager", None):
+    if replace_nodes := host.REPLACE_NODES.find():
         for node in nodes.values():
             node.setdefault("_meta", {})  # ComfyUI expects it of a node that it replaces
-        manager.apply_replacements(nodes)
+        replace_nodes(nodes)
     return nodes
 
 
 def validated(nodes: Nodes) -> tuple[Nodes, list[str]]:
     """Gives a copy as ComfyUI would run it, and its valid outputs. Raises ValueError if none is."""
-    nodes, validate = copy.deepcopy(nodes), sys.modules["execution"].validate_prompt
+    nodes, validate = copy.deepcopy(nodes), host.VALIDATE.get()
     _, error, outputs, by_node = _in_servers_loop(validate, str(uuid.uuid4()), nodes, None)[:4]
     if error:
         raise _invalid(error, by_node)
@@ -97,7 +90,7 @@ def put(prompt_id: str, nodes: Nodes, outputs: list[str], saved: dict[str, Any])
         "client_id": CLIENT,
         "prompt": nodes,
         "partial_execution_targets": outputs,
-        "extra_data": {"extra_pnginfo": {"workflow": workflow}},
+        "extra_data": {host.PNG_INFO: {"workflow": workflow}},
     }
 
     async def read_body() -> dict[str, Any]:
@@ -111,32 +104,32 @@ def put(prompt_id: str, nodes: Nodes, outputs: list[str], saved: dict[str, Any])
 
 def take_ending(prompt_id: str) -> Ending | None:
     """None while it waits or runs. It then leaves the history, which is the user's own."""
-    queue = _server().prompt_queue
-    with queue.mutex:
-        if any(item[1] == prompt_id for item in (*queue.currently_running.values(), *queue.queue)):
+    with host.QUEUE_LOCK.get():
+        if any(
+            item[1] == prompt_id for item in (*host.RUNNING.get().values(), *host.WAITING.get())
+        ):
             return None
-        if (entry := queue.history.pop(prompt_id, None)) is None:
+        if (entry := host.HISTORY.get().pop(prompt_id, None)) is None:
             return Ending("removed", {})
-    _server().queue_updated()
+    host.QUEUE_UPDATED.get()()
     return Ending(*entry["status"]["messages"][-1])
 
 
 def cancel(prompt_id: str) -> None:
-    queue = _server().prompt_queue
-    with queue.mutex:  # or the interruption could land on the next prompt
-        queue.delete_queue_item(lambda item: item[1] == prompt_id)
-        if any(item[1] == prompt_id for item in queue.currently_running.values()):
-            sys.modules["nodes"].interrupt_processing()
+    with host.QUEUE_LOCK.get():  # or the interruption could land on the next prompt
+        host.UNQUEUE.get()(lambda item: item[1] == prompt_id)
+        if any(item[1] == prompt_id for item in host.RUNNING.get().values()):
+            host.INTERRUPT.get()()
 
 
 def earlier_prompt(prompt_id: str | None) -> Nodes | None:
-    entry = _server().prompt_queue.history.get(prompt_id)
+    entry = host.HISTORY.get().get(prompt_id)
     return entry["prompt"][2] if entry else None
 
 
 def steps_done(prompt_id: str) -> tuple[float, float] | None:
     """Of the node that is running, if it counts any."""
-    progress = sys.modules["comfy_execution.progress"].get_progress_state()
+    progress = host.PROGRESS.get()()
     for state in list(progress.nodes.values()) if progress.prompt_id == prompt_id else ():
         if state["state"].value == "running" and state["max"] > 1:
             return state["value"], state["max"]

@@ -9,18 +9,13 @@ from typing import Any, NamedTuple
 import torch
 
 from ...messages.message import Message, in_every_language, said_by, say
+from ..comfy import host
 from ..lifecycle import Hooks
 from ..reporting import run_findings
 from ..routing.autotune.timings import SMALLEST_TIMED_FLOPS
-from . import comfy_queue
-from . import foresight
-from . import gate
-from . import rewriting
-from . import showing
 from ..routing.ledger.run import Run
 from ..system.sync import Lock
-from . import pruning
-from . import views
+from . import comfy_queue, gate, pruning, rewriting, views
 from .frame_store import Clip
 from .search import Search
 from .trial import EXACT, Trial, every_trial
@@ -72,12 +67,12 @@ class Finder:
     def _prepare(self, body: Mapping[str, Any]) -> _Preparation:
         if not self._hooks.nodes.active:
             raise ValueError(say("search.switched_off"))
-        gate.check_fit()
         comfy_queue.check_fit()
+        gate.check_fit()
         nodes = _prompt_in(body)
         runs = [run for run in self._router.ledger.remembered() if run.status == "finished"]
         as_run, endings = comfy_queue.validated(nodes)
-        looped = {each for node in as_run.values() for each in node.get("_loop_body", ())}
+        looped = {each for node in as_run.values() for each in node.get(host.LOOP_BODY, ())}
         workflow = Workflow(nodes, endings, _learnt_from(runs, nodes), looped)
         trials = every_trial()
         if not workflow.outputs:

@@ -7,27 +7,24 @@ from __future__ import annotations
 
 import asyncio
 import builtins
-import functools
 import inspect
 import io
 import mimetypes
 import os
 import re
-import sys
 import tempfile
 import uuid
 from collections.abc import Callable, Collection, Mapping
-from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...messages.message import Message, say
-from ..comfy.graph import output_types
-from ..comfy.graph import Graph
+from ..comfy import host
+from ..comfy.graph import Graph, output_types
 from ..comfy.selectors import WILDCARDS
-from ..patches.patch import restore
+from ..patches.patch import Patches, parameters_of
 from ..system.settings import CAPTURE_ID, COMPARE_ID
 from .workflow import FILE_INPUTS, RENDERED, SAMPLED, declared_inputs, is_paid, reached
 
@@ -35,7 +32,7 @@ from .workflow import FILE_INPUTS, RENDERED, SAMPLED, declared_inputs, is_paid, 
 # all that follow, so the user's own runs never get what a marked node gave.
 MARK = "attention_router_trial"
 PROBE = -1  # the number of the capture that only the gate can answer for
-_PARAMETERS = ("prompt_id", "unique_id", "obj", "input_data_all")
+_PARAMETERS = tuple(host.RUN_NODE.reads.split())
 _SAVES = re.compile("save|export|write", re.I)
 _Inputs = dict[str, list[Any]]  # ComfyUI gives a node each input as a list
 
@@ -59,38 +56,26 @@ _RUNNING: ContextVar[_Running | None] = ContextVar("trial_node", default=None)
 
 def check_fit() -> None:
     """Raises ValueError if the gate cannot be installed in this ComfyUI."""
-    try:
-        execution, folders = sys.modules["execution"], sys.modules["folder_paths"]
-        names = tuple(inspect.signature(execution.get_output_data).parameters)[:4]
-        needed = [execution.get_output_from_returns, execution.ExecutionBlocker]
-        needed += [folders.get_save_image_path, folders.get_output_directory]
-        fits = names in (_PARAMETERS, ("args", "kwargs")) and all(map(callable, needed))
-    except (KeyError, AttributeError, TypeError):
-        fits = False
-    if not fits:
+    function = host.RUN_NODE.find()
+    names = function and tuple(parameters_of(function)[: len(_PARAMETERS)])
+    is_known = names == _PARAMETERS and inspect.iscoroutinefunction(inspect.unwrap(function))
+    is_hidden = names == ()  # by another pack's wrapper
+    if not (is_known or is_hidden):
         raise ValueError(say("search.no_gate"))
-
-
-def _patch(patches: ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """`wrapper` gets the original first. It stays in place if another pack has wrapped it since."""
-    original = getattr(owner, name)
-    ours = functools.wraps(original)(functools.partial(wrapper, original))
-    setattr(owner, name, ours)
-    patches.callback(restore, owner, name, ours, original)
 
 
 def _is_saving(path: Any) -> bool:
     """Tells a user's file from a temporary one, a compiler's cache or a downloaded model."""
     if not isinstance(path, str | bytes | os.PathLike):
         return False
-    file, folders = Path(os.fsdecode(path)).resolve(), sys.modules["folder_paths"]
+    file = Path(os.fsdecode(path)).resolve()
 
     def is_in(*places: str) -> bool:
         return any(file.is_relative_to(Path(each).resolve()) for each in places)
 
-    if is_in(folders.temp_directory):
+    if is_in(host.TEMP_FOLDER.get()()):
         return False
-    if is_in(folders.output_directory, folders.input_directory):
+    if is_in(host.OUTPUT_FOLDER.get(), host.INPUT_FOLDER.get()):
         return True
     kind = mimetypes.guess_type(file.name)[0] or ""
     return kind.startswith(("image", "video", "audio")) and not is_in(tempfile.gettempdir())
@@ -106,7 +91,7 @@ def _refusing(saves: Callable[..., object]) -> Callable[..., Any]:
     return wrapper
 
 
-def _guard_files(patches: ExitStack) -> None:
+def _guard_files(patches: Patches) -> None:
     """Encoders write from native code, so asking ComfyUI where to save counts as saving."""
 
     def opens(_: _Running, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> object:
@@ -121,17 +106,17 @@ def _guard_files(patches: ExitStack) -> None:
     def names_a_file(_: _Running, filename_prefix: Any, output_dir: Any, *a: Any, **k: Any) -> bool:
         return _is_saving(Path(output_dir, "picture.png"))
 
-    folders = sys.modules["folder_paths"]
+    folders = host.NAME_A_FILE.owner()
     for owner, name, saves in (
         (builtins, "open", opens),
         (io, "open", opens),
         (os, "open", opens_raw),
         (os, "rename", moves),
         (os, "replace", moves),
-        (folders, "get_save_image_path", names_a_file),
-        (folders, "get_output_directory", lambda node: not node.may_locate_output),
+        (folders, host.NAME_A_FILE.path, names_a_file),
+        (folders, host.LOCATE_OUTPUT.path, lambda node: not node.may_locate_output),
     ):
-        _patch(patches, owner, name, _refusing(saves))
+        patches.wrap(owner, name, _refusing(saves))
 
 
 class Gate:
@@ -144,33 +129,31 @@ class Gate:
         self.was_passed = False  # the latest trial's prompt came through the gate
         self.has_stopped = False  # the gate ended that prompt, at a paid node
         self._prompt_id: str | None = None
-        self._patches = ExitStack()
+        self._patches = Patches()
 
     def install(self, prompt_id: str) -> None:
         """Gates this prompt until `remove`. Raises ValueError if it cannot."""
         check_fit()
         self._prompt_id, self.was_passed, self.has_stopped = prompt_id, False, False
-        _patch(self._patches, sys.modules["execution"], "get_output_data", self._get_output_data)
+        self._patches.wrap(host.RUN_NODE.owner(), host.RUN_NODE.path, self._get_output_data)
         _guard_files(self._patches)
 
     def remove(self) -> None:
         self._prompt_id = None
-        self._patches.close()
+        self._patches.undo()
 
     async def _get_output_data(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
-        if self._prompt_id is None or given.get("prompt_id") != self._prompt_id:
+        if self._prompt_id is None or given.get(_PARAMETERS[0]) != self._prompt_id:
             return await original(*args, **kwargs)
-        execution = sys.modules["execution"]
-        entry, (_, node_id, node, inputs) = execution.get_output_data, map(given.get, _PARAMETERS)
+        entry, (_, node_id, node, inputs) = host.RUN_NODE.get(), map(given.get, _PARAMETERS)
         result = await self._execute(node_id, node, inputs, lambda: original(*args, **kwargs))
-        if execution.get_output_data is not entry:  # the next node might get past us
+        if host.RUN_NODE.get() is not entry:  # the next node might get past us
             raise RuntimeError(say("search.no_gate"))
         return result
 
     async def _execute(self, node_id: Any, node: Any, inputs: Any, run: Callable[[], Any]) -> Any:
-        execution, progress = sys.modules["execution"], sys.modules["comfy_execution.progress"]
-        graph = Graph(progress.get_progress_state().dynprompt, {})
+        graph = Graph(host.running_prompt()[1], {})
         kind = graph.class_of(node_id)
         inputs.pop(MARK, None)  # some nodes take every input that they are given
         if kind == CAPTURE_ID:
@@ -178,7 +161,7 @@ class Gate:
                 self.was_passed = True
                 return [inputs["token"]], {}, False, False
             for name, values in inputs.items():  # a picture counts even if its sound is paid for
-                inputs[name] = [x for x in values if not isinstance(x, execution.ExecutionBlocker)]
+                inputs[name] = [x for x in values if not isinstance(x, host.BLOCKER.get())]
             return await run()
         if is_paid(kind, inputs):
             return self._skip(graph, node_id, {}, is_paid=True)
@@ -204,7 +187,7 @@ class Gate:
             result = await run()
             if result[3]:  # an async node must end here too, for us to see what it did
                 values = [await x if isinstance(x, asyncio.Task) else x for x in result[0]]
-                result = *execution.get_output_from_returns(values, node), False
+                result = *host.MERGE_RETURNS.get()(values, node), False
         except Exception:
             if not running.tried_to_write:
                 raise
@@ -222,7 +205,7 @@ class Gate:
 
     def _is_marked(self, graph: Graph, node_id: str) -> bool:
         """A marked node's expansion is marked whole, so the node that it came from decides."""
-        before = reached([graph.prompt.get_real_node_id(node_id)], graph.sources)
+        before = reached([graph.real_id(node_id)], graph.sources)
         return any(MARK in graph.inputs(each) for each in before)
 
     def _skip(
@@ -234,20 +217,20 @@ class Gate:
         has_result: bool = False,
     ) -> Any:
         """Gives ComfyUI a result in place of the node's own."""
-        prompt, slots = graph.prompt, range(len(output_types(graph.class_of(node_id))))
-        shown_as = prompt.get_display_node_id(node_id)
+        slots = range(len(output_types(graph.class_of(node_id))))
+        shown_as = graph.display_id(node_id)
         blocks = not has_result and len(handed_on) < len(slots)
         if is_paid or not (shown_as in self.skipped and self.skipped[shown_as].is_paid):
             self.skipped[shown_as] = Skipped(graph.label(shown_as), is_paid, blocks)
         if not self._is_marked(graph, node_id):
-            self.to_mark.add(prompt.get_real_node_id(node_id))
+            self.to_mark.add(graph.real_id(node_id))
             raise PermissionError(say("search.once_marked"))  # so that nothing is cached
         # A loop waits for ever for a body that is blocked.
-        is_in_loop = shown_as not in (node_id, prompt.get_real_node_id(node_id))
+        is_in_loop = shown_as not in (node_id, graph.real_id(node_id))
         if is_in_loop and is_paid:
             self.has_stopped = True
             raise PermissionError(say("search.needs_paid", nodes=[graph.label(shown_as)]))
-        missing = None if is_in_loop else sys.modules["execution"].ExecutionBlocker(None)
+        missing = None if is_in_loop else host.BLOCKER.get()(None)
         return [handed_on.get(slot, [missing]) for slot in slots], {}, False, False
 
 

@@ -16,6 +16,7 @@ import torch
 
 from ...messages.message import Text, said_by, say
 from ..calls.errors import is_out_of_memory
+from ..comfy import host
 from ..reporting.estimates import Estimates
 from ..routing.ledger.rows import Row
 from ..routing.ledger.run import Run
@@ -159,15 +160,15 @@ class Search:
         attempt, marked = Attempt(trial, is_repeat), len(self.gate.to_mark)
         self.attempt = attempt
         event, data = self._run_gated(attempt)
-        if event in ("removed", "execution_interrupted"):
+        if event in ("removed", host.STOPPED):
             raise _Cancelled
         if not self.gate.was_passed:
             raise _Impossible(say("search.no_gate"))
         if len(self.gate.to_mark) > marked:
             return self._render(trial, is_repeat)
-        if event == "execution_error" and self.gate.has_stopped:
+        if event == host.FAILED and self.gate.has_stopped:
             raise self._why_nothing_came()
-        if event == "execution_error":
+        if event == host.FAILED:
             node = self.workflow.graph.label(data["node_id"])
             if data["node_id"] not in self.workflow.nodes:
                 node = say("search.measuring")

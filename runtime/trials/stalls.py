@@ -9,6 +9,7 @@ import sys
 from types import FrameType
 from typing import Literal
 
+from ..comfy import host
 from ..guards.self_test_cache import SelfTestCache
 from ..routing.planner import Planner
 
@@ -30,12 +31,12 @@ def _cause(frame: FrameType | None) -> Cause:
     found: Cause = ""
     while frame is not None:
         code = frame.f_code
-        if code.co_name == "execute_async":  # ComfyUI's, so this is the prompt's thread
+        if code.co_name == host.RUN_PROMPT.attribute:  # ComfyUI's, so this is the prompt's thread
             return found
         place = _OTHERS.get(code.co_name)
         if any(code is each for each in _OURS) or (place and place in code.co_filename):
             found = "once"
-        elif code.co_name == "load_models_gpu":
+        elif code.co_name == host.LOAD_MODELS:
             found = found or "loading"
         frame = frame.f_back
     return ""

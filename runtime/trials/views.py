@@ -11,11 +11,7 @@ import torch
 
 from ...kernels import installed
 from ...kernels.signature import Device
-from ...messages.message import Text
-from ...messages.message import in_words
-from ...messages.message import replaced
-from ...messages.message import said_by
-from ...messages.message import say
+from ...messages.message import Text, in_words, replaced, said_by, say
 from ..comfy import host
 from ..reporting import privacy
 from ..reporting.estimates import seconds_text

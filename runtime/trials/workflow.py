@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ...messages.message import Message, say
+from ..comfy import host
 from ..comfy.graph import LIBRARIES, Graph, bottom_up, choices_of, is_link, node_class, output_types
 from ..comfy.selectors import WILDCARDS, Selectors, carries_model
 from ..system.settings import COMPARE_ID, REPORTING_IDS, SELECTOR_ID
@@ -58,10 +59,12 @@ def declared_inputs(class_type: str) -> dict[str, str]:
 def is_paid(class_type: str, inputs: Iterable[str]) -> bool:
     """Says whether a node calls a paid service, by ComfyUI's sign-in or with a key of its own."""
     node = node_class(class_type)
-    modules = f"{getattr(node, 'RELATIVE_PYTHON_MODULE', '')} {node.__module__}"
+    modules = f"{getattr(node, host.NODES_MODULE, '')} {node.__module__}"
     names = " ".join([*inputs, str(node.INPUT_TYPES().get("hidden", ""))])
     return bool(
-        getattr(node, "API_NODE", False) or "comfy_api_nodes" in modules or _SIGN_IN.search(names)
+        getattr(node, host.PAID_FLAG, False)
+        or host.PAID_PACKAGE in modules
+        or _SIGN_IN.search(names)
     )
 
 
