@@ -10,9 +10,7 @@ from typing import Any
 
 from common import DEVICE, pack, race, reference, samples
 
-triton_kernels, flash, wide = (
-    pack.module(f"kernels.triton_kernels{name}") for name in ("", ".exact", ".wide")
-)
+triton_kernels, flash = (pack.module(f"kernels.triton_kernels{name}") for name in ("", ".exact"))
 Tiles = pack.module("kernels.triton_kernels.launch").Tiles
 SHAPES = {shape.name: shape for shape in samples.TYPICAL}
 
@@ -75,7 +73,7 @@ def _runner(call: Any, tiles: Any) -> Callable[[], Any]:
 
     def run() -> Any:
         triton_kernels._bound = plans
-        flash.exact_tiles = wide.wide_tiles = lambda *_: [tiles]
+        flash.exact_tiles = flash.wide_tiles = lambda *_: [tiles]
         return triton_kernels.attend(call)
 
     return run

@@ -137,60 +137,44 @@ class Kernel:
         """Every reason not to run this call. Supported means that the list is empty."""
         reasons = [*self.device_refusals(signature.device), *signature.irregular]
         if not signature.irregular:
-            reasons += self._shape_refusals(signature) + self._feature_refusals(signature)
+            support = self.support_on(signature.device)
+            reasons += self._shape_refusals(signature, support)
+            reasons += self._feature_refusals(signature, support)
+            reasons += self._scale_refusals(signature, support)
             reasons += self._trait_refusals(signature, traits or Traits())
         return reasons
 
-    def _shape_refusals(self, signature: Signature) -> list[Text]:
-        support = self.support_on(signature.device)
-        reasons: list[Text] = []
-        if signature.dtype not in support.dtypes:
-            reasons.append(say("refusal.dtype", dtype=signature.dtype, allowed=support.dtypes))
-        elif (
-            signature.dtype == "bfloat16"
-            and signature.device.is_nvidia
-            and signature.device.arch < support.bfloat16_from
-        ):
-            reasons.append(say("refusal.bfloat16", arch=signature.device.arch))
+    def _shape_refusals(self, signature: Signature, support: Support) -> Iterator[Text]:
+        device, dtype = signature.device, signature.dtype
+        if dtype not in support.dtypes:
+            yield say("refusal.dtype", dtype=dtype, allowed=support.dtypes)
+        elif dtype == "bfloat16" and device.is_nvidia and device.arch < support.bfloat16_from:
+            yield say("refusal.bfloat16", arch=device.arch)
         if signature.head_dim not in support.head_dims:
-            reasons.append(
-                say(
-                    "refusal.head_dim",
-                    head_dim=signature.head_dim,
-                    allowed=describe_values(support.head_dims),
-                )
-            )
+            allowed = describe_values(support.head_dims)
+            yield say("refusal.head_dim", head_dim=signature.head_dim, allowed=allowed)
         if signature.q_len < support.min_q_len:
-            reasons.append(say("refusal.q_len", q_len=signature.q_len, least=support.min_q_len))
+            yield say("refusal.q_len", q_len=signature.q_len, least=support.min_q_len)
         for axis, size in (("batch", signature.batch), ("heads", signature.heads)):
             if size > GRID_LIMIT:
-                reasons.append(say("refusal.grid", axis=axis, size=size, most=GRID_LIMIT))
-        return reasons
+                yield say("refusal.grid", axis=axis, size=size, most=GRID_LIMIT)
 
-    def _feature_refusals(self, signature: Signature) -> list[Text]:
-        support = self.support_on(signature.device)
-        reasons: list[Text] = []
+    def _feature_refusals(self, signature: Signature, support: Support) -> Iterator[Text]:
+        q_len, kv_len = signature.q_len, signature.kv_len
         if signature.mask and not support.masks:
-            reasons.append(say("refusal.mask", mask=signature.mask_kind))
+            yield say("refusal.mask", mask=signature.mask_kind)
         elif (signature.mask_per_query or signature.mask_per_head) and not support.dense_masks:
-            reasons.append(say("refusal.dense_mask", mask=signature.mask_kind))
+            yield say("refusal.dense_mask", mask=signature.mask_kind)
         if signature.causal and not support.causal:
-            reasons.append(say("refusal.causal"))
+            yield say("refusal.causal")
         elif signature.varlen:
-            reasons += self._varlen_refusals(signature, support)
-        elif (
-            signature.causal and signature.q_len != signature.kv_len and not support.causal_unequal
-        ):
-            reasons.append(
-                say("refusal.causal_unequal", q_len=signature.q_len, kv_len=signature.kv_len)
-            )
+            yield from self._varlen_refusals(signature, support)
+        elif signature.causal and q_len != kv_len and not support.causal_unequal:
+            yield say("refusal.causal_unequal", q_len=q_len, kv_len=kv_len)
         if signature.heads != signature.kv_heads and not support.gqa:
-            reasons.append(
-                say("refusal.grouped", heads=signature.heads, kv_heads=signature.kv_heads)
-            )
+            yield say("refusal.grouped", heads=signature.heads, kv_heads=signature.kv_heads)
         if signature.dropout:
-            reasons.append(say("refusal.dropout", dropout=signature.dropout))
-        return [*reasons, *self._scale_refusals(signature, support)]
+            yield say("refusal.dropout", dropout=signature.dropout)
 
     def _varlen_refusals(self, signature: Signature, support: Support) -> Iterator[Text]:
         aligns = support.causal_from_end if signature.from_end else support.causal_unequal
@@ -210,7 +194,7 @@ class Kernel:
         elif not support.custom_scale and abs(relative - 1) > 1e-6:
             yield say("refusal.scale", scale=signature.scale)
         elif self.lossy and relative > LOSSY_SCALE_LIMIT:
-            yield (say("refusal.scale_large", scale=signature.scale, times=relative))
+            yield say("refusal.scale_large", scale=signature.scale, times=relative)
 
     def _trait_refusals(self, signature: Signature, traits: Traits) -> Iterator[Text]:
         if (signature.side_stream or signature.capturing) and not traits.follows_stream:
@@ -220,4 +204,4 @@ class Kernel:
         # Keys are centred, so the padding takes at most its own share of the softmax weight.
         padding = -signature.kv_len % self.key_block
         if not traits.masks_key_tail and not signature.causal and padding > signature.kv_len / 100:
-            yield (say("refusal.key_padding", kv_len=signature.kv_len, block=self.key_block))
+            yield say("refusal.key_padding", kv_len=signature.kv_len, block=self.key_block)

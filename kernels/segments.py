@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..messages.message import say
+from ..messages.message import Message, say
 from .call import Call, Mask
 
 Bounds = tuple[list[int], list[int]]  # the offsets of the queries and of the keys, on the host
@@ -26,35 +27,33 @@ class Cuts(NamedTuple):
     tokens: int
     longest: int
 
-    def checked(self, offsets: list[int]) -> list[int]:
-        name = f"cu_seqlens_{self.side}"
+    def _faults(self, offsets: list[int]) -> Iterator[Message]:
+        side, tokens, longest = self.side, self.tokens, self.longest
+        name = f"cu_seqlens_{side}"
         if offsets[0] != 0:
-            raise BadOffsets(say("offsets.start", name=name, start=offsets[0]))
+            yield say("offsets.start", name=name, start=offsets[0])
         for index, (start, end) in enumerate(pairwise(offsets), 1):
-            if end < start:
-                raise BadOffsets(say("offsets.fall", name=name, start=start, end=end, index=index))
-            if end > self.tokens:
-                raise BadOffsets(
-                    say(
-                        "offsets.overrun",
-                        name=name,
-                        end=end,
-                        index=index,
-                        side=self.side,
-                        tokens=self.tokens,
-                    )
+            length = end - start
+            if length < 0:
+                yield say("offsets.fall", name=name, start=start, end=end, index=index)
+            if end > tokens:
+                yield say(
+                    "offsets.overrun", name=name, end=end, index=index, side=side, tokens=tokens
                 )
-            if end - start > self.longest:
-                raise BadOffsets(
-                    say(
-                        "offsets.too_long",
-                        name=name,
-                        length=end - start,
-                        index=index,
-                        side=self.side,
-                        longest=self.longest,
-                    )
+            if length > longest:
+                yield say(
+                    "offsets.too_long",
+                    name=name,
+                    length=length,
+                    index=index,
+                    side=side,
+                    longest=longest,
                 )
+
+    def checked(self, offsets: list[int]) -> list[int]:
+        """Returns the offsets, or raises BadOffsets for the first fault in them."""
+        if fault := next(self._faults(offsets), None):
+            raise BadOffsets(fault)
         return offsets
 
     def are_bad(self) -> Tensor:

@@ -71,20 +71,13 @@ class Signature:
     @property
     def family(self) -> tuple[object, ...]:
         """Everything but the lengths and the batch: what stays the same within one model."""
-        return (
-            self.device.index,
-            self.heads,
-            self.kv_heads,
-            self.head_dim,
-            self.dtype,
-            self.mask_label,
-        )
+        sizes = self.heads, self.kv_heads, self.head_dim
+        return self.device.index, *sizes, self.dtype, self.mask_label
 
     @property
     def shape_class(self) -> tuple[object, ...]:
         """Calls whose sizes lie in the same half octave are tuned and demoted together."""
-        sizes = (self.batch, self.q_len, self.kv_len)
-        return (*self.family, *(round(2 * math.log2(max(size, 1))) for size in sizes))
+        return (*self.family, *(round(2 * math.log2(max(size, 1))) for size in self.sizes))
 
     @property
     def scores(self) -> int:

@@ -1,14 +1,15 @@
-"""Runs a kernel on a few heads at a time, to bound its scratch memory."""
+"""Runs a call in slices of its batch, heads or rows, to bound a kernel's scratch memory."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from .call import Bias, Call, Runner
-from .layout import empty_laid_out, empty_output, unbroadcast
+from .layout import Layout, empty_laid_out, empty_output, unbroadcast
 
 MIB = 2**20
 LARGEST_BUDGET = 2048 * MIB  # keeps every slice within 32-bit offsets
@@ -37,6 +38,19 @@ def part_of(call: Call, items: slice, kv_heads: slice) -> Call:
     return call.replace(
         q=call.q[items, heads], k=call.k[items, kv_heads], v=call.v[items, kv_heads], mask=mask
     )
+
+
+def rows_of(call: Call, rows: slice) -> Call:
+    """Returns views of these query rows, with the keys and the mask that they need."""
+    q, k, v, mask = call.q[:, :, rows], call.k, call.v, call.mask
+    if mask.causal:
+        k, v = k[:, :, : rows.stop], v[:, :, : rows.stop]
+        if rows.start:
+            sees = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device)
+            mask = Bias(sees.tril_(rows.start))
+    elif mask.tensor is not None and mask.tensor.shape[2] > 1:
+        mask = Bias(mask.tensor[:, :, rows])
+    return call.replace(q=q, k=k, v=v, mask=mask)
 
 
 def output_for(call: Call) -> Tensor:
@@ -80,4 +94,18 @@ def in_head_slices(attend: Runner, slicing: Slicing, call: Call) -> Tensor:
         out[items, query_heads(call, heads)] = part
         del part
     assert out is not None
+    return out
+
+
+def in_pieces(attend: Runner, most_scores: int, layout: Layout, call: Call) -> Tensor:
+    """Runs a few batch items at a time, or a few heads, or a few rows of one key head's queries."""
+    (_, heads, q_len, _), (_, kv_heads, kv_len, _) = call.q.shape, call.k.shape
+    rows_at_once = max(1, most_scores // (heads // kv_heads * kv_len))
+    heads_at_once = max(1, rows_at_once // q_len)
+    out = empty_laid_out(call.q, call.v.shape[3], layout)
+    for items, some in _slices(call, heads_at_once, heads_at_once):
+        part = part_of(call, items, some)
+        for row in range(0, q_len, rows_at_once):
+            rows = slice(row, row + rows_at_once)
+            out[items, query_heads(call, some), rows] = attend(rows_of(part, rows))
     return out

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -61,10 +62,10 @@ class Cudnn(Kernel):
             reasons.append(say("refusal.torch_old", version=torch.__version__))
         return reasons
 
-    def _shape_refusals(self, signature: Signature) -> list[Text]:
-        return super()._shape_refusals(signature) + (
-            [say("refusal.one_key")] if signature.kv_len == 1 else []
-        )
+    def _shape_refusals(self, signature: Signature, support: Support) -> Iterator[Text]:
+        yield from super()._shape_refusals(signature, support)
+        if signature.kv_len == 1:
+            yield say("refusal.one_key")
 
     def prepare(self, signature: Signature) -> Runner:
         return attend

@@ -11,11 +11,11 @@ from torch import Tensor
 from ..call import Bias, Call, Runner
 from ..layout import Layout, aligned_bias, expand_kv, laid_out, tokens_first_strides
 from ..signature import Signature
-from ..slicing import part_of
+from ..slicing import in_pieces, part_of
 from ..stock import HAS_GQA, LAYOUTS, WITHOUT_CUDNN, first_to_take, flash_takes
 from ..torch_compat import NATIVE, is_cudnn_on, is_efficient_on, is_math_on
 from . import sdpa_varlen
-from .sdpa_pieces import MOST_SCORES, InLinearMemory, Listener, as_4d, in_pieces
+from .sdpa_pieces import MOST_SCORES, InLinearMemory, Listener, as_4d
 
 BATCH_LIMIT = 2**15
 
@@ -188,9 +188,8 @@ def _in_slices(attend: Runner, most_scores: int, layout: Layout, call: Call) -> 
     if (found := as_4d(call)) is None:
         return attend(call)
     whole, shape = found
-    return in_pieces(attend, most_scores, layout if len(shape) == 4 else "heads first", whole).view(
-        shape
-    )
+    layout = layout if len(shape) == 4 else "heads first"
+    return in_pieces(attend, most_scores, layout, whole).view(shape)
 
 
 def prepare_in_slices(signature: Signature, layout: Layout | None, count: int) -> Runner:

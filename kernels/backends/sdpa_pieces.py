@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from itertools import product
 from typing import Any
 
 import torch
@@ -15,9 +14,9 @@ from torch.nn.attention import SDPBackend
 
 from .. import torch_compat
 from ..call import Ambiguous, Bias, Call, Runner
-from ..layout import Layout, aligned, aligned_bias, empty_laid_out, expand_kv
+from ..layout import aligned, aligned_bias, expand_kv
 from ..signature import Device
-from ..slicing import part_of, query_heads
+from ..slicing import in_pieces, part_of, rows_of
 
 MOST_SCORES = 2**24  # the math kernel needs up to 16 bytes for each, so 256 MiB
 FUSED_SHARE = 4  # a fused kernel gets a call in at least so many slices, to bound their copies
@@ -82,34 +81,6 @@ def as_4d(call: Call) -> tuple[Call, tuple[int, ...]] | None:
     return whole, (*outer, q.shape[-2], v.shape[-1])
 
 
-def _rows_of(call: Call, rows: slice) -> Call:
-    q, k, v, mask = call.q[:, :, rows], call.k, call.v, call.mask
-    if mask.causal:
-        k, v = k[:, :, : rows.stop], v[:, :, : rows.stop]
-        if rows.start:
-            sees = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device)
-            mask = Bias(sees.tril_(rows.start))
-    elif mask.tensor is not None and mask.tensor.shape[2] > 1:
-        mask = Bias(mask.tensor[:, :, rows])
-    return call.replace(q=q, k=k, v=v, mask=mask)
-
-
-def in_pieces(attend: Runner, most_scores: int, layout: Layout, call: Call) -> Tensor:
-    """A few batch items at a time, or a few heads, or a few rows of one key head's queries."""
-    (batch, heads, q_len, _), (_, kv_heads, kv_len, _) = call.q.shape, call.k.shape
-    rows_at_once = max(1, most_scores // (heads // kv_heads * kv_len))
-    heads_at_once = max(1, rows_at_once // q_len)
-    items_at_once = max(1, heads_at_once // kv_heads)
-    out = empty_laid_out(call.q, call.v.shape[3], layout)
-    for item, head in product(range(0, batch, items_at_once), range(0, kv_heads, heads_at_once)):
-        items, some = slice(item, item + items_at_once), slice(head, head + heads_at_once)
-        part = part_of(call, items, some)
-        for row in range(0, q_len, rows_at_once):
-            rows = slice(row, row + rows_at_once)
-            out[items, query_heads(call, some), rows] = attend(_rows_of(part, rows))
-    return out
-
-
 def lands_on_math(call: Call) -> bool:
     """torch knows best: its kernels differ by build, by card and by the caller's sdpa_kernel."""
     if (kind := call.q.device.type) not in ("cuda", "xpu", "cpu"):
@@ -155,7 +126,7 @@ class InLinearMemory:
 
     def _fused_dtype(self, call: Call) -> torch.dtype | None:
         """fp32 holds every value of fp16 and of bf16. fp16 would overflow on some of bf16's."""
-        corner = _rows_of(part_of(call, slice(0, 1), slice(0, 1)), slice(0, 16))
+        corner = rows_of(part_of(call, slice(0, 1), slice(0, 1)), slice(0, 16))
         dtypes = dict.fromkeys((call.q.dtype, torch.promote_types(call.q.dtype, torch.float32)))
         return next((each for each in dtypes if self._is_fused(_fitted(corner, each))), None)
 

@@ -14,14 +14,11 @@ from ..layout import empty_output
 from ..segments import Segments
 from ..tile_picks import picks
 from .check import bind_measure, bind_tally
-from .exact import bind_exact
-from .halves import bind_halved, halving_pays
+from .exact import bind_exact, bind_halved, bind_varlen, bind_wide, halving_pays
 from .launch import Launch, compile_only, remember, start_triton
-from .operands import Operands, prepare
+from .operands import Operands, prepare, readable_offsets
 from .primitives import VERDICTS
 from .tiles import Chip, chip_of
-from .varlen import bind_varlen, readable_offsets
-from .wide import bind_wide
 
 __all__ = ["attend", "compile_only", "measure", "repair", "start_triton"]
 WIDEST_ONE_PASS_HEAD = 256

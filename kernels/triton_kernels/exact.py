@@ -1,14 +1,16 @@
-"""Sizes and launches the flash-style kernel, for heads of up to 256 channels."""
+"""Sizes and launches the exact kernels: dense, variable-length, fp32 and wide-headed."""
 
 import torch
 import triton
 from torch import Tensor
 
-from .exact_kernel import exact_kernel, merge_kernel
+from ..segments import Segments
+from .exact_kernel import exact_kernel, halve_kernel, merge_kernel, varlen_kernel
 from .launch import Launch, Tiles, bind, ceil_div
-from .mask_survey import bind_survey
-from .operands import KEY_MASK, Operands
-from .tiles import Chip, exact_tiles, width_for, with_tiles_that_fit
+from .mask_survey import survey_kernel
+from .operands import DENSE_MASK, KEY_MASK, Operands
+from .tiles import Chip, exact_tiles, wide_tiles, width_for, with_tiles_that_fit
+from .wide_kernels import values_kernel, weights_kernel
 
 DECODE_ROWS = 64  # up to this many rows for each key head are packed into shared tiles
 MOST_SPLITS = 32
@@ -17,6 +19,12 @@ SURVEY_FROM = 512  # with fewer queries or keys, the survey's launch costs more 
 # Before 3.2, compiling the loop that skips blocks can abort the process.
 CAN_SKIP = not triton.__version__.startswith(("2.", "3.0.", "3.1."))
 CACHED_BYTES = 4 * 2**20  # of keys and values in use at once: an RTX 3070's L2 cache
+SHORT_SEGMENT = 2048  # up to here, a program spends much of its time starting and ending
+FEWEST_HALVED_ROWS = 1024  # for each key head; fewer do not repay the extra pass
+MOST_HALVED_BYTES = 128 * 2**20  # larger calls save the memory
+WEIGHT_BYTES = 288 * 2**20
+SPAN_BYTES = 32 * 2**10  # of one row's weights; longer rows are summed span by span
+HALVING = Tiles(0, keys=32, warps=4, stages=1)
 SMALL = Tiles(0, 0, warps=4, stages=1)
 
 
@@ -36,6 +44,26 @@ def _launches(
             merge(out, side)
 
     return run
+
+
+def _bind_survey(operands: Operands, tiles: Tiles) -> tuple[Launch, int, tuple[int, ...]]:
+    """Binds the survey, which writes three figures a block, and gives their count and strides."""
+    mask = operands.tensors[4]
+    batch, heads, rows, keys = mask.shape
+    row_blocks, key_blocks = ceil_div(rows, tiles.rows), keys // tiles.keys
+    entries = batch * heads * row_blocks * key_blocks
+    launch = bind(
+        survey_kernel,
+        (entries, 1, 1),
+        SMALL,
+        (mask, torch.float32),
+        (*operands.strides[12:], heads, rows, row_blocks, key_blocks),
+        (operands.mask_unit, tiles.rows if operands.mask_kind == DENSE_MASK else 1, tiles.keys),
+    )
+    by_row = key_blocks * 3
+    by_head = by_row * row_blocks
+    sizes = zip((batch, heads, row_blocks), (by_head * heads, by_head, by_row), strict=True)
+    return launch, entries * 3, tuple(stride if size > 1 else 0 for size, stride in sizes)
 
 
 def bind_exact(
@@ -59,7 +87,8 @@ def bind_exact(
     def bound_with(tiles: Tiles) -> Launch:
         row_blocks = ceil_div(q_len * pack, tiles.rows)
         mode, side_size, survey, merge = "repair" if repairing else "plain", 0, None, None
-        survey_strides, keys_per_split, splits = (0, 0, 0), kv_len, 1
+        survey_strides: tuple[int, ...] = (0, 0, 0)
+        keys_per_split, splits = kv_len, 1
         wanted = min(MOST_SPLITS, 2 * chip.processors // (row_blocks * heads // pack * batch))
         if decoding and not causal and wanted > 1 and kv_len > FEWEST_KEYS_PER_SPLIT:
             keys_per_split = (
@@ -73,7 +102,7 @@ def bind_exact(
             )
         elif mask_kind and CAN_SKIP and not repairing and min(q_len, kv_len) >= SURVEY_FROM:
             mode = "skip"
-            survey, side_size, survey_strides = bind_survey(operands, tiles)
+            survey, side_size, survey_strides = _bind_survey(operands, tiles)
         side_type = torch.float32 if side_size else torch.int32 if repairing else q.dtype
         kernel = bind(
             exact_kernel,
@@ -94,3 +123,120 @@ def bind_exact(
     return with_tiles_that_fit(
         bound_with, exact_tiles(chip, purpose, width, q.element_size(), mask_bytes, pick)
     )
+
+
+def bind_varlen(
+    operands: Operands, segments: Segments, scale: float, chip: Chip, repairing: bool
+) -> Launch:
+    """The launch takes Q, K, V, the output, the two int32 offsets and a check's faults."""
+    q, k, v, out, _ = operands.tensors
+    _, heads, q_tokens, head_dim = q.shape
+    width = width_for(head_dim)
+    strides = [stride for axis, stride in enumerate(operands.strides[:12]) if axis % 3]
+
+    def bound_with(tiles: Tiles) -> Launch:
+        row_blocks = ceil_div(segments.q.longest, tiles.rows)
+        return bind(
+            varlen_kernel,
+            (row_blocks * segments.count, heads, 1),
+            tiles,
+            (q, k, v, out, torch.int32, torch.int32, torch.int32),
+            (*strides, heads // k.shape[1], q_tokens, k.shape[2], row_blocks, scale),
+            (operands.unit, segments.causal, segments.from_end, head_dim, width)
+            + (tiles.rows, tiles.keys, repairing),
+        )
+
+    is_short = segments.k.longest <= SHORT_SEGMENT
+    purpose = "repair" if repairing else "short" if is_short else "bulk"
+    return with_tiles_that_fit(bound_with, exact_tiles(chip, purpose, width, q.element_size(), 0))
+
+
+def halving_pays(q: Tensor, k: Tensor) -> bool:
+    if q.dtype != torch.float32 or q.shape[1] // k.shape[1] * q.shape[2] < FEWEST_HALVED_ROWS:
+        return False
+    return 2 * k.shape[:3].numel() * width_for(k.shape[3]) * k.element_size() <= MOST_HALVED_BYTES
+
+
+def bind_halved(operands: Operands, causal: bool, scale: float, chip: Chip) -> Launch:
+    q, k, v, out, mask = operands.tensors
+    batch, kv_heads, kv_len, head_dim = k.shape
+    width, unit, strides = width_for(head_dim), operands.unit, operands.strides
+    like = torch.empty(batch, kv_heads, kv_len, 2 * width, dtype=torch.bfloat16, device="meta")
+    halve = bind(
+        halve_kernel,
+        (ceil_div(kv_len, HALVING.keys), kv_heads, batch),
+        HALVING,
+        (k, v, like.dtype, like.dtype),
+        (*strides[3:9], kv_len),
+        (unit, head_dim, width, HALVING.keys),
+    )
+    own_strides = [stride // unit for stride in like.stride()[:3]]
+    halved = operands._replace(
+        tensors=(q, like, like, out, mask), strides=strides[:3] + own_strides * 2 + strides[9:]
+    )
+    attend = bind_exact(halved, causal, scale, chip, repairing=False)
+
+    def run(q: Tensor, k: Tensor, v: Tensor, *rest: Tensor | None) -> None:
+        halves = q.new_empty((2, *like.shape), dtype=like.dtype).unbind()
+        halve(k, v, *halves)
+        attend(q, *halves, *rest)
+
+    return run
+
+
+def _in_chunks(chunks: list[tuple[Launch, Launch]], sizes: tuple[int, int, int]) -> Launch:
+    def run(q: Tensor, k: Tensor, v: Tensor, out: Tensor, mask: Tensor, _flags: None) -> None:
+        weights = q.new_empty(sizes[0])
+        summaries, carry = (q.new_empty(size, dtype=torch.float32) for size in sizes[1:])
+        for weigh, add_values in chunks:
+            weigh(q, k, mask, weights, summaries)
+            add_values(v, out, weights, summaries, carry)
+
+    return run
+
+
+def bind_wide(operands: Operands, causal: bool, scale: float, chip: Chip) -> Launch:
+    q, k, v, out, mask = operands.tensors
+    batch, heads, q_len, head_dim = q.shape
+    kv_len, strides, size = k.shape[2], operands.strides, q.element_size()
+    shape = (heads, heads // k.shape[1], q_len, kv_len)
+
+    def bound_with(pair: tuple[Tiles, Tiles]) -> Launch:
+        scoring, summing = pair
+        rows, columns = scoring.rows, ceil_div(head_dim, summing.depth)
+        tile_count = batch * heads * ceil_div(q_len, rows)
+        span_blocks = ceil_div(min(kv_len, SPAN_BYTES // size), scoring.keys)
+        span = span_blocks * scoring.keys
+        # A chunk is a whole number of waves of the second kernel, or processors would idle.
+        at_once = min(65535, WEIGHT_BYTES // (rows * span * size))
+        wave = max(1, chip.processors // columns)
+        at_once = min(tile_count, at_once // wave * wave or at_once)
+        chunks = []
+        for first_tile in range(0, tile_count, at_once):
+            count = min(at_once, tile_count - first_tile)
+            for first_key in range(0, kv_len, span):
+                blocks = ceil_div(min(span, kv_len - first_key), scoring.keys)
+                weigh = bind(
+                    weights_kernel,
+                    (blocks, count, 1),
+                    scoring,
+                    (q, k, mask, q.dtype, torch.float32),
+                    (*strides[:6], *strides[12:], first_tile, first_key, *shape, scale),
+                    (operands.unit, operands.mask_unit, operands.mask_kind, causal)
+                    + (head_dim, rows, scoring.keys, scoring.depth),
+                )
+                add_values = bind(
+                    values_kernel,
+                    (columns, count, 1),
+                    summing,
+                    (v, out, q.dtype, torch.float32, torch.float32),
+                    (*strides[6:12], first_tile, first_key, *shape, blocks),
+                    (operands.unit, head_dim, rows, scoring.keys, summing.keys, summing.depth),
+                )
+                chunks.append((weigh, add_values))
+        carry_size = at_once * columns * rows * (summing.depth + 4) if span < kv_len else 1
+        return _in_chunks(
+            chunks, (at_once * rows * span, at_once * span_blocks * 2 * rows, carry_size)
+        )
+
+    return with_tiles_that_fit(bound_with, wide_tiles(chip, size, head_dim))

@@ -1,4 +1,4 @@
-"""The flash-style kernel: online softmax in fp32 over blocks of keys."""
+"""The flash-style kernels: online softmax in fp32 over blocks of keys, whole or in segments."""
 
 import triton
 import triton.language as tl
@@ -9,13 +9,16 @@ from .primitives import (
     LOG2_E,
     VERDICTS,
     as_bias,
+    clear_tail,
     finite_or_zero,
+    halves_of,
     has_non_finite,
     load_tile,
     normalised,
     note_repair,
     product,
     product_with_halves,
+    segment_span,
 )
 
 
@@ -268,3 +271,120 @@ def merge_kernel(
     result = tl.sum(parts * shares[:, None], 0) / tl.where(total == 0.0, 1.0, total)
     out += batch * out_batch + head * out_head + position * out_token
     tl.store(out + channels, result.to(out.dtype.element_ty), channels < HEAD_DIM)
+
+
+@jit
+def varlen_kernel(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    out: tl.tensor,
+    q_offsets: tl.tensor,
+    k_offsets: tl.tensor,
+    faults: tl.tensor,
+    q_head: tl.int64,
+    q_token: tl.int32,
+    k_head: tl.int64,
+    k_token: tl.int32,
+    v_head: tl.int64,
+    v_token: tl.int32,
+    out_head: tl.int64,
+    out_token: tl.int32,
+    group: tl.int32,
+    q_tokens: tl.int32,
+    k_tokens: tl.int32,
+    row_blocks: tl.int32,  # of the longest segment
+    scale: tl.float32,
+    UNIT: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    FROM_END: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    REPAIR: tl.constexpr,
+) -> None:
+    segment, row_block = tl.program_id(0) // row_blocks, tl.program_id(0) % row_blocks
+    head = tl.program_id(1)
+    q_first, q_len = segment_span(q_offsets, segment, q_tokens)
+    k_first, kv_len = segment_span(k_offsets, segment, k_tokens)
+    rows = row_block * ROWS + tl.arange(0, ROWS)
+    channels = tl.arange(0, WIDTH)
+    in_head = (channels < HEAD_DIM)[None, :]
+    inside = (rows < q_len)[:, None] & in_head
+    out += head * out_head * UNIT
+    out_tile = out + ((q_first + rows) * out_token * UNIT)[:, None] + channels[None, :]
+
+    needed = row_block * ROWS < q_len
+    if REPAIR:
+        spoilt = has_non_finite(tl.load(out_tile, inside, other=0.0))
+        unit = head * (tl.num_programs(0) // row_blocks) + segment
+        needed &= spoilt | (tl.load(faults + VERDICTS + unit) != 0)
+    if needed:
+        q_rows = q + (head * q_head + (q_first + rows) * q_token) * UNIT
+        queries = tl.load(q_rows[:, None] + channels[None, :], inside, other=0.0)
+        k_start = k + (head // group * k_head + k_first * k_token) * UNIT
+        v_start = v + (head // group * v_head + k_first * v_token) * UNIT
+        acc = tl.zeros([ROWS, WIDTH], tl.float32)
+        total = tl.zeros([ROWS], tl.float32)
+        peak = tl.full([ROWS], float("-inf"), tl.float32)
+        last, whole, diagonal = kv_len, kv_len // KEYS * KEYS, row_block * ROWS
+        if FROM_END:
+            diagonal += kv_len - q_len
+        if CAUSAL:
+            last = tl.maximum(tl.minimum(last, diagonal + ROWS), 0)
+            whole = tl.minimum(whole, tl.maximum(diagonal, 0) // KEYS * KEYS)
+        positions = diagonal + tl.arange(0, ROWS)
+        # fmt: off
+        acc, total, peak = attend_keys(
+            acc, total, peak, queries, k_start, v_start, q, k_token * UNIT, v_token * UNIT,
+            positions, 0, whole, scale, HEAD_DIM, KEYS, 0, False, False)
+        acc, total, peak = attend_keys(
+            acc, total, peak, queries, k_start, v_start, q, k_token * UNIT, v_token * UNIT,
+            positions, whole, last, scale, HEAD_DIM, KEYS, 0, True, CAUSAL)
+        # fmt: on
+        result = normalised(acc, total).to(out.dtype.element_ty)
+        tl.store(out_tile, result, inside)
+        if REPAIR:
+            note_repair(faults, spoilt, result)
+
+    clear_tail(out, out_token * UNIT, q_first + q_len, q_tokens, HEAD_DIM, WIDTH, ROWS)
+
+
+@triton.jit
+def _halve(rows: tl.tensor, target: tl.tensor, wanted: tl.tensor, HEAD_DIM: tl.constexpr) -> None:
+    WIDTH: tl.constexpr = target.shape[1]
+    channels = tl.arange(0, WIDTH)
+    tile = load_tile(rows[:, None] + channels[None, :], wanted, channels < HEAD_DIM, True, True)
+    high, low = halves_of(tile)
+    tl.store(target, high, wanted[:, None])
+    tl.store(target + WIDTH, low, wanted[:, None])
+
+
+@jit
+def halve_kernel(
+    k: tl.tensor,
+    v: tl.tensor,
+    k_halves: tl.tensor,  # (batch, heads, keys, high and low, WIDTH)
+    v_halves: tl.tensor,
+    k_batch: tl.int64,
+    k_head: tl.int64,
+    k_token: tl.int64,
+    v_batch: tl.int64,
+    v_head: tl.int64,
+    v_token: tl.int64,
+    kv_len: tl.int32,
+    UNIT: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    head, batch = tl.program_id(1), tl.program_id(2)
+    keys = tl.program_id(0) * KEYS + tl.arange(0, KEYS)
+    slots = (batch * tl.num_programs(1) + head) * kv_len + keys
+    at = slots[:, None] * (2 * WIDTH) + tl.arange(0, WIDTH)[None, :]
+    wanted = keys < kv_len
+    k_rows = k + (batch * k_batch + head * k_head + keys * k_token) * UNIT
+    v_rows = v + (batch * v_batch + head * v_head + keys * v_token) * UNIT
+    _halve(k_rows, k_halves + at, wanted, HEAD_DIM)
+    _halve(v_rows, v_halves + at, wanted, HEAD_DIM)

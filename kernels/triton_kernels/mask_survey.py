@@ -1,11 +1,9 @@
 """Summarises a mask block by block, so that attention can skip hidden blocks and unmasked loads."""
 
-import torch
 import triton
 import triton.language as tl
 
-from .launch import Launch, Tiles, bind, ceil_div, jit
-from .operands import DENSE_MASK, Operands
+from .launch import jit
 from .primitives import as_bias
 
 HIDDEN = tl.constexpr(0)
@@ -84,30 +82,3 @@ def longest_clear_run(
         best_from, best_to = tl.where(longer, start, best_from), tl.where(longer, end, best_to)
         first = end
     return best_from, best_to
-
-
-def bind_survey(operands: Operands, tiles: Tiles) -> tuple[Launch, int, tuple[int, int, int]]:
-    """It writes three figures for each whole block of keys. Also their count and strides."""
-    mask = operands.tensors[4]
-    batch, heads, rows, keys = mask.shape
-    row_blocks, key_blocks = ceil_div(rows, tiles.rows), keys // tiles.keys
-    entries = batch * heads * row_blocks * key_blocks
-    launch = bind(
-        survey_kernel,
-        (entries, 1, 1),
-        Tiles(0, 0, warps=4, stages=1),
-        (mask, torch.float32),
-        (*operands.strides[12:], heads, rows, row_blocks, key_blocks),
-        (operands.mask_unit, tiles.rows if operands.mask_kind == DENSE_MASK else 1, tiles.keys),
-    )
-    by_row = key_blocks * 3
-    by_head = by_row * row_blocks
-    return (
-        launch,
-        entries * 3,
-        (
-            by_head * heads if batch > 1 else 0,
-            by_head if heads > 1 else 0,
-            by_row if row_blocks > 1 else 0,
-        ),
-    )

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..layout import unbroadcast
+from ..segments import Segments
 
 NO_MASK, KEY_MASK, DENSE_MASK = 0, 1, 2
 # Offsets inside a tile are 32-bit; the offset of the tile itself is 64-bit.
@@ -28,10 +29,9 @@ def _readable(tensor: Tensor) -> Tensor:
 
 
 def _in_units(strides: list[int]) -> tuple[list[int], int]:
-    combined = 0
-    for stride in strides:
-        combined |= stride
-    return (strides, 1) if combined % 8 else ([stride >> 3 for stride in strides], 8)
+    if any(stride % 8 for stride in strides):
+        return strides, 1
+    return [stride // 8 for stride in strides], 8
 
 
 def prepare(q: Tensor, k: Tensor, v: Tensor, out: Tensor, mask: Tensor | None) -> Operands:
@@ -49,3 +49,9 @@ def prepare(q: Tensor, k: Tensor, v: Tensor, out: Tensor, mask: Tensor | None) -
     mask_strides, mask_unit = _in_units([stride if size > 1 else 0 for size, stride in by_axis])
     kind = DENSE_MASK if mask.shape[2] > 1 else KEY_MASK
     return Operands((q, k, v, out, mask), strides + mask_strides, unit, mask_unit, kind)
+
+
+def readable_offsets(segments: Segments, device: torch.device) -> tuple[Tensor, ...]:
+    """The kernels are compiled for aligned pointers."""
+    both = segments.on(device)
+    return tuple(offsets.clone() if offsets.data_ptr() % 16 else offsets for offsets in both)

@@ -262,7 +262,8 @@ def test_refusals(name, changes, reason):
     signature = pack.module("kernels.signature").Signature(
         gpu, dtype="float16", varlen=True, **sizes | changes
     )
-    reasons = calls.router().kernels[name]._feature_refusals(signature)
+    kernel = calls.router().kernels[name]
+    reasons = list(kernel._feature_refusals(signature, kernel.support_on(gpu)))
     assert reasons == [reason] * bool(reason)
 
 

@@ -6,9 +6,7 @@ from support import calls, pack
 
 pytest.importorskip("triton")
 triton_kernels = pack.module("kernels.triton_kernels")
-exact, halves, wide = (
-    pack.module(f"kernels.triton_kernels.{name}") for name in ("exact", "halves", "wide")
-)
+exact = pack.module("kernels.triton_kernels.exact")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LIMITS = {"float16": 6e-4, "bfloat16": 5e-3, "float32": 1.5e-5}
 pytestmark = pytest.mark.usefixtures("runs_triton")
@@ -106,7 +104,7 @@ def test_fp32_stays_within_1e_5_over_thousands_of_keys():
 @pytest.mark.parametrize("head_dim, mask", [(64, None), (72, "causal"), (20, "key_padding")])
 def test_fp32_keys_and_values_halved_beforehand(head_dim, mask, monkeypatch):
     monkeypatch.setattr(triton_kernels, "_bound", {})
-    monkeypatch.setattr(halves, "FEWEST_ROWS", 300)
+    monkeypatch.setattr(exact, "FEWEST_HALVED_ROWS", 300)
     monkeypatch.setattr(triton_kernels, "bind_exact", None)  # so that only the halved way can run
     assert_exact(make(150, 131, head_dim, "float32", batch=2, heads=4, kv_heads=2, mask=mask))
 
@@ -114,7 +112,7 @@ def test_fp32_keys_and_values_halved_beforehand(head_dim, mask, monkeypatch):
 def test_only_long_fp32_calls_of_a_modest_size_are_halved_beforehand():
     def pays(q_len, kv_len, dtype=torch.float32):
         q, k = (torch.empty(1, 16, n, 64, dtype=dtype, device="meta") for n in (q_len, kv_len))
-        return halves.halving_pays(q, k)
+        return exact.halving_pays(q, k)
 
     assert pays(1024, 16384)
     assert not (pays(1023, 16384) or pays(1024, 16385) or pays(1024, 16384, torch.float16))
@@ -128,6 +126,6 @@ def test_strided_and_expanded_inputs():
 
 def test_wide_heads_in_several_chunks_and_spans(monkeypatch):
     monkeypatch.setattr(triton_kernels, "_bound", {})
-    monkeypatch.setattr(wide, "SPAN_BYTES", 256)
-    monkeypatch.setattr(wide, "WEIGHT_BYTES", 2 * 128 * 256)
+    monkeypatch.setattr(exact, "SPAN_BYTES", 256)
+    monkeypatch.setattr(exact, "WEIGHT_BYTES", 2 * 128 * 256)
     assert_exact(make(200, 300, 384, batch=2, heads=1))

@@ -11,8 +11,7 @@ from ...slicing import output_for
 from ...tile_picks import picks
 from .. import tiles
 from ..launch import Launch, bind, ceil_div, remember
-from ..operands import Operands, prepare
-from ..varlen import readable_offsets
+from ..operands import Operands, prepare, readable_offsets
 from . import variants
 from .dense_kernel import dense_kernel
 from .packing import QUERY_TYPES, KeyBias, Packer, Source
