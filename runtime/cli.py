@@ -24,12 +24,13 @@ from .system.settings import VERSION
 
 
 class UsageError(Exception):
-    pass
+    """The command cannot run as it was given. It ends with status 2 and this text."""
 
 
 def _show_wait(text: Text) -> None:
     if text:
-        print("\r" * sys.stderr.isatty() + str(text).ljust(48), file=sys.stderr, flush=True)
+        start = "\r" if sys.stderr.isatty() else ""
+        print(f"{start}{text!s:48}", file=sys.stderr, flush=True)
 
 
 @process.reduced_gc()
@@ -107,13 +108,10 @@ def _doctor(arguments: argparse.Namespace) -> int:
         print(json.dumps(in_words(content), indent=2))
     elif arguments.bug_report:
         print(rendering.bug_report(content), end="")
+    elif arguments.full:
+        print(rendering.report(content, Plain()), end="")
     else:
-        print(
-            rendering.report(content, Plain())
-            if arguments.full
-            else rendering.short_report(content, arguments.language),
-            end="",
-        )
+        print(rendering.short_report(content, arguments.language), end="")
     triton_only = arguments.expect_triton is not None
     if (known := arguments.expect_triton if triton_only else arguments.expect_sage) is None:
         return int(content["verdict"]["severity"] == "error")
@@ -126,23 +124,20 @@ def _check(_arguments: argparse.Namespace) -> int:
     router, device = _installed_router()
     from .tools import check
 
-    outcomes = []
-    for outcome in check.run_all(router, device):
-        outcomes.append(outcome)
-        _show_progress(len(outcomes), len(check.CASES))
-    rows = [
-        (o.case, f"WRONG: {o.fault}" if o.fault else "right", f"{o.error:.1e}", o.route)
-        for o in outcomes
-    ]
+    rows = []
+    for case in check.CASES:
+        route, error, fault = check.run_case(router, case, device)
+        rows.append((case.name, f"WRONG: {fault}" if fault else "right", f"{error:.1e}", route))
+        _show_progress(len(rows), len(check.CASES))
     print(Plain().table(("Case", "Result", "Error", "Route"), rows))
-    wrong = sum(bool(outcome.fault) for outcome in outcomes)
-    print(f"\n{len(outcomes) - wrong} of {len(outcomes)} cases are right on {device}.")
-    return int(wrong > 0)
+    right = sum(row[1] == "right" for row in rows)
+    print(f"\n{right} of {len(rows)} cases are right on {device}.")
+    return int(right < len(rows))
 
 
 def _show_progress(done: int, total: int) -> None:
     if sys.stderr.isatty():
-        bar, end = ("=" * (30 * done // total)).ljust(30), "\n" * (done == total)
+        bar, end = ("=" * (30 * done // total)).ljust(30), "\n" if done == total else ""
         print(f"\r[{bar}] {done}/{total}", end=end, file=sys.stderr, flush=True)
     elif 10 * done // total > 10 * (done - 1) // total:
         print(f"{done} of {total} done", file=sys.stderr, flush=True)
@@ -154,19 +149,17 @@ def _bench(arguments: argparse.Namespace) -> int:
 
     built_in = {shape.name: shape for shape in bench.built_in(device)}
     if unknown := [name for name in arguments.shapes if name not in built_in]:
-        raise UsageError(
-            f"{unknown[0]!r} is not a built-in shape. They are: {', '.join(built_in)}."
-        )
+        names = ", ".join(built_in)
+        raise UsageError(f"{unknown[0]!r} is not a built-in shape. They are: {names}.")
     shapes = [built_in[name] for name in arguments.shapes] or (
         [] if arguments.built_in else router.last_run.shapes()
     )
     router.host.is_own_process = True
     content = bench.run(router, shapes or list(built_in.values()), device, _show_progress)
-    print(
-        json.dumps(in_words(content), indent=2)
-        if arguments.json
-        else rendering.benchmark(content, Plain())
-    )
+    if arguments.json:
+        print(json.dumps(in_words(content), indent=2))
+    else:
+        print(rendering.benchmark(content, Plain()))
     return 0
 
 
@@ -263,9 +256,7 @@ def main(words: list[str] | None = None) -> int:
         process.serve_job(words[1])
         return 0
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(
-            errors="backslashreplace"
-        )  # a path may not fit the console's code page
+        sys.stdout.reconfigure(errors="backslashreplace")  # a path may not fit the code page
     arguments = _parser().parse_args(words)
     try:
         return int(arguments.run(arguments))
@@ -275,8 +266,6 @@ def main(words: list[str] | None = None) -> int:
     except ModuleNotFoundError as error:
         if error.name not in ("filelock", "packaging", "safetensors"):
             raise
-        print(
-            f"{error.name} is missing: {machine.at_a_glance().pip('install', error.name)}",
-            file=sys.stderr,
-        )
+        command = machine.at_a_glance().pip("install", error.name)
+        print(f"{error.name} is missing: {command}", file=sys.stderr)
         return 2

@@ -21,12 +21,30 @@ def placeholders(template):
     return {name for form in forms for _, name, *_ in Formatter().parse(form) if name}
 
 
-def said_in_source():
+def said_by_a_finding(call):
+    """Its summary and its fix share the values, each of which one of them must use."""
+    code, given = ast.literal_eval(call.args[0]), {each.arg for each in call.keywords}
+    names, fix = given - {"fix", "command", "detail"}, f"{code}.fix"
+    if fix in ENGLISH and "fix" not in given:
+        yield fix, names & placeholders(ENGLISH[fix])
+        names -= placeholders(ENGLISH[fix]) - placeholders(ENGLISH[code])
+    yield code, names
+
+
+def calls_in_source():
     for folder in ("kernels", "nodes", "runtime"):
         for path in (pack.ROOT / folder).rglob("*.py"):
-            for node in ast.walk(ast.parse(path.read_bytes())):
-                if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "say":
-                    yield ast.literal_eval(node.args[0]), {each.arg for each in node.keywords}
+            nodes = ast.walk(ast.parse(path.read_bytes()))
+            yield from ((path, node) for node in nodes if isinstance(node, ast.Call))
+
+
+def said_in_source():
+    for path, call in calls_in_source():
+        name = ast.unparse(call.func)
+        if name == "Finding.of":
+            yield from said_by_a_finding(call)
+        elif name == "say" and (path.name, ast.unparse(call.args[0])) != ("findings.py", "code"):
+            yield ast.literal_eval(call.args[0]), {each.arg for each in call.keywords}
 
 
 @pytest.mark.parametrize("language", catalogue.languages())
@@ -43,6 +61,22 @@ def test_the_source_says_every_code_and_no_other_with_its_values():
     said = list(said_in_source())
     assert {code for code, _ in said} == {c for c in ENGLISH if not c.startswith("joint.")}
     assert [c for c, names in said if names - UNSPOKEN != placeholders(ENGLISH[c]) - UNSPOKEN] == []
+
+
+def test_every_finding_gives_its_kind_apart_from_its_subject():
+    made = [x for _, x in calls_in_source() if ast.unparse(x.func) in ("Finding", "Finding.of")]
+    kinds = [ast.unparse(x.args[2 if isinstance(x.func, ast.Attribute) else 0]) for x in made]
+    assert len(kinds) > 100 and [kind for kind in kinds if ":" in kind or "{" in kind] == []
+
+
+def test_a_finding_takes_its_fix_by_convention_and_has_no_words_or_title_in_its_id():
+    selector = say("who.selector", node_id="7", title="My secret")
+    found = Finding.of("run.sparsity_dropped", "warning", "kind", selector, "a", node=selector)
+    assert found.id == "kind:7:a" and found.fix.code == "run.sparsity_dropped.fix"
+    assert (
+        Finding("kind", "info", "", subject=say("hook.running_node")).id == "kind:hook.running_node"
+    )
+    assert Finding.of("run.guards_off", "info", "kind", fix="Other.").fix == "Other."
 
 
 @pytest.fixture

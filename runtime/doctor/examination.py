@@ -182,20 +182,11 @@ def hand_edits(machine: Machine) -> Iterator[Finding]:
         # The portable build has a repository, but no git.
         if not (toolkits.on_path(machine, "git") and (ops.parents[1] / ".git").exists()):
             fix, command = say("edited.download"), ""
-        yield Finding(
-            "hand-patch:ops",
-            "info",
-            say("edited.ops", path=ops),
-            fix,
-            command,
+        yield Finding.of(
+            "edited.ops", "info", "hand-patch", "ops", path=ops, fix=fix, command=command
         )
     if core := _edited_sage_core(machine):
-        yield Finding(
-            "hand-patch:sage",
-            "warning",
-            say("edited.sage", path=core),
-            say("edited.reinstall"),
-        )
+        yield Finding.of("edited.sage", "warning", "hand-patch", "sage", path=core)
 
 
 def _would_compile_sage(machine: Machine) -> bool:

@@ -112,7 +112,7 @@ def _finding(launch: Launch, flag: str, package: str, works_now: bool) -> Findin
         summary = say("launch.blocks", flag=flag, package=package)
     # A ComfyUI that is running without the flag was started some other way.
     severity: Severity = "error" if in_use or launch.running_with is None else "warning"
-    return Finding(f"flag-blocks-start:{flag}", severity, summary, fix)
+    return Finding("flag-blocks-start", severity, summary, fix, subject=flag)
 
 
 def findings(
@@ -127,9 +127,4 @@ def findings(
             if finding := _finding(launch, flag, name, works_now):
                 yield finding
     if risky and launch.is_installed and launch.running_with is None and not launch.launchers:
-        yield Finding(
-            "unseen:launch-flags",
-            "info",
-            say("launch.unseen"),
-            say("launch.risky", flags=risky),
-        )
+        yield Finding.of("launch.unseen", "info", "unseen", "launch-flags", flags=risky)

@@ -52,19 +52,17 @@ def _label(package: Package) -> str:
 
 
 def _stub(machine: Machine, package: Package) -> Finding:
-    name = f"wheel-stub:{package.name}"
+    summary = say("package.stub", package=_label(package))
+    finding = Finding("wheel-stub", "warning", summary, subject=package.name)
     if package.name == "xformers" and parse_release(package.version) >= (0, 0, 36):
-        summary = say("package.lacks_mslk", package=_label(package))
-        finding = Finding(name, "warning", summary)
+        finding = replace(finding, summary=say("package.lacks_mslk", package=_label(package)))
         # PyPI's mslk is empty. The real one is in PyTorch's index, by CUDA version.
         lacks_mslk = not any(machine.release_of("mslk"))
         if lacks_mslk and machine.torch.cuda and not machine.windows:
             index = f"{torch_checks.INDEX}/cu{machine.torch.cuda.replace('.', '')}"
             command = machine.pip("install", "--upgrade", "--no-deps", "mslk", "--index-url", index)
             return replace(finding, fix=say("package.install_mslk"), command=command)
-        return _by_removal(machine, package, finding)
-    summary = say("package.stub", package=_label(package))
-    return _by_removal(machine, package, Finding(name, "warning", summary))
+    return _by_removal(machine, package, finding)
 
 
 def _xformers_on_this_gpu(machine: Machine, package: Package) -> Finding | None:
@@ -74,9 +72,9 @@ def _xformers_on_this_gpu(machine: Machine, package: Package) -> Finding | None:
         return None
     gpu = max(machine.gpus, key=lambda each: each.arch).name
     summary = say("package.xformers_fails", package=_label(package), gpu=gpu)
-    finding = Finding("wheel-mismatch:xformers", "error", summary, detail=package.on_gpu or "")
-    fix = sentences(REMOVE, say("wheel.xformers"))
-    return replace(finding, fix=fix, command=removal(machine, package))
+    fix, detail = sentences(REMOVE, say("wheel.xformers")), package.on_gpu or ""
+    command = removal(machine, package)
+    return Finding("wheel-mismatch", "error", summary, fix, command, detail, "xformers")
 
 
 def _by_update(machine: Machine, package: Package, finding: Finding) -> Finding:
@@ -93,7 +91,7 @@ def _broken(machine: Machine, evidence: Evidence, package: Package) -> Finding |
     summary = say("package.broken", package=_label(package))
     is_ours = package.through or package.name in (*ENTRIES, KITCHEN, "sageattn3")
     severity: Severity = "error" if is_ours else "warning"
-    finding = Finding(f"wheel-broken:{package.name}", severity, summary, detail=package.cause)
+    finding = Finding("wheel-broken", severity, summary, detail=package.cause, subject=package.name)
     others = [evidence.packages[name] for name in package.through if name in evidence.packages]
     triton_is_down = evidence.triton.failed == "import" or triton_checks.breaks_torch(evidence)
     # Where Triton stops the import early, only its tags could vouch for the compiled parts.
@@ -120,7 +118,7 @@ def _after_a_change_of_torch(machine: Machine, package: Package) -> Finding | No
     if any(each.tag == "torch" for each in judged) and not _misfits(machine, package):
         return None
     summary = say("package.not_for_new_torch", package=_label(package), torch=machine.torch.version)
-    finding = Finding(f"wheel-mismatch:{package.name}", "warning", summary)
+    finding = Finding("wheel-mismatch", "warning", summary, subject=package.name)
     return _by_removal(machine, package, finding)
 
 
@@ -131,7 +129,7 @@ def _of_package(
     reasons = sentences(*(judgement.reason for judgement in misfits))
     if package.shadow and package.distribution and not is_explained:
         summary = say("package.hidden", folder=package.shadow, package=name)
-        return Finding(f"wheel-shadowed:{name}", "error", summary, say("package.move_folder"))
+        return Finding("wheel-shadowed", "error", summary, say("package.hidden.fix"), subject=name)
     if torch_changes and name == KITCHEN:
         return None  # the new torch is the likely cure
     if torch_changes and package.links_torch:
@@ -140,7 +138,7 @@ def _of_package(
             return finding
     if misfits and package.state in ("broken", "unknown"):
         summary = say("package.wrong_build", package=_label(package), reasons=reasons)
-        finding = Finding(f"wheel-broken:{name}", "error", summary, detail=package.cause)
+        finding = Finding("wheel-broken", "error", summary, detail=package.cause, subject=name)
         return _by_removal(machine, package, finding)
     if package.state == "broken":
         return None if is_explained else _broken(machine, evidence, package)
@@ -149,12 +147,12 @@ def _of_package(
     if package.state == "unknown" and not machine.torch.error:
         summary = say("package.ran_out", package=_label(package))
         fix = say("package.free_memory")
-        return Finding(f"unseen:{name}", "info", summary, fix, detail=package.cause)
+        return Finding("unseen", "info", summary, fix, detail=package.cause, subject=name)
     if name == "xformers" and (finding := _xformers_on_this_gpu(machine, package)):
         return finding
     if misfits and machine.arch:
         summary = say("package.other_build", package=_label(package), reasons=reasons)
-        finding = Finding(f"wheel-mismatch:{name}", "warning", summary)
+        finding = Finding("wheel-mismatch", "warning", summary, subject=name)
         if any(judgement.tag == "GPU" for judgement in misfits):
             return _by_removal(machine, package, finding)
         return replace(finding, severity="info", fix=say("package.leave"))
@@ -169,7 +167,7 @@ def about_to_break(machine: Machine, evidence: Evidence, torch_changes: bool) ->
         summary = say("package.old_bitsandbytes")
         fix = say("package.update")
         command = machine.pip("install", "--no-deps", releases.BITSANDBYTES)
-        yield Finding("wheel-mismatch:bitsandbytes", "warning", summary, fix, command)
+        yield Finding("wheel-mismatch", "warning", summary, fix, command, subject="bitsandbytes")
 
 
 def _has_8_bit(machine: Machine, evidence: Evidence) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 from ...kernels import installed
 from ...messages.message import Text, say
 from ..system import process
-from ..system.findings import Finding, lines
+from ..system.findings import Finding, Severity, lines
 from . import toolkits
 from .inventory import dotted
 from .machine import Machine
@@ -183,25 +183,16 @@ def status(slots: list[Slot]) -> list[dict[str, Any]]:
 def findings(machine: Machine, slots: list[Slot]) -> Iterator[Finding]:
     """Reports each slot that has no working ptxas, or another than Triton would take."""
     for slot in slots:
-        detail = lines(
-            *(
-                say("ptxas.rejected", path=r.path, source=r.source, reason=r.reason)
-                for r in slot.rejected
-            )
+        rejected = (
+            say("ptxas.rejected", path=r.path, source=r.source, reason=r.reason)
+            for r in slot.rejected
         )
+        name, detail = slot.program, lines(*rejected)
         if slot.path is None:
-            yield Finding(
-                f"ptxas-none:{slot.program}",
-                "error" if machine.gpus else "warning",
-                say("ptxas.none"),
-                say("ptxas.install"),
-                machine.pip("install", "--upgrade", "nvidia-cuda-nvcc-cu12"),
-                detail,
-            )
+            severity: Severity = "error" if machine.gpus else "warning"
+            pip = machine.pip("install", "--upgrade", "nvidia-cuda-nvcc-cu12")
+            yield Finding.of("ptxas.none", severity, "ptxas-none", name, command=pip, detail=detail)
         elif slot.rejected:
-            first = slot.rejected[0]
-            summary = say(
-                "ptxas.replaced", rejected=first.path, chosen=slot.path, cuda=slot.version
-            )
-            fix = say("doctor.nothing_needed")
-            yield Finding(f"ptxas-replaced:{slot.program}", "info", summary, fix, detail=detail)
+            first, fix = slot.rejected[0].path, say("doctor.nothing_needed")
+            summary = say("ptxas.replaced", rejected=first, chosen=slot.path, cuda=slot.version)
+            yield Finding("ptxas-replaced", "info", summary, fix, detail=detail, subject=name)

@@ -100,7 +100,7 @@ class Diagnosis:
             if not cause.overrules and (problem := problems.get(cause.module)):
                 cause = Cause(key, cause.text, say("start.follow", problem=problem.summary))
             yield Finding(
-                f"start:{key}",
+                "start",
                 severity,
                 sentences(effects, cause.text),
                 cause.fix,
@@ -108,6 +108,7 @@ class Diagnosis:
                 failure.trace.error,
                 offers_script=cause.script == SAGE,
                 offers_triton_script=cause.script == "triton",
+                subject=key,
             )
         yield from self._unseen()
         if self._machine.comfyui:
@@ -124,17 +125,15 @@ class Diagnosis:
             )
         if startup.cut_short:
             summary, fix = say("start.cut_short"), say("package.free_memory")
-            yield Finding("unseen:start", "info", summary, fix, detail=startup.cut_short)
+            yield Finding("unseen", "info", summary, fix, detail=startup.cut_short, subject="start")
         elif self._is_stopped_by_other:
-            summary, fix = say("start.stopped_by_other"), say("start.stopped_by_other.fix")
-            yield Finding("unseen:start", "info", summary, fix)
+            yield Finding.of("start.stopped_by_other", "info", "unseen", "start")
         traced = [trace.subject for trace in startup.traces]
         unrun = [pack for pack in startup.foreseen if os.path.isdir(pack) and pack not in traced]
         if startup.is_unheard:
-            yield Finding("unseen:packs", "info", say("start.unheard"), say("start.unheard.fix"))
+            yield Finding.of("start.unheard", "info", "unseen", "packs")
         elif unrun and "" not in traced:
-            summary = say("start.packs_unseen", count=len(unrun))
-            yield Finding("unseen:packs", "info", summary, say("start.packs_unseen.fix"))
+            yield Finding.of("start.packs_unseen", "info", "unseen", "packs", count=len(unrun))
 
     def _latent(self, comfyui: Path) -> Iterator[Finding]:
         """Reports what has stopped nothing so far."""
@@ -145,12 +144,11 @@ class Diagnosis:
                 severity: Severity = "warning" if inventory.get(wanted.name) else "info"
                 if cause.key not in self._by_key:
                     yield Finding(
-                        f"start:{cause.key}", severity, cause.text, cause.fix, cause.command
+                        "start", severity, cause.text, cause.fix, cause.command, subject=cause.key
                     )
         # pip sets a folder aside by writing ~ over its first letter.
         names = {name[1:] for name in (*TORCHES, *LIBRARIES, "triton_windows")}
         aside = [x for x in inventory.entries if x.name[0] == "~" and module_in(x)[1:] in names]
         if aside:
-            summary, fix = say("start.set_aside"), say("start.set_aside.fix")
             detail = lines(*map(str, sorted(aside)))
-            yield Finding("pip-leftovers", "info", summary, fix, detail=detail)
+            yield Finding.of("start.set_aside", "info", "pip-leftovers", detail=detail)

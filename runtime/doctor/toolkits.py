@@ -168,27 +168,24 @@ def findings(machine: Machine, installed: list[Toolkit]) -> Iterator[Finding]:
     """Reports variables that name no toolkit, and toolkits that lack their runtime."""
     for variable in VARIABLES:
         if (value := machine.variable(variable)) and not os.path.isdir(Path(value, "bin")):
-            summary = say("build.bad_variable", variable=variable, value=value)
-            fix = say("build.remove_variable")
-            yield Finding(f"toolkit-variable:{variable}", "info", summary, fix)
+            yield Finding.of(
+                "build.bad_variable",
+                "info",
+                "toolkit-variable",
+                variable,
+                variable=variable,
+                value=value,
+            )
     for kit in installed if machine.windows else ():
         # CUDA 13 moved its DLLs into bin\x64.
         if not [*kit.folder.glob("bin/cudart64_*.dll"), *kit.folder.glob("bin/x64/cudart64_*.dll")]:
-            summary = say("build.no_cudart", folder=kit.folder)
-            fix = say("build.add_runtime")
-            yield Finding(f"toolkit-no-cudart:{kit.folder.name}", "info", summary, fix)
+            yield Finding.of(
+                "build.no_cudart", "info", "toolkit-no-cudart", kit.folder.name, folder=kit.folder
+            )
 
 
 def build_readiness(machine: Machine, problems: list[Text]) -> Finding:
     """Says whether SageAttention 2 would compile here, and how to compile it."""
-    summary = say("build.ready")
-    if problems:
-        summary = say("build.not_ready")
-    return Finding(
-        "build-readiness",
-        "info",
-        summary,
-        say("build.how"),
-        machine.pip("install", "--no-build-isolation", "--no-deps", "."),
-        lines(*problems),
-    )
+    summary = say("build.not_ready") if problems else say("build.ready")
+    command = machine.pip("install", "--no-build-isolation", "--no-deps", ".")
+    return Finding("build-readiness", "info", summary, say("build.how"), command, lines(*problems))

@@ -111,9 +111,8 @@ def install_matching(machine: Machine, name: str) -> str:
 def _does_not_import(machine: Machine, change: str) -> Finding:
     torch = machine.torch
     if torch.ran_out:
-        summary = say("torch.ran_out")
         fix = say("torch.free_memory_windows") if machine.windows else say("torch.free_memory")
-        return Finding("torch-ran-out", "error", summary, fix, detail=torch.error)
+        return Finding.of("torch.ran_out", "error", "torch-ran-out", fix=fix, detail=torch.error)
     command = change or install_matching(machine, "torch")
     first: Text = ""
     if not torch.version:
@@ -134,22 +133,19 @@ def _on_nvidia(machine: Machine, change: str) -> Iterator[Finding]:
             yield Finding("torch-cpu-only", "error", summary, fix, change)
         return
     if not torch.gpus and not _driver_is_old(machine, torch):
-        summary = say("torch.gpu_hidden", gpu=best.name)
-        hint = say("torch.unhide_gpu")
-        yield Finding("gpu-hidden", "warning", summary, hint)
+        yield Finding.of("torch.gpu_hidden", "warning", "gpu-hidden", gpu=best.name)
     for gpu in dict.fromkeys(machine.gpus):
         if _has_kernels(torch, gpu.arch):
             continue
-        name, built = f"torch-no-kernels:sm{gpu.arch}", ", ".join(torch.kernels_for)
+        arch, built = f"sm{gpu.arch}", ", ".join(torch.kernels_for)
         summary = say("torch.no_kernels", torch=torch.version, gpu=gpu.name, arch=gpu.arch)
         if gpu.arch == best.arch:
-            yield Finding(name, "error", summary, fix, change, built)
+            yield Finding("torch-no-kernels", "error", summary, fix, change, built, arch)
         else:
-            yield Finding(name, "info", summary, say("torch.keep_gpu", gpu=best.name), detail=built)
+            keep = say("torch.keep_gpu", gpu=best.name)
+            yield Finding("torch-no-kernels", "info", summary, keep, detail=built, subject=arch)
     if uses_the_gpu(machine) and not torch.has_flash and best.arch >= 80:
-        summary = say("torch.no_flash")
-        fix = say("torch.no_flash_fix")
-        yield Finding("torch-no-flash", "info", summary, fix)
+        yield Finding.of("torch.no_flash", "info", "torch-no-flash")
 
 
 def _driver(machine: Machine, torch: Torch) -> Iterator[Finding]:
@@ -189,8 +185,7 @@ def findings(machine: Machine, is_explained: bool = False) -> Iterator[Finding]:
         told = sentences(say("torch.other_vendor"), kitchen)
         yield Finding("no-gpu", "info", told, say("doctor.nothing_needed"))
     elif not machine.gpus:
-        summary = say("torch.no_gpu")
-        yield Finding("no-gpu", "info", summary, say("torch.install_driver"))
+        yield Finding.of("torch.no_gpu", "info", "no-gpu")
     else:
         yield from _on_nvidia(machine, change)
     yield from _driver(machine, better or torch)

@@ -43,7 +43,7 @@ def _old_runtimes(machine: Machine, needs: Needs) -> Iterator[Finding]:
             newer = f"{triton_probe.system_folder(machine)}\\{dll.name}"
             then = say("triton.copy_dll", newer=newer, older=dll.beside_python)
             fix = sentences(fix, then)
-        yield Finding(f"vc-runtime:{dll.name}", "error", _stops_triton(state), fix)
+        yield Finding("vc-runtime", "error", _stops_triton(state), fix, subject=dll.name)
 
 
 def _headers(machine: Machine, needs: Needs) -> Iterator[Finding]:
@@ -85,7 +85,7 @@ def _unspellable(needs: Needs) -> Iterator[Finding]:
     for what, (folder, fix) in places.items():
         if folder:
             state = say("triton.unspellable", folder=folder)
-            yield Finding(f"awkward-path:{what}", "error", _stops_triton(state), fix)
+            yield Finding("awkward-path", "error", _stops_triton(state), fix, subject=what)
 
 
 def _for_the_c_helper(machine: Machine, needs: Needs) -> list[Finding]:
@@ -121,7 +121,7 @@ def _awkward_paths(machine: Machine) -> Iterator[Finding]:
         if place.isascii():
             summary = say("triton.space", place=place)
         if " " in place or not place.isascii():
-            yield Finding(f"awkward-path:{what}", "warning", summary, fix)
+            yield Finding("awkward-path", "warning", summary, fix, subject=what)
 
 
 def _lacks_a_prerequisite(machine: Machine, evidence: Evidence) -> bool:
@@ -162,7 +162,9 @@ def _unexplained(machine: Machine, evidence: Evidence) -> Iterator[Finding]:
     elif stage == "ptxas" and '"' in (place := f"{machine.executable} {PACK}"):
         state = say("triton.quote")
         fix = say("triton.move_from_quote")
-        yield Finding("awkward-path:Python", "error", _stops_triton(state), fix, detail=place)
+        yield Finding(
+            "awkward-path", "error", _stops_triton(state), fix, detail=place, subject="Python"
+        )
     else:
         # Turing's last Triton is kept, even beside a torch that pairs with a later one.
         keeps = machine.arch == releases.TURING and releases.serves_the_gpu(machine, own)
@@ -221,7 +223,7 @@ def _absent(machine: Machine, evidence: Evidence, has_script: bool) -> Iterator[
         is_new = machine.torch.series > (2, max(releases.TRITON_FOR_TORCH))
         if is_new and machine.torch.cuda and machine.arch > releases.TURING:
             fix = releases.without_triton(machine)
-            yield Finding("triton-absent", "info", say("triton.absent"), fix)
+            yield Finding.of("triton.absent", "info", "triton-absent", fix=fix)
         return
     summary = sentences(say("triton.absent"), _gain(machine, evidence))
     needs = unmet_needs(machine, evidence)
@@ -276,18 +278,14 @@ def findings(
         yield pairing
     will_be_used = is_in_use(machine) or (pairing and releases.triton_worth_adding(machine))
     if progress.ran_out:
-        summary = say("triton.ran_out")
-        fix = say("triton.free_memory")
-        yield Finding("unseen:triton", "info", summary, fix, detail=progress.message)
+        yield Finding.of("triton.ran_out", "info", "unseen", "triton", detail=progress.message)
     elif progress.failed == "import" or (progress.failed and will_be_used):
         is_replaced = pairing is not None or (torch_changes and not machine.windows)
         yield from _failure(machine, evidence, is_replaced and not releases.triton_pairs(machine))
     if is_in_use(machine):
         yield from ptxas.findings(machine, evidence.slots)
     elif machine.arch == releases.TURING and not will_be_used:
-        summary = say("triton.turing", triton=machine.triton)
-        fix = say("triton.turing_fix")
-        yield Finding("triton-turing", "info", summary, fix)
+        yield Finding.of("triton.turing", "info", "triton-turing", triton=machine.triton)
 
 
 def _cache_folder(machine: Machine) -> str:
@@ -353,7 +351,5 @@ def cache_findings(machine: Machine) -> Iterator[Finding]:
     whole = Path(os.path.abspath(folder))
     nearest = next((path for path in (whole, *whole.parents) if os.path.exists(path)), None)
     if nearest is None or not (os.path.isdir(nearest) and os.access(nearest, os.W_OK)):
-        summary = say("triton_cache.unwritable", folder=folder)
-        fix = say("triton_cache.choose_folder")
-        yield Finding("cache-unwritable", "warning", summary, fix)
+        yield Finding.of("triton_cache.unwritable", "warning", "cache-unwritable", folder=folder)
     yield from _stale(machine, folder)

@@ -95,9 +95,10 @@ def save(failure: FailedCall, home: Home, most_mb: int) -> None:
         summary = say("guard.capture_failed", error=brief(error))
         home.findings.note(Finding("capture-failed", "warning", summary))
     else:
-        summary = say("guard.captured", backend=failure.kernel.name, path=path)
-        fix = say("guard.captured_fix")
-        home.findings.note(Finding(f"captured:{path.name}", "info", summary, fix))
+        finding = Finding.of(
+            "guard.captured", "info", "captured", path.name, backend=failure.kernel.name, path=path
+        )
+        home.findings.note(finding)
 
 
 def _segments(call: Call, offsets: list[Tensor], from_end: bool) -> Segments:

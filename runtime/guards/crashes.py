@@ -107,9 +107,8 @@ class Crashes:
         self.store.put(self._key(kernel, signature), entry)
 
     def _ask_for_restart(self, summary: Message, fix: Message, error: BaseException) -> Message:
-        self._findings.note(
-            Finding("restart-needed", "error", summary, fix, detail=crash_in(error))
-        )
+        finding = Finding("restart-needed", "error", summary, fix, detail=crash_in(error))
+        self._findings.note(finding)
         self._changed()
         return say("crash.told", summary=summary, fix=fix)
 

@@ -133,9 +133,8 @@ class Builds:
             return False
         problem = say("refusal.replaced", package=package)
         self._loaded[kernel] = replace(build, problem=problem)
-        summary = say("guard.replaced_finding", package=package)
-        fix = say("guard.replaced_fix")
-        self._findings.note(Finding(f"restart-to-load:{package}", "warning", summary, fix))
+        found = Finding.of("guard.replaced", "warning", "restart-to-load", package, package=package)
+        self._findings.note(found)
         return True
 
     def forget_failures(self) -> None:

@@ -176,8 +176,9 @@ class Guard:
         self._next_backoff = min(self._next_backoff * 2 + 1, LONGEST_BACKOFF)
         name = self.subject.name
         summary = say("guard.out_of_memory", backend=name, call=self.signature.as_message())
-        fix = say("guard.out_of_memory_fix")
-        self.health.home.findings.note(Finding(f"out-of-memory:{name}", "warning", summary, fix))
+        fix = say("guard.out_of_memory.fix")
+        finding = Finding("out-of-memory", "warning", summary, fix, subject=name)
+        self.health.home.findings.note(finding)
         return OOM
 
     def judge(self, failure: Failure, call: Call, sound: Any) -> None:

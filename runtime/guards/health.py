@@ -155,9 +155,9 @@ class Health:
     def blame_upstream(self, signature: Signature) -> None:
         """Notes that a call was given NaN or infinity, which is no kernel's fault."""
         self.non_finite_inputs += 1
-        summary = say("guard.non_finite_inputs", call=signature.as_message())
-        fix = say("guard.non_finite_inputs_fix")
-        self.home.findings.note(Finding("non-finite-inputs", "warning", summary, fix))
+        call = signature.as_message()
+        finding = Finding.of("guard.non_finite_inputs", "warning", "non-finite-inputs", call=call)
+        self.home.findings.note(finding)
 
     def clear_suspect(self, record: Record) -> None:
         """Stops waiting for each call of a kernel that has been seen to run without a crash."""

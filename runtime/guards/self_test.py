@@ -39,8 +39,6 @@ STREAM_DELAY_CYCLES = 100_000_000
 class WrongResult(Exception):
     """A kernel's result on a sample was not close enough to exact."""
 
-    pass
-
 
 _signature_of = Hardware().signature_of
 
@@ -64,7 +62,7 @@ def _sample(kernel: Kernel, shape: Shape, device: torch.device, seed: int) -> Ca
 
 
 def _samples(kernel: Kernel, device: torch.device) -> Iterator[tuple[Text, Call]]:
-    for seed, shape in enumerate((BASIC, *OTHERS, *[LONG_TAIL] * kernel.lossy)):
+    for seed, shape in enumerate((BASIC, *OTHERS, LONG_TAIL) if kernel.lossy else (BASIC, *OTHERS)):
         call = _sample(kernel, shape, device, seed)
         if not kernel.refusals(signature := _signature_of(call)):
             yield say("self_test.long_tail") if shape is LONG_TAIL else signature.as_message(), call

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 from ...kernels.signature import Device
@@ -60,6 +61,11 @@ PLAINLY = {
     say("plainly.left_as_it_was"): ("route.left_as_it_was",),
     say("plainly.hosts_choice"): ("route.hosts_choice",),
 }
+KINDS = {
+    "text": say("kinds.text"),
+    "audio": say("kinds.audio"),
+    "reference": say("kinds.reference"),
+}
 
 
 def _codes(route: Route) -> set[str]:
@@ -111,45 +117,42 @@ def _work(rows: list[Row]) -> int:
     return sum(row.count * max(row.signature.flops, 1) for row in rows)
 
 
-def _grouped(rows: list[Row], keys: list[object]) -> list[list[Row]]:
+def _grouped(rows: list[Row], key: Callable[[Row], object]) -> list[list[Row]]:
     groups: dict[object, list[Row]] = defaultdict(list)
-    for row, key in zip(rows, keys, strict=True):
-        groups[key].append(row)
+    for row in rows:
+        groups[key(row)].append(row)
     return list(groups.values())
 
 
-def _node(rows: list[Row]) -> dict[str, Any]:
+def shares(rows: list[Row]) -> list[dict[str, Any]]:
+    """Gives each backend's share of the arithmetic: one video call outweighs many small ones."""
+    ways = sorted(_grouped(rows, lambda row: row.route.backend), key=_work, reverse=True)
+    return [_share(way, rows) for way in ways]
+
+
+def _share(way: list[Row], rows: list[Row]) -> dict[str, Any]:
+    calls = sum(row.count for row in way)
+    return {"backend": way[0].route.backend, "calls": calls, "share": _work(way) / _work(rows)}
+
+
+def _node(rows: list[Row], fresh: set[Row]) -> dict[str, Any]:
     """What did most of the work comes first."""
     first, seconds = rows[0], [row.meter.seconds() for row in rows]
-    ways = _grouped(rows, [(row.route.backend, why(row.route)) for row in rows])
+    ways = _grouped(rows, lambda row: (row.route.backend, why(row.route)))
     ways.sort(key=_work, reverse=True)
     return {
         "node_id": first.node[0],
         "title": first.title or first.node[1],
         "asked": list(dict.fromkeys(asked(row.route) for way in ways for row in way)),
-        "ran": [
-            {
-                "backend": way[0].route.backend,
-                "why": why(way[0].route),
-                "share": _work(way) / _work(rows),
-                "calls": sum(row.count for row in way),
-            }
-            for way in ways
-        ],
+        "ran": [{**_share(way, rows), "why": why(way[0].route)} for way in ways],
         "ran_sparse": any(row.ran_sparse for row in rows),
         "seconds": sum(filter(None, seconds)) or None,
+        "cached": not fresh.issuperset(rows),
     }
 
 
-def nodes(rows: list[Row]) -> list[dict[str, Any]]:
-    return [_node(group) for group in _grouped(rows, [row.node[0] for row in rows])]
-
-
-KINDS = {
-    "text": say("kinds.text"),
-    "audio": say("kinds.audio"),
-    "reference": say("kinds.reference"),
-}
+def nodes(rows: list[Row], fresh: set[Row]) -> list[dict[str, Any]]:
+    return [_node(group, fresh) for group in _grouped(rows, lambda row: row.node[0])]
 
 
 def _names(said: object, node_id: str) -> bool:
@@ -192,7 +195,6 @@ def _selector(run: Run, status: Status | None, work: Work, node_id: str) -> dict
     rows = [
         row for row in work.rows if _names((row.route.decided_by, row.route.allowed_by), node_id)
     ]
-    is_outranked = any(_names(row.route.lost, node_id) for row in work.rows)
     why: Text = ""
     if has_stopped := _names(run.stopped_by, node_id):
         summary = say("selected.stopped", node=run.label_of(run.at or ""))
@@ -201,10 +203,10 @@ def _selector(run: Run, status: Status | None, work: Work, node_id: str) -> dict
     elif rows:
         summary, why = _with_calls(run, rows)
         summary = _with_protected(summary, work, rows)
+    elif any(_names(row.route.lost, node_id) for row in work.rows):
+        summary = say("selected.outranked")
     else:
-        summary = (
-            say("selected.outranked") if is_outranked else _without_calls(run, status, node_id)
-        )
+        summary = _without_calls(run, status, node_id)
     return {
         "node_id": node_id,
         "requested": list(dict.fromkeys(row.route.requested for row in rows)),
@@ -230,7 +232,7 @@ def _size(peak: int, bound: Bound) -> Text:
     return say("memory.at_least", size=size_text(peak)) if bound == "at least" else size_text(peak)
 
 
-def of_run(run: Run, device: Device) -> dict[str, Any]:
+def vram(run: Run, device: Device) -> dict[str, Any]:
     """In bytes, the highest first. It asks the GPU nothing, since a prompt may be using it.
 
     A node that stayed under an earlier peak is left out: only that earlier peak is known.

@@ -16,6 +16,7 @@ from ..routing.request import Candidate, flag_governs
 from ..routing.router import Router
 
 LEAST_COVERED = 0.8  # of the arithmetic by timed calls, and of their time by those with a rival's
+ABOUT_EQUAL = 0.05
 
 
 @dataclass(frozen=True)
@@ -134,9 +135,6 @@ class Estimates:
 def seconds_text(seconds: float) -> str:
     decimals = 0 if seconds >= 10 else 1 if seconds >= 1 else 2
     return f"{max(seconds, 0.01):,.{decimals}f}"
-
-
-ABOUT_EQUAL = 0.05
 
 
 def _took(attention: float, run: float | None) -> Message:

@@ -18,19 +18,15 @@ Payload = dict[str, Any]
 
 
 def of_report(content: dict[str, Any], **more: Any) -> Payload:
-    of_machine = [
-        each for each in content["findings"] if each["id"] not in content["run"]["findings"]
-    ]
-    shown: Payload = in_every_language(
-        {
-            "content": content,
-            "choices": live_report.choices(content["backends"]),
-            "machine_verdict": report.verdict(of_machine),  # for a node in another workflow
-            "bug_report": rendering.bug_report(content),
-            **more,
-        }
-    )
-    return shown
+    of_run = content["run"]["findings"]
+    of_machine = [each for each in content["findings"] if each["id"] not in of_run]
+    shown = {
+        "content": content,
+        "choices": live_report.choices(content["backends"]),
+        "machine_verdict": report.verdict(of_machine),  # for a node in another workflow
+        "bug_report": rendering.bug_report(content),
+    }
+    return dict(in_every_language(shown | more))
 
 
 def _outranking(router: Router) -> list[Message]:

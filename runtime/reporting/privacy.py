@@ -127,7 +127,7 @@ def untitled(value: Any) -> Any:
     return Message(value.code, values)
 
 
-def removed(content: dict[str, Any]) -> dict[str, Any]:
+def without_titles(content: dict[str, Any]) -> dict[str, Any]:
     """From a report that still holds its messages."""
     names = {x["node_id"]: f"{x['node_type']} #{x['node_id']}" for x in content["calls"]}
     found: dict[str, Any] = replaced(content, untitled)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ...messages.message import ENGLISH, in_words, say
 from . import privacy
 
+Row = dict[str, object]  # of a table, by the heading of each column
 BAR_WIDTH = 20
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&$#!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|@")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -31,11 +32,7 @@ class Markdown:
         return f"{fence}\n{content}\n{fence}"
 
     def table(self, header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-        lines = [
-            header,
-            ["---"] * len(header),
-            *([self.text(cell) for cell in row] for row in rows),
-        ]
+        lines = [header, ["---"] * len(header), *(list(map(self.text, row)) for row in rows)]
         return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
@@ -70,145 +67,101 @@ def _shape(call: dict[str, Any]) -> str:
     def size(name: str) -> str:
         return "-".join(map(str, call["ranges"].get(name, [call[name]])))
 
-    heads = (
-        call["heads"]
-        if call["heads"] == call["kv_heads"]
-        else f"{call['heads']}/{call['kv_heads']}"
-    )
+    heads = "/".join(map(str, dict.fromkeys((call["heads"], call["kv_heads"]))))
     mask = f", {call['mask']} mask" if call["mask"] else ""
     tokens = f"{size('q_len')} queries, {size('kv_len')} keys"
     sizes = f"{heads} heads of size {call['head_dim']}, batch {size('batch')}"
     return f"{tokens}, {sizes}, {call['dtype']}{mask}"
 
 
-def _why(call: dict[str, Any]) -> str:
-    return f"{'; '.join(call['reasons'])} ({call['requested']} was asked for)"
+def _nodes(report: dict[str, Any]) -> Iterator[Row]:
+    for node in report["nodes"]:
+        cached = ["Reused from the cache."] if node["cached"] else []
+        for way in node["ran"]:
+            yield {
+                "Node": node["title"] if node["node_id"] else "outside any node",
+                "Backend": way["backend"],
+                "Share": f"{way['share']:.0%}",
+                "Why": " ".join([*cached, *node["asked"], way["why"]]),
+            }
 
 
-def _node(call: dict[str, Any]) -> str:
+def _call(call: dict[str, Any]) -> Row:
     node = call["title"] or call["node_type"] if call["node_id"] else "outside any node"
-    return f"{node} ({call['pack']})" if call["pack"] else node
+    return {
+        "Node": f"{node} ({call['pack']})" if call["pack"] else node,
+        "Shape": _shape(call),
+        "Backend": call["backend"],
+        "Why": f"{'; '.join(call['reasons'])} ({call['requested']} was asked for)",
+        "Calls": call["count"],
+    }
 
 
-def _nodes(style: Markdown, report: dict[str, Any]) -> list[str]:
-    rows = [
-        (
-            node["title"] if node["node_id"] else "outside any node",
-            way["backend"],
-            f"{way['share']:.0%}",
-            " ".join([*["Reused from the cache."] * node["cached"], *node["asked"], way["why"]]),
+def _sparse_layers(report: dict[str, Any]) -> Iterator[Row]:
+    titles = {node["node_id"]: node["title"] for node in report["nodes"]}
+    for each in report["sparse_layers"]:
+        error, worst = (
+            "" if x is None else f"{x:.3f}" for x in (each["error"], each["worst_error"])
         )
-        for node in report["nodes"]
-        for way in node["ran"]
-    ]
-    table = style.table(("Node", "Backend", "Share", "Why"), rows)
-    return [style.heading("What ran"), table] if rows else []
+        yield {
+            "Node": titles.get(each["node_id"]),
+            "Layer": each["layer"],
+            "Share": f"{each['share']:.0%}",
+            "Error": error,
+            "Worst": worst,
+            "Sparse calls": each["sparse_calls"],
+            "Dense calls": each["dense_calls"],
+            "Protected tokens": ", ".join(f"{n:,} {kind}" for kind, n in each["protected"].items()),
+        }
 
 
-def _vram(style: Markdown, report: dict[str, Any]) -> list[str]:
-    rows = [(each["node"], each["size"]) for each in report["vram"]["nodes"]]
-    return [style.heading("Peak VRAM"), style.table(("Node", "Peak"), rows)] if rows else []
-
-
-def _calls(style: Markdown, report: dict[str, Any]) -> list[str]:
-    if not report["calls"]:
+def _section(style: Markdown, title: str, rows: Iterable[Row], *notes: str) -> list[str]:
+    """Gives a heading, any notes and a table, or nothing where there are no rows."""
+    if not (listed := list(rows)):
         return []
-    shares = ", ".join(f"{share['backend']} {share['share']:.0%}" for share in report["shares"])
-    rows = [
-        (
-            _node(call),
-            _shape(call),
-            call["backend"],
-            _why(call),
-            call["count"],
-        )
-        for call in report["calls"]
-    ]
-    table = style.table(("Node", "Shape", "Backend", "Why", "Calls"), rows)
-    return [style.heading("Calls"), style.text(f"Share of the work: {shares}"), table]
+    table = style.table(list(listed[0]), (list(row.values()) for row in listed))
+    return [style.heading(title), *map(style.text, notes), table]
 
 
-def _sparse_layers(style: Markdown, report: dict[str, Any]) -> list[str]:
-    def error(value: float | None) -> str:
-        return "" if value is None else f"{value:.3f}"
-
-    named = {node["node_id"]: node["title"] for node in report["nodes"]}
-    rows = [
-        (
-            named.get(each["node_id"]),
-            each["layer"],
-            f"{each['share']:.0%}",
-            error(each["error"]),
-            error(each["worst_error"]),
-            each["sparse_calls"],
-            each["dense_calls"],
-            ", ".join(f"{count:,} {kind}" for kind, count in each["protected"].items()),
-        )
-        for each in report["sparse_layers"]
-    ]
-    header = (
-        "Node",
-        "Layer",
-        "Share",
-        "Error",
-        "Worst",
-        "Sparse calls",
-        "Dense calls",
-        "Protected tokens",
-    )
-    return [style.heading("Sparse layers"), style.table(header, rows)] if rows else []
-
-
-def flat(value: object) -> str:
+def _flat(value: object) -> str:
     if isinstance(value, dict):
-        return " ".join(flat(inner) for inner in value.values() if inner)
+        return " ".join(_flat(inner) for inner in value.values() if inner)
     if isinstance(value, list):
-        return ", ".join(map(flat, value)) or "none"
+        return ", ".join(map(_flat, value)) or "none"
     return "none" if value is None else str(value)
 
 
-def _toolchain_rows(report: dict[str, Any]) -> list[tuple[str, str]]:
-    stages, cudnn = report["environment"]["triton_stages"], report["cudnn"]
-    staged = f"passed: {flat(stages['passed'])}; failed: {flat(stages['failed'])}"
-    rows = [
-        (name, staged if value is stages else flat(value))
-        for name, value in report["environment"].items()
-    ]
-    rows.append(
-        (
-            "cuDNN attention",
-            f"enabled: {cudnn['enabled']}; ComfyUI's list: {flat(cudnn['priority_list'])}",
-        )
-    )
+def _toolchain(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    for name, value in report["environment"].items():
+        if name == "triton_stages":
+            value = f"passed: {_flat(value['passed'])}; failed: {_flat(value['failed'])}"
+        yield name, _flat(value)
+    enabled, listed = report["cudnn"]["enabled"], _flat(report["cudnn"]["priority_list"])
+    yield "cuDNN attention", f"enabled: {enabled}; ComfyUI's list: {listed}"
     for slot in report["ptxas"]:
-        rows.append(
-            (
-                slot["program"],
-                f"{slot['path']} (CUDA {slot['version']}, {slot['source']})"
-                if slot["path"]
-                else "none works",
-            )
-        )
-        rows += [("rejected", f"{r['path']}: {r['reason']}") for r in slot["rejected"]]
-    return rows + [(f"setting {name}", str(value)) for name, value in report["settings"].items()]
+        chosen = f"{slot['path']} (CUDA {slot['version']}, {slot['source']})"
+        yield slot["program"], chosen if slot["path"] else "none works"
+        yield from (("rejected", f"{r['path']}: {r['reason']}") for r in slot["rejected"])
+    yield from ((f"setting {name}", str(value)) for name, value in report["settings"].items())
 
 
 def report(content: dict[str, Any], style: Markdown) -> str:
+    """Renders the whole report, in English."""
     content = in_words(content)
     parts = [style.heading(f"Attention Router: {content['verdict']['summary']}")]
     if content["nodes"] or content["run"]["prompt_id"]:
-        whose = ["This is about the run before this one."] * content["run"]["is_earlier"]
+        whose = ["This is about the run before this one."] if content["run"]["is_earlier"] else []
         parts.append(style.text(" ".join(whose + content["lead"] + content["small_print"])))
     parts += [part for finding in content["findings"] for part in _finding(style, finding)]
-    parts += _nodes(style, content) + _vram(style, content)
-    parts += _calls(style, content) + _sparse_layers(style, content)
+    peaks = ({"Node": each["node"], "Peak": each["size"]} for each in content["vram"]["nodes"])
+    shares = ", ".join(f"{share['backend']} {share['share']:.0%}" for share in content["shares"])
+    parts += _section(style, "What ran", _nodes(content)) + _section(style, "Peak VRAM", peaks)
+    parts += _section(style, "Calls", map(_call, content["calls"]), f"Share of the work: {shares}")
+    parts += _section(style, "Sparse layers", _sparse_layers(content))
     for title, key in (("Backends", "backends"), ("Hooks", "hooks")):
         rows = [(row["name"], row["state"], row["detail"]) for row in content[key]]
         parts += [style.heading(title), style.table(("Name", "State", "Detail"), rows)]
-    parts += [
-        style.heading("Environment"),
-        style.table(("Name", "Value"), _toolchain_rows(content)),
-    ]
+    parts += [style.heading("Environment"), style.table(("Name", "Value"), _toolchain(content))]
     return "\n\n".join(parts) + "\n"
 
 
@@ -223,7 +176,7 @@ def short_report(content: dict[str, Any], language: str = ENGLISH) -> str:
     working = [row["name"] for row in content["backends"] if row["state"] == "working"]
     head = [
         f"Attention Router: {content['verdict']['summary']}",
-        ", ".join([*map(flat, facts["gpus"]), *versions]),
+        ", ".join([*map(_flat, facts["gpus"]), *versions]),
         say("text.working", backends=working or say("text.none")).words(language),
     ]
     findings = ("\n".join(_finding(style, each, language)) for each in content["findings"])
@@ -232,14 +185,14 @@ def short_report(content: dict[str, Any], language: str = ENGLISH) -> str:
 
 def bug_report(content: dict[str, Any]) -> str:
     """Markdown in English, without the user's name, home folder and titles of nodes."""
-    return report(privacy.anonymous(in_words(privacy.removed(content))), Markdown())
+    return report(privacy.anonymous(in_words(privacy.without_titles(content))), Markdown())
 
 
 def _milliseconds(ms: float) -> str:
     return f"{ms:,.0f}" if ms >= 1000 else f"{ms:.4g}"
 
 
-def bench_table(results: list[dict[str, Any]], style: Markdown) -> str:
+def _bench_table(results: list[dict[str, Any]], style: Markdown) -> str:
     slowest = max((result["ms"] or 0 for result in results), default=0)
     rows = []
     for result in sorted(results, key=lambda result: (result["ms"] is None, result["ms"])):
@@ -256,8 +209,5 @@ def benchmark(content: dict[str, Any], style: Markdown) -> str:
     content = in_words(content)
     parts = [style.heading(f"Attention benchmark on {content['device']}")]
     for shape in content["shapes"]:
-        parts += [
-            style.text(str(shape["heading"])),
-            bench_table(shape["results"], style),
-        ]
+        parts += [style.text(shape["heading"]), _bench_table(shape["results"], style)]
     return "\n\n".join(parts) + "\n"

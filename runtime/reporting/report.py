@@ -19,7 +19,6 @@ from . import rendering
 FORMAT = 1
 SURVEY_TIME_LIMIT = 900.0
 NOTICEABLE = 0.15  # of a run. Halving less than this saves under a tenth of it
-NOT_SEEN = ("unseen:", "node-failed:")
 
 
 class Report(dict[str, Any]):
@@ -29,83 +28,67 @@ class Report(dict[str, Any]):
         return rendering.report(self, rendering.Plain())
 
 
+def _empty() -> dict[str, Any]:
+    """Gives the keys of a report in which nothing has run."""
+    of_run = "lead", "small_print", "gains", "nodes", "selectors", "calls", "shares"
+    run = {"prompt_id": None, "workflow_id": None, "status": None, "is_earlier": False}
+    return {
+        **{key: [] for key in (*of_run, "sparse_layers", "demotions", "repairs", "hooks")},
+        "times": {"run": None, "attention": None, "stock": None, "untimed_calls": 0},
+        "vram": {"summary": "", "total": None, "nodes": []},
+        "run": {**run, "nodes": {}, "findings": [], "dropped_calls": 0, "selectors": []},
+        "cudnn": {"enabled": None, "priority_list": None},
+    }
+
+
 def verdict(listed: list[dict[str, Any]], status: str | None = None) -> dict[str, Text]:
+    """Sums these findings up in a severity and a sentence."""
     errors, warnings = (sum(f["severity"] == kind for f in listed) for kind in SEVERITIES[:2])
-    names = [finding["id"] for finding in listed]
-    counted = [
-        *[say("verdict.switched_off")] * ("switched-off" in names),
-        *[say("verdict.problems", count=errors)] * bool(errors),
-        *[say("verdict.warnings", count=warnings)] * bool(warnings),
-    ]
+    counted = [say("verdict.switched_off") for each in listed if each["kind"] == "switched-off"]
+    if errors:
+        counted.append(say("verdict.problems", count=errors))
+    if warnings:
+        counted.append(say("verdict.warnings", count=warnings))
     if counted:
         summary = say("verdict.counted", sentences=counted)
         return {"severity": "error" if errors else "warning", "summary": summary}
     if status == "running":
         return {"severity": "ok", "summary": say("verdict.so_far")}
-    if status == "failed" or any(name.startswith(NOT_SEEN) for name in names):
+    if status == "failed" or any(each["is_unseen"] for each in listed):
         return {"severity": "ok", "summary": say("verdict.none_seen")}
     return {"severity": "ok", "summary": say("verdict.all_clear")}
 
 
 def _with_most_saved(finding: Finding, times: dict[str, Any]) -> Finding:
     """What is not installed cannot be timed, but the run shows what there is to gain."""
-    if finding.id not in OFFERS or not (times["attention"] and times["run"]):
+    if finding.kind not in OFFERS or not (times["attention"] and times["run"]):
         return finding
     share = min(1.0, times["attention"] / times["run"])
-    most = (
-        say("worth.little", share=share) if share < NOTICEABLE else say("worth.most", share=share)
-    )
+    most = say("worth.most", share=share)
+    if share < NOTICEABLE:
+        most = say("worth.little", share=share)
     return replace(finding, summary=sentences(finding.summary, most))
 
 
 def assemble(examination: Examination, live: dict[str, Any]) -> Report:
+    """Joins the doctor's findings and the part that needs torch into one report."""
+    live = {**_empty(), **live}
     examined = (_with_most_saved(finding, live["times"]) for finding in examination.findings)
-    listed = [*map(asdict, examined), *live["findings"]]
+    listed = [*map(Finding.as_dict, examined), *live["findings"]]
     listed.sort(key=lambda finding: SEVERITIES.index(finding["severity"]))
-    return Report(
-        {
-            "format": FORMAT,
-            "verdict": verdict(listed, live["run"]["status"]),
-            "environment": examination.environment,
-            **live,
-            "findings": listed,
-            "ptxas": ptxas.status(examination.ptxas),
-        }
-    )
+    head = {"format": FORMAT, "verdict": verdict(listed, live["run"]["status"])}
+    body = {**live, "findings": listed, "ptxas": ptxas.status(examination.ptxas)}
+    return Report(head, environment=examination.environment, **body)
 
 
 def _without_torch(cause: Text, found: list[Finding]) -> dict[str, Any]:
     home = Home(read_only=True)
     chosen = SettingsFile(home).read()
-    kernels = [name for name in BACKENDS if name not in ("auto", "comfy", "fastest")]
+    names = (name for name in BACKENDS if name not in ("auto", "comfy", "fastest"))
+    state = {"about": "", "state": "unverified", "detail": cause, "usable": False}
     return {
-        "lead": [],
-        "small_print": [],
-        "times": {"run": None, "attention": None, "stock": None, "untimed_calls": 0},
-        "gains": [],
-        "nodes": [],
-        "vram": {"summary": "", "total": None, "nodes": []},
-        "findings": [asdict(finding) for finding in (*found, *home.findings.listed())],
-        "backends": [
-            {"name": name, "about": "", "state": "unverified", "detail": cause, "usable": False}
-            for name in kernels
-        ],
-        "calls": [],
-        "shares": [],
-        "sparse_layers": [],
-        "selectors": [],
-        "run": {
-            **dict.fromkeys(("prompt_id", "workflow_id", "status")),
-            "is_earlier": False,
-            "nodes": {},
-            "findings": [],
-            "dropped_calls": 0,
-            "selectors": [],
-        },
-        "demotions": [],
-        "repairs": [],
-        "hooks": [],
-        "cudnn": {"enabled": None, "priority_list": None},
+        "findings": [finding.as_dict() for finding in (*found, *home.findings.listed())],
+        "backends": [{"name": name, **state} for name in names],
         "settings": asdict(chosen),
     }
 

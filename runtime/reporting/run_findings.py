@@ -4,59 +4,55 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...kernels.signature import Device
 from ...messages.message import Message, Text, say
 from ..calls.caller import DIFFUSION
-from ..calls.choice import Choice, by_number, selector_source
+from ..calls.choice import Choice, selector_source
 from ..comfy import overrides
 from ..guards.outcomes import Demotion
 from ..routing import ranking
 from ..routing.ledger.rows import Repair, Row
-from ..routing.ledger.run import Run
+from ..routing.ledger.run import Run, Work
 from ..routing.request import BY_MODEL, BY_SETTING, Route, split
 from ..routing.router import Router
 from ..system.findings import Finding, sentences
-from ..system.host import Host
-from ..system.settings import REPORTING_IDS
+from ..system.settings import REPORTING_IDS, Settings
 from .estimates import Estimates, seconds_text
 
 NAMED_LAYERS = 4
 ROUGH_ERROR = 0.25
+FASTEST, MEASURE, SPARSE = "fastest-is-quicker", "measure", "try-sparse"
+OFFERS = (FASTEST, MEASURE, SPARSE)
+WORTH_SWITCHING, WORTH_MEASURING, DOMINANT = 0.1, 0.25, 1 / 3  # shares of the run
+SPARSE_CHOSEN = Choice(ranking.SPARSE, selector_source(""))
 
 
-def of_self_tests(router: Router, device: Device) -> Iterator[Finding]:
-    """A package that does not import has its finding from the doctor."""
+def of_backends(router: Router, device: Device) -> Iterator[Finding]:
+    """Reports failed self-tests and demotions. The doctor reports what does not import."""
     verdicts = router.self_tests
     for name, kernel in router.kernels.items():
         verdict = verdicts.known(kernel, device) if verdicts.is_testable(kernel, device) else None
-        if verdict is None or verdict.state == "working":
-            continue
-        if verdict.state == "broken":
+        if verdict and verdict.state != "working":
             summary, fix = (
                 say("run.self_test_failed", backend=name),
                 say("run.self_test_failed.fix"),
             )
-        else:
-            summary = say("run.self_test_unfinished", backend=name)
-            fix = say("run.self_test_unfinished.fix")
-        yield Finding(f"self-test:{name}", "warning", summary, fix, detail=verdict.detail)
-
-
-def of_demotions(demotions: list[Demotion]) -> Iterator[Finding]:
-    for each in demotions:
-        summary = say("run.demoted", backend=each.backend, reason=each.reason)
-        if each.layers:
-            named = [*each.layers[:NAMED_LAYERS], *["..."] * bool(each.layers[NAMED_LAYERS:])]
+            if verdict.state != "broken":
+                summary = say("run.self_test_unfinished", backend=name)
+                fix = say("run.self_test_unfinished.fix")
+            yield Finding("self-test", "warning", summary, fix, detail=verdict.detail, subject=name)
+    for backend, call, reason, _, layers in router.health.demotions():
+        summary, fix = say("run.demoted", backend=backend, reason=reason), say("run.demoted.fix")
+        if layers:
+            named = (*layers[:NAMED_LAYERS], "...") if layers[NAMED_LAYERS:] else layers
             summary = say("run.demoted_in_layers", demoted=summary, layers=named)
-        name = f"demoted:{each.backend}:{each.call}"
-        yield Finding(name, "warning", summary, say("run.demoted.fix"), detail=each.call)
+        yield Finding("demoted", "warning", summary, fix, detail=call, subject=(backend, call))
 
 
-def of_repairs(repairs: list[Repair], demotions: list[Demotion]) -> Iterator[Finding]:
-    """One for each node and backend, unless its demotion says it all."""
+def _of_repairs(repairs: list[Repair], demotions: list[Demotion]) -> Iterator[Finding]:
+    """Gives one for each node and backend, unless its demotion says it all."""
     demoted = {(each.backend, each.call) for each in demotions}
     groups: dict[object, list[Repair]] = defaultdict(list)
     for repair in repairs:
@@ -67,22 +63,24 @@ def of_repairs(repairs: list[Repair], demotions: list[Demotion]) -> Iterator[Fin
         last, calls = group[-1], sum(each.calls for each in group)
         name, trouble = last.subject.name, last.reason
         if last.is_models:
-            summary = say("run.override_failed", node=name, trouble=trouble)
-            fix = say("run.override_failed.fix")
-            yield Finding(f"override-failed:{name}", "warning", summary, fix)
+            yield Finding.of(
+                "run.override_failed",
+                "warning",
+                "override-failed",
+                name,
+                node=name,
+                trouble=trouble,
+            )
         else:
             summary = say(
                 "run.repaired", node=last.node, backend=name, trouble=trouble, count=calls
             )
-            fix = say("run.repaired.fix")
-            yield Finding(
-                f"repaired:{last.node_id}:{name}", "warning", summary, fix, detail=last.call
-            )
+            fix, subject = say("run.repaired.fix"), (last.node_id, name)
+            yield Finding("repaired", "warning", summary, fix, detail=last.call, subject=subject)
 
 
-def of_precision(router: Router, rows: list[Row]) -> Iterator[Finding]:
+def _of_precision(router: Router, rows: list[Row]) -> Iterator[Finding]:
     """The setting governs only auto and fastest, but a user who chose exact expects more."""
-    found: dict[str, Finding] = {}
     for row in rows if router.settings.precision == "exact" else ():
         route, kernel = row.route, router.kernels.get(row.route.backend)
         who = route.caller.override or route.decided_by
@@ -92,71 +90,63 @@ def of_precision(router: Router, rows: list[Row]) -> Iterator[Finding]:
             summary = say("run.maybe_not_exact", who=who, node=row.label)
         else:
             continue
-        name = f"not-exact:{row.node[0]}:{by_number(who)}"
-        found[name] = Finding(name, "warning", summary, say("run.not_exact.fix"))
-    yield from found.values()
+        fix = say("run.not_exact.fix")
+        yield Finding("not-exact", "warning", summary, fix, subject=(row.node[0], who))
 
 
-def of_routes(rows: list[Row]) -> Iterator[Finding]:
-    for row in rows:
-        route, node = row.route, row.label
-        library, override = route.caller.library, route.caller.override
-        if route.lost:
-            name = f"selector-lost:{by_number(route.lost)}:{row.node[0]}"
-            if override:
-                summary = say("run.overridden", by=override, selector=route.lost, node=node)
-                yield Finding(name, "warning", summary, say("run.overridden.fix"))
-            else:
-                reason = route.reasons[0]
-                summary = say("run.no_effect", node=node, selector=route.lost, reason=reason)
-                yield Finding(name, "warning", summary)
-        if route.caller.prefers_sparse and not route.by_model:
-            summary = say("run.sparsity_dropped", node=node)
-            fix = say("run.sparsity_dropped.fix")
-            yield Finding(f"sparsity-dropped:{row.node[0]}", "warning", summary, fix)
-        if route.untouched and library and library.owner != "shim":
-            function, pack = library.name, library.source or row.pack or say("run.caller")
-            summary = say(
-                "run.unguarded", node=node, pack=pack, function=function, reason=route.reasons[0]
-            )
-            name = f"unseen:{row.node[0]}:{function}"
-            yield Finding(name, "info", summary, say("run.unguarded.fix"))
+def _of_route(row: Row) -> Iterator[Finding]:
+    route, node, node_id = row.route, row.label, row.node[0]
+    library, override = route.caller.library, route.caller.override
+    if lost := route.lost:
+        fix: Text = ""
+        if override:
+            summary = say("run.overridden", by=override, selector=lost, node=node)
+            fix = say("run.overridden.fix")
+        else:
+            summary = say("run.no_effect", node=node, selector=lost, reason=route.reasons[0])
+        yield Finding("selector-lost", "warning", summary, fix, subject=(lost, node_id))
+    if route.caller.prefers_sparse and not route.by_model:
+        yield Finding.of("run.sparsity_dropped", "warning", "sparsity-dropped", node_id, node=node)
+    if route.untouched and library and library.owner != "shim":
+        name, pack = library.name, library.source or row.pack or say("run.caller")
+        summary = say("run.unguarded", node=node, pack=pack, function=name, reason=route.reasons[0])
+        yield Finding("unseen", "info", summary, say("run.unguarded.fix"), subject=(node_id, name))
 
 
-def of_choices(
-    router: Router, setting: str, rows: list[Row], backends: list[dict[str, Any]]
-) -> Iterator[Finding]:
-    """A pack that calls a library itself has made no choice of the user's."""
-    chosen = {router.host.launch_backend}
-    chosen |= {row.route.requested for row in rows if not row.route.caller.library}
-    device = router.hardware.main_device()
-    if device.is_gpu and not device.is_nvidia:  # there ComfyUI itself runs what its flag names
-        chosen.discard(router.host.launch_backend)
-    chosen.add(setting)
-    for backend in backends:
-        if (name := backend["name"]) in chosen and not backend["usable"]:
-            summary = say("run.lacking", backend=name, reason=backend["detail"])
-            yield Finding(f"chosen-backend:{name}", "warning", summary, say("run.lacking.fix"))
-
-
-def of_sparse(layers: list[dict[str, Any]]) -> Iterator[Finding]:
+def _of_sparse(layers: list[dict[str, Any]]) -> Iterator[Finding]:
     rough = [each["worst_error"] for each in layers if not each["error_budget"]]
     if rough := [error for error in rough if error and error > ROUGH_ERROR]:
         summary = say("run.sparse_rough", error=max(rough), rough=len(rough), layers=len(layers))
-        yield Finding("sparse:rough", "warning", summary, say("run.sparse_rough.fix"))
+        yield Finding("sparse", "warning", summary, say("run.sparse_rough.fix"), subject="rough")
     if layers and not any(each["sparse_calls"] for each in layers):
-        yield Finding("sparse:dense", "info", say("run.sparse_dense"), say("run.sparse_dense.fix"))
+        yield Finding.of("run.sparse_dense", "info", "sparse", "dense")
 
 
-def of_launch_flag(host: Host) -> Iterator[Finding]:
-    if host.launch_flag:
-        summary = say("run.launch_flag", flag=host.launch_flag, backend=host.launch_backend)
-        yield Finding("launch-flag", "info", summary, say("run.launch_flag.fix"))
-
-
-def of_guards(are_on: bool) -> Iterator[Finding]:
-    if not are_on:
-        yield Finding("guards-off", "warning", say("run.guards_off"), say("run.guards_off.fix"))
+def of_choices(
+    router: Router, settings: Settings, rows: list[Row], backends: list[dict[str, Any]]
+) -> Iterator[Finding]:
+    """Reports a chosen backend that cannot run, guards that are off, and a launch flag."""
+    flag, by_flag = router.host.launch_flag, router.host.launch_backend
+    # A pack that calls a library itself has made no choice of the user's.
+    chosen = {by_flag, *(row.route.requested for row in rows if not row.route.caller.library)}
+    device = router.hardware.main_device()
+    if device.is_gpu and not device.is_nvidia:  # there ComfyUI itself runs what its flag names
+        chosen.discard(by_flag)
+    chosen.add(settings.backend)
+    for backend in backends:
+        if (name := backend["name"]) in chosen and not backend["usable"]:
+            yield Finding.of(
+                "run.lacking",
+                "warning",
+                "chosen-backend",
+                name,
+                backend=name,
+                reason=backend["detail"],
+            )
+    if not settings.guards:
+        yield Finding.of("run.guards_off", "warning", "guards-off")
+    if flag:
+        yield Finding.of("run.launch_flag", "info", "launch-flag", flag=flag, backend=by_flag)
 
 
 def _how_to_see_attention(run: Run, prompt: Mapping[str, Any]) -> Text:
@@ -172,23 +162,26 @@ def _how_to_see_attention(run: Run, prompt: Mapping[str, Any]) -> Text:
     return ""
 
 
-def nothing_ran(run: Run, prompt: Mapping[str, Any]) -> Iterator[Finding]:
-    """`prompt` is that run's, or empty where it is no longer known."""
-    if run.nodes and not run.rows() and (fix := _how_to_see_attention(run, prompt)):
-        yield Finding("nothing-ran", "info", say("run.nothing_ran"), fix)
+def of_run(router: Router, run: Run, work: Work, is_whole: bool) -> list[Finding]:
+    """Lists the findings that are about this run, and not about the machine."""
+    found = [
+        *_of_repairs(work.repairs, router.health.demotions()),
+        *work.findings,
+        *(finding for row in work.rows for finding in _of_route(row)),
+        *_of_precision(router, work.rows),
+        *_of_sparse([layer.as_dict() for layer in work.sparse_layers]),
+    ]
+    if is_whole and run.nodes and not run.rows():
+        prompt = router.host.prompt() if run is router.ledger.current else {}
+        if fix := _how_to_see_attention(run, prompt):
+            found.append(Finding.of("run.nothing_ran", "info", "nothing-ran", fix=fix))
+    return list({finding.id: finding for finding in found}.values())
 
 
-FASTEST, MEASURE, SPARSE = "fastest-is-quicker", "measure", "try-sparse"
-OFFERS = (FASTEST, MEASURE, SPARSE)
-WORTH_SWITCHING, WORTH_MEASURING, DOMINANT = 0.1, 0.25, 1 / 3  # shares of the run
-SPARSE_CHOSEN = Choice(ranking.SPARSE, selector_source(""))
+class Gain(NamedTuple):
+    """An offer of more speed."""
 
-
-@dataclass(frozen=True)
-class Gain:
-    id: str
-    summary: Message
-    fix: Text
+    finding: Finding
     action: str = ""  # what the page's button does: "switch" or "measure"
 
 
@@ -234,7 +227,7 @@ def _fastest(estimates: Estimates) -> Gain | None:
         if as_run - at_best > WORTH_SWITCHING * (estimates.run_seconds or as_run):
             saved = seconds_text(as_run - at_best)
             summary = say("gain.fastest", seconds=saved, times=as_run / at_best)
-            return Gain(FASTEST, summary, fix, action)
+            return Gain(Finding(FASTEST, "info", summary, fix), action)
     return None
 
 
@@ -243,9 +236,7 @@ def _measure(estimates: Estimates) -> Gain | None:
     unknown = estimates.seconds_in(row for row in rows if not estimates.is_benchmarked(row))
     if not estimates.run_seconds or unknown < WORTH_MEASURING * estimates.run_seconds:
         return None
-    summary = say("gain.measure")
-    fix = say("gain.measure.fix")
-    return Gain(MEASURE, summary, fix, "measure")
+    return Gain(Finding.of("gain.measure", "info", MEASURE), "measure")
 
 
 def _under_sparse(router: Router, row: Row) -> Route:
@@ -274,7 +265,7 @@ def _sparse(router: Router, estimates: Estimates) -> Gain | None:
         if estimates.run_seconds and seconds >= DOMINANT * estimates.run_seconds:
             summary = say("gain.sparse", seconds=seconds_text(seconds))
             fix = sentences(first, _after_patches(rows, say("gain.sparse.fix")))
-            return Gain(SPARSE, summary, fix)
+            return Gain(Finding(SPARSE, "info", summary, fix))
     return None
 
 
@@ -283,7 +274,7 @@ def _needs_an_update(route: Route) -> bool:
     return any(getattr(each, "code", "") == "refusal.kitchen_no_sparse" for each in reasons)
 
 
-def open_to_user(router: Router, estimates: Estimates) -> Iterator[Gain]:
+def gains(router: Router, estimates: Estimates) -> Iterator[Gain]:
     for gain in (_fastest(estimates) or _measure(estimates), _sparse(router, estimates)):
-        if gain and gain.id not in router.offers.entries():
+        if gain and gain.finding.kind not in router.offers.entries():
             yield gain

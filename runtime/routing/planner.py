@@ -212,7 +212,7 @@ class Planner:
                 stored.add(self.signature, result.charged(), result.is_doubtful)
         if result.errors:
             return self._note_incomplete(next(iter(result.errors.values())))
-        self.state.findings.withdraw(f"not-timed:{self.signature}")
+        self.state.findings.withdraw("not-timed", subject=self.signature.as_message())
         is_whole = set(candidates) <= stored.of(self.signature).keys()
         return "" if is_whole or self.bans != bans else say("timing.no_clock")
 
@@ -223,8 +223,9 @@ class Planner:
         self._retry_at.append(backoff.due_at(signature.shape_class))
         cause = say("timing.out_of_memory") if is_out_of_memory(error) else brief(error)
         summary = say("timing.incomplete", call=signature.as_message(), cause=cause)
-        fix = say("timing.incomplete_fix")
-        self.state.findings.note(Finding(f"not-timed:{signature}", "warning", summary, fix))
+        fix = say("timing.incomplete.fix")
+        finding = Finding("not-timed", "warning", summary, fix, subject=signature.as_message())
+        self.state.findings.note(finding)
         return say("timing.failed", cause=cause)
 
     def autotune(self, candidates: Iterable[Candidate]) -> Result:

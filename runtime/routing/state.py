@@ -93,7 +93,6 @@ class State:
     def begin_prompt(self, prompt_id: str) -> None:
         """Starts a new run in the ledger, under the present settings."""
         self.self_tests.may_precompile = False  # its process takes GPU memory
-        self.findings.withdraw("non-finite-inputs")
-        self.findings.withdraw("out-of-memory:")
+        self.findings.withdraw("non-finite-inputs", "out-of-memory")
         self.apply_settings()
         self.ledger.begin(prompt_id)

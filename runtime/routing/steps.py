@@ -158,8 +158,9 @@ class StepBuilder:
             scope, name = self.scope, library.name
             trouble = trouble or split(route.reasons[0])[1]
             summary = say("broken.replaced", node=scope.label, function=name, trouble=trouble)
-            finding = f"library-replaced:{scope.node_id}:{name}"
-            self.state.ledger.note(Finding(finding, "warning", summary, say("broken.replaced.fix")))
+            fix, subject = say("broken.replaced.fix"), (scope.node_id, name)
+            finding = Finding("library-replaced", "warning", summary, fix, subject=subject)
+            self.state.ledger.note(finding)
 
         guard = self._guard_of(library, partial(_on_own, "substitute"))
         return Step(route, guard, record, tell_user=tell_user)
@@ -192,10 +193,11 @@ class StepBuilder:
             if fault is Fault.OUT_OF_MEMORY:
                 call, fix = self.signature.as_message(), say("memory.in_slices.fix")
                 summary = say("memory.in_slices", node=scope.label, call=call)
-                finding = Finding(f"in-slices:{scope.node_id}", "warning", summary, fix)
+                finding = Finding("in-slices", "warning", summary, fix, subject=scope.node_id)
             else:
                 summary = say("fixup.finding", node=scope.label, faults=trouble)
-                finding = Finding(f"mended:{scope.node_id}:{fault.name.lower()}", "info", summary)
+                subject = scope.node_id, fault.name.lower()
+                finding = Finding("mended", "info", summary, subject=subject)
             state.ledger.note(finding)
 
         describe = partial(state.signature_of, caller=self.caller)
@@ -208,9 +210,10 @@ class StepBuilder:
             how = say("memory.in_dtype", dtype=dtype_name(dtype))
         elif dtype:
             how = say("memory.reshaped")
-        call, name = self.signature.as_message(), f"no-fused-kernel:{self.scope.node_id}"
+        call = self.signature.as_message()
         summary = say("memory.no_fused_kernel", node=self.scope.label, call=call, how=how)
-        self.state.ledger.note(Finding(name, "info", summary))
+        finding = Finding("no-fused-kernel", "info", summary, subject=self.scope.node_id)
+        self.state.ledger.note(finding)
 
     def _unchecked(self, route: Route) -> Text:
         """Names what runs the call, if that may turn finite inputs into NaN unnoticed."""

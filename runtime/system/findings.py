@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-from ...messages.message import Message, Text, say
+from ...messages.message import ENGLISH, Message, Text, say, templates
 
 log = logging.getLogger("attention_router")
 progress = log.getChild("progress")  # slow steps, at debug level, which the command line shows
@@ -16,17 +16,56 @@ SEVERITIES = ("error", "warning", "info")
 MOST_FINDINGS = 100
 
 
+def _key(part: object) -> str:
+    """Spells a subject the same in every language, and without the titles that users give nodes."""
+    if isinstance(part, Message):
+        return _key(part.values.get("node_id") or tuple(part.values.values()) or part.code)
+    return ":".join(map(_key, part)) if isinstance(part, tuple) else str(part)
+
+
 @dataclass(frozen=True)
 class Finding:
-    id: str
+    """One thing that the user should know, with what to do about it."""
+
+    kind: str  # released, so never renamed: "self-test", "unseen"
     severity: Severity
     summary: Text
     fix: Text = ""
     command: str = ""  # ready to paste into the user's shell
     detail: Text = ""  # the failing tool's own words
+    subject: object = ()  # tells those of one kind apart: a name, a message, or a tuple of them
     shell: str = ""  # what the command is quoted for: "cmd", "PowerShell" or "sh"
     offers_script: bool = False  # the install script is the fix
     offers_triton_script: bool = False  # the script that installs Triton alone is
+
+    @classmethod
+    def of(
+        cls, code: str, severity: Severity, kind: str, /, *subject: object, **values: Any
+    ) -> Finding:
+        """Makes a finding whose summary is the message `code`, and whose fix is `code`.fix, if any.
+
+        Both get the values, but for `fix`, `command` and `detail`, which set those fields.
+        """
+        given = {name: values.pop(name) for name in ("fix", "command", "detail") if name in values}
+        summary = say(code, **values)
+        if f"{code}.fix" in templates(ENGLISH):
+            given.setdefault("fix", Message(f"{code}.fix", summary.values))
+        return cls(kind, severity, summary, subject=subject, **given)
+
+    @property
+    def id(self) -> str:
+        """Its kind and its subject, by which programs know it."""
+        return ":".join(filter(None, (self.kind, _key(self.subject))))
+
+    @property
+    def is_unseen(self) -> bool:
+        """Whether it says that something went unchecked, which rules out "All clear"."""
+        return self.kind in ("unseen", "node-failed")
+
+    def as_dict(self) -> dict[str, Any]:
+        """Gives it as the report lists it."""
+        derived = {"subject": _key(self.subject), "is_unseen": self.is_unseen}
+        return {"id": self.id, **vars(self), **derived}
 
 
 class Findings:
@@ -45,10 +84,13 @@ class Findings:
         if not known and finding.id in self._by_id and finding.severity != "info":
             log.warning("Attention Router: %s %s", finding.summary, finding.fix)
 
-    def withdraw(self, prefix: str, keep: Collection[str] = ()) -> None:
-        for name in list(self._by_id):
-            if name.startswith(prefix) and name not in keep:
-                self._by_id.pop(name, None)
+    def withdraw(self, *kinds: str, subject: object = None, keep: Iterable[Finding] = ()) -> None:
+        """Drops those of these kinds, or only those about one subject, but none in `keep`."""
+        kept = {each.id for each in keep}
+        for each in self.listed():
+            if each.kind in kinds and each.id not in kept:
+                if subject is None or _key(subject) == _key(each.subject):
+                    self._by_id.pop(each.id, None)
 
     def listed(self) -> list[Finding]:
         return list(self._by_id.values())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
 import faulthandler
 import gc
 import importlib
@@ -15,7 +16,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -26,20 +26,15 @@ from .paths import PACK
 
 JOB_FLAG = "--job"
 OUTPUT_BYTES = 16 * 1024
+# The module whose main() does each job, and what the command line says while it runs.
 _JOBS = {
-    "self-test": "..guards.self_test",
-    "tiles": "..routing.autotune.tiles",
-    "backends": "..reporting.live_report",
-    "torch": "..doctor.machine",
-    "import": "..doctor.imports",
-    "triton": "..doctor.triton_probe",
-    "start": "..doctor.dry_run",
-}
-_SLOW_JOBS = {
-    "torch": "Loading torch.",
-    "triton": "Compiling a small kernel with Triton.",
-    "start": "Starting ComfyUI without its packs, in a scratch folder.",
-    "backends": "Testing each backend. This can take a minute.",
+    "self-test": ("..guards.self_test", ""),
+    "tiles": ("..routing.autotune.tiles", ""),
+    "backends": ("..reporting.live_report", "Testing each backend. This can take a minute."),
+    "torch": ("..doctor.machine", "Loading torch."),
+    "import": ("..doctor.imports", ""),
+    "triton": ("..doctor.triton_probe", "Compiling a small kernel with Triton."),
+    "start": ("..doctor.dry_run", "Starting ComfyUI without its packs, in a scratch folder."),
 }
 WINDOWS_STATUS = {
     0xC0000005: say("process.access_violation"),
@@ -55,6 +50,7 @@ WINDOWS_STATUS = {
 }
 _NO_ERROR_DIALOGS = 0x8003
 POLL_SECONDS = 0.05
+ALLOCATIONS_BETWEEN_COLLECTIONS = 200_000
 
 
 @dataclass(frozen=True)
@@ -64,8 +60,12 @@ class Outcome:
     output: str = ""
     answers: list[dict[str, Any]] = field(default_factory=list)
     timed_out: bool = False
-    killed: bool = False  # from outside, as when the system runs out of memory
     status: int | None = None
+
+    @property
+    def killed(self) -> bool:
+        """Whether it was ended from outside, as when the system runs out of memory."""
+        return self.status in (-9, -15)
 
     def said_of(self, program: str) -> Message:
         return say("process.ended", program=program, ending=self.ending)
@@ -85,8 +85,6 @@ def short_path(path: str) -> str:
     """Windows' 8.3 spelling of an existing path, where the disk keeps one. Else the same text."""
     if sys.platform != "win32":
         return path
-    import ctypes
-
     short = ctypes.create_unicode_buffer(32768)
     ctypes.windll.kernel32.GetShortPathNameW(path, short, len(short))
     return short.value or path
@@ -101,8 +99,6 @@ def for_a_variable(path: str) -> str:
 def _quiet_start() -> Iterator[dict[str, Any]]:
     """A program with a missing DLL would otherwise wait behind a message box."""
     if sys.platform == "win32":
-        import ctypes
-
         before = ctypes.windll.kernel32.SetErrorMode(_NO_ERROR_DIALOGS)
         try:
             yield {"creationflags": subprocess.CREATE_NO_WINDOW}
@@ -157,9 +153,8 @@ def run_tool(
                     **options,
                 )
         except (OSError, ValueError) as error:
-            return Outcome(
-                False, say("process.not_started", cause=getattr(error, "strerror", error))
-            )
+            cause = getattr(error, "strerror", error)
+            return Outcome(False, say("process.not_started", cause=cause))
         code, timed_out = None, False
         try:
             ending = describe_exit(code := _wait(child, time_limit, progressed))
@@ -172,9 +167,7 @@ def run_tool(
                 _kill(child)
         output.seek(max(0, output.seek(0, os.SEEK_END) - OUTPUT_BYTES))
         text = output.read().decode(errors="replace").replace("\r\n", "\n").strip()
-    return Outcome(
-        code == 0, ending, text, timed_out=timed_out, killed=code in (-9, -15), status=code
-    )
+    return Outcome(code == 0, ending, text, timed_out=timed_out, status=code)
 
 
 def run_job(
@@ -208,8 +201,8 @@ def run_job(
         environment |= {key: for_a_variable(value) for key, value in (extra_env or {}).items()}
         python = [sys.executable, "-s"] if sys.flags.no_user_site else [sys.executable]
         command: list[str | Path] = [*python, PACK, JOB_FLAG, order]
-        if name in _SLOW_JOBS:
-            progress.debug(_SLOW_JOBS[name])
+        if waiting_for := _JOBS[name][1]:
+            progress.debug(waiting_for)
         outcome = run_tool(command, time_limit, environment, read_answers)
         with contextlib.suppress(Stop):
             read_answers()
@@ -239,13 +232,10 @@ def serve_job(order_file: str) -> None:
     sys.path[:] = order["path"]
     _end_if_hung(order["limit"])
     with reduced_gc():
-        importlib.import_module(_JOBS[order["name"]], __package__).main(order["job"])
+        importlib.import_module(_JOBS[order["name"]][0], __package__).main(order["job"])
 
 
-ALLOCATIONS_BETWEEN_COLLECTIONS = 200_000
-
-
-@contextmanager
+@contextlib.contextmanager
 def reduced_gc() -> Iterator[None]:
     """Collects garbage less often, which saves a third of a short-lived Python's time with torch.
 

@@ -9,7 +9,7 @@ import reprlib
 import shutil
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -89,15 +89,11 @@ def _switch(value: object) -> bool:
 
 
 _PARSERS: dict[str, Callable[[object], Any]] = {
+    **dict.fromkeys(vars(Settings()), _switch),  # but for these:
     "backend": _one_of(*BACKENDS),
     "precision": _one_of(*PRECISIONS),
     "sage_min_tokens": _whole_number(0, 10**7),
-    "guards": _switch,
-    "capture_failures": _switch,
     "capture_max_mb": _whole_number(1, 2048),
-    "never_slower": _switch,
-    "allow_cudnn": _switch,
-    "provide_flash_attn": _switch,
     "sparse_min_tokens": _whole_number(0, 10**7),
 }
 
@@ -108,13 +104,9 @@ def parse(name: str, value: object) -> Any:
     try:
         return _PARSERS[name](None if isinstance(value, list | dict) else value)
     except ValueError as expected:
+        given, wanted = reprlib.repr(value), said_by(expected)
         raise ValueError(
-            say(
-                "setting.bad_value",
-                name=name,
-                value=reprlib.repr(value),
-                expected=said_by(expected),
-            )
+            say("setting.bad_value", name=name, value=given, expected=wanted)
         ) from None
 
 
@@ -142,7 +134,7 @@ class SettingsFile:
             if not self._last_read:
                 summary = say("setting.file_ignored_exact", path=self.path, cause=said_by(error))
             fix = say("setting.correct_file")
-            problems.append(Finding("settings:file", "warning", summary, fix))
+            problems.append(Finding("settings", "warning", summary, fix, subject="file"))
             return self._last_read or {"precision": "exact"}
 
     def _read(self) -> tuple[Settings, list[Finding]]:
@@ -162,10 +154,10 @@ class SettingsFile:
                 values["precision"] = "exact"
                 summary = say("setting.entry_ignored_exact", source=source, mistake=mistake)
             fix = say("setting.correct_entry")
-            problems.append(Finding(f"settings:{name:.60}", "warning", summary, fix))
+            problems.append(Finding("settings", "warning", summary, fix, subject=f"{name:.60}"))
         if rest := problems[MOST_PROBLEMS:]:
             summary = say("setting.more_ignored", path=self.path, count=len(rest))
-            problems[MOST_PROBLEMS:] = [Finding("settings:more", "warning", summary)]
+            problems[MOST_PROBLEMS:] = [Finding("settings", "warning", summary, subject="more")]
         return Settings(**values), problems
 
     def peek(self) -> Settings:
@@ -174,29 +166,32 @@ class SettingsFile:
 
     def read(self) -> Settings:
         settings, problems = self._read()
-        self._findings.withdraw("settings:", keep={problem.id for problem in problems})
+        self._findings.withdraw("settings", keep=problems)
         for problem in problems:
             self._findings.note(problem)
         return settings
 
+    @contextlib.contextmanager
+    def _editing(self) -> Iterator[None]:
+        try:
+            with locked(self.path.parent):
+                yield
+        except UnreadableFile as error:
+            reason = say("setting.left_alone", path=self.path, cause=said_by(error))
+            raise ValueError(reason) from error
+        except OSError as error:
+            reason = say("setting.unwritable", path=self.path, cause=cause(error))
+            raise ValueError(reason) from error
+
     def save(self, changes: dict[str, object]) -> Settings:
-        """Change these settings and keep every other entry. Raises ValueError with the cause."""
+        """Changes these settings and keeps every other entry. Raises ValueError with the cause."""
         parsed = {name: parse(name, value) for name, value in changes.items()}
         if (chosen := backend_variable()) and parsed.get("backend", chosen) != chosen:
             raise ValueError(say("setting.outranked", variable=BACKEND_VARIABLE, backend=chosen))
-        try:
-            with locked(self.path.parent):
-                stored = read_object(self.path, MOST_BYTES).items()
-                kept = {key: value for key, value in stored if key.strip().lower() not in parsed}
-                write_object(self.path, {**kept, **parsed}, MOST_BYTES)
-        except UnreadableFile as error:
-            raise ValueError(
-                say("setting.left_alone", path=self.path, cause=said_by(error))
-            ) from error
-        except OSError as error:
-            raise ValueError(
-                say("setting.unwritable", path=self.path, cause=cause(error))
-            ) from error
+        with self._editing():
+            stored = read_object(self.path, MOST_BYTES).items()
+            kept = {key: value for key, value in stored if key.strip().lower() not in parsed}
+            write_object(self.path, {**kept, **parsed}, MOST_BYTES)
         return self.read()
 
     def repair(self) -> Path | None:
@@ -204,23 +199,17 @@ class SettingsFile:
 
         None where the file had no fault. Raises ValueError with the cause.
         """
-        try:
-            with locked(self.path.parent):
-                problems: list[Finding] = []
-                entries, sound = self._entries(problems), {}
-                for name, value in entries.items():
-                    with contextlib.suppress(ValueError):
-                        sound[name] = parse(name, value)
-                dropped = [entry for entry in entries.items() if entry[0] not in sound]
-                if any(_may_ask_for_exact(*entry) for entry in dropped):
-                    sound.setdefault("precision", "exact")
-                backup = self._back_up() if problems or dropped else None
-                if backup:
-                    write_object(self.path, sound, MOST_BYTES)
-        except OSError as error:
-            raise ValueError(
-                say("setting.unwritable", path=self.path, cause=cause(error))
-            ) from error
+        with self._editing():
+            problems: list[Finding] = []
+            entries, sound = self._entries(problems), {}
+            for name, value in entries.items():
+                with contextlib.suppress(ValueError):
+                    sound[name] = parse(name, value)
+            dropped = [entry for entry in entries.items() if entry[0] not in sound]
+            if any(_may_ask_for_exact(*entry) for entry in dropped):
+                sound.setdefault("precision", "exact")
+            if backup := self._back_up() if problems or dropped else None:
+                write_object(self.path, sound, MOST_BYTES)
         self.read()
         return backup
 

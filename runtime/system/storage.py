@@ -25,18 +25,20 @@ _DRAFT = re.compile(r"\..+\.(json|safetensors)\.[0-9a-f]{8}")
 # No group repeats, since the matcher would keep a mark for each character of a long string.
 _ESCAPE_QUOTE_OR_LITERAL = re.compile(r'\\.|"|\b(?:true|false|null)\b', re.IGNORECASE)
 LONGEST_MENDED = 2**18  # characters. Nobody edits a longer file by hand
+MOST_BYTES = 4 * 2**20  # of a Store's file
+MOST_ENTRIES = 4000
 
 
 class UnreadableFile(ValueError):
-    pass
+    """A file holds nothing that the pack can use."""
 
 
 class NewerFormat(UnreadableFile):
-    pass
+    """A later release wrote the file, so it must be left as it is."""
 
 
 class CannotOpen(UnreadableFile):
-    pass
+    """The system refused the file, which may well be sound."""
 
 
 Result = TypeVar("Result")
@@ -94,9 +96,8 @@ def read_object(path: Path, most_bytes: int, strict: bool = False) -> dict[str, 
     if not isinstance(content, dict) or (strict and not text.strip()):
         raise UnreadableFile(say("file.not_object"))
     if str(content.get("format", FORMAT)).strip() not in (str(FORMAT), f"{FORMAT}.0"):
-        raise NewerFormat(
-            say("file.newer_format", found=f"{content['format']!r:.40}", known=FORMAT)
-        )
+        found = f"{content['format']!r:.40}"
+        raise NewerFormat(say("file.newer_format", found=found, known=FORMAT))
     return content
 
 
@@ -113,12 +114,9 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def _remove_abandoned_drafts(folder: Path) -> None:
-    for path in folder.iterdir():
+    for path in (each for each in folder.iterdir() if _DRAFT.fullmatch(each.name)):
         with contextlib.suppress(OSError):
-            if (
-                _DRAFT.fullmatch(path.name)
-                and time.time() - path.stat().st_mtime > ABANDONED_SECONDS
-            ):
+            if time.time() - path.stat().st_mtime > ABANDONED_SECONDS:
                 path.unlink()
 
 
@@ -140,11 +138,10 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 def write_object(path: Path, content: dict[str, Any], most_bytes: int) -> None:
     """Raises UnreadableFile, and writes nothing, where the result could not be read back."""
+    content = {"format": FORMAT, **content}
     for indent in (2, None):
         with contextlib.suppress(RecursionError):
-            text = json.dumps(
-                {"format": FORMAT, **content}, indent=indent, ensure_ascii=False, default=as_json
-            )
+            text = json.dumps(content, indent=indent, ensure_ascii=False, default=as_json)
             raw = f"{text}\n".encode(errors="backslashreplace")
             if len(raw) <= most_bytes:
                 return write_atomically(path, raw)
@@ -153,10 +150,6 @@ def write_object(path: Path, content: dict[str, Any], most_bytes: int) -> None:
 
 def cause(error: OSError) -> Text:
     return error.strerror or say("file.locked")
-
-
-MOST_BYTES = 4 * 2**20
-MOST_ENTRIES = 4000
 
 
 class Home:
@@ -184,7 +177,8 @@ class Store:
 
     def _note_unreadable(self, error: UnreadableFile) -> None:
         summary = say("store.ignored", path=self.path, cause=said_by(error))
-        self._home.findings.note(Finding(f"cache-unreadable:{self.path.name}", "info", summary))
+        finding = Finding("cache-unreadable", "info", summary, subject=self.path.name)
+        self._home.findings.note(finding)
 
     def entries(self) -> dict[str, Any]:
         with self._lock:
@@ -204,25 +198,25 @@ class Store:
             except UnreadableFile as error:
                 self._note_unreadable(error)
 
-    def put(self, key: str, value: object, keep: bool = True) -> None:
-        """Without `keep`, it lasts only for this process."""
-        self._edit(lambda entries: entries.update({key: value}), keep)
+    def put(self, key: str, value: object) -> None:
+        self._edit(lambda entries: entries.update({key: value}))
 
     def remove(self, key: str) -> None:
-        self._edit(lambda entries: entries.pop(key, None), key in self.entries())
+        if key in self.entries():
+            self._edit(lambda entries: entries.pop(key, None))
 
     def clear(self) -> None:
-        self._edit(dict.clear, os.path.exists(self.path))
+        if self.entries() or os.path.exists(self.path):
+            self._edit(dict.clear)
 
-    def _edit(self, change: Callable[[dict[str, Any]], object], keep: bool) -> None:
+    def _edit(self, change: Callable[[dict[str, Any]], object]) -> None:
         with self._lock:
             edited = dict(self.entries())  # other threads may be going through the old one
             change(edited)
             self._entries = dict(list(edited.items())[-MOST_ENTRIES:])
-            if keep:
-                self._unsaved.append(change)
-                if not self._home.read_only:
-                    self._save()
+            self._unsaved.append(change)
+            if not self._home.read_only:
+                self._save()
 
     def _save(self) -> None:
         try:

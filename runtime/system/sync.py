@@ -9,6 +9,8 @@ from time import monotonic
 
 from ...kernels.bounded import Bounded
 
+LONGEST_WAIT = 1800.0  # seconds
+MOST_REMEMBERED = 1024
 _every_lock: weakref.WeakSet[Lock] = weakref.WeakSet()
 
 
@@ -41,10 +43,6 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-LONGEST_WAIT = 1800.0  # seconds
-MOST_REMEMBERED = 1024
-
-
 class Retries:
     """The wait doubles with each failure, so that lasting trouble costs little."""
 
@@ -54,8 +52,10 @@ class Retries:
         self._waits: Bounded[object, tuple[float, float]] = Bounded(MOST_REMEMBERED)
 
     def failed(self, key: object) -> None:
-        wait = min(self._waits[key][0] * 2, LONGEST_WAIT) if key in self._waits else None
-        wait = wait or self._first_wait
+        """Starts a key's first wait, or one twice as long as its last."""
+        wait = (
+            min(self._waits[key][0] * 2, LONGEST_WAIT) if key in self._waits else self._first_wait
+        )
         self._waits[key] = wait, monotonic() + wait
 
     def due_at(self, key: object) -> float:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
@@ -22,10 +23,7 @@ from ..system.findings import brief
 
 BASE = Shape("", 1, 2, 2, 1024, 1024, 128)
 SHORT = replace(BASE, heads=1, kv_heads=1, q_len=16, kv_len=16)
-
-
-def _unchanged(call: Call) -> Call:
-    return call
+ROWS = 512  # of a replayed call, that are compared
 
 
 def _hide_large_keys(call: Call) -> Call:
@@ -48,7 +46,7 @@ def _zero_item(call: Call) -> Call:
 class Case:
     name: str
     shape: Shape
-    alter: Callable[[Call], Call] = _unchanged
+    alter: Callable[[Call], Call] = lambda call: call
     backend: str = "sage"
 
     def call(self, device: torch.device | str) -> Call:
@@ -77,11 +75,7 @@ CASES = (
     *(Case(f"{keys} keys", replace(BASE, kv_len=keys)) for keys in (77, 257)),
     Case("a V channel of zeros", replace(BASE, heads=3, kv_heads=3), _zero_channel),
     Case("a batch item of zeros", replace(BASE, batch=2), _zero_item),
-    Case(
-        "V near 1e5",
-        replace(BASE, dtype="bfloat16"),
-        lambda call: call.replace(v=call.v * 1e5),
-    ),
+    Case("V near 1e5", replace(BASE, dtype="bfloat16"), lambda call: call.replace(v=call.v * 1e5)),
     Case(
         "a large offset on every key",
         replace(BASE, heads=4, kv_heads=4),
@@ -91,9 +85,7 @@ CASES = (
 )
 
 
-@dataclass(frozen=True)
-class Outcome:
-    case: str
+class Outcome(NamedTuple):
     route: str
     error: float
     fault: str  # empty where the result is right
@@ -120,23 +112,14 @@ def run_case(router: Router, case: Case, device: torch.device | str) -> Outcome:
                 *call.qkv, call.mask.tensor, scale=call.scale, enable_gqa=call.gqa
             )
     except Exception as error:
-        return Outcome(case.name, "none", float("nan"), f"it raised {brief(error)}")
+        return Outcome("none", float("nan"), f"it raised {brief(error)}")
     rows = router.ledger.current.rows()
     if not rows:
-        return Outcome(case.name, "none", float("nan"), "the call did not reach the router")
+        return Outcome("none", float("nan"), "the call did not reach the router")
     route, missed = rows[-1].route, reference.error_against_float64(out, call)
     kernel = router.kernels.get(route.backend)
     fault = _fault(call, before, out, missed, kernel.tolerance if kernel else EXACT_TOLERANCE)
-    return Outcome(
-        case.name, f"{route.backend} ({'; '.join(map(str, route.reasons))})", missed, fault
-    )
-
-
-def run_all(router: Router, device: torch.device) -> Iterator[Outcome]:
-    return (run_case(router, case, device) for case in CASES)
-
-
-ROWS = 512
+    return Outcome(f"{route.backend} ({'; '.join(map(str, route.reasons))})", missed, fault)
 
 
 def _outcome(run: Runner, call: Call, tolerance: float) -> tuple[str, str]:

@@ -27,7 +27,7 @@ def test_a_healthy_machine_has_no_finding():
         ),
         (windows(61), "torch-no-kernels:sm61", "whl/cu126"),
         (windows(torch={"version": "2.3.1"}), "torch-old", "torch.old_for_router"),
-        (windows(torch={"gpus": ()}), "gpu-hidden", "torch.unhide_gpu"),
+        (windows(torch={"gpus": ()}), "gpu-hidden", "torch.gpu_hidden.fix"),
         (windows(torch={"has_flash": False}), "torch-no-flash", "torch.no_flash"),
         (windows(torch={"error": "OSError: c10.dll"}), "torch-broken", "torch.try_runtime"),
         (
@@ -45,7 +45,7 @@ def test_a_healthy_machine_has_no_finding():
             "triton-mismatch",
             "triton-windows>=3.4,<3.5",
         ),
-        (windows(75), "triton-turing", "triton.turing_fix"),
+        (windows(75), "triton-turing", "triton.turing.fix"),
         (windows(torch={"error": "OSError: c10.dll"}), "torch-broken", "torch==2.8.0+cu128"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

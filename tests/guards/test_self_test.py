@@ -154,7 +154,7 @@ def test_a_backend_reinstalled_under_a_running_process_asks_for_a_restart(
     if tested_before:
         api.current().reporter.test_everything_again()
     calls.run(calls.make())
-    assert kernel.calls == 0 and calls.notes("restart-to-load")[0].fix.code == "guard.replaced_fix"
+    assert kernel.calls == 0 and calls.notes("restart-to-load")[0].fix.code == "guard.replaced.fix"
     stored = home / "self-tests.json"
     assert not stored.exists() or json.loads(stored.read_text())["entries"] == {}
     described.restart()

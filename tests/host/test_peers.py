@@ -69,7 +69,7 @@ def test_wan_video_wrapper_on_a_sage_that_gives_nan(beside):
 def test_wan_video_wrapper_follows_a_selector_but_not_its_step_range(beside):
     run(beside, peers.wan(beside, "sageattn", 64, "sdpa", start_percent=0.5), fault="nan")
     assert ran(beside, "backend", "decided_by") == {("sdpa", "selector pick")}
-    assert "ran sdpa throughout" in findings(beside)["selector-range:selector pick:run"]["summary"]
+    assert "ran sdpa throughout" in findings(beside)["selector-range:pick:run"]["summary"]
 
 
 def test_wan_video_wrappers_first_steps_stay_dense_under_sparse(beside):
@@ -104,7 +104,7 @@ def test_kjnodes_sage_patch_is_guarded_and_the_selector_says_that_it_lost(beside
     assert ran(beside, "backend", "decided_by", "pack", "override", "lost", "count") == {
         ("sage", "model", KJ, label, "selector pick", 4)
     }
-    assert label in findings(beside)["selector-lost:selector pick:sampler"]["summary"]
+    assert label in findings(beside)["selector-lost:pick:sampler"]["summary"]
     run(beside, graph | {"sampler": sampler("pick")}, fault="nan")
     assert beside.report()["demotions"]
 

@@ -3,7 +3,7 @@ import { app } from "../../../scripts/app.js";
 import { state, watch } from "../core/service.js";
 import { t } from "../core/strings.js";
 
-const URGENT = /^(demoted|self-test|override-failed|settings):/;
+const URGENT = ["demoted", "self-test", "override-failed", "settings"];
 
 export function toast(kind, detail) {
   const severity = { ok: "success", warning: "warn", error: "error" }[kind] ?? "info";
@@ -28,7 +28,7 @@ export function toastWhatIsNew() {
     // What goes wrong in a run is news in each run.
     const inItsRun = (id) => (run.findings.includes(id) ? `${run.prompt_id} ${id}` : id);
     const urgent = findings
-      .filter(({ id, severity }) => severity === "error" || URGENT.test(id))
+      .filter(({ kind, severity }) => severity === "error" || URGENT.includes(kind))
       .map((finding) => ({ ...finding, id: inItsRun(finding.id) }));
     const offered = gains.filter(({ action }) => action === "switch").map(({ id }) => id);
     const offers = findings.filter(({ id }) => offered.includes(id));
