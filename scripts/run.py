@@ -26,6 +26,7 @@ OLDEST_TESTS = (
     "routing",
     "backends/test_sdpa.py",
     "guards/test_health.py",
+    "system/test_settings.py",
     "system/test_storage.py",
     "triton_kernels/test_compiling.py",
     *("patches/test_sdpa.py", "patches/test_sdpa_as_builtin.py", "patches/test_libraries.py"),

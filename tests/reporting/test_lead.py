@@ -360,14 +360,16 @@ def test_the_verdict_counts_problems_and_warnings(machine):
 def test_where_nothing_ran_the_advice_fits_the_workflow(
     machine, others, wired, is_cached, expected
 ):
-    ledger = machine().ledger
+    router = machine()
     sample(1)
     prompt = {"1": {"class_type": "AttentionDiagnostics", "inputs": {"after": 0} if wired else {}}}
     prompt |= {"2": {"class_type": "Other", "inputs": others}} if others else {}
     run = Run("next", None, "running", {k: Node(node["class_type"]) for k, node in prompt.items()})
     if is_cached:
-        run.reuse("2", ledger.current.work_of("4"))
-    assert [each.fix.code for each in run_findings.nothing_ran(run, prompt)] == expected
+        run.reuse("2", router.ledger.current.work_of("4"))
+    router.ledger.current, router.host.prompt = run, lambda: prompt
+    found = run_findings.of_run(router, run, run.including_cached(), is_whole=True)
+    assert [each.fix.code for each in found] == expected
 
 
 def test_with_the_guards_off_it_is_never_all_clear(machine):

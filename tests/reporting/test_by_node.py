@@ -14,7 +14,7 @@ from support.reasons import SELECTOR, say
 
 
 def node():
-    (found,) = by_node.nodes(calls.router().ledger.current.rows())
+    (found,) = by_node.nodes(calls.router().ledger.current.rows(), set())
     return found
 
 
