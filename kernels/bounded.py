@@ -10,7 +10,7 @@ Value = TypeVar("Value")
 
 
 class Bounded(dict[Key, Value]):
-    """When it is full, an assignment drops the oldest entry. Reading is as quick as a dict's."""
+    """A dict that drops its oldest entry when it is full. Reading is as quick as a dict's."""
 
     __slots__ = ("most",)
 

@@ -19,7 +19,7 @@ class Mask:
     causal: bool = False  # SDPA's is_causal
 
     def key(self) -> tuple[Any, ...]:
-        """All that a route may depend on."""
+        """Returns all of the mask that a route may depend on."""
         return ()
 
 
@@ -34,7 +34,7 @@ class Causal(Mask):
 
 
 class Bias(Mask):
-    """Added to the scores. A bool tensor hides the keys where it is false."""
+    """A mask that is added to the scores. A bool tensor hides the keys where it is false."""
 
     __slots__ = ("tensor",)
     tensor: Tensor
@@ -63,6 +63,8 @@ NO_MASK, CAUSAL = Mask(), Causal()
 
 
 class Sparsity(NamedTuple):
+    """How much of a call a sparse kernel computes, and how."""
+
     keep: float  # the share of the unmarked keys that are computed
     values: str  # the variant of the pack's 8-bit kernel that computes them
     orders: dict[object, tuple[Tensor, ...]] | None = None  # of the tokens; the kernel adds to it
@@ -90,7 +92,7 @@ class Context(NamedTuple):
 
 
 class Call:
-    """Takes SDPA's own arguments, on (batch, heads, tokens, head_dim) tensors."""
+    """One attention call, made from SDPA's arguments on (batch, heads, tokens, head_dim)."""
 
     __slots__ = ("context", "dropout_p", "gqa", "k", "mask", "own", "q", "scale", "v")
     mask: Mask
@@ -128,9 +130,11 @@ class Call:
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
+        """Q, K, V and the mask's tensor, if it has one."""
         return self.qkv if self.mask.tensor is None else (*self.qkv, self.mask.tensor)
 
     def replace(self, **changes: Any) -> Call:
+        """Copies the call with these fields changed."""
         changed = Call.__new__(Call)
         for name in self.__slots__:
             setattr(changed, name, changes.pop(name) if name in changes else getattr(self, name))
@@ -139,6 +143,7 @@ class Call:
         return changed
 
     def with_copied_inputs(self) -> Call:
+        """Clones Q, K and V, for a kernel that may write to them."""
         return self.replace(q=self.q.clone(), k=self.k.clone(), v=self.v.clone())
 
 
@@ -151,6 +156,7 @@ UNROUTED = ContextVar("attention_router_unrouted", default=False)
 
 
 def unrouted(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a library's function past the hooks, which would otherwise route it again."""
     token = UNROUTED.set(True)
     try:
         return function(*args, **kwargs)

@@ -22,7 +22,7 @@ LOSSY_SCALE_LIMIT = 2.0
 
 @dataclass(frozen=True)
 class Support:
-    """Optional features default to unsupported."""
+    """The calls that a kernel takes. Optional features default to unsupported."""
 
     vendors: tuple[str, ...] = ("nvidia",)
     dtypes: tuple[str, ...] = HALF
@@ -62,6 +62,7 @@ class AsCalled(NamedTuple):
 
 
 def describe_values(values: Collection[int]) -> Message:
+    """Puts a set or a range of sizes into words."""
     if not isinstance(values, range):
         return say("refusal.one_of", values=tuple(values))
     if values.step == 1:
@@ -70,6 +71,8 @@ def describe_values(values: Collection[int]) -> Message:
 
 
 class Kernel:
+    """A backend: what it takes, why it refuses a call, and how it runs one."""
+
     name: str
     about: Text = ""  # for users who do not know the name
     packages: tuple[str, ...] = ()  # import names; any one of them provides the kernel
@@ -91,34 +94,35 @@ class Kernel:
 
     @property
     def is_timed(self) -> bool:
-        """Random inputs have nothing to skip, and a name for variants is no kernel of its own."""
+        """Whether it can be timed. Random inputs have nothing to skip; an alias is no kernel."""
         return self.quality != "sparse" and not self.variants
 
     def load(self) -> str:
-        """Import the library and return its version. Raises where that fails."""
+        """Imports the library and returns its version. Raises where that fails."""
         raise NotImplementedError
 
     def prepare(self, signature: Signature) -> Runner:
-        """A function that runs calls of this signature, and leaves their inputs unchanged.
+        """Returns a function that runs calls of this signature, and leaves their inputs alone.
 
-        It serves one run of one node, and may hold state for it, but no tensor of a call.
-        In decoding, the calls may have more keys than the signature says.
+        It serves one run of one node, and may hold state for it, but no tensor of a call. In
+        decoding, the calls may have more keys than the signature says.
         """
         raise NotImplementedError
 
     def prepare_as_called(self, signature: Signature, called: AsCalled) -> Runner:
-        """The same, as close to the pack's own call as is safe, so that it loses no speed."""
+        """Prepares it as close to the pack's own call as is safe, so that it loses no speed."""
         return self.prepare(signature)
 
     def tile_jobs(self, device: Device) -> dict[str, Runner]:
-        """Its Triton kernels that have candidate tiles, by their names in tile_picks.py."""
+        """Lists its Triton kernels that have candidate tiles, by their names in tile_picks.py."""
         return {}
 
     def support_on(self, device: Device) -> Support:
-        """What the installed build takes on this device."""
+        """Says what the installed build takes on this device."""
         return self.support
 
     def device_refusals(self, device: Device) -> list[Text]:
+        """Lists every reason why it runs no call on this device."""
         if device.kind not in self.support.vendors:
             if "rocm" in self.support.vendors:
                 return [say("refusal.not_nvidia_or_amd", device=device.kind)]
@@ -134,7 +138,7 @@ class Kernel:
         return []
 
     def refusals(self, signature: Signature, traits: Traits | None = None) -> list[Text]:
-        """Every reason not to run this call. Supported means that the list is empty."""
+        """Lists every reason not to run this call. Supported means that the list is empty."""
         reasons = [*self.device_refusals(signature.device), *signature.irregular]
         if not signature.irregular:
             support = self.support_on(signature.device)

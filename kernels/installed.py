@@ -16,7 +16,7 @@ DISTRIBUTIONS = {
 
 
 def location(package: str) -> Path | None:
-    """The package's folder or file. A stub planted in sys.modules has none."""
+    """Finds a package's folder or file. A stub planted in sys.modules has none."""
     spec = importlib.machinery.PathFinder.find_spec(package)
     if spec is None or spec.origin is None:
         try:
@@ -31,6 +31,7 @@ def location(package: str) -> Path | None:
 
 @cache
 def version(package: str) -> str:
+    """Returns the version that pip recorded for an import name."""
     for distribution in DISTRIBUTIONS.get(package, (package,)):
         try:
             return importlib.metadata.version(distribution)

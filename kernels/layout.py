@@ -12,7 +12,7 @@ Layout = Literal["heads first", "tokens first", "like the query"]
 
 
 def aligned(tensor: Tensor) -> Tensor:
-    """The tensor, or a copy where 16-byte loads with 32-bit offsets could not read it."""
+    """Returns the tensor, or a copy where 16-byte loads with 32-bit offsets could not read it."""
     batch, heads, tokens, width = tensor.shape
     by_batch, by_head, by_token, by_channel = tensor.stride()
     # From first element to last: a view of fused QKV spans three times its size.
@@ -28,23 +28,25 @@ def aligned(tensor: Tensor) -> Tensor:
 
 
 def is_tokens_first(tensor: Tensor) -> bool:
+    """Says whether it lies in memory as (batch, tokens, heads, head_dim)."""
     return tensor.stride(2) > tensor.stride(1)
 
 
 def tokens_first_strides(tensor: Tensor) -> tuple[int, int, int, int]:
+    """Returns the strides that it would have if it lay densely with its tokens first."""
     _, heads, tokens, width = tensor.shape
     return tokens * heads * width, width, heads * width, 1
 
 
 def empty_output(q: Tensor, device: str | None = None) -> Tensor:
-    """An output in the query's order, so that the caller's reshape copies nothing."""
+    """Makes an output in the query's order, so that the caller's reshape copies nothing."""
     if not is_tokens_first(q):
         return q.new_empty(q.shape, device=device)
     return q.new_empty_strided(q.shape, tokens_first_strides(q), device=device)
 
 
 def empty_laid_out(q: Tensor, width: int, layout: Layout, device: str | None = None) -> Tensor:
-    """A dense result for this query. On the meta device, it only gives the strides."""
+    """Makes a dense result for this query. On the meta device, it only gives the strides."""
     shape = (*q.shape[:3], width)
     if layout == "like the query" and width == q.shape[3]:
         return torch.empty_like(q, device=device)
@@ -56,7 +58,7 @@ def empty_laid_out(q: Tensor, width: int, layout: Layout, device: str | None = N
 
 
 def laid_out(out: Tensor, q: Tensor, layout: Layout) -> Tensor:
-    """Callers may .view() a result, so its strides matter. It is copied only where it must be."""
+    """Gives a result the strides that a caller's .view() needs, and copies only where it must."""
     strides = out.stride()
     if layout == "like the query" and strides == q.stride():
         return out
@@ -71,6 +73,7 @@ def laid_out(out: Tensor, q: Tensor, layout: Layout) -> Tensor:
 
 
 def expand_kv(k: Tensor, v: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+    """Repeats grouped keys and values, so that each query head has its own."""
     if k.shape[-3] == heads and v.shape[-3] == heads:
         return k, v
     return (
@@ -80,7 +83,7 @@ def expand_kv(k: Tensor, v: Tensor, heads: int) -> tuple[Tensor, Tensor]:
 
 
 def unbroadcast(mask: Tensor) -> Tensor:
-    """The mask as 4-D, with expanded axes back at size 1 so that no copy repeats them."""
+    """Returns the mask as 4-D, with expanded axes back at size 1 so that no copy repeats them."""
     mask = mask[(None,) * (4 - mask.ndim)] if mask.ndim < 4 else mask
     if 0 not in mask.stride():
         return mask
@@ -88,6 +91,7 @@ def unbroadcast(mask: Tensor) -> Tensor:
 
 
 def additive_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """Converts any mask into a bias of this dtype."""
     if mask.dtype == dtype:
         return mask
     if mask.dtype == torch.bool:
@@ -100,7 +104,7 @@ def additive_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def aligned_bias(mask: Tensor, q: Tensor, kv_len: int) -> Tensor:
-    """An additive mask in the query's dtype whose rows start on 16-byte boundaries."""
+    """Makes an additive mask in the query's dtype whose rows start on 16-byte boundaries."""
     bias = additive_mask(unbroadcast(mask), q.dtype)
     *by_row, by_key = bias.stride()
     if bias.shape[3] == kv_len and by_key == 1 and not any(s % 8 for s in by_row):

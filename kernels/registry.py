@@ -32,7 +32,7 @@ UNNAMED = ("sparse_kitchen",)  # users choose `sparse`, which runs on it where t
 
 
 def all_kernels() -> list[Kernel]:
-    """No attention library is imported until a kernel's load()."""
+    """Makes one of each backend. No attention library is imported until a kernel's load()."""
     places = (place.split(".") for place in ADAPTERS.values())
     return [
         getattr(importlib.import_module(f".backends.{module}", __package__), adapter)()

@@ -13,14 +13,16 @@ ROW_ALLOWANCE = 4.0  # one row may be this many times worse than its head
 
 
 def row_count(length: int) -> int:
-    """Rounding spoils sharp attention in about one row of eight, so a few rows would miss it."""
+    """Says how many rows to check. Rounding spoils only about one row in eight, so not a few."""
     return min(length, 64 if length < 1024 else 128 if length < 16384 else MOST_ROWS)
 
 
 def rows_for(length: int, turn: int | Tensor, count: int | None = None) -> Tensor:
-    """Both ends, and a row anywhere in each stretch between: even steps can hit one place in
-    every frame of a video. Where `count` is over the length, they repeat. A column of turns gives
-    a row of the result for each."""
+    """Picks the rows to check: both ends, and one anywhere in each stretch between.
+
+    Even steps could hit one place in every frame of a video. Where `count` is over the length, rows
+    repeat. A column of turns gives a row of the result for each.
+    """
     count = count or row_count(length)
     distinct = min(count, length)
     places, ends = torch.arange(count, device="cpu") % distinct, max(distinct // END_SHARE, 1)
@@ -33,5 +35,5 @@ def rows_for(length: int, turn: int | Tensor, count: int | None = None) -> Tenso
 
 
 def smallest_size(dtype: torch.dtype, head_dim: int) -> float:
-    """Of a row. Below it the dtype itself has too few digits to judge a kernel by."""
+    """Returns the norm of a row below which the dtype has too few digits to judge a kernel by."""
     return max(torch.finfo(dtype).tiny, 1e-30) * float(head_dim**0.5)

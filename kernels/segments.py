@@ -16,11 +16,11 @@ Bounds = tuple[list[int], list[int]]  # the offsets of the queries and of the ke
 
 
 class BadOffsets(ValueError):
-    """The caller's mistake, whichever kernel meets it."""
+    """The offsets are invalid. That is the caller's mistake, whichever kernel meets it."""
 
 
 class Cuts(NamedTuple):
-    """Of the queries, or of the keys."""
+    """Where the queries, or the keys, are cut into segments."""
 
     side: str  # "q" or "k"
     offsets: Tensor
@@ -57,14 +57,14 @@ class Cuts(NamedTuple):
         return offsets
 
     def are_bad(self) -> Tensor:
-        """Whether `checked` would raise, as a flag on their device. Nothing waits."""
+        """Says whether `checked` would raise, as a flag on their device. Nothing waits."""
         starts, ends = self.offsets[:-1], self.offsets[1:]
         furthest = (starts + min(self.longest, self.tokens)).clamp_max_(self.tokens)
         return (ends.clamp(starts, furthest) != ends).any().logical_or_(self.offsets[0])
 
 
 class Segments(Mask):
-    """For a call of one batch item. A query with no key to see, or in no segment, gives zeros."""
+    """The mask of a variable-length call. A query that sees no key gives zeros."""
 
     __slots__ = ("_are_bad", "causal", "from_end", "k", "known", "q")
 
@@ -81,6 +81,7 @@ class Segments(Mask):
 
     @property
     def are_shared(self) -> bool:
+        """Whether the queries and the keys have one tensor of offsets."""
         return self.q.offsets is self.k.offsets
 
     def key(self) -> tuple[Any, ...]:
@@ -88,7 +89,7 @@ class Segments(Mask):
         return (), sizes, self.causal, self.from_end, self.are_shared
 
     def bounds(self) -> Bounds:
-        """Waits for the GPU unless they are known. Raises BadOffsets."""
+        """Reads and checks the offsets, which waits for the GPU once. Raises BadOffsets."""
         if self.known is None:
             queries = self.q.offsets.tolist()
             keys = queries if self.are_shared else self.k.offsets.tolist()
@@ -105,7 +106,7 @@ class Segments(Mask):
         return fill(self._are_bad.to(tensor.device), value)
 
     def on(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """The offsets as int32, always valid: bad ones become zeros, so every segment is empty."""
+        """Returns the offsets as valid int32: bad ones become zeros, so each segment is empty."""
 
         def ready(cuts: Cuts) -> Tensor:
             return self._filled_if_bad(cuts.offsets.to(device), 0).int().contiguous()
@@ -114,11 +115,11 @@ class Segments(Mask):
         return queries, queries if self.are_shared else ready(self.k)
 
     def nan_if_bad(self, out: Tensor) -> Tensor:
-        """The result, or all NaN if the offsets are bad. Nothing waits."""
+        """Returns the result, or all NaN if the offsets are bad. Nothing waits."""
         return self._filled_if_bad(out, torch.nan, in_place=not out.requires_grad)
 
     def visible_range(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The first key that each of these query rows sees, and the one after its last."""
+        """Returns the first key that each of these rows sees, and the one after its last."""
         queries, keys = self.on(rows.device)
         index = torch.searchsorted(queries[1:], rows.int(), right=True)
         following = (index + 1).clamp_max(self.count)
@@ -130,7 +131,7 @@ class Segments(Mask):
         return first, end
 
     def with_idle_rows_cleared(self, out: Tensor) -> Tensor:
-        """Other people's kernels leave such rows unwritten. `out` has its tokens first."""
+        """Zeroes rows that see no key, which others leave unwritten. `out` is tokens first."""
         if self.known is not None and (self.are_shared or _all_rise(self.known[1])):
             if self.known[0][-1] < len(out):
                 out[self.known[0][-1] :] = 0
@@ -144,14 +145,15 @@ def _all_rise(offsets: list[int]) -> bool:
 
 
 def packed(tensor: Tensor) -> Tensor:
-    """A call's (1, heads, tokens, head_dim) as (tokens, heads, head_dim)."""
+    """Views a call's (1, heads, tokens, head_dim) as (tokens, heads, head_dim)."""
     return tensor[0].transpose(0, 1)
 
 
 def as_one_item(tensor: Tensor) -> Tensor:
-    """The other way."""
+    """Views (tokens, heads, head_dim) as a call's (1, heads, tokens, head_dim)."""
     return tensor.transpose(0, 1)[None]
 
 
 def segments_of(call: Call) -> Segments | None:
+    """Returns a call's segments, if it has variable lengths."""
     return call.mask if type(call.mask) is Segments else None

@@ -10,6 +10,8 @@ from ..messages.message import Message, Text, say
 
 @dataclass(frozen=True)
 class Device:
+    """The facts about a device that a route depends on."""
+
     kind: str  # "nvidia", "rocm", or torch's device type: "cpu", "mps", "xpu"...
     index: int = 0
     name: str = ""
@@ -32,6 +34,8 @@ class Device:
 
 @dataclass(frozen=True)
 class Signature:
+    """A call's device, sizes and options."""
+
     device: Device
     batch: int
     heads: int
@@ -60,12 +64,14 @@ class Signature:
 
     @property
     def mask_label(self) -> str | None:
+        """Its kind of mask, as reports and stored keys spell it."""
         if self.varlen:
             return "causal varlen" if self.causal else "varlen"
         return self.mask or ("causal" if self.causal else None)
 
     @property
     def mask_kind(self) -> Text:
+        """The kind of its mask's tensor, for a message."""
         return say("shape.additive") if self.mask == "additive" else "bool"
 
     @property
@@ -76,7 +82,7 @@ class Signature:
 
     @property
     def shape_class(self) -> tuple[object, ...]:
-        """Calls whose sizes lie in the same half octave are tuned and demoted together."""
+        """What calls that are tuned and demoted together share: sizes within half an octave."""
         return (*self.family, *(round(2 * math.log2(max(size, 1))) for size in self.sizes))
 
     @property
@@ -92,17 +98,19 @@ class Signature:
         return self.batch, self.q_len, self.kv_len
 
     def without_mask(self) -> Signature:
+        """Describes the same call with no mask's tensor."""
         return replace(
             self, mask=None, mask_needs_cast=False, mask_per_query=False, mask_per_head=False
         )
 
     def as_one_segment(self) -> Signature:
-        """With no mask, and a key head for each query head."""
+        """Describes one of its segments, with no mask, and a key head for each query head."""
         return replace(
             self, batch=1, kv_heads=self.heads, grouped=False, causal=False, varlen=False
         )
 
     def as_message(self) -> Message:
+        """Describes the call for the user."""
         tokens = say("shape.tokens", count=self.q_len)
         if self.q_len != self.kv_len:
             tokens = say("shape.tokens_apart", count=self.q_len, keys=self.kv_len)

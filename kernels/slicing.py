@@ -17,6 +17,8 @@ SCRATCH_SHARE = 0.097  # of Q, K, V and the output, which are all that stock's e
 
 
 class Slicing(NamedTuple):
+    """How much scratch memory a kernel needs, and so when and how finely to slice its calls."""
+
     per_query_byte: float  # the kernel's scratch and output, for each byte of Q
     per_key_byte: float  # and for each byte of K
     from_bytes: int  # a smaller Q runs whole
@@ -24,12 +26,13 @@ class Slicing(NamedTuple):
 
 
 def query_heads(call: Call, kv_heads: slice) -> slice:
+    """Returns the query heads that share these key heads."""
     group = call.q.shape[1] // call.k.shape[1]
     return slice(kv_heads.start * group, kv_heads.stop * group)
 
 
 def part_of(call: Call, items: slice, kv_heads: slice) -> Call:
-    """Views of these batch items and key heads, with the query heads that share them."""
+    """Returns views of these batch items and key heads, with the query heads that share them."""
     heads, mask = query_heads(call, kv_heads), call.mask
     if mask.tensor is not None:
         bias = unbroadcast(mask.tensor)
@@ -54,7 +57,7 @@ def rows_of(call: Call, rows: slice) -> Call:
 
 
 def output_for(call: Call) -> Tensor:
-    """In the layout that spares the caller a copy."""
+    """Makes an empty result in the layout that spares the caller a copy."""
     if call.context and call.context.layout:
         return empty_laid_out(call.q, call.q.shape[3], call.context.layout)
     return empty_output(call.q)
@@ -85,6 +88,7 @@ def _slices(call: Call, size: int, later: int) -> Iterator[tuple[slice, slice]]:
 
 
 def in_head_slices(attend: Runner, slicing: Slicing, call: Call) -> Tensor:
+    """Runs a large call a few key heads at a time, and a small one whole."""
     if max(call.q.nbytes, call.k.nbytes) <= slicing.from_bytes:
         return attend(call)
     out = None

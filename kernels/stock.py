@@ -22,7 +22,7 @@ WITHOUT_CUDNN = ("flash", "efficient", "math")
 
 
 def torchs_order(device: Device) -> tuple[str, ...]:
-    """The math kernel takes everything, so cuDNN behind it is never reached."""
+    """Lists torch's kernels in its own order. cuDNN behind the math kernel is never reached."""
     return ("cudnn", *WITHOUT_CUDNN) if device.prefers_cudnn else WITHOUT_CUDNN
 
 
@@ -31,6 +31,7 @@ def _widths(signature: Signature) -> tuple[int, int]:
 
 
 def flash_takes(signature: Signature) -> bool:
+    """Says whether torch's flash kernel takes the call."""
     return (
         signature.device.has_flash
         and signature.dtype in HALF
@@ -53,6 +54,7 @@ def _cudnn_takes(signature: Signature) -> bool:
 
 
 def efficient_takes(signature: Signature) -> bool:
+    """Says whether torch's memory-efficient kernel takes the call."""
     unit = 4 if signature.dtype == "float32" else 8
     return (
         signature.dtype in (*HALF, "float32")
@@ -66,7 +68,7 @@ _TAKES = {"flash": flash_takes, "cudnn": _cudnn_takes, "efficient": efficient_ta
 
 
 def first_to_take(signature: Signature, order: Sequence[str]) -> str:
-    """One of the names in LAYOUTS. For NVIDIA GPUs."""
+    """Names the first of these kernels that takes the call on an NVIDIA GPU, as LAYOUTS does."""
     for name in () if signature.malformed else order:
         if name not in _TAKES or _TAKES[name](signature):
             return name

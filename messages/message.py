@@ -25,17 +25,19 @@ Template = str | dict[str, str]  # or its forms for a `count` of "one" and of an
 
 @cache
 def languages() -> tuple[str, ...]:
+    """Lists the languages that have a catalogue."""
     return tuple(sorted(folder.parent.name for folder in LOCALES.glob("*/messages")))
 
 
 @cache
 def templates(language: str) -> dict[str, Template]:
+    """Reads a language's catalogue."""
     files = sorted((LOCALES / language / "messages").glob("*.json"))
     return {code: text for file in files for code, text in json.loads(file.read_bytes()).items()}
 
 
 def template(code: str, language: str, count: object = None) -> str:
-    """English where the language lacks it. A file from another release may hold any code."""
+    """Looks a code up, in English if need be. A file from another release may hold any code."""
     own = templates(language) if language in languages() else {}
     found = own.get(code, templates(ENGLISH).get(code, code))
     if isinstance(found, str):
@@ -44,7 +46,7 @@ def template(code: str, language: str, count: object = None) -> str:
 
 
 class Message:
-    """Not a dataclass, so that asdict() leaves it whole."""
+    """A code with its values. It is no dataclass, so that asdict() leaves it whole."""
 
     __slots__ = ("code", "values")
 
@@ -52,6 +54,7 @@ class Message:
         self.code, self.values = code, values
 
     def words(self, language: str = ENGLISH) -> str:
+        """Renders it in a language."""
         text = template(self.code, language, self.values.get("count"))
         return _Wording(language).vformat(text, (), self.values)
 
@@ -78,11 +81,13 @@ def _plain(value: Any) -> Any:
 
 
 def say(code: str, /, **values: Any) -> Message:
-    """Write the code as a literal, so that the tests can hold it to the catalogues."""
+    """Makes a message. Write the code as a literal, so that tests can hold it to the catalogues."""
     return Message(code, {name: _plain(value) for name, value in values.items()})
 
 
 class _Wording(Formatter):
+    """Formats nested messages and sequences in one language."""
+
     def __init__(self, language: str) -> None:
         self._language = language
 
@@ -99,7 +104,7 @@ class _Wording(Formatter):
 
 
 def replaced(content: Any, convert: Callable[[Message], Any]) -> Any:
-    """A copy of these dicts and lists, with each message in them converted."""
+    """Copies these dicts and lists, with each message in them converted."""
     if isinstance(content, Message):
         return convert(content)
     if isinstance(content, dict):
@@ -110,28 +115,29 @@ def replaced(content: Any, convert: Callable[[Message], Any]) -> Any:
 
 
 def in_words(content: Any, language: str = ENGLISH) -> Any:
+    """Renders every message in these dicts and lists."""
     return replaced(content, lambda message: message.words(language))
 
 
 def in_every_language(content: Any) -> Any:
-    """For the page, which chooses among them: a node's result may be read in any."""
+    """Renders every message in all languages, for the page to choose among."""
     return replaced(content, lambda said: {"words": {x: said.words(x) for x in languages()}})
 
 
 def as_json(message: Message) -> dict[str, Any]:
-    """For json.dumps(default=...), to pass it to another process or to store it."""
+    """Encodes a message for json.dumps(default=...), to store it or send it to a process."""
     if not isinstance(message, Message):
         raise TypeError(f"a {type(message).__name__} cannot be written as JSON")
     return {"message_code": message.code, "values": message.values}
 
 
 def from_json(found: dict[str, Any]) -> Any:
-    """For json.loads(object_hook=...)."""
+    """Decodes a message for json.loads(object_hook=...)."""
     if found.keys() == {"message_code", "values"} and isinstance(found["values"], dict):
         return say(str(found["message_code"]), **found["values"])
     return found
 
 
 def said_by(error: BaseException) -> Text:
-    """The pack raises its own errors with a message, as in ValueError(say(...))."""
+    """Returns the message of an error such as ValueError(say(...)), or any other's text."""
     return error.args[0] if error.args and isinstance(error.args[0], Message) else str(error)

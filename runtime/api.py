@@ -46,6 +46,7 @@ class Runtime:
 
     @cached_property
     def finder(self) -> Finder:
+        """The search for the fastest setting."""
         from .trials.finder import Finder  # it needs Pillow, which only ComfyUI is sure to have
 
         return Finder(self.hooks)
@@ -55,11 +56,12 @@ _runtime = Runtime(Router())
 
 
 def current() -> Runtime:
+    """Returns this process's runtime."""
     return _runtime
 
 
 def start_over(router: Router) -> Runtime:
-    """As after a restart. The new router's hooks are installed if the old one's were."""
+    """Replaces the router, as a restart would. Its hooks are installed if the old one's were."""
     global _runtime
     was_installed = _runtime.hooks.installed
     _runtime.hooks.uninstall()

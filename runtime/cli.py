@@ -35,7 +35,7 @@ def _show_wait(text: Text) -> None:
 
 @process.reduced_gc()
 def _installed_router() -> tuple[Any, Any]:
-    """The router, and the device to compute on."""
+    """Installs the router, and returns it with the device to compute on."""
     try:
         from . import api
         from .calls.hardware import main_torch_device
@@ -251,6 +251,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(words: list[str] | None = None) -> int:
+    """Runs the command that these words name, and returns its exit status."""
     words = sys.argv[1:] if words is None else words
     if words[:1] == [process.JOB_FLAG]:
         process.serve_job(words[1])

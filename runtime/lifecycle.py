@@ -27,6 +27,8 @@ from .system.findings import Finding, brief, lines, log
 from .system.settings import VERSION, is_switched_off
 from .system.sync import Lock
 
+OF_HOOKS = ("hook-skipped", "hook-wrapped", "hook-taken-back", "hook-flash-provided")
+
 
 class Hooks:
     """All the hooks of one router. One that does not fit its host is left off, with a finding."""
@@ -105,9 +107,7 @@ class Hooks:
     def install(self) -> None:
         """Installs each hook that is not yet active, and re-checks the others."""
         if is_switched_off():
-            summary = say("hook.switched_off")
-            fix = say("hook.switched_off_fix")
-            self.router.findings.note(Finding("switched-off", "info", summary, fix))
+            self.router.findings.note(Finding.of("hook.switched_off", "info", "switched-off"))
             return
         with self._lock:
             self.recheck()
@@ -127,7 +127,7 @@ class Hooks:
             for hook in reversed(self._all):
                 self._remove(hook)
             self._skipped.clear()
-            self.router.findings.withdraw("hook-")
+            self.router.findings.withdraw(*OF_HOOKS)
             self.router.invalidate()
 
     def _state_of(self, hook: Hook) -> dict[str, Any]:

@@ -19,6 +19,7 @@ NATIVE_GQA = torch.__version__ >= "2.8"
 
 
 def attend(call: Call) -> Tensor:
+    """Runs a call on cuDNN's operator."""
     q, k, v = call.qkv
     bias = call.mask.tensor
     if not NATIVE_GQA:
@@ -33,6 +34,8 @@ def attend(call: Call) -> Tensor:
 
 
 class Cudnn(Kernel):
+    """cuDNN's exact attention."""
+
     name = "cudnn"
     about = say("about.cudnn")
     packages = ("torch",)
@@ -76,6 +79,8 @@ def _in_fp16(call: Call) -> Tensor:
 
 
 class CudnnFp16(Cudnn):
+    """cuDNN on fp32 inputs rounded to fp16: quicker than the 8-bit kernels, and far closer."""
+
     name = "cudnn_fp16"
     about = say("about.cudnn_fp16")
     support = replace(Cudnn.support, dtypes=("float32",))

@@ -56,6 +56,8 @@ def _attend_varlen(library: Any, call: Call) -> Tensor:
 
 
 class Flash(Kernel):
+    """flash-attn's exact attention."""
+
     name = "flash"
     about = say("about.flash")
     packages = ("flash_attn", "flash_attn_3", "flash_attn_interface")

@@ -46,6 +46,8 @@ def _attend(call: Call) -> Tensor:
 
 
 class Kitchen(Kernel):
+    """comfy-kitchen's dense 8-bit kernel."""
+
     name = "kitchen"
     about = say("about.kitchen")
     packages = ("comfy_kitchen",)
@@ -76,14 +78,14 @@ class Kitchen(Kernel):
         )
 
     def driver_refusals(self, device: Device) -> list[Text]:
-        """Its own check of availability overlooks the driver, and the first launch then fails."""
+        """Refuses an old driver, which its own check overlooks until the first launch fails."""
         is_old = device.is_nvidia and (device.driver_cuda or WHEELS_CUDA) < WHEELS_CUDA
         if is_old and not _is_own_build():
             return [say("refusal.kitchen_driver", driver=WHEELS_DRIVER)]
         return []
 
     def library_refusals(self, device: Device) -> list[Text]:
-        """What the installed comfy-kitchen says of this kernel on this GPU."""
+        """Asks the installed comfy-kitchen whether it has this kernel for this GPU."""
         if not hasattr(_library(), "int8_attention"):
             return [say("refusal.kitchen_old", version=self.load())]
         if _library().int8_attention_is_available(torch.device("cuda", device.index)):

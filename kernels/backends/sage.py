@@ -1,4 +1,4 @@
-"""SageAttention 1.0.6, 2.x and the Windows fork, and Sage 2's single kernels."""
+"""SageAttention 1.0.6, 2.x and the Windows fork, Sage 2's single kernels, and Sage 3."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ MEAN_SAMPLE = 64  # keys of a segment. Any shift leaves the softmax as it is, so
 
 @dataclass(frozen=True)
 class Build:
-    """Told apart by what the module holds, since builds share version numbers."""
+    """A build of Sage, told apart by what its module holds, since builds share versions."""
 
     version: str
     generation: int
@@ -42,11 +42,13 @@ class Build:
 
 @cache
 def core() -> Any:
+    """Imports the module that holds Sage's functions."""
     return importlib.import_module("sageattention.core")
 
 
 @cache
 def installed_build() -> Build:
+    """Works out which build is installed."""
     module, version = core(), installed.version("sageattention")
     return Build(
         version,
@@ -103,6 +105,8 @@ def _first_generation(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor
 
 
 class Sage(Kernel):
+    """SageAttention, on the kernel that suits the build and the GPU."""
+
     name = "sage"
     about = say("about.sage")
     packages = ("sageattention",)
@@ -120,6 +124,7 @@ class Sage(Kernel):
         return _support_of(installed_build(), device.arch)
 
     def function(self, arch: int) -> Callable[..., Tensor]:
+        """Returns the library's function for this architecture."""
         build = installed_build()
         if build.generation == 1:
             return _first_generation
@@ -134,7 +139,7 @@ class Sage(Kernel):
         return partial(in_head_slices, _attend_varlen if signature.varlen else attend, SLICING)
 
     def prepare_as_called(self, signature: Signature, called: AsCalled) -> Runner:
-        """A function other than the one that was self-tested may be for another GPU."""
+        """Keeps the pack's options only for the self-tested function. Others may not fit."""
         function, tuning = partial(self.function(signature.device.arch)), dict(called.tuning)
         if function.func is getattr(core(), called.function, None):
             function = partial(function.func, **tuning)
@@ -159,6 +164,8 @@ def _support_of(build: Build, arch: int) -> Support:
 
 
 class _SingleKernel(Sage):
+    """One of Sage 2's kernels, chosen by name."""
+
     support = replace(Sage.support, varlen_up_to=0)
     run_on = "H100 (2.2)"
 
@@ -173,6 +180,8 @@ class _SingleKernel(Sage):
 
 
 class SageFp16Cuda(_SingleKernel):
+    """Sage 2's CUDA kernel with V in fp16."""
+
     name = "sage_fp16_cuda"
     about = say("about.sage_fp16_cuda")
     support = replace(_SingleKernel.support, min_arch=80)
@@ -190,6 +199,8 @@ class SageFp16Cuda(_SingleKernel):
 
 
 class SageFp16Triton(_SingleKernel):
+    """Sage 2's Triton kernel with V in fp16."""
+
     name = "sage_fp16_triton"
     about = say("about.sage_fp16_triton")
 
@@ -198,6 +209,8 @@ class SageFp16Triton(_SingleKernel):
 
 
 class SageFp8(_SingleKernel):
+    """Sage 2's CUDA kernel with V in fp8."""
+
     name = "sage_fp8"
     about = say("about.sage_fp8")
     support = replace(_SingleKernel.support, min_arch=89)
@@ -225,6 +238,8 @@ def _attend_sage3(call: Call, **tuning: Any) -> Tensor:
 
 
 class Sage3(Kernel):
+    """SageAttention 3: FP4, for Blackwell cards."""
+
     name = "sage3"
     about = say("about.sage3")
     packages = ("sageattn3",)

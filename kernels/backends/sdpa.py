@@ -30,7 +30,7 @@ def natively(
     scale: float | None,
     gqa: bool,
 ) -> Tensor:
-    """Exactly what torch does. Before 2.5 it lacks enable_gqa, which is made up."""
+    """Calls torch's operator, and makes up the enable_gqa that it lacks before 2.5."""
     if gqa is not False:
         if HAS_GQA:
             return NATIVE(q, k, v, mask, dropout_p, causal, scale=scale, enable_gqa=gqa)
@@ -41,12 +41,13 @@ def natively(
 
 
 def as_given(call: Call) -> Tensor:
+    """Runs a call on torch's operator, unchanged."""
     q, k, v, mask = call.q, call.k, call.v, call.mask
     return natively(q, k, v, mask.tensor, call.dropout_p, mask.causal, call.scale, call.gqa)
 
 
 def caller_chose_kernels() -> bool:
-    """With sdpa_kernel. Flash is left out: where torch lacks it, its flag means nothing."""
+    """Says whether sdpa_kernel is in force. Flash's flag means nothing where torch lacks it."""
     return not (is_efficient_on() and is_math_on())
 
 
@@ -103,9 +104,10 @@ def _readable_copy(tensor: Tensor) -> Tensor:
 
 
 class FusedKernels:
-    """torch's fused kernels load 16 bytes at a time, and do not check that they can.
+    """Runs torch's operator on a GPU, without cuDNN and on inputs that it can safely read.
 
-    A view that starts or steps anywhere else costs the process, so it is copied first.
+    Its fused kernels load 16 bytes at a time, and do not check that they can. A view that starts or
+    steps anywhere else costs the process, so it is copied first.
     """
 
     def __init__(
@@ -145,6 +147,7 @@ class FusedKernels:
         return call
 
     def leaves_alone(self, call: Call) -> bool:
+        """Says whether it would change neither the call nor its result."""
         is_laid_out = self._layout is None or (
             (self._layout, self._own_layout) == ("like the query", "tokens first")
             and call.q.stride() == tokens_first_strides(call.q)
@@ -168,7 +171,7 @@ class FusedKernels:
 def prepare(
     signature: Signature, layout: Layout | None = None, listener: Listener | None = None
 ) -> Runner:
-    """`layout` is the one that the caller would have got without the router, if it matters."""
+    """Returns torch's runner for a signature. `layout` is stock's, if the caller needs it."""
     if signature.varlen:
         return sdpa_varlen.prepare(signature, prepare(signature.as_one_segment(), None, listener))
     native: Runner = as_given
@@ -193,7 +196,7 @@ def _in_slices(attend: Runner, most_scores: int, layout: Layout, call: Call) -> 
 
 
 def prepare_in_slices(signature: Signature, layout: Layout | None, count: int) -> Runner:
-    """For a call that ran out of memory. No slice has more than that part of its scores."""
+    """Returns a runner for a call that ran out of memory, in at least `count` slices."""
     if signature.varlen:
         segment = prepare_in_slices(signature.as_one_segment(), None, count)
         return partial(sdpa_varlen.one_by_one, segment)
@@ -204,10 +207,10 @@ def prepare_in_slices(signature: Signature, layout: Layout | None, count: int) -
 
 
 def keeps_form(run: Runner) -> bool:
-    """Whether this runner is torch's own, and right for a call of any shape."""
+    """Says whether this runner is torch's own, and right for a call of any shape."""
     return run is as_given or (isinstance(run, FusedKernels) and run._attend is as_given)
 
 
 def leaves_alone(run: Runner, call: Call) -> bool:
-    """Whether this runner would only pass the call on, as long as cuDNN is off."""
+    """Says whether this runner would only pass the call on, as long as cuDNN is off."""
     return run is as_given or (isinstance(run, FusedKernels) and run.leaves_alone(call))

@@ -37,7 +37,7 @@ def _is_recorded(call: Call) -> bool:
 
 
 def _is_sound(call: Call) -> bool:
-    """Of the mistakes that padding or a cast would hide from torch."""
+    """Says whether a call is free of the mistakes that padding or a cast would hide from torch."""
     (q, k, v), mask = call.qkv, call.mask.tensor
     return (
         type(call.mask) is not Ambiguous
@@ -51,7 +51,7 @@ def _is_sound(call: Call) -> bool:
 
 
 def as_4d(call: Call) -> tuple[Call, tuple[int, ...]] | None:
-    """The call with nothing left to broadcast, and its result's shape. None if it cannot be cut."""
+    """Returns the call with nothing to broadcast, and its result's shape, if it can be cut."""
     if _is_recorded(call) or not _is_sound(call):
         return None
     (q, k, v), mask = call.qkv, call.mask
@@ -82,7 +82,7 @@ def as_4d(call: Call) -> tuple[Call, tuple[int, ...]] | None:
 
 
 def lands_on_math(call: Call) -> bool:
-    """torch knows best: its kernels differ by build, by card and by the caller's sdpa_kernel."""
+    """Asks torch whether it would use its math kernel, which build, card and flags decide."""
     if (kind := call.q.device.type) not in ("cuda", "xpu", "cpu"):
         return kind == "mps"  # torch cannot be asked, and other devices bring kernels of their own
     if not torch_compat.is_math_on():
@@ -99,7 +99,7 @@ def lands_on_math(call: Call) -> bool:
 
 
 def _fitted(call: Call, dtype: torch.dtype) -> Call:
-    """As fused kernels want it. Channels of zeros change no score."""
+    """Casts, pads and aligns a call for the fused kernels. Channels of zeros change no score."""
 
     def fit(tensor: Tensor) -> Tensor:
         missing = -tensor.shape[3] % 8
@@ -115,7 +115,7 @@ def _fitted(call: Call, dtype: torch.dtype) -> Call:
 
 
 class InLinearMemory:
-    """torch's operator, for calls with many scores."""
+    """Runs a call with many scores on a fused kernel if any form fits one, or else in pieces."""
 
     def __init__(self, native: Runner, device: Device, listener: Listener | None) -> None:
         self._native, self._listener = native, listener

@@ -45,6 +45,7 @@ def _mask_for(segments: Segments, rows: int, keys: int, device: torch.device) ->
 
 
 def one_by_one(attend: Runner, call: Call) -> Tensor:
+    """Runs each segment as a call of its own."""
     segments, q = cast(Segments, call.mask), call.q
     k, v = expand_kv(call.k, call.v, q.shape[1])
     out = as_one_item(q.new_zeros(q.shape[2], q.shape[1], v.shape[3]))
@@ -64,7 +65,7 @@ def one_by_one(attend: Runner, call: Call) -> Tensor:
 
 
 def prepare(signature: Signature, attend: Runner) -> Runner:
-    """`attend` runs one segment, whose heads are not grouped."""
+    """Returns a variable-length runner. `attend` runs one segment, with ungrouped heads."""
     is_plain = not (signature.irregular or signature.dropout) and signature.batch <= GRID_LIMIT
     if is_plain and signature.device.is_cuda:
         # With one query a segment, flash reshapes the call as if none were empty.

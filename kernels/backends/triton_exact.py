@@ -15,10 +15,13 @@ from ..signature import Device, Signature
 
 @cache
 def triton_kernels() -> Any:
+    """Imports the kernels, and Triton with them."""
     return importlib.import_module("..triton_kernels", __package__)
 
 
 class Triton(Kernel):
+    """The pack's flash-style kernel, which takes any mask and heads of up to 512."""
+
     name = "triton"
     about = say("about.triton")
     packages = ("triton",)

@@ -36,6 +36,8 @@ def _attend(call: Call) -> Tensor:
 
 
 class Xformers(Kernel):
+    """xformers' exact attention, on whichever kernel it chooses."""
+
     name = "xformers"
     about = say("about.xformers")
     packages = ("xformers",)

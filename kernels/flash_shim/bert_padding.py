@@ -7,14 +7,17 @@ from torch import Tensor
 
 
 def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
+    """Gathers rows."""
     return input[indices]
 
 
 def index_put_first_axis(values: Tensor, indices: Tensor, first_axis_dim: int) -> Tensor:
+    """Scatters rows into zeros."""
     return values.new_zeros(first_axis_dim, *values.shape[1:]).index_put((indices,), values)
 
 
 def index_first_axis_residual(input: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    """Gathers rows, and also returns the input."""
     return input[indices], input
 
 
@@ -27,7 +30,7 @@ def _packed(states: Tensor, is_kept: Tensor, lengths: Tensor) -> tuple[Tensor, T
 def unpad_input(
     hidden_states: Tensor, attention_mask: Tensor, unused_mask: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor, int, Tensor]:
-    """The tokens, their indices, the offsets, the longest length, and each item's used length."""
+    """Packs a batch. Gives tokens, indices, offsets, the longest length, and each used length."""
     is_kept = attention_mask.bool()
     used = is_kept.sum(-1, dtype=torch.int32)
     if unused_mask is not None:
@@ -38,13 +41,14 @@ def unpad_input(
 def unpad_input_for_concatenated_sequences(
     hidden_states: Tensor, attention_mask_in_length: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, int]:
-    """Each row of the mask lists the lengths of the sequences in that item, then zeros."""
+    """Packs a batch whose mask lists the lengths of the sequences in each item, then zeros."""
     lengths = attention_mask_in_length
     tokens = torch.arange(lengths.shape[-1], device=lengths.device)
     return _packed(hidden_states, tokens < lengths.sum(-1, keepdim=True), lengths[lengths != 0])
 
 
 def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
+    """Unpacks tokens into a batch that is padded with zeros."""
     return index_put_first_axis(hidden_states, indices, batch * seqlen).unflatten(
         0, (batch, seqlen)
     )

@@ -21,6 +21,8 @@ SCORES_AT_ONCE = 2**26
 
 
 class Options(NamedTuple):
+    """flash-attn's options, in the order of its arguments."""
+
     dropout_p: float
     scale: float | None
     causal: bool
@@ -30,6 +32,8 @@ class Options(NamedTuple):
 
 
 class _Block(NamedTuple):
+    """Some query rows, with the keys that any of them sees."""
+
     rows: slice
     keys: slice
     ahead: Tensor  # how far each key lies after each query's own
@@ -37,7 +41,7 @@ class _Block(NamedTuple):
 
 
 def _blocks(q: Tensor, kv_len: int, options: Options) -> Iterator[_Block]:
-    """Of the rows that see a key. The last query lines up with the last key."""
+    """Cuts the rows that see a key into blocks. The last query lines up with the last key."""
     batch, heads, q_len, _ = q.shape
     left, right = (q_len + kv_len if reach < 0 else reach for reach in options.window)
     right, shift = 0 if options.causal else right, kv_len - q_len
@@ -77,7 +81,7 @@ def _heads_first(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tenso
 
 
 def dense(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
-    """On (batch, tokens, heads, head_dim). A query with no key gives zeros."""
+    """Attends on (batch, tokens, heads, head_dim). A query with no key gives zeros."""
     out = q.new_zeros(*q.shape[:3], v.shape[3])
     q, k, v = _heads_first(q, k, v)
     with torch.autocast(q.device.type, enabled=False):
@@ -88,7 +92,7 @@ def dense(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
 
 @torch.no_grad()
 def dense_log_sums(q: Tensor, k: Tensor, options: Options) -> Tensor:
-    """Gives (batch, heads, tokens). For a query with no key, flash-attn gives plus infinity."""
+    """Gives each log-sum-exp as (batch, heads, tokens). With no key, flash-attn's is infinity."""
     q, k, _ = _heads_first(q, k, k[..., :0])
     sums = q.new_full(q.shape[:3], float("inf"), dtype=torch.float32)
     with torch.autocast(q.device.type, enabled=False):
@@ -107,7 +111,7 @@ def _segments(cuts: tuple[Cuts, Cuts], options: Options) -> Iterator[tuple[slice
 
 
 def varlen(q: Tensor, k: Tensor, v: Tensor, cuts: tuple[Cuts, Cuts], options: Options) -> Tensor:
-    """On (tokens, heads, head_dim)."""
+    """Attends within each segment of (tokens, heads, head_dim)."""
     out = q.new_zeros(*q.shape[:2], v.shape[2])
     for rows, keys, own in _segments(cuts, options):
         out[rows] = dense(q[None, rows], k[None, keys], v[None, keys], own)[0]
@@ -115,7 +119,7 @@ def varlen(q: Tensor, k: Tensor, v: Tensor, cuts: tuple[Cuts, Cuts], options: Op
 
 
 def varlen_log_sums(q: Tensor, k: Tensor, cuts: tuple[Cuts, Cuts], options: Options) -> Tensor:
-    """Gives (heads, tokens)."""
+    """Gives each log-sum-exp as (heads, tokens)."""
     sums = q.new_full((q.shape[1], len(q)), float("inf"), dtype=torch.float32)
     for rows, keys, own in _segments(cuts, options):
         sums[:, rows] = dense_log_sums(q[None, rows], k[None, keys], own)[0]

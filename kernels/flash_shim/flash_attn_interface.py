@@ -71,6 +71,7 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Result:
+    """Attends on (batch, tokens, heads, head_dim)."""
     return _dense(q, k, v, locals())
 
 
@@ -86,6 +87,7 @@ def flash_attn_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Result:
+    """Attends with K and V stacked on axis 2."""
     return _dense(q, kv[:, :, 0], kv[:, :, 1], locals())
 
 
@@ -100,6 +102,7 @@ def flash_attn_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Result:
+    """Attends with Q, K and V stacked on axis 2."""
     return _dense(qkv[:, :, 0], qkv[:, :, 1], qkv[:, :, 2], locals())
 
 
@@ -121,6 +124,7 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Result:
+    """Attends within each segment of (tokens, heads, head_dim)."""
     return _varlen(q, k, v, locals())
 
 
@@ -140,6 +144,7 @@ def flash_attn_varlen_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Result:
+    """Attends within each segment, with K and V stacked on axis 1."""
     return _varlen(q, kv[:, 0], kv[:, 1], locals())
 
 
@@ -156,11 +161,12 @@ def flash_attn_varlen_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Result:
+    """Attends within each segment, with Q, K and V stacked on axis 1."""
     return _varlen(qkv[:, 0], qkv[:, 1], qkv[:, 2], locals())
 
 
 def flash_attn_with_kvcache(*args: Any, **kwargs: Any) -> Tensor:
-    """transformers imports this name, and calls it only for continuous batching."""
+    """Refuses. transformers imports this name, and calls it only for continuous batching."""
     _refuse("flash_attn_with_kvcache")
 
 

@@ -30,9 +30,10 @@ def apply_rotary(
     inplace: bool = False,
     conjugate: bool = False,
 ) -> Tensor:
-    """`x` is (batch, tokens, heads, head_dim), without the batch where cu_seqlens is given.
+    """Turns pairs of channels of (batch, tokens, heads, head_dim) by their token's angles.
 
-    A token in no segment, or one that a tensor of offsets puts past the table, is not turned.
+    With cu_seqlens there is no batch. A token in no segment, or one that a tensor of offsets puts
+    past the table, is not turned.
     """
     (known, pairs), longest = cos.shape, x.shape[1] if cu_seqlens is None else max_seqlen or 0
     needed = longest + (0 if isinstance(seqlen_offsets, Tensor) else seqlen_offsets)
@@ -53,7 +54,7 @@ def apply_rotary(
 
 
 def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
-    """A quarter turn of each pair."""
+    """Gives each pair of channels a quarter turn."""
     axis = -1 if interleaved else -2
     a, b = x.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(axis)
     return torch.stack((-b, a), axis).flatten(-2)
@@ -62,7 +63,7 @@ def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
 def apply_rotary_emb_torch(
     x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False
 ) -> Tensor:
-    """The tables have a row for each token, and may have a batch."""
+    """Turns `x` by tables that have a row for each token, and may have a batch."""
     cos, sin = (
         torch.stack((table, table), -1 if interleaved else -2).flatten(-2).unsqueeze(-2)
         for table in (cos, sin)
@@ -81,6 +82,7 @@ def apply_rotary_emb(
     cu_seqlens: Tensor | None = None,
     max_seqlen: int | None = None,
 ) -> Tensor:
+    """Is apply_rotary, with its arguments in another order."""
     return apply_rotary(x, cos, sin, seqlen_offsets, cu_seqlens, max_seqlen, interleaved, inplace)
 
 
@@ -97,7 +99,7 @@ def apply_rotary_emb_qkv_(
     seqlen_offsets: int | Tensor = 0,
     num_heads_q: int | None = None,
 ) -> Tensor:
-    """On (batch, tokens, 3, heads, head_dim), or with Q's, K's and V's heads in one dimension."""
+    """Turns Q and K in place, in (batch, tokens, 3, heads, head_dim) or with the heads joined."""
     parts: tuple[int | slice, int | slice] = 0, 1
     if qkv.ndim == 4:
         if num_heads_q is None or (qkv.shape[2] - num_heads_q) % 2:
@@ -116,6 +118,7 @@ def apply_rotary_emb_kv_(
     interleaved: bool = False,
     seqlen_offsets: int | Tensor = 0,
 ) -> Tensor:
+    """Turns K in place, in (batch, tokens, 2, heads, head_dim)."""
     apply_rotary_emb(kv[:, :, 0], cos, sin, interleaved, True, seqlen_offsets)
     return kv
 
@@ -181,7 +184,7 @@ class RotaryEmbedding(torch.nn.Module):
         max_seqlen: int | None = None,
         num_heads_q: int | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """With `kv`, the first argument is Q alone. A tensor of offsets needs `max_seqlen` once."""
+        """Turns `qkv`, or Q and `kv`. A tensor of offsets needs `max_seqlen` once."""
         if max_seqlen is None and isinstance(seqlen_offset, int):
             max_seqlen = qkv.shape[1] + seqlen_offset
         if max_seqlen is not None:

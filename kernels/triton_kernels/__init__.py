@@ -75,6 +75,7 @@ def _offsets(call: Call) -> tuple[Tensor, ...]:
 
 
 def attend(call: Call) -> Tensor:
+    """Computes exact attention."""
     out = empty_output(call.q)
     launch, tensors = _launch(_bind_attention, call, out)
     if offsets := _offsets(call):
@@ -97,7 +98,7 @@ def _no_faults(call: Call) -> Tensor:
 
 
 def measure(out: Tensor, call: Call, turn: int) -> Tensor:
-    """(batch, heads, segments, rows, 2): the norm of each sampled row's error, and of the row."""
+    """Gives the norms of each sampled row and its error: (batch, heads, segments, rows, 2)."""
     launch, tensors = _launch(bind_measure, call, _readable_result(out, call))
     faults = _no_faults(call)
     norms: Tensor = launch(tensors, _offsets(call) or (faults, faults), faults, turn, math.inf)
@@ -107,8 +108,10 @@ def measure(out: Tensor, call: Call, turn: int) -> Tensor:
 def repair(
     out: Tensor, call: Call, tally: Tensor, turn: int = 0, tolerance: float | None = None
 ) -> Tensor:
-    """Recomputes each tile that is not finite, and each head whose sampled rows are over the
-    tolerance, if there is one. It counts that in `tally`, and does not wait for the GPU."""
+    """Recomputes tiles that are not finite, and heads whose sampled rows are over a tolerance.
+
+    It counts that in `tally`, and does not wait for the GPU.
+    """
     out, faults, offsets = _readable_result(out, call), _no_faults(call), _offsets(call)
     if tolerance is not None:
         launch, tensors = _launch(bind_measure, call, out)

@@ -23,7 +23,7 @@ Measure = Callable[[tuple[Tensor, ...], tuple[Tensor, ...], Tensor, int, float],
 
 
 def bind_measure(call: Call, operands: Operands, scale: float, chip: Chip) -> Measure:
-    """It writes a verdict on each unit, and gives the norms: (batch, heads, segments, rows, 2)."""
+    """Binds the check, which writes a verdict on each unit and gives the norms of its rows."""
     q, k, v, out, mask = operands.tensors
     (batch, heads, q_tokens, head_dim), k_tokens = q.shape, k.shape[2]
     segments, width, strides = segments_of(call), width_for(head_dim), operands.strides
@@ -95,4 +95,5 @@ def _measure(
 
 
 def bind_tally(faults: Tensor) -> Launch:
+    """Binds the kernel that counts a repaired call."""
     return bind(tally_kernel, (1, 1, 1), Tiles(0, 0, warps=1, stages=1), (faults, INT32), (), ())

@@ -81,6 +81,7 @@ def reference_kernel(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
+    """Computes exact attention for the sampled rows, over one split of the keys."""
     row_blocks = tl.cdiv(rows, ROWS)
     row_block, piece = tl.program_id(0) % row_blocks, tl.program_id(0) // row_blocks
     head, batch = tl.program_id(1), tl.program_id(2)
@@ -163,6 +164,7 @@ def judge_kernel(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
+    """Merges the splits, and judges a unit by how far its sampled rows are from them."""
     segment, head, batch = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     unit = (batch * tl.num_programs(1) + head).to(tl.int64) * tl.num_programs(0) + segment
     out += (batch * out_batch + head * out_head) * UNIT

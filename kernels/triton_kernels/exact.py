@@ -69,7 +69,7 @@ def _bind_survey(operands: Operands, tiles: Tiles) -> tuple[Launch, int, tuple[i
 def bind_exact(
     operands: Operands, causal: bool, scale: float, chip: Chip, repairing: bool, pick: int = 0
 ) -> Launch:
-    """When repairing, it computes only heads that failed a check, and tiles that are not finite."""
+    """Binds the dense kernel. A repair computes only failed heads and tiles that are not finite."""
     q, k, _, out, mask = operands.tensors
     batch, heads, q_len, head_dim = q.shape
     _, kv_heads, kv_len, _ = k.shape
@@ -128,7 +128,7 @@ def bind_exact(
 def bind_varlen(
     operands: Operands, segments: Segments, scale: float, chip: Chip, repairing: bool
 ) -> Launch:
-    """The launch takes Q, K, V, the output, the two int32 offsets and a check's faults."""
+    """Binds the kernel for segments. It takes Q, K, V, the output, both offsets and the faults."""
     q, k, v, out, _ = operands.tensors
     _, heads, q_tokens, head_dim = q.shape
     width = width_for(head_dim)
@@ -152,12 +152,14 @@ def bind_varlen(
 
 
 def halving_pays(q: Tensor, k: Tensor) -> bool:
+    """Says whether to split fp32 keys and values into bf16 halves once, ahead of the kernel."""
     if q.dtype != torch.float32 or q.shape[1] // k.shape[1] * q.shape[2] < FEWEST_HALVED_ROWS:
         return False
     return 2 * k.shape[:3].numel() * width_for(k.shape[3]) * k.element_size() <= MOST_HALVED_BYTES
 
 
 def bind_halved(operands: Operands, causal: bool, scale: float, chip: Chip) -> Launch:
+    """Binds that split, and the dense kernel on its halves."""
     q, k, v, out, mask = operands.tensors
     batch, kv_heads, kv_len, head_dim = k.shape
     width, unit, strides = width_for(head_dim), operands.unit, operands.strides
@@ -196,6 +198,7 @@ def _in_chunks(chunks: list[tuple[Launch, Launch]], sizes: tuple[int, int, int])
 
 
 def bind_wide(operands: Operands, causal: bool, scale: float, chip: Chip) -> Launch:
+    """Binds the two kernels for wide heads, over chunks that bound the scratch memory."""
     q, k, v, out, mask = operands.tensors
     batch, heads, q_len, head_dim = q.shape
     kv_len, strides, size = k.shape[2], operands.strides, q.element_size()

@@ -164,6 +164,7 @@ def exact_kernel(
     PACK: tl.constexpr,  # query heads that share one tile, and so one read of their keys
     MODE: tl.constexpr,
 ) -> None:
+    """Computes attention for one block of rows."""
     row_blocks = tl.cdiv(q_len * PACK, ROWS)
     slot, head, batch = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     if CAUSAL or (MODE == "skip" and MASK == 2):  # most masks with blocks to skip are causal
@@ -257,6 +258,7 @@ def merge_kernel(
     WIDTH: tl.constexpr,
     MOST_SPLITS: tl.constexpr,
 ) -> None:
+    """Merges one row's results from the splits of the keys."""
     position, head, batch = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     row_index = (batch * tl.num_programs(1) + head) * tl.num_programs(0) + position
     index = tl.arange(0, MOST_SPLITS)
@@ -304,6 +306,7 @@ def varlen_kernel(
     KEYS: tl.constexpr,
     REPAIR: tl.constexpr,
 ) -> None:
+    """Computes attention for one block of rows of one segment."""
     segment, row_block = tl.program_id(0) // row_blocks, tl.program_id(0) % row_blocks
     head = tl.program_id(1)
     q_first, q_len = segment_span(q_offsets, segment, q_tokens)
@@ -379,6 +382,7 @@ def halve_kernel(
     WIDTH: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
+    """Splits a block of fp32 keys and values into their bf16 halves."""
     head, batch = tl.program_id(1), tl.program_id(2)
     keys = tl.program_id(0) * KEYS + tl.arange(0, KEYS)
     slots = (batch * tl.num_programs(1) + head) * kv_len + keys

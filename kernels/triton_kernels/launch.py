@@ -22,6 +22,8 @@ Bound = TypeVar("Bound")
 
 
 class Tiles(NamedTuple):
+    """A kernel's block sizes and launch options."""
+
     rows: int
     keys: int
     warps: int
@@ -47,7 +49,7 @@ _is_compile_only = ContextVar("is_compile_only", default=False)
 
 @contextmanager
 def compile_only(threads: int) -> Iterator[None]:
-    """Calls made in here launch nothing, and their kernels compile side by side.
+    """Makes the calls in its block launch nothing, and compiles their kernels side by side.
 
     It needs Triton 3.5, whose caches are unfit for use after an error in here.
     """
@@ -113,7 +115,7 @@ def _launcher(
 
 @cache
 def start_triton() -> None:
-    """Triton's first launch in a process hashes its own binaries and loads its driver module."""
+    """Does the slow part of a process's first launch: Triton hashes itself and loads a driver."""
     triton.runtime.driver.active.get_current_target()
     for module in ("triton.runtime.cache", "triton.compiler.compiler"):  # it moved in 3.5
         getattr(importlib.import_module(module), "triton_key", bool)()

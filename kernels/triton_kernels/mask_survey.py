@@ -29,6 +29,7 @@ def survey_kernel(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
+    """Writes a block's highest bias, its worst row's highest, and whether any is not zero."""
     entry = tl.program_id(0)
     row_block = entry // key_blocks % row_blocks
     plane = entry // key_blocks // row_blocks
@@ -45,7 +46,7 @@ def survey_kernel(
 
 @triton.jit
 def hiding_level(survey: tl.tensor, blocks: tl.tensor) -> tl.tensor:
-    """Blocks with no bias above this level carry no weight for any row of the tile."""
+    """Returns the bias up to which a block carries no weight for any row of the tile."""
     seen_by_all = tl.full([WINDOW], float("-inf"), tl.float32)
     for start in range(0, blocks, WINDOW):
         index = start + tl.arange(0, WINDOW)
@@ -60,7 +61,7 @@ def hiding_level(survey: tl.tensor, blocks: tl.tensor) -> tl.tensor:
 def next_run(
     survey: tl.tensor, first: tl.tensor, blocks: tl.tensor, level: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The kind of block `first`, and where the run of blocks of that kind ends."""
+    """Returns the kind of block `first`, and where the run of blocks of that kind ends."""
     index = first + tl.arange(0, WINDOW)
     best = tl.load(survey + index * 3, mask=index < blocks, other=0.0)
     biased = tl.load(survey + index * 3 + 2, mask=index < blocks, other=0.0)
@@ -74,6 +75,7 @@ def next_run(
 def longest_clear_run(
     survey: tl.tensor, blocks: tl.tensor, level: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the bounds of the longest run of blocks that need no mask."""
     first, start, best_from, best_to = blocks * 0, blocks * 0, blocks * 0, blocks * 0
     while first < blocks:
         kind, end = next_run(survey, first, blocks, level)

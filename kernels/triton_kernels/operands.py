@@ -14,6 +14,8 @@ LARGEST_TOKEN_STRIDE = 2**22
 
 
 class Operands(NamedTuple):
+    """A call's tensors and strides, as the kernels take them."""
+
     tensors: tuple[Tensor, Tensor, Tensor, Tensor, Tensor]  # q, k, v, out, mask
     strides: list[int]  # batch, head and token stride of each, divided by its unit
     unit: int  # dividing here and multiplying in the kernel tells the compiler the alignment
@@ -35,6 +37,7 @@ def _in_units(strides: list[int]) -> tuple[list[int], int]:
 
 
 def prepare(q: Tensor, k: Tensor, v: Tensor, out: Tensor, mask: Tensor | None) -> Operands:
+    """Makes the operands, and copies only the tensors that a kernel could not read."""
     q, k, v = _readable(q), _readable(k), _readable(v)
     strides, unit = _in_units(
         [*q.stride()[:3], *k.stride()[:3], *v.stride()[:3], *out.stride()[:3]]
@@ -52,6 +55,6 @@ def prepare(q: Tensor, k: Tensor, v: Tensor, out: Tensor, mask: Tensor | None) -
 
 
 def readable_offsets(segments: Segments, device: torch.device) -> tuple[Tensor, ...]:
-    """The kernels are compiled for aligned pointers."""
+    """Returns the segments' offsets at the aligned addresses that the kernels are compiled for."""
     both = segments.on(device)
     return tuple(offsets.clone() if offsets.data_ptr() % 16 else offsets for offsets in both)

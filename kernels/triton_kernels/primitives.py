@@ -10,7 +10,7 @@ ERROR, NON_FINITE, UPSTREAM, VERDICTS = (tl.constexpr(place) for place in (0, 1,
 
 @triton.jit
 def halves_of(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Two bf16 numbers, whose sum keeps 16 bits of an fp32 mantissa."""
+    """Splits fp32 into two bf16 numbers, whose sum keeps 16 bits of its mantissa."""
     high = x.to(tl.bfloat16)
     return high, (x - high.to(tl.float32)).to(tl.bfloat16)
 
@@ -19,6 +19,7 @@ def halves_of(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 def product_with_halves(
     a: tl.tensor, b_high: tl.tensor, b_low: tl.tensor, acc: tl.tensor
 ) -> tl.tensor:
+    """Adds to acc the product of an fp32 tile and one that is given in bf16 halves."""
     a_high, a_low = halves_of(a)
     part = tl.dot(a_high, b_low, tl.dot(a_low, b_high))
     # Tensor cores truncate as they add, which over thousands of keys would double the error.
@@ -38,6 +39,7 @@ def product(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def as_bias(mask: tl.tensor) -> tl.tensor:
+    """Converts a tile of any mask into a bias."""
     if mask.dtype == tl.uint8:
         bias = tl.where(mask != 0, 0.0, float("-inf"))
     else:
@@ -47,13 +49,13 @@ def as_bias(mask: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def finite_or_zero(peak: tl.tensor) -> tl.tensor:
-    """A row with no visible key yet has peak -inf, and subtracting that would give NaN."""
+    """Replaces the peak of a row with no visible key, since subtracting -inf would give NaN."""
     return tl.where(peak == float("-inf"), 0.0, peak)
 
 
 @triton.jit
 def normalised(acc: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """Fully masked rows give zeros, as in SDPA."""
+    """Divides by the softmax's total. Fully masked rows give zeros, as in SDPA."""
     return acc * (1.0 / tl.where(total == 0.0, 1.0, total))[:, None]
 
 
@@ -64,7 +66,7 @@ def has_non_finite(tile: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def note_repair(faults: tl.tensor, was_spoilt: tl.tensor, result: tl.tensor) -> None:
-    """Where exact attention is not finite either, the fault lies upstream, in the inputs."""
+    """Records a repair's cause. If exact attention is not finite either, the inputs are why."""
     tl.store(faults + NON_FINITE, 1, was_spoilt)
     tl.store(faults + UPSTREAM, 1, has_non_finite(result))
 
@@ -77,7 +79,7 @@ def load_tile(
     CHECK_ROWS: tl.constexpr,
     CHECK_COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """Bounds cost speed, so each is checked only where it can be exceeded."""
+    """Loads a tile. Bounds cost speed, so each is checked only where it can be exceeded."""
     if CHECK_ROWS:
         tile = tl.load(pointers, mask=row_ok[:, None] & column_ok[None, :], other=0.0)
     elif CHECK_COLUMNS:
@@ -91,7 +93,7 @@ def load_tile(
 def segment_span(
     offsets: tl.tensor, segment: tl.tensor, tokens: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Its first token and its length, within the tensor whatever the offsets hold."""
+    """Returns a segment's first token and length, within the tensor whatever the offsets hold."""
     first = tl.minimum(tl.maximum(tl.load(offsets + segment), 0), tokens)
     end = tl.minimum(tl.maximum(tl.load(offsets + segment + 1), first), tokens)
     return first.to(tl.int64), end - first
@@ -107,7 +109,7 @@ def clear_tail(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """The last program of a head zeroes the tokens after its segment, which is the last."""
+    """Zeroes the tokens after the last segment, in the last program of a head."""
     if tl.program_id(0) == tl.num_programs(0) - 1:
         channels = tl.arange(0, WIDTH)[None, :]
         for start in range(first.to(tl.int32), end, ROWS):

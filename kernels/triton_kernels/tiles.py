@@ -16,12 +16,15 @@ SMALLEST = Tiles(16, 16, warps=2, stages=1)
 
 
 class Chip(NamedTuple):
+    """What of a GPU the tile sizes depend on."""
+
     arch: int
     processors: int
 
 
 @cache
 def chip_of(device: torch.device) -> Chip:
+    """Describes a device."""
     if device.type != "cuda":  # Triton's interpreter
         return Chip(86, 28)
     properties = torch.cuda.get_device_properties(device)
@@ -29,7 +32,7 @@ def chip_of(device: torch.device) -> Chip:
 
 
 def width_for(head_dim: int) -> int:
-    """A tile's channels are a power of two."""
+    """Rounds a head's channels up to a tile's, which are a power of two."""
     return max(16, 1 << (head_dim - 1).bit_length())
 
 
@@ -37,7 +40,7 @@ def width_for(head_dim: int) -> int:
 def exact_tiles(
     chip: Chip, purpose: str, width: int, size: int, mask_bytes: int, pick: int = 0
 ) -> list[Tiles]:
-    """Best first. `size` is bytes per element, and `mask_bytes` the same for a dense mask."""
+    """Lists tiles, best first. `size` is bytes per element; `mask_bytes`, a dense mask's."""
     row_bytes = width * size
     if purpose == "decode":
         best = Tiles(16, 64 if row_bytes <= 256 else 32 if row_bytes <= 512 else 16, 4, 2)
@@ -82,7 +85,7 @@ def exact_tiles(
 
 @cache
 def wide_tiles(chip: Chip, size: int, head_dim: int) -> list[tuple[Tiles, Tiles]]:
-    """Pairs of tiles for the weights kernel and the values kernel, best first."""
+    """Lists pairs of tiles for the weights kernel and the values kernel, best first."""
     modest = Tiles(64, 64, 4, 2, depth=32), Tiles(64, 32, 4, 2, depth=128)
     if size == 4:
         return [modest]
@@ -93,7 +96,7 @@ def wide_tiles(chip: Chip, size: int, head_dim: int) -> list[tuple[Tiles, Tiles]
 
 
 def with_tiles_that_fit(bound_with: Callable[[Choice], Bound], choices: Sequence[Choice]) -> Bound:
-    """Triton releases differ in the shared memory that they allocate for the same tiles."""
+    """Binds the first choice that fits, since Triton releases differ in their shared memory."""
     for choice in choices[:-1]:
         try:
             return bound_with(choice)

@@ -44,6 +44,7 @@ def weights_kernel(
     KEYS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
+    """Computes one block of the softmax's weights, with the summaries that will rescale them."""
     tile, row_blocks = first_tile + tl.program_id(1), tl.cdiv(q_len, ROWS)
     batch, head = tile // row_blocks // heads, tile // row_blocks % heads
     rows, lanes = tl.arange(0, ROWS), tl.arange(0, KEYS)
@@ -113,6 +114,7 @@ def values_kernel(
     KEYS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
+    """Sums the values by those weights, for one block of rows and channels."""
     tile, row_blocks = first_tile + tl.program_id(1), tl.cdiv(q_len, ROWS)
     batch, head = tile // row_blocks // heads, tile // row_blocks % heads
     rows, lanes, columns = tl.arange(0, ROWS), tl.arange(0, KEYS), tl.arange(0, DEPTH)

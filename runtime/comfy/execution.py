@@ -15,7 +15,7 @@ from ...kernels.bounded import Bounded
 from ...kernels.segments import BadOffsets
 from ...messages.message import Text, in_every_language, said_by, say
 from ..calls.call_site import calling_role
-from ..calls.choice import Choice, by_number
+from ..calls.choice import Choice
 from ..calls.errors import UnsupportedAttention
 from ..calls.scope import INSIDE_NODE, SamplingStep, Scope
 from ..patches.patch import After, Arguments, Hook, Watcher, note_misfit
@@ -105,20 +105,21 @@ class NodeScope(Scope):
 
 
 def _selection_findings(scope: NodeScope, selection: Selection) -> Iterator[Finding]:
+    name, node = scope.node_id, scope.label
     for doubt in selection.doubts:
-        summary = say("node.selector_unclear", node=scope.label, doubt=doubt)
-        fix = say("node.selector_unclear.fix")
-        yield Finding(f"selector-unclear:{scope.node_id}", "warning", summary, fix)
+        yield Finding.of(
+            "node.selector_unclear", "warning", "selector-unclear", name, node=node, doubt=doubt
+        )
     for loser, winner in selection.lost.items():
         summary = say(
             "node.selector_lost",
-            node=scope.label,
+            node=node,
             loser=loser.source,
             lost=loser.backend,
             winner=winner.source,
             won=winner.backend,
         )
-        yield Finding(f"selector-lost:{by_number(loser.source)}:{scope.node_id}", "info", summary)
+        yield Finding("selector-lost", "info", summary, subject=(loser.source, name))
 
 
 def _listed(holder: object, key: str) -> list[dict[str, Any]]:
@@ -391,41 +392,29 @@ class Execution(Watching):
             router.ledger.note(failures.explain(router, left, self.graph, error))
 
     def _findings_after(self, scope: NodeScope) -> Iterator[Finding]:
+        name, node, run = scope.node_id, scope.label, self.router.ledger.current
         try:
             self.router.offsets.read(wait=True)
         except BadOffsets as late:
-            summary = say("node.bad_offsets", node=scope.label, error=said_by(late))
-            fix = say("node.bad_offsets.fix")
-            yield Finding(f"bad-offsets:{scope.node_id}", "error", summary, fix)
+            why = said_by(late)
+            yield Finding.of("node.bad_offsets", "error", "bad-offsets", name, node=node, error=why)
         for choice in scope.windows_without_steps():
-            start, end = choice.window
+            (start, end), by, backend = choice.window, choice.source, choice.backend
             summary = say(
-                "node.no_steps",
-                node=scope.label,
-                selector=choice.source,
-                backend=choice.backend,
-                start=start,
-                end=end,
+                "node.no_steps", node=node, selector=by, backend=backend, start=start, end=end
             )
-            name = f"selector-range:{by_number(choice.source)}:{scope.node_id}"
-            yield Finding(name, "warning", summary, say("node.no_steps.fix"))
+            fix = say("node.no_steps.fix")
+            yield Finding("selector-range", "warning", summary, fix, subject=(by, name))
         if scope.lacked_steps:
-            summary, fix = say("kinds.no_steps", node=scope.label), say("kinds.no_steps.fix")
-            yield Finding(f"sparse:no-steps:{scope.node_id}", "warning", summary, fix)
-        if _is_unknown_joint_model(self.router.ledger.current, scope):
-            summary, fix = (
-                say("kinds.unknown_model", node=scope.label),
-                say("kinds.unknown_model.fix"),
-            )
-            yield Finding(f"sparse:unknown-model:{scope.node_id}", "warning", summary, fix)
+            yield Finding.of("kinds.no_steps", "warning", "sparse", "no-steps", name, node=node)
+        if _is_unknown_joint_model(run, scope):
+            subject = "unknown-model", name
+            yield Finding.of("kinds.unknown_model", "warning", "sparse", *subject, node=node)
         if scope.has_cores_sparse:
-            summary = say("kinds.cores_sparse", node=scope.label)
-            fix = say("kinds.cores_sparse.fix")
-            yield Finding(f"unseen:{scope.node_id}:core-sparse", "info", summary, fix)
+            yield Finding.of("kinds.cores_sparse", "info", "unseen", name, "core-sparse", node=node)
             self._unchecked[say("kinds.cores_node")] = None
-        elif scope.has_steps and not self.router.ledger.current.has_calls_in(scope.node_id):
-            summary = say("node.unseen", node=scope.label)
-            yield Finding(f"unseen:{scope.node_id}", "info", summary, say("node.unseen.fix"))
+        elif scope.has_steps and not run.has_calls_in(name):
+            yield Finding.of("node.unseen", "info", "unseen", name, node=node)
             self._unchecked[say("node.own_kernels")] = None
 
     # A step of a sampler

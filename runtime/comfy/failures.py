@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -193,11 +194,11 @@ def _packages(link: Link) -> set[str]:
 
 
 def _by_known_cause(scope: Scope, graph: Graph, error: BaseException) -> Finding | None:
-    name, node = f"node-failed:{scope.node_id}", scope.label
+    failed, node = partial(Finding, "node-failed", subject=scope.node_id), scope.label
     if isinstance(error, UnsupportedAttention):
-        return Finding(name, "error", say("failure.stopped", node=node, reason=said_by(error)))
+        return failed("error", say("failure.stopped", node=node, reason=said_by(error)))
     if isinstance(error, RestartNeeded):
-        return Finding(name, "info", say("failure.crashed", node=node), detail=brief(error))
+        return failed("info", say("failure.crashed", node=node), detail=brief(error))
     narrower = _narrow_causes(links := chain(error))
     causes = (BEYOND_SHIM if flash_import.current() else NO_FLASH, *narrower, *OTHER_CAUSES)
     for link in takewhile(lambda link: not is_out_of_memory(link.error), links):
@@ -215,7 +216,7 @@ def _by_known_cause(scope: Scope, graph: Graph, error: BaseException) -> Finding
                 summary = say("failure.explained", node=node, pack=pack, cause=cause.text)
                 is_quotable = any(map(QUOTABLE.fullmatch, packages))
                 detail = brief(each) if is_quotable else f"{type(each).__name__}: ...{found[0]}..."
-                return Finding(name, "error", summary, cause.fix(option), detail=detail)
+                return failed("error", summary, cause.fix(option), detail=detail)
     return None
 
 
@@ -231,10 +232,10 @@ def explain(router: Router, scope: Scope, graph: Graph, error: BaseException) ->
     if oom := next(filter(is_out_of_memory, errors), None):
         return memory.explain_oom(router, scope, graph, oom, detail)
     summary = say("failure.unrelated", node=scope.label)
-    return Finding(f"node-failed:{scope.node_id}", "info", summary, detail=detail)
+    return Finding("node-failed", "info", summary, detail=detail, subject=scope.node_id)
 
 
-PREFIX = "non-finite-output:"
+NON_FINITE = "non-finite-output"
 MOST_VALUES = 2**18  # of an image. Black frames are black throughout, so some rows will do.
 _LATENT, _IMAGE = say("nan.latent"), say("nan.image")
 
@@ -296,8 +297,8 @@ def report_nan(
         shown = graph.display_id(node_id)
         cause, fix = _cause(attention, ledger.current.has_calls_in(shown), graph, node_id)
         summary = say("nan.first", node=graph.label(node_id), what=what, cause=cause)
-        ledger.note(Finding(f"{PREFIX}{shown}", "error", summary, fix))
-    elif not any(each.id.startswith(PREFIX) for each in ledger.current.findings.listed()):
+        ledger.note(Finding(NON_FINITE, "error", summary, fix, subject=shown))
+    elif not any(each.kind == NON_FINITE for each in ledger.current.findings.listed()):
         earlier = graph.display_id(graph.links(node_id)[source][0])
         summary = say("nan.given", node=graph.label(node_id), earlier=graph.label(earlier))
-        ledger.note(Finding(f"{PREFIX}{earlier}", "error", summary, say("nan.given.fix")))
+        ledger.note(Finding(NON_FINITE, "error", summary, say("nan.given.fix"), subject=earlier))

@@ -205,7 +205,7 @@ def explain_oom(
     call = oom_info_of(error)
     other = None if call else _other_attention(error)
     if call:  # they say that another backend ran instead
-        router.findings.withdraw("out-of-memory:")
+        router.findings.withdraw("out-of-memory")
     if is_out_of_ram(error):
         summary = say("memory.out_of_ram", node=scope.label, cause=_cause(call, other))
         of_workflow = list(_of_workflow(graph, str(scope.node_id)))[: MOST_REMEDIES - 1]
@@ -215,7 +215,7 @@ def explain_oom(
         remedies = list(_remedies(router, scope, graph, is_others=bool(other)))
         fix = sentences(*remedies[:MOST_REMEDIES], _reserve_more())
         detail = sentences(_peak(router, scope), detail)
-    return Finding(f"node-failed:{scope.node_id}", "error", summary, fix, detail=detail)
+    return Finding("node-failed", "error", summary, fix, detail=detail, subject=scope.node_id)
 
 
 def _reserve_more() -> Text:
@@ -228,4 +228,5 @@ def explain_graph_error(scope: Scope, graph: Graph) -> Finding:
     remedies = list(_of_workflow(graph, str(scope.node_id)))[: MOST_REMEDIES - 1]
     summary = say("memory.graph_failed", node=scope.label)
     fix = sentences(say("memory.fix.no_compiler"), *remedies)
-    return Finding(f"node-failed:{scope.node_id}", "error", summary, fix, detail=host.GRAPH_ERROR)
+    detail = host.GRAPH_ERROR
+    return Finding("node-failed", "error", summary, fix, detail=detail, subject=scope.node_id)

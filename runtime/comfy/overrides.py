@@ -50,8 +50,8 @@ def note_held_inputs(router: Router, holder: Text, *inputs: Tensor) -> None:
     if held > scope.held_inputs.get(holder, 0):
         scope.held_inputs[holder] = held
         summary = say("memory.held", node=scope.label, function=holder, size=size_text(held))
-        name = f"held-inputs:{scope.node_id}"
-        router.ledger.note(Finding(name, "info", summary, say("memory.held.fix")))
+        fix = say("memory.held.fix")
+        router.ledger.note(Finding("held-inputs", "info", summary, fix, subject=scope.node_id))
 
 
 def as_sdpa(
@@ -154,8 +154,9 @@ def warn_if_sparsity_is_lost(router: Router, node: Text, kwargs: Any) -> None:
     """Warns where a node's override replaces the checkpoint's sparse attention."""
     if node and node != CORES_SPARSE and PREFERENCE in kwargs and prefers_sparse(kwargs):
         summary = say("run.sparsity_dropped", node=router.scope.label)
-        name, fix = f"sparsity-dropped:{router.scope.node_id}", say("offer.bypass", node=node)
-        router.ledger.note(Finding(name, "warning", summary, fix))
+        fix = say("offer.bypass", node=node)
+        finding = Finding("sparsity-dropped", "warning", summary, fix, subject=router.scope.node_id)
+        router.ledger.note(finding)
 
 
 def run_as_asked(label: Text, wrapped: HostAttention, args: Any, kwargs: Any) -> Passthrough:

@@ -187,7 +187,7 @@ class Libraries(Hook):
                     raise TypeError(say("hook.not_python", kind=type(function).__name__))
             except Exception as error:
                 summary = say("hook.function_unseen", module=module.__name__, function=name)
-                finding = Finding(f"unseen:{module.__name__}.{name}", "info", summary)
+                finding = Finding("unseen", "info", summary, subject=f"{module.__name__}.{name}")
                 self.router.findings.note(replace(finding, detail=brief(error)))
 
     def recheck(self) -> None:

@@ -82,7 +82,7 @@ def planted_stubs() -> Iterator[Finding]:
         ):
             pack = suspects(package, rf"sys\.modules\[.{package}.\]\s*=")
             summary = say("hook.stub", pack=pack, package=package)
-            yield Finding(f"stub-planted:{package}", "info", summary)
+            yield Finding("stub-planted", "info", summary, subject=package)
 
 
 def culprit(function: Any, name: str) -> str:
@@ -154,11 +154,11 @@ def judge(
         summary = say("hook.wrapped", pack=pack, hook=hook.name)
         if behaviour.reaches_router:
             summary = say("hook.wrapped_harmlessly", pack=pack, hook=hook.name)
-        finding = Finding(f"hook-wrapped:{hook.name}:{pack}", "info", summary)
+        finding = Finding("hook-wrapped", "info", summary, subject=(hook.name, pack))
     else:
         hook.router.host.has_displaced_a_patch = True
-        summary = say("hook.taken_back", pack=pack, hook=hook.name)
-        fix = say("hook.taken_back_fix")
-        finding = Finding(f"hook-taken-back:{hook.name}:{pack}", "info", summary, fix)
+        finding = Finding.of(
+            "hook.taken_back", "info", "hook-taken-back", hook.name, pack, pack=pack, hook=hook.name
+        )
     hook.router.findings.note(finding)
     return behaviour

@@ -202,7 +202,10 @@ class Patches:
 def note_misfit(findings: Findings, feature: Text, error: BaseException) -> None:
     """Tells the user that a feature is off, because its host is not as we expect."""
     summary, fix = say("hook.misfit", hook=feature), say("hook.misfit_fix")
-    findings.note(Finding(f"hook-skipped:{feature}", "warning", summary, fix, detail=brief(error)))
+    finding = Finding(
+        "hook-skipped", "warning", summary, fix, detail=brief(error), subject=str(feature)
+    )
+    findings.note(finding)
 
 
 class Hook:
@@ -241,7 +244,8 @@ class Hook:
         """Tells the user of a call that went to the original, since we cannot read it."""
         scope, fix = self.router.scope, say("hook.misfit_fix")
         summary = say("hook.unreadable", node=scope.label)
-        self.router.ledger.note(Finding(f"unreadable:{scope.node_id}", "warning", summary, fix))
+        finding = Finding("unreadable", "warning", summary, fix, subject=scope.node_id)
+        self.router.ledger.note(finding)
 
     @contextmanager
     def counting_calls(self) -> Iterator[list[None]]:

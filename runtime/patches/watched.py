@@ -113,7 +113,8 @@ class UnseenFunction:
             summary = say("hook.unseen_in_pack", node=scope.label, pack=pack, what=what)
         fix = say("hook.unseen_fix") if is_lossy else ""
         severity: Any = "warning" if is_lossy else "info"
-        self._router.ledger.note(Finding(f"unseen:{scope.node_id}:{name}", severity, summary, fix))
+        finding = Finding("unseen", severity, summary, fix, subject=(scope.node_id, name))
+        self._router.ledger.note(finding)
 
 
 FUNCTIONS = ("memory_efficient_attention", "memory_efficient_attention_forward")

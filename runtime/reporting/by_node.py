@@ -1,4 +1,4 @@
-"""One row for each node: what was asked for, what ran, and why, in plain words."""
+"""Tells what came of each node and selector: what was asked for, what ran, why, and its VRAM."""
 
 from __future__ import annotations
 
@@ -82,6 +82,7 @@ def _is_on_cpu(route: Route) -> bool:
 
 
 def why(route: Route) -> Message:
+    """Explains a route in one plain sentence."""
     if route.caller.override:
         return say("plainly.overridden", node=route.caller.override)
     if route.untouched:
@@ -98,6 +99,7 @@ def why(route: Route) -> Message:
 
 
 def asked(route: Route) -> Message:
+    """Says who asked for which backend."""
     name, who = route.requested, route.decided_by
     match who.code:
         case "who.setting":
@@ -136,7 +138,7 @@ def _share(way: list[Row], rows: list[Row]) -> dict[str, Any]:
 
 
 def _node(rows: list[Row], fresh: set[Row]) -> dict[str, Any]:
-    """What did most of the work comes first."""
+    """Sums one node's rows up, with what did most of the work first."""
     first, seconds = rows[0], [row.meter.seconds() for row in rows]
     ways = _grouped(rows, lambda row: (row.route.backend, why(row.route)))
     ways.sort(key=_work, reverse=True)
@@ -152,11 +154,12 @@ def _node(rows: list[Row], fresh: set[Row]) -> dict[str, Any]:
 
 
 def nodes(rows: list[Row], fresh: set[Row]) -> list[dict[str, Any]]:
+    """Gives the report's row for each node. A node with rows that are not `fresh` was cached."""
     return [_node(group, fresh) for group in _grouped(rows, lambda row: row.node[0])]
 
 
 def _names(said: object, node_id: str) -> bool:
-    """Whether that selector is among a message's values, however deep."""
+    """Says whether that selector is among a message's values, however deep."""
     if isinstance(said, Message):
         if said.code == "who.selector":
             return said.values["node_id"] == node_id
@@ -174,7 +177,7 @@ def _without_calls(run: Run, status: Status | None, node_id: str) -> Message:
 
 
 def _with_calls(run: Run, rows: list[Row]) -> tuple[Message, Text]:
-    """The sentence, and the reason where sparse came to nothing."""
+    """Gives a selector's sentence, and the reason where sparse came to nothing."""
     backends = list(dict.fromkeys(row.route.backend for row in rows))
     if all(row.route.requested == SPARSE and not row.ran_sparse for row in rows):
         largest = max(rows, key=lambda row: row.count * row.signature.flops)
@@ -217,6 +220,7 @@ def _selector(run: Run, status: Status | None, work: Work, node_id: str) -> dict
 
 
 def selectors(run: Run, status: Status | None, findings: list[dict[str, Any]]) -> list[Any]:
+    """Says what came of each selector in a run, for the panel on its node."""
     work = run.including_cached()
     return [
         _selector(run, status, work, node_id)
@@ -233,7 +237,7 @@ def _size(peak: int, bound: Bound) -> Text:
 
 
 def vram(run: Run, device: Device) -> dict[str, Any]:
-    """In bytes, the highest first. It asks the GPU nothing, since a prompt may be using it.
+    """Gives each node's peak VRAM in bytes, the highest first, without asking the busy GPU.
 
     A node that stayed under an earlier peak is left out: only that earlier peak is known.
     """

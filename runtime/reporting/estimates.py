@@ -1,4 +1,4 @@
-"""What a run's attention took, and would have taken on other backends. All from this machine."""
+"""Estimates what a run's attention took, and would take on other backends, from measured times."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ ABOUT_EQUAL = 0.05
 
 @dataclass(frozen=True)
 class Times:
-    """In seconds. None where too little was measured to say."""
+    """A run's times in seconds, each None where too little was measured to say."""
 
     run: float | None
     attention: float | None
@@ -30,6 +30,8 @@ class Times:
 
 
 class Estimates:
+    """Prices a run's rows on the backends that ran them, and on those that were timed."""
+
     def __init__(self, router: Router, rows: list[Row], run_seconds: float | None) -> None:
         self._router, self.rows, self.run_seconds = router, rows, run_seconds
         alike: dict[Signature, list[Row]] = defaultdict(list)
@@ -68,7 +70,7 @@ class Estimates:
         return backend if kernel and is_there and not kernel.refusals(signature) else ""
 
     def _stock_backend(self, row: Row) -> str:
-        """The backend that runs what this workflow would run without the pack. Empty if none does.
+        """Names the backend that runs what this workflow would without the pack, if one does.
 
         Direct calls of a library, patch nodes, preferences and launch flags all hold without it.
         """
@@ -94,9 +96,11 @@ class Estimates:
         return stock.backend_for(signature, caller._replace(fallback=Function("comfy", runs)), host)
 
     def seconds_in(self, rows: Iterable[Row]) -> float:
+        """Sums the measured time of these rows."""
         return sum(row.meter.seconds() or 0.0 for row in rows)
 
     def times(self) -> Times:
+        """Gives the time of the run, of its attention, and of that attention on stock."""
         timed = [row for row in self.rows if row.meter.seconds() is not None]
         untimed_calls = sum(row.count for row in self.rows) - sum(row.count for row in timed)
         work, all_work = (sum(r.count * r.signature.flops for r in x) for x in (timed, self.rows))
@@ -117,7 +121,7 @@ class Estimates:
         return {"sdpa", *sound}
 
     def with_fastest(self, rows: Iterable[Row]) -> tuple[float, float]:
-        """Seconds as they ran, and on the quickest backends that have been measured."""
+        """Gives these rows' seconds as they ran, and on the quickest measured backends."""
         as_run = at_best = 0.0
         for row in rows:
             prices, ran = self._prices[row], row.route.candidate
@@ -133,6 +137,7 @@ class Estimates:
 
 
 def seconds_text(seconds: float) -> str:
+    """Writes seconds with fewer decimals the more there are."""
     decimals = 0 if seconds >= 10 else 1 if seconds >= 1 else 2
     return f"{max(seconds, 0.01):,.{decimals}f}"
 
@@ -171,6 +176,7 @@ def _cut_short(run: Run, status: Status | None) -> Message:
 
 
 def lead(run: Run, status: Status | None, times: Times) -> list[Message]:
+    """Gives the sentences that a report opens with."""
     if status == "running":
         return [say("lead.running")]
     if status in ("stopped", "failed"):
@@ -183,6 +189,7 @@ def lead(run: Run, status: Status | None, times: Times) -> list[Message]:
 
 
 def small_print(status: Status | None, times: Times) -> list[Message]:
+    """Gives the notes on how far the lead's times can be trusted."""
     if times.attention is None or status not in (None, "finished"):
         return []
     notes = [say("lead.estimates")]

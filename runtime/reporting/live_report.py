@@ -1,4 +1,4 @@
-"""The part of the report that needs torch: backends, hooks and what ran."""
+"""Builds the part of the report that needs torch: backends, hooks and what ran."""
 
 from __future__ import annotations
 
@@ -80,23 +80,25 @@ def choices(backends: list[dict[str, Any]]) -> list[dict[str, Text]]:
 
 
 class Reporter:
+    """Makes the reports of one router, and runs the tests that they rest on."""
+
     def __init__(self, hooks: Hooks) -> None:
         self._hooks, self._router, self._lock = hooks, hooks.router, Lock()
         self._examination: Examination | None = None
 
     def report(self, wait_for_gpu: bool, prompt_id: str | None = None) -> Report:
-        """It holds messages, which whoever shows it puts into words."""
+        """Makes the whole report. It holds messages, which whoever shows it puts into words."""
         return assemble(self.examination(), self.live_part(wait_for_gpu, prompt_id))
 
     def examination(self) -> Examination:
-        """The toolchain is examined once, which takes some seconds."""
+        """Returns the doctor's examination, which takes some seconds and so is made once."""
         with self._lock:
             examination = self._examination or examine(machine.in_full(), self._hooks.ptxas.slots)
             self._examination = examination
         return examination
 
     def self_test_all(self, show: Callable[[Message], object] = bool) -> dict[str, bool]:
-        """Whether each backend that this machine has passed."""
+        """Tests each backend that this machine has, and says which passed."""
         verdicts, device = self._router.self_tests, self._router.hardware.main_device()
         allowed = self._router.allowed_kernels()
         kernels = [k for k in allowed if not k.variants and verdicts.is_testable(k, device)]
@@ -108,6 +110,7 @@ class Reporter:
         return {name: bool(each and each.state == "working") for name, each in found.items()}
 
     def test_everything_again(self, show: Callable[[Message], object] = bool) -> dict[str, bool]:
+        """Forgets the self-tests and the examination, and runs the tests anew."""
         self._router.self_tests.forget(self._router.kernels.values())
         self._examination = None
         passed = self.self_test_all(show)
@@ -115,6 +118,7 @@ class Reporter:
         return passed
 
     def live_part(self, wait_for_gpu: bool, prompt_id: str | None = None) -> dict[str, Any]:
+        """Reports a prompt's run, by default the latest, and the router's state."""
         router = self._router
         run = router.ledger.to_report(prompt_id)
         if wait_for_gpu:
@@ -172,6 +176,7 @@ class Reporter:
 
 
 def main(_job: dict[str, Any]) -> None:
+    """Self-tests every backend in a child process, for the doctor command, which has no torch."""
     reporter = Reporter(Hooks(Router(Home(read_only=True))))
     reporter.self_test_all(lambda text: answer({"progress": text}))
     answer(reporter.live_part(wait_for_gpu=False))

@@ -1,4 +1,4 @@
-"""What the page is sent, and what its buttons do."""
+"""Makes what the page is sent, and does what its buttons ask."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ Payload = dict[str, Any]
 
 
 def of_report(content: dict[str, Any], **more: Any) -> Payload:
+    """Adds to a report what the page shows beside it, and renders it in every language."""
     of_run = content["run"]["findings"]
     of_machine = [each for each in content["findings"] if each["id"] not in of_run]
     shown = {
@@ -41,15 +42,18 @@ def _outranking(router: Router) -> list[Message]:
 
 
 class Page:
+    """Answers each of the page's routes. A ValueError is a refusal, with its cause."""
+
     def __init__(self, reporter: Reporter, router: Router) -> None:
         self._reporter, self._router = reporter, router
 
     def report(self, prompt_id: str | None = None) -> Payload:
+        """Gives the report, with notes on whatever outranks the settings."""
         content = self._reporter.report(False, prompt_id)  # a prompt may be using the GPU
         return of_report(content, outranking=_outranking(self._router))
 
     def _after(self, text: Message, kind: str = "ok") -> Payload:
-        """The report, with what a button did."""
+        """Gives the report, with what a button did."""
         return {**self.report(), "result": in_every_language({"kind": kind, "text": text})}
 
     def settings(self) -> Payload:
@@ -59,10 +63,12 @@ class Page:
         return asdict(self._router.settings_file.save(changes))
 
     def repair_settings(self) -> Payload:
+        """Rewrites a faulty settings file, and names its backup."""
         backup = self._router.settings_file.repair()
         return {"settings": self.settings(), "backup": backup and backup.name}
 
     def self_test(self, show_progress: Callable[[Payload], None]) -> Payload:
+        """Tests everything again, and says how it went."""
         passed = self._reporter.test_everything_again(
             lambda text: show_progress(in_every_language({"text": text}))
         )
@@ -73,6 +79,7 @@ class Page:
         return self._after(say("page.nothing_to_test"), "info")
 
     def clear_demotions(self) -> Payload:
+        """Lets every demoted backend be tried again."""
         demoted = list({each.backend: None for each in self._router.health.demotions()})
         if not demoted:
             return self._after(say("page.nothing_demoted"), "info")
@@ -80,6 +87,7 @@ class Page:
         return self._after(say("page.tried_again", backends=demoted))
 
     def answer_offer(self, answer: dict[str, Any]) -> Payload:
+        """Takes or declines an offer of more speed, which is then not made again."""
         name, is_taken = answer.get("id"), answer.get("accept")
         if name not in run_findings.OFFERS or not isinstance(is_taken, bool):
             raise ValueError(say("page.bad_answer", offers=run_findings.OFFERS))
@@ -91,6 +99,7 @@ class Page:
         return self._after(result)
 
     def script(self, triton_only: bool = False) -> Payload:
+        """Gives the install script, for the page to download."""
         try:
             script = install_script.for_this_machine(self._reporter.examination(), triton_only)
         except install_script.NoScript as reason:

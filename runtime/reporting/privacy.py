@@ -1,4 +1,4 @@
-"""Takes the user's name and home folders out of a report, however a shell has quoted them."""
+"""Takes the user's name, home folders and node titles out of a report, in any shell's quoting."""
 
 from __future__ import annotations
 
@@ -103,7 +103,7 @@ def _cleaner() -> Callable[[str], str]:
 
 
 def each_text(change: Callable[[str], str], value: Any) -> Any:
-    """A copy of part of a report. A severity is a key to other things, so it stays."""
+    """Copies part of a report with its text changed. A severity is a key, so it stays."""
     if isinstance(value, dict):
         return {k: v if k == "severity" else each_text(change, v) for k, v in value.items()}
     if isinstance(value, list | tuple):
@@ -112,11 +112,13 @@ def each_text(change: Callable[[str], str], value: Any) -> Any:
 
 
 def anonymous(content: dict[str, Any]) -> dict[str, Any]:
+    """Copies a rendered report without the user's name and home folders."""
     cleaned: dict[str, Any] = each_text(_cleaner(), content)
     return cleaned
 
 
 def untitled(value: Any) -> Any:
+    """Names each node in a message by its type and id, since a title is the user's own text."""
     if isinstance(value, tuple):
         return tuple(map(untitled, value))
     if not isinstance(value, Message):
@@ -128,7 +130,7 @@ def untitled(value: Any) -> Any:
 
 
 def without_titles(content: dict[str, Any]) -> dict[str, Any]:
-    """From a report that still holds its messages."""
+    """Copies a report that still holds its messages, without the titles of nodes."""
     names = {x["node_id"]: f"{x['node_type']} #{x['node_id']}" for x in content["calls"]}
     found: dict[str, Any] = replaced(content, untitled)
     for each in (*found["nodes"], *found["calls"]):

@@ -20,14 +20,17 @@ def _line(value: object) -> str:
 
 
 class Markdown:
+    """Writes the parts of a report as Markdown."""
+
     def text(self, value: object) -> str:
-        """Whatever it holds stays text."""
+        """Escapes a value, so that whatever it holds stays text."""
         return _MARKUP.sub(lambda found: "\\" + found[0], _line(value))
 
     def heading(self, title: str) -> str:
         return f"### {self.text(title)}"
 
     def block(self, content: str) -> str:
+        """Fences content as code, whatever backticks it holds."""
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", content))])
         return f"{fence}\n{content}\n{fence}"
 
@@ -37,6 +40,8 @@ class Markdown:
 
 
 class Plain(Markdown):
+    """Writes the same parts for a terminal."""
+
     def text(self, value: object) -> str:
         return _line(value)
 
@@ -166,7 +171,7 @@ def report(content: dict[str, Any], style: Markdown) -> str:
 
 
 def short_report(content: dict[str, Any], language: str = ENGLISH) -> str:
-    """For the terminal: the verdict, the machine in a line, and the findings."""
+    """Renders the verdict, the machine in a line, and the findings, for the terminal."""
     content = in_words(content, language)
     facts, style = content["environment"], Plain()
     names = {"python": "Python", "torch": "torch", "triton": "Triton", "comfyui": "ComfyUI"}
@@ -184,7 +189,7 @@ def short_report(content: dict[str, Any], language: str = ENGLISH) -> str:
 
 
 def bug_report(content: dict[str, Any]) -> str:
-    """Markdown in English, without the user's name, home folder and titles of nodes."""
+    """Renders Markdown in English, without the user's name, home folder and titles of nodes."""
     return report(privacy.anonymous(in_words(privacy.without_titles(content))), Markdown())
 
 
@@ -206,6 +211,7 @@ def _bench_table(results: list[dict[str, Any]], style: Markdown) -> str:
 
 
 def benchmark(content: dict[str, Any], style: Markdown) -> str:
+    """Renders the benchmark's results as a table for each shape."""
     content = in_words(content)
     parts = [style.heading(f"Attention benchmark on {content['device']}")]
     for shape in content["shapes"]:

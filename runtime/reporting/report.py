@@ -1,4 +1,4 @@
-"""The one report behind the node, the sidebar, the route and the command."""
+"""Assembles the one report behind the node, the sidebar, the route and the command."""
 
 from __future__ import annotations
 
@@ -100,7 +100,7 @@ def _show_progress(answers: list[dict[str, Any]]) -> None:
 
 
 def from_outside(comfyui: Path | None = None) -> dict[str, Any]:
-    """The same report with all of torch in child processes, so that it survives a broken one."""
+    """Makes the report with all of torch in child processes, so that it survives a broken one."""
     examination = examine(machine.in_full(comfyui))
     torch = examination.machine.torch
     if torch.error or torch.series < (2, 4):

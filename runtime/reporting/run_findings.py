@@ -1,4 +1,4 @@
-"""Findings that follow from the router's state, made afresh for each report."""
+"""Makes the findings that follow from the router's state, and the offers of more speed."""
 
 from __future__ import annotations
 
@@ -186,7 +186,7 @@ class Gain(NamedTuple):
 
 
 def patch_of(row: Row) -> Text:
-    """The node that outranks the user's choice, if it is known only to swap the kernel."""
+    """Names the node that outranks the user's choice, if it is known only to swap the kernel."""
     caller = row.route.caller
     node, own = caller.override, caller.model_function
     if not (node and own) or (own.runs == "other" and not caller.library):
@@ -240,7 +240,7 @@ def _measure(estimates: Estimates) -> Gain | None:
 
 
 def _under_sparse(router: Router, row: Row) -> Route:
-    """As the policy would route it with a selector on `sparse`, and no patch in the way."""
+    """Routes a row as the policy would with a selector on `sparse`, and no patch in the way."""
     caller = row.route.caller._replace(model_function=None)
     if patch_of(row):  # ComfyUI's own function would get the call, and not the library
         caller = DIFFUSION if caller.library else caller
@@ -275,6 +275,7 @@ def _needs_an_update(route: Route) -> bool:
 
 
 def gains(router: Router, estimates: Estimates) -> Iterator[Gain]:
+    """Offers the next gains in speed. An offer that was answered is not made again."""
     for gain in (_fastest(estimates) or _measure(estimates), _sparse(router, estimates)):
         if gain and gain.finding.kind not in router.offers.entries():
             yield gain

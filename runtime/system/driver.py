@@ -13,6 +13,8 @@ _NAME_BYTES = 96
 
 @dataclass(frozen=True)
 class Gpu:
+    """An NVIDIA card."""
+
     name: str
     arch: int  # compute capability without the dot: 86, 120
 
@@ -26,7 +28,7 @@ def _library(windows_name: str, other_name: str) -> Any:
 
 @cache
 def newest_cuda() -> tuple[int, int] | None:
-    """The newest CUDA that the driver supports: what nvidia-smi shows."""
+    """Returns the newest CUDA that the driver supports, which is what nvidia-smi shows."""
     cuda, number = _library("nvcuda.dll", "libcuda.so.1"), ctypes.c_int()
     if cuda is None or cuda.cuDriverGetVersion(ctypes.byref(number)) or not number.value:
         return None
@@ -55,8 +57,10 @@ def _survey() -> tuple[str | None, tuple[Gpu, ...]]:
 
 
 def version() -> str | None:
+    """Returns the driver's version, if there is a driver."""
     return _survey()[0]
 
 
 def gpus() -> tuple[Gpu, ...]:
+    """Lists the cards that the driver sees."""
     return _survey()[1]

@@ -69,13 +69,13 @@ class Finding:
 
 
 class Findings:
-    """Those that came up while running. The doctor's are made afresh for each report."""
+    """Keeps the findings that come up while running. The doctor's are made for each report."""
 
     def __init__(self) -> None:
         self._by_id: dict[str, Finding] = {}
 
     def note(self, finding: Finding) -> None:
-        """Keep it for the report, and log it once. When full, the least severe makes room."""
+        """Keeps one for the report, and logs it once. When full, the least severe makes room."""
         known = finding.id in self._by_id
         self._by_id[finding.id] = finding
         if len(self._by_id) > MOST_FINDINGS:
@@ -97,24 +97,26 @@ class Findings:
 
 
 def sentences(*parts: Text) -> Text:
-    """One after another, without the empty ones."""
+    """Joins sentences, without the empty ones."""
     kept = [part for part in parts if part]
     return say("system.sentences", parts=kept) if len(kept) > 1 else next(iter(kept), "")
 
 
 def lines(*parts: Text) -> Text:
+    """Joins lines, without the empty ones."""
     kept = [part for part in parts if part]
     return say("system.lines", parts=kept) if len(kept) > 1 else next(iter(kept), "")
 
 
 def size_text(size: int) -> Message:
-    """Of so many bytes, in the units that Windows shows."""
+    """Writes so many bytes in the units that Windows shows."""
     if size >= 2**30:
         return say("memory.gigabytes", number=size / 2**30)
     return say("memory.megabytes", number=max(1, round(size / 2**20)))
 
 
 def brief(error: BaseException) -> Text:
+    """Writes an error as its type and the start of its first line."""
     if error.args and isinstance(error.args[0], Message):
         return say("error.ours", kind=type(error).__name__, message=error.args[0])
     printed = str(error).strip().splitlines()

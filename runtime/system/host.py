@@ -21,6 +21,8 @@ def _nothing(*_: object) -> None:
 
 @dataclass
 class Host:
+    """The facts and services of the surrounding program. The defaults suit one that has none."""
+
     launch_flag: str | None = None
     launch_backend: str | None = None
     is_own_process: bool = False  # a command of ours, where nobody else reads torch's counters
@@ -61,5 +63,6 @@ class Host:
 
 
 def is_cancellation(error: BaseException) -> bool:
+    """Says whether an error is the user's wish to stop, which nothing may swallow."""
     # ComfyUI's cancel is an ordinary Exception in older releases.
     return type(error).__name__ == CANCELLATION.path or not isinstance(error, Exception)

@@ -1,4 +1,4 @@
-"""Where the pack, the ComfyUI around it and the user's files are."""
+"""Finds the pack, the ComfyUI around it and the user's files."""
 
 from __future__ import annotations
 
@@ -15,15 +15,17 @@ PACK = Path(os.path.abspath(__file__)).parents[2]  # not resolved: custom_nodes 
 
 
 def unquoted(value: str) -> str:
-    """Windows users often set a variable with its quotes."""
+    """Strips the quotes that Windows users often set a variable with."""
     return value.strip().strip("\"'").strip()
 
 
 def is_comfyui(folder: Path) -> bool:
+    """Says whether a folder holds ComfyUI's code."""
     return os.path.isfile(folder / "comfy" / "ops.py")
 
 
 def comfyui_root() -> Path | None:
+    """Finds the running ComfyUI's folder, or else that of the one around the pack."""
     if root := host.folder():
         return root
     around = PACK.parent.parent
@@ -43,7 +45,7 @@ def _usual_parent() -> Path:
 
 
 def home(findings: Findings) -> Path:
-    """The folder of settings.json, the stored results and captured calls."""
+    """Finds the folder of settings.json, the stored results and captured calls."""
     usual = _usual_parent() / "attention-router"
     chosen = unquoted(os.environ.get(HOME_VARIABLE, ""))
     try:

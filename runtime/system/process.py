@@ -55,6 +55,8 @@ ALLOCATIONS_BETWEEN_COLLECTIONS = 200_000
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a child process ended, with the end of its output and a job's answers."""
+
     ok: bool
     ending: Message  # completes "the process ..."
     output: str = ""
@@ -68,10 +70,12 @@ class Outcome:
         return self.status in (-9, -15)
 
     def said_of(self, program: str) -> Message:
+        """Says how the program of this name ended."""
         return say("process.ended", program=program, ending=self.ending)
 
 
 def describe_exit(code: int) -> Message:
+    """Explains an exit status, a signal or one of Windows' error codes."""
     status = code & 0xFFFFFFFF
     if -signal.NSIG < code < 0:
         return say("process.signal", number=-code, name=signal.strsignal(-code))
@@ -82,7 +86,7 @@ def describe_exit(code: int) -> Message:
 
 
 def short_path(path: str) -> str:
-    """Windows' 8.3 spelling of an existing path, where the disk keeps one. Else the same text."""
+    """Returns Windows' 8.3 spelling of an existing path, where the disk keeps one."""
     if sys.platform != "win32":
         return path
     short = ctypes.create_unicode_buffer(32768)
@@ -91,7 +95,7 @@ def short_path(path: str) -> str:
 
 
 def for_a_variable(path: str) -> str:
-    """From 3.5, Triton on Windows fails on a variable that holds letters outside ASCII."""
+    """Spells a path in ASCII if it can: from 3.5, Triton on Windows fails on other letters."""
     return path if path.isascii() else short_path(path)
 
 
@@ -139,7 +143,7 @@ def run_tool(
     extra_env: Mapping[str, str] | None = None,
     progressed: Callable[[], bool] = bool,
 ) -> Outcome:
-    """The time limit starts anew whenever `progressed` says yes."""
+    """Runs a program, under a time limit that starts anew whenever `progressed` says yes."""
     # A file, not a pipe: a grandchild that keeps a pipe open would outlast the time limit.
     with tempfile.TemporaryFile() as output:
         try:
@@ -218,7 +222,7 @@ def _end_if_hung(time_limit: float) -> None:
 
 
 def answer(content: Mapping[str, Any]) -> None:
-    """From inside a job. Answers given before a crash still reach the parent."""
+    """Sends a job's answer to the parent, which gets it even if the job then crashes."""
     assert _serving is not None, "answer() is for child processes"
     with _serving[0].open("a") as file:
         file.write(json.dumps(content, default=as_json) + "\n")
@@ -226,6 +230,7 @@ def answer(content: Mapping[str, Any]) -> None:
 
 
 def serve_job(order_file: str) -> None:
+    """Runs the job that a parent has ordered. It is the child's entry point."""
     global _serving
     order = json.loads(Path(order_file).read_text(), object_hook=from_json)
     _serving = Path(order_file).with_name("answers"), order["limit"]
@@ -237,7 +242,7 @@ def serve_job(order_file: str) -> None:
 
 @contextlib.contextmanager
 def reduced_gc() -> Iterator[None]:
-    """Collects garbage less often, which saves a third of a short-lived Python's time with torch.
+    """Collects garbage less often, which saves a third of a short process's time with torch.
 
     It is for the pack's own processes only: ComfyUI counts on its collections to free models.
     """

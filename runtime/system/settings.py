@@ -1,4 +1,4 @@
-"""The user's settings: settings.json, with ATTENTION_ROUTER_BACKEND on top."""
+"""Reads and saves settings.json, with ATTENTION_ROUTER_BACKEND on top, and lists what it allows."""
 
 from __future__ import annotations
 
@@ -38,6 +38,8 @@ BACKEND_VARIABLE = "ATTENTION_ROUTER_BACKEND"
 
 @dataclass(frozen=True)
 class Settings:
+    """The settings in force, with their defaults."""
+
     backend: str = "auto"
     precision: str = "balanced"
     sage_min_tokens: int = 1024
@@ -51,12 +53,13 @@ class Settings:
 
 
 def is_switched_off() -> bool:
+    """Says whether the variable ATTENTION_ROUTER turns the pack off."""
     value = paths.unquoted(os.environ.get("ATTENTION_ROUTER", ""))
     return value.lower() in ("off", "0", "false", "no")
 
 
 def backend_variable() -> str:
-    """The backend that the environment sets, if it names one."""
+    """Returns the backend that the environment sets, if it names one."""
     chosen = paths.unquoted(os.environ.get(BACKEND_VARIABLE, "")).strip().lower()
     return chosen if chosen in BACKENDS else ""
 
@@ -99,6 +102,7 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
 
 
 def parse(name: str, value: object) -> Any:
+    """Reads one setting's value. Raises ValueError with the cause."""
     if name not in _PARSERS:
         raise ValueError(say("setting.unknown", name=f"{name!r:.60}", settings=list(_PARSERS)))
     try:
@@ -111,13 +115,13 @@ def parse(name: str, value: object) -> Any:
 
 
 def _may_ask_for_exact(name: str, value: object, *near: str) -> bool:
-    """Of an entry that is not understood."""
+    """Says whether an entry that is not understood may be a wish for exact attention."""
     is_near = difflib.get_close_matches(name, ("precision", *near), cutoff=0.7)
     return bool(is_near) or any(word in reprlib.repr(value).lower() for word in ("exact", "sdpa"))
 
 
 class SettingsFile:
-    """A mistake in the file may cost speed, but never exactness."""
+    """The user's settings.json. A mistake in it may cost speed, but never exactness."""
 
     def __init__(self, home: Home) -> None:
         self.path, self._findings = home.folder / "settings.json", home.findings
@@ -161,10 +165,11 @@ class SettingsFile:
         return Settings(**values), problems
 
     def peek(self) -> Settings:
-        """Without reporting what is wrong with the file."""
+        """Reads the settings without reporting what is wrong with the file."""
         return self._read()[0]
 
     def read(self) -> Settings:
+        """Reads the settings, and brings the findings on the file up to date."""
         settings, problems = self._read()
         self._findings.withdraw("settings", keep=problems)
         for problem in problems:

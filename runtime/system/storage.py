@@ -1,4 +1,4 @@
-"""Reads and writes the pack's JSON files: forgiving to read, atomic to write."""
+"""Reads and writes the JSON files in the user's folder: forgiving to read, atomic to write."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ def _parse(text: str) -> Any:
 
 
 def read_object(path: Path, most_bytes: int, strict: bool = False) -> dict[str, Any]:
-    """The file's JSON object; empty where the file is missing.
+    """Reads a file's JSON object, which is empty where the file is missing.
 
     A blank file and a broken link count as missing, unless `strict`.
     """
@@ -103,7 +103,7 @@ def read_object(path: Path, most_bytes: int, strict: bool = False) -> dict[str, 
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Held from reading a file to replacing it, since ComfyUIs may share the folder."""
+    """Locks a folder from reading a file to replacing it, since ComfyUIs may share it."""
     from filelock import FileLock  # the doctor only reads, and must run without it
 
     folder.mkdir(parents=True, exist_ok=True)
@@ -121,6 +121,7 @@ def _remove_abandoned_drafts(folder: Path) -> None:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    """Replaces a file in one step, so that a crash leaves the old one or the new."""
     path = Path(os.path.realpath(path))  # a link stays a link
     path.parent.mkdir(parents=True, exist_ok=True)
     _remove_abandoned_drafts(path.parent)
@@ -137,7 +138,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def write_object(path: Path, content: dict[str, Any], most_bytes: int) -> None:
-    """Raises UnreadableFile, and writes nothing, where the result could not be read back."""
+    """Writes a JSON object, or raises UnreadableFile where it could not be read back."""
     content = {"format": FORMAT, **content}
     for indent in (2, None):
         with contextlib.suppress(RecursionError):
@@ -149,10 +150,13 @@ def write_object(path: Path, content: dict[str, Any], most_bytes: int) -> None:
 
 
 def cause(error: OSError) -> Text:
+    """Says why the system refused a file."""
     return error.strerror or say("file.locked")
 
 
 class Home:
+    """The user's folder, with the findings of this process."""
+
     def __init__(self, folder: Path | None = None, read_only: bool = False) -> None:
         self.findings = Findings()
         self.folder = folder or paths.home(self.findings)
@@ -181,6 +185,7 @@ class Store:
         self._home.findings.note(finding)
 
     def entries(self) -> dict[str, Any]:
+        """Returns the results by key, and reads the file on first use."""
         with self._lock:
             if self._entries is None:
                 self._entries = {}
@@ -188,7 +193,7 @@ class Store:
             return self._entries
 
     def read_again(self) -> None:
-        """Another ComfyUI may have added to the file."""
+        """Takes in what another ComfyUI may have added to the file."""
         with self._lock:
             try:
                 ours, stored = self.entries(), self._read()

@@ -1,4 +1,4 @@
-"""A lock that a forked child cannot inherit in the locked state."""
+"""Waits safely: a lock that survives a fork, and the backoff after trouble such as a full GPU."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _every_lock: weakref.WeakSet[Lock] = weakref.WeakSet()
 
 
 class Lock:
-    """Re-entrant. The thread that holds it at a fork does not exist in the child."""
+    """A re-entrant lock that a forked child gets free, since its holder does not exist there."""
 
     def __init__(self) -> None:
         self._inner = threading.RLock()
@@ -44,7 +44,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class Retries:
-    """The wait doubles with each failure, so that lasting trouble costs little."""
+    """A backoff by key. The wait doubles with each failure, so lasting trouble costs little."""
 
     def __init__(self, first_wait: float) -> None:
         self._first_wait = first_wait
@@ -59,11 +59,11 @@ class Retries:
         self._waits[key] = wait, monotonic() + wait
 
     def due_at(self, key: object) -> float:
-        """By time.monotonic()."""
+        """Returns when the next try is due, by time.monotonic()."""
         return self._waits.get(key, (0.0, 0.0))[1]
 
     def postpone(self, key: object) -> None:
-        """A retry is under way."""
+        """Starts the same wait again, since a retry is under way."""
         wait = self._waits.get(key, (self._first_wait,))[0]
         self._waits[key] = wait, monotonic() + wait
 
@@ -72,8 +72,10 @@ class Retries:
 
 
 def has_come(moment: float) -> bool:
+    """Says whether a moment of time.monotonic() has passed."""
     return monotonic() >= moment
 
 
 def after(seconds: float) -> float:
+    """Returns the moment so many seconds from now."""
     return monotonic() + seconds

@@ -1,1 +1,1 @@
-"""What the commands run."""
+"""The work behind the commands `bench`, `check` and `replay`."""

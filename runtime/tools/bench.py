@@ -36,6 +36,7 @@ def _sized_for(device: torch.device, shape: Shape) -> Shape:
 
 
 def built_in(device: torch.device) -> list[Shape]:
+    """Lists the typical shapes, cut down to what this device can run."""
     return [_sized_for(device, shape) for shape in TYPICAL]
 
 
@@ -53,7 +54,7 @@ def _unmeasured(name: str, note: Text) -> Result:
 
 
 class _Bench:
-    """Of one shape."""
+    """Measures the backends on one call."""
 
     def __init__(self, router: Router, call: Call) -> None:
         self._router, self._call, self.signature = router, call, router.hardware.signature_of(call)
@@ -68,7 +69,7 @@ class _Bench:
         return Planner(self._router, Scope(), self.signature, DIRECT, self._call)
 
     def try_out(self, name: str) -> tuple[Result, Candidate | None]:
-        """Its error and memory on the whole call, and what ran it, if that is what was asked."""
+        """Measures a backend's error and memory, and names what ran, if that was as asked."""
         router, call, planner, self._routes = self._router, self._call, self._planner(), []
         choice = Choice(name, say("who.benchmark"))
         request = request_for(choice, DIRECT, router.host, router.settings)
@@ -87,6 +88,7 @@ class _Bench:
         return _unmeasured(name, say("route.clauses", reasons=own)), None
 
     def time(self, candidates: list[Candidate]) -> None:
+        """Times these candidates against each other, and stores the times for `fastest`."""
         timings = self._router.timings
         with timings.lock:
             result = self._planner().autotune(candidates)
@@ -96,6 +98,7 @@ class _Bench:
         self._router.invalidate()
 
     def ms_of(self, candidate: Candidate) -> float | None:
+        """Returns a candidate's time from this run, or else the stored one."""
         return self._ms.get(candidate) or self._router.timings.of(self.signature).get(candidate)
 
 
@@ -133,6 +136,7 @@ def run(
     device: torch.device,
     progress: Callable[[int, int], None],
 ) -> dict[str, Any]:
+    """Benchmarks every backend that works here on each shape."""
     described, verdicts = router.hardware.device(device), router.self_tests
     timed = (kernel for kernel in router.allowed_kernels() if kernel.is_timed)
     kernels = [kernel for kernel in timed if verdicts.is_testable(kernel, described)]

@@ -1,4 +1,4 @@
-"""Calls that crash or go silently wrong in the field, and the `check` that runs them."""
+"""Compares results with exact attention: on calls that go wrong in the field, or on a capture."""
 
 from __future__ import annotations
 
@@ -44,12 +44,15 @@ def _zero_item(call: Call) -> Call:
 
 @dataclass(frozen=True)
 class Case:
+    """A call that is known to crash some kernel, or to go silently wrong on it."""
+
     name: str
     shape: Shape
     alter: Callable[[Call], Call] = lambda call: call
     backend: str = "sage"
 
     def call(self, device: torch.device | str) -> Call:
+        """Makes its inputs on a device."""
         return self.alter(random_call(self.shape, device))
 
 
@@ -86,6 +89,8 @@ CASES = (
 
 
 class Outcome(NamedTuple):
+    """What came of one case."""
+
     route: str
     error: float
     fault: str  # empty where the result is right
@@ -102,7 +107,7 @@ def _fault(
 
 
 def run_case(router: Router, case: Case, device: torch.device | str) -> Outcome:
-    """Through torch's own name for SDPA, as a pack would call it."""
+    """Runs a case through torch's own name for SDPA, as a pack would call it."""
     call = case.call(device)
     before = [tensor.clone() for tensor in call.qkv]
     router.ledger.begin(None)
@@ -137,7 +142,7 @@ def _outcome(run: Runner, call: Call, tolerance: float) -> tuple[str, str]:
 
 
 def on_every_backend(router: Router, call: Call) -> list[tuple[str, str, str]]:
-    """Name, error and result of each."""
+    """Runs a call unguarded, so that a fault shows. Gives each backend, error and result."""
     signature = router.hardware.signature_of(call)
     router.self_tests.wait_for(router.allowed_kernels(), signature.device)
     planner = Planner(router, Scope(), signature, DIRECT)

@@ -241,7 +241,9 @@ class Search:
             trial.attention_seconds = min(sum(steady), trial.seconds)
         sampled = [row for row in rows if row.node[0] in self.workflow.samplers]
         trial.backends = _shares(sampled, lambda row: row.route.backend)
-        qualities = _shares(sampled, self._quality) + ["sparse"] * any(x.ran_sparse for x in rows)
+        qualities = _shares(sampled, self._quality)
+        if any(row.ran_sparse for row in rows):
+            qualities.append("sparse")
         order: tuple[Quality, ...] = ("sparse", "unknown", "8-bit", "exact")
         trial.quality = next((each for each in order if each in qualities), "unknown")
         idle = {each for each in rerun if run.nodes[each].state not in ("ran", "cached")}
