@@ -4,7 +4,7 @@ from dataclasses import asdict, replace
 
 from attention_router.kernels.registry import all_kernels
 from attention_router.messages.message import say
-from attention_router.runtime.comfy import overrides
+from attention_router.runtime.comfy import host
 from attention_router.runtime.doctor import examination
 from attention_router.runtime.routing import ranking
 from attention_router.runtime.routing.autotune import timings
@@ -59,7 +59,7 @@ def start(monkeypatch, *kinds, broken=False, arch=89):
     kernels = [kind() for kind in kinds or (Sage, Kitchen, Cudnn)]
     gpu = {"arch": arch, "has_flash": False, "name": "Described RTX 4090"}
     # On the CPU, ComfyUI takes another function than on an NVIDIA card.
-    monkeypatch.setitem(overrides.HOST_RUNS, "attention_sub_quad", "sdpa")
+    monkeypatch.setitem(host.RUNS, "attention_sub_quad", "sdpa")
     router = described.start([*kernels, *[Broken()] * broken], **gpu)
     router.host.sdpa_order = ("flash", "cudnn", "efficient", "math")
     described.trust(router, kernels)
