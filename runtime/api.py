@@ -12,9 +12,10 @@ from torch.compiler import is_dynamo_compiling
 from ..kernels.call import Call
 from ..messages.message import in_words
 from .calls.caller import DIRECT, VARLEN
-from .calls.choice import by_number, use
+from .calls.choice import by_number
+from .calls.choice import use as use
 from .calls.describe import varlen_call
-from .calls.errors import UnsupportedAttention
+from .calls.errors import UnsupportedAttention as UnsupportedAttention
 from .lifecycle import Hooks
 from .reporting.live_report import Reporter
 from .reporting.report import Report
@@ -24,17 +25,6 @@ from .system import paths
 
 if TYPE_CHECKING:
     from .trials.finder import Finder
-
-__all__ = [
-    "UnsupportedAttention",
-    "attention",
-    "attention_varlen",
-    "explain",
-    "install",
-    "report",
-    "uninstall",
-    "use",
-]
 
 
 class Runtime:

@@ -14,6 +14,7 @@ from typing import Any
 from ...messages.message import say
 from ..system.findings import Finding, sentences
 from ..system.settings import VERSION
+from ..system.storage import read_text
 from . import launch_flags, package_checks, ptxas, releases, toolkits, torch_checks, triton_checks
 from .evidence import Evidence, gather
 from .import_rules import Advisor
@@ -175,7 +176,7 @@ def _edited_sage_core(machine: Machine) -> Path | None:
 def hand_edits(machine: Machine) -> Iterator[Finding]:
     """Reports edits to ComfyUI and SageAttention that the router makes needless."""
     ops = machine.comfyui / "comfy" / "ops.py" if machine.comfyui else None
-    if ops and ops.is_file() and _ops_is_edited(ops.read_text("utf-8", errors="replace")):
+    if ops and _ops_is_edited(read_text(ops)):
         words = ["git", "-C", str(machine.comfyui), "checkout", "--", "comfy/ops.py"]
         fix = say("edited.restore")
         command = machine.command(*words)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import importlib.metadata
-import json
 import os
 import re
 import sys
@@ -16,13 +15,14 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from ..system.storage import read_text
+
 if TYPE_CHECKING:
     from packaging.requirements import Requirement
 
 Release = tuple[int, ...]
 COMPILED = (".pyd", ".so")
 CODE = (".py", ".dll", *COMPILED)
-MOST_BYTES = 2**20
 
 
 @cache
@@ -68,12 +68,7 @@ def _parse_requirements(lines: Iterable[str]) -> list[Requirement]:
 
 def read_requirements(folder: str | Path) -> list[Requirement]:
     """Reads the requirements.txt in a folder, if there is one."""
-    try:
-        with Path(folder, "requirements.txt").open("rb") as file:
-            data = file.read(MOST_BYTES)
-    except (OSError, ValueError):
-        return []
-    return _parse_requirements(data.decode(json.detect_encoding(data), "replace").splitlines())
+    return _parse_requirements(read_text(Path(folder, "requirements.txt")).splitlines())
 
 
 class RecordedFile(NamedTuple):

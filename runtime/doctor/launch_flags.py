@@ -12,6 +12,7 @@ from ...messages.message import Text, say
 from ..comfy import host
 from ..system.findings import Finding, Severity, sentences
 from ..system.paths import PACK
+from ..system.storage import read_text
 
 # With each of these, ComfyUI exits at its start unless the package works.
 PACKAGE_OF_FLAG = {
@@ -20,7 +21,6 @@ PACKAGE_OF_FLAG = {
     "--use-ck-attention": "comfy_kitchen",
 }
 SUFFIXES = (".bat", ".cmd", ".ps1", ".sh")
-MOST_BYTES = 2**20
 DESKTOP_SETTINGS = Path("user", "default", "comfy.settings.json")
 _NOT_RUN = re.compile(r"\s*@?(rem\b|::|#|echo\b)", re.IGNORECASE)
 
@@ -43,22 +43,13 @@ class Launch:
     is_installed: bool = False  # a ComfyUI lies around the pack
 
 
-def _text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MOST_BYTES)
-    except OSError:
-        return ""
-    return data.decode("utf-16" if data.startswith(b"\xff\xfe") else "utf-8-sig", "replace")
-
-
 def _scripts(folder: Path) -> Iterator[Launcher]:
     try:
         files = sorted(p for p in folder.iterdir() if p.suffix.lower() in SUFFIXES and p.is_file())
     except OSError:
         return
     for path in files:
-        lines = [line for line in _text(path).splitlines() if not _NOT_RUN.match(line)]
+        lines = [line for line in read_text(path).splitlines() if not _NOT_RUN.match(line)]
         code = "\n".join(re.split(r"\s#", line)[0] for line in lines)
         if "main.py" in code:
             yield Launcher(str(path), tuple(flag for flag in PACKAGE_OF_FLAG if flag in code))
@@ -66,7 +57,7 @@ def _scripts(folder: Path) -> Iterator[Launcher]:
 
 def _desktop(base: Path) -> Iterator[Launcher]:
     try:
-        given = dict(json.loads(_text(base / DESKTOP_SETTINGS))["Comfy.Server.LaunchArgs"])
+        given = dict(json.loads(read_text(base / DESKTOP_SETTINGS))["Comfy.Server.LaunchArgs"])
     except (ValueError, LookupError, TypeError, RecursionError):
         return
     flags = tuple(flag for flag in PACKAGE_OF_FLAG if flag.removeprefix("--") in given)

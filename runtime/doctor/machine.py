@@ -23,13 +23,14 @@ from ...messages.message import Text
 from ..system import driver, paths, process
 from ..system.driver import Gpu
 from ..system.findings import brief
+from ..system.storage import read_text
 from . import launch_flags, startup_log, tracebacks
 from .inventory import Inventory, Release, parse_release
 from .launch_flags import Launch
 from .tracebacks import Trace
 
 TIME_LIMIT = 120.0
-TRITONS = ("triton-windows", "triton", "pytorch-triton")
+TRITONS = installed.DISTRIBUTIONS["triton"]
 DISTRIBUTIONS = (
     *TRITONS,
     "torch",
@@ -171,10 +172,7 @@ class Machine:
 
     def comfyui_version(self) -> str | None:
         """Reads ComfyUI's version from its files."""
-        try:
-            text = (self.comfyui / "comfyui_version.py").read_text() if self.comfyui else ""
-        except (OSError, ValueError):
-            return None
+        text = read_text(self.comfyui / "comfyui_version.py") if self.comfyui else ""
         found = re.search(r'__version__ = "(.+)"', text)
         return found[1] if found else None
 
@@ -218,10 +216,7 @@ def declared_triton(inventory: Inventory) -> Release:
 def _torch_on_disk(inventory: Inventory) -> Torch:
     """Reads torch's versions without importing it."""
     folder = installed.location("torch")
-    try:
-        text = (folder / "version.py").read_text(errors="replace") if folder else ""
-    except OSError:
-        text = ""
+    text = read_text(folder / "version.py") if folder else ""
     found = dict(re.findall(r"^(__version__|cuda|hip)\b[^=\n]*= *['\"](.+)['\"]", text, re.M))
     version = found.get("__version__")
     if folder and not version and (recorded := inventory.get("torch")):

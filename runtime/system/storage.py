@@ -26,6 +26,7 @@ _DRAFT = re.compile(r"\..+\.(json|safetensors)\.[0-9a-f]{8}")
 _ESCAPE_QUOTE_OR_LITERAL = re.compile(r'\\.|"|\b(?:true|false|null)\b', re.IGNORECASE)
 LONGEST_MENDED = 2**18  # characters. Nobody edits a longer file by hand
 MOST_BYTES = 4 * 2**20  # of a Store's file
+MOST_TEXT_BYTES = 2**20
 MOST_ENTRIES = 4000
 
 
@@ -99,6 +100,16 @@ def read_object(path: Path, most_bytes: int, strict: bool = False) -> dict[str, 
         found = f"{content['format']!r:.40}"
         raise NewerFormat(say("file.newer_format", found=found, known=FORMAT))
     return content
+
+
+def read_text(path: Path) -> str:
+    """Reads the start of someone else's text file, or nothing where it cannot be opened."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MOST_TEXT_BYTES)
+    except (OSError, ValueError):
+        return ""
+    return raw.decode(json.detect_encoding(raw), "replace")
 
 
 @contextlib.contextmanager

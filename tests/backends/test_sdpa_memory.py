@@ -5,7 +5,7 @@ import weakref
 import pytest
 import torch
 from attention_router.kernels import slicing
-from attention_router.kernels.backends import kitchen, sage, sdpa, sdpa_pieces, sdpa_varlen
+from attention_router.kernels.backends import kitchen, sage, sdpa, sdpa_pieces
 from attention_router.kernels.call import Call, Context
 from attention_router.messages.message import say
 from attention_router.runtime.calls import errors
@@ -65,7 +65,7 @@ def card(monkeypatch):
         return calls.NATIVE(q, k, v, mask, dropout_p, is_causal, **more)
 
     monkeypatch.setattr(sdpa, "NATIVE", native)
-    for module in (sdpa, sdpa_pieces, sdpa_varlen):
+    for module in (sdpa, sdpa_pieces):
         monkeypatch.setattr(module, "MOST_SCORES", MOST)
     return Card
 
@@ -91,6 +91,7 @@ def test_with_no_fused_kernel_a_call_runs_in_pieces(card, kind, form):
 
 def test_a_call_that_has_a_fused_kernel_stays_whole(card):
     described.start([])
+    card.ran.clear()  # each hook makes a tiny call as it is installed
     functional.scaled_dot_product_attention(*inputs())
     assert card.ran == [(False, 8 * S * S, torch.float32)] and not calls.live_report()["findings"]
 
@@ -112,6 +113,7 @@ def test_flash_attn_in_bfloat16_on_an_rtx_20_runs_in_fp32(card, keys):
         libraries.start(arch=75)
         import flash_attn
 
+        card.ran.clear()  # each hook makes a tiny call as it is installed
         out = flash_attn.flash_attn_func(q, k, v, causal=True)
     sees = torch.ones(S, keys, dtype=torch.bool).tril(keys - S)
     exact = calls.NATIVE(*(x.transpose(1, 2).float() for x in (q, k, v)), sees).transpose(1, 2)
@@ -210,3 +212,16 @@ def test_in_slices_the_peak_on_video_is_within_a_tenth_of_sdpas(library, scratch
         out = slicing.in_head_slices(attend, library.SLICING, call)
         sdpa.laid_out(out, q, layout or "like the query")
     assert 3 + live.peak / q.nbytes <= 4.4 and sum(heads) == shape[0] * shape[1]
+
+
+@pytest.mark.parametrize("most_scores", [1, 50, 200, 400, 700, 1300, 10**6])
+def test_pieces_cover_each_row_once_and_stay_within_their_scores(most_scores):
+    q, k = torch.arange(3 * 6 * 10.0).view(3, 6, 10, 1), torch.zeros(3, 3, 10, 1)
+    sizes = []
+
+    def attend(part):
+        sizes.append(part.q.numel() * part.k.shape[2])
+        return part.q
+
+    assert torch.equal(slicing.in_pieces(attend, most_scores, "heads first", Call(q, k, k)), q)
+    assert sum(sizes) == q.numel() * 10 and max(sizes) <= max(most_scores, 2 * 10)
