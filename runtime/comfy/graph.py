@@ -5,8 +5,9 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 from ...messages.message import Message, say
@@ -69,6 +70,15 @@ def bottom_up(
         elif stack.pop() not in known:
             known[key] = make(key)
     return known[start]
+
+
+def reached(start: Iterable[str], neighbours: Callable[[str], Iterable[str]]) -> Iterator[str]:
+    """Yields these nodes and all that their neighbours lead to, the nearest first."""
+    seen = set(waiting := list(dict.fromkeys(start)))
+    for node_id in waiting:
+        yield node_id
+        waiting += (fresh := [x for x in dict.fromkeys(neighbours(node_id)) if x not in seen])
+        seen.update(fresh)
 
 
 def node_class(class_type: str) -> Any:
@@ -155,13 +165,7 @@ class Graph:
 
     def upstream(self, node_id: str) -> list[str]:
         """Returns the node and those before it, the nearest first, up to a limit."""
-        found = [node_id]
-        for each in found:
-            if len(found) < MOST_NODES_SEARCHED:
-                found += [
-                    other for other in dict.fromkeys(self.sources(each)) if other not in found
-                ]
-        return found
+        return list(islice(reached([node_id], self.sources), MOST_NODES_SEARCHED))
 
     def _digest_from_known(self, node_id: str) -> str:
         inputs = {

@@ -22,11 +22,11 @@ from typing import Any, NamedTuple
 
 from ...messages.message import Message, say
 from ..comfy import host
-from ..comfy.graph import Graph, output_types
+from ..comfy.graph import Graph, output_types, reached
 from ..comfy.selectors import WILDCARDS
 from ..patches.patch import Patches, parameters_of
 from ..system.settings import CAPTURE_ID, COMPARE_ID
-from .workflow import FILE_INPUTS, RENDERED, SAMPLED, declared_inputs, is_paid, reached
+from .workflow import FILE_INPUTS, RENDERED, SAMPLED, declared_inputs, is_paid
 
 # An input that no node declares. It is part of a node's key in ComfyUI's cache, and of the keys of
 # all that follow, so the user's own runs never get what a marked node gave.

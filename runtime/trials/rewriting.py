@@ -10,11 +10,11 @@ import re
 from typing import Any
 
 from ...messages.message import say
-from ..comfy.graph import is_link
+from ..comfy.graph import is_link, reached
 from ..system.settings import CAPTURE_ID, SELECTOR_ID
 from .gate import MARK, PROBE, Gate
 from .trial import Trial
-from .workflow import Nodes, Workflow, reached
+from .workflow import Nodes, Workflow
 
 PREFIX = "attention-router-"
 FREE_INPUTS = re.compile(".*seed.*|text|prompt")  # they change neither the calls nor their sizes

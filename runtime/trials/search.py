@@ -17,6 +17,7 @@ import torch
 from ...messages.message import Text, said_by, say
 from ..calls.errors import is_out_of_memory
 from ..comfy import host
+from ..comfy.graph import reached
 from ..reporting.estimates import Estimates
 from ..routing.ledger.rows import Row
 from ..routing.ledger.run import Run
@@ -27,7 +28,7 @@ from . import comfy_queue, judging, metrics, pruning, rewriting, stalls
 from .frame_store import Clip, FrameStore
 from .gate import Gate
 from .trial import AGAIN, EXACT, NOW, Measure, Quality, Trial
-from .workflow import Workflow, reached
+from .workflow import Workflow
 
 LOOK_EVERY = 0.025  # seconds
 # One-time work is taken off a trial's time. That is too rough beyond this share of it, or in a
@@ -250,7 +251,9 @@ class Search:
         sources = self.workflow.graph.sources
         # The side that a switch did not take was not tried. What was passed over is on the way.
         passed = self.workflow.needed - idle.difference(self.workflow.patches, self.gate.skipped)
-        trial.tried = passed & reached(attempt.sources, lambda x: sources(x) if x in passed else ())
+        trial.tried = passed & {
+            *reached(attempt.sources, lambda x: sources(x) if x in passed else ())
+        }
         trial.governed = set(filter(self.workflow.socket_of, self._obeying(sampled) & trial.tried))
         trial.remark = attempt.incomparable
         if trial.name != EXACT and attempt.measures.keys() != self.trials[EXACT].measures.keys():

@@ -9,7 +9,16 @@ from typing import Any, NamedTuple
 
 from ...messages.message import Message, say
 from ..comfy import host
-from ..comfy.graph import LIBRARIES, Graph, bottom_up, choices_of, is_link, node_class, output_types
+from ..comfy.graph import (
+    LIBRARIES,
+    Graph,
+    bottom_up,
+    choices_of,
+    is_link,
+    node_class,
+    output_types,
+    reached,
+)
 from ..comfy.selectors import WILDCARDS, Selectors, carries_model
 from ..system.settings import COMPARE_ID, REPORTING_IDS, SELECTOR_ID
 
@@ -68,15 +77,6 @@ def is_paid(class_type: str, inputs: Iterable[str]) -> bool:
     )
 
 
-def reached(start: Iterable[str], neighbours: Any) -> set[str]:
-    found = set(waiting := list(start))
-    while waiting:
-        fresh = set(neighbours(waiting.pop())) - found
-        found |= fresh
-        waiting += fresh
-    return found
-
-
 class Workflow:
     """A prompt, with the outputs that its trials compare and the nodes that those need."""
 
@@ -110,10 +110,10 @@ class Workflow:
         self.selections = {each: selectors.of(each) for each in self.samplers}
 
     def upstream(self, start: Iterable[str]) -> set[str]:
-        return reached(start, self.graph.sources)
+        return {*reached(start, self.graph.sources)}
 
     def downstream(self, start: Iterable[str]) -> set[str]:
-        return reached(start, self.users_of)
+        return {*reached(start, self.users_of)}
 
     def labels(self, node_ids: Collection[str]) -> list[Message]:
         """Names these nodes. Several are numbered, since two samplers often share a title."""
