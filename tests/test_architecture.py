@@ -2,9 +2,12 @@
 
 import ast
 import graphlib
+import re
 import subprocess
 import sys
 
+import pytest
+from attention_router.runtime.comfy import host
 from support import pack, skips
 
 # Each may import what follows it, and nothing before it.
@@ -32,8 +35,10 @@ ORDER = (
     "messages",
 )
 WITHOUT_TORCH = ("messages", "runtime.system", "runtime.doctor", "runtime.cli")
+# Names that the pack also has for things of its own, or that are torch's too.
+ALSO_OURS = {"scaled_dot_product_attention"}
 MUTATORS = ("add", "append", "clear", "extend", "insert", "pop", "remove", "setdefault", "update")
-COMFYUI = {"comfy", "comfy_api", "comfy_execution", "folder_paths", "server"}
+COMFYUI = {*host.PACKAGES, *(name.module.partition(".")[0] for name in host.NAMES)}
 
 
 def rank(module):
@@ -61,11 +66,11 @@ def imports(parts, tree):
             yield from ((".".join([*base, alias.name]), bool(node.level)) for alias in node.names)
 
 
-def test_imports_point_down_and_only_nodes_import_comfyui():
+def test_imports_point_down_and_one_file_imports_comfyui():
     found = [(".".join(parts), *each) for parts, tree in modules() for each in imports(parts, tree)]
     upward = [(a, b) for a, b, own in found if own and rank(b) < rank(a)]
-    hosted = {a.split(".")[0] for a, b, own in found if not own and b.split(".")[0] in COMFYUI}
-    assert len(found) > 500 and upward == [] and hosted == {"nodes"}
+    hosted = {a for a, b, own in found if not own and b.split(".")[0] in COMFYUI}
+    assert len(found) > 500 and upward == [] and hosted == {"nodes.base"}
 
 
 def test_no_modules_import_each_other_even_for_type_checking():
@@ -80,6 +85,72 @@ def test_no_modules_import_each_other_even_for_type_checking():
     }
     order = list(graphlib.TopologicalSorter(graph).static_order())
     assert order.index("runtime.guards.guard") < order.index("runtime.routing.planner")
+
+
+def private_to_comfyui(tree):
+    """Its modules, however they are reached, and each name in the table that is no plain word."""
+    names = {*host.WORDS, *(part for name in host.NAMES for part in name.path.split("."))}
+    names = {each for each in names if re.search("[a-z]_[a-z]|[a-z][A-Z]", each)} - ALSO_OURS
+    for node in ast.walk(tree):
+        text = node.value if isinstance(node, ast.Constant) else getattr(node, "attr", None)
+        if isinstance(text, str) and (
+            text in names
+            or (re.fullmatch(r"comfy(_execution)?\.[\w.]+", text) and not text.endswith(".json"))
+        ):
+            yield text
+        if isinstance(node, ast.Call | ast.Subscript | ast.Compare):
+            if re.match(r".*(sys\.modules|import_module|__import__)", ast.unparse(node)):
+                parts = (x.value for x in ast.iter_child_nodes(node) if isinstance(x, ast.Constant))
+                yield from (x for x in parts if str(x).partition(".")[0] in COMFYUI)
+
+
+def private_to_torch(tree):
+    """Each name with an underscore that is reached from an import of torch's."""
+    own = [
+        (x, getattr(x, "module", "") or "")
+        for x in ast.walk(tree)
+        if isinstance(x, ast.Import | ast.ImportFrom)
+    ]
+    paths = {
+        (y.asname or y.name).partition(".")[0]: f"{base}.{y.name}".lstrip(".")
+        for x, base in own
+        for y in x.names
+        if not getattr(x, "level", 0)
+    }
+    roots = {name for name, path in paths.items() if path.partition(".")[0] == "torch"}
+    reached = [paths[name] for name in roots]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("getattr", "hasattr"):
+            reached.append(".".join(ast.unparse(x).strip("'") for x in node.args[:2]))
+        elif isinstance(node, ast.Attribute):
+            reached.append(ast.unparse(node))
+    starts = (*(f"{root}." for root in roots), "torch.")
+    return [x for x in reached if x.startswith(starts) and re.match(r"[\w.]*\._[A-Za-z]", x)]
+
+
+@pytest.mark.parametrize(
+    ("find", "table", "examples"),
+    [
+        (
+            private_to_comfyui,
+            "runtime.comfy.host",
+            ['sys.modules["server"]', 'sys.modules.get("nodes")', "x.dynprompt.get_node(1)"],
+        ),
+        (
+            private_to_torch,
+            "kernels.torch_compat",
+            [
+                "import torch\ntorch._C.x",
+                "from torch._ops import x",
+                "import torch as t\ngetattr(t, '_C')",
+            ],
+        ),
+    ],
+)
+def test_private_names_are_reached_only_through_their_table(find, table, examples):
+    found = {".".join(parts): list(find(tree)) for parts, tree in modules()}
+    assert found.pop(table) and all(list(find(ast.parse(each))) for each in examples)
+    assert {name: reached for name, reached in found.items() if reached} == {}
 
 
 def is_cache(value):

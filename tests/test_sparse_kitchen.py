@@ -135,3 +135,15 @@ def test_an_old_comfy_kitchen_is_met_with_advice_to_update_comfyui(monkeypatch):
     monkeypatch.setattr(SparseKitchen, "load", lambda _: "0.2.31")
     (reason,) = SparseKitchen().device_refusals(Device("nvidia", 0, "RTX 2060", arch=75))
     assert reason.code == "refusal.kitchen_no_sparse"
+
+
+@pytest.mark.parametrize(("cuda", "code"), [("12.8", "switched_off"), ("13.0", "sparse_unbuilt")])
+def test_kernels_that_comfyui_switched_off_are_not_laid_on_the_gpu(monkeypatch, cuda, code):
+    library = pytest.importorskip("comfy_kitchen")
+    monkeypatch.setattr(SparseKitchen, "load", lambda _: "0.2.44")
+    monkeypatch.setattr(library, "sol_attn_is_available", lambda *_: False, raising=False)
+    monkeypatch.setattr(library, "int8_attention_is_available", lambda *_: True)
+    monkeypatch.setattr(library.registry, "_disabled", {"cuda"} if cuda < "13" else set())
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    (reason,) = SparseKitchen().device_refusals(Device("nvidia", 0, "RTX 4090", arch=89))
+    assert reason.code == f"refusal.kitchen_{code}"

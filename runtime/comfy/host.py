@@ -183,7 +183,7 @@ _ATTENTION = "comfy.ldm.modules.attention"
 _CONTRACT = "q k v heads mask attn_precision skip_reshape skip_output_reshape"
 DEFAULT_ATTENTION = Name(_ATTENTION, "optimized_attention", ATTENTION, reads=_CONTRACT)
 MASKED_ATTENTION = Name(_ATTENTION, "optimized_attention_masked", SOME_CALLS)
-CHOOSER = Name(_ATTENTION, "optimized_attention_for_device", SOME_CALLS)
+CHOOSER = Name(_ATTENTION, "optimized_attention_for_device", SOME_CALLS, passes=1)
 WRAP_ATTN = Name(_ATTENTION, "wrap_attn", ATTENTION, passes=1)
 PRECISION_FOR = Name(_ATTENTION, "get_attn_precision", ATTENTION, passes=2)
 ON_TORCH = Name(_ATTENTION, "attention_pytorch", ATTENTION)

@@ -1,4 +1,4 @@
-"""The real SageAttention, called as packs call it."""
+"""The real SageAttention and comfy-kitchen, called as packs and models call them."""
 
 import importlib
 
@@ -65,3 +65,27 @@ def test_compiled_with_inductor(library):
     attend = library.sageattn
     out = torch.compile(lambda q: attend(q * 1, k, v, "NHD") + 0, fullgraph=True)(q)
     assert error(out, by_hand.batched(q, k, v)) < 0.05 and calls.counts() == {"sage": 1}
+
+
+class TinyVAE(torch.nn.Module):
+    def forward(self, attend, *tensors):
+        return attend(*tensors)
+
+
+def test_comfy_kitchens_int8_attention_is_guarded_and_exact_where_it_must_be(working):
+    working("kitchen")
+    calls.configure(never_slower=False)
+    attend = importlib.import_module("comfy_kitchen").int8_attention
+    q, k, v = inputs(1, 4, 2048, 128)
+    mask = (torch.arange(2048, device="cuda") < 2000).expand(1, 1, 1, -1)
+    ours, theirs = attend(q, k, v, scale=0.05), unrouted(attend, q, k, v, scale=0.05)
+    assert ours.stride() == theirs.stride() and error(ours, theirs.double()) < 1e-3
+    exact = calls.NATIVE(q, k, v).double()
+    assert error(torch.compile(lambda q: attend(q * 1, k, v), fullgraph=True)(q), exact) < 0.05
+    assert calls.counts() == {"kitchen": 2}
+    assert {(row["function"], row["guarded"]) for row in calls.rows()} == {("int8_attention", True)}
+    assert error(attend(q, k, v, attn_mask=mask), calls.NATIVE(q, k, v, mask).double()) < 0.05
+    calls.next_prompt()
+    assert error(TinyVAE()(attend, q, k, v), exact) < 1e-3
+    calls.configure(precision="exact")
+    assert error(attend(q, k, v), exact) < 1e-3 and calls.counts() == {"sdpa": 2}

@@ -43,6 +43,24 @@ def test_the_text_and_references_of_flux_and_qwen_image(comfy):
     assert spans(comfy, f"qwen(), {one}") == [[both] * 2] * 2
 
 
+def test_qwen_image_21s_references_lie_inside_its_text(described):
+    assert spans(described, "qwen_21()") == [[[], [TEXT]]]
+    two = "ref_latents=[noise(1, 64, 2, 2), noise(1, 64, 2, 3)], image_slots=[3]"
+    keys = [["text", 0, 3], ["reference", 3, 7], ["text", 7, 11], ["reference", 11, 17]]
+    # The calls for the references are wholly marked, and so run dense.
+    assert spans(described, f"qwen_21(), {two}") == [[[], keys]]
+
+
+@pytest.mark.parametrize(
+    ("model", "is_unknown"),
+    [("flux()", False), ("wan()", False), ("unknown()", True)],
+)
+def test_a_joint_model_that_is_not_known_is_reported(described, model, is_unknown):
+    described.run_code(f"from support.joint_models import *\nspans({model})")
+    found = [x["severity"] for x in described.report()["findings"] if "unknown-model" in x["id"]]
+    assert found == (["warning"] if is_unknown else [])
+
+
 def test_hunyuans_two_texts_and_its_reference_on_either_side(comfy):
     more = "txt_byt5=noise(1, 3, 1472), ref_latent=noise(1, 4, 1, 4, 10)"
     expected = [["text", 0, 10], ["reference", 10, 20]]

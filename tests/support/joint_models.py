@@ -3,6 +3,7 @@
 import comfy.ldm.flux.model
 import comfy.ldm.hunyuan_video.model
 import comfy.ldm.qwen_image.model
+import comfy.ldm.wan.model
 import comfy.ops
 import torch
 
@@ -62,6 +63,38 @@ def qwen():
     sizes = {"num_layers": 2, "num_attention_heads": 1, "joint_attention_dim": 32}
     model = comfy.ldm.qwen_image.model.QwenImageTransformer2DModel(**OPS, **sizes)
     return model, noise(1, 16, 1, 8, 10), {}
+
+
+class QwenImage21Transformer2DModel(torch.nn.Module):
+    """Makes the calls of that model, which came after 0.33: each image attends to all before."""
+
+    __module__ = "comfy.ldm.qwen_image21.model"
+
+    def forward(self, x, timestep, context, ref_latents=None, image_slots=None):
+        images, length = [*(ref_latents or []), x], 0
+        for image, text in zip(images, [*(image_slots or []), *[TEXT] * len(images)], strict=False):
+            length += (tokens := image.shape[2] * image.shape[3])
+            keys = noise(1, text + length, WIDTH)
+            comfy.ldm.modules.attention.optimized_attention(keys[:, -tokens:], keys, keys, 1)
+
+
+def qwen_21():
+    return QwenImage21Transformer2DModel(), noise(1, 64, 4, 5), {}
+
+
+def wan():
+    """It reads its text by cross-attention."""
+    sizes = {"dim": WIDTH, "ffn_dim": 8, "num_heads": 1, "num_layers": 1, "text_dim": 32}
+    return comfy.ldm.wan.model.WanModel(**OPS, **sizes), noise(1, 16, 1, 8, 10), {}
+
+
+def unknown():
+    class Unknown(torch.nn.Module):
+        def forward(self, x, timestep, context):
+            tokens = noise(1, TEXT + 20, WIDTH)
+            comfy.ldm.modules.attention.optimized_attention(tokens, tokens, tokens, 1)
+
+    return Unknown(), None, {}
 
 
 def h3():

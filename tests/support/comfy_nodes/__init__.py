@@ -16,9 +16,9 @@ import comfy.sd
 import torch
 from comfy_execution.graph_utils import GraphBuilder
 
-from . import for_gate, for_trials
+from . import for_gate, for_loops, for_trials
 
-NODE_CLASS_MAPPINGS = {}
+NODE_CLASS_MAPPINGS = {x.__name__: x for x in (for_loops.TestStartLoop, for_loops.TestEndLoop)}
 STEP_TIMES = []
 SCRIPT_NUMBERS = itertools.count()
 
@@ -187,6 +187,23 @@ def TestScript(code, value=None):
     file.write_text(code, "utf-8")
     names = {"torch": torch, "F": torch.nn.functional, "comfy": comfy, "value": value}
     return (runpy.run_path(str(file), names).get("result"),)
+
+
+@node(("LATENT",), latent="LATENT")
+def TestEveryWayIn(latent):
+    """Attends as ComfyUI's VAEs and text encoders do, and as its models with containers."""
+    from comfy.ldm.modules import attention
+    from comfy.ldm.modules.diffusionmodules import model
+
+    x = latent["samples"][:, :, 0]
+    x = model.normal_attention(x, x, x) + model.pytorch_attention(x, x, x)
+    x = x.flatten(2)
+    mask = x[0, :, :1].expand(-1, x.shape[1]).T
+    for_text = attention.optimized_attention_for_device(x.device, small_input=True)
+    x = for_text(x, x, x, 2, mask=mask)
+    x = attention.optimized_attention_masked(x, x, x, 2, mask)
+    held = [attention.AttentionTensorContainer(x) for _ in "qkv"]
+    return ({"samples": attention.optimized_attention(*held, 2)},)
 
 
 @node(("SEEDVR2_DIT",))
