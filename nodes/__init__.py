@@ -31,7 +31,7 @@ def start() -> tuple[dict[str, Any], dict[str, str]]:
     hooks = api.current().hooks
     lifecycle.start(hooks)
     report = partial(note_misfit, hooks.router.findings)
-    if host.has_server():
+    if host.ROUTES.find():
         Patches(partial(report, host.PAGE)).safely(routes.register)
     safely = Patches(partial(report, say("feature.nodes"))).safely
     loaded = {name: found for name in MODULE_OF_NODE if (found := safely(_load, name))}

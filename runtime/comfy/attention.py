@@ -240,7 +240,7 @@ _OPS = Caller("ops", COMFYUI)
 
 def _is_the_hosts(function: Any) -> bool:
     name = getattr(function, "__name__", "")
-    return name not in _HELD_AS and getattr(host.WRAP_ATTN.owner(), name, 0) is function
+    return name.startswith("attention") and getattr(host.WRAP_ATTN.owner(), name, 0) is function
 
 
 class OptimizedAttention(Hook):

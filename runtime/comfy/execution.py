@@ -358,8 +358,8 @@ class Execution(Watching):
             return  # the server is validating a prompt that has yet to run
         self._was_called.add(host.ENTER_NODE)
         graph = self._follow(prompt_id)
-        if host.RUN_NODE not in self._was_called:
-            self._start_node(graph, node_id)
+        if host.CACHED_EVENT in self._was_called and host.RUN_NODE not in self._was_called:
+            self._start_node(graph, node_id)  # in place of a hook that is off, or passed by
         self._recheck_hooks()
         self.router.ledger.current.note_progress()
         scope = self._entered[manager] = NodeScope(self, graph, node_id, place)

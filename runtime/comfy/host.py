@@ -98,12 +98,14 @@ class Name:
 
 def _takes(function: Any, count: int, is_async: bool) -> bool:
     try:
-        inspect.signature(function).bind(*[None] * count)
+        signature = inspect.signature(function)
+        signature.bind(*[None] * count)
     except TypeError:
         return False
     except ValueError:  # it is compiled code
         return True
-    return inspect.iscoroutinefunction(inspect.unwrap(function)) == is_async
+    is_wrapper = str(signature).startswith("(*")  # another pack's, which may hide a coroutine
+    return is_wrapper or inspect.iscoroutinefunction(inspect.unwrap(function)) == is_async
 
 
 def _word(text: str, feature: Text) -> str:

@@ -94,7 +94,8 @@ class LibraryFunction:
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_dynamo_compiling():
             return self._trace(args, kwargs)
-        if UNROUTED.get():
+        # Where comfy-kitchen runs inside a routed call, that call's plan guards and counts it.
+        if UNROUTED.get() or (self._library.runs == "kitchen" and CHOSEN.get() is NESTED):
             return self._original(*args, **kwargs)
         return self._eagerly(args, kwargs, other_packs.pack_running(sys._getframe(2)))
 

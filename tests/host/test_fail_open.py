@@ -64,7 +64,7 @@ RENAMES = {
     "history": [(r"self\.history\b", "self.past", "ComfyUI/execution.py")],
     "input_directory": [(r"(?<![\w.])input_directory\b", "inputs_at", "folder_paths.py")],
     "output_directory": [(r"(?<![\w.])output_directory\b", "outputs_at", "folder_paths.py")],
-    "Flux": [(r"(class |flux\.model\.|import )Flux\b(?![.\w])", r"\1FluxModel", "")],
+    "model_sampling": [(r"(?<!comfy)(?<!from )\.model_sampling\b", ".noise_table", "")],
 }
 FLAGS = (*host.GREEDY_FLAGS, *(each.attribute for each in host.BACKEND_OF_FLAG))
 CALLERS = {"scaled_dot_product_attention": r"\bops\.", "take": r"^(container|[qkv])\."}
@@ -223,13 +223,10 @@ def moved(copy, old, new):
 
 def attention_moves_and_the_loader_is_renamed(copy):
     moved(copy, "comfy.ldm.modules.attention", "comfy.ldm.modules.attend")
-    copy.edit(r"(from \.+(modules\.)?)attention import", r"\1attend import", must=False)
-    copy.edit(r"modules import attention(?! as)\b", "modules import attend as attention")
-    copy.edit(
-        r"(from \.)attend import (?!.*(optimized|Cross|Spatial|Feed))",
-        r"\1attention import ",
-        must=False,
-    )
+    copy.edit(r"(from (\.\.|[.\w]*modules\.))attention import", r"\1attend import")
+    copy.edit(r"from \.attention import", "from .attend import", "modules/temporal_ae.py")
+    copy.edit(r"modules import attention as", "modules import attend as")
+    copy.edit(r"modules import attention\b", "modules import attend as attention")
     copy.edit(r"\bload_custom_node\b", "load_pack")
     copy.edit(r"self\.server\b", "self.frontend", "ComfyUI/execution.py")
 

@@ -31,8 +31,11 @@ def test_all_turns_count_for_the_sampler_and_its_selector(comfy):
     assert sum(row["count"] for row in report["calls"]) == TURNS * CALLS_PER_TURN
     assert [node["node_id"] for node in report["nodes"]] == ["sampler"]
     assert report["run"]["nodes"]["sampler"] == "ran"
-    code = "from support import calls; nodes = calls.router().ledger.to_report(None).nodes\n"
-    assert comfy.evaluate(code + "result = nodes['sampler'].seconds > nodes['start'].seconds")
+    code = "from support import calls; nodes = calls.router().ledger.current.nodes\n"
+    timed = script(code + "result = [x.seconds for x in nodes.values()]", value=link("end"))
+    graph = looped(timed=timed, out=graphs.inspect("timed"))
+    seconds = dict(zip(graph, comfy.run(graph)["out"]["seen"][0]["value"], strict=True))
+    assert seconds["sampler"] > seconds["start"] > 0
 
 
 def test_a_selector_inside_the_loop_is_credited_and_one_before_it_does_not_leak(comfy):
@@ -62,8 +65,6 @@ def test_the_search_tells_the_trials_of_a_looped_sampler_apart(described):
         rows = trials.search(described, graph, trials=["now", "fast"])["rows"]
     finally:
         described.run_code("from support import trials; trials.dismiss()")
-    assert [(rows[x]["state"], rows[x]["quality"]) for x in ("exact", "now", "fast")] == [
-        ("done", "exact"),
-        ("done", "8-bit"),
-        ("done", "sparse"),
-    ]
+    assert [rows[x]["state"] for x in ("exact", "now", "fast")] == ["done"] * 3
+    assert "sdpa" in rows["exact"]["backends"] and "sparse" in rows["fast"]["backends"]
+    assert rows["fast"]["measure"] and rows["fast"]["edits"] and rows["fast"]["seconds"] > 0

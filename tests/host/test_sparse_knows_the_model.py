@@ -45,10 +45,10 @@ def test_the_text_and_references_of_flux_and_qwen_image(comfy):
 
 def test_qwen_image_21s_references_lie_inside_its_text(described):
     assert spans(described, "qwen_21()") == [[[], [TEXT]]]
-    two = "ref_latents=[noise(1, 64, 2, 2), noise(1, 64, 2, 3)], image_slots=[3]"
-    keys = [["text", 0, 3], ["reference", 3, 7], ["text", 7, 11], ["reference", 11, 17]]
-    # The calls for the references are wholly marked, and so run dense.
-    assert spans(described, f"qwen_21(), {two}") == [[[], keys]]
+    two = "ref_latents=[noise(1, 64, 2, 3), noise(1, 64, 2, 2)], image_slots=[3]"
+    keys = [["text", 0, 3], ["reference", 3, 9], ["text", 9, 13], ["reference", 13, 17]]
+    of_references = [[[["reference", 0, 6]], keys[:2]], [[["reference", 0, 4]], keys]]
+    assert spans(described, f"qwen_21(), {two}") == [*of_references, [[], keys]]
 
 
 @pytest.mark.parametrize(

@@ -28,9 +28,9 @@ export function originOf({ prompt_id }) {
   return tabs().openWorkflows.includes(workflow) ? workflow.filename : "";
 }
 
-// A node in a subgraph runs as "12:4", and one that a node expanded into as "12.0.0.3".
+// It takes a display id, which is "12:4" for a node in a subgraph.
 export function nodeFor(runId) {
-  const path = runId.split(".")[0].split(":");
+  const path = runId.split(":");
   const graph = path.slice(0, -1).reduce((at, id) => at?.getNodeById(id)?.subgraph, app.graph);
   return graph?.getNodeById(path.at(-1));
 }
@@ -62,12 +62,14 @@ function own(promptId, workflow) {
 // For a prompt from another browser tab, or from before a reload.
 async function adoptLatest() {
   const history = await (await api.fetchApi("/history?max_items=1")).json();
-  for (const [promptId, { prompt, outputs, status }] of Object.entries(history)) {
+  for (const [promptId, { prompt, outputs, status, meta }] of Object.entries(history)) {
     const workflow = owners.get(promptId) ?? onlyOneWithId(prompt[3]?.extra_pnginfo?.workflow?.id);
     if (!workflow) continue;
     own(promptId, workflow);
     const time = status?.messages?.at(-1)?.[1]?.timestamp ?? Date.now();
-    for (const [runId, output] of Object.entries(outputs)) keep(workflow, runId, output, time);
+    for (const [runId, output] of Object.entries(outputs)) {
+      keep(workflow, meta?.[runId]?.display_node ?? runId, output, time);
+    }
     update();
   }
 }
