@@ -10,7 +10,9 @@ from ..messages.message import say
 from ..runtime import api, lifecycle
 from ..runtime.comfy import host
 from ..runtime.patches.patch import Patches, note_misfit
+from ..runtime.system.settings import SELECTOR_ID, SELECTOR_TITLE
 from . import routes
+from .plain_selector import PlainSelector
 
 MODULE_OF_NODE = {
     "AttentionBackendSelect": "selector",
@@ -23,6 +25,7 @@ MODULE_OF_NODE = {
 
 def _load(name: str) -> tuple[Any, str]:
     node = getattr(import_module(f".{MODULE_OF_NODE[name]}", __name__), name)
+    import_module(".base", __name__).io.NodeOutput()  # or the node would fail only as it runs
     return node, node.define_schema().display_name
 
 
@@ -35,4 +38,5 @@ def start() -> tuple[dict[str, Any], dict[str, str]]:
         Patches(partial(report, host.PAGE)).safely(routes.register)
     safely = Patches(partial(report, say("feature.nodes"))).safely
     loaded = {name: found for name in MODULE_OF_NODE if (found := safely(_load, name))}
+    loaded.setdefault(SELECTOR_ID, (PlainSelector, SELECTOR_TITLE))
     return {name: x[0] for name, x in loaded.items()}, {name: x[1] for name, x in loaded.items()}

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..runtime import api
-from ..runtime.calls.choice import LEAST_BUDGET, LEVELS, USUAL_OPTIONS, selector_source
-from ..runtime.comfy import selectors
+from ..runtime.calls.choice import LEAST_BUDGET, LEVELS, USUAL_OPTIONS
 from ..runtime.system.settings import BACKENDS, ON_UNSUPPORTED, SELECTOR_ID, SELECTOR_TITLE
 from .base import io
+from .plain_selector import check_and_note
 
 VALUE_TIP = "Anything: a model, CLIP, VAE or image. It comes out unchanged."
 
@@ -93,8 +92,5 @@ class AttentionBackendSelect(io.ComfyNode):
 
     @classmethod
     def execute(cls, value: Any, **given: Any) -> Any:
-        # A bad value fails here, and not in the node that it governs.
-        selectors.parse_choice(given, selector_source(""))
-        nodes = api.current().hooks.nodes
-        nodes.patches.safely(nodes.note_widgets, given)
+        check_and_note(given)
         return io.NodeOutput(value)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+from attention_router.messages.message import say
 from attention_router.runtime.comfy import host
 from support import graphs
 from support.graphs import link, sampler, select
@@ -64,7 +65,10 @@ RENAMES = {
     "history": [(r"self\.history\b", "self.past", "ComfyUI/execution.py")],
     "input_directory": [(r"(?<![\w.])input_directory\b", "inputs_at", "folder_paths.py")],
     "output_directory": [(r"(?<![\w.])output_directory\b", "outputs_at", "folder_paths.py")],
-    "model_sampling": [(r"(?<!comfy)(?<!from )\.model_sampling\b", ".noise_table", "")],
+    "model_sampling": [
+        (r"(?<!comfy)(?<!from )\.model_sampling\b", ".noise_table", ""),
+        ('"model_sampling"', '"noise_table"', ""),
+    ],
 }
 FLAGS = (*host.GREEDY_FLAGS, *(each.attribute for each in host.BACKEND_OF_FLAG))
 CALLERS = {"scaled_dot_product_attention": r"\bops\.", "take": r"^(container|[qkv])\."}
@@ -303,7 +307,16 @@ def the_context_renames_a_field_and_ops_moves(copy):
     copy.edit(r"from (comfy|\.+) import ops\b", r"from \1 import operations as ops", must=False)
 
 
+def the_node_api_renames_a_class_and_overrides_become_a_chain(copy):
+    copy.edit(r"\bNodeOutput\b", "NodeResult")
+    copy.edit(r'(\["optimized_attention_override"\] = )(\w+)', r"\1[\2]", "model_patcher.py")
+    copy.edit(r'(= transformer_options\["optimized_attention_override"\])', r"\1[-1]", ATTENTION)
+
+
 REFACTORINGS = {
+    the_node_api_renames_a_class_and_overrides_become_a_chain: skipped(
+        say("feature.nodes"), host.ATTENTION
+    ),
     attention_moves_and_the_loader_is_renamed: skipped(host.ATTENTION),
     execution_moves_and_so_does_the_node_api: skipped(host.RESULTS, host.EVENTS),
     attention_swaps_two_parameters_and_tuples_grow: skipped(host.ATTENTION),

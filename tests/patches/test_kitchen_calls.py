@@ -21,6 +21,7 @@ factor = 1.01
 
 @pytest.fixture
 def library(monkeypatch):
+    pytest.importorskip("comfy_kitchen")  # a backend counts only if its package is installed
     module = types.ModuleType("comfy_kitchen")
     module.NATIVE = calls.NATIVE
     exec(SOURCE, vars(module))  # noqa: S102
