@@ -202,9 +202,7 @@ class Patches:
 def note_misfit(findings: Findings, feature: Text, error: BaseException) -> None:
     """Tells the user that a feature is off, because its host is not as we expect."""
     summary, fix = say("hook.misfit", hook=feature), say("hook.misfit_fix")
-    finding = Finding(
-        "hook-skipped", "warning", summary, fix, detail=brief(error), subject=str(feature)
-    )
+    finding = Finding("hook-skipped", "warning", summary, fix, detail=brief(error), subject=feature)
     findings.note(finding)
 
 

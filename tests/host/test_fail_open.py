@@ -12,6 +12,7 @@ from typing import NamedTuple
 import pytest
 from attention_router.messages.message import say
 from attention_router.runtime.comfy import host
+from attention_router.runtime.system.findings import Finding
 from support import graphs
 from support.graphs import link, sampler, select
 from support.refactoring import Copy
@@ -142,7 +143,7 @@ def warnings(report):
 
 
 def skipped(*features):
-    return tuple(f"hook-skipped:{feature}" for feature in features)
+    return tuple(Finding("hook-skipped", "warning", "", subject=each).id for each in features)
 
 
 # The findings that may account for a difference in each part of the report.
