@@ -66,6 +66,7 @@ class Guard:
             self.health.counters, signature, self.scope, on_gpu, not self._is_lossy
         )
         self._may_switch_device = signature.device.kind in ("nvidia", "rocm")
+        self._is_large = signature.scores > MOST_SCORES
         self._key = subject.name, signature.shape_class
         self._whole = self.health.record(subject, signature)
         self._calls = self._calls_to_skip = self._next_backoff = 0
@@ -102,7 +103,7 @@ class Guard:
         if call.context is None:
             layer = self.health.layers.current() if self._is_lossy else None
             call.context = Context(self.scope.node_id, layer, self.scope.step)
-        if self.layout and self.signature.scores > MOST_SCORES:
+        if self.layout and self._is_large:
             call.context = call.context._replace(layout=self.layout)
         if (layer := call.context.layer) is None or not self._is_lossy:
             return self._whole
@@ -138,7 +139,7 @@ class Guard:
             elif self._checks_some and record.is_exact_check_due:
                 with self.health.host.unrecorded():
                     out = self.check(out, call, record, self._tolerance)
-            return self._laid_out(out, call) if self.layout else out
+            return self._laid_out(out, call)
         except Exception as error:
             stops = isinstance(error, BadOffsets | RestartNeeded | UnsupportedAttention)
             if stops or is_cancellation(error):
@@ -161,9 +162,9 @@ class Guard:
         return out
 
     def _laid_out(self, out: Any, call: Call) -> Any:
-        return (
-            out if not self.layout or type(out) is Failure else laid_out(out, call.q, self.layout)
-        )
+        if self.layout is None or type(out) is Failure:
+            return out
+        return laid_out(out, call.q, self.layout)
 
     def _note_crash(self, error: Exception, isolated: bool) -> Message:
         if isolated and self._kernel:

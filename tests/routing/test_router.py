@@ -5,6 +5,7 @@ import os
 import threading
 import tracemalloc
 import weakref
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -423,6 +424,27 @@ def test_running_a_plan_never_plans_and_counts_each_call_once(enlist, monkeypatc
         for _ in range(4):
             assert calls.error(plan.run(call.replace()), call) < 0.02
     assert calls.counts() == {"sage": 4, "sdpa": 8}
+
+
+@pytest.mark.parametrize("fault", ["mask", "kernel list", "memory"])
+def test_a_retry_on_torch_is_a_step_of_the_plan(monkeypatch, fault):
+    router, native, call = described.start([]), faulty.sdpa.NATIVE, calls.make(mask="key_padding")
+    given = calls.with_bias(call, call.mask.tensor[None]) if fault == "mask" else call
+
+    def full(q, *args, **kwargs):
+        if q.shape == call.q.shape:
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory")
+        return native(q, *args, **kwargs)
+
+    if fault == "memory":
+        monkeypatch.setattr(faulty.sdpa, "NATIVE", full)
+    lacking = [torch.nn.attention.SDPBackend.EFFICIENT_ATTENTION]
+    with torch.nn.attention.sdpa_kernel(lacking) if fault == "kernel list" else nullcontext():
+        plan = router.plan_for(given, DIRECT)
+        monkeypatch.delattr(router_module.policy, "decide")
+        out = plan.run(given)
+    (row,) = router.ledger.current.rows()
+    assert calls.error(out, call) < 0.01 and row.route.retries and row.count == 1
 
 
 @pytest.mark.parametrize("kind", ["nvidia", "rocm"])
