@@ -1,4 +1,4 @@
-"""Attention Benchmark."""
+"""The node Attention Benchmark."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Attention Diagnostics."""
+"""The node Attention Diagnostics."""
 
 from __future__ import annotations
 

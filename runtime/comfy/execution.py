@@ -87,12 +87,15 @@ class NodeScope(Scope):
         """Ignores Scope's default: only the wires decide."""
 
     def read_peak_vram(self) -> None:
+        """Takes a reading for the node's peak."""
         self.peak.read()
 
     def step_of_call(self) -> SamplingStep | None:
+        """Returns the step of ComfyUI's sampler, or else of a pack's own."""
         return self.step or steps.pack_step(self._schedule, self.place)
 
     def share_denoised(self, step: Any) -> float | None:
+        """Returns how much of a whole chain of samplers is done."""
         return None if step is None else step.denoised
 
     def windows_without_steps(self) -> list[Choice]:

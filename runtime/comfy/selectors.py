@@ -1,4 +1,4 @@
-"""The selector's widgets, as a Choice."""
+"""Reads a selector's widgets, and finds the selectors that govern each node, by their wires."""
 
 from __future__ import annotations
 

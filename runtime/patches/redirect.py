@@ -1,4 +1,9 @@
-"""Acts on a module as soon as it has loaded, before its importer can call anything in it."""
+"""Redirects a library's function itself, and not the names that it goes by, as soon as it loads.
+
+Packs hold Sage's functions under aliases, in closures and inside custom operators, often from
+before the router loaded. No search of modules finds all of those, but all share one function.
+Only its code changes. Its parameters must not, since torch.compile remembers them for good.
+"""
 
 from __future__ import annotations
 

@@ -4,6 +4,7 @@ Usage: python -m support.compile_kernels ARCH
 """
 
 import json
+import os
 import sys
 from dataclasses import replace
 from functools import partial
@@ -62,9 +63,11 @@ class AbsentGpu:
 def compile_only(arch, on_compiled):
     def launcher(compiled, *_):
         assert isinstance(compiled, triton.compiler.CompiledKernel)  # and not a promise of one
+        assert compiled.metadata.enable_fp_fusion
         on_compiled(compiled)
         return lambda *tensors, changing=(): None
 
+    os.environ["TRITON_DEFAULT_FP_FUSION"] = "0"  # as from Triton 3.10
     triton.runtime.driver.set_active(AbsentGpu(arch))
     launch._launcher = launcher
     triton_kernels.chip_of = tiles.chip_of = lambda device: tiles.Chip(arch, 100)
