@@ -52,6 +52,7 @@ def test_it_starts_in_one_line_with_every_hook_active(comfy):
     assert "as there is no NVIDIA GPU" in line
     report = comfy.report()
     assert {hook["state"] for hook in report["hooks"]} == {"active"}
+    assert summaries(comfy, "hook-skipped") == ""
     assert report["cudnn"]["enabled"] is False and report["environment"]["comfyui"]
 
 

@@ -155,7 +155,7 @@ imports = pack.module("runtime.patches.flash_import")
             described.run({"node": node, "out": graphs.inspect("node")})
         assert str(say("failure.beyond_shim")) in only(described, "node-failed")["summary"]
     finally:
-        described.run_code(f"{code}imports.withdraw()")
+        described.run_code(f"{code}imports.current().patches.undo()")
 
 
 def test_the_fix_names_the_option_that_chose_flash_attn(described):
