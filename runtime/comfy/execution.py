@@ -374,11 +374,11 @@ class Execution(Watching):
         if (left := self._entered.pop(id(manager), None)) is None:
             return
         router, run = self.router, self.router.ledger.current
-        INSIDE_NODE.set(left.outer)  # first, so that no error below leaves its selector in force
+        self.patches.safely(left.read_peak_vram)
+        INSIDE_NODE.set(left.outer)  # now, so that no error below leaves its selector in force
         router.running = left.outer or router.outside_nodes
         error = next((each for each in others if isinstance(each, BaseException)), None)
         left.shares.clear()  # sparse's kept orders, in a scope that plans still refer to
-        left.read_peak_vram()
         run.note_peak_vram(left.node_id, left.peak.least, left.peak.most)
         run.note_seconds(left.node_id, perf_counter() - left.since)
         router.health.after_node(left, error)
