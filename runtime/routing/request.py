@@ -191,9 +191,8 @@ def request_for(choice: Choice | None, caller: Caller, host: Host, settings: Set
             who = say("who.in_pack", function=who, pack=library.source)
         request = Request(backend, say("who.library", caller=who), caller)
         # Sage runs because the user picked it in a pack, but ComfyUI's models call kitchen unasked.
-        if backend == "kitchen" and choice is None:
-            by_setting = say("exact.setting") if settings.precision == "exact" else ""
-            return replace(request, exact_because=caller.exact_because or by_setting)
+        if backend == "kitchen" and choice is None and settings.precision == "exact":
+            return replace(request, exact_because=say("exact.setting"))
         return request
     request = _by_the_user(choice, caller, host, settings)
     if how := caller.model_asks_exact:

@@ -72,7 +72,7 @@ class TinyVAE(torch.nn.Module):
         return attend(*tensors)
 
 
-def test_comfy_kitchens_int8_attention_is_guarded_and_exact_where_it_must_be(working):
+def test_comfy_kitchens_int8_attention_is_guarded_and_heeds_precision_exact(working):
     working("kitchen")
     calls.configure(never_slower=False)
     attend = importlib.import_module("comfy_kitchen").int8_attention
@@ -86,6 +86,6 @@ def test_comfy_kitchens_int8_attention_is_guarded_and_exact_where_it_must_be(wor
     assert {(row["function"], row["guarded"]) for row in calls.rows()} == {("int8_attention", True)}
     assert error(attend(q, k, v, attn_mask=mask), calls.NATIVE(q, k, v, mask).double()) < 0.05
     calls.next_prompt()
-    assert error(TinyVAE()(attend, q, k, v), exact) < 1e-3
+    assert error(TinyVAE()(attend, q, k, v), unrouted(attend, q, k, v).double()) < 1e-3
     calls.configure(precision="exact")
-    assert error(attend(q, k, v), exact) < 1e-3 and calls.counts() == {"sdpa": 2}
+    assert error(attend(q, k, v), exact) < 1e-3 and calls.counts() == {"kitchen": 1, "sdpa": 1}

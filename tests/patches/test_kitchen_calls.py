@@ -53,10 +53,10 @@ def test_a_result_that_is_not_finite_is_replaced(library):
     assert error(library.int8_attention(Q, K, V), EXACT) < 1e-3
 
 
-def test_it_stays_exact_in_a_vae_and_under_precision_exact_unless_a_selector_names_it(library):
-    assert error(VideoVAE()(library.int8_attention), EXACT) < 1e-3
+def test_it_runs_as_called_even_in_a_vae_until_precision_is_exact(library):
+    assert error(VideoVAE()(library.int8_attention), EXACT) > 0.008
     calls.configure(precision="exact")
     assert error(library.int8_attention(Q, K, V), EXACT) < 1e-3
-    assert calls.counts() == {"sdpa": 2}
+    assert calls.counts() == {"kitchen": 1, "sdpa": 1}
     with calls.api.use("kitchen"):
         assert error(VideoVAE()(library.int8_attention), EXACT) > 0.008
