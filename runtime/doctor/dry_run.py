@@ -17,12 +17,11 @@ import runpy
 import sys
 import tempfile
 import time
-import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...messages.message import Text
 from ..comfy import host
@@ -57,74 +56,76 @@ class Startup:
     foreseen: tuple[str, ...] = ()  # packs that are judged by their imports, and were not run
     other_python: str = ""  # the one that last started ComfyUI, if not this one
     cut_short: Text = ""  # why the dry run says nothing
-    starts_alone: bool = False  # in the dry run, with no pack and none of the user's flags
     is_unheard: bool = False  # ComfyUI is running, and its log did not tell of the packs
 
-    def planter_of(self, module: str) -> str | None:
+    def pack_of(self, path: str | Path) -> str:
+        """Returns the folder of the pack that holds a path, or nothing."""
+        return next((pack for pack in self.packs if Path(path).is_relative_to(pack)), "")
+
+    def planter_of(self, module: str) -> str:
         """Returns the pack that put an empty module in place of a missing one, if it is seen."""
         if module in self.planters or module != FLASH:
-            return self.planters.get(module)
+            return self.planters.get(module, "")
         for pack in self.packs:
             for file in (Path(pack), *Path(pack).rglob("*.py")):
                 with contextlib.suppress(OSError):
                     if PLANTS_FLASH.search(file.read_bytes()):
                         return pack
-        return None
+        return ""
 
 
-class _Import(NamedTuple):
-    """One import that a pack makes as it loads."""
+class _PackImports:
+    """Makes the imports that it reads in a pack's source, without running the pack."""
 
-    frame: Frame
-    module: str  # empty where the pack puts an empty flash_attn in place of a missing one
-    names: tuple[str, ...] = ()
-    may_be_absent: bool = False  # the pack may install it, or have a copy
+    def __init__(self, pack: Path, provides_flash: bool) -> None:
+        self._pack, self._provides_flash, self._seen = pack, provides_flash, set[Path]()
+        self._supplies_itself = False  # it may install a package, or have a copy
+        self.statement: list[Frame] = []  # the latest, with which a failure's trace starts
 
+    def follow(self, file: Path) -> None:
+        """Makes the imports that nothing guards: any under `try` or `if` may be optional."""
+        if file in self._seen:
+            return
+        self._seen.add(file)
+        source = file.read_bytes()
+        self._supplies_itself |= bool(_SUPPLIES_ITSELF.search(source))
+        if PLANTS_FLASH.search(source) and not self._provides_flash:
+            _plant_flash()
+        for node in ast.parse(source, str(file)).body:
+            self.statement = [Frame(str(file), node.lineno, MODULE_LEVEL)]
+            if isinstance(node, ast.Import):
+                for alias in node.names:
+                    self._import(alias.name, [])
+            elif isinstance(node, ast.ImportFrom) and node.level:
+                self._follow_relative(file, node)
+            elif isinstance(node, ast.ImportFrom):
+                self._import(str(node.module), [x.name for x in node.names if x.name != "*"])
 
-class _SourceReader:
-    """Follows a pack's source from file to file, without running it."""
-
-    def __init__(self, pack: Path) -> None:
-        self._pack, self._seen = pack, set[Path]()
-        self._supplies_itself = False
-
-    def _is_bundled(self, name: str) -> bool:
-        places = (f"{'*/' * depth}{name}{end}" for depth in range(3) for end in ("", ".py"))
-        return self._pack.is_dir() and any(any(self._pack.glob(place)) for place in places)
-
-    def _relative(self, file: Path, node: ast.ImportFrom) -> Iterator[_Import]:
+    def _follow_relative(self, file: Path, node: ast.ImportFrom) -> None:
         parts = (node.module or "").split(".")
         base = Path(os.path.normpath(file.joinpath(*[".."] * node.level)))
         modules = [base.joinpath(*parts[: n + 1]) for n in range(len(parts))]
         for module in (*modules, *(modules[-1] / alias.name for alias in node.names)):
             for source in (module / "__init__.py", Path(f"{module}.py")):
                 if os.path.isfile(source):
-                    yield from self.read(source)
+                    self.follow(source)
 
-    def read(self, file: Path) -> Iterator[_Import]:
-        """Lists the imports that nothing guards: any under `try` or `if` may be optional."""
-        if file in self._seen:
+    def _is_supplied(self, top: str) -> bool:
+        """Tells whether a real start may get this module from a pack, the router's included."""
+        place = tracebacks.place_of(top)  # an editable install may lead into a pack
+        if "custom_nodes" in Path(place or top).parts or (top == FLASH and self._provides_flash):
+            return True
+        patterns = (f"{'*/' * depth}{top}{end}" for depth in range(3) for end in ("", ".py"))
+        copies = (copy for pattern in patterns for copy in self._pack.glob(pattern))
+        return self._supplies_itself and (place is None or any(copies))
+
+    def _import(self, module: str, names: list[str]) -> None:
+        if self._is_supplied(module.partition(".")[0]):
             return
-        self._seen.add(file)
-        source = file.read_bytes()
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            statements = ast.parse(source, str(file)).body
-        self._supplies_itself |= bool(_SUPPLIES_ITSELF.search(source))
-        if PLANTS_FLASH.search(source):
-            yield _Import(Frame(str(file), 0, MODULE_LEVEL), "")
-        for node in statements:
-            wanted: list[tuple[str, tuple[str, ...]]] = []
-            if isinstance(node, ast.Import):
-                wanted = [(alias.name, ()) for alias in node.names]
-            elif isinstance(node, ast.ImportFrom) and node.level:
-                yield from self._relative(file, node)
-            elif isinstance(node, ast.ImportFrom):
-                wanted = [(str(node.module), tuple(x.name for x in node.names if x.name != "*"))]
-            for module, names in wanted:
-                if not (self._supplies_itself and self._is_bundled(module.partition(".")[0])):
-                    frame = Frame(str(file), node.lineno, MODULE_LEVEL)
-                    yield _Import(frame, module, names, self._supplies_itself)
+        imported = __import__(module, fromlist=names)
+        for name in names:
+            if not hasattr(imported, name) and f"{module}.{name}" not in sys.modules:
+                raise ImportError(f"cannot import name {name!r} from {module!r}")
 
 
 def _start(job: dict[str, Any]) -> bool:
@@ -156,31 +157,12 @@ def _plant_flash() -> None:
         vars(stub).update(functions, __spec__=importlib.machinery.ModuleSpec(FLASH, None))
 
 
-def _take(step: _Import) -> None:
-    top = step.module.partition(".")[0]
-    place = tracebacks.place_of(top)
-    # An editable install may lead into a pack.
-    if (place is None and step.may_be_absent) or "custom_nodes" in Path(place or top).parts:
-        return
-    module = __import__(step.module, fromlist=step.names)
-    for name in step.names:
-        if not hasattr(module, name) and f"{step.module}.{name}" not in sys.modules:
-            raise ImportError(f"cannot import name {name!r} from {step.module!r}")
-
-
 def _try_imports(pack: Path, provides_flash: bool) -> None:
-    before: list[Frame] = []
+    imports = _PackImports(pack, provides_flash)
     try:
-        for step in _SourceReader(pack).read(pack if pack.is_file() else pack / "__init__.py"):
-            before = [step.frame]
-            if provides_flash and step.module.partition(".")[0] in ("", FLASH):
-                continue
-            if step.module:
-                _take(step)
-            else:
-                _plant_flash()
+        imports.follow(pack if pack.is_file() else pack / "__init__.py")
     except (Exception, SystemExit) as error:
-        _tell(tracebacks.analyze(error, str(pack), before))
+        _tell(tracebacks.analyze(error, str(pack), imports.statement))
 
 
 def main(job: dict[str, Any]) -> None:
@@ -224,15 +206,13 @@ def _dry_run(comfyui: Path, planned: Startup, on_gpu: bool, own_frontend: bool) 
         return [answer[key] for answer in outcome.answers if key in answer]
 
     traces = {each.subject: each for each in (*planned.traces, *map(Trace.read, told("trace")))}
-    has_started, cut_short = bool(told("started")), planned.cut_short
+    cut_short: Text = ""
     if not told("ended") and not tracebacks.ran_out(outcome, ""):
         pack = "".join(told("loading")[-1:])
         traces[pack] = tracebacks.analyze_crash(pack, outcome.said_of("Python"), outcome.output)
-    elif not (has_started or "" in traces):
+    elif not (told("started") or "" in traces):
         cut_short = outcome.output[-500:] if outcome.ok else outcome.said_of("Python")
-    return replace(
-        planned, traces=tuple(traces.values()), cut_short=cut_short, starts_alone=has_started
-    )
+    return replace(planned, traces=tuple(traces.values()), cut_short=cut_short)
 
 
 def _packs(comfyui: Path, last: Record) -> list[str]:
@@ -261,7 +241,7 @@ def _still_holds(subject: str, last: Record) -> bool:
     failure = last.traces.get(subject, Trace(subject, ""))
     files = [frame.file for frame in failure.frames if os.path.isabs(frame.file)]
     places = [place for place in failure.places.values() if os.path.isabs(place)]
-    own = [*Path(subject).glob("*.py")] if subject else []
+    own = Path(subject).glob("*.py")
     return not _has_changed([*files, *own], last) and all(map(os.path.exists, places))
 
 
@@ -280,12 +260,8 @@ def _from_outside(comfyui: Path, on_gpu: bool) -> Startup:
         last = Record()
     heard = {*last.tried, *last.traces}
     known = [pack for pack in packs if pack in heard and _still_holds(pack, last)]
-    traces = tuple(
-        failure
-        for subject, failure in last.traces.items()
-        if subject in known or not subject or subject.endswith(PRESTARTUP)
-        if _still_holds(subject, last)
-    )
+    held = [*known, *(x for x in last.traces if x.endswith(PRESTARTUP) and _still_holds(x, last))]
+    traces = tuple(failure for subject, failure in last.traces.items() if subject in held)
     foreseen = tuple(pack for pack in packs if pack not in known)
     planned = Startup(traces, tuple(packs), last.planters, provides_flash, foreseen, other_python)
     return _dry_run(comfyui, planned, on_gpu, own_frontend)

@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
-from . import dry_run, imports, ptxas, torch_checks, triton_probe
+from ..system.findings import Finding
+from . import dry_run, imports, ptxas, torch_checks, triton_needs, triton_probe
 from .dry_run import Startup
-from .imports import KITCHEN, Package
+from .imports import COMPILER, KITCHEN, Package
 from .machine import Machine
-from .triton_probe import Needs, Progress
+from .triton_probe import Progress
 
 KITCHENS_CUDA = (13, 0)
 
@@ -21,9 +22,21 @@ class Evidence:
 
     packages: Mapping[str, Package]
     triton: Progress = field(default_factory=Progress)
-    needs: Needs = field(default_factory=Needs)
+    needs: Mapping[str, list[Finding]] = field(default_factory=dict)  # by Triton's stage
     slots: list[ptxas.Slot] = field(default_factory=list)
     startup: Startup = field(default_factory=Startup)
+
+    @property
+    def unmet_needs(self) -> list[Finding]:
+        """All that Triton lacks for the stages that it has not passed."""
+        stages = (stage for stage in self.needs if stage not in self.triton.passed)
+        return [need for stage in stages for need in self.needs[stage]]
+
+    @property
+    def triton_breaks_torch(self) -> bool:
+        """Whether torch's compiler, which ComfyUI imports, fails because of Triton."""
+        compiler = self.packages.get(COMPILER)
+        return compiler is not None and compiler.state == "broken" and "triton" in compiler.through
 
     def has_kitchen(self, machine: Machine) -> bool:
         """Tells whether comfy-kitchen's 8-bit attention runs on this machine."""
@@ -45,4 +58,4 @@ def gather(machine: Machine, chosen: list[ptxas.Slot] | None = None) -> Evidence
         if on_gpu and packages["xformers"].state == "working":
             packages["xformers"] = replace(packages["xformers"], on_gpu=imports.try_xformers())
     triton = staged.result() if staged else Progress()
-    return Evidence(packages, triton, triton_probe.prerequisites(machine), slots, startup.result())
+    return Evidence(packages, triton, triton_needs.by_stage(machine), slots, startup.result())

@@ -164,7 +164,7 @@ def _edited_sage_core(machine: Machine) -> Path | None:
     name, sage = "sageattention/core.py", machine.inventory.get(SAGE)
     if not sage or name not in sage.files:
         return None
-    algorithm, _, recorded = sage.files[name].hash.partition("=")
+    algorithm, _, recorded = sage.files[name][0].partition("=")
     try:
         digest = hashlib.new(algorithm, (sage.site / name).read_bytes()).digest()
     except (OSError, ValueError):

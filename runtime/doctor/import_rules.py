@@ -20,11 +20,10 @@ from ...messages.message import Text, say
 from ..system.findings import sentences
 from ..system.storage import Home
 from . import torch_checks, tracebacks
-from .import_failure import GARBLED, NO_LIBRARY, TORCHES, ImportFailure
-from .imports import LIBRARIES, SAGE
-from .inventory import Distribution, module_in, normalize, parse_release, read_requirements
+from .import_failure import GARBLED, NO_LIBRARY, TORCHES, ImportFailure, is_tied_to_torch
+from .imports import ENTRIES, LIBRARIES, SAGE
+from .inventory import Distribution, module_in, normalize, parse_release
 from .machine import Machine
-from .torch_checks import VC_RUNTIME
 from .tracebacks import PLANTED
 
 # `pip install` would compile these, or fetch one that is made for another torch.
@@ -46,7 +45,6 @@ class Cause(NamedTuple):
     command: str = ""
     module: str = ""  # the one at fault. If its own check has a finding, that holds the fix
     overrules: bool = False  # that check would be misled, so this cause takes its place
-    script: str = ""  # the module that the install script would add
 
 
 @dataclass(frozen=True)
@@ -57,18 +55,22 @@ class Advisor:
     no_script: Callable[[bool], Text | None]  # given whether it is for Triton alone
     torch_changes: bool  # another finding replaces torch
 
-    def install(self, *wanted: str) -> str:
+    def _pip_install(self, *wanted: str) -> str:
         """Returns a pip command that names torch's own version, so that pip cannot replace it."""
         torch = self.machine.inventory.get("torch")
         kept = [f"torch=={torch.version}"] if torch and not self.torch_changes else []
         return self.machine.pip("install", *dict.fromkeys(wanted), *kept)
+
+    def install(self, key: str, text: Text, *wanted: str) -> Cause:
+        """Advises installing what a library needs, which is then not at fault itself."""
+        return Cause(key, text, say("start.install"), self._pip_install(*wanted), overrules=True)
 
     def by_script(self, key: str, text: Text, module: str) -> Cause:
         """Advises the install script for Triton or Sage, or says why it cannot help."""
         if reason := self.no_script(module == "triton"):
             return Cause(key, text, sentences(reason, say("start.do_without")), module=module)
         command = self.machine.script_command(module == "triton")
-        return Cause(key, text, say("package.by_script"), command, module, script=module)
+        return Cause(key, text, say("package.by_script"), command, module)
 
     def matching(self, key: str, text: Text, name: str) -> Cause:
         """Advises the torchvision or torchaudio that is made for this torch, or torch again."""
@@ -93,44 +95,43 @@ class Advisor:
             cause = Cause(key, text, say("package.reinstall"), command, package.module)
         return cause._replace(fix=sentences(first, cause.fix))
 
-    def change(self, failure: ImportFailure, package: Distribution, text: Text) -> Cause:
+    def change(self, package: Distribution, text: Text) -> Cause:
         """Advises an update or a removal of a package that is whole, and does not fit the rest."""
-        key, is_needed = f"misfit:{package.name}", failure.is_needed(package)
+        key, listed = f"misfit:{package.name}", self.machine.requirements.get(package.name)
         if package.name in TORCHES:
             return self.matching(key, text, package.name)
         if package.module == "triton":  # torch decides its version, which its own check judges
             return Cause(key, text, say("start.update_pack"), module="triton")
-        is_essential = failure.comfyui_needs(package)
-        if not is_needed or (failure.is_tied_to_torch(package) and not is_essential):
-            why = say("start.needs_build") if is_needed else say("start.unneeded")
-            fix = sentences(say("start.remove", package=package.label), why)
+        if not listed and (package.module in ENTRIES or is_tied_to_torch(package)):
+            fix = sentences(say("start.remove", package=package.label), say("start.needs_build"))
             command = self.machine.pip("uninstall", "-y", package.name)
         else:
-            fix = say("package.update") if is_essential else say("package.update_or_remove")
-            listed = (str(x) for x in failure.of_comfyui if x.name == package.name)
-            command = self.install("--upgrade", next(listed, package.name))
+            fix = say("package.update") if listed else say("package.update_or_remove")
+            command = self._pip_install("--upgrade", str(listed or package.name))
         return Cause(key, text, fix, command, package.module)
 
     def requirements(self, culprit: Requirement) -> Cause:
         """Advises what ComfyUI asks for, with all else that lags, so that one command is enough."""
-        inventory, listed = self.machine.inventory, read_requirements(self.machine.comfyui or "")
+        inventory, listed = self.machine.inventory, self.machine.requirements.values()
         lagging = [each for each in listed if each.name not in TORCHES and inventory.lags(each)]
         text = say("start.comfyui_lacks", packages=[str(culprit)])
         if found := inventory.get(culprit.name):
             text = say("start.other_version", wanted=culprit, found=found.version)
-        command = self.install(*map(str, (culprit, *lagging)))
-        return Cause("requirements", text, say("start.install"), command, overrules=True)
+        return self.install("requirements", text, *map(str, (culprit, *lagging)))
 
 
 def _provide_flash() -> Text:
     return say("start.provide_flash", path=Home(read_only=True).folder / "settings.json")
 
 
-def _out_of_memory(failure: ImportFailure, _advisor: Advisor) -> Cause | None:
-    if not tracebacks.mentions_oom(failure.text):
-        return None
-    fix = say("torch.free_memory_windows") if failure.machine.windows else say("torch.free_memory")
-    return Cause("memory", say("start.memory"), fix)
+def _lacks_a_resource(failure: ImportFailure, _advisor: Advisor) -> Cause | None:
+    """No package is at fault: memory ran out, or torch finds no GPU."""
+    if tracebacks.mentions_oom(failure.text):
+        return Cause("memory", say("start.memory"), torch_checks.free_memory(failure.machine))
+    if tracebacks.NO_GPU.search(failure.text):
+        text = say("start.no_gpu", torch=failure.machine.torch.version)
+        return Cause("no-gpu", text, say("start.no_gpu.fix"), module="torch")
+    return None
 
 
 def _planted(failure: ImportFailure, _advisor: Advisor) -> Cause | None:
@@ -138,8 +139,7 @@ def _planted(failure: ImportFailure, _advisor: Advisor) -> Cause | None:
     module = next((name for name, place in failure.trace.places.items() if place == PLANTED), None)
     if module is None:
         return None
-    planter = failure.startup.planter_of(module)
-    who = Path(planter).name if planter else say("hook.other_code")
+    who = Path(failure.startup.planter_of(module)).name or say("hook.other_code")
     fix: Text = say("start.update_planter", pack=who)
     if module == "flash_attn" and not failure.startup.provides_flash:
         fix = sentences(_provide_flash(), say("start.if_it_stays", fix=fix))
@@ -147,27 +147,27 @@ def _planted(failure: ImportFailure, _advisor: Advisor) -> Cause | None:
 
 
 def _is_impostor(failure: ImportFailure, module: str, place: Path) -> bool:
-    is_installed = failure.inventory.top_folder(str(place))
+    is_installed = failure.inventory.top_folder(place)
     if module in sys.stdlib_module_names:
         python = (sys.base_prefix, sys.base_exec_prefix, sysconfig.get_path("stdlib"))
         return place.is_file() and bool(is_installed or not any(map(place.is_relative_to, python)))
     if proper := [each for each in failure.inventory.providers(module) if each.files]:
         return place.parent not in {each.site for each in proper}
     # A pack may bring its own copy, and an editable install lies anywhere.
-    is_anothers = failure.pack and failure.pack_of(str(place)) not in ("", failure.pack)
+    is_anothers = failure.pack and failure.startup.pack_of(place) not in ("", failure.pack)
     is_stray = place.parent == failure.machine.comfyui or failure.is_hollow(module) or is_anothers
     return module in LIBRARIES and not is_installed and bool(is_stray)
 
 
 def _shadowed(failure: ImportFailure, _advisor: Advisor) -> Cause | None:
     """Python found another file or folder of the module's name first."""
-    for module, place in failure.modules().items():
+    for module, place in failure.trace.places.items():
         if _is_impostor(failure, module, Path(place)):
             fix, command = say("package.move", folder=place), ""
             if owner := failure.inventory.owner(place):
                 fix = say("start.remove", package=owner.label)
                 command = failure.machine.pip("uninstall", "-y", owner.name)
-            elif pack := failure.pack_of(place):
+            elif pack := failure.startup.pack_of(place):
                 fix = say("start.update_planter", pack=Path(pack).name)
             text = say("start.shadow", place=place, module=module)
             is_seen = module == failure.probed != "torch"  # its own check looks for this too
@@ -175,22 +175,14 @@ def _shadowed(failure: ImportFailure, _advisor: Advisor) -> Cause | None:
     return None
 
 
-def _leftover(failure: ImportFailure, advisor: Advisor) -> Cause | None:
+def _leftover(failure: ImportFailure, _advisor: Advisor) -> Cause | None:
     """Python imports any folder, so one that an uninstall left passes for the package."""
     # A folder that was copied in by hand is not at fault for what it asks of another.
     files = [] if failure.module else [frame.file for frame in failure.trace.frames[-1:]]
-    for place in (*files, *failure.mentioned):
-        folder = failure.inventory.top_folder(place)
+    for folder in map(failure.inventory.top_folder, (*files, *failure.trace.places.values())):
         if folder and not failure.inventory.providers(module := module_in(folder)):
-            fix: Text = say("package.move", folder=folder)
-            command = ""
-            if (wanted := failure.requirement_for(module)) and not _NEEDS_A_BUILD.match(module):
-                fix, command = (
-                    sentences(fix, say("start.then_install")),
-                    advisor.install(str(wanted)),
-                )
-            text = say("start.leftover", folder=folder)
-            return Cause(f"leftover:{module}", text, fix, command, module, overrules=True)
+            text, fix = say("start.leftover", folder=folder), say("package.move", folder=folder)
+            return Cause(f"leftover:{module}", text, fix, module=module, overrules=True)
     return None
 
 
@@ -208,36 +200,34 @@ def _stale_record(failure: ImportFailure, _advisor: Advisor) -> Cause | None:
 
 def _comfyui_requirement(failure: ImportFailure, advisor: Advisor) -> Cause | None:
     """ComfyUI was updated, and comfy-kitchen or another package in its list was not."""
-    suspects = {each.name for each in failure.suspects}
-    if failure.is_absent:
-        suspects.add(normalize(failure.module))
+    suspects = {normalize(failure.module), *(each.name for each in failure.suspects)}
     passed = {each.name for each in failure.passed}
-    for each in failure.of_comfyui:
-        if each.name not in TORCHES and not failure.inventory.meets(each):
-            if each.name in suspects or (each.name in passed and failure.inventory.lags(each)):
+    for name, each in failure.machine.requirements.items():
+        if name not in TORCHES and not failure.inventory.meets(each):
+            if name in suspects or (name in passed and failure.inventory.lags(each)):
                 return advisor.requirements(each)
     return None
 
 
 def _damaged(failure: ImportFailure, advisor: Advisor) -> Cause | None:
     """A package has lost files, has corrupt ones, or is mixed with another version."""
+    files = [Path(frame.file) for frame in failure.trace.frames]
     for each in failure.suspects:
-        if damage := list(each.damage(failure.files())):
+        if damage := list(each.damage(files)):
             text = say("start.damaged", package=each.label, count=len(damage), file=damage[0])
             records = [x.info for x in failure.inventory.records_of(each)]
-            stops_pip = records[1:] or not each.files or not each.declared_version
+            stops_pip = records[1:] or not each.files or not each.has_metadata
             first = say("start.delete", folders=records) if stops_pip else ""
             return advisor.reinstall(each, text, first)
     if GARBLED.search(failure.text) and failure.suspects:
         garbled = failure.suspects[0]
         return advisor.reinstall(garbled, say("start.garbled", package=garbled.label))
-    file = failure.trace.frames[-1].file if failure.trace.frames else ""
-    if file.endswith(".py") and (owner := failure.inventory.owner(file)) and owner.files:
-        if Path(file).relative_to(owner.site).as_posix() not in owner.files:
+    for file in files[-1:]:
+        owner = failure.inventory.owner(file) if file.suffix == ".py" else None
+        if owner and owner.files and file.relative_to(owner.site).as_posix() not in owner.files:
+            text = say("start.stray", package=owner.label, file=file)
             move = say("package.move", folder=failure.inventory.top_folder(file))
-            return advisor.reinstall(
-                owner, say("start.stray", package=owner.label, file=file), move
-            )
+            return advisor.reinstall(owner, text, move)
     return None
 
 
@@ -250,23 +240,32 @@ def _companion(failure: ImportFailure, advisor: Advisor) -> Cause | None:
     return advisor.matching(f"companion:{each.name}", text, each.name)
 
 
+def _other_numpy(failure: ImportFailure, advisor: Advisor) -> Cause | None:
+    """torch, or something that a library loads, was built for another NumPy."""
+    numpy = failure.inventory.get("numpy")
+    each = next((x for x in failure.passed if x is not numpy), None)
+    if not (numpy and each and _OTHER_NUMPY.search(failure.text)):
+        return None
+    text = say("start.other_numpy", package=each.label, numpy=numpy.version)
+    wanted = ["--upgrade", each.name]
+    if _NEEDS_A_BUILD.match(each.name):  # it cannot simply be updated, so NumPy gives way
+        wanted = ["numpy<2" if parse_release(numpy.version) >= (2,) else "numpy>=2"]
+    return advisor.install(f"misfit:{each.name}", text, *wanted)
+
+
 def _unmet_requirement(failure: ImportFailure, advisor: Advisor) -> Cause | None:
     """A later install moved a package out of the range that a library needs."""
-    suspects = {each.name for each in failure.suspects}
     for needer in failure.passed:
+        says_no_more = needer is failure.loader and not failure.module
         for wanted in needer.requires:
             found = failure.inventory.get(wanted.name)
-            is_involved = wanted.name in suspects or (
-                needer is failure.loader and not failure.module
-            )
-            if not (found and is_involved) or failure.inventory.meets(wanted):
-                continue
-            text = say("start.unmet", who=needer.label, wanted=wanted, found=found.label)
-            if not _NEEDS_A_BUILD.match(wanted.name):
-                fix, command = say("start.install"), advisor.install(str(wanted))
-                return Cause(f"unmet:{wanted.name}", text, fix, command, overrules=True)
-            if needer.name != "torch":  # whose Triton is for Triton's own check to judge
-                return advisor.change(failure, needer, text)
+            is_involved = says_no_more or found in failure.suspects
+            if found and is_involved and not failure.inventory.meets(wanted):
+                text = say("start.unmet", who=needer.label, wanted=wanted, found=found.label)
+                if not _NEEDS_A_BUILD.match(wanted.name):
+                    return advisor.install(f"unmet:{wanted.name}", text, str(wanted))
+                if needer.name != "torch":  # whose Triton is for Triton's own check to judge
+                    return advisor.change(needer, text)
     return None
 
 
@@ -285,22 +284,25 @@ def _absent(failure: ImportFailure, advisor: Advisor) -> Cause | None:
     if _NEEDS_A_BUILD.match(module):
         culprit = failure.asker.module if failure.asker else module  # it may lack its compiled part
         return Cause(key, text, say("start.needs_build"), module=culprit)
-    if wanted := failure.requirement_for(module) or {"distutils": "setuptools"}.get(module):
-        return Cause(key, text, say("start.install"), advisor.install(str(wanted)), overrules=True)
-    return None
+    # A name that no package asks for is not guessed at: on PyPI it could be anyone's.
+    declared = (x for each in (*failure.passed, *failure.inventory.all) for x in each.requires)
+    named = (str(x) for x in declared if x.name == normalize(module))
+    wanted = "setuptools" if module == "distutils" else next(named, None)
+    return advisor.install(key, text, wanted) if wanted else None
 
 
 def _lacks_a_name(failure: ImportFailure, advisor: Advisor) -> Cause | None:
     """One asks the other for a name that it has since dropped, or does not have yet."""
     asked = failure.inventory.owner(failure.trace.places.get(failure.module, ""))
-    if not asked or asked is failure.asker:
+    asker = failure.asker
+    if not asked or asked is asker:
         return None
     wanted = ".".join(filter(None, (failure.trace.module, failure.trace.name)))
     text = say("start.lacks", who=failure.asker_label, package=asked.label, wanted=wanted)
-    if failure.asker and failure.asker.name != "torch" and failure.is_needed(asked):
-        return advisor.change(failure, failure.asker, text)
-    if failure.asker or not failure.pack:
-        return advisor.change(failure, asked, text)
+    if asker and asker.name != "torch" and asked.module not in ENTRIES:  # those are optional
+        return advisor.change(asker, text)
+    if asker or not failure.pack:
+        return advisor.change(asked, text)
     key = f"lacks:{asked.name}:{failure.asker_label}"
     if asked.module != SAGE or parse_release(asked.version) >= (2,):
         return Cause(key, text, say("start.update_pack"))
@@ -309,46 +311,19 @@ def _lacks_a_name(failure: ImportFailure, advisor: Advisor) -> Cause | None:
     return advisor.by_script(key, text, SAGE)
 
 
-def _no_gpu(failure: ImportFailure, _advisor: Advisor) -> Cause | None:
-    if not tracebacks.NO_GPU.search(failure.text):
-        return None
-    text = say("start.no_gpu", torch=failure.machine.torch.version)
-    return Cause("no-gpu", text, say("start.no_gpu.fix"), module="torch")
-
-
-def _other_numpy(failure: ImportFailure, advisor: Advisor) -> Cause | None:
-    """torch, or something that a library loads, was built for another NumPy."""
-    numpy = failure.inventory.get("numpy")
-    each = next((x for x in failure.passed if x is not numpy), None)
-    if not (numpy and each and _OTHER_NUMPY.search(failure.text)):
-        return None
-    text = say("start.other_numpy", package=each.label, numpy=numpy.version)
-    if not _NEEDS_A_BUILD.match(each.name):
-        fix, command = say("package.update"), advisor.install("--upgrade", each.name)
-    else:  # it cannot simply be updated, so NumPy gives way
-        wanted = "numpy<2" if parse_release(numpy.version) >= (2,) else "numpy>=2"
-        fix, command = say("start.install"), advisor.install(wanted)
-    return Cause(f"misfit:{each.name}", text, fix, command, overrules=True)
-
-
-def _library_fails(failure: ImportFailure, advisor: Advisor) -> Cause | None:
-    """Nothing is seen to be at fault but the package whose import it was."""
-    if not (each := failure.loader):
-        return None
-    if failure.asker and not failure.is_needed(failure.asker):
-        each = failure.asker
-    text = say("start.broken", package=each.label)
-    if NO_LIBRARY.search(failure.text) and failure.comfyui_needs(each):
-        runtime = say("torch.try_runtime", url=VC_RUNTIME) if failure.machine.windows else ""
-        return advisor.reinstall(each, text, runtime)
-    return advisor.change(failure, each, text)
-
-
-def _own_code(failure: ImportFailure) -> Cause:
-    """A pack's or ComfyUI's own statement raised, in a library or about one."""
+def _whoever_raised(failure: ImportFailure, advisor: Advisor) -> Cause:
+    """Nothing is seen to be at fault but the package, pack or ComfyUI whose import it was."""
+    asker = failure.asker
+    if each := failure.loader:
+        each = asker if asker and asker.module in ENTRIES else each  # it is optional
+        text = say("start.broken", package=each.label)
+        is_needed = each.name in failure.machine.requirements or each.name == "torch"
+        if is_needed and NO_LIBRARY.search(failure.text):
+            return advisor.reinstall(each, text, torch_checks.try_runtime(failure.machine))
+        return advisor.change(each, text)
     own = [f for f in failure.trace.frames if not failure.inventory.top_folder(f.file)]
     file, line, _ = own[-1] if own else (failure.trace.subject, 0, "")
-    module = failure.asker.module if failure.asker else ""
+    module = asker.module if asker else ""
     if not (pack := Path(failure.pack).name):
         text = say("start.comfyui_code", file=file, line=line)
         return Cause("comfyui", text, say("start.restore_comfyui"), module=module)
@@ -357,7 +332,7 @@ def _own_code(failure: ImportFailure) -> Cause:
 
 
 RULES = (
-    _out_of_memory,
+    _lacks_a_resource,
     _planted,
     _shadowed,
     _leftover,
@@ -366,11 +341,9 @@ RULES = (
     _damaged,
     _companion,
     _other_numpy,
-    _no_gpu,
     _unmet_requirement,
     _absent,
     _lacks_a_name,
-    _library_fails,
 )
 
 
@@ -380,4 +353,4 @@ def cause_of(failure: ImportFailure, advisor: Advisor) -> Cause:
         with contextlib.suppress(OSError):  # a folder that cannot be read rules nothing out
             if cause := rule(failure, advisor):
                 return cause
-    return _own_code(failure)
+    return _whoever_raised(failure, advisor)

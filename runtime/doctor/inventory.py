@@ -10,12 +10,10 @@ import importlib.metadata
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cache, cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
-
-from ..system.storage import read_text
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from packaging.requirements import Requirement
@@ -52,7 +50,7 @@ def module_in(entry: Path) -> str:
     return re.split(r"[.-]", entry.name)[0]
 
 
-def _parse_requirements(lines: Iterable[str]) -> list[Requirement]:
+def parse_requirements(lines: Iterable[str]) -> list[Requirement]:
     """Returns those that apply on this machine, without the lines that pip alone understands."""
     from packaging.requirements import Requirement
 
@@ -66,48 +64,28 @@ def _parse_requirements(lines: Iterable[str]) -> list[Requirement]:
     return found
 
 
-def read_requirements(folder: str | Path) -> list[Requirement]:
-    """Reads the requirements.txt in a folder, if there is one."""
-    return _parse_requirements(read_text(Path(folder, "requirements.txt")).splitlines())
-
-
-class RecordedFile(NamedTuple):
-    """What pip noted of a file as it installed it."""
-
-    hash: str  # as in sha256=...
-    size: int | None
-
-
 class Distribution:
     """One installed package, as its record in site-packages tells of it, however damaged."""
 
     def __init__(self, info: Path) -> None:
         self.info, self.site = info, info.parent
         self._folder = info / "EGG-INFO" if info.suffix == ".egg" else info
-        self._parts = info.name.rpartition(".")[0].split("-")
-        self.name = normalize(self._parts[0])
+        self._spelt, version, *_ = (*info.stem.split("-"), "")
+        self.name = normalize(self._spelt)
+        # Only a link to a source folder, from `setup.py develop`, has no version in its name.
+        declared = (x[8:].strip() for x in self._lines("PKG-INFO") if x.startswith("Version:"))
+        self.version = version or next(declared, "")
+        self.label = f"{self.name} {self.version}".strip()
 
-    def _lines(self, file: str) -> list[str]:
-        try:
-            return (self._folder / file).read_text("utf-8", "replace").splitlines()
-        except OSError:
-            return []
-
-    @cached_property
-    def declared_version(self) -> str:
-        """The version in its metadata. Where that is gone, libraries that check it stumble."""
-        lines = self._lines("METADATA") or self._lines("PKG-INFO")
-        return next((x[8:].strip() for x in lines if x.startswith("Version:")), "")
+    def _lines(self, file: str) -> Iterator[str]:
+        with contextlib.suppress(OSError):
+            yield from (self._folder / file).read_text("utf-8", "replace").splitlines()
 
     @property
-    def version(self) -> str:
-        """The version in its metadata, or else in its folder's name."""
-        return self.declared_version or "".join(self._parts[1:2])
-
-    @property
-    def label(self) -> str:
-        """Its name and version, for the user."""
-        return f"{self.name} {self.version}".strip()
+    def has_metadata(self) -> bool:
+        """Whether its version can be read from its record, as other libraries and pip do."""
+        lines = self._lines("METADATA")
+        return self.info.suffix != ".dist-info" or any(x.startswith("Version:") for x in lines)
 
     @cached_property
     def declared(self) -> list[str]:
@@ -120,18 +98,16 @@ class Distribution:
     @cached_property
     def requires(self) -> list[Requirement]:
         """Its requirements on this machine."""
-        return _parse_requirements(self.declared)
+        return parse_requirements(self.declared)
 
     @cached_property
-    def files(self) -> dict[str, RecordedFile]:
-        """Its files of code as pip recorded them, by their path in site-packages."""
+    def files(self) -> dict[str, list[str]]:
+        """The hash and the size that pip recorded for each file of code, by its path."""
         rows = (line.replace('"', "").rsplit(",", 2) for line in self._lines("RECORD"))
         return {
-            row[0].replace("\\", "/"): RecordedFile(
-                row[1], int(row[2]) if row[2].isdecimal() else None
-            )
-            for row in rows
-            if len(row) == 3 and row[0].endswith(CODE) and not row[0].startswith("..")
+            name.replace("\\", "/"): recorded
+            for name, *recorded in rows
+            if len(recorded) == 2 and name.endswith(CODE) and not name.startswith("..")
         }
 
     @cached_property
@@ -144,7 +120,7 @@ class Distribution:
     def modules(self) -> set[str]:
         """The top-level modules that it provides."""
         tops = {file.partition("/")[0].partition(".")[0] for file in self.files}
-        return tops or {*self._lines("top_level.txt"), self._parts[0]}
+        return tops or {*self._lines("top_level.txt"), self._spelt}
 
     @property
     def module(self) -> str:
@@ -155,22 +131,18 @@ class Distribution:
             is_package, key=lambda x: (x != own, x not in own, x == "tests", not is_package[x], x)
         )
 
-    def damage(self, in_use: Iterable[str] | None = None) -> Iterator[str]:
-        """Lists files that are gone, and those in use that are another size. Users patch others."""
-        if self.info.suffix == ".dist-info" and not self.declared_version:
-            yield str(self.info / "METADATA")
-        used = None if in_use is None else set(map(Path, in_use))
-        for name, recorded in self.files.items():
+    def damage(self, in_use: Collection[Path] | None = None) -> Iterator[Path]:
+        """Lists files that are gone or emptied, and those in use that changed. Users patch some."""
+        if not self.has_metadata:
+            yield self.info / "METADATA"
+        for name, (_, recorded) in self.files.items():
             if "test" in name.rpartition("/")[0]:
                 continue  # repackers leave these out
             file = self.site / name
-            try:
-                is_other = recorded.size not in (file.stat().st_size, None)
-            except OSError:
-                yield str(file)
-                continue
-            if is_other and (used is None or file in used or file.suffix in COMPILED):
-                yield str(file)
+            size = os.path.getsize(file) if os.path.isfile(file) else None
+            matters = not size or in_use is None or file in in_use or file.suffix in COMPILED
+            if size is None or (matters and recorded not in ("", str(size))):
+                yield file
 
 
 class Inventory:
@@ -224,12 +196,12 @@ class Inventory:
         """Lists the packages that provide a top-level module."""
         return [each for each in self.all if module in each.modules]
 
-    def top_folder(self, path: str) -> Path | None:
+    def top_folder(self, path: str | Path) -> Path | None:
         """Returns the entry of site-packages that holds this path."""
         file = Path(path)
         return next((each for each in (file, *file.parents) if each.parent in self._sites), None)
 
-    def owner(self, path: str) -> Distribution | None:
+    def owner(self, path: str | Path) -> Distribution | None:
         """Returns the package that a file or folder belongs to."""
         if not (top := self.top_folder(path)):
             return None

@@ -12,11 +12,11 @@ import shlex
 import site
 import sys
 import sysconfig
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...kernels import installed
 from ...messages.message import Text
@@ -25,25 +25,15 @@ from ..system.driver import Gpu
 from ..system.findings import brief
 from ..system.storage import read_text
 from . import launch_flags, startup_log, tracebacks
-from .inventory import Inventory, Release, parse_release
+from .inventory import Inventory, Release, parse_release, parse_requirements
 from .launch_flags import Launch
 from .tracebacks import Trace
 
+if TYPE_CHECKING:
+    from packaging.requirements import Requirement
+
 TIME_LIMIT = 120.0
 TRITONS = installed.DISTRIBUTIONS["triton"]
-DISTRIBUTIONS = (
-    *TRITONS,
-    "torch",
-    "torch-directml",
-    "bitsandbytes",
-    "mslk",
-    "sageattention",
-    "flash_attn",
-    "xformers",
-    "comfy-kitchen",
-    "setuptools",
-    "wheel",
-)
 _PLAIN = re.compile(r"[\w.:\\/-]+")
 
 
@@ -86,7 +76,7 @@ class Machine:
     gpus: tuple[Gpu, ...] = ()
     driver: str | None = None
     driver_cuda: tuple[int, ...] | None = None
-    packages: Mapping[str, str] = field(default_factory=dict)  # versions, by distribution
+    packages: Mapping[str, str] = field(default_factory=dict)  # versions, by pip's name
     environ: Mapping[str, str] = field(default_factory=dict)
     comfyui: Path | None = None
     portable: bool = False  # an embedded Python, as in ComfyUI's portable build
@@ -112,7 +102,7 @@ class Machine:
         return parse_release(self.triton)[:2]
 
     def release_of(self, distribution: str) -> Release:
-        """Returns the release of one of DISTRIBUTIONS, which is empty where it is absent."""
+        """Returns the release of a package, which is empty where it is absent."""
         return parse_release(self.packages.get(distribution))
 
     @cached_property
@@ -144,11 +134,18 @@ class Machine:
     @property
     def shell(self) -> str:
         """The name of the shell that commands are quoted for."""
-        return shell_name(self.windows, self.environ)
+        if not self.windows:
+            return "sh"
+        # cmd.exe sets PROMPT, also for the .bat file that starts the portable build.
+        return "cmd" if "PROMPT" in self.environ else "PowerShell"
 
     def command(self, *words: str) -> str:
         """Returns a command line that is ready to paste into the user's shell."""
-        return shell_command(words, self.windows, self.environ)
+        if self.shell == "sh":
+            return shlex.join(words)
+        quote = _for_cmd if self.shell == "cmd" else _for_powershell
+        line = " ".join(word if _PLAIN.fullmatch(word) else quote(word) for word in words)
+        return f"& {line}" if line.startswith("'") else line
 
     def python_command(self, *arguments: str) -> str:
         """Returns the command line that runs this Python with these arguments."""
@@ -170,19 +167,17 @@ class Machine:
             words.append("--triton-only")
         return self.python_command(str(paths.PACK), *words)
 
+    @cached_property
+    def requirements(self) -> dict[str, Requirement]:
+        """What ComfyUI's requirements.txt asks for, by pip's name."""
+        text = read_text(self.comfyui / "requirements.txt") if self.comfyui else ""
+        return {each.name: each for each in parse_requirements(text.splitlines())}
+
     def comfyui_version(self) -> str | None:
         """Reads ComfyUI's version from its files."""
         text = read_text(self.comfyui / "comfyui_version.py") if self.comfyui else ""
         found = re.search(r'__version__ = "(.+)"', text)
         return found[1] if found else None
-
-
-def shell_name(windows: bool, environ: Mapping[str, str]) -> str:
-    """Tells which shell the user most likely has open."""
-    if not windows:
-        return "sh"
-    # cmd.exe sets PROMPT, also for the .bat file that starts the portable build.
-    return "cmd" if "PROMPT" in environ else "PowerShell"
 
 
 def _for_cmd(word: str) -> str:
@@ -193,16 +188,6 @@ def _for_cmd(word: str) -> str:
 
 def _for_powershell(word: str) -> str:
     return "'" + re.sub("(['\u2018-\u201b])", r"\1\1", word) + "'"
-
-
-def shell_command(words: Sequence[str], windows: bool, environ: Mapping[str, str]) -> str:
-    """Joins and quotes a command's words for that shell."""
-    shell = shell_name(windows, environ)
-    if shell == "sh":
-        return shlex.join(words)
-    quote = _for_cmd if shell == "cmd" else _for_powershell
-    line = " ".join(word if _PLAIN.fullmatch(word) else quote(word) for word in words)
-    return f"& {line}" if line.startswith("'") else line
 
 
 def declared_triton(inventory: Inventory) -> Release:
@@ -268,20 +253,16 @@ def main(_job: dict[str, Any]) -> None:
         process.answer({"error": brief(error), "trace": asdict(tracebacks.analyze(error))})
 
 
-def probe_torch(inventory: Inventory) -> Torch:
+def probe_torch(on_disk: Torch) -> Torch:
     """Returns torch's facts. Where it is not loaded yet, a child process imports it."""
     if "torch" in sys.modules:
         return _imported_torch()
     outcome = process.run_job("torch", {}, TIME_LIMIT)
-    found: dict[str, Any] = (
-        outcome.answers[0] if outcome.answers else {"error": outcome.said_of("Python")}
-    )
-    if found["error"]:
-        ran_out = tracebacks.ran_out(outcome, found["error"])
-        traced = Trace.read(found["trace"]) if "trace" in found else None
-        return replace(
-            _torch_on_disk(inventory), error=found["error"], ran_out=ran_out, trace=traced
-        )
+    found: dict[str, Any] = next(iter(outcome.answers), {"error": outcome.said_of("Python")})
+    if error := found["error"]:
+        trace = Trace.read(found["trace"]) if "trace" in found else None
+        ran_out = tracebacks.ran_out(outcome, error)
+        return replace(on_disk, error=error, ran_out=ran_out, trace=trace)
     gpus = tuple(Gpu(**gpu) for gpu in found["gpus"])
     return replace(Torch(**found), gpus=gpus, kernels_for=tuple(found["kernels_for"]))
 
@@ -297,33 +278,25 @@ def hide_what_comfyui_does_not_see() -> None:
         sys.path[:] = [entry for entry in sys.path if not entry.startswith(own)]
 
 
-def _this(
-    inventory: Inventory, torch: Torch, gpus: tuple[Gpu, ...], version: str | None
-) -> Machine:
+def at_a_glance() -> Machine:
+    """Describes this machine well enough to choose a ptxas, and quickly enough for a start."""
+    inventory = Inventory()
     return Machine(
         re.sub(r"[-.]", "_", sysconfig.get_platform()),
         tuple(sys.version_info[:3]),
         sys.executable,
-        torch,
-        gpus,
-        version,
-        driver.newest_cuda(),
-        {name: found.version for name in DISTRIBUTIONS if (found := inventory.get(name))},
-        dict(os.environ),
-        paths.comfyui_root(),
-        _is_portable(),
-        sysconfig.get_paths()["platlib"],
+        _torch_on_disk(inventory),
+        _usable_gpus() if "torch" in sys.modules else driver.gpus(),
+        driver_cuda=driver.newest_cuda(),
+        packages={each.name: each.version for each in reversed(inventory.all)},  # the first wins
+        environ=dict(os.environ),
+        comfyui=paths.comfyui_root(),
+        portable=_is_portable(),
+        site_packages=sysconfig.get_paths()["platlib"],
         # setuptools' own finder, if asked for pip, drops the distutils that torch.compile needs.
-        importlib.machinery.PathFinder.find_spec("pip") is not None,
+        has_pip=importlib.machinery.PathFinder.find_spec("pip") is not None,
         inventory=inventory,
     )
-
-
-def at_a_glance() -> Machine:
-    """Describes this machine well enough to choose a ptxas, and quickly enough for a start."""
-    gpus = _usable_gpus() if "torch" in sys.modules else driver.gpus()
-    inventory = Inventory()
-    return _this(inventory, _torch_on_disk(inventory), gpus, None)
 
 
 def _last_started() -> Path | None:
@@ -334,8 +307,9 @@ def _last_started() -> Path | None:
 
 def in_full(comfyui: Path | None = None) -> Machine:
     """Describes this machine in full, which can take an import of torch."""
-    inventory = Inventory()
-    torch = replace(probe_torch(inventory), triton=declared_triton(inventory))
-    here = _this(inventory, torch, torch.gpus or driver.gpus(), driver.version())
-    comfyui = comfyui or here.comfyui or _last_started()
-    return replace(here, comfyui=comfyui, launch=launch_flags.find(comfyui, Path(sys.executable)))
+    here = at_a_glance()
+    torch = replace(probe_torch(here.torch), triton=declared_triton(here.inventory))
+    gpus, comfyui = torch.gpus or driver.gpus(), comfyui or here.comfyui or _last_started()
+    launch = launch_flags.find(comfyui, Path(sys.executable))
+    facts = replace(here, torch=torch, gpus=gpus, driver=driver.version())
+    return replace(facts, comfyui=comfyui, launch=launch)

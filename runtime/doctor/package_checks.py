@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ...messages.message import Message, Text, say
 from ..system.findings import Finding, Severity, sentences
-from . import build_tags, releases, torch_checks, triton_checks, wheels
+from . import build_tags, releases, torch_checks, wheels
 from .evidence import Evidence
 from .imports import COMPILER, ENTRIES, KITCHEN, SAGE, Package
 from .inventory import parse_release
@@ -93,7 +93,7 @@ def _broken(machine: Machine, evidence: Evidence, package: Package) -> Finding |
     severity: Severity = "error" if is_ours else "warning"
     finding = Finding("wheel-broken", severity, summary, detail=package.cause, subject=package.name)
     others = [evidence.packages[name] for name in package.through if name in evidence.packages]
-    triton_is_down = evidence.triton.failed == "import" or triton_checks.breaks_torch(evidence)
+    triton_is_down = evidence.triton.failed == "import" or evidence.triton_breaks_torch
     # Where Triton stops the import early, only its tags could vouch for the compiled parts.
     is_vouched_for = not package.links_torch or bool(package.build)
     if any(other.state in ("broken", "stub") for other in others):

@@ -12,12 +12,11 @@ from ...messages.message import Text, say
 from ..system.findings import Finding, Severity, lines, sentences
 from ..system.paths import PACK
 from . import import_rules
-from .dry_run import PRESTARTUP
 from .evidence import Evidence
 from .import_failure import TORCHES, ImportFailure
 from .import_rules import Advisor, Cause
-from .imports import COMPILER, KITCHEN, LIBRARIES, SAGE, Package
-from .inventory import module_in, normalize, read_requirements
+from .imports import COMPILER, KITCHEN, LIBRARIES, Package
+from .inventory import module_in, normalize
 
 
 class Diagnosis:
@@ -33,7 +32,7 @@ class Diagnosis:
             failure = ImportFailure(self._machine, self._startup, trace)
             if failure.is_about_attention():
                 self._add(failure, import_rules.cause_of(failure, advisor))
-            elif not trace.subject and not self._startup.starts_alone:
+            elif not trace.subject:
                 self._is_stopped_by_other = True
         torch = self._machine.torch
         of_torch = Package("torch", "broken", trace=None if torch.ran_out else torch.trace)
@@ -52,77 +51,64 @@ class Diagnosis:
     def _judge_probe(self, package: Package, checked: set[str]) -> None:
         """Takes a package's failed import from its own check, unless that has the fitter advice."""
         is_ours = bool({package.name, *package.through} & {"torch", COMPILER, *LIBRARIES})
-        if not package.trace:
-            if not (is_ours or package.links_torch):
-                self.explained.add(package.name)
-            return
-        failure = ImportFailure(self._machine, self._startup, package.trace, package.name)
-        if not (is_ours or failure.is_about_attention()):
+        if package.trace:
+            failure = ImportFailure(self._machine, self._startup, package.trace, package.name)
+            cause = import_rules.cause_of(failure, self._advisor)
+            is_ours = is_ours or failure.is_about_attention()
+            if is_ours and (cause.overrules or cause.module not in ("", *checked)):
+                self._add(failure, cause)
+        if not (is_ours or (package.links_torch and not package.trace)):
             self.explained.add(package.name)
-            return
-        cause = import_rules.cause_of(failure, self._advisor)
-        if cause.overrules or (cause.module and cause.module not in checked):
-            self._add(failure, cause)
 
     def _effects(self, failures: list[ImportFailure]) -> tuple[Text, Severity]:
         """Says what these failures stop."""
         startup, told = self._startup, list[Text]()
         subjects = [each.trace.subject for each in failures if not each.probed]
-        is_fatal = "" in subjects or any(
-            each.is_crash or each.probed == "torch" for each in failures
-        )
-        if "" in subjects and startup.starts_alone:
-            told.append(say("start.last_failed"))
-        elif is_fatal:
+        is_fatal = "" in subjects or any(x.is_crash or x.probed == "torch" for x in failures)
+        if is_fatal:
             told.append(say("start.comfyui_fails"))
-        packs = [Path(x) for x in subjects if x in startup.packs]
-        files = [Path(x) for x in subjects if x and x not in startup.packs]
-        if names := [x.name for x in packs if str(x) not in startup.foreseen]:
+        failed = [Path(x) for x in subjects if x and x not in startup.foreseen]
+        # A pack's prestartup script goes by the pack's folder and its own name.
+        if names := [x.relative_to(Path(startup.pack_of(x) or x).parent) for x in failed]:
             told.append(say("start.packs_failed", packs=names))
-        if names := [x.name for x in packs if str(x) in startup.foreseen]:
-            told.append(say("start.packs_may_fail", packs=names))
-        if names := [x.parent.name for x in files if x.name == PRESTARTUP]:
-            told.append(say("start.scripts_failed", packs=names))
-        if names := [x.name for x in files if x.name != PRESTARTUP]:
-            told.append(say("start.nodes_failed", files=names))
+        if likely := [Path(x).name for x in subjects if x in startup.foreseen]:
+            told.append(say("start.packs_may_fail", packs=likely))
         if not subjects:
             told.append(say("start.packages_fail", packages=[each.probed for each in failures]))
         return sentences(*told), "error" if is_fatal else "warning"
+
+    def _finding(self, cause: Cause, severity: Severity) -> Finding:
+        return Finding(
+            "start",
+            severity,
+            cause.text,
+            cause.fix,
+            cause.command,
+            subject=cause.key,
+            offers_script=cause.command == self._machine.script_command(),
+            offers_triton_script=cause.command == self._machine.script_command(triton_only=True),
+        )
 
     def findings(self, problems: Mapping[str, Finding]) -> Iterator[Finding]:
         """Reports each cause. `problems` are what the modules' own checks found, by module."""
         for key, found in self._by_key.items():
             # What stops ComfyUI itself is the one to quote.
-            failure, cause = min(
-                found, key=lambda each: bool(each[0].trace.subject or each[0].probed)
-            )
+            failure, cause = min(found, key=lambda x: bool(x[0].trace.subject or x[0].probed))
             effects, severity = self._effects([failure for failure, _ in found])
             if not cause.overrules and (problem := problems.get(cause.module)):
                 cause = Cause(key, cause.text, say("start.follow", problem=problem.summary))
-            yield Finding(
-                "start",
-                severity,
-                sentences(effects, cause.text),
-                cause.fix,
-                cause.command,
-                failure.trace.error,
-                offers_script=cause.script == SAGE,
-                offers_triton_script=cause.script == "triton",
-                subject=key,
-            )
+            told = cause._replace(text=sentences(effects, cause.text))
+            yield replace(self._finding(told, severity), detail=failure.trace.error)
         yield from self._unseen()
         if self._machine.comfyui:
-            yield from self._latent(self._machine.comfyui)
+            yield from self._latent()
 
     def _unseen(self) -> Iterator[Finding]:
         startup = self._startup
-        if startup.other_python:
-            summary = say("start.other_python", python=startup.other_python)
-            theirs = replace(self._machine, executable=startup.other_python)
-            command = theirs.python_command(str(PACK), "doctor")
-            yield Finding(
-                "other-python", "warning", summary, say("start.other_python.fix"), command
-            )
+        if python := startup.other_python:
+            command = replace(self._machine, executable=python).python_command(str(PACK), "doctor")
+            finding = Finding.of("start.other_python", "warning", "other-python", python=python)
+            yield replace(finding, command=command)
         if startup.cut_short:
             summary, fix = say("start.cut_short"), say("package.free_memory")
             yield Finding("unseen", "info", summary, fix, detail=startup.cut_short, subject="start")
@@ -135,17 +121,13 @@ class Diagnosis:
         elif unrun and "" not in traced:
             yield Finding.of("start.packs_unseen", "info", "unseen", "packs", count=len(unrun))
 
-    def _latent(self, comfyui: Path) -> Iterator[Finding]:
+    def _latent(self) -> Iterator[Finding]:
         """Reports what has stopped nothing so far."""
         inventory = self._machine.inventory
-        for wanted in read_requirements(comfyui):
-            if wanted.name == normalize(KITCHEN) and inventory.lags(wanted):
-                cause = self._advisor.requirements(wanted)
-                severity: Severity = "warning" if inventory.get(wanted.name) else "info"
-                if cause.key not in self._by_key:
-                    yield Finding(
-                        "start", severity, cause.text, cause.fix, cause.command, subject=cause.key
-                    )
+        kitchen = self._machine.requirements.get(normalize(KITCHEN))
+        if kitchen and inventory.lags(kitchen) and "requirements" not in self._by_key:
+            severity: Severity = "warning" if inventory.get(KITCHEN) else "info"
+            yield self._finding(self._advisor.requirements(kitchen), severity)
         # pip sets a folder aside by writing ~ over its first letter.
         names = {name[1:] for name in (*TORCHES, *LIBRARIES, "triton_windows")}
         aside = [x for x in inventory.entries if x.name[0] == "~" and module_in(x)[1:] in names]

@@ -62,12 +62,12 @@ def replacement(machine: Machine) -> Torch | None:
     else:
         choices = ["13.0", "12.8"] if (machine.driver_cuda or (12,)) >= (13,) else ["12.8"]
     own = (torch.version or "").partition("+")[0]
-    for cuda in choices if re.fullmatch(r"\d+\.\d+\.\d+", own) else ():
-        oldest, newest = BUILDS[cuda]
-        if oldest <= torch.series <= newest[:2]:
-            return Torch(f"{own}+cu{cuda.replace('.', '')}", cuda, gpus=machine.gpus)
-    cuda = choices[0]
-    return Torch(f"{dotted(BUILDS[cuda][1])}+cu{cuda.replace('.', '')}", cuda, gpus=machine.gpus)
+    keeping = [cuda for cuda in choices if BUILDS[cuda][0] <= torch.series <= BUILDS[cuda][1][:2]]
+    if keeping and re.fullmatch(r"\d+\.\d+\.\d+", own):
+        version, cuda = own, keeping[0]
+    else:
+        version, cuda = dotted(BUILDS[choices[0]][1]), choices[0]
+    return Torch(f"{version}+cu{cuda.replace('.', '')}", cuda, gpus=machine.gpus)
 
 
 def _companions(torch: Torch) -> dict[str, str]:
@@ -79,13 +79,9 @@ def _companions(torch: Torch) -> dict[str, str]:
 def _change_to(machine: Machine, torch: Torch) -> str:
     """Returns a command whose exact versions make pip leave numpy and the rest alone."""
     tag = str(torch.version).partition("+")[2]
-    return machine.pip(
-        "install",
-        f"torch=={torch.version}",
-        *(f"{name}=={version}+{tag}" for name, version in _companions(torch).items()),
-        "--index-url",
-        f"{INDEX}/{tag}",
-    )
+    companions = (f"{name}=={version}+{tag}" for name, version in _companions(torch).items())
+    wanted = (f"torch=={torch.version}", *companions)
+    return machine.pip("install", *wanted, "--index-url", f"{INDEX}/{tag}")
 
 
 def _reinstall(machine: Machine, *wanted: str) -> str:
@@ -108,17 +104,24 @@ def install_matching(machine: Machine, name: str) -> str:
     return _reinstall(machine, "--no-deps", f"{name}=={_companions(machine.torch)[name]}")
 
 
+def free_memory(machine: Machine) -> Text:
+    """Says how to make room for an import that ran out of memory."""
+    return say("torch.free_memory_windows") if machine.windows else say("torch.free_memory")
+
+
+def try_runtime(machine: Machine) -> Text:
+    """Says what to try before a reinstall, where a DLL does not load."""
+    return say("torch.try_runtime", url=VC_RUNTIME) if machine.windows else ""
+
+
 def _does_not_import(machine: Machine, change: str) -> Finding:
     torch = machine.torch
     if torch.ran_out:
-        fix = say("torch.free_memory_windows") if machine.windows else say("torch.free_memory")
+        fix = free_memory(machine)
         return Finding.of("torch.ran_out", "error", "torch-ran-out", fix=fix, detail=torch.error)
-    command = change or install_matching(machine, "torch")
-    first: Text = ""
+    command, first = change or install_matching(machine, "torch"), try_runtime(machine)
     if not torch.version:
         first = say("torch.check_python", executable=machine.executable)
-    elif machine.windows:
-        first = say("torch.try_runtime", url=VC_RUNTIME)
     steps = sentences(first, CLOSE_AND_INSTALL if command else AS_COMFYUI_SAYS)
     summary = say("torch.broken")
     return Finding("torch-broken", "error", summary, steps, command, torch.error)

@@ -28,7 +28,7 @@ MODULE_LEVEL = "<module>"
 MOST_CHARACTERS = 500
 # How an error's text speaks of attention, or of the torch that it needs.
 ATTENTION_WORDS = re.compile(
-    r"\b(triton|sage.?att(n|ention)\d?|flash.?att(n|ention)\d?|xformers|comfy.kitchen)\b"
+    r"\b(triton|sage.?att(n|ention)\d?|flash.?att(n|ention)\d?|xformers|comfy.kitchen)\b(?!\.py)"
     r"|\b(py)?torch ?(>=|==|version)|lib(torch|c10)|symbol: _ZNK?(3c10|2at|5torch)",
     re.IGNORECASE,
 )
@@ -37,6 +37,8 @@ _NAMES = re.compile(
     r"cannot import name '(?P<name>\w+)' from (?:partially initialized module )?'(?P<module>[^']+)'"
     r"|module '?(?P<owner>[\w.]+)'?(?: from '.*')? has no attribute '?(?P<attribute>\w+)"
 )
+# A word of an error that is set off as a name: by quotes, a dot, a version or an underscore.
+_MARKED = re.compile(r"['`\"]([\w-]+)|([\w-]+)(?:\.\w|[<>=])|(?:for|of) ([\w-]+)|(\w+[-_][\w-]+)")
 _PATH = re.compile(r"\S*[\\/]\S*")
 _NO_MEMORY = re.compile(
     r"MemoryError|out of memory|cannot allocate memory|bad_alloc|memory allocation"
@@ -117,7 +119,7 @@ def packages_involved(links: Sequence[Link]) -> set[str]:
 
 
 def mentions_attention(text: str) -> list[str]:
-    """Returns the words of an error that speak of attention. A folder's name does not count."""
+    """Returns the words of an error that speak of attention. A path does not count."""
     return [found[0] for found in ATTENTION_WORDS.finditer(_PATH.sub("", text))]
 
 
@@ -187,8 +189,8 @@ def analyze(error: BaseException, subject: str = "", before: Sequence[Frame] = (
     elif isinstance(error, ModuleNotFoundError):
         module = error.name or ""
     statement = _IMPORT.match(frames[-1].source) if frames else None
-    words = re.findall(r"(?<![\w.])[A-Za-z_][\w-]*", _PATH.sub("", text))
-    mentioned = [module, *words, statement[1] if statement else ""]
+    marked = map("".join, _MARKED.findall(_PATH.sub("", text)))
+    mentioned = [module, *marked, *mentions_attention(text), statement[1] if statement else ""]
     tops = dict.fromkeys(each.partition(".")[0].replace("-", "_") for each in mentioned if each)
     places = {top: place for top in tops if (place := place_of(top))}
     # What a pack's own code raises may hold a key, and a report gets shared.

@@ -12,13 +12,12 @@ from pathlib import Path
 from ...messages.message import Text, say
 from ..system.findings import Finding, lines, sentences
 from ..system.paths import PACK
-from . import ptxas, releases, triton_probe
+from . import ptxas, releases
 from .evidence import Evidence
 from .imports import COMPILER
 from .inventory import dotted
 from .machine import Machine
-from .torch_checks import VC_RUNTIME
-from .triton_probe import Needs
+from .triton_needs import bad_cc, stopped
 
 CLOSE_AND_INSTALL = say("triton.install")
 WINDOWS_PATH_LIMIT = 260
@@ -29,114 +28,17 @@ MOVE_IT = say("triton_cache.move")
 _ENTRY = re.compile(r"[0-9a-f]{32,64}|[A-Z2-7]{52}|[\w-]{43}")
 
 
-def _stops_triton(cause: Text) -> Text:
-    return say("triton.stopped", cause=cause)
-
-
-def _old_runtimes(machine: Machine, needs: Needs) -> Iterator[Finding]:
-    for dll in needs.old_runtimes:
-        state = say("triton.dll_missing", dll=dll.name)
-        if dll.version:
-            state = say("triton.dll_old", dll=dll.name, version=dll.version)
-        fix: Text = say("triton.install_runtime", url=VC_RUNTIME)
-        if dll.beside_python:
-            newer = f"{triton_probe.system_folder(machine)}\\{dll.name}"
-            then = say("triton.copy_dll", newer=newer, older=dll.beside_python)
-            fix = sentences(fix, then)
-        yield Finding("vc-runtime", "error", _stops_triton(state), fix, subject=dll.name)
-
-
-def _headers(machine: Machine, needs: Needs) -> Iterator[Finding]:
-    if not needs.missing_headers:
-        return
-    version, home = dotted(machine.python[:2]), needs.python_home
-    if not machine.windows:
-        fix = say("triton.install_headers", version=version)
-    elif url := releases.headers_for(machine):
-        fix = say("triton.download_headers", url=url, home=home)
-    else:
-        fix = say("triton.copy_headers", version=version, home=home)
-    lacks = say("triton.no_headers", files=needs.missing_headers)
-    yield Finding("python-headers", "error", _stops_triton(lacks), fix)
-
-
-def _bad_cc(machine: Machine, detail: Text) -> Finding:
-    state = say("triton.bad_cc", value=machine.environ["CC"])
-    fix = say("triton.remove_cc")
-    return Finding("bad-cc", "error", _stops_triton(state), fix, detail=detail)
-
-
-def _compiler(machine: Machine, needs: Needs) -> Iterator[Finding]:
-    if needs.cc_fails:
-        yield _bad_cc(machine, needs.cc_fails)
-    if not needs.has_compiler and (needs.cc_fails or "CC" not in machine.environ):
-        state = say("triton.no_compiler")
-        yield Finding("no-compiler", "error", _stops_triton(state), say("triton.install_gcc"))
-
-
-def _unspellable(needs: Needs) -> Iterator[Finding]:
-    places = {
-        "Python": (needs.unspellable_python, say("triton.move_comfyui")),
-        "The temporary folder": (
-            needs.unspellable_temp,
-            say("triton.move_temp"),
-        ),
-    }
-    for what, (folder, fix) in places.items():
-        if folder:
-            state = say("triton.unspellable", folder=folder)
-            yield Finding("awkward-path", "error", _stops_triton(state), fix, subject=what)
-
-
-def _for_the_c_helper(machine: Machine, needs: Needs) -> list[Finding]:
-    return [*_compiler(machine, needs), *_unspellable(needs), *_headers(machine, needs)]
-
-
-def unmet_needs(machine: Machine, evidence: Evidence) -> list[Finding]:
-    """Reports all that Triton lacks at once, though it stops at the first.
-
-    A stage that passed has what it needs.
-    """
-    needs, passed = evidence.needs, evidence.triton.passed
-    found = [] if "import" in passed else list(_old_runtimes(machine, needs))
-    if "C helper" not in passed:
-        found += _for_the_c_helper(machine, needs)
-    return found
-
-
 def _awkward_paths(machine: Machine) -> Iterator[Finding]:
-    places = {
-        "Python": (machine.executable, say("triton.else_move_comfyui")),
-        "The temporary folder": (
-            machine.variable("TEMP"),
-            say("triton.else_move_temp"),
-        ),
-        "Triton's cache": (
-            _cache_folder(machine),
-            say("triton.else_move_cache"),
-        ),
-    }
-    for what, (place, fix) in places.items():
+    for what, place, fix in (
+        ("Python", machine.executable, say("triton.else_move_comfyui")),
+        ("The temporary folder", machine.variable("TEMP"), say("triton.else_move_temp")),
+        ("Triton's cache", _cache_folder(machine), say("triton.else_move_cache")),
+    ):
         summary = say("triton.not_ascii", place=place)
         if place.isascii():
             summary = say("triton.space", place=place)
         if " " in place or not place.isascii():
             yield Finding("awkward-path", "warning", summary, fix, subject=what)
-
-
-def _lacks_a_prerequisite(machine: Machine, evidence: Evidence) -> bool:
-    needs, stage = evidence.needs, evidence.triton.failed
-    if stage == "import":
-        return bool(needs.old_runtimes)
-    if stage == "C helper":
-        return bool(_for_the_c_helper(machine, needs))
-    return stage == "ptxas" and any(slot.path is None for slot in evidence.slots)
-
-
-def breaks_torch(evidence: Evidence) -> bool:
-    """Tells whether torch's compiler, which ComfyUI imports, fails because of Triton."""
-    compiler = evidence.packages.get(COMPILER)
-    return compiler is not None and compiler.state == "broken" and "triton" in compiler.through
 
 
 def _reinstall(machine: Machine, release: tuple[int, ...]) -> Finding:
@@ -146,65 +48,55 @@ def _reinstall(machine: Machine, release: tuple[int, ...]) -> Finding:
         command = f"{remove}\n{releases.triton_install(machine, release)}"
         return Finding("triton-wrong-package", "error", summary, CLOSE_AND_INSTALL, command)
     command = releases.triton_install(machine, release, "--force-reinstall", "--no-deps")
-    return Finding(
-        "triton-fails", "error", _stops_triton(say("triton.fails")), CLOSE_AND_INSTALL, command
-    )
+    return replace(stopped("triton-fails", say("triton.fails"), CLOSE_AND_INSTALL), command=command)
 
 
 def _unexplained(machine: Machine, evidence: Evidence) -> Iterator[Finding]:
     stage, own = evidence.triton.failed, machine.triton_series
     if stage == "C helper" and "CC" in machine.environ:
-        yield _bad_cc(machine, "")
+        yield bad_cc(machine)
     elif stage == "C helper" and not machine.windows:
-        state = say("triton.compiler_fails")
         fix = say("triton.install_build_tools")
-        yield Finding("compiler-fails", "error", _stops_triton(state), fix)
+        yield stopped("compiler-fails", say("triton.compiler_fails"), fix)
     elif stage == "ptxas" and '"' in (place := f"{machine.executable} {PACK}"):
-        state = say("triton.quote")
         fix = say("triton.move_from_quote")
-        yield Finding(
-            "awkward-path", "error", _stops_triton(state), fix, detail=place, subject="Python"
-        )
+        yield replace(stopped("awkward-path", say("triton.quote"), fix, "Python"), detail=place)
     else:
         # Turing's last Triton is kept, even beside a torch that pairs with a later one.
         keeps = machine.arch == releases.TURING and releases.serves_the_gpu(machine, own)
         if release := (own if keeps else releases.published_pair(machine) or own):
             yield _reinstall(machine, release)
         else:
-            fix = say("triton.stray_folder")
-            yield Finding("triton-fails", "error", _stops_triton(say("triton.fails")), fix)
+            yield stopped("triton-fails", say("triton.fails"), say("triton.stray_folder"))
         yield from _awkward_paths(machine) if machine.windows and stage != "import" else ()
 
 
 def _pairing(machine: Machine, evidence: Evidence, torch_changes: bool) -> Finding | None:
     pair, own = releases.published_pair(machine), machine.triton_series
-    if not pair and breaks_torch(evidence):
-        summary = say("triton.breaks_torch", triton=machine.triton, torch=machine.torch.version)
-        fix = sentences(releases.without_triton(machine), say("package.remove"))
-        command = machine.pip("uninstall", "-y", "triton", "triton-windows")
-        detail = evidence.packages[COMPILER].cause
-        return Finding("triton-mismatch", "error", summary, fix, command, detail)
-    if not pair or not own or own == pair:
-        return None
-    if torch_changes and not machine.windows:
-        return None  # on Linux, torch brings its own
-    command, torch = releases.triton_install(machine, pair), machine.torch.version
-    if machine.windows and "triton" in machine.packages:
-        command = _reinstall(machine, pair).command
-    if breaks_torch(evidence):
+    if pair and (own in ((), pair) or (torch_changes and not machine.windows)):
+        return None  # on Linux, a new torch brings its own
+    fix = sentences(releases.without_triton(machine), say("package.remove"))
+    torch = machine.torch.version
+    command = machine.pip("uninstall", "-y", "triton", "triton-windows")
+    if pair:
+        fix, command = CLOSE_AND_INSTALL, releases.triton_install(machine, pair)
+        if machine.windows and "triton" in machine.packages:
+            command = _reinstall(machine, pair).command
+    if evidence.triton_breaks_torch:
         summary = say("triton.breaks_torch", triton=machine.triton, torch=torch)
         detail = evidence.packages[COMPILER].cause
-        return Finding("triton-mismatch", "error", summary, CLOSE_AND_INSTALL, command, detail)
+        return Finding("triton-mismatch", "error", summary, fix, command, detail)
+    if not pair:
+        return None
     if machine.arch >= 100 and own < (3, 3):
         summary = say("triton.unknown_gpu", triton=machine.triton)
-        return Finding("triton-blackwell", "error", summary, CLOSE_AND_INSTALL, command)
+        return Finding("triton-blackwell", "error", summary, fix, command)
     summary = say("triton.mismatch", triton=machine.triton, torch=torch, needed=dotted(pair))
     if torch_changes:
-        return Finding("triton-mismatch", "warning", summary, CLOSE_AND_INSTALL, command)
+        return Finding("triton-mismatch", "warning", summary, fix, command)
     if not releases.triton_worth_adding(machine) or evidence.triton.failed:
         return None
-    fix = say("triton.change_if_needed")
-    return Finding("triton-mismatch", "info", summary, fix, command)
+    return Finding("triton-mismatch", "info", summary, say("triton.change_if_needed"), command)
 
 
 def _gain(machine: Machine, evidence: Evidence) -> Text:
@@ -226,7 +118,6 @@ def _absent(machine: Machine, evidence: Evidence, has_script: bool) -> Iterator[
             yield Finding.of("triton.absent", "info", "triton-absent", fix=fix)
         return
     summary = sentences(say("triton.absent"), _gain(machine, evidence))
-    needs = unmet_needs(machine, evidence)
     if has_script:
         fix, command = say("triton.added_by_script"), machine.script_command(triton_only=True)
         yield Finding("triton-absent", "info", summary, fix, command, offers_triton_script=True)
@@ -234,15 +125,15 @@ def _absent(machine: Machine, evidence: Evidence, has_script: bool) -> Iterator[
     fix = say("triton.add")
     yield Finding("triton-absent", "info", summary, fix, releases.triton_install(machine, release))
     wanted = any(package.lacks_triton for package in evidence.packages.values())
-    yield from (replace(need, severity="error" if wanted else "info") for need in needs)
+    for need in evidence.unmet_needs:
+        yield replace(need, severity="error" if wanted else "info")
 
 
 def _failure(machine: Machine, evidence: Evidence, is_replaced: bool) -> list[Finding]:
-    progress = evidence.triton
-    found = unmet_needs(machine, evidence)
-    if not _lacks_a_prerequisite(machine, evidence) and not (
-        is_replaced and progress.failed != "C helper"
-    ):
+    progress, found = evidence.triton, evidence.unmet_needs
+    lacks_ptxas = progress.failed == "ptxas" and any(slot.path is None for slot in evidence.slots)
+    is_cured = is_replaced and progress.failed != "C helper"
+    if not (evidence.needs.get(str(progress.failed)) or lacks_ptxas or is_cured):
         known = {finding.id for finding in found}
         found = [f for f in _unexplained(machine, evidence) if f.id not in known] + found
     if found:
@@ -268,9 +159,7 @@ def findings(
         return
     if not evidence.slots:
         if torch_changes and not machine.windows:  # the new torch brings Triton
-            yield from (
-                unmet_needs(machine, evidence) if releases.triton_worth_adding(machine) else ()
-            )
+            yield from evidence.unmet_needs if releases.triton_worth_adding(machine) else ()
         else:
             yield from _absent(machine, evidence, has_script)
         return

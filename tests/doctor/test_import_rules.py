@@ -12,8 +12,7 @@ from pathlib import Path
 import packaging
 import pytest
 from attention_router.runtime.doctor import dry_run, imports, startup_log
-from attention_router.runtime.doctor.inventory import Inventory, read_requirements
-from attention_router.runtime.doctor.machine import probe_torch
+from attention_router.runtime.doctor.machine import Torch, probe_torch
 from attention_router.runtime.doctor.startup_log import Record
 from attention_router.runtime.doctor.tracebacks import Trace
 from attention_router.runtime.doctor.triton_probe import Progress
@@ -173,7 +172,7 @@ CASES = {
         pack("import models")
         | library("models", source=REWORDS.replace("inner", "xformers"))
         | library("xformers", source=NO_DLL),
-        ("misfit:xformers", "start.unneeded", "uninstall -y xformers"),
+        ("misfit:xformers", "start.remove", "uninstall -y xformers"),
     ),
     "a flash-attn without its compiled part, behind a library": (
         pack("import models")
@@ -457,7 +456,7 @@ def test_nor_is_torch_reinstalled_for_a_package_under_it(doctor, tmp_path, monke
     with monkeypatch.context() as patch:
         patch.syspath_prepend(tmp_path / SITE)
         patch.delitem(sys.modules, "torch")
-        broken = probe_torch(Inventory())
+        broken = probe_torch(Torch())
     found = serious(doctor({}, torch={"error": broken.error, "trace": broken.trace}))
     assert list(found) == ["start:unmet:typed"] and found["start:unmet:typed"].severity == "error"
 
@@ -529,5 +528,5 @@ def test_requirements_are_read_as_pip_reads_them(tmp_path, encoding):
         "av>=16  # 视频\r\n\r\n-r more.txt\r\nold; python_version<'3'\r\n yarl==1 \\\r\n --hash=a"
     )
     (tmp_path / "requirements.txt").write_bytes(text.encode(encoding))
-    found = read_requirements(tmp_path)
+    found = machines.windows(comfyui=tmp_path).requirements.values()
     assert list(map(str, found)) == ["av>=16", "yarl==1"]

@@ -13,19 +13,18 @@ from pathlib import Path
 
 import pytest
 from attention_router.kernels import installed
+from attention_router.messages.message import say
 from attention_router.runtime import cli
-from attention_router.runtime.doctor import releases, wheels
+from attention_router.runtime.doctor import releases, triton_needs, wheels
 from attention_router.runtime.doctor.examination import Examination
 from attention_router.runtime.doctor.installer import install_script, planning
 from attention_router.runtime.doctor.installer.install_script import NoScript
 from attention_router.runtime.doctor.inventory import Inventory
 from attention_router.runtime.doctor.machine import declared_triton
-from attention_router.runtime.doctor.triton_probe import Needs
 from support import installing, machines, pack
 from support.machines import windows
 from support.said import within
 
-NO_HEADERS = Needs("python_embeded", ("Python.h",))
 # A small wheel that is the real Triton once it is imported.
 LINKED = """__path__, __file__ = [{real!r}], {real!r} + "/__init__.py"
 exec(compile(open(__file__).read(), __file__, "exec"))"""
@@ -36,7 +35,20 @@ def stock(arch=89, version="2.10.0", cuda="13.0", **changes):
     return windows(arch, torch, **{"packages": {"setuptools": "80.9"}, **changes})
 
 
-def plan_for(machine, needs=NO_HEADERS):
+def no_headers(machine):
+    return triton_needs.missing_headers(machine, Path("python_embeded"))
+
+
+def nothing(_machine):
+    return []
+
+
+def unspellable(_machine):
+    return [triton_needs.stopped("awkward-path", "D:\\工具", say("triton.move_comfyui"))]
+
+
+def plan_for(machine, lacking=no_headers):
+    needs = {"C helper": list(lacking(machine))}
     return planning.make(machine, machines.evidence(machine, needs=needs))
 
 
@@ -103,7 +115,7 @@ def test_the_triton_that_torch_declares_is_read(line, release, tmp_path, monkeyp
 
 def test_a_torch_newer_than_the_table_gets_the_triton_that_it_declares():
     on_linux = declaring((3, 9), platform="linux_x86_64")
-    assert plan_for(on_linux, Needs()).installs[0].requirement == "triton>=3.9,<3.10"
+    assert plan_for(on_linux, nothing).installs[0].requirement == "triton>=3.9,<3.10"
     assert machines.advice(declaring((3, 8)))["triton-absent"].offers_triton_script
 
 
@@ -142,17 +154,17 @@ def test_a_package_that_triton_would_break_is_updated_with_it():
 @pytest.mark.parametrize(
     ("machine", "needs", "reason"),
     [
-        (stock(version="2.4.1", cuda="12.4"), Needs(), "install.no_wheel"),
-        (stock(version="2.7.1", cuda="11.8"), Needs(), "install.no_wheel"),
-        (stock(version="2.99.0"), Needs(), "install.triton_unknown"),
-        (stock(75), Needs(), "install.turing"),
-        (stock(61), Needs(), "install.old_gpu"),
-        (windows(torch={"hip": "7.2", "cuda": None}), Needs(), "install.no_gpu"),
-        (windows(torch={"cuda": None}), Needs(), "torch.cpu_only"),
-        (stock(python=(3, 14, 0)), NO_HEADERS, "triton.copy_headers"),
-        (stock(environ={"CC": "cl"}), Needs(cc_fails="no such program"), "triton.remove_cc"),
-        (stock(), Needs(unspellable_python="D:\\工具"), "triton.move_comfyui"),
-        (windows(), Needs(), "install.already"),
+        (stock(version="2.4.1", cuda="12.4"), nothing, "install.no_wheel"),
+        (stock(version="2.7.1", cuda="11.8"), nothing, "install.no_wheel"),
+        (stock(version="2.99.0"), nothing, "install.triton_unknown"),
+        (stock(75), nothing, "install.turing"),
+        (stock(61), nothing, "install.old_gpu"),
+        (windows(torch={"hip": "7.2", "cuda": None}), nothing, "install.no_gpu"),
+        (windows(torch={"cuda": None}), nothing, "torch.cpu_only"),
+        (stock(python=(3, 14, 0)), no_headers, "triton.copy_headers"),
+        (stock(environ={"CC": "cl"}), lambda pc: [triton_needs.bad_cc(pc)], "triton.remove_cc"),
+        (stock(), unspellable, "triton.move_comfyui"),
+        (windows(), nothing, "install.already"),
     ],
 )
 def test_where_nothing_fits_it_says_why(machine, needs, reason):

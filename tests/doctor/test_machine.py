@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 from attention_router.runtime.doctor.inventory import parse_release
-from attention_router.runtime.doctor.machine import at_a_glance, shell_command
+from attention_router.runtime.doctor.machine import at_a_glance
 from support import said
 from support.machines import advice, linux, windows
 
@@ -19,9 +19,8 @@ from support.machines import advice, linux, windows
     ],
 )
 def test_commands_are_quoted_for_the_users_shell(on_windows, environ, expected):
-    assert (
-        shell_command(["D:\\Ann's 100%\\python.exe", "-m", "a<2"], on_windows, environ) == expected
-    )
+    machine = (windows if on_windows else linux)(environ=environ)
+    assert machine.command("D:\\Ann's 100%\\python.exe", "-m", "a<2") == expected
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,8 @@ import struct
 
 import pytest
 from attention_router.runtime.doctor.triton_checks import cache_findings
-from attention_router.runtime.doctor.triton_probe import Progress, prerequisites
+from attention_router.runtime.doctor.triton_needs import by_stage
+from attention_router.runtime.doctor.triton_probe import Progress
 from support import installing, said
 from support.machines import advice, by_id, linux, serious, windows
 
@@ -27,7 +28,7 @@ def test_an_old_vc_runtime_beside_python_is_named(tmp_path):
         (tmp_path / name).write_bytes(b"MZ" + struct.pack("<IIHH", 0xFEEF04BD, 0x10000, minor, 14))
     machine = windows(executable=str(tmp_path / "python.exe"))
     failed = Progress((), "import", "DLL load failed")
-    found = advice(machine, triton=failed, needs=prerequisites(machine))
+    found = advice(machine, triton=failed, needs=by_stage(machine))
     finding = found["vc-runtime:msvcp140.dll"]
     assert said.by(finding)["triton.dll_old"]["version"] == "14.29"
     assert finding.detail == "DLL load failed"
@@ -54,7 +55,7 @@ def test_awkward_paths_are_suspected_only_when_triton_fails():
 )
 def test_cc_is_tried_and_not_only_found(cc, is_bad):
     machine = linux(environ={"CC": cc, "PATH": os.environ["PATH"]})
-    assert bool(prerequisites(machine).cc_fails) is is_bad
+    assert ("bad-cc" in by_id(by_stage(machine)["C helper"])) is is_bad
 
 
 def test_a_stale_cache_is_found_where_the_variable_puts_it(tmp_path):

@@ -8,7 +8,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from support import installing, pack, skips
+from support import installing, machines, pack, skips
 
 BINARIES = Path.home() / ".cache" / "attention-router" / "windows"
 BUNDLED = "Lib/site-packages/triton/backends/nvidia/bin/ptxas.exe"
@@ -23,9 +23,9 @@ sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules[spec.name])
 """
 LOOK = f"""{LOAD}
-from attention_router.runtime.doctor import machine, triton_probe
+from attention_router.runtime.doctor import machine, triton_needs
 here = machine.Machine("win_amd64", (3, 12), "D:/工具/python_embeded/python.exe")
-print(bool(triton_probe.prerequisites(here).unspellable_python))
+print("awkward-path:Python" in [each.id for each in triton_needs.by_stage(here)["C helper"]])
 """
 COMPILE = f"""{LOAD}
 import triton.compiler
@@ -165,8 +165,6 @@ def test_missing_headers_a_bad_cc_and_a_long_cache_path_all_show_at_once_with_no
 
 
 def test_a_command_runs_in_cmd_from_an_awkward_folder(tmp_path, prefix):
-    from attention_router.runtime.doctor.machine import shell_command
-
     (folder := tmp_path / "My AI & (x86)").mkdir()
     portable = Portable(folder, None, prefix)
     words = [
@@ -175,7 +173,7 @@ def test_a_command_runs_in_cmd_from_an_awkward_folder(tmp_path, prefix):
         "import sys; print(sys.argv[1])",
         "a>=3.2,<3.3",
     ]
-    (folder / "fix.bat").write_text("@" + shell_command(words, True, {"PROMPT": "$P$G"}))
+    (folder / "fix.bat").write_text("@" + machines.windows().command(*words))
     assert portable.wine("cmd", "/c", "fix.bat").stdout.strip() == "a>=3.2,<3.3"
 
 
@@ -189,7 +187,7 @@ def test_letters_that_tritons_compiler_cannot_read_depend_on_the_language(tmp_pa
 
 
 def test_the_version_of_a_real_runtime_dll_is_read():
-    from attention_router.runtime.doctor.triton_probe import dll_version
+    from attention_router.runtime.doctor.triton_needs import dll_version
 
     assert (14, 20) < dll_version(BINARIES / "python" / "vcruntime140.dll") < (15, 0)
 

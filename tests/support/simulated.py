@@ -7,16 +7,17 @@ only as a user would get it: as a command line, or as the words of a fix.
 import re
 import shlex
 from dataclasses import dataclass, field
+from pathlib import Path
 from urllib.parse import unquote
 
-from attention_router.runtime.doctor import examination, imports
+from attention_router.runtime.doctor import examination, imports, triton_needs
 from attention_router.runtime.doctor.evidence import Evidence
 from attention_router.runtime.doctor.imports import Package
 from attention_router.runtime.doctor.installer import planning
 from attention_router.runtime.doctor.launch_flags import Launch, Launcher
 from attention_router.runtime.doctor.machine import Machine, Torch
 from attention_router.runtime.doctor.ptxas import Slot
-from attention_router.runtime.doctor.triton_probe import Needs, OldRuntime, Progress
+from attention_router.runtime.doctor.triton_probe import Progress
 from attention_router.runtime.system.driver import Gpu
 from packaging.requirements import Requirement
 
@@ -215,13 +216,13 @@ class Install:
         if self.triton_breaks_torch() and "torch" not in self.damaged:
             name = imports.COMPILER
             packages[name] = Package(name, "broken", cause="AttrsDescriptor", through=("triton",))
-        needs = Needs(
-            "python_embeded",
-            () if self.has_headers else ("Python.h",),
-            self.cc,
-            True,
-            (OldRuntime("msvcp140.dll", "14.29"),) if self.old_runtime else (),
-        )
+        machine, needs = self.machine(), {"import": [], "C helper": []}
+        if self.old_runtime:
+            needs["import"] += triton_needs.old_runtimes(machine)
+        if self.cc:
+            needs["C helper"].append(triton_needs.bad_cc(machine))
+        if not self.has_headers:
+            needs["C helper"] += triton_needs.missing_headers(machine, Path("python_embeded"))
         if not (self.triton and self.arch):
             return Evidence(packages, needs=needs)
         stages, failed = ("import", "C helper", "ptxas", None), self.triton_fails_at()

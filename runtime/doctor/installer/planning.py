@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from urllib.parse import unquote
 
 from ....messages.message import Text, said_by, say
 from ...system.findings import sentences
-from .. import build_tags, ptxas, releases, torch_checks, triton_checks
+from .. import build_tags, ptxas, releases, torch_checks
 from ..evidence import Evidence
 from ..imports import Package
 from ..inventory import dotted, parse_release
@@ -111,15 +111,17 @@ def _sage(machine: Machine) -> Install:
     return Install(url, folders, say("install.sage", version=version))
 
 
+def _lacks_headers(evidence: Evidence) -> bool:
+    return any(need.kind == "python-headers" for need in evidence.unmet_needs)
+
+
 def _triton_can_stay(machine: Machine, evidence: Evidence) -> bool:
     own, progress = machine.triton_series, evidence.triton
     if progress.ran_out:
         raise NoScript(say("install.triton_unchecked"))
     suits = releases.serves_the_gpu(machine, own) and (machine.arch < 100 or own >= (3, 3))
-    works = progress.failed is None or (
-        progress.failed == "C helper" and bool(evidence.needs.missing_headers)
-    )
-    is_sound = works and not triton_checks.breaks_torch(evidence)
+    works = progress.failed is None or (progress.failed == "C helper" and _lacks_headers(evidence))
+    is_sound = works and not evidence.triton_breaks_torch
     return bool(evidence.slots) and suits and is_sound
 
 
@@ -150,12 +152,10 @@ def _triton(machine: Machine, hopeful: bool) -> list[Install]:
 
 def _headers(machine: Machine, evidence: Evidence) -> str | None:
     """Returns the link to Python's headers if they are missing. A script meets no other need."""
-    is_lacking = evidence.needs.missing_headers and "C helper" not in evidence.triton.passed
-    url = releases.headers_for(machine) if is_lacking and machine.portable else None
-    if url:
-        evidence = replace(evidence, needs=replace(evidence.needs, missing_headers=()))
+    url = releases.headers_for(machine) if machine.portable and _lacks_headers(evidence) else None
+    needs = [need for need in evidence.unmet_needs if not (url and need.kind == "python-headers")]
     problems = [f for f in ptxas.findings(machine, evidence.slots) if f.severity != "info"]
-    for need in (*triton_checks.unmet_needs(machine, evidence), *problems):
+    for need in (*needs, *problems):
         raise NoScript(say("install.fix_first", problem=sentences(need.summary, need.fix)))
     return url
 

@@ -1,0 +1,127 @@
+"""Reports what Triton needs of the machine and lacks, whether or not it is installed yet."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import struct
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from ...messages.message import Text, say
+from ..system import process
+from ..system.findings import Finding, lines, sentences
+from . import releases, toolkits
+from .inventory import dotted
+from .machine import Machine
+from .torch_checks import VC_RUNTIME
+
+OLDEST_VC_RUNTIME = (14, 42)
+_VERSION_SIGNATURE = struct.pack("<I", 0xFEEF04BD)
+
+
+def stopped(kind: str, cause: Text, fix: Text, subject: str = "") -> Finding:
+    """Makes the finding on something that stops Triton."""
+    return Finding(kind, "error", say("triton.stopped", cause=cause), fix, subject=subject)
+
+
+def dll_version(path: Path) -> tuple[int, int] | None:
+    """Reads a DLL's major and minor version from its file."""
+    try:
+        data = path.read_bytes()
+        minor, major = struct.unpack_from("<HH", data, data.rindex(_VERSION_SIGNATURE) + 8)
+    except (OSError, ValueError, struct.error):
+        return None
+    return major, minor
+
+
+def old_runtimes(machine: Machine) -> Iterator[Finding]:
+    """Reports each DLL of the Visual C++ runtime that is missing, or too old for Triton."""
+    system = (machine.variable("SYSTEMROOT") or r"C:\Windows") + r"\System32"
+    for name in ("msvcp140.dll", "vcruntime140.dll", "vcruntime140_1.dll"):
+        own = Path(machine.executable).parent / name
+        path = next(filter(os.path.isfile, (own, Path(system, name))), None)
+        fix: Text = say("triton.install_runtime", url=VC_RUNTIME)
+        if path is None:
+            yield stopped("vc-runtime", say("triton.dll_missing", dll=name), fix, name)
+        elif (version := dll_version(path)) and version < OLDEST_VC_RUNTIME:
+            if path == own:  # it hides the system's
+                fix = sentences(fix, say("triton.copy_dll", newer=f"{system}\\{name}", older=own))
+            state = say("triton.dll_old", dll=name, version=dotted(version))
+            yield stopped("vc-runtime", state, fix, name)
+
+
+def bad_cc(machine: Machine, detail: Text = "") -> Finding:
+    """Makes the finding on a CC that names no working compiler."""
+    state = say("triton.bad_cc", value=machine.environ["CC"])
+    return replace(stopped("bad-cc", state, say("triton.remove_cc")), detail=detail)
+
+
+def _why_cc_fails(chosen: str, path: str) -> Text:
+    program = shutil.which(chosen, path=path)
+    if program is None and os.path.isdir(chosen):
+        return say("triton.cc_is_folder", chosen=chosen)
+    if program is None:
+        return say("triton.cc_missing", chosen=chosen)
+    with tempfile.TemporaryDirectory(prefix="ar", ignore_cleanup_errors=True) as folder:
+        source = Path(folder, "probe.c")
+        source.write_text("#define JOIN(a, b) a##b\nint JOIN(it_, compiles);\n")
+        # gcc, clang, tcc and cl all take -E.
+        outcome = process.run_tool([program, "-E", source], toolkits.TIME_LIMIT)
+    if "it_compiles" in outcome.output or outcome.timed_out:
+        return ""
+    return lines(outcome.said_of(program), outcome.output[-300:].strip())
+
+
+def _compiler(machine: Machine) -> Iterator[Finding]:
+    path = machine.environ.get("PATH", "")
+    if "CC" in machine.environ:
+        if not (why := _why_cc_fails(machine.environ["CC"], path)):
+            return
+        yield bad_cc(machine, why)
+    # triton-windows brings a compiler of its own.
+    if not (machine.windows or any(shutil.which(name, path=path) for name in ("gcc", "clang"))):
+        yield stopped("no-compiler", say("triton.no_compiler"), say("triton.install_gcc"))
+
+
+def _unspellable(machine: Machine, home: Path) -> Iterator[Finding]:
+    """Reports folders with letters that Windows' language lacks, as Triton's own compiler does."""
+    if sys.platform != "win32" or "CC" in machine.environ or "VCINSTALLDIR" in machine.environ:
+        return
+    for what, folder, fix in (
+        ("Python", str(home), say("triton.move_comfyui")),
+        ("The temporary folder", tempfile.gettempdir(), say("triton.move_temp")),
+    ):
+        try:
+            folder.encode("mbcs")
+        except UnicodeEncodeError:
+            yield stopped("awkward-path", say("triton.unspellable", folder=folder), fix, what)
+
+
+def missing_headers(machine: Machine, home: Path) -> Iterator[Finding]:
+    """Reports the files of Python's own, under `home`, that a C module is built with."""
+    version, names = dotted(machine.python[:2]), ["Python.h"]
+    fix = say("triton.install_headers", version=version)
+    if machine.windows:
+        library = f"libs/python{version.replace('.', '')}.lib"
+        names = ["include/Python.h", "include/pyconfig.h", library]
+        fix = say("triton.copy_headers", version=version, home=home)
+        if url := releases.headers_for(machine):
+            fix = say("triton.download_headers", url=url, home=home)
+    if files := [home / name for name in names if not os.path.isfile(home / name)]:
+        yield stopped("python-headers", say("triton.no_headers", files=files), fix)
+
+
+def by_stage(machine: Machine) -> dict[str, list[Finding]]:
+    """Returns what is lacking, by the stage of Triton's that needs it."""
+    home = Path(machine.executable).parent
+    if not machine.windows:
+        home = Path(sysconfig.get_config_var("INCLUDEPY") or "")
+    elif home.name.lower() == "scripts":  # a virtual environment uses its parent's files
+        home = Path(sys.base_prefix)
+    helper = [*_compiler(machine), *_unspellable(machine, home), *missing_headers(machine, home)]
+    return {"import": list(old_runtimes(machine)) if machine.windows else [], "C helper": helper}
