@@ -109,7 +109,7 @@ class Ledger:
         sizes = signature.sizes
         why = _kind_of(route.reasons)
         who: tuple[object, ...] = (route.backend, route.requested, route.decided_by, route.lost)
-        who += (route.caller.fallback, route.caller.model_function, route.replaces)
+        who += (route.caller.library, route.caller.model_function, route.replaces)
         key = (scope.node_id, signature.device, signature.family, who, why)
         with self._lock:
             groups = self.current.groups
