@@ -55,7 +55,6 @@ class Examination:
     machine: Machine
     environment: dict[str, Any]
     findings: list[Finding]
-    ptxas: list[ptxas.Slot]
     evidence: Evidence
 
 
@@ -221,4 +220,4 @@ def examine(machine: Machine, chosen: list[ptxas.Slot] | None = None) -> Examina
         "cuda_path": machine.variable("CUDA_PATH") or None,
         "build_obstacles": obstacles,
     }
-    return Examination(machine, environment, found, evidence.slots, evidence)
+    return Examination(machine, environment, found, evidence)

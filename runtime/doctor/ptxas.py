@@ -89,9 +89,8 @@ def _candidates(machine: Machine, slot: Slot, triton: Path | None) -> Iterator[t
         yield folder / "bin" / name, say("ptxas.from_toolkit")
     if triton:
         for pattern in (f"nvidia/*/bin/{name}", f"torch/bin/{name}"):
-            yield from (
-                (path, say("ptxas.from_pip")) for path in sorted(triton.parent.glob(pattern))
-            )
+            for path in sorted(triton.parent.glob(pattern)):
+                yield path, say("ptxas.from_pip")
     yield from ((path, "PATH") for path in toolkits.on_path(machine, "ptxas"))
 
 
@@ -99,14 +98,8 @@ def _assembly_problem(path: Path, arch: int) -> Text | None:
     with tempfile.TemporaryDirectory(prefix="ar", ignore_cleanup_errors=True) as folder:
         source = Path(folder, "probe.ptx")
         source.write_text(_EMPTY_KERNEL)
-        command: list[str | Path] = [
-            path,
-            f"-arch=sm_{arch}",
-            source,
-            "-o",
-            Path(folder, "probe.o"),
-        ]
-        outcome = process.run_tool(command, TIME_LIMIT)
+        options = [f"-arch=sm_{arch}", "-o", os.path.join(folder, "probe.o")]
+        outcome = process.run_tool([path, *options, source], TIME_LIMIT)
     if outcome.ok:
         return None
     if "is not defined" in outcome.output:
@@ -116,25 +109,25 @@ def _assembly_problem(path: Path, arch: int) -> Text | None:
     )
 
 
-def _validate(machine: Machine, slot: Slot, path: Path) -> tuple[tuple[int, ...], Text | None]:
+def _validate(machine: Machine, slot: Slot, path: Path) -> tuple[str, Text | None]:
     """Runs a ptxas, and returns its CUDA version and what rules it out, if anything."""
     if not os.path.isfile(path):
-        return (), say("ptxas.folder") if os.path.isdir(path) else say("ptxas.missing")
+        return "", say("ptxas.folder") if os.path.isdir(path) else say("ptxas.missing")
     outcome = process.run_tool([path, "--version"], TIME_LIMIT)
     version = toolkits.release(outcome.output)
     if not outcome.ok:
-        return (), say("ptxas.ended", ending=outcome.ending)
+        return "", say("ptxas.ended", ending=outcome.ending)
     if not version or "ptxas" not in outcome.output:
-        return (), say("ptxas.wrong_answer")
+        return "", say("ptxas.wrong_answer")
     cuda = dotted(version)
     if version[0] >= 13 and () < machine.triton_series <= (3, 4):
-        return version, say("ptxas.too_new_for_triton", cuda=cuda, triton=machine.triton)
+        return cuda, say("ptxas.too_new_for_triton", cuda=cuda, triton=machine.triton)
     if machine.driver_cuda and version[0] > machine.driver_cuda[0]:
-        return version, say(
+        return cuda, say(
             "ptxas.too_new_for_driver", cuda=cuda, supported=dotted(machine.driver_cuda)
         )
     problem = next(filter(None, (_assembly_problem(path, arch) for arch in slot.archs)), None)
-    return version, problem and say("ptxas.unfit", cuda=cuda, problem=problem)
+    return cuda, problem and say("ptxas.unfit", cuda=cuda, problem=problem)
 
 
 def choose(machine: Machine, triton: Path | None = None) -> list[Slot]:
@@ -149,11 +142,7 @@ def choose(machine: Machine, triton: Path | None = None) -> list[Slot]:
             tried.add(real)
             version, problem = _validate(machine, slot, path)
             if problem is None:
-                slot.path, slot.source, slot.version = (
-                    os.path.abspath(path),
-                    source,
-                    dotted(version),
-                )
+                slot.path, slot.source, slot.version = os.path.abspath(path), source, version
                 break
             slot.rejected.append(Rejection(str(path), source, problem))
     return slots

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from pathlib import Path
 from ...messages.message import Text, say
 from ..system import process
 from ..system.findings import Finding, lines
+from ..system.storage import read_text
 from .inventory import dotted, parse_release
 from .machine import Machine
 
@@ -26,7 +26,7 @@ class Toolkit:
 
     folder: Path
     version: tuple[int, ...]
-    nvcc: Path | None
+    has_nvcc: bool
 
 
 def program(machine: Machine, name: str) -> str:
@@ -73,44 +73,28 @@ def describe(machine: Machine, folder: Path) -> Toolkit:
     """Looks at the toolkit in this folder."""
     nvcc = folder / "bin" / program(machine, "nvcc")
     has_nvcc = os.path.isfile(nvcc)
-    try:
-        version = parse_release(
-            str(json.loads((folder / "version.json").read_bytes())["cuda"]["version"])
-        )[:2]
-    except (OSError, ValueError, LookupError, TypeError):
-        answer = process.run_tool([nvcc, "--version"], TIME_LIMIT).output if has_nvcc else ""
-        version = release(answer) or _by_name(folder)
-    return Toolkit(folder, version, nvcc if has_nvcc else None)
+    answer = process.run_tool([nvcc, "--version"], TIME_LIMIT).output if has_nvcc else ""
+    return Toolkit(folder, release(answer) or _by_name(folder), has_nvcc)
+
+
+def _named(machine: Machine) -> list[Path]:
+    """Lists the toolkits of the variables and PATH, in the order of torch's extension builder."""
+    named = [Path(value) for value in map(machine.variable, reversed(VARIABLES)) if value]
+    return named + [nvcc.resolve().parent.parent for nvcc in on_path(machine, "nvcc")]
 
 
 def find(machine: Machine) -> list[Toolkit]:
     """Lists every toolkit in the usual folders, the variables and PATH."""
-    named = [Path(value) for value in map(machine.variable, VARIABLES) if value]
-    by_path = [nvcc.resolve().parent.parent for nvcc in on_path(machine, "nvcc")]
-    folders = [*versioned_folders(machine), *named, *by_path]
+    folders = [*versioned_folders(machine), *_named(machine)]
     unique = dict.fromkeys(folder.resolve() for folder in folders if os.path.isdir(folder / "bin"))
     return [describe(machine, folder) for folder in unique]
 
 
-def _toolkit_for_builds(machine: Machine) -> Path | None:
-    """Returns the folder that torch's extension builder would take."""
-    for variable in ("CUDA_HOME", "CUDA_PATH"):
-        if value := machine.variable(variable):
-            return Path(value)
-    first = on_path(machine, "nvcc")[:1]
-    return first[0].resolve().parent.parent if first else None
-
-
 def _compiler_problem(machine: Machine, toolkit: Toolkit | None) -> Text | None:
     found = on_path(machine, "cl" if machine.windows else "g++")
-    if not found and machine.windows:
-        return say("build.no_cl")
     if not found:
-        return say("build.no_gxx")
-    try:
-        limits = (toolkit.folder / "include/crt/host_config.h").read_text() if toolkit else ""
-    except (OSError, ValueError):
-        return None
+        return say("build.no_cl") if machine.windows else say("build.no_gxx")
+    limits = read_text(toolkit.folder / "include/crt/host_config.h") if toolkit else ""
     if machine.windows:
         cap = re.search(r"_MSC_VER < \d+ \|\| _MSC_VER >= (\d+)", limits)
         seen = re.search(r"\b19\.(\d+)\.", process.run_tool(found[:1], TIME_LIMIT).output)
@@ -122,40 +106,28 @@ def _compiler_problem(machine: Machine, toolkit: Toolkit | None) -> Text | None:
     return say("build.compiler_too_new", compiler=found[0]) if too_new else None
 
 
-def _nvcc_problems(
-    machine: Machine, installed: list[Toolkit], used: Toolkit | None
-) -> Iterator[Text]:
-    wanted = machine.torch.cuda_series[:1]
-    fitting = next((kit for kit in installed if kit.nvcc and kit.version[:1] == wanted), None)
-    remedy = (
-        say("build.choose_toolkit", folder=fitting.folder)
-        if fitting
-        else say("build.install_toolkit", cuda=machine.torch.cuda)
-    )
-    if used is None or used.nvcc is None:
-        yield say("build.no_nvcc", remedy=remedy)
-    elif used.version[:1] != wanted:
-        yield (
-            say(
-                "build.other_cuda",
-                used=dotted(used.version),
-                folder=used.folder,
-                cuda=machine.torch.cuda,
-                remedy=remedy,
-            )
-        )
-    elif first := on_path(machine, "nvcc")[:1]:
-        if (winner := first[0].resolve().parent.parent) != used.folder.resolve():
-            yield say("build.other_nvcc", winner=winner, folder=used.folder, remedy=remedy)
+def _nvcc_problem(machine: Machine, installed: list[Toolkit], used: Toolkit | None) -> Text | None:
+    cuda, wanted = machine.torch.cuda, machine.torch.cuda_series[:1]
+    remedy = say("build.install_toolkit", cuda=cuda)
+    if fitting := [kit for kit in installed if kit.has_nvcc and kit.version[:1] == wanted]:
+        remedy = say("build.choose_toolkit", folder=fitting[0].folder)
+    if not (used and used.has_nvcc):
+        return say("build.no_nvcc", remedy=remedy)
+    if used.version[:1] != wanted:
+        version = dotted(used.version)
+        return say("build.other_cuda", used=version, folder=used.folder, cuda=cuda, remedy=remedy)
+    first = on_path(machine, "nvcc")[:1]
+    if first and (winner := first[0].resolve().parent.parent) != used.folder.resolve():
+        return say("build.other_nvcc", winner=winner, folder=used.folder, remedy=remedy)
+    return None
 
 
 def build_obstacles(machine: Machine, installed: list[Toolkit]) -> list[Text]:
     """Lists what stands in the way of compiling an extension."""
     if not machine.torch.cuda:
         return [say("build.no_cuda")]
-    folder = _toolkit_for_builds(machine)
-    used = describe(machine, folder) if folder else None
-    found = [*_nvcc_problems(machine, installed, used), _compiler_problem(machine, used)]
+    used = next((describe(machine, folder) for folder in _named(machine)), None)
+    found = [_nvcc_problem(machine, installed, used), _compiler_problem(machine, used)]
     # Without build isolation pip ignores the versions that the source asks for, and installs none.
     if not (setuptools := machine.release_of("setuptools")):
         found.append(say("build.no_setuptools"))

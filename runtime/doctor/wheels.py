@@ -7,9 +7,6 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
 from urllib.parse import unquote
 
 from packaging import tags
@@ -39,15 +36,6 @@ PUBLISHERS = {
 }
 
 
-@dataclass(frozen=True)
-class Contents:
-    """What a wheel's own file says that its name leaves out."""
-
-    torch: SpecifierSet | None = None  # what its metadata asks for
-    cuda: int | None = None  # the major version of the CUDA runtime that it loads
-    links_torch: bool = False
-
-
 def _libraries(wheel: zipfile.ZipFile) -> Iterator[tuple[bytes, ...]]:
     for name in wheel.namelist():
         if name.endswith((".pyd", ".so")):
@@ -68,18 +56,6 @@ def _torch_requirement(wheel: zipfile.ZipFile) -> SpecifierSet | None:
     return None
 
 
-def _read_contents(path: Path) -> Contents:
-    """Reads a wheel's file, and raises ValueError where it is no wheel."""
-    try:
-        with zipfile.ZipFile(path) as wheel:
-            found, torch = list(_libraries(wheel)), _torch_requirement(wheel)
-    except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-        raise ValueError(f"{path} cannot be read as a wheel. Download it again.") from error
-    cudas = {int(windows or linux) for windows, linux, c10 in found if not c10}
-    links_torch = any(c10 for _, _, c10 in found)
-    return Contents(torch, cudas.pop() if len(cudas) == 1 else None, links_torch)
-
-
 def file_name(pasted: str) -> str:
     """Picks the wheel's name out of a path, a link or a browser's copy."""
     if len(pasted) > MOST_CHARACTERS:
@@ -92,12 +68,6 @@ def file_name(pasted: str) -> str:
     return re.sub(r"(?i)(\.whl)?$", "", name, count=1) + ".whl"
 
 
-@cache
-def _platforms(platform: str) -> frozenset[str]:
-    here = list(tags.platform_tags())
-    return frozenset(("any", platform, *(here if platform in here else ())))
-
-
 def _standard_tags(machine: Machine, offered: frozenset[tags.Tag]) -> Iterator[Judgement]:
     python, pairs = machine.python[:2], {(tag.interpreter, tag.abi) for tag in offered}
     named = ", ".join(sorted(map("-".join, pairs)))
@@ -105,7 +75,9 @@ def _standard_tags(machine: Machine, offered: frozenset[tags.Tag]) -> Iterator[J
     yield Judgement("Python", not build_tags.runnable(python).isdisjoint(pairs), reason)
     built = sorted({tag.platform for tag in offered})
     reason = f"It is for {', '.join(built)}, and this is {machine.platform}."
-    yield Judgement("platform", not _platforms(machine.platform).isdisjoint(built), reason)
+    here = set(tags.platform_tags())
+    accepted = {"any", machine.platform, *(here if machine.platform in here else ())}
+    yield Judgement("platform", not accepted.isdisjoint(built), reason)
 
 
 def _by_release(machine: Machine, package: str, version: Version) -> Iterator[Judgement]:
@@ -129,15 +101,22 @@ def _by_release(machine: Machine, package: str, version: Version) -> Iterator[Ju
             yield Judgement("mslk", None, reason)
 
 
-def _by_contents(machine: Machine, contents: Contents) -> Iterator[Judgement]:
-    if contents.cuda:
-        yield build_tags.judge_cuda(machine, (contents.cuda,))
-    if contents.torch and (own := machine.torch.version):
-        fits = contents.torch.contains(own, prereleases=True)
+def _by_contents(machine: Machine, path: str) -> tuple[list[Judgement], bool]:
+    """Judges what a wheel's file says, and tells whether it is compiled against torch."""
+    try:
+        with zipfile.ZipFile(path) as wheel:
+            libraries, torch = list(_libraries(wheel)), _torch_requirement(wheel)
+    except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(f"{path} cannot be read as a wheel. Download it again.") from error
+    cudas = {int(windows or linux) for windows, linux, c10 in libraries if not c10}
+    found = [build_tags.judge_cuda(machine, tuple(cudas))] if len(cudas) == 1 else []
+    if torch and (own := machine.torch.version):
+        fits = torch.contains(own, prereleases=True)
         # A range does not say which torch it was compiled against.
-        if not fits or any(each.operator == "==" for each in contents.torch):
-            reason = f"It asks for torch{contents.torch}, and this is torch {own}."
-            yield Judgement("torch", fits, reason)
+        if not fits or any(each.operator == "==" for each in torch):
+            reason = f"It asks for torch{torch}, and this is torch {own}."
+            found.append(Judgement("torch", fits, reason))
+    return found, any(c10 for _, _, c10 in libraries)
 
 
 def _untold(machine: Machine, build: str, told: set[str]) -> Iterator[Judgement]:
@@ -163,14 +142,14 @@ def judge(machine: Machine, pasted: str) -> tuple[str, list[Judgement]]:
             f"{pasted!r:.200} is not the name of a wheel, which reads {form}."
         ) from None
     package, path = distribution.replace("-", "_"), pasted.strip().strip(_QUOTES)
-    contents = _read_contents(Path(path)) if os.path.isfile(path) else Contents()
+    inside, links_torch = _by_contents(machine, path) if os.path.isfile(path) else ([], False)
     build = f"{version.local or ''}.{number[1] if number else ''}".replace("_", ".").lower()
     found = [*_standard_tags(machine, offered), *build_tags.judge(machine, build)]
-    for more in (_by_release(machine, package, version), _by_contents(machine, contents)):
+    for more in (_by_release(machine, package, version), inside):
         told = {judgement.tag for judgement in found}
         found += [each for each in more if each.tag not in told or each.fits is False]
     is_compiled = any(tag.platform != "any" for tag in offered)
-    if is_compiled and (contents.links_torch or build_tags.is_torch_extension(package, build)):
+    if is_compiled and (links_torch or build_tags.is_torch_extension(package, build)):
         found += _untold(machine, build, {judgement.tag for judgement in found})
     return package, found
 

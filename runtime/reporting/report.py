@@ -77,7 +77,7 @@ def assemble(examination: Examination, live: dict[str, Any]) -> Report:
     listed = [*map(Finding.as_dict, examined), *live["findings"]]
     listed.sort(key=lambda finding: SEVERITIES.index(finding["severity"]))
     head = {"format": FORMAT, "verdict": verdict(listed, live["run"]["status"])}
-    body = {**live, "findings": listed, "ptxas": ptxas.status(examination.ptxas)}
+    body = {**live, "findings": listed, "ptxas": ptxas.status(examination.evidence.slots)}
     return Report(head, environment=examination.environment, **body)
 
 
@@ -106,7 +106,7 @@ def from_outside(comfyui: Path | None = None) -> dict[str, Any]:
     if torch.error or torch.series < (2, 4):
         return assemble(examination, _without_torch(say("survey.needs_torch"), []))
     with tempfile.TemporaryDirectory(prefix="ar", ignore_cleanup_errors=True) as cache:
-        environment = {**ptxas.variables(examination.ptxas), "TRITON_CACHE_DIR": cache}
+        environment = {**ptxas.variables(examination.evidence.slots), "TRITON_CACHE_DIR": cache}
         outcome = process.run_job("backends", {}, SURVEY_TIME_LIMIT, environment, _show_progress)
     if outcome.answers and "backends" in outcome.answers[-1]:
         return assemble(examination, outcome.answers[-1])

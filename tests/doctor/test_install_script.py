@@ -178,7 +178,7 @@ def ask(monkeypatch, capsys):
     """Runs `doctor --script` on a described machine."""
 
     def run(machine, *words):
-        examined = Examination(machine, {}, [], [], machines.evidence(machine))
+        examined = Examination(machine, {}, [], machines.evidence(machine))
         monkeypatch.setattr(install_script.machine, "in_full", lambda: machine)
         monkeypatch.setattr(install_script, "examine", lambda _: examined)
         return cli.main(["doctor", "--script", *map(str, words)]), "".join(capsys.readouterr())

@@ -43,7 +43,7 @@ def test_what_triton_would_add(machine, expected):
 @pytest.mark.parametrize(("attention", "expected"), [(60, "most"), (5, "little"), (None, None)])
 def test_after_a_run_it_says_how_much_of_it_was_attention(attention, expected):
     machine = windows(packages=KITCHEN)
-    examined = Examination(machine, {}, list(advice(machine).values()), [], evidence(machine))
+    examined = Examination(machine, {}, list(advice(machine).values()), evidence(machine))
     live = {"findings": [], "times": {"attention": attention, "run": 100}, "run": {"status": None}}
     found = {each["id"]: each["summary"] for each in report.assemble(examined, live)["findings"]}
     for name in ("sage-2-absent", "triton-absent"):

@@ -1,7 +1,5 @@
 """CUDA toolkits, and whether an extension would compile."""
 
-import json
-
 from attention_router.runtime.doctor import toolkits
 from support.machines import by_id, windows
 
@@ -9,7 +7,6 @@ from support.machines import by_id, windows
 def toolkit(base, version, *files):
     folder = base / "NVIDIA GPU Computing Toolkit" / "CUDA" / f"v{version}"
     (folder / "bin" / "x64").mkdir(parents=True)
-    (folder / "version.json").write_text(json.dumps({"cuda": {"version": f"{version}.0"}}))
     for name in ("nvcc.exe", *files):
         (folder / "bin" / name).touch()
     return folder

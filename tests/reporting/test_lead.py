@@ -27,7 +27,7 @@ def machine(monkeypatch):
     def machine(*kinds, **more):
         router = clocked.start(monkeypatch, *kinds, **more)
         pc, environment = machines.windows(), {"triton_stages": {"passed": [], "failed": None}}
-        found = machines.examination.Examination(pc, environment, [], [], machines.evidence(pc))
+        found = machines.examination.Examination(pc, environment, [], machines.evidence(pc))
         monkeypatch.setattr(api.current().reporter, "examination", lambda: found)
         return router
 

@@ -49,18 +49,10 @@ class InstallPlan:
         return [*steps, say("install.headers")] if self.headers else steps
 
 
-def unverifiable(machine: Machine, plan: InstallPlan) -> list[str]:
-    """Lists the downloads for which the pack holds no SHA-256."""
-    wanted = [each.requirement for each in plan.installs]
-    names = [each for each in wanted if not releases.pinned(machine, each)]
-    return names + (
-        [plan.headers] if plan.headers and not releases.checksum_of(plan.headers) else []
-    )
-
-
 def describe(machine: Machine, plan: InstallPlan) -> list[Text]:
-    """Lists all that the user reads before saying yes."""
-    if names := unverifiable(machine, plan):
+    """Lists all that the user reads before saying yes, with the downloads that have no SHA-256."""
+    wanted = filter(None, (*(each.requirement for each in plan.installs), plan.headers))
+    if names := [each for each in wanted if not releases.pinned(machine, each)]:
         return [*plan.steps, say("install.unverified", downloads=names)]
     return [*plan.steps, say("install.verified")]
 
@@ -79,7 +71,7 @@ def _check_the_machine(machine: Machine, triton_only: bool) -> None:
         raise NoScript(say("install.no_cuda"))
 
 
-def _sage_can_stay(machine: Machine, sage: Package) -> bool:
+def _sage_can_stay(machine: Machine, sage: Package, triton_changes: bool) -> bool:
     if sage.state == "unknown":
         raise NoScript(say("install.sage_unchecked"))
     if sage.shadow:
@@ -90,7 +82,8 @@ def _sage_can_stay(machine: Machine, sage: Package) -> bool:
     if sage.state == "working":
         return "GPU" not in misfits
     # Triton is imported first, so its fault can hide one in the compiled parts.
-    return "triton" in sage.through and not misfits and (bool(sage.build) or not sage.links_torch)
+    is_vouched_for = not misfits and (bool(sage.build) or not sage.links_torch)
+    return triton_changes and "triton" in sage.through and is_vouched_for
 
 
 def _sage(machine: Machine) -> Install:
@@ -99,14 +92,8 @@ def _sage(machine: Machine) -> Install:
         description = say("install.sage_1")
         return Install(releases.LINUX_REQUIREMENT, folders, description)
     if not (url := releases.windows_wheel(machine)):
-        raise NoScript(
-            say(
-                "install.no_wheel",
-                torch=machine.torch.version,
-                python=dotted(machine.python[:2]),
-                arch=machine.arch,
-            )
-        )
+        torch, python = machine.torch.version, dotted(machine.python[:2])
+        raise NoScript(say("install.no_wheel", torch=torch, python=python, arch=machine.arch))
     version = unquote(url).rpartition("/")[2].split("-")[1]
     return Install(url, folders, say("install.sage", version=version))
 
@@ -132,13 +119,9 @@ def _triton(machine: Machine, hopeful: bool) -> list[Install]:
     if not releases.serves_the_gpu(machine, release):
         raise NoScript(say("install.turing", torch=machine.torch.version))
     caveat = "" if releases.published_pair(machine) else releases.without_triton(machine)
-    found = [
-        Install(
-            releases.triton_requirement(machine, release),
-            ("triton", "triton-*", "triton_windows-*", "pytorch_triton-*"),
-            sentences(say("install.triton", release=dotted(release)), caveat),
-        )
-    ]
+    told = sentences(say("install.triton", release=dotted(release)), caveat)
+    replaced = ("triton", "triton-*", "triton_windows-*", "pytorch_triton-*")
+    found = [Install(releases.triton_requirement(machine, release), replaced, told)]
     if release <= (3, 4) and "setuptools" not in machine.packages:
         folders = ("setuptools", "setuptools-*", "_distutils_hack")
         found.append(Install("setuptools", folders, say("install.setuptools")))
@@ -170,17 +153,13 @@ def make(
     _check_the_machine(machine, triton_only)
     sage = evidence.packages["sageattention"]
     triton = [] if _triton_can_stay(machine, evidence) else _triton(machine, hopeful)
-    if triton_only:
-        if not (plan := InstallPlan(tuple(triton), _headers(machine, evidence))).steps:
-            raise NoScript(say("install.triton_already", version=machine.triton))
+    keeps_sage = triton_only or _sage_can_stay(machine, sage, bool(triton))
+    installs = triton if keeps_sage else [*triton, _sage(machine)]
+    if (plan := InstallPlan(tuple(installs), _headers(machine, evidence))).steps:
         return plan
-    keeps_sage = _sage_can_stay(machine, sage) and (sage.state == "working" or bool(triton))
-    plan = InstallPlan(
-        (*triton, *([] if keeps_sage else [_sage(machine)])), _headers(machine, evidence)
-    )
-    if not plan.steps:
-        raise NoScript(say("install.already", version=sage.version))
-    return plan
+    if triton_only:
+        raise NoScript(say("install.triton_already", version=machine.triton))
+    raise NoScript(say("install.already", version=sage.version))
 
 
 def refusal(machine: Machine, evidence: Evidence, triton_only: bool = False) -> Text | None:

@@ -24,6 +24,8 @@ from .swap import RECORD_BYTES, Place, Swap
 
 JUDGED = "judged.json"  # in the work folder: what `plan` saw and decided
 EVERY_PACKAGE = "*.dist-info"
+BACKUP = "The folders that it replaced are in {}. Delete that when you no longer need them."
+RETRY = "Close ComfyUI, then run this script again."
 
 
 @contextlib.contextmanager
@@ -41,7 +43,7 @@ def _alone() -> Iterator[None]:
 
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
-            raise NoScript(install_script.BUSY) from None
+            raise NoScript("This script is running in another window.") from None
         except OSError:
             pass  # some network drives have no locks
         yield
@@ -59,47 +61,47 @@ def _tell(text: str) -> None:
 
 
 def _ask() -> None:
-    print(install_script.QUESTION, end="", flush=True)
+    print("Close ComfyUI first. Then type y and press Enter to go on: ", end="", flush=True)
     if not sys.stdin.readline().strip().lower().startswith("y"):
         raise NoScript("")
 
 
 def _end(swap: Swap) -> None:
     if swap.end():
-        _tell(install_script.BACKUP.format(swap.backup))
+        _tell(BACKUP.format(swap.backup))
 
 
 def _undo(swap: Swap, work: Path) -> bool:
     """Puts the old folders back if it safely can, and tells whether the run is over."""
-    if others := swap.changed_by_others():
-        _tell(install_script.LEFT.format(", ".join(others)))
+    if names := ", ".join(swap.changed_by_others()):
+        _tell(f"An unfinished run was not undone, because these have changed since: {names}.")
         _end(swap)
         return True
     shutil.rmtree(work, ignore_errors=True)
     with contextlib.suppress(OSError):
         if swap.undo(work):
             _end(swap)
-            _tell(install_script.PUT_BACK)
+            _tell("It was not set up. The folders that it changed are back as they were.")
             return True
-    _tell(install_script.STUCK)
+    _tell(f"Some folders could not be put back. {RETRY}")
     return False
 
 
 def _plan(place: Place, work: Path, triton_only: bool) -> bool:
-    _tell(
-        f"{install_script.FOR_WHOM.format(install_script.subject(triton_only))}\n  {sys.executable}"
-    )
+    name = install_script.subject(triton_only)
+    _tell(f"This script sets up {name} for the ComfyUI that uses this Python:\n  {sys.executable}")
     for swap in Swap.unfinished(place):
         if not swap.changed_by_others():
-            _tell(install_script.INTERRUPTED)
+            _tell("An earlier run was cut off. That has to be undone first.")
             _ask()
         is_over = _undo(swap, work)
         shutil.rmtree(work, ignore_errors=True)
         if not is_over:
             return False
     for earlier in (*place.site.glob("sage-*.tmp/old"), *place.site.glob("sage-*.tmp/moving")):
-        _tell(f"{install_script.LEFT_BY_OLDER} {install_script.BACKUP.format(earlier)}")
-    _tell(install_script.LOOKING)
+        _tell("A script from an earlier release was cut off, and cannot be undone safely.")
+        _tell(BACKUP.format(earlier))
+    _tell("Looking at what is installed now. This can take a minute.")
     packages = place.stamps([EVERY_PACKAGE])
     examination = examine(machine.in_full())
     here = examination.machine
@@ -107,8 +109,10 @@ def _plan(place: Place, work: Path, triton_only: bool) -> bool:
     old = place.stamps(plan.folders)
     steps = planning.describe(here, plan)
     if old:
-        steps.append(install_script.SET_ASIDE.format(", ".join(sorted(old))))
-    _tell("\n".join([*(f"  - {step}" for step in steps), *install_script.PROMISES]))
+        steps.append(f"Move these to a backup: {', '.join(sorted(old))}.")
+    _tell("\n".join(f"  - {step}" for step in steps))
+    _tell("It never changes torch. It checks the result with the doctor.")
+    _tell("If anything fails, it puts back what was there.")
     _ask()
     known = [finding.id for finding in examination.findings if finding.severity == "error"]
     judged = {
@@ -122,13 +126,12 @@ def _plan(place: Place, work: Path, triton_only: bool) -> bool:
     storage.write_object(work / JUDGED, judged, RECORD_BYTES)
     for each in plan.installs:
         line = releases.pinned(here, each.requirement)
-        with (work / (install_script.PACKAGES if line else install_script.UNVERIFIED)).open(
-            "a"
-        ) as file:
+        listed = install_script.PACKAGES if line else install_script.UNVERIFIED
+        with (work / listed).open("a") as file:
             print(line or each.requirement, file=file)
     if plan.headers:
         (work / install_script.HEADERS).write_text(plan.headers)
-    _tell(install_script.DOWNLOADING)
+    _tell("Downloading. Nothing is changed until everything has arrived and been checked.")
     return True
 
 
@@ -138,7 +141,8 @@ def _unpack_headers(place: Place, work: Path) -> None:
     try:
         found = hashlib.sha256((work / "headers.zip").read_bytes()).hexdigest()
         if (published := releases.checksum_of(link)) and found != published:
-            raise NoScript(install_script.MISMATCH.format(link, found, published))
+            sums = f"Its SHA-256 is {found}, and should be {published}."
+            raise NoScript(f"{link} is not the published file. {sums}")
         for name in HEADER_FOLDERS:
             if place.of(name).is_dir():
                 shutil.copytree(place.of(name), work / "new" / name, copy_function=shutil.copy)
@@ -152,26 +156,27 @@ def _apply(here: Machine, place: Place, work: Path) -> bool:
     judged = storage.read_object(work / JUDGED, RECORD_BYTES)
     # The question and the download may have taken hours.
     if not judged or place.stamps([EVERY_PACKAGE, *judged["patterns"]]) != judged["seen"]:
-        raise NoScript(install_script.OVERTAKEN)
+        raise NoScript("Your packages have changed since this script looked at them. Run it again.")
     if (work / install_script.HEADERS).exists():
         _unpack_headers(place, work)
     triton_only = bool(judged.get("alone"))
+    name = install_script.subject(triton_only)
     expectation = "--expect-triton" if triton_only else "--expect-sage"
     swap, works = Swap.begin(place, judged["patterns"], work / "new"), False
     try:
         _on_being_stopped(signal.default_int_handler)
         swap.move_in(work / "new")
-        _tell(install_script.CHECKING)
+        _tell("Checking with the doctor. This can take a few minutes.")
         check = [*here.python_words, str(PACK), "doctor", expectation, *judged["known"]]
         works = subprocess.run(check, stdin=subprocess.DEVNULL).returncode == 0
     except OSError as error:
-        _tell(install_script.NOT_MOVED.format(error.strerror or error))
+        _tell(f"A folder could not be moved ({error.strerror or error}). {RETRY}")
     except KeyboardInterrupt:
         pass
     _on_being_stopped(signal.SIG_IGN)
     if works:
         _end(swap)
-        _tell(install_script.DONE.format(install_script.subject(triton_only)))
+        _tell(f"{name} is installed and works. Start ComfyUI as usual: it needs no flag.")
     else:
         _undo(swap, work)
     return works
@@ -196,7 +201,7 @@ def run(step: str, triton_only: bool = False) -> int:
     except NoScript as reason:
         _tell(f"{reason} {install_script.NOT_INSTALLED}".strip())
     except OSError as error:
-        _tell(f"{install_script.READ_ONLY} {error}")
+        _tell(f"Python's folder cannot be written to. {error}")
     except KeyboardInterrupt:
         _tell(install_script.NOT_INSTALLED)
     return 1
