@@ -60,7 +60,7 @@ def test_a_cudnn_plan_failure_falls_back(working, public, monkeypatch):
     def no_plan(*_, **__):
         raise RuntimeError("cuDNN Frontend error: No valid execution plans built.")
 
-    monkeypatch.setattr(pack.module("kernels.torch_compat"), "cudnn_attention", no_plan)
+    monkeypatch.setattr(pack.module("kernels.backends.cudnn"), "cudnn_attention", no_plan)
     call = calls.make(512, device="cuda", heads=16, kv_heads=4, mask="causal_additive")
     with public.use("cudnn"):
         assert calls.error(calls.run(call), call) < 0.001
