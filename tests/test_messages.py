@@ -43,6 +43,10 @@ def said_in_source():
         name = ast.unparse(call.func)
         if name == "Finding.of":
             yield from said_by_a_finding(call)
+        elif name == "Cause.of":
+            code = ast.literal_eval(call.args[0])
+            yield code, {each.arg for each in call.keywords}
+            yield f"{code}.fix", {"option"} & placeholders(ENGLISH[f"{code}.fix"])
         elif name == "say" and (path.name, ast.unparse(call.args[0])) != ("findings.py", "code"):
             yield ast.literal_eval(call.args[0]), {each.arg for each in call.keywords}
 

@@ -39,6 +39,12 @@ class Cause(NamedTuple):
     fix: Callable[[Message], Message]  # given how to turn the pack's own attention off
     libraries: str = LIBRARIES  # what the pack's option is now set to
 
+    @classmethod
+    def of(cls, code: str, pattern: str, libraries: str = LIBRARIES, **values: str) -> Cause:
+        """Makes a cause whose text is the message `code`, and whose fix is `code`.fix."""
+        text = Message(code, values)
+        return cls(pattern, text, lambda x: Message(f"{code}.fix", {"option": x}), libraries)
+
 
 FP8 = r"fp8e4\w* (data type is )?not supported|Conversion from/to f8e4m3\w* is only supported"
 REFUSALS = {
@@ -54,22 +60,16 @@ NEEDS_SAGE_2 = (
 )
 IN_KITCHEN = r"(?=.*<comfy_kitchen>)"
 KITCHEN = (
-    Cause(
+    Cause.of(
+        "library.kitchen_version",
         r"(module|from|named) 'comfy_kitchen[\w.]*'"
         rf"|(incompatible function arguments|unexpected keyword argument){IN_KITCHEN}",
-        say("library.kitchen_version"),
-        lambda _: say("library.kitchen_version.fix"),
     ),
-    Cause(
-        rf"driver version is insufficient{IN_KITCHEN}",
-        say("library.kitchen_driver"),
-        lambda _: say("library.kitchen_driver.fix"),
-    ),
-    Cause(
+    Cause.of("library.kitchen_driver", rf"driver version is insufficient{IN_KITCHEN}"),
+    Cause.of(
+        "library.kitchen_no_kernel",
         rf"attention requires the comfy-kitchen|no kernel image{IN_KITCHEN}"
         rf"|(NoCapableBackend|BackendNotFound|BackendNotImplemented)Error{IN_KITCHEN}",
-        say("library.kitchen_no_kernel"),
-        lambda _: say("library.kitchen_no_kernel.fix"),
     ),
 )
 
@@ -84,14 +84,12 @@ def _of_triton(links: Sequence[Link], modules: set[str]) -> Iterator[Cause]:
     def fix(option: Message) -> Message:
         if pattern == FP8 and not is_attention:
             return say("library.no_fp8.fix")
+        remedy = option if is_attention else say("library.no_kernel", option=option)
         if "torch._inductor" in " ".join(modules):
-            return say("library.refused.fix", remedy=say("library.no_compiling"))
-        if any(each.startswith("comfy_kitchen") for each in modules):
-            return say("library.refused.fix", remedy=say("library.no_triton_backend"))
-        return say(
-            "library.refused.fix",
-            remedy=option if is_attention else say("library.no_kernel", option=option),
-        )
+            remedy = say("library.no_compiling")
+        elif any(each.startswith("comfy_kitchen") for each in modules):
+            remedy = say("library.no_triton_backend")
+        return say("library.refused.fix", remedy=remedy)
 
     if any(each.startswith(("triton", "torch._inductor")) for each in modules) or pattern == FP8:
         yield Cause(f"{pattern}|<triton>|InductorError", REFUSALS[pattern], fix)
@@ -102,11 +100,8 @@ def _narrow_causes(links: Sequence[Link]) -> Iterator[Cause]:
     modules = {module for link in links for module in link.modules}
     yield from _of_triton(links, modules)
     if () < parse_release(version := installed.version("sageattention")) < (2,):
-        text = say("library.needs_sage_2", version=version)
-        yield Cause(NEEDS_SAGE_2, text, lambda x: say("library.needs_sage_2.fix", option=x), "sage")
-    text = say("library.needs_sage_3")
-    pattern = r"No module named 'sageattn3"
-    yield Cause(pattern, text, lambda x: say("library.needs_sage_3.fix", option=x), "sage")
+        yield Cause.of("library.needs_sage_2", NEEDS_SAGE_2, "sage", version=version)
+    yield Cause.of("library.needs_sage_3", r"No module named 'sageattn3", "sage")
     yield from KITCHEN
     if not any(each.startswith("triton") for each in modules):
         is_attention = any(re.match(r"comfy_kitchen\.\w*att", each) for each in modules)
@@ -120,62 +115,35 @@ QUOTABLE = re.compile(
     r"router|triton|comfy_kitchen|xformers|sageatt\w+|flash_attn\w*|spas_sage_attn"
 )
 
-
-NO_FLASH = Cause(
+NO_FLASH = (
     r"has been toggled on|No module named 'flash_attn|FLASH_ATTN_\w*AVAILABLE"
     r"|flash_attn_\d_cuda"
     r"|flash[-_ ]?att\w*( \d)? (is )?not (available|found|installed)|name 'flash_attn"
     r"|requires the following packages(?=.*flash_attn)|metadata was found for flash.attn"
-    r"|from flash_attn\S* import|'NoneType' object is not callable(?=[^<]*flash_attn)",
-    say("failure.no_flash"),
-    lambda option: say("failure.no_flash.fix", option=option),
-    "flash",
-)
-BEYOND_SHIM = NO_FLASH._replace(
-    text=say("failure.beyond_shim"),
-    fix=lambda option: say("failure.beyond_shim.fix", option=option),
+    r"|from flash_attn\S* import|'NoneType' object is not callable(?=[^<]*flash_attn)"
 )
 OTHER_CAUSES = (
-    Cause(
-        r"No module named 'triton|Cannot find a working triton",
-        say("failure.no_triton"),
-        lambda option: say("failure.no_triton.fix", option=option),
-    ),
-    Cause(
+    Cause.of("failure.no_triton", r"No module named 'triton|Cannot find a working triton"),
+    Cause.of(
+        "failure.no_sage",
         r"No module named 'sageatt|import SageAttention|from sageatt\w+ import"
         r"|sageatt\w* (is )?not (available|installed|new enough)|attention mode not available",
-        say("failure.no_sage"),
-        lambda option: say("failure.no_sage.fix", option=option),
         "sage",
     ),
-    Cause(
+    Cause.of(
+        "failure.sage_build",
         r"SM\d+ kernel is not available|Unsupported CUDA architecture"
         r"|no kernel image(?=.*<sageatt)",
-        say("failure.sage_build"),
-        lambda option: say("failure.sage_build.fix", option=option),
         "sage",
     ),
-    Cause(
+    Cause.of(
+        "failure.triton",
         r"<triton>|ptxas|cuda_utils|__triton_launcher|Python\.h|Triton(Missing|Error)",
-        say("failure.triton"),
-        lambda option: say("failure.triton.fix", option=option),
     ),
-    Cause(
-        r"No operator found|<xformers>",
-        say("failure.xformers"),
-        lambda option: say("failure.xformers.fix", option=option),
-    ),
-    Cause(
-        r"cuDNN Frontend|No execution plans|No available kernel",
-        say("failure.no_kernel"),
-        lambda _: say("failure.no_kernel.fix"),
-    ),
-    Cause(
-        r"<(sageatt\w+|flash_attn\w*|spas_sage_attn)>",
-        say("failure.library"),
-        lambda option: option,
-    ),
-    Cause(r"<router>", say("failure.bad_call"), lambda _: say("failure.bad_call.fix")),
+    Cause.of("failure.xformers", r"No operator found|<xformers>"),
+    Cause.of("failure.no_kernel", r"cuDNN Frontend|No execution plans|No available kernel"),
+    Cause(r"<(sageatt\w+|flash_attn\w*|spas_sage_attn)>", say("failure.library"), lambda x: x),
+    Cause.of("failure.bad_call", r"<router>"),
 )
 
 
@@ -199,8 +167,10 @@ def _by_known_cause(scope: Scope, graph: Graph, error: BaseException) -> Finding
         return failed("error", say("failure.stopped", node=node, reason=said_by(error)))
     if isinstance(error, RestartNeeded):
         return failed("info", say("failure.crashed", node=node), detail=brief(error))
-    narrower = _narrow_causes(links := chain(error))
-    causes = (BEYOND_SHIM if flash_import.current() else NO_FLASH, *narrower, *OTHER_CAUSES)
+    of_flash = Cause.of("failure.no_flash", NO_FLASH, "flash")
+    if flash_import.current():
+        of_flash = Cause.of("failure.beyond_shim", NO_FLASH, "flash")
+    causes = (of_flash, *_narrow_causes(links := chain(error)), *OTHER_CAUSES)
     for link in takewhile(lambda link: not is_out_of_memory(link.error), links):
         each, frames, packages = link.error, link.frames, _packages(link)
         if is_sticky(each):  # it surfaces at the next launch, whoever makes that

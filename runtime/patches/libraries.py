@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -54,10 +53,9 @@ def _call_of(q: Tensor, k: Tensor, v: Tensor, *offsets: Tensor) -> Call | None:
 class WindowLoop:
     """Runs SeedVR2's loop, which calls SDPA once for each window, as one variable-length call."""
 
-    def __init__(self, hook: Hook, signature: inspect.Signature, loop: Callable[..., Any]) -> None:
-        self._router, self._loop = hook.router, loop
-        self._fits = tuple(signature.parameters)[: len(_NEEDED)] == _NEEDED
-        self._names = tuple(signature.parameters)
+    def __init__(self, hook: Hook, redirection: Redirection) -> None:
+        self._router, self._loop = hook.router, redirection.original
+        self._names = tuple(redirection.signature.parameters)
 
     @cached_property
     def _is_plain_attention(self) -> bool:
@@ -86,9 +84,8 @@ class WindowLoop:
             return None
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if is_dynamo_compiling() or not self._fits:
-            return self._loop(*args, **kwargs)
-        call = self._as_one_call(args, kwargs)
+        is_readable = not is_dynamo_compiling() and self._names[: len(_NEEDED)] == _NEEDED
+        call = self._as_one_call(args, kwargs) if is_readable else None
         if call is None:
             return self._loop(*args, **kwargs)
         return self._router.run_varlen(call, VARLEN)
@@ -158,10 +155,7 @@ class Libraries(Hook):
             for name in kind.functions:
                 yield name, partial(self._watcher, kind)
         if module.endswith(MODULES):
-            yield (
-                NAME,
-                lambda each: WindowLoop(self, each.signature, each.original),
-            )
+            yield NAME, partial(WindowLoop, self)
 
     def _watcher(self, kind: watched.Unseen, redirection: Redirection) -> Handler:
         if redirection.original.__name__ in watched.FUNCTIONS:
