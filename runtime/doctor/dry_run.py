@@ -56,6 +56,7 @@ class Startup:
     foreseen: tuple[str, ...] = ()  # packs that are judged by their imports, and were not run
     other_python: str = ""  # the one that last started ComfyUI, if not this one
     cut_short: Text = ""  # why the dry run says nothing
+    starts_alone: bool = False  # in the dry run, with no pack and none of the user's flags
     is_unheard: bool = False  # ComfyUI is running, and its log did not tell of the packs
 
     def pack_of(self, path: str | Path) -> str:
@@ -206,13 +207,14 @@ def _dry_run(comfyui: Path, planned: Startup, on_gpu: bool, own_frontend: bool) 
         return [answer[key] for answer in outcome.answers if key in answer]
 
     traces = {each.subject: each for each in (*planned.traces, *map(Trace.read, told("trace")))}
+    found = replace(planned, starts_alone=bool(told("started")))
     cut_short: Text = ""
     if not told("ended") and not tracebacks.ran_out(outcome, ""):
         pack = "".join(told("loading")[-1:])
         traces[pack] = tracebacks.analyze_crash(pack, outcome.said_of("Python"), outcome.output)
-    elif not (told("started") or "" in traces):
+    elif not (found.starts_alone or "" in traces):
         cut_short = outcome.output[-500:] if outcome.ok else outcome.said_of("Python")
-    return replace(planned, traces=tuple(traces.values()), cut_short=cut_short)
+    return replace(found, traces=tuple(traces.values()), cut_short=cut_short)
 
 
 def _packs(comfyui: Path, last: Record) -> list[str]:
@@ -241,7 +243,7 @@ def _still_holds(subject: str, last: Record) -> bool:
     failure = last.traces.get(subject, Trace(subject, ""))
     files = [frame.file for frame in failure.frames if os.path.isabs(frame.file)]
     places = [place for place in failure.places.values() if os.path.isabs(place)]
-    own = Path(subject).glob("*.py")
+    own = [*Path(subject).glob("*.py")] if subject else []
     return not _has_changed([*files, *own], last) and all(map(os.path.exists, places))
 
 
@@ -260,7 +262,8 @@ def _from_outside(comfyui: Path, on_gpu: bool) -> Startup:
         last = Record()
     heard = {*last.tried, *last.traces}
     known = [pack for pack in packs if pack in heard and _still_holds(pack, last)]
-    held = [*known, *(x for x in last.traces if x.endswith(PRESTARTUP) and _still_holds(x, last))]
+    others = (subject for subject in last.traces if not subject or subject.endswith(PRESTARTUP))
+    held = [*known, *(subject for subject in others if _still_holds(subject, last))]
     traces = tuple(failure for subject, failure in last.traces.items() if subject in held)
     foreseen = tuple(pack for pack in packs if pack not in known)
     planned = Startup(traces, tuple(packs), last.planters, provides_flash, foreseen, other_python)

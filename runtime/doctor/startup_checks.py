@@ -32,7 +32,7 @@ class Diagnosis:
             failure = ImportFailure(self._machine, self._startup, trace)
             if failure.is_about_attention():
                 self._add(failure, import_rules.cause_of(failure, advisor))
-            elif not trace.subject:
+            elif not trace.subject and not self._startup.starts_alone:
                 self._is_stopped_by_other = True
         torch = self._machine.torch
         of_torch = Package("torch", "broken", trace=None if torch.ran_out else torch.trace)
@@ -65,7 +65,9 @@ class Diagnosis:
         startup, told = self._startup, list[Text]()
         subjects = [each.trace.subject for each in failures if not each.probed]
         is_fatal = "" in subjects or any(x.is_crash or x.probed == "torch" for x in failures)
-        if is_fatal:
+        if "" in subjects and startup.starts_alone:  # only older records tell of this
+            told.append(say("start.last_failed"))
+        elif is_fatal:
             told.append(say("start.comfyui_fails"))
         failed = [Path(x) for x in subjects if x and x not in startup.foreseen]
         # A pack's prestartup script goes by the pack's folder and its own name.

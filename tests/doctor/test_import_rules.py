@@ -501,6 +501,17 @@ def test_the_last_start_speaks_for_a_pack_until_something_changes(doctor, tmp_pa
     assert list(doctor({})) == ["unseen:packs"]
 
 
+def test_a_recorded_end_of_comfyui_and_a_prestartup_script_are_told_by_their_cause(
+    doctor, tmp_path, home
+):
+    installing.write(tmp_path, pack("") | {f"{PACK}/prestartup_script.py": ""})
+    subjects = "", str(tmp_path / PACK / "prestartup_script.py")
+    Record(traces={x: Trace(x, "No Triton", module="triton") for x in subjects}).save(home)
+    told = said.by(doctor({})["start:absent:triton"])
+    assert told["start.packs_failed"] == {"packs": (os.path.join("pack", "prestartup_script.py"),)}
+    assert "start.last_failed" in told
+
+
 def test_a_start_with_another_python_is_told(doctor, tmp_path, home):
     Record(prefix=str(tmp_path)).save(home)
     assert list(serious(doctor({}))) == ["other-python"]
