@@ -127,7 +127,7 @@ def _provide_flash() -> Text:
 def _lacks_a_resource(failure: ImportFailure, _advisor: Advisor) -> Cause | None:
     """No package is at fault: memory ran out, or torch finds no GPU."""
     if tracebacks.mentions_oom(failure.text):
-        return Cause("memory", say("start.memory"), torch_checks.free_memory(failure.machine))
+        return Cause("memory", say("start.memory"), torch_checks.memory_advice(failure.machine))
     if tracebacks.NO_GPU.search(failure.text):
         text = say("start.no_gpu", torch=failure.machine.torch.version)
         return Cause("no-gpu", text, say("start.no_gpu.fix"), module="torch")

@@ -104,7 +104,7 @@ def install_matching(machine: Machine, name: str) -> str:
     return _reinstall(machine, "--no-deps", f"{name}=={_companions(machine.torch)[name]}")
 
 
-def free_memory(machine: Machine) -> Text:
+def memory_advice(machine: Machine) -> Text:
     """Says how to make room for an import that ran out of memory."""
     return say("torch.free_memory_windows") if machine.windows else say("torch.free_memory")
 
@@ -117,7 +117,7 @@ def try_runtime(machine: Machine) -> Text:
 def _does_not_import(machine: Machine, change: str) -> Finding:
     torch = machine.torch
     if torch.ran_out:
-        fix = free_memory(machine)
+        fix = memory_advice(machine)
         return Finding.of("torch.ran_out", "error", "torch-ran-out", fix=fix, detail=torch.error)
     command, first = change or install_matching(machine, "torch"), try_runtime(machine)
     if not torch.version:

@@ -21,7 +21,13 @@ def handed(monkeypatch):
         seen.append((q, k, v, mask, torch.backends.cuda.cudnn_sdp_enabled()))
         return NATIVE(q, k, v, mask, *args, **kwargs)
 
+    def start(*args, start=described.start, **kwargs):
+        router = start(*args, **kwargs)
+        seen.clear()  # of the call that tries the hook out
+        return router
+
     monkeypatch.setattr(sdpa, "NATIVE", spy)
+    monkeypatch.setattr(described, "start", start)
     return seen
 
 
