@@ -45,7 +45,7 @@ def test_grouping_finds_the_blocks_that_matter_and_the_same_inputs_give_the_same
 
 
 def test_each_side_s_centres_are_chained_to_the_nearest_that_is_left():
-    grouping = pack.module("kernels.triton_kernels.sparse.grouping")
+    grouping = pack.module("kernels.triton_kernels.sparse.kmeans")
     generator, tensors = torch.Generator().manual_seed(0), []
     for heads, count in (2, 64), (1, 128):
         scores = torch.randperm(heads * count * count, generator=generator) - count * count // 2

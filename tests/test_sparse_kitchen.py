@@ -5,7 +5,7 @@ import torch
 from attention_router.kernels.backends.sparse_kitchen import SparseKitchen
 from attention_router.kernels.call import Context, Span, Sparsity
 from attention_router.kernels.signature import Device
-from attention_router.kernels.sparse import grouping, on_kitchen
+from attention_router.kernels.sparse import kmeans, on_kitchen
 from attention_router.kernels.sparse.orders import Marked, pinned_count
 from support import calls, skips
 
@@ -114,7 +114,7 @@ def test_an_order_holds_each_token_once_and_the_marked_first_whatever_the_values
     spoilt = call.qkv[seed % 2][0, 0, :: 1 + 40 * (seed % 3)]
     spoilt.fill_([torch.nan, 0, 6e4, torch.inf, -1e-7, 1][seed])
     spans = (Span("text", first % 20, 45),)
-    orders = grouping.find_orders(call.q, call.k, Marked(spans, spans))
+    orders = kmeans.find_orders(call.q, call.k, Marked(spans, spans))
     for order, tokens in zip(orders, (q_len, kv_len), strict=True):
         assert order.sort().values.tolist() == [list(range(tokens))] * 2
         assert order[:, : 45 - first % 20].tolist() == [list(range(first % 20, 45))] * 2
@@ -123,10 +123,10 @@ def test_an_order_holds_each_token_once_and_the_marked_first_whatever_the_values
 
 def test_a_head_s_order_does_not_depend_on_another_head():
     call = calls.like_video(900, device=DEVICE)
-    clean = grouping.find_orders(call.q, call.k, Marked((), ()))
+    clean = kmeans.find_orders(call.q, call.k, Marked((), ()))
     call.q[:, 0], call.k[:, 0] = torch.nan, 6e4
     for before, after in zip(
-        clean, grouping.find_orders(call.q, call.k, Marked((), ())), strict=True
+        clean, kmeans.find_orders(call.q, call.k, Marked((), ())), strict=True
     ):
         assert torch.equal(before[1], after[1])
 

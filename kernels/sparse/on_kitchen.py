@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..call import Call, Runner
 from ..layout import aligned, empty_output
-from .grouping import find_orders
+from .kmeans import find_orders
 from .orders import SMALLEST_SCRATCH, marked_in, orders_for, pinned_count
 
 BLOCK = 64

@@ -11,9 +11,11 @@ from ...slicing import output_for
 from ...tile_picks import picks
 from .. import tiles
 from ..launch import Launch, bind, ceil_div, remember
-from ..operands import Operands, prepare, readable_offsets
-from . import variants
-from .dense_kernel import dense_kernel
+from . import packing
+from ..operands import Operands
+from ..operands import prepare
+from ..operands import readable_offsets
+from .attention_kernels import dense_kernel
 from .packing import QUERY_TYPES, KeyBias, Packer, Source
 
 MOST_BOUND = 256
@@ -21,14 +23,14 @@ MOST_BOUND = 256
 
 class _Dense:
     def __init__(self, call: Call, operands: Operands, values: str, pick: int) -> None:
-        variant, arch = variants.VARIANTS[values], tiles.chip_of(call.q.device).arch
+        variant, arch = packing.VARIANTS[values], tiles.chip_of(call.q.device).arch
         purpose = "masked" if call.mask.key() else "plain"
-        chosen = variants.tiles_for(variant, arch, call.q.shape[3], purpose, pick)
+        chosen = packing.tiles_for(variant, arch, call.q.shape[3], purpose, pick)
         segments = segments_of(call)
         packer = Packer(operands, variant, chosen, segments)
         source = packer.source(is_masked=call.mask.tensor is not None)
         self.packer, self.source, slices = packer, source, packer.slices(source)
-        self.half_sums, self.most_units = variants.sums_in_half(variant, arch), len(slices[0])
+        self.half_sums, self.most_units = packing.sums_in_half(variant, arch), len(slices[0])
         self.launches = [
             (
                 packer.bind_key_bias(units, call.scale) if source.is_masked else None,

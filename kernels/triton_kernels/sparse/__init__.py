@@ -12,11 +12,11 @@ from ...layout import empty_output
 from ...sparse.orders import SMALLEST_SCRATCH, Marked, count_of, marked_in, orders_for, pinned_count
 from ...tile_picks import picks
 from .. import tiles
-from ..int8 import variants
+from ..int8 import packing
 from ..int8.packing import Packer, Source
 from ..launch import Launch, Tiles, bind, ceil_div, remember
 from ..operands import Operands, prepare
-from .grouping import Grouping
+from .kmeans import Grouping
 from .sparse_kernels import POOL, choose_kernel, rank_kernel, sparse_kernel
 
 MOST_BOUND = 32
@@ -37,10 +37,10 @@ class _Sparse:
     def __init__(
         self, call: Call, operands: Operands, values: str, marked: Marked, pick: int
     ) -> None:
-        variant, arch = variants.VARIANTS[values], tiles.chip_of(call.q.device).arch
-        chosen = variants.tiles_for(variant, arch, call.q.shape[3], "sparse", pick)
+        variant, arch = packing.VARIANTS[values], tiles.chip_of(call.q.device).arch
+        chosen = packing.tiles_for(variant, arch, call.q.shape[3], "sparse", pick)
         packer = self.packer = Packer(operands, variant, chosen)
-        self.half_sums, self.grouping = variants.sums_in_half(variant, arch), Grouping(packer)
+        self.half_sums, self.grouping = packing.sums_in_half(variant, arch), Grouping(packer)
         self.source = packer.source(is_grouped=True)
         self.blocks, self.whole = self.source.blocks, self.source.blocks - 1
         pair = packer.width // 4  # of a block's two means, in eights

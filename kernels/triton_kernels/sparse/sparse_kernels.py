@@ -7,8 +7,8 @@ The last block of keys, which may be ragged, is always computed too.
 
 import triton.language as tl
 
+from ..int8.attention_kernels import NO_PEAK, fold_block, load_queries, products, store_result
 from ..int8.packing_kernels import STATISTICS, grid_of
-from ..int8.softmax import NO_PEAK, fold_block, load_queries, products, store_result
 from ..launch import jit
 
 # Means in a tile. With more, their bias would make the long loop spill registers.

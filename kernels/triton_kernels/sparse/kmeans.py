@@ -13,7 +13,7 @@ from ...call import Span
 from ...sparse.orders import Marked, Orders, order_by
 from ..int8.packing import Packer
 from ..launch import Launch, Tiles, bind, ceil_div
-from . import grouping_kernels as kernels
+from . import kmeans_kernels as kernels
 
 MOMENT_SAMPLE = 512
 SAMPLE_STRIDE = 5  # the centres are fitted to every fifth token
