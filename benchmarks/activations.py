@@ -32,7 +32,7 @@ def _exact(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def _by_head(encoder: vjepa.Encoder, clip: Tensor, runs: Runs) -> tuple[Tensor, dict[str, Any]]:
-    """Every backend gets the exact model's activations. Also gives that model's output."""
+    """Gives every backend the exact model's activations. Returns its output, and their errors."""
     found: dict[str, Any] = defaultdict(lambda: {"heads": [], "checks": []})
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ def _output_with(encoder: vjepa.Encoder, clip: Tensor, run: Callable[[Any], Tens
 def _under_budgets(
     encoder: vjepa.Encoder, clip: Tensor, exact: Tensor, budgets: list[float]
 ) -> str:
-    """Through the router, beside the error that all the rows really have."""
+    """Runs `sparse` through the router, and tabulates the error that all the rows really have."""
     rows = []
     for budget in budgets:
         router = api.start_over(router_for("as Windows, no Sage")).router

@@ -11,6 +11,7 @@ from common import DEVICE, natively, pack, samples
 from torch import Tensor
 
 fp8_summed_in_tensor_cores = importlib.import_module("support.fp8_fault").attend
+Sparsity = pack.module("kernels.call").Sparsity
 Runs = dict[str, Callable[[Any], Tensor]]
 _hardware = pack.module("runtime.calls.hardware").Hardware()
 _builds = pack.module("runtime.guards.fingerprint").Builds(
@@ -63,5 +64,5 @@ def sparse_kernels(keeps: list[float]) -> Runs:
     ours: Runs = {}
     for keep in keeps if variant else ():
         attend = pack.module("kernels.triton_kernels.sparse").attend
-        ours[f"sparse, {keep:g}"] = partial(attend, values=variant, keep=keep)
+        ours[f"sparse, {keep:g}"] = partial(attend, sparsity=Sparsity(keep, variant))
     return ours | kitchen_sparse_kernels(keeps)

@@ -21,19 +21,20 @@ tile_picks, tuning = (
     pack.module("kernels.tile_picks"),
     pack.module("runtime.routing.autotune.tiles"),
 )
+Sparsity = pack.module("kernels.call").Sparsity
 SIZES = {4608: 24, 32760: 12, 75600: 20}  # tokens and heads
 Runs = dict[str, Callable[[Any], Any]]
 
 
 def _checked(run: Callable[[Any], Any], call: Any) -> Any:
-    """As the guard checks every call."""
+    """Runs a kernel, and checks it as the guard does on every call."""
     return kernels.repair(run(call), call, call.q.new_zeros(4, dtype=torch.int32), tolerance=1e30)
 
 
 def _ours(keep: float) -> Runs:
     jobs: Runs = {"exact": kernels.attend}
     jobs |= {f"int8 {values}": partial(int8.attend, values=values) for values in ("int8", "fp16")}
-    jobs["sparse int8"] = partial(sparse.attend, values="int8", keep=keep)
+    jobs["sparse int8"] = partial(sparse.attend, sparsity=Sparsity(keep, "int8"))
     runs: Runs = {
         f"{job}, tiles {pick}": partial(tuning.with_pick, job, pick, run)
         for job, run in jobs.items()

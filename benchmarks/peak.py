@@ -28,7 +28,7 @@ def _comfyui(checkout: Path) -> Any:
 
 
 def _options(attention: Any, way: str) -> dict[str, Any]:
-    """What a model passes along with Q, K and V."""
+    """Returns what a model passes along with Q, K and V."""
     kitchen = attention.attention_comfy_kitchen_int8
     if way == "preferred_attention":
         return {"preferred_attention": SimpleNamespace(function=kitchen)}
@@ -40,7 +40,7 @@ def _options(attention: Any, way: str) -> dict[str, Any]:
 
 
 def _call(attention: Any, attend: Any, shape: Any, options: Any) -> tuple[float, float]:
-    """MiB and milliseconds. The containers alone hold the inputs, so they can be freed early."""
+    """Measures MiB and milliseconds. Only containers hold the inputs, which may be freed early."""
     before = torch.cuda.memory_allocated() if ON_GPU else 0
     width, dtype = shape.heads * shape.head_dim, getattr(torch, shape.dtype)
     held = [
@@ -60,7 +60,7 @@ def _call(attention: Any, attend: Any, shape: Any, options: Any) -> tuple[float,
 
 
 def _measure(attention: Any, install: str, way: str, shape: Any, repeats: int) -> tuple[float, ...]:
-    """The first call's peak, which times the kernels; and the later calls' peak and time."""
+    """Measures the peak of the first call, which times the kernels, and of the later ones."""
     switch_to(install)
     attend = attention.optimized_attention
     if install in INSTALLS:

@@ -1,4 +1,4 @@
-"""`sparse` over a run of steps, with every repeat and check in its time, and its true errors.
+"""Times `sparse` over a run of steps, with every repeat and check, and finds its true errors.
 
 V-JEPA 2 on a clip under falling noise stands in for a video model. Each head's channels are doubled
 and the heads repeated, which gives Wan's shape and leaves the scores as they are.
@@ -15,6 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
 
@@ -25,9 +26,13 @@ from common import DEVICE, NATIVE, hardware, pack, table, timing
 from installs import api, router_for
 from torch import Tensor
 
-scopes, reuse = pack.module("runtime.calls.scope"), pack.module("runtime.routing.sparse.reuse")
+scopes, controller = map(pack.module, ("runtime.calls.scope", "runtime.routing.sparse.controller"))
 TRITON, NO_TRITON = "as Windows, no Sage", "as Windows, no Sage or Triton"
-SHIFT, DENSE_OPENING = 5.0, 0.2  # Wan's schedule, and the selector's default
+SHIFT = 5.0  # Wan's schedule
+TITLES = (
+    *("Tokens", "Steps", "Install", "Ran", "Setting", "ms", "Times kitchen's dense"),
+    *("At the full budget, ms", "Times", "Repeats", "Median head", "90%", "Worst layer"),
+)
 
 
 class _Enough(Exception):
@@ -35,10 +40,10 @@ class _Enough(Exception):
 
 
 class _Layer(torch.nn.Module):
-    """The router tells layers apart by their modules."""
+    """Stands for one layer, since the router tells layers apart by their modules."""
 
-    def forward(self, *qkv: Tensor) -> Any:
-        return api.attention(*qkv)
+    def forward(self, router: Any, *qkv: Tensor) -> Any:
+        return router.attend(api.DIRECT, None, *qkv)
 
 
 def _timed(run: Callable[[], Any]) -> tuple[Any, float]:
@@ -58,42 +63,44 @@ class Way:
 
     install: str
     options: dict[str, float]
-    most_bytes: int = reuse.MOST_BYTES
     scope: Any = field(default_factory=lambda: scopes.Scope("1", "KSampler"))
     seconds: list[float] = field(default_factory=list)
-    heads: list[Tensor] = field(default_factory=list)
+    later_seconds: list[float] = field(default_factory=list)  # after the opening
+    heads: list[Tensor] = field(default_factory=list)  # their errors, after the opening
     layers: list[float] = field(default_factory=list)
     repeats: int = 0
     ran: Counter[str] = field(default_factory=Counter)
 
     def __call__(self, layer: _Layer, qkv: list[Tensor], exact: Tensor, step: Any) -> None:
         # With no cuDNN, the dense kernel to beat is an 8-bit one, as on a GeForce card.
-        ledger = api.start_over(router_for(self.install, allow_cudnn=False)).router.ledger
-        reuse.MOST_BYTES, token = self.most_bytes, scopes.INSIDE_NODE.set(self.scope)
+        router = router_for(self.install, allow_cudnn=False)
+        ledger = router.ledger
+        token = scopes.INSIDE_NODE.set(self.scope)
         self.scope.move_to(step)
         self.repeats -= sum(each.repeated_calls for each in ledger.current.sparse_layers.values())
         before = _counts(ledger)
         with api.use("sparse", **self.options):
-            out, seconds = _timed(partial(layer, *qkv))
+            out, seconds = _timed(partial(layer, router, *qkv))
         scopes.INSIDE_NODE.reset(token)
         self.repeats += sum(each.repeated_calls for each in ledger.current.sparse_layers.values())
         self.ran += _counts(ledger) - before
         missed = (out[:, : exact.shape[1], :, : exact.shape[3]].float() - exact)[0].norm(dim=(1, 2))
         sizes = exact[0].float().norm(dim=(1, 2))
         self.seconds.append(seconds)
-        self.heads.append(missed / sizes)
+        if step is None or step.index / step.count >= controller.OPENING:
+            self.later_seconds.append(seconds)
+            self.heads.append(missed / sizes)
         self.layers.append(float(missed.norm() / sizes.norm()))
 
     def row(self, dense_seconds: float) -> list[str]:
-        heads, mean = torch.cat(self.heads), sum(self.seconds) / len(self.seconds)
+        heads, means = torch.cat(self.heads), map(fmean, (self.seconds, self.later_seconds))
         name = ", ".join(f"{key} {value:g}" for key, value in self.options.items())
         errors = heads.median(), heads.quantile(0.9), max(self.layers)
         return [
             self.install,
             ", ".join(self.ran),
-            name + ", new orders" * (not self.most_bytes),
-            f"{mean * 1e3:.1f}",
-            f"{dense_seconds / mean:.2f}",
+            name,
+            *(x for mean in means for x in (f"{mean * 1e3:.1f}", f"{dense_seconds / mean:.2f}")),
             f"{self.repeats} of {len(self.seconds)}",
             *(f"{each:.3f}" for each in errors),
         ]
@@ -107,7 +114,7 @@ def _like_wans(x: Tensor, heads: int) -> Tensor:
 
 
 def _activations(encoder: vjepa.Encoder, clip: Tensor, layers: list[int], heads: int) -> list[Any]:
-    """Q, K and V at Wan's shape, and the exact result in the model's own."""
+    """Returns each layer's Q, K and V at Wan's shape, and its exact result in the model's own."""
     found: list[Any] = []
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -140,17 +147,14 @@ def main() -> None:
     parser.add_argument("--layers", type=int, nargs="+", default=[2, 8, 14, 20])
     parser.add_argument("--heads", type=int, default=40)
     parser.add_argument("--steps", type=int, nargs="*", default=[20, 4])
-    parser.add_argument("--budgets", type=float, nargs="*", default=[0.08, 0.1])
-    parser.add_argument("--new-orders", action="store_true", help="also run with no reuse")
-    parser.add_argument("--keep", type=float, nargs="*", default=[0.1, 0.12], help="for one call")
+    parser.add_argument("--budgets", type=float, nargs="*", default=[0.08])
+    parser.add_argument("--keep", type=float, nargs="*", default=[], help="for one call")
     parser.add_argument("--mma-sync", action="store_true", help="as on a GeForce card")
     given = parser.parse_args()
     if given.mma_sync:
         mma_sync.switch_on()
-    titles = "Tokens", "Steps", "Install", "Ran", "Setting", "ms", "Times kitchen's dense"
     for side in given.sides:
-        rows = _rows(given, side)
-        print(table((*titles, "Repeats", "Median head", "90%", "Worst layer"), rows), flush=True)
+        print(table(TITLES, _rows(given, side)), flush=True)
     print(hardware())
 
 
@@ -167,16 +171,10 @@ def _rows(given: argparse.Namespace, side: int) -> list[list[str]]:
             way(layer, qkv, exact, None)
         rows.append([tokens, "One call", *way.row(dense)])
     for count in given.steps:
-        sizes = (Way.most_bytes, 0)[: 1 + given.new_orders]
-        ways = [
-            Way(install, {"error_budget": budget}, size)
-            for install in installs
-            for budget in given.budgets
-            for size in sizes
-        ]
+        ways = [Way(each, {"error_budget": x}) for each in installs for x in given.budgets]
         for way in ways:
             _plan(way, layers[0], clean[0])
-        for index in (index for index in range(count) if index / count >= DENSE_OPENING):
+        for index in range(count):
             left = 1 - index / count
             level = SHIFT * left / (1 + (SHIFT - 1) * left)
             found = _activations(encoder, clip.lerp(noise, level), given.layers, given.heads)
@@ -188,7 +186,7 @@ def _rows(given: argparse.Namespace, side: int) -> list[list[str]]:
 
 
 def _plan(way: Way, layer: _Layer, sample: Any) -> None:
-    """Compiling and timing happen once on a machine, and are not counted."""
+    """Has the router compile and time its kernels, which happens once on a machine."""
     scope = way.scope if "keep" in way.options else scopes.Scope("2", "KSampler")
     Way(way.install, way.options, scope=scope)(layer, sample[0], sample[1], None)
 

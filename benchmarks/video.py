@@ -27,7 +27,7 @@ def _routed(backend: str, call: Any, **options: float) -> Any:
 
 
 def _peers(kitchen_keeps: list[float]) -> Runs:
-    """Called directly, with no guard."""
+    """Returns the other libraries' kernels, to be called with no guard."""
     if not ON_GPU:
         return {"Sage": natively}
     sage = importlib.import_module("sageattention").sageattn

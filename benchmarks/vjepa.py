@@ -16,7 +16,7 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 def read_clip(path: Path, frames: int, side: int) -> Tensor:
-    """The first frames, cropped to a square, as (1, frames, 3, side, side)."""
+    """Reads the first frames, cropped to a square, as (1, frames, 3, side, side)."""
     av: Any = importlib.import_module("av")
     pictures = []
     try:
@@ -51,7 +51,7 @@ class Encoder:
         return self._attend(q.half(), k.half(), v.half()).transpose(1, 2).to(v.dtype), None
 
     def __call__(self, clip: Tensor, attend: Attend) -> Tensor:
-        """`attend` gets each layer's fp16 Q, K and V, as (1, 16, tokens, 64)."""
+        """Encodes a clip. `attend` gets each layer's fp16 Q, K and V, as (1, 16, tokens, 64)."""
         self._attend = attend
         dtype = torch.float16 if self._device.type == "cuda" else torch.bfloat16
         with torch.autocast(self._device.type, dtype):

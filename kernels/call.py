@@ -65,9 +65,9 @@ NO_MASK, CAUSAL = Mask(), Causal()
 class Sparsity(NamedTuple):
     """How much of a call a sparse kernel computes, and how."""
 
-    keep: float  # the share of the unmarked keys that are computed
+    keep: float  # the share of the unmarked blocks; under a budget, the most that saves time
     values: str  # the variant of the pack's 8-bit kernel that computes them
-    orders: dict[object, tuple[Tensor, ...]] | None = None  # of the tokens; the kernel adds to it
+    budget: Any = None  # a sparse.budget.Budget, by which the kernel chooses the share
 
 
 class Span(NamedTuple):

@@ -36,6 +36,7 @@ class AttentionBackendSelect(io.ComfyNode):
 
     @classmethod
     def define_schema(cls) -> Any:
+        budgets = {name: level.error_budget for name, level in LEVELS.items()}
         value_in, value_out = _any_type_sockets()
         return io.Schema(
             node_id=SELECTOR_ID,
@@ -73,7 +74,7 @@ class AttentionBackendSelect(io.ComfyNode):
                     "error_budget",
                     USUAL_OPTIONS.error_budget,
                     "For sparse: higher is quicker. {careful} is careful, {balanced} balanced and "
-                    "{fast} fast. Lower it if the picture suffers.".format(**LEVELS),
+                    "{fast} fast. Lower it if the picture suffers.".format(**budgets),
                     LEAST_BUDGET,
                 ),
                 _percent(
@@ -84,7 +85,8 @@ class AttentionBackendSelect(io.ComfyNode):
                 _percent(
                     "dense_percent",
                     USUAL_OPTIONS.dense_percent,
-                    "For sparse: nothing is skipped in this first share of the steps.",
+                    "For sparse: nothing is skipped in this first share of the steps. Even at 0, "
+                    "they get a tighter error_budget. 0.2 is careful.",
                 ),
             ],
             outputs=[value_out],

@@ -23,25 +23,29 @@ def _kernels() -> Any:
 
 
 def _attend(call: Call) -> Tensor:
-    """With no share given, as in the self-test, it must be as right as a dense kernel."""
-    keep, values, _ = (call.context and call.context.sparsity) or EVERY_BLOCK
-    out: Tensor = _kernels().attend(call, values, keep)
+    """Runs the kernel. With no share given, as in the self-test, it computes every block."""
+    out: Tensor = _kernels().attend(call, (call.context and call.context.sparsity) or EVERY_BLOCK)
     return out
 
 
 class Sparse(Int8PvFp16):
+    """The pack's own sparse kernel."""
+
     name = "sparse"
     about = say("about.sparse")
-    support = Support(archs=Int8PvFp16.support.archs, gqa=True, custom_scale=True)
+    # A row of the output must have room for its rounded query.
+    support = Support(
+        archs=Int8PvFp16.support.archs, head_dims=range(32, 129), gqa=True, custom_scale=True
+    )
     quality = "sparse"
 
     def tile_jobs(self, device: Device) -> dict[str, Runner]:
-        """With every block, or the launches before the kernel would hide its time."""
+        """Times it on every block, or the launches before the kernel would hide its time."""
         variants = (
             x for x in (Int8PvFp16(), Int8PvInt8(), Int8PvFp8()) if not x.device_refusals(device)
         )
         return {
-            f"sparse {x.values}": partial(_kernels().attend, values=x.values, keep=1.0)
+            f"sparse {x.values}": partial(_kernels().attend, sparsity=Sparsity(1.0, x.values))
             for x in variants
         }
 

@@ -11,7 +11,7 @@ from packaging.version import Version
 from torch import Tensor
 
 from ...messages.message import Text, say
-from ..call import Call, Runner
+from ..call import Call, Runner, Sparsity
 from ..contract import HALF, Support
 from ..signature import Device, Signature
 from ..sparse import on_kitchen
@@ -33,13 +33,15 @@ def _is_switched_off() -> bool:
 
 
 def _attend(exact: Runner, call: Call) -> Tensor:
-    """With no share given, as in the self-test, it must be as right as a dense kernel."""
-    sparsity = call.context and call.context.sparsity
+    """Runs the kernel. With no share given, as in the self-test, it computes every block."""
+    sparsity = (call.context and call.context.sparsity) or Sparsity(keep=1.0, values="")
     sol_attn = importlib.import_module("comfy_kitchen").sol_attn
-    return on_kitchen.attend(sol_attn, exact, call, sparsity.keep if sparsity else 1.0)
+    return on_kitchen.attend(sol_attn, exact, call, sparsity)
 
 
 class SparseKitchen(Kitchen):
+    """What `sparse` runs on where the pack's own kernel cannot, or is slower."""
+
     name = "sparse_kitchen"
     about = say("about.sparse_kitchen")
     support = replace(Kitchen.support, dtypes=HALF, head_dims=HEAD_DIMS, masks=False, gqa=False)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .orders import SMALLEST_SCRATCH, Marked, Orders, order_by
+from .orders import SMALLEST_SCRATCH, WITHIN_BITS, Marked, Orders, order_by
 
 MOMENT_SAMPLE = 512
 ROOT_ROUNDS = 5
@@ -27,10 +27,10 @@ POWER_ROUNDS = 3
 
 
 class _Fit(NamedTuple):
-    """Of each head. A token's features are `token @ basis + shift`, with a length of about 1.
+    """Each head's centres, among features `token @ basis + shift` with a length of about 1.
 
-    Their last channel is 1, and a centre's holds its offset. So one product gives how
-    close a token is to each centre, with no pass over the result.
+    The features' last channel is 1, and a centre's holds its offset. So one product gives how close
+    a token is to each centre, with no pass over the result.
     """
 
     shift: Tensor
@@ -39,12 +39,12 @@ class _Fit(NamedTuple):
 
 
 def _sample(x: Tensor, count: int) -> Tensor:
-    """Evenly spread tokens of (heads, tokens, channels)."""
+    """Picks evenly spread tokens of (heads, tokens, channels)."""
     return x[:, torch.arange(count, device=x.device) * x.shape[1] // count]
 
 
 def _root(moments: Tensor) -> Tensor:
-    """By Newton and Schulz, since torch's own factorisations load a library and wait."""
+    """Takes the root by Newton and Schulz, since torch's factorisations load a library and wait."""
     root = moments / torch.linalg.matrix_norm(moments, keepdim=True).clamp_min(1e-30)
     inverse = identity = torch.eye(root.shape[1], device=root.device).expand_as(root)
     for _ in range(ROOT_ROUNDS):
@@ -54,7 +54,7 @@ def _root(moments: Tensor) -> Tensor:
 
 
 def _basis(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-    """For the queries' heads, and then the keys'."""
+    """Returns the shift and basis of the queries' heads, and then of the keys'."""
     queries, keys = (_sample(x, MOMENT_SAMPLE).float() for x in (q, k))
     both = torch.cat((queries, keys))
     means = both.mean(1, keepdim=True)
@@ -75,7 +75,7 @@ def _features(x: Tensor, shift: Tensor, basis: Tensor) -> Tensor:
 
 
 def _offsets(centres: Tensor) -> Tensor:
-    """A token is nearest the centre with the highest product plus offset."""
+    """Returns what makes a token's product highest with its nearest centre."""
     return centres.square().sum(2) * -0.5
 
 
@@ -89,7 +89,7 @@ def _by_main_direction(nodes: Tensor) -> Tensor:
 
 
 def _chained(nodes: Tensor) -> Tensor:
-    """Each is followed by the nearest that is left."""
+    """Orders the nodes so that each is followed by the nearest that is left."""
     count, size, _ = nodes.shape
     closeness = torch.baddbmm(_offsets(nodes)[:, None], nodes, nodes.mT).nan_to_num_(0, 0, 0)
     chain = [nodes.new_zeros(count, 1, 1, dtype=torch.int64)]
@@ -100,8 +100,10 @@ def _chained(nodes: Tensor) -> Tensor:
 
 
 def _lined_up(centres: Tensor) -> Tensor:
-    """Half of the blocks straddle two groups, so neighbours must be alike. A chain takes three
-    launches for each centre, so they are first halved into short runs."""
+    """Orders the centres so that neighbours are alike, since half of the blocks straddle two.
+
+    A chain takes three launches for each centre, so they are first halved into short runs.
+    """
     heads, size, channels = centres.shape
     nodes, places = (
         centres.float().contiguous(),
@@ -119,9 +121,9 @@ def _k_means(features: Tensor) -> Tensor:
     centres = features[:, SAMPLES_PER_CENTRE // 2 :: SAMPLES_PER_CENTRE].clone()
     centres[..., -1] = _offsets(centres[..., :-1])
     for _ in range(ROUNDS):
-        belongs = features @ centres.mT
-        nearest = belongs.argmax(2, keepdim=True)
-        sums = belongs.zero_().scatter_(2, nearest, 1).mT @ features
+        belongs = centres @ features.mT
+        nearest = belongs.argmax(1, keepdim=True)
+        sums = belongs.zero_().scatter_(1, nearest, 1) @ features
         centres, members = sums / sums[..., -1:].clamp_min(1), sums[..., -1]
         centres[..., -1] = _offsets(centres[..., :-1]).masked_fill_(
             members < FEWEST_MEMBERS, DROPPED
@@ -136,7 +138,7 @@ def _runs(heads: int, bytes_each: int, scratch: int) -> list[slice]:
 
 
 def _fit(q: Tensor, k: Tensor, scratch: int) -> _Fit:
-    """Both sides at once, which halves the launches."""
+    """Fits both sides at once, which halves the launches."""
     wanted = max(q.shape[1], k.shape[1]) / TOKENS_PER_CENTRE
     count = min(MOST_CENTRES, max(FEWEST_CENTRES, 1 << int(wanted * 0.7).bit_length()))
     samples, (shift, basis) = count * SAMPLES_PER_CENTRE, _basis(q, k)
@@ -148,27 +150,28 @@ def _fit(q: Tensor, k: Tensor, scratch: int) -> _Fit:
 
 
 def _nearest(x: Tensor, fit: _Fit, sides: Tensor) -> tuple[Tensor, ...]:
-    """Each token's length, its centre, and how close it is to that and to those on both sides."""
+    """Returns each token's length, its centre, and how close it is to that and its neighbours."""
     features = _features(x, fit.shift, fit.basis)
-    closeness = features @ fit.centres.mT
-    place = closeness.argmax(2, keepdim=True)
-    around = closeness.gather(2, (place + sides).clamp_(0, closeness.shape[2] - 1))
-    return torch.linalg.vector_norm(features, dim=2, dtype=torch.float32), place[..., 0], around
+    closeness = fit.centres @ features.mT  # torch's argmax is slow along short rows
+    place = closeness.argmax(1, keepdim=True)
+    around = closeness.gather(1, (place + sides).clamp_(0, closeness.shape[1] - 1))
+    return torch.linalg.vector_norm(features, dim=2, dtype=torch.float32), place[:, 0], around
 
 
 def _labelled(x: Tensor, fit: _Fit, scratch: int) -> tuple[Tensor, Tensor]:
-    """The labels sort the tokens by centre, and then towards the next. Also their distances."""
+    """Returns labels that sort the tokens by centre and then towards the next, and distances."""
     each = x.shape[1] * (fit.centres.shape[1] + x.shape[2]) * x.element_size()
-    runs, sides = _runs(len(x), each, scratch), torch.arange(-1, 2, device=x.device)
+    runs, sides = _runs(len(x), each, scratch), torch.arange(-1, 2, device=x.device)[:, None]
     found = (_nearest(x[run], _Fit(*(part[run] for part in fit)), sides) for run in runs)
     length, place, around = map(torch.cat, zip(*found, strict=True))
-    before, best, after = around.float().unbind(2)
-    onward = (after - before).sigmoid_().nan_to_num_(0.0)
-    return torch.add(onward, place, alpha=2), length.square_().sub_(best, alpha=2)
+    before, best, after = around.float().unbind(1)
+    onward = (after - before).sigmoid_().nan_to_num_(0.0).mul_(2**WITHIN_BITS - 1)
+    labels = torch.add(onward, place, alpha=2**WITHIN_BITS).int()
+    return labels, length.square_().sub_(best, alpha=2)
 
 
 def find_orders(q: Tensor, k: Tensor, marked: Marked) -> Orders:
-    """Q and K have as many heads. Its scratch is about the size of Q, and is freed on return."""
+    """Orders Q and K, which have as many heads. Its scratch is about the size of Q."""
     scratch, heads = max(SMALLEST_SCRATCH, q.numel() * q.element_size()), q.shape[1]
     queries, keys = [], []
     for item_q, item_k in zip(q, k, strict=True):

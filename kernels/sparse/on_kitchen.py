@@ -8,10 +8,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..call import Call, Runner
+from ..call import Call, Runner, Sparsity
 from ..layout import aligned, empty_output
+from .budget import found_once, uniform_shares
 from .kmeans import find_orders
-from .orders import SMALLEST_SCRATCH, marked_in, orders_for, pinned_count
+from .orders import SMALLEST_SCRATCH, marked_in, pinned_count
 
 BLOCK = 64
 SCRATCH_PER_BYTE = 5.8  # of Q: three ordered copies, the kernel's rounded ones, and its result
@@ -20,53 +21,62 @@ WORD = torch.complex128  # torch indexes by element, so the widest type moves ro
 
 
 def _gathered(x: Tensor, at: tuple[Tensor, Tensor]) -> Tensor:
-    """As (1, tokens, heads, channels)."""
+    """Gathers rows as (1, tokens, heads, channels)."""
     return x.view(WORD)[at].view(x.dtype)[None].transpose(1, 2)
 
 
 def _on_piece(sol_attn: Callable[..., Tensor], q: Tensor, kv_len: int, dense_rows: int) -> Tensor:
-    """Told to group keys, the kernel weighs the skipped blocks for each query and not for their
-    mean, which cuts the error by 30%. Given only the last block, it leaves our order alone."""
+    """Runs the kernel, and has it weigh the skipped blocks for each query and not for their mean.
+
+    That cuts the error by 30%, and needs it told to group keys. Given only the last block to group,
+    it leaves our order alone.
+    """
     last_block = (kv_len - 1) // BLOCK * BLOCK if q.shape[1] == kv_len else None
     return sol_attn(q, sink_q=[0, max(0, -(-dense_rows // BLOCK))], key_order_from=last_block)
 
 
 def _in_pieces(sol_attn: Callable[..., Tensor], q: Tensor, kv_len: int, dense_rows: int) -> Tensor:
-    """The kernel takes no more queries than keys, and padding that was dropped leaves fewer keys.
-    The short piece is the first, which holds the dense rows."""
+    """Runs the queries in pieces, since the kernel takes no more of them than there are keys.
+
+    The short piece is the first, which holds the dense rows.
+    """
     spans = [(max(0, stop - kv_len), stop) for stop in reversed(range(q.shape[1], 0, -kv_len))]
     pieces = [_on_piece(sol_attn, q[:, at:stop], kv_len, dense_rows - at) for at, stop in spans]
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
 
 
 def _redo_rows(exact: Runner, call: Call, rows: Tensor, out: Tensor) -> None:
-    """`rows` is (batch, heads, count)."""
+    """Computes these (batch, heads, count) rows exactly, in place."""
     at = rows[..., None].long().expand(*rows.shape, out.shape[3])
     out.scatter_(2, at, exact(call.replace(q=call.q.gather(2, at))))
 
 
-def attend(sol_attn: Callable[..., Tensor], exact: Runner, call: Call, keep: float) -> Tensor:
-    """Each block of queries computes the pinned keys and that share of the rest."""
-    orders = orders_for(call, partial(find_orders, call.q, call.k))
+def attend(
+    sol_attn: Callable[..., Tensor], exact: Runner, call: Call, sparsity: Sparsity
+) -> Tensor:
+    """Computes the pinned keys, and one share of the rest for all of an item's heads and rows."""
     (batch, heads, q_len, _), kv_len, marked = call.q.shape, call.k.shape[2], marked_in(call)
+    with torch.autocast(call.q.device.type, enabled=False):
+        orders = found_once(sparsity, partial(find_orders, call.q, call.k, marked))
     pinned_rows = pinned_count(q_len, marked.queries)
     # Each slice would wait for its dense rows, so strays alone are left to one call at the end.
-    dense_rows = pinned_rows if marked.queries or keep >= 1 else 0
-    sinks = pinned_count(kv_len, marked.keys) if keep < 1 else kv_len
-    # It takes no ratio of 1, and with 0 chooses by another rule.
-    options = {"sink_blocks": [0, -(-sinks // BLOCK)], "topk_ratio": min(max(keep, 1e-4), 0.999)}
+    dense_rows = pinned_rows if marked.queries or sparsity.keep >= 1 else 0
     (q, k, v), out = map(aligned, call.qkv), empty_output(call.q)
     size = max(q.numel(), k.numel()) * q.element_size()
     scratch = max(SMALLEST_SCRATCH, size * SCRATCH_SHARE)
     at_once = max(1, int(batch * heads * scratch / (size * SCRATCH_PER_BYTE)))
     numbers = torch.arange(heads, device=q.device)[:, None]
     q_orders, k_orders = (order.unflatten(0, (batch, heads)) for order in orders)
-    for item in range(batch):
+    for item, keep in enumerate(uniform_shares(call, sparsity)):
+        sinks = pinned_count(kv_len, marked.keys) if keep < 1 else kv_len
+        # It takes no ratio of 1, and with 0 chooses by another rule.
+        ratio = min(max(keep, 1e-4), 0.999)
+        options = {"sink_blocks": [0, -(-sinks // BLOCK)], "topk_ratio": ratio, "scale": call.scale}
         for first in range(0, heads, at_once):
             some = slice(first, first + at_once)
             queries, keys = ((numbers[some], x[item, some].long()) for x in (q_orders, k_orders))
             ordered_k, ordered_v = _gathered(k[item], keys), _gathered(v[item], keys)
-            run = partial(sol_attn, k=ordered_k, v=ordered_v, scale=call.scale, **options)
+            run = partial(sol_attn, k=ordered_k, v=ordered_v, **options)
             result = _in_pieces(run, _gathered(q[item], queries), kv_len, dense_rows)
             out[item].view(WORD)[queries] = result[0].transpose(0, 1).view(WORD)
             del ordered_k, ordered_v, run, result

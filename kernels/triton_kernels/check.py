@@ -14,7 +14,7 @@ from .operands import Operands
 from .tiles import Chip, exact_tiles, width_for, with_tiles_that_fit
 
 MOST_SPLITS = 16
-FEWEST_KEYS_PER_SPLIT = 512
+FEWEST_KEYS_PER_SPLIT, MOST_KEYS_PER_SPLIT = 512, 4096
 PROGRAMS_PER_PROCESSOR = 2
 JUDGE = Tiles(64, 0, warps=8, stages=1)
 FP32, INT32 = torch.float32, torch.int32
@@ -38,6 +38,7 @@ def bind_measure(call: Call, operands: Operands, scale: float, chip: Chip) -> Me
         row_blocks = ceil_div(rows, tiles.rows)
         # So few rows would leave most of the GPU idle, so each program takes part of the keys.
         wanted = PROGRAMS_PER_PROCESSOR * chip.processors // (units * row_blocks)
+        wanted = max(wanted, kv_len // MOST_KEYS_PER_SPLIT)  # long programs end unevenly
         wanted = max(1, min(wanted, MOST_SPLITS, kv_len // FEWEST_KEYS_PER_SPLIT))
         keys_per_split = ceil_div(kv_len, wanted * tiles.keys) * tiles.keys
         splits = ceil_div(kv_len, keys_per_split)

@@ -15,18 +15,22 @@ from ..system import settings
 from ..system.settings import ON_UNSUPPORTED, SELECTOR_TITLE
 
 LEAST_BUDGET = 0.01  # 8-bit rounding alone gives about this
-LEVELS = {"careful": 0.04, "balanced": 0.08, "fast": 0.12}  # of error_budget
 
 
 class SparseOptions(NamedTuple):
     """What a user can tell `sparse`."""
 
-    error_budget: float = LEVELS["balanced"]
+    error_budget: float = 0.08
     keep: float = 0.0  # a fixed share of the blocks; with 0, the budget decides
-    dense_percent: float = 0.2  # the first steps lay the picture out
+    dense_percent: float = 0.0  # of the denoising, at its start
 
 
 USUAL_OPTIONS = SparseOptions()
+LEVELS = {
+    "careful": SparseOptions(error_budget=0.04, dense_percent=0.2),
+    "balanced": USUAL_OPTIONS,
+    "fast": SparseOptions(error_budget=0.12),
+}
 
 
 def number_from(least: float, name: str, value: Any) -> float:

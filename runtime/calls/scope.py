@@ -47,10 +47,10 @@ class Scope:
     step: SamplingStep | None = None
     lengths: Bounded[object, Any] = field(default_factory=_per_node)  # by family of call
     ran: Bounded[object, Any] = field(default_factory=_per_node)  # the kernels that ran in it
-    shares: Bounded[object, Any] = field(default_factory=_per_node)  # of each sparse layer
+    sparse_layers: Bounded[Any, Any] = field(default_factory=_per_node)  # the state of each
     checks: int = 0  # so far. It chooses their rows, which a second run of the node repeats
     has_steps: bool = False
-    lacked_steps: bool = False  # so `sparse` could not tell which calls to keep dense
+    lacked_steps: bool = False  # so `sparse` could not tell which calls open the run
     # The most bytes kept from each function that would have freed its inputs early.
     held_inputs: dict[Text, int] = field(default_factory=dict)
     # Attention that no guard covered, by name: the sum of its results, where that is known.

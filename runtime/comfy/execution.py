@@ -21,7 +21,7 @@ from ..calls.scope import INSIDE_NODE, SamplingStep, Scope
 from ..patches.patch import After, Arguments, Hook, Watcher, note_misfit
 from ..routing.ledger.run import Node, Run, Status, Work
 from ..routing.router import Router
-from ..system.findings import Finding
+from ..system.findings import Finding, Severity
 from ..system.host import is_cancellation
 from . import failures, host, memory, overrides, steps
 from .graph import Graph, NodeRecord, output_types, pack_of
@@ -378,7 +378,6 @@ class Execution(Watching):
         INSIDE_NODE.set(left.outer)  # now, so that no error below leaves its selector in force
         router.running = left.outer or router.outside_nodes
         error = next((each for each in others if isinstance(each, BaseException)), None)
-        left.shares.clear()  # sparse's kept orders, in a scope that plans still refer to
         run.note_peak_vram(left.node_id, left.peak.least, left.peak.most)
         run.note_seconds(left.node_id, perf_counter() - left.since)
         router.health.after_node(left, error)
@@ -409,7 +408,10 @@ class Execution(Watching):
             fix = say("node.no_steps.fix")
             yield Finding("selector-range", "warning", summary, fix, subject=(by, name))
         if scope.lacked_steps:
-            yield Finding.of("kinds.no_steps", "warning", "sparse", "no-steps", name, node=node)
+            level: Severity = (
+                "warning" if scope.choice and scope.choice.sparse.dense_percent else "info"
+            )
+            yield Finding.of("kinds.no_steps", level, "sparse", "no-steps", name, node=node)
         if _is_unknown_joint_model(run, scope):
             subject = "unknown-model", name
             yield Finding.of("kinds.unknown_model", "warning", "sparse", *subject, node=node)

@@ -33,7 +33,7 @@ PLAINLY = {
     say("plainly.out_of_memory"): ("failure.out_of_memory",),
     say("plainly.preferred"): ("route.preferred",),
     say("plainly.fastest"): ("route.fastest", "route.fastest_by"),
-    say("plainly.early_steps"): ("sparse.early_step",),
+    say("plainly.early_steps"): ("sparse.early_step", "sparse.tight_opening"),
     say("kinds.mostly_protected"): ("sparse.mostly_marked",),
     say("plainly.over_budget"): ("sparse.over_budget",),
     say("plainly.short_for_sparse"): ("sparse.too_short", "sparse.no_gain"),

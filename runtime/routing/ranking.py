@@ -7,13 +7,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ...kernels.contract import HALF, Kernel, describe_values
+from ...kernels.sparse.budget import LEAST_KEEP
 from ...messages.message import Message, Text, say
 from . import stock
 from .autotune import timings
 from .planner import Planner
 from .request import SDPA, Candidate, Request, Route, SparseRoute, about, chosen
 from .sparse import costs
-from .sparse.budget import LEAST_KEEP
 
 SPARSE = "sparse"
 # auto
@@ -307,8 +307,7 @@ class Ranking:
         most = 1.0 if request.sparse.keep else self._most_that_pays(kernel, tokens)
         if most < LEAST_KEEP:
             return self._dense([say("sparse.no_gain")], by_design=True)
-        grouping = kernel.costs.grouping_tokens / tokens / kernel.costs.per_share
-        terms = SparseRoute(kernel.twin.kernel, most, grouping)
+        terms = SparseRoute(kernel.twin.kernel, most, kernel.costs.usual_keep)
         route = request.route(kernel.candidate, chosen(SPARSE))
         return replace(route, sparse=terms, is_as_asked=True)
 

@@ -59,7 +59,7 @@ class SparseRoute(NamedTuple):
 
     variant: str  # the dense kernel whose arithmetic it uses
     most_that_pays: float  # as a share of the blocks
-    grouping: float  # the share of the blocks that takes as long as ordering the tokens
+    usual_keep: float  # the share at which its error is about the default budget
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ from .autotune.timer import TimedCandidate
 from .ledger.rows import Count
 from .plan import Step
 from .request import Candidate, Request, Route, split
-from .sparse.runner import SparseCalls
+from .sparse.controller import Controller
 from .state import State
 
 WIDEST_REPAIRED_HEAD = 256
@@ -101,7 +101,7 @@ class StepBuilder:
         if not route.sparse:
             return Step(route, guard, record, guard, flops)
         values = getattr(self.state.kernels[route.sparse.variant], "values", "")
-        sparse = SparseCalls(guard, self.state.ledger, request.sparse, values, route.sparse)
+        sparse = Controller(guard, self.state.ledger, request.sparse, values, route.sparse)
         return Step(route, sparse, record, guard, flops)
 
     def _on_torch(self, drops_mask: bool, listener: Listener | None = None) -> Run:

@@ -84,7 +84,12 @@ def every_trial() -> dict[str, Trial]:
     """In the order that they run in. The first also warms the models up."""
     titles = say("trial.careful"), say("trial.balanced"), say("trial.fast")
     sparse = (
-        Trial(name, title, say("trial.sparse.about", budget=x), _selector("sparse", error_budget=x))
+        Trial(
+            name,
+            title,
+            say("trial.sparse.about", budget=x.error_budget),
+            _selector("sparse", **x._asdict()),
+        )
         for (name, x), title in zip(LEVELS.items(), titles, strict=True)
     )
     trials = (

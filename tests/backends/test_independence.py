@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from attention_router.kernels.call import Sparsity
 from support import by_hand, calls, neighbours, pack
 
 pytest.importorskip("triton", minversion="3.3")
@@ -58,7 +59,9 @@ def test_int8(values, part):
 def test_sparse_with_every_block(values, part):
     for each in ("item", "head", "grouped head") if ON_GPU else (part,):
         for case in cases(each, values, few=1):
-            assert_right(partial(sparse.attend, values=values, keep=1.0), case, LIMITS[values])
+            assert_right(
+                partial(sparse.attend, sparsity=Sparsity(1.0, values)), case, LIMITS[values]
+            )
 
 
 def test_a_head_does_not_set_the_balance_of_another_that_shares_its_keys():
@@ -111,4 +114,4 @@ def test_heads_that_share_keys_do_not_spoil_their_order_for_each_other():
     neighbours.HARMS["one loud channel"](case.call.q[:, 1])
     neighbours.HARMS["nan"](case.call.q[:, 2])
     # The order is shared, so it suits this head less well. With no regard to it, the error is 0.8.
-    assert_right(partial(sparse.attend, values="fp16", keep=0.5), case, 0.2)
+    assert_right(partial(sparse.attend, sparsity=Sparsity(0.5, "fp16")), case, 0.2)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from attention_router.kernels.call import Span
 from attention_router.runtime.guards import self_test
-from attention_router.runtime.routing.sparse import runner
+from attention_router.runtime.routing.sparse import controller
 from support import calls
 from support.reasons import codes
 
@@ -78,7 +78,7 @@ def test_the_budget_holds_on_all_rows_and_the_same_inputs_repeat(sparse_kernel, 
 
 def test_text_and_sound_come_out_right_among_a_sparse_video(sparse_kernel, public, monkeypatch):
     spans = Span("text", 0, 300), Span("audio", 300, 714)
-    monkeypatch.setattr(runner, "spans_of_call", lambda *_: (spans, spans))
+    monkeypatch.setattr(controller, "spans_of_call", lambda *_: (spans, spans))
     calls.configure(never_slower=False)
     call = calls.like_video(32000, heads=4, device="cuda", topics=40, noise=0.7)
     call.q[:, :, :714] = calls.make(714, heads=4, device="cuda", seed=2).q  # they read everything
@@ -86,3 +86,28 @@ def test_text_and_sound_come_out_right_among_a_sparse_video(sparse_kernel, publi
         out, exact = calls.run(call).float(), calls.exact(call).float()
     assert (out - exact)[:, :, :714].norm() < 0.045 * exact[:, :, :714].norm()  # as dense FP8
     assert (out - exact).norm() < 0.1 * exact.norm() and calls.counts() == {sparse_kernel: 1}
+
+
+def test_heads_that_differ_thirtyfold_in_the_keys_that_they_need_each_get_their_own(
+    working, public
+):
+    working("sparse")
+    calls.sparse_runs_on("sparse")
+    calls.configure(never_slower=False)
+    call = calls.like_video(32000, heads=12, device="cuda", topics=90, noise=0.4)
+    hard = calls.like_video(32000, heads=1, device="cuda", topics=3, noise=0.4)
+
+    def share():
+        calls.next_prompt()
+        with public.use("sparse"):
+            for _ in range(3):  # with other inputs each time, so that the forecast is calibrated
+                call.v.mul_(1.01)
+                out, exact = calls.run(call).float(), calls.exact(call).float()
+                missed, sizes = ((x[0].flatten(1).norm(dim=1)) for x in (out - exact, exact))
+                assert missed.norm() < 0.085 * sizes.norm() and (missed < 0.25 * sizes).all()
+        assert calls.counts() == {"sparse": 3}
+        return calls.live_report()["sparse_layers"][0]["share"]
+
+    easy = share()
+    call.q[:, :1], call.k[:, :1] = hard.q, hard.k
+    assert easy < 0.1 and share() < easy + 0.5 / 12  # the hard head's own third, and little more

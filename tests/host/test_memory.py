@@ -196,20 +196,3 @@ out = attention.optimized_attention(*held, 4, **patcher.model_options)
 result = [torch.allclose(out, exact, atol=2e-3), ran, [each.tensor for each in held]]
 """  # noqa: E501
     assert result_of(described, code) == [True, [1, 1, 1, 1], [None] * 3]
-
-
-def test_the_orders_that_sparse_kept_are_freed_when_its_node_ends(described):
-    keep = """
-import weakref
-from support import calls, described, pack
-order, kept = torch.zeros(8), pack.module("runtime.routing.sparse.reuse").KeptOrders(1.0)
-kept.orders = {"call": (order,)}
-calls.router().scope.shares["layer"], described.order = kept, weakref.ref(order)
-calls.run(calls.make())  # its plan refers to the scope
-del order, kept
-"""
-    look = script(
-        "from support import described; result = described.order() is None", value=link("keep")
-    )
-    outputs = described.run({"keep": script(keep), "look": look, "out": graphs.inspect("look")})
-    assert outputs["out"]["seen"][0]["value"] is True

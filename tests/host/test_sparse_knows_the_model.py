@@ -150,20 +150,22 @@ def test_the_dense_opening_is_a_share_of_both_samplers_steps(
 def test_one_sampler_goes_by_its_steps_on_any_schedule_and_by_its_noise_if_partial(described):
     for changes, expected in (({"scheduler": "karras"}, 2), ({"denoise": 0.5}, 0)):
         kind, inputs = sampler("pick", steps=10)
-        pick = select(link("model"), "sparse")
+        pick = select(link("model"), "sparse", dense_percent=0.2)
         described.run(graphs.wan(pick=pick, sampler=(kind, inputs | changes)))
         assert dense_steps(described) == {"sampler": expected}
 
 
-@pytest.mark.parametrize(("share", "is_told"), [(0.2, True), (0, False)])
-def test_a_node_that_shows_no_steps_is_told_that_none_stayed_dense(described, share, is_told):
+@pytest.mark.parametrize(
+    ("share", "keep", "told"), [(0.2, 0, ["warning"]), (0, 0, ["info"]), (0, 0.5, [])]
+)
+def test_a_node_that_shows_no_steps_is_told_that_it_had_no_opening(described, share, keep, told):
     code = "from support import calls; calls.run(calls.make(64))"
-    pick = select(link("text"), "sparse", dense_percent=share)
+    pick = select(link("text"), "sparse", dense_percent=share, keep=keep)
     graph = {"text": ("TestText", {"text": ""}), "pick": pick, "out": graphs.inspect("run")}
     described.run(graph | {"run": script(code, value=link("pick"))})
     report = described.report()
     assert [call["backend"] for call in report["calls"]] == ["sparse"]
-    assert ("sparse:no-steps:run" in report["run"]["findings"]) == is_told
+    assert [x["severity"] for x in report["findings"] if x["id"] == "sparse:no-steps:run"] == told
 
 
 @pytest.mark.parametrize(

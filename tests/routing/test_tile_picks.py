@@ -56,13 +56,14 @@ def test_a_stored_pick_that_is_no_candidate_is_timed_again(tuner, pick):
 @pytest.mark.usefixtures("runs_triton")
 def test_a_pick_reaches_each_kernel_for_the_calls_that_were_timed_and_no_others(monkeypatch):
     from attention_router.kernels import triton_kernels
+    from attention_router.kernels.call import Sparsity
     from attention_router.kernels.triton_kernels import exact, int8, sparse
 
     used, chip = [], triton_kernels.Chip(86, 28)
     for module in exact, int8, sparse:
         monkeypatch.setattr(module, "bind", lambda _, __, given, *___: used.append(given) or 1 / 0)
     monkeypatch.setattr(
-        sparse._Sparse, "_bind_rank", lambda self, _: sparse.bind(0, 0, self.packer.tiles)
+        sparse._Sparse, "_bind_pooling", lambda x, _: sparse.bind(0, 0, x.packer.tiles)
     )
     for module in triton_kernels, triton_kernels.tiles:
         monkeypatch.setattr(module, "chip_of", lambda _: chip)
@@ -70,7 +71,7 @@ def test_a_pick_reaches_each_kernel_for_the_calls_that_were_timed_and_no_others(
     runs = {
         "exact": triton_kernels.attend,
         "int8 int8": lambda call: int8.attend(call, "int8"),
-        "sparse int8": lambda call: sparse.attend(call, "int8", 0.5),
+        "sparse int8": lambda call: sparse.attend(call, Sparsity(0.5, "int8")),
     }
     for job, run in runs.items():
         monkeypatch.setitem(picks, (job, 0 if device == "cuda" else -1), 2)

@@ -20,7 +20,7 @@ pack.load()
 
 from attention_router.kernels import tile_picks, triton_kernels
 from attention_router.kernels.backends.int8 import OLDEST_TRITON
-from attention_router.kernels.call import Call
+from attention_router.kernels.call import Call, Sparsity
 from attention_router.kernels.triton_kernels import int8, launch, sparse, tiles
 from attention_router.runtime.calls import samples
 
@@ -97,7 +97,7 @@ def eight_bit_calls(arch):
         masked = replace(plain, mask="key_padding" if values == "int8" else "causal")
         for name, shape in ("", plain), ("narrow", replace(plain, head_dim=64)), ("masked", masked):
             yield f"int8 {values} {name}", dense, samples.random_call(shape, "cpu")
-        some = partial(sparse.attend, values=values, keep=0.5)
+        some = partial(sparse.attend, sparsity=Sparsity(0.5, values))
         yield f"sparse {values}", some, samples.random_call(plain, "cpu")
     yield "int8 varlen", dense, samples.random_varlen(plain, [90, 600], "cpu")
 

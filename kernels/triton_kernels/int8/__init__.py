@@ -11,17 +11,19 @@ from ...slicing import output_for
 from ...tile_picks import picks
 from .. import tiles
 from ..launch import Launch, bind, ceil_div, remember
+from ..operands import Operands, prepare, readable_offsets
 from . import packing
-from ..operands import Operands
-from ..operands import prepare
-from ..operands import readable_offsets
 from .attention_kernels import dense_kernel
 from .packing import QUERY_TYPES, KeyBias, Packer, Source
 
 MOST_BOUND = 256
+SCRATCH_SHARE = 0.39  # of Q's size, so that the peak with the inputs is within a tenth of SDPA's
+SMALLEST_SCRATCH = 48 * 2**20  # under this, slices cost more time than the memory is worth
 
 
 class _Dense:
+    """The launches for calls of one shape."""
+
     def __init__(self, call: Call, operands: Operands, values: str, pick: int) -> None:
         variant, arch = packing.VARIANTS[values], tiles.chip_of(call.q.device).arch
         purpose = "masked" if call.mask.key() else "plain"
@@ -29,7 +31,9 @@ class _Dense:
         segments = segments_of(call)
         packer = Packer(operands, variant, chosen, segments)
         source = packer.source(is_masked=call.mask.tensor is not None)
-        self.packer, self.source, slices = packer, source, packer.slices(source)
+        scratch = max(SMALLEST_SCRATCH, call.q.nbytes * SCRATCH_SHARE)
+        slices = packer.slices(source, scratch, packer.group * packer.q_len * (packer.width + 4))
+        self.packer, self.source = packer, source
         self.half_sums, self.most_units = packing.sums_in_half(variant, arch), len(slices[0])
         self.launches = [
             (
@@ -77,13 +81,13 @@ class _Dense:
             if weigh:
                 weigh(q, k, mask, key_bias)
             look(q, k, v, bias, *offsets, *survey)
-            round_queries(q, offsets[0], unused, survey.statistics, survey.signs, *queries)
-            pack(k, v, bias, gains, offsets[1], unused, *survey, *packed, unused, unused)
+            round_queries(q, offsets[0], survey.statistics, survey.signs, *queries)
+            pack(k, v, bias, gains, offsets[1], unused, *survey, *packed)
             attend(out, bias, *offsets, survey.statistics, *queries, *packed)
 
 
 def _key_mask(mask: Tensor, k: Tensor) -> Tensor:
-    """(batch, keys) in fp32."""
+    """Returns the mask as (batch, keys) in fp32."""
     mask = additive_mask(unbroadcast(mask)[:, 0, 0], torch.float32)
     mask = mask.expand(len(k), k.shape[2]).contiguous()
     return mask.clone() if mask.data_ptr() % 16 else mask
@@ -93,7 +97,7 @@ _bound: Bounded[tuple[object, ...], _Dense] = Bounded(MOST_BOUND)
 
 
 def attend(call: Call, values: str) -> Tensor:
-    """`values` names a variant. A mask must be the same for every query and head."""
+    """Runs the variant that `values` names. A mask must be the same for every query and head."""
     operands = prepare(*call.qkv, output_for(call), None)
     q, k, v, out, _ = operands.tensors
     layout = q.shape, k.shape, *operands.strides, operands.unit, q.dtype, q.get_device()

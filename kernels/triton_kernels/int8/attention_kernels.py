@@ -1,4 +1,4 @@
-"""The running softmax over packed blocks, which the dense and the sparse kernel share."""
+"""The dense 8-bit kernel, and its running softmax, which the sparse kernel shares."""
 
 import triton
 import triton.language as tl
@@ -11,14 +11,6 @@ NO_PEAK = tl.constexpr(-1e30)  # finite, so that a row with no key yet gives no 
 
 
 @triton.jit
-def load_queries(
-    q_rows: tl.tensor, q_steps: tl.tensor, rows: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    at = q_rows + rows[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
-    return tl.load(at, inside[:, None], other=0), tl.load(q_steps + rows, inside, other=0.0)
-
-
-@triton.jit
 def products(
     queries: tl.tensor, k_blocks: tl.tensor, block: tl.tensor, KEYS: tl.constexpr
 ) -> tl.tensor:
@@ -28,12 +20,13 @@ def products(
 
 
 @triton.jit
-def _rough_log2(x: tl.tensor) -> tl.tensor:
-    return x.to(tl.int32, bitcast=True).to(tl.float32) * (1 / 8388608) - 127.0
+def rough_log2(x: tl.tensor, plus: tl.tensor) -> tl.tensor:
+    """Reads the logarithm off a float's bits, up to 0.09 too low, and adds to it."""
+    return x.to(tl.int32, bitcast=True).to(tl.float32) * (1 / 8388608) + (plus - 127.0)
 
 
 @triton.jit
-def _fold(
+def fold_scores(
     acc: tl.tensor,
     total: tl.tensor,
     level: tl.tensor,  # the score whose weight is the unit of both sums
@@ -43,14 +36,15 @@ def _fold(
     v_blocks: tl.tensor,
     block: tl.tensor,
     HALF_SUMS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Adds a block's scores to the running softmax. Returns its new state, and the weights."""
     KEYS: tl.constexpr = scores.shape[1]
     WIDTH: tl.constexpr = acc.shape[1]
     least = level
     if v_blocks.dtype.element_ty == tl.int8:
         # Seven bits are too few to share with a higher peak. So the sums take each block's own
         # peak as their unit, unless that is too small to count.
-        least += _rough_log2(total) - 50.0
+        least += rough_log2(total, 0.0) - 50.0
     new_level = tl.maximum(least, top)
     decay = tl.exp2(level - new_level)
     acc_decay = tl.broadcast_to(decay[:, None], acc.shape)
@@ -75,7 +69,7 @@ def _fold(
         # FP8 tensor cores sum in about 14 bits, and would drop small terms from a long sum.
         # The compiler folds a + into them, but not an fma.
         acc = tl.fma(acc, acc_decay, tl.dot(in_operand_order(weights).to(values.dtype), values))
-    return acc, total, new_level
+    return acc, total, new_level, weights
 
 
 @triton.jit
@@ -93,6 +87,7 @@ def fold_block(
     KEYS: tl.constexpr,
     HALF_SUMS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Scores one packed block of keys, and adds it to the running softmax."""
     factor = q_steps * tl.load(k_steps + block)
     whole = products(queries, k_blocks, block, KEYS)
     if bias is None:
@@ -101,7 +96,10 @@ def fold_block(
         scores = whole.to(tl.float32) * factor[:, None] + bias
         top = tl.maximum(tl.max(scores, 1), NO_PEAK)
         factor = tl.full(factor.shape, 1.0, tl.float32)
-    return _fold(acc, total, level, scores, factor, top, v_blocks, block, HALF_SUMS)
+    acc, total, level, _ = fold_scores(
+        acc, total, level, scores, factor, top, v_blocks, block, HALF_SUMS
+    )
+    return acc, total, level
 
 
 @triton.jit
@@ -113,7 +111,7 @@ def store_result(
     statistics: tl.tensor,
     HEAD_DIM: tl.constexpr,
 ) -> None:
-    """Fully masked rows give zeros, as in SDPA."""
+    """Stores the rows in V's own scale. Fully masked rows give zeros, as in SDPA."""
     WIDTH: tl.constexpr = acc.shape[1]
     channels = tl.arange(0, WIDTH)[None, :]
     result = acc * (1.0 / tl.where(total == 0.0, 1.0, total))[:, None]
@@ -135,7 +133,7 @@ def _edge(
     MASK: tl.constexpr,
     CAUSAL: tl.constexpr,
 ) -> tl.tensor:
-    """The bias of a block that the end of the keys or the diagonal runs through."""
+    """Returns the bias of a block that the end of the keys or the diagonal runs through."""
     edge = tl.where(keys < end, 0.0, float("-inf"))
     if MASK:
         edge += tl.load(bias + keys, keys < end, other=0.0)
@@ -177,6 +175,7 @@ def dense_kernel(
     KEYS: tl.constexpr,
     HALF_SUMS: tl.constexpr,
 ) -> None:
+    """Attends from one tile of queries over every block of keys that it sees."""
     unit = (tl.program_id(1) // group).to(tl.int64)
     batch = (first_unit + unit) // kv_heads
     head = (first_unit + unit) % kv_heads * group + tl.program_id(1) % group
@@ -197,7 +196,9 @@ def dense_kernel(
     if row_block * ROWS < q_len:
         rows = row_block * ROWS + tl.arange(0, ROWS)
         at = tl.program_id(1).to(tl.int64) * q_tokens + q_first + rows
-        queries, steps = load_queries(q_rows, q_steps, at, rows < q_len, WIDTH)
+        channels, inside = tl.arange(0, WIDTH)[None, :], rows < q_len
+        queries = tl.load(q_rows + at[:, None] * WIDTH + channels, inside[:, None], other=0)
+        steps = tl.load(q_steps + at, inside, other=0.0)
         bias += unit * k_tokens
         acc = tl.zeros([ROWS, WIDTH], tl.float32)
         total = tl.zeros([ROWS], tl.float32)
@@ -228,4 +229,4 @@ def dense_kernel(
         # fmt: on
         out_rows = out + (q_first + rows) * out_token * UNIT
         statistics += part * STATISTICS * WIDTH
-        store_result(out_rows, rows < q_len, acc, total, statistics, HEAD_DIM)
+        store_result(out_rows, inside, acc, total, statistics, HEAD_DIM)

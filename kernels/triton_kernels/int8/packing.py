@@ -19,14 +19,61 @@ from .packing_kernels import (
     survey_kernel,
 )
 
-SCRATCH_SHARE = 0.39  # of Q's size, so that the peak with the inputs is within a tenth of SDPA's
-SMALLEST_BUDGET = 48 * 2**20  # under this, slices cost more time than the memory is worth
 GRID_LIMIT = 65535
 QUERY_ROWS = 128
 SAMPLE, SEGMENT_SAMPLE = 256, 64  # a segment may have a hundred tokens, and be one of thousands
 TOKENS_PER_CHUNK = 512  # of an average segment
 QUERY_TYPES = torch.int8, torch.float32
 WIDE, ROUNDING = Tiles(0, 0, warps=8, stages=1), Tiles(0, 0, warps=4, stages=1)
+# GeForce cards multiply twice as fast when they sum in fp16.
+HALF_SUM_ARCHS = (86, 89, 120)
+
+
+class Variant(NamedTuple):
+    """The form in which the weights meet V."""
+
+    dtype: torch.dtype
+    v_range: float  # what each channel's furthest value is scaled to
+
+
+VARIANTS = {
+    "fp16": Variant(torch.float16, 256.0),  # so that a block's sum fits in fp16
+    "int8": Variant(torch.int8, 127.0),
+    "fp8": Variant(torch.float8_e4m3fn, 448.0),
+}
+
+
+def sums_in_half(variant: Variant, arch: int) -> bool:
+    return variant.dtype == torch.float16 and arch in HALF_SUM_ARCHS
+
+
+def _on_mma_sync(variant: Variant) -> tuple[Tiles, ...]:
+    """Returns the candidate tiles for GeForce's instructions, best first.
+
+    With 32 rows each, four warps read K and V from shared memory half as often as eight. With fewer
+    rows than channels, Triton would pass the weights through there too.
+    """
+    two, three = Tiles(128, 64, warps=4, stages=2), Tiles(128, 64, warps=4, stages=3)
+    if variant.dtype == torch.float16:  # a third stage leaves GeForce room for one program
+        return two, three, three._replace(warps=8)
+    return three, two, three._replace(warps=8, registers=128)
+
+
+def tiles_for(variant: Variant, arch: int, head_dim: int, purpose: str, pick: int = 0) -> Tiles:
+    """Returns the tiles for "plain", "masked" or "sparse" calls."""
+    if arch != 90:
+        is_timed = head_dim == tile_picks.HEAD_DIM and purpose != "masked"
+        if head_dim <= 64:
+            return Tiles(128, 64, warps=4, stages=3)
+        return _on_mma_sync(variant)[pick if is_timed else 0]
+    if head_dim <= 64 and purpose == "plain":
+        return Tiles(128, 128, warps=8, stages=3, registers=128)
+    if variant.dtype == torch.float16:
+        is_plain = purpose == "plain"
+        return Tiles(128, 64, warps=8 if is_plain else 4, stages=3, registers=128 * is_plain)
+    if purpose == "masked":  # a cap would make it spill
+        return Tiles(64, 128, warps=4, stages=3)
+    return Tiles(64, 128, warps=4, stages=3 if purpose == "sparse" else 2, registers=168)
 
 
 class Packed(NamedTuple):
@@ -66,16 +113,16 @@ class Source(NamedTuple):
     keys: int  # in a block
     segments: int = 0
     is_masked: bool = False
-    is_grouped: bool = False
+    is_ordered: bool = False
 
     @property
     def blocks(self) -> int:
-        """Each segment starts a new block."""
+        """Counts the blocks. Each segment starts a new one."""
         return ceil_div(self.tokens, self.keys) + self.segments
 
 
 class Packer:
-    """Holds no tensor, so it can be kept for calls of the same shapes and strides."""
+    """Binds the packing kernels and allocates their results. It holds no tensor of a call."""
 
     def __init__(
         self, operands: Operands, variant: Variant, tiles: Tiles, segments: Segments | None = None
@@ -94,20 +141,18 @@ class Packer:
             self.q_longest, self.k_longest = segments.q.longest, segments.k.longest
             self.chunks = min(self.chunks, 1 + self.kv_len // (segments.count * TOKENS_PER_CHUNK))
         self.parts = max(1, self.segments)  # of a unit, each with its own statistics
-        self._budget = max(SMALLEST_BUDGET, q.numel() * q.element_size() * SCRATCH_SHARE)
 
     def source(self, **changes: int) -> Source:
         sizes = self.kv_heads, self.kv_len, self.k_longest, self.tiles.keys, self.segments
         plain = Source(tuple(self.strides[3:9]), self.unit, *sizes)
         return plain._replace(**changes)  # type: ignore[arg-type]
 
-    def slices(self, source: Source, more_bytes: int = 0, least_budget: int = 0) -> list[range]:
-        """Of about equal size. `more_bytes` is other scratch that each unit needs."""
+    def slices(self, source: Source, budget: float, more_bytes: int) -> list[range]:
+        """Splits the units evenly. Each needs `more_bytes` of scratch beside its packed keys."""
         tokens = source.blocks * source.keys
         each = self.width * tokens * (1 + self.variant.dtype.itemsize)
         each += self.parts * (STATISTICS.value + 2 * self.chunks) * self.width * 4
-        each += self.group * self.q_len * (self.width + 4) + 4 * tokens * source.is_masked
-        budget = max(self._budget, least_budget)
+        each += 4 * tokens * source.is_masked
         most = max(1, min(int(budget // (each + more_bytes)), GRID_LIMIT // self.group))
         size = ceil_div(self.units, ceil_div(self.units, most))
         return [range(self.units)[first : first + size] for first in range(0, self.units, size)]
@@ -139,7 +184,7 @@ class Packer:
         )
 
     def types(self, *dtypes: torch.dtype) -> tuple[Tensor | torch.dtype, ...]:
-        """For bind(), whose first must be a tensor on the device. It has the inputs' dtype."""
+        """Lists a kernel's types for bind(), after a first tensor of the inputs' own."""
         return self.empty(0, dtype=self.dtype), *dtypes
 
     @property
@@ -150,15 +195,15 @@ class Packer:
     def packed_types(self) -> tuple[torch.dtype, ...]:
         return torch.int8, torch.float32, self.variant.dtype
 
-    def _factor(self, scale: float | None) -> float:
+    def factor(self, scale: float | None) -> float:
         return float(self.head_dim**-0.5 if scale is None else scale)
 
     def bind_key_bias(self, units: range, scale: float | None) -> Launch:
-        """Takes Q, K, an fp32 mask of (batch, keys), and a KeyBias."""
+        """Binds the mask's kernels to take Q, K, an fp32 (batch, keys) mask and a KeyBias."""
         grid, constants = (CHUNKS.value, len(units), 1), (self.unit, self.head_dim, self.width)
         numbers = *self.strides[:3], units.start, self.kv_heads, self.group, self.q_len
         measure = bind(reach_kernel, grid, WIDE, self.types(torch.float32), numbers, constants)
-        others = *self.strides[3:6], units.start, self.kv_heads, self.kv_len, self._factor(scale)
+        others = *self.strides[3:6], units.start, self.kv_heads, self.kv_len, self.factor(scale)
         weigh = bind(bias_kernel, grid, WIDE, self.types(*[torch.float32] * 4), others, constants)
 
         def run(q: Tensor, k: Tensor, mask: Tensor, key_bias: KeyBias) -> None:
@@ -168,7 +213,7 @@ class Packer:
         return run
 
     def bind_survey(self, units: range, source: Source) -> Launch:
-        """Takes Q, K, V, the bias, both offsets, and a Survey."""
+        """Binds the survey to take Q, K, V, the bias, both offsets and a Survey."""
         optional = torch.float32, torch.int32, torch.int32
         sizes = self.kv_heads, self.group, self.q_len, self.kv_len, self.chunks
         modes = source.is_masked, bool(self.segments)
@@ -182,77 +227,30 @@ class Packer:
             (self.unit, self.head_dim, self.width, *modes, sample, min(sample, 128)),
         )
 
-    def bind_queries(self, units: range, scale: float | None, grouped: bool = False) -> Launch:
-        """Takes Q, its offsets, the order, the statistics, the signs, and Queries."""
+    def bind_queries(self, units: range, scale: float | None) -> Launch:
+        """Binds Q's rounding to take Q, its offsets, the statistics, the signs and Queries."""
         sizes = units.start * self.group, self.kv_heads * self.group, self.group, self.q_len
         row_blocks = ceil_div(self.q_longest, QUERY_ROWS)
         return bind(
             round_queries_kernel,
             (row_blocks * self.parts, len(units) * self.group, 1),
             ROUNDING,
-            self.types(torch.int32, torch.int32, torch.float32, self.dtype, *QUERY_TYPES),
-            (*self.strides[:3], *sizes, row_blocks, self._factor(scale)),
-            (self.unit, self.head_dim, self.width, bool(self.segments), grouped, QUERY_ROWS),
+            self.types(torch.int32, torch.float32, self.dtype, *QUERY_TYPES),
+            (*self.strides[:3], *sizes, row_blocks, self.factor(scale)),
+            (self.unit, self.head_dim, self.width, bool(self.segments), QUERY_ROWS),
         )
 
     def bind_pack(self, units: range, source: Source) -> Launch:
-        """Takes K, V, bias, gains, K's offsets, the order, a Survey, a Packed, means, spreads."""
+        """Binds the packing to take K, V, bias, gains, offsets, order, a Survey and a Packed."""
         keys, optional = source.keys, (torch.float32, torch.float32, torch.int32, torch.int32)
         blocks_each = ceil_div(source.longest, keys)
         sizes = source.kv_heads, source.tokens, source.blocks, blocks_each, self.chunks
-        results = *self.packed_types, self.dtype, torch.float32
-        modes = source.is_masked, bool(source.segments), source.is_grouped
+        modes = source.is_masked, bool(source.segments), source.is_ordered
         return bind(
             pack_kernel,
             (blocks_each * self.parts, len(units), 1),
             ROUNDING,
-            self.types(self.dtype, *optional, *self.survey_types, *results),
+            self.types(self.dtype, *optional, *self.survey_types, *self.packed_types),
             (*source.strides, units.start, *sizes),
             (source.unit, self.head_dim, self.width, *modes, keys, self.variant.v_range),
         )
-
-
-# GeForce cards multiply twice as fast when they sum in fp16.
-HALF_SUM_ARCHS = (86, 89, 120)
-
-
-class Variant(NamedTuple):
-    dtype: torch.dtype
-    v_range: float  # what each channel's furthest value is scaled to
-
-
-VARIANTS = {
-    "fp16": Variant(torch.float16, 256.0),  # so that a block's sum fits in fp16
-    "int8": Variant(torch.int8, 127.0),
-    "fp8": Variant(torch.float8_e4m3fn, 448.0),
-}
-
-
-def sums_in_half(variant: Variant, arch: int) -> bool:
-    return variant.dtype == torch.float16 and arch in HALF_SUM_ARCHS
-
-
-def _on_mma_sync(variant: Variant) -> tuple[Tiles, ...]:
-    """With 32 rows each, four warps read K and V from shared memory half as often as eight. And
-    with fewer rows than channels, Triton would pass the weights through there too."""
-    two, three = Tiles(128, 64, warps=4, stages=2), Tiles(128, 64, warps=4, stages=3)
-    if variant.dtype == torch.float16:  # a third stage leaves GeForce room for one program
-        return two, three, three._replace(warps=8)
-    return three, two, three._replace(warps=8, registers=128)
-
-
-def tiles_for(variant: Variant, arch: int, head_dim: int, purpose: str, pick: int = 0) -> Tiles:
-    """For "plain", "masked" or "sparse" calls."""
-    if arch != 90:
-        is_timed = head_dim == tile_picks.HEAD_DIM and purpose != "masked"
-        if head_dim <= 64:
-            return Tiles(128, 64, warps=4, stages=3)
-        return _on_mma_sync(variant)[pick if is_timed else 0]
-    if head_dim <= 64 and purpose == "plain":
-        return Tiles(128, 128, warps=8, stages=3, registers=128)
-    if variant.dtype == torch.float16:
-        is_plain = purpose == "plain"
-        return Tiles(128, 64, warps=8 if is_plain else 4, stages=3, registers=128 * is_plain)
-    if purpose == "masked":  # a cap would make it spill
-        return Tiles(64, 128, warps=4, stages=3)
-    return Tiles(64, 128, warps=4, stages=3 if purpose == "sparse" else 2, registers=168)

@@ -15,25 +15,25 @@ from ..primitives import LOG2_E, segment_span
 
 CHUNKS = tl.constexpr(16)  # the most programs that share the search for V's range
 # The statistics are rows of WIDTH numbers.
-K_SHIFT, V_MEAN, V_STEP, Q_POWER, BALANCE, STATISTICS = (tl.constexpr(row) for row in range(6))
+K_SHIFT, V_MEAN, V_STEP, BALANCE, STATISTICS = (tl.constexpr(row) for row in range(5))
 
 
 @triton.jit
 def to_int8(values: tl.tensor) -> tl.tensor:
-    """Adding 1.5 * 2^23 rounds into the low bits, several times quicker than a conversion."""
+    """Rounds by adding 1.5 * 2^23, which is several times quicker than a conversion."""
     return (values + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
 
 
 @triton.jit
 def inverse(step: tl.tensor) -> tl.tensor:
-    """A step of zero comes from values that are all zero."""
+    """Returns 1 / step, or 1 for the step of values that are all zero."""
     return 1.0 / tl.where(step > 1e-36, step, 1.0)
 
 
 @triton.jit
-def _step_for(tile: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """NaN where a value is not finite. As an integer, NaN is the highest of all."""
-    highest = tl.max(tile.to(tl.int32, bitcast=True) & 0x7FFFFFFF, AXIS)
+def step_for(tile: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """Returns the step that fits the values into INT8, or NaN where one is not finite."""
+    highest = tl.max(tile.to(tl.int32, bitcast=True) & 0x7FFFFFFF, AXIS)  # a NaN is highest of all
     step = highest.to(tl.float32, bitcast=True) * (1 / 127)
     return step + step * 0.0
 
@@ -82,7 +82,7 @@ def _hadamard(WIDTH: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _balance(q_power: tl.tensor, k_power: tl.tensor) -> tl.tensor:
-    """Q's exponents. The floors keep a channel that is zero in the sample from being crushed."""
+    """Returns Q's exponents. Floors protect a channel that is zero in the sample."""
     q_level = tl.log2(q_power * inverse(tl.sum(q_power, 0)) + 2e-6)
     k_level = tl.log2(k_power * inverse(tl.sum(k_power, 0)) + 2e-6)
     exponent = tl.floor((k_level - q_level) * 0.25 + 0.5)
@@ -90,14 +90,14 @@ def _balance(q_power: tl.tensor, k_power: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _turned(
+def rotated(
     tile: tl.tensor, signs: tl.tensor, statistics: tl.tensor, SIDE: tl.constexpr
 ) -> tl.tensor:
-    """SIDE is 1 for Q and -1 for K. The balance scales the signs, since the tile might overflow."""
+    """Balances and rotates Q (SIDE 1) or K (-1). It scales the signs, lest the tile overflow."""
     WIDTH: tl.constexpr = tile.shape[1]
     exponent = tl.load(statistics + BALANCE * WIDTH + tl.arange(0, WIDTH)[:, None])
     factor = tl.exp2(exponent * SIDE).to(tile.dtype)
-    return tl.dot(tile, tl.load(signs + grid_of(WIDTH, WIDTH)) * factor)
+    return tl.dot(tile, tl.load(signs + grid_of(WIDTH, WIDTH)).to(tile.dtype) * factor)
 
 
 @jit
@@ -134,7 +134,7 @@ def survey_kernel(
     SAMPLE: tl.constexpr,  # tokens that the means and the balance come from
     ROWS: tl.constexpr,
 ) -> None:
-    """A segment's first program samples it, and each other one finds the range of a chunk of V."""
+    """Finds the statistics in a segment's first program, and part of V's range in each other."""
     unit = tl.program_id(1).to(tl.int64)
     batch, head = (first_unit + unit) // kv_heads, (first_unit + unit) % kv_heads
     k += (batch * k_batch + head * k_head) * UNIT
@@ -177,7 +177,6 @@ def survey_kernel(
         exponent, rotation = _balance(q_power, k_power), _hadamard(WIDTH)
         k_shift = tl.sum((k_mean * tl.exp2(-exponent))[:, None] * rotation, 0)
         tl.store(channels + K_SHIFT * WIDTH, k_shift)
-        tl.store(channels + Q_POWER * WIDTH, q_power)
         tl.store(channels + BALANCE * WIDTH, exponent)
         if part == 0:
             tl.store(signs + grid_of(WIDTH, WIDTH), rotation.to(signs.dtype.element_ty))
@@ -209,8 +208,6 @@ def pack_kernel(
     k_blocks: tl.tensor,
     k_steps: tl.tensor,
     v_blocks: tl.tensor,
-    means: tl.tensor,  # of each block: (units, blocks, K and V, WIDTH)
-    spreads: tl.tensor,  # of each block's scores, up to a factor
     k_batch: tl.int64,
     k_head: tl.int64,
     k_token: tl.int64,
@@ -228,10 +225,11 @@ def pack_kernel(
     WIDTH: tl.constexpr,
     MASK: tl.constexpr,
     VARLEN: tl.constexpr,
-    GROUPED: tl.constexpr,  # it takes the tokens in `order`, and pools each block
+    ORDERED: tl.constexpr,  # it takes the tokens in `order`
     KEYS: tl.constexpr,
     V_RANGE: tl.constexpr,
 ) -> None:
+    """Rounds one block of keys and values."""
     unit = tl.program_id(1).to(tl.int64)
     batch, head = (first_unit + unit) // kv_heads, (first_unit + unit) % kv_heads
     block = tl.program_id(0) % blocks_each
@@ -245,25 +243,17 @@ def pack_kernel(
     if block * KEYS < length:
         seen = _visible(bias + unit * kv_len, keys, keys < length, MASK)
         tokens = first + keys
-        if GROUPED:
+        if ORDERED:
             tokens = tl.load(order + (first_unit + unit) * kv_len + keys, seen, other=0)
         channels = tl.arange(0, WIDTH)
         statistics += part * STATISTICS * WIDTH
-        pooled = means + place * 2 * WIDTH + channels
-        share = 1.0 / tl.minimum(length - block * KEYS, KEYS)
 
         k_rows = k + (batch * k_batch + head * k_head + tokens * k_token) * UNIT
         k_tile = load_rows(k_rows, seen, HEAD_DIM, WIDTH)
-        if GROUPED:
-            k_mean = tl.sum(k_tile.to(tl.float32), 0) * share
-            tl.store(pooled, k_mean.to(means.dtype.element_ty))
-            apart = k_tile.to(tl.float32) - k_mean[None, :]
-            q_power = tl.load(statistics + Q_POWER * WIDTH + channels)
-            tl.store(spreads + place, tl.sum(apart * apart * q_power[None, :]))
-        turned = _turned(k_tile, signs, statistics, -1)
+        turned = rotated(k_tile, signs, statistics, -1)
         turned -= tl.load(statistics + K_SHIFT * WIDTH + channels)[None, :]
         turned = tl.where(seen[:, None], turned, 0.0)
-        step = _step_for(turned, None)
+        step = step_for(turned, None)
         tl.store(
             k_blocks + place * KEYS * WIDTH + grid_of(KEYS, WIDTH), to_int8(turned * inverse(step))
         )
@@ -271,8 +261,6 @@ def pack_kernel(
         # V is loaded only now, since both tiles at once would spill registers.
         v_rows = v + (batch * v_batch + head * v_head + tokens * v_token) * UNIT
         v_tile = load_rows(v_rows, seen, HEAD_DIM, WIDTH).to(tl.float32)
-        if GROUPED:
-            tl.store(pooled + WIDTH, tl.sum(v_tile * share, 0).to(means.dtype.element_ty))
         chunk = tl.minimum(tl.arange(0, CHUNKS), chunks - 1)[:, None]
         found = ranges + (part * chunks + chunk) * 2 * WIDTH + channels[None, :]
         v_mean = tl.load(statistics + V_MEAN * WIDTH + channels)
@@ -298,11 +286,20 @@ def pack_kernel(
         tl.store(k_steps + place, step * gain + spoilt)
 
 
+@triton.jit
+def round_queries(
+    tile: tl.tensor, signs: tl.tensor, statistics: tl.tensor, scale: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the rows in INT8, and their steps, which carry the scale and any NaN or infinity."""
+    turned = rotated(tile, signs, statistics, 1)
+    step = step_for(turned, 1)
+    return to_int8(turned * inverse(step)[:, None]), step * (scale * LOG2_E / tile.shape[1])
+
+
 @jit
 def round_queries_kernel(
     q: tl.tensor,
     q_offsets: tl.tensor,
-    order: tl.tensor,
     statistics: tl.tensor,
     signs: tl.tensor,
     q_rows: tl.tensor,
@@ -320,10 +317,9 @@ def round_queries_kernel(
     HEAD_DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     VARLEN: tl.constexpr,
-    GROUPED: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Each row has its own step, which also carries the scale, and any NaN or infinity."""
+    """Rounds a tile of queries, and stores it."""
     slot = tl.program_id(1).to(tl.int64)
     head = first_head + slot
     part, start, end = slot // group, tl.program_id(0) * ROWS, q_len
@@ -334,16 +330,13 @@ def round_queries_kernel(
         start, end = first + tl.program_id(0) % row_blocks * ROWS, first + length
     if start < end:
         rows = start + tl.arange(0, ROWS)
-        inside, tokens = rows < end, rows
-        if GROUPED:
-            tokens = tl.load(order + head * q_len + rows, inside, other=0)
-        q_at = q + (head // heads * q_batch + head % heads * q_head + tokens * q_token) * UNIT
+        inside = rows < end
+        q_at = q + (head // heads * q_batch + head % heads * q_head + rows * q_token) * UNIT
         tile = load_rows(q_at, inside, HEAD_DIM, WIDTH)
-        turned = _turned(tile, signs, statistics + part * STATISTICS * WIDTH, 1)
-        step = _step_for(turned, 1)
+        rounded, steps = round_queries(tile, signs, statistics + part * STATISTICS * WIDTH, scale)
         at = q_rows + (slot * q_len + rows)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
-        tl.store(at, to_int8(turned * inverse(step)[:, None]), inside[:, None])
-        tl.store(q_steps + slot * q_len + rows, step * (scale * LOG2_E / WIDTH), inside)
+        tl.store(at, rounded, inside[:, None])
+        tl.store(q_steps + slot * q_len + rows, steps, inside)
 
 
 ROWS, WINDOW = tl.constexpr(128), tl.constexpr(2048)
@@ -372,7 +365,7 @@ def reach_kernel(
     HEAD_DIM: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """The longest query in a chunk of the unit's, among those that give a finite result."""
+    """Finds the longest query in a chunk of the unit's, among those that give a finite result."""
     unit = tl.program_id(1).to(tl.int64)
     batch, head = (first_unit + unit) // kv_heads, (first_unit + unit) % kv_heads
     blocks, longest = tl.cdiv(q_len, ROWS), tl.zeros([ROWS], tl.float32)
@@ -386,7 +379,7 @@ def reach_kernel(
 
 @triton.jit
 def _highest(mask: tl.tensor, kv_len: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The highest bias, and a key that has it."""
+    """Returns the highest bias, and a key that has it."""
     best, where = tl.full([WINDOW], float("-inf"), tl.float32), tl.zeros([WINDOW], tl.int32)
     for start in range(0, kv_len, WINDOW):
         keys = start + tl.arange(0, WINDOW)
@@ -414,6 +407,11 @@ def bias_kernel(
     HEAD_DIM: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
+    """Turns a mask into each unit's bias, in powers of two, with minus infinity for hidden keys.
+
+    Hidden keys are left out of the rounding, so they may hold anything. A finite bias hides a key
+    only if no score could make up for it.
+    """
     unit = tl.program_id(1).to(tl.int64)
     batch, head = (first_unit + unit) // kv_heads, (first_unit + unit) % kv_heads
     k += (batch * k_batch + head * k_head) * UNIT

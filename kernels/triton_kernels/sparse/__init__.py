@@ -1,4 +1,8 @@
-"""8-bit attention over a share of the blocks of keys."""
+"""8-bit attention over the blocks of keys that matter most.
+
+The blocks of all heads are ranked first, so that one threshold can serve the layer. Then the heads
+run in slices, which bounds the memory for their packed keys.
+"""
 
 from functools import partial
 from typing import NamedTuple
@@ -7,146 +11,227 @@ import torch
 from torch import Tensor
 
 from ...bounded import Bounded
-from ...call import Call
+from ...call import Call, Sparsity
 from ...layout import empty_output
-from ...sparse.orders import SMALLEST_SCRATCH, Marked, count_of, marked_in, orders_for, pinned_count
+from ...sparse.budget import LEVELS, found_once, thresholds_for
+from ...sparse.orders import SMALLEST_SCRATCH, Marked, count_of, marked_in, pinned_count
 from ...tile_picks import picks
 from .. import tiles
 from ..int8 import packing
-from ..int8.packing import Packer, Source
+from ..int8.packing import Packed, Packer, Source, Survey
 from ..launch import Launch, Tiles, bind, ceil_div, remember
 from ..operands import Operands, prepare
-from .kmeans import Grouping
-from .sparse_kernels import POOL, choose_kernel, rank_kernel, sparse_kernel
+from . import sparse_kernels as kernels
+from .kmeans import KMeans
 
 MOST_BOUND = 32
 SCRATCH_SHARE = 0.45  # of Q. More than a dense call takes, since each slice has a slow tail
-USUAL_COLUMNS = 1024  # the chooser is compiled again only for each doubling of this
-FP32, INT32 = torch.float32, torch.int32
+HISTOGRAM_PARTS = 32  # of each head
+HEAD_START = 3  # a tile begins this many times its own length before the end, on each processor
+POOL, COVARIANCE_PARTS = kernels.POOL.value, kernels.COVARIANCE_PARTS.value
+ONE_WARP, FOUR_WARPS, EIGHT_WARPS = (Tiles(0, 0, warps, stages=1) for warps in (1, 4, 8))
+BF16, FP32, INT8, INT32, BYTE = torch.bfloat16, torch.float32, torch.int8, torch.int32, torch.uint8
+
+
+class _Blocks(NamedTuple):
+    """What stands for the blocks of keys when they are pooled."""
+
+    means: Packed
+    spreads: Tensor
+    distances: Tensor
+    sizes: Tensor  # of each key head's result, roughly
+    covariances: Tensor
+    shifts: tuple[Tensor, Tensor]
 
 
 class _Slice(NamedTuple):
     units: range
-    round_queries: Launch
     pack: Launch
-    pack_means: Launch
-    rank: Launch
+    choose: Launch
+    attend: Launch
 
 
 class _Sparse:
+    """The launches for calls of one shape."""
+
     def __init__(
         self, call: Call, operands: Operands, values: str, marked: Marked, pick: int
     ) -> None:
-        variant, arch = packing.VARIANTS[values], tiles.chip_of(call.q.device).arch
-        chosen = packing.tiles_for(variant, arch, call.q.shape[3], "sparse", pick)
+        variant, chip = packing.VARIANTS[values], tiles.chip_of(call.q.device)
+        chosen = packing.tiles_for(variant, chip.arch, call.q.shape[3], "sparse", pick)
         packer = self.packer = Packer(operands, variant, chosen)
-        self.half_sums, self.grouping = packing.sums_in_half(variant, arch), Grouping(packer)
-        self.source = packer.source(is_grouped=True)
-        self.blocks, self.whole = self.source.blocks, self.source.blocks - 1
+        self.marked, self.processors, self.kmeans = marked, chip.processors, KMeans(packer)
+        self.source = packer.source(is_ordered=True)
+        blocks, self.row_tiles = self.source.blocks, ceil_div(packer.q_len, chosen.rows)
+        self.columns = ceil_div(blocks, POOL) * POOL
         pair = packer.width // 4  # of a block's two means, in eights
-        self.means = Source(
-            (self.blocks * pair, 0, pair) * 2, 8, 1, self.blocks, self.blocks, POOL.value
+        self.means = Source((self.columns * pair, 0, pair) * 2, 8, 1, blocks, blocks, POOL)
+        self.heads, self.all_heads = call.q.shape[1], packer.units * packer.group
+        pinned_rows = ceil_div(pinned_count(packer.q_len, marked.queries), chosen.rows)
+        pinned_blocks = ceil_div(pinned_count(packer.kv_len, marked.keys), chosen.keys)
+        unmarked = blocks - 1 - count_of(marked.keys) // chosen.keys
+        self.item_blocks = max(1, self.heads * (self.row_tiles - pinned_rows) * unmarked)
+        self._bind_pooling(pinned_blocks)
+        self._bind_ranking(pinned_rows, pinned_blocks, packer.factor(call.scale))
+        # In bytes for each unit: its levels, what each token has, and its pooled blocks.
+        table = packer.group * self.row_tiles * self.columns
+        held = table + 12 * packer.group * packer.q_len + 4 * packer.kv_len
+        held += 3 * packer.width * (self.columns + packer.width)
+        scratch = max(SMALLEST_SCRATCH, call.q.nbytes * SCRATCH_SHARE) - packer.units * held
+        half_sums = packing.sums_in_half(variant, chip.arch)
+        slices = packer.slices(self.source, scratch, more_bytes=6 * table)
+        self.slices = [self._bind_slice(units, half_sums) for units in slices]
+
+    def _bind_pooling(self, pinned_blocks: int) -> None:
+        packer, dtype = self.packer, self.packer.dtype
+        numbers = *packer.strides[3:9], packer.kv_heads, packer.kv_len
+        constants = packer.unit, packer.head_dim, packer.width, packer.tiles.keys
+        self.survey = packer.bind_survey(range(packer.units), self.source)
+        self.pool = bind(
+            kernels.pool_kernel,
+            (self.columns, packer.units, 1),
+            FOUR_WARPS,
+            packer.types(dtype, INT32, FP32, BF16, dtype, FP32, FP32),
+            numbers,
+            constants,
         )
-        self.row_blocks = ceil_div(packer.q_len, chosen.rows)
-        self.columns = self.means.blocks * POOL.value
-        self.pinned_rows = ceil_div(pinned_count(packer.q_len, marked.queries), chosen.rows)
-        self.pinned_blocks = ceil_div(pinned_count(packer.kv_len, marked.keys), chosen.keys)
-        self.marked_blocks = count_of(marked.keys) // chosen.keys
-        more = 8 * packer.group * (self.row_blocks * self.columns + packer.q_len)
-        more += 8 * packer.width * self.columns
-        scratch = int(max(SMALLEST_SCRATCH, call.q.nbytes * SCRATCH_SHARE))
-        # A slice has too few heads to fill the GPU with their survey, and all of it is small.
-        self.look = packer.bind_survey(range(packer.units), self.source)
-        self.slices = [
-            _Slice(
-                units,
-                packer.bind_queries(units, call.scale, grouped=True),
-                packer.bind_pack(units, self.source),
-                packer.bind_pack(range(len(units)), self.means),
-                self._bind_rank(units),
-            )
-            for units in packer.slices(self.source, more, scratch)
-        ]
-
-    def _bind_rank(self, units: range) -> Launch:
-        packer = self.packer
-        return bind(
-            rank_kernel,
-            (self.row_blocks, len(units) * packer.group, 1),
-            packer.tiles._replace(warps=4, stages=2, registers=0),
-            (packer.empty(0, dtype=torch.int8), FP32, torch.int8, FP32, FP32, FP32),
-            (packer.group, packer.q_len, packer.kv_len),
-            (packer.width, *packer.tiles[:2]),
+        self.pack_means = packer.bind_pack(range(packer.units), self.means)
+        self.covariance = bind(
+            kernels.covariance_kernel,
+            (COVARIANCE_PARTS, packer.units, 1),
+            EIGHT_WARPS,
+            packer.types(dtype, INT32, dtype, FP32, FP32),
+            (*numbers, pinned_blocks),
+            constants,
+        )
+        self.pack_covariances = bind(
+            kernels.pack_covariances_kernel,
+            (packer.width // 16, packer.units, 1),
+            FOUR_WARPS,
+            (packer.empty(0), FP32, dtype, BF16, INT8, FP32),
+            (),
+            (packer.width,),
         )
 
-    def _choose(self, units: range, kept: int, table: Tensor, chosen: Tensor) -> None:
-        most = max(USUAL_COLUMNS, 1 << (self.columns - 1).bit_length())
-        bind(
-            choose_kernel,
-            (self.row_blocks, len(units) * self.packer.group, 1),
-            Tiles(0, 0, warps=min(8, most // USUAL_COLUMNS), stages=1),
-            (table, chosen),
-            (self.columns, self.whole, kept, self.pinned_rows, self.pinned_blocks),
-            (most, float(self.packer.tiles.keys.bit_length() - 1)),
-        )(table, chosen)
+    def _bind_ranking(self, pinned_rows: int, pinned_blocks: int, scale: float) -> None:
+        packer, (rows, keys, *_) = self.packer, self.packer.tiles
+        numbers = *packer.strides[9:12], self.heads, packer.group, packer.q_len
+        self.pack_queries = bind(
+            kernels.pack_queries_kernel,
+            (ceil_div(packer.q_len, packing.QUERY_ROWS), self.all_heads, 1),
+            FOUR_WARPS,
+            packer.types(packer.dtype, FP32, packer.dtype, BF16, FP32),
+            (*packer.strides[:3], *numbers, scale),
+            (packer.unit, packer.head_dim, packer.width, packing.QUERY_ROWS),
+        )
+        self.rank = bind(
+            kernels.rank_kernel,
+            (self.row_tiles, self.all_heads, 1),
+            FOUR_WARPS._replace(stages=2, registers=128),
+            packer.types(INT32, FP32, INT8, FP32, FP32, FP32, BYTE),
+            (*numbers, packer.kv_len, pinned_rows, pinned_blocks),
+            (packer.unit, packer.width, rows, keys),
+        )
+        self.histogram = bind(
+            kernels.histogram_kernel,
+            (HISTOGRAM_PARTS, self.all_heads, 1),
+            FOUR_WARPS,
+            (packer.empty(0, dtype=BYTE), INT32),
+            (self.row_tiles * self.columns // POOL,),
+            (),
+        )
 
-    def _attend(self, units: range, kept: int, *tensors: Tensor) -> None:
-        packer = self.packer
-        sizes = units.start, packer.kv_heads, packer.group, packer.q_len, packer.kv_len
-        bind(
-            sparse_kernel,
-            (self.row_blocks * len(units) * packer.group, 1, 1),
+    def _bind_slice(self, units: range, half_sums: bool) -> _Slice:
+        packer, packed, lists = self.packer, self.packer.packed_types, (BF16, INT32, INT32)
+        first_head, heads = units.start * packer.group, len(units) * packer.group
+        choose = bind(
+            kernels.choose_kernel,
+            (self.row_tiles, heads, 1),
+            ONE_WARP,
+            (packer.empty(0, dtype=BYTE), FP32, FP32, *lists),
+            (first_head, packer.group, self.source.blocks - 1),
+            (),
+        )
+        sizes = first_head, self.heads, packer.group, packer.q_len, packer.kv_len
+        attend = bind(
+            kernels.sparse_kernel,
+            (self.row_tiles * heads, 1, 1),
             packer.tiles,
-            tensors,
-            (*packer.strides[9:12], *sizes, kept, self.pinned_rows),
-            (packer.unit, packer.head_dim, packer.width, *packer.tiles[:2], self.half_sums),
-        )(*tensors)
+            packer.types(INT32, FP32, INT8, FP32, FP32, *packed, torch.int64, *lists, *packed),
+            (*packer.strides[9:12], *sizes),
+            (packer.unit, packer.head_dim, packer.width, *packer.tiles[:2], half_sums),
+        )
+        return _Slice(units, packer.bind_pack(units, self.source), choose, attend)
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, call: Call, keep: float) -> Tensor:
-        packer, most = self.packer, len(self.slices[0].units)
-        q_order, k_order = orders_for(call, partial(self.grouping, q, k))
-        out, surveys = empty_output(call.q), packer.new_survey(packer.units)
-        packed, pooled = packer.new_packed(most, self.source), packer.new_packed(most, self.means)
-        queries = packer.new_queries(most)
-        means = packer.empty(most, self.blocks, 2, packer.width, dtype=q.dtype)
-        k_means, v_means = means.unbind(2)
-        spreads = unused = packer.empty(most, self.blocks)
-        table = packer.empty(most * packer.group, self.row_blocks, self.columns)
-        chosen = torch.empty_like(table, dtype=INT32)
-        kept = self.marked_blocks + round(keep * (self.whole - self.marked_blocks))
-        kept = min(self.whole, max(self.pinned_blocks + 1, kept))
-        self.look(q, k, v, unused, unused, unused, *surveys)
-        for units, round_queries, pack, pack_means, rank in self.slices:
-            survey = surveys.from_unit(units.start)
-            round_queries(q, unused, q_order, survey.statistics, survey.signs, *queries)
-            pack(k, v, *[unused] * 3, k_order, *survey, *packed, means, spreads)
-            pack_means(k_means, v_means, *[unused] * 4, *survey, *pooled, unused, unused)
-            rank(*queries, pooled.k_blocks, pooled.k_steps, spreads, table)
-            self._choose(units, kept, table, chosen)
-            self._attend(
-                units,
-                kept,
-                out,
-                q_order,
-                table,
-                chosen,
-                survey.statistics,
-                *queries,
-                *packed,
-                *pooled,
-            )
+    def _pooled(
+        self, k: Tensor, v: Tensor, order: Tensor, moments: Tensor, survey: Survey
+    ) -> _Blocks:
+        empty, units, width = self.packer.empty, self.packer.units, self.packer.width
+        means = empty(units, self.columns, 2, width, dtype=k.dtype)
+        spreads, distances = empty(2, units, self.columns)
+        self.pool(k, v, order, survey.statistics, moments, means, spreads, distances)
+        packed, unused = self.packer.new_packed(units, self.means), spreads
+        self.pack_means(*means.unbind(2), *[unused] * 4, *survey, *packed)
+        parts = empty(units, COVARIANCE_PARTS, 2, width, width)
+        self.covariance(k, v, order, means, spreads, parts)
+        covariances = empty(units, width, width, dtype=BF16)
+        shifts = empty(units, width, width, dtype=INT8), empty(units, width)
+        self.pack_covariances(parts, survey.statistics, survey.signs, covariances, *shifts)
+        values = means[:, : self.source.blocks, 1]
+        sizes = torch.linalg.vector_norm(values, dim=(1, 2), dtype=torch.float64)[:, None]
+        sizes *= self.source.blocks**-0.5
+        return _Blocks(packed, spreads, distances.div_(sizes), sizes, covariances, shifts)
+
+    def _thresholds(self, levels: Tensor, sizes: Tensor, sparsity: Sparsity) -> Tensor:
+        counts = self.packer.empty(self.all_heads, HISTOGRAM_PARTS, LEVELS + 1, dtype=INT32)
+        self.histogram(levels, counts)
+        counts = counts.sum(1).view(-1, self.heads, LEVELS + 1)[..., :LEVELS]
+        sizes = sizes.expand(-1, self.packer.group).reshape(-1, self.heads)
+        return thresholds_for(counts, sizes, self.item_blocks, sparsity)
+
+    def _schedule(self, counts: Tensor) -> Tensor:
+        """Orders the tiles by head, for the cache, but starts long ones in time to end with all."""
+        ends = counts.cumsum(0)
+        latest = ends[-1:].sub(counts, alpha=HEAD_START * self.processors)
+        return torch.minimum(ends, latest).argsort()
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, call: Call, sparsity: Sparsity) -> Tensor:
+        packer, empty = self.packer, self.packer.empty
+        survey = packer.new_survey(packer.units)
+        statistics = unused = survey.statistics
+        self.survey(q, k, v, unused, unused, unused, *survey)
+        (q_order, k_order), moments = found_once(sparsity, partial(self.kmeans, q, k, self.marked))
+        blocks = self._pooled(k, v, k_order, moments, survey)
+        out, q_factors = empty_output(call.q), empty(self.all_heads, packer.q_len, 2)
+        self.pack_queries(q, out, statistics, survey.signs, blocks.covariances, q_factors)
+        levels = empty(self.all_heads, self.row_tiles, self.columns, dtype=BYTE)
+        self.rank(
+            out, q_order, q_factors, *blocks.means[:2], blocks.spreads, blocks.distances, levels
+        )
+        thresholds = self._thresholds(levels, blocks.sizes, sparsity)
+        most, rows = len(self.slices[0].units), packer.group * self.row_tiles
+        packed = packer.new_packed(most, self.source)
+        lists = [empty(most * rows, self.columns, dtype=dtype) for dtype in (BF16, INT32)]
+        of_layer = out, q_order, statistics, *blocks.shifts, q_factors, *blocks.means
+        for units, pack, choose, attend in self.slices:
+            pack(k, v, unused, unused, unused, k_order, *survey.from_unit(units.start), *packed)
+            counts = empty(len(units) * rows, dtype=INT32)
+            choose(levels, thresholds, blocks.spreads, *lists, counts)
+            attend(*of_layer, self._schedule(counts), *lists, counts, *packed)
         return out
 
 
 _bound: Bounded[tuple[object, ...], _Sparse] = Bounded(MOST_BOUND)
 
 
-def attend(call: Call, values: str, keep: float) -> Tensor:
-    """Each block of queries computes the marked keys and that share of the rest."""
+def attend(call: Call, sparsity: Sparsity) -> Tensor:
+    """Computes the marked keys, and the share of the other blocks that `sparsity` asks for."""
     operands = prepare(*call.qkv, empty_output(call.q, "meta"), None)
     q, k, v, *_ = operands.tensors
     layout = q.shape, k.shape, *operands.strides, operands.unit, q.dtype, q.device
-    chosen = values, marked_in(call), picks.get((f"sparse {values}", q.get_device()), 0)
+    pick = picks.get((f"sparse {sparsity.values}", q.get_device()), 0)
+    chosen = sparsity.values, marked_in(call), pick
     if (sparse := _bound.get(key := (*layout, call.scale, *chosen))) is None:
         sparse = remember(_bound, key, _Sparse(call, operands, *chosen))
-    return sparse(q, k, v, call, keep)
+    with torch.autocast(q.device.type, enabled=False):
+        return sparse(q, k, v, call, sparsity)

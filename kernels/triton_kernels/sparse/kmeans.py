@@ -16,7 +16,7 @@ from ..launch import Launch, Tiles, bind, ceil_div
 from . import kmeans_kernels as kernels
 
 MOMENT_SAMPLE = 512
-SAMPLE_STRIDE = 5  # the centres are fitted to every fifth token
+SAMPLE_STRIDE = 9  # between the tokens that the centres are fitted to
 ROUNDS = 2
 TOKENS_PER_CENTRE = 128
 CENTRES, TOKENS, MOST_CENTRES = (
@@ -85,7 +85,7 @@ class _Side:
         )
 
     def fit(self, x: Tensor, mean: Tensor, metric: Tensor) -> tuple[_Fit, Tensor]:
-        """Also gives how close each centre is to each other."""
+        """Fits the centres. It also returns how close each is to each other."""
         empty, heads, count = self.packer.empty, self.all_heads, self.count
         centres, directions = empty(2, heads, count, self.packer.width, dtype=BF16)
         offsets, (chain, places) = empty(heads, 1, count), empty(2, heads, count, dtype=INT32)
@@ -99,12 +99,14 @@ class _Side:
         return fit, torch.baddbmm(offsets, centres.float(), directions.float().mT)
 
     def order(self, fit: _Fit, spans: tuple[Span, ...]) -> Tensor:
-        """Once its centres are lined up."""
+        """Sorts the tokens, once the centres are lined up."""
         self.label(*fit)
         return order_by(fit.labels, fit.distances, spans)
 
 
-class Grouping:
+class KMeans:
+    """Orders the queries and the keys of calls of one shape."""
+
     def __init__(self, packer: Packer) -> None:
         self.packer, heads = packer, packer.kv_heads * packer.group
         queries = self.queries = _Side(packer, heads, packer.q_len, packer.strides[:3])
@@ -123,7 +125,8 @@ class Grouping:
         padding = self.packer.width - x.shape[3]
         return torch.nn.functional.pad(sample, (0, padding)) if padding else sample
 
-    def __call__(self, q: Tensor, k: Tensor, marked: Marked) -> Orders:
+    def __call__(self, q: Tensor, k: Tensor, marked: Marked) -> tuple[Orders, Tensor]:
+        """Returns the orders, and for each key head the second moments of its queries."""
         group, queries, keys = self.packer.group, self._sample(q), self._sample(k)
         q_mean, k_mean = queries.mean(1), keys.mean(1)
         keys -= k_mean[:, None]
@@ -138,6 +141,5 @@ class Grouping:
         k_fit, k_closeness = self.keys.fit(k, k_mean, for_keys)
         self.line_up(q_closeness, q_fit.chain, q_fit.places, k_closeness, k_fit.chain, k_fit.places)
         del q_closeness, k_closeness
-        return Orders(
-            self.queries.order(q_fit, marked.queries), self.keys.order(k_fit, marked.keys)
-        )
+        q_order = self.queries.order(q_fit, marked.queries)
+        return Orders(q_order, self.keys.order(k_fit, marked.keys)), for_keys

@@ -7,6 +7,7 @@ direction, and the second term its offset.
 import triton
 import triton.language as tl
 
+from ...sparse import orders
 from ..int8.packing_kernels import grid_of, load_rows
 from ..launch import jit
 
@@ -17,6 +18,7 @@ CHANNELS = tl.constexpr(32)  # at a time, where whole rows in fp32 would spill r
 # A centre with fewer sampled tokens is dropped, so that those tokens stand out as strays.
 FEWEST_MEMBERS = tl.constexpr(3)
 DROPPED = tl.constexpr(-1e30)
+WITHIN_BITS = tl.constexpr(orders.WITHIN_BITS)
 
 
 @triton.jit
@@ -29,14 +31,14 @@ def _centred(
 
 @triton.jit
 def _with_index(closeness: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """In the lowest bits, so that a plain maximum finds both."""
+    """Puts the index in the lowest bits, so that a plain maximum finds both."""
     bits = closeness.to(tl.int32, bitcast=True) & -MOST_CENTRES | index
     return bits.to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def _index_in(marked: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """A NaN may hold any."""
+    """Reads the index back, within bounds, since a NaN may hold any."""
     return tl.minimum(marked.to(tl.int32, bitcast=True) & (MOST_CENTRES - 1), count - 1)
 
 
@@ -62,7 +64,7 @@ def centres_kernel(
     WIDTH: tl.constexpr,
     SEEDING: tl.constexpr,
 ) -> None:
-    """The mean of the sampled tokens with each label, or to begin with, evenly spread tokens."""
+    """Moves each centre to the mean of its sampled tokens, or seeds it with one token."""
     head = tl.program_id(1).to(tl.int64)
     x += (head // heads * x_batch + head % heads * x_head + first * x_token) * UNIT
     means += head * WIDTH
@@ -96,13 +98,13 @@ def centres_kernel(
 
 @triton.jit
 def _sortable(bits: tl.tensor) -> tl.tensor:
-    """A float's bits as an integer that sorts as the float does. It is its own inverse."""
+    """Turns a float's bits into an integer that sorts as the float does, or back."""
     return bits ^ (bits >> 31 & 0x7FFFFFFF)
 
 
 @triton.jit
 def _line_up(closeness: tl.tensor, chain: tl.tensor, places: tl.tensor, tiles: tl.tensor) -> None:
-    """Each turn waits for the last, so it is kept to wide loads and one integer maximum."""
+    """Chains one head's centres. Each turn waits for the last, so it has one integer maximum."""
     head, count = tl.program_id(0).to(tl.int64), tiles * CENTRES
     index = tl.arange(0, MOST_CENTRES)
     is_left = index < count
@@ -129,8 +131,11 @@ def chain_kernel(
     k_tiles: tl.int32,
     k_heads: tl.int32,
 ) -> None:
-    """Lines the centres up, each followed by the nearest that is left. Most blocks straddle two
-    groups, so this halves the error. It is serial, so both sides share a launch."""
+    """Lines the centres up, each followed by the nearest that is left.
+
+    Most blocks straddle two clusters, so this halves the error. It is serial, so both sides share a
+    launch.
+    """
     if tl.program_id(1) == 0:
         _line_up(q_closeness, q_chain, q_places, q_tiles)
     elif tl.program_id(0) < k_heads:
@@ -179,18 +184,22 @@ def assign_kernel(
     label = _index_in(best, count)
     if FINAL:
         place = tl.load(places + head * count + label)
-        before = tl.load(chain + head * count + tl.maximum(place - 1, 0))[:, None] * WIDTH
-        after = tl.load(chain + head * count + tl.minimum(place + 1, count - 1))[:, None] * WIDTH
+        before = tl.load(chain + head * count + tl.maximum(place - 1, 0))
+        after = tl.load(chain + head * count + tl.minimum(place + 1, count - 1))
         metric = metrics + (head * WIDTH + tl.arange(0, WIDTH)[:, None]) * WIDTH
-        length, along = tl.zeros([TOKENS], tl.float32), tl.zeros([TOKENS], tl.float32)
+        # From halfway between the neighbours, since a label keeps few of its digits.
+        along = tl.load(offsets + after) - tl.load(offsets + before)
+        along = tl.where(tl.abs(along) < -DROPPED / 2, along, 0.0)
+        length = tl.zeros([TOKENS], tl.float32)
         for start in tl.range(0, WIDTH, CHANNELS, num_stages=1):
             some = start + tl.arange(0, CHANNELS)[None, :]
             part = tl.load(rows[:, None] + some, inside[:, None] & (some < HEAD_DIM), other=0.0)
             centred = part.to(tl.float32) - tl.load(means + some)
             length += tl.sum(tl.dot(tile, tl.load(metric + some)) * centred, 1)
-            onward = tl.load(directions + after + some).to(tl.float32)
-            onward -= tl.load(directions + before + some).to(tl.float32)
+            onward = tl.load(directions + after[:, None] * WIDTH + some).to(tl.float32)
+            onward -= tl.load(directions + before[:, None] * WIDTH + some).to(tl.float32)
             along += tl.sum(centred * onward, 1)
         tl.store(distances + head * samples + picks, 0.5 * length - best, inside)
-        label = place << 20 | (_sortable(along.to(tl.int32, bitcast=True)) >> 12) + (1 << 19)
+        within = _sortable(along.to(tl.int32, bitcast=True)) >> (32 - WITHIN_BITS)
+        label = ((2 * place + 1) << (WITHIN_BITS - 1)) + within
     tl.store(labels + head * samples + picks, label, inside)

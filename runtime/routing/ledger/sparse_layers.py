@@ -27,7 +27,7 @@ class Reading:
         return self._arrived is None or bool(self._arrived.query())
 
     def error(self) -> float:
-        """NaN where either result is not finite. It waits until the figure has arrived."""
+        """Waits for the figure, which is NaN where either result is not finite."""
         if self._arrived is not None:
             self._arrived.synchronize()
         return float(self._error)
@@ -35,6 +35,8 @@ class Reading:
 
 @dataclass(eq=False)
 class SparseLayer:
+    """The counts and errors of one layer's calls in one node."""
+
     node_id: str | None
     name: Text
     tokens: int
@@ -66,18 +68,19 @@ class SparseLayer:
             self.worst_error = max(self.worst_error, error)
 
     def note_reading(self, reading: Reading | None) -> None:
-        """It is read when the next one comes, so that no call waits for the GPU."""
+        """Keeps a reading until the next one comes, so that no call waits for the GPU."""
         earlier, self.unread = self.unread, reading
         if earlier:
             self.note_error(earlier.error())
 
     def collect(self) -> None:
+        """Takes in the last reading, if it has arrived."""
         with suppress(RuntimeError):  # after a crash on the GPU, the report must still open
             if self.unread and self.unread.has_arrived():
                 self.note_reading(None)
 
     def as_dict(self) -> dict[str, Any]:
-        """The share and the error are means over the sparse calls."""
+        """Returns the report's row, whose share and error are means over the sparse calls."""
         return {
             "node_id": self.node_id,
             "layer": self.name,

@@ -23,7 +23,7 @@ def machine(monkeypatch):
         ("RTX 4090", WITH_KITCHEN, 0, "sparse_kitchen"),
         ("RTX 2060", WITH_BOTH, 1, "sparse_kitchen"),
         ("RTX 4090", WITH_BOTH, 4, "sparse"),
-        ("RTX 4090", WITH_BOTH, 7, "sparse_kitchen"),
+        ("RTX 4090", WITH_BOTH, 9, "sparse_kitchen"),
     ],
 )
 def test_it_takes_comfy_kitchens_kernel_where_ours_cannot_run_or_is_slower(

@@ -6,7 +6,7 @@ from attention_router.kernels.backends.sparse_kitchen import SparseKitchen
 from attention_router.kernels.call import Context, Span, Sparsity
 from attention_router.kernels.signature import Device
 from attention_router.kernels.sparse import kmeans, on_kitchen
-from attention_router.kernels.sparse.orders import Marked, pinned_count
+from attention_router.kernels.sparse.orders import Marked, order_by, pinned_count
 from support import calls, skips
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -39,7 +39,7 @@ def attend():
         if SparseKitchen().library_refusals(calls.router().hardware.main_device()):
             pytest.skip(f"sparse_kitchen: it needs {skips.NO_BACKEND}")
         kernel = library.sol_attn
-    return lambda call, keep: on_kitchen.attend(kernel, calls.exact, call, keep)
+    return lambda call, keep: on_kitchen.attend(kernel, calls.exact, call, Sparsity(keep, ""))
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_with_every_block_it_is_dense_attention_at_any_length(attend, sizes, mor
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_grouping_finds_the_blocks_that_matter_and_the_same_inputs_repeat(attend, dtype):
+def test_k_means_finds_the_blocks_that_matter_and_the_same_inputs_repeat(attend, dtype):
     call = calls.like_video(TOKENS, device=DEVICE, dtype=dtype)
     call.k.add_(20)  # which changes no result
     before, out = call.with_copied_inputs(), attend(call, 0.4)
@@ -74,7 +74,7 @@ def test_skipped_blocks_are_weighed_by_query_wherever_the_kernel_allows(q_len, e
         seen.append((q.shape[1], options["key_order_from"]))
         return skipping(q, **options)
 
-    on_kitchen.attend(noting, calls.exact, calls.make(q_len, 640), 0.3)
+    on_kitchen.attend(noting, calls.exact, calls.make(q_len, 640), Sparsity(0.3, ""))
     assert seen == expected
 
 
@@ -89,7 +89,8 @@ def test_stray_queries_come_out_exact_in_every_item_and_head(attend):
 
 def test_slices_of_heads_give_what_one_call_gives(attend, monkeypatch):
     call = calls.like_video(700, heads=3, batch=2, device=DEVICE)
-    call.context = Context(sparsity=Sparsity(0.3, "", {}))
+    orders = kmeans.find_orders(call.q, call.k, Marked((), ()))
+    monkeypatch.setattr(on_kitchen, "find_orders", lambda *_: orders)
     whole = attend(call, 0.3)
     monkeypatch.setattr(on_kitchen, "SMALLEST_SCRATCH", 1)
     assert torch.equal(attend(call, 0.3), whole)
@@ -119,6 +120,13 @@ def test_an_order_holds_each_token_once_and_the_marked_first_whatever_the_values
         assert order.sort().values.tolist() == [list(range(tokens))] * 2
         assert order[:, : 45 - first % 20].tolist() == [list(range(first % 20, 45))] * 2
         assert pinned_count(tokens, spans) >= 45
+
+
+def test_more_heads_than_one_sort_takes_are_each_sorted_by_their_own_labels():
+    labels = torch.randint(2**22, [300, 200], generator=torch.manual_seed(0), dtype=torch.int32)
+    distances = -torch.arange(200.0).repeat(300, 1)  # so the first 128 are the strays
+    order = order_by(labels.to(DEVICE, copy=True), distances.to(DEVICE), ()).cpu()
+    assert torch.equal(order[:, 128:].long(), labels[:, 128:].argsort(stable=True) + 128)
 
 
 def test_a_head_s_order_does_not_depend_on_another_head():

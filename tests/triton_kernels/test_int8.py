@@ -137,7 +137,7 @@ def test_an_infinite_key_spoils_every_row_and_drops_no_block_unseen():
 
 
 def test_sums_in_fp16_as_on_geforce_cards_do_not_overflow(monkeypatch):
-    monkeypatch.setattr(int8.variants, "sums_in_half", lambda *_: True)
+    monkeypatch.setattr(packing, "sums_in_half", lambda *_: True)
     call = make(64, 512)
     call.q.zero_()
     call.v[:, :, :256], call.v[:, :, 256:] = 6e4, -3e4
@@ -149,7 +149,7 @@ def test_slices_of_heads_give_what_one_launch_gives(monkeypatch):
     call.mask.tensor[1, ..., :9] = -1e4
     whole = checked(call, "int8")
     int8._bound.clear()
-    monkeypatch.setattr(packing, "SMALLEST_BUDGET", 60_000)
+    monkeypatch.setattr(int8, "SMALLEST_SCRATCH", 60_000)
     assert torch.equal(int8.attend(call, "int8"), whole)
     assert len(next(iter(int8._bound.values())).launches) > 1
 
@@ -161,7 +161,7 @@ def test_slices_of_heads_give_what_one_launch_gives_on_long_segments(monkeypatch
     call.v[:, :, 65:1000:128] *= 5  # beyond the range that the first chunk finds
     whole = checked(call, "fp16")
     int8._bound.clear()
-    monkeypatch.setattr(packing, "SMALLEST_BUDGET", 1)
+    monkeypatch.setattr(int8, "SMALLEST_SCRATCH", 1)
     assert torch.equal(int8.attend(call, "fp16"), whole)
 
 

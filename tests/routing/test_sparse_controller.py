@@ -6,9 +6,18 @@ from types import SimpleNamespace
 import pytest
 import torch
 from attention_router.kernels.call import Span
+from attention_router.kernels.sparse.budget import uniform_shares
+from attention_router.runtime.calls.choice import LEVELS, Choice, selector_source
 from attention_router.runtime.calls.scope import INSIDE_NODE, Scope
-from attention_router.runtime.routing.sparse import costs, reuse, runner
+from attention_router.runtime.routing.sparse import controller
 from support import calls, faulty
+from support.reasons import codes
+
+SELECTOR = selector_source("3")
+
+
+def share_of(call):
+    return uniform_shares(call, call.context.sparsity)[0]
 
 
 class Sparse(faulty.Lossy):
@@ -20,9 +29,10 @@ class Sparse(faulty.Lossy):
         self.shares = []
 
     def run(self, call):
-        self.shares.append(keep := call.context.sparsity.keep)
         out = calls.exact(call)
-        out[:, :, self.rows] *= 1 - float(call.v[0, 0, 0, 0]) * math.log(keep)
+        for item, keep in enumerate(uniform_shares(call, call.context.sparsity)):
+            out[item, :, self.rows] *= 1 - float(call.v[item, 0, 0, 0]) * math.log(keep)
+            self.shares.append(keep)
         return out
 
 
@@ -44,14 +54,14 @@ def kernel(enlist):
     return kernel
 
 
-def sample(public, layers, steps=10, on_step=None, **options):
+def sample(public, layers, steps=10, on_step=None, first_step=0, **options):
     """One run of a sampler node. Gives each step's true errors."""
     calls.next_prompt()
     scope, errors = Scope("7", "KSampler"), []
     token = INSIDE_NODE.set(scope)
     with public.use("sparse", **options):
         for index in range(steps):
-            scope.move_to(SimpleNamespace(index=index, count=steps))
+            scope.move_to(SimpleNamespace(index=index + first_step * steps, count=steps))
             on_step and on_step(index)
             errors.append([layer(index) for layer in layers])
     INSIDE_NODE.reset(token)
@@ -68,13 +78,15 @@ def findings():
 
 @pytest.mark.parametrize("budget", [0.04, 0.08])
 def test_each_layer_gets_its_own_share_and_no_step_exceeds_the_budget(kernel, public, budget):
-    errors = sample(public, [Layer(0.015), Layer(0.08), Layer(5)], error_budget=budget)
+    errors = sample(
+        public, [Layer(0.015), Layer(0.08), Layer(5)], 8, first_step=1, error_budget=budget
+    )
     easy, harder, hopeless = layers_in_report()
     assert max(map(max, errors)) <= budget * 1.02
     assert easy["share"] < harder["share"] / 2 and harder["error"] > budget * 0.75
     assert errors[-1][1] == pytest.approx(harder["error"], rel=0.1)
     assert (easy["sparse_calls"], hopeless["sparse_calls"], hopeless["dense_calls"]) == (8, 0, 8)
-    assert calls.counts() == {"sage": 2 * 3 + 8, "sparse": 16} and calls.demotions() == []
+    assert calls.counts() == {"sage": 8, "sparse": 16} and calls.demotions() == []
 
 
 def test_the_share_follows_a_layer_both_ways_and_seldom_runs_twice(kernel, public):
@@ -108,27 +120,27 @@ def test_a_few_rows_at_the_end_are_not_sacrificed_to_the_average(kernel, public)
 
 def test_rows_that_are_uneven_as_a_trained_models_cost_no_repeat(kernel, public):
     def run(call):
-        out = calls.exact(call)
-        out[:, :, call.context.step.index * 25 :][:, :, :4] *= 1.2
+        out, _ = calls.exact(call), share_of(call)
+        out[:, :, call.context.step.index % 10 * 25 :][:, :, :4] *= 1.2
         out[:, :, -1] *= 1.4 if call.context.step.index % 2 else 1
         return out * 1.03
 
     kernel.run = run
-    sample(public, [Layer(0)], error_budget=0.1)
-    assert [(x["sparse_calls"], x["repeated_calls"]) for x in layers_in_report()] == [(8, 0)]
+    sample(public, [Layer(0)], first_step=1, error_budget=0.1)
+    assert [(x["sparse_calls"], x["repeated_calls"]) for x in layers_in_report()] == [(10, 0)]
 
 
 def test_a_share_does_not_fall_past_the_budget_where_the_error_is_steep(kernel, public):
-    kernel.run = lambda x: calls.exact(x) * (1 + 0.011 * math.log(x.context.sparsity.keep) ** 2)
-    errors = sample(public, [Layer(0)])
+    kernel.run = lambda x: calls.exact(x) * (1 + 0.011 * math.log(share_of(x)) ** 2)
+    errors = sample(public, [Layer(0)], first_step=1)
     assert layers_in_report()[0]["repeated_calls"] == 0 and errors[-1][0] > 0.06
 
 
 @pytest.mark.parametrize("part", [(0, 1), (1,)], ids=["head", "item"])
 def test_a_quiet_head_or_item_is_not_sacrificed_to_loud_ones(kernel, public, part):
     def run(call):
-        out = calls.exact(call)
-        out[part] *= 1 - 0.3 * math.log(call.context.sparsity.keep)
+        out, shares = calls.exact(call), uniform_shares(call, call.context.sparsity)
+        out[part] *= 1 - 0.3 * math.log(shares[part[0]])
         return out
 
     kernel.run, call = run, calls.make(256, batch=2)
@@ -146,14 +158,14 @@ def test_a_second_run_of_the_node_repeats_the_first(kernel, public):
 def test_outside_comfyui_the_same_inputs_get_the_same_share(kernel, public):
     layer = Layer(0.02)
     with public.use("sparse"):
-        first, _, _, again = (layer(seed) for seed in (0, 1, 2, 0))
-    assert first == again and 0.05 < first <= 0.08
+        first, *_, later, again = (layer(seed) for seed in (0, 1, 2, 3, 0))
+    assert first == again and first <= 0.08 and 0.05 < later <= 0.08
 
 
 def test_a_fixed_share_is_kept_whatever_the_error_which_is_reported(kernel, public):
     sample(public, [Layer(0.3)], keep=0.25)
     (row,) = layers_in_report()
-    assert kernel.shares == [0.25] * 8 and (row["share"], row["error_budget"]) == (0.25, None)
+    assert kernel.shares == [0.25] * 10 and (row["share"], row["error_budget"]) == (0.25, None)
     assert row["error"] == pytest.approx(0.3 * math.log(4), rel=0.05)
     assert findings() == ["sparse:rough"]
 
@@ -181,7 +193,7 @@ def test_bad_options_are_named(public, backend, options, message):
 
 
 def with_spans(monkeypatch, *spans):
-    monkeypatch.setattr(runner, "spans_of_call", lambda *_: (spans, spans))
+    monkeypatch.setattr(controller, "spans_of_call", lambda *_: (spans, spans))
 
 
 def test_a_few_rows_of_sound_between_text_and_video_have_a_budget_of_their_own(
@@ -206,49 +218,50 @@ def test_marked_tokens_count_towards_the_share_and_too_many_leave_the_call_dense
     assert calls.counts() == {"sage": 10}
 
 
-class Ordering(Sparse):
-    """Its error also grows by `staling` for each call since its order was found."""
-
-    staling, found = 0.05, 0
-
-    def run(self, call):
-        keep, _, orders = call.context.sparsity
-        if not orders:
-            self.found += 1
-            orders["only"] = (torch.zeros(1000, dtype=torch.int32),)
-            self.age = -1
-        self.age += 1
-        return calls.exact(call) * (1 - 0.04 * (1 + self.staling * self.age) * math.log(keep))
+def test_the_first_steps_run_under_a_tighter_budget_and_none_is_dense(kernel, public):
+    errors = [each for (each,) in sample(public, [Layer(0.015)], 20)]
+    limits = [0.02, 0.0264, 0.0349, 0.046, 0.0607] + [0.08] * 15
+    assert all(0.4 * most < each <= most for each, most in zip(errors, limits, strict=True))
+    assert calls.counts() == {"sparse": 20}
 
 
-@pytest.fixture
-def ordering(enlist, monkeypatch):
-    monkeypatch.setattr(costs, "KERNELS", [costs.KERNELS[0]._replace(grouping_tokens=50)])
-    calls.configure(sparse_min_tokens=0)
-    return enlist(Ordering(), faulty.Timed("int8", values="fp16"), faulty.Timed("sage"))
+def test_dense_percent_still_keeps_its_steps_dense(kernel, public):
+    scope = Scope("7", "KSampler", choice=Choice("sparse", SELECTOR, sparse=LEVELS["careful"]))
+    token, layer = INSIDE_NODE.set(scope), Layer(0.01)
+    for index in range(10):
+        scope.move_to(SimpleNamespace(index=index, count=10))
+        layer(index)
+    INSIDE_NODE.reset(token)
+    assert calls.counts() == {"sage": 2, "sparse": 8}
 
 
-def test_an_order_is_used_again_over_small_steps_and_the_run_still_repeats(ordering, public):
-    errors = sample(public, [Layer(0)], 20)
-    assert ordering.found <= 9 and max(map(max, errors)) <= 0.082
-    assert layers_in_report()[0]["repeated_calls"] == 0
-    assert sample(public, [Layer(0)], 20) == errors
+def test_an_opening_step_that_cannot_gain_runs_dense_and_the_next_is_sparse(kernel, public):
+    sample(public, [Layer(0.1)], 4)
+    assert calls.counts() == {"sage": 1, "sparse": 3}
+    rows = calls.router().ledger.current.rows()
+    assert any("sparse.tight_opening" in codes(row.route.reasons) for row in rows)
+    kernel.shares.clear()
+    sample(public, [Layer(0.01)], 4, error_budget=0.03)  # a quarter is under 8 bits' rounding
+    assert calls.counts() == {"sage": 1, "sparse": 3} and len(kernel.shares) == 3
 
 
-def test_over_large_steps_only_the_second_prompt_s_call_uses_it(ordering, public):
-    sample(public, [Layer(0)], 4)
-    assert ordering.found == 3
-    sample(public, [Layer(0)] * 2, 4)
-    assert ordering.found == 3 + 4
+def test_a_layer_starts_from_what_the_layers_before_it_measured(kernel, public):
+    sample(public, [Layer(0.09) for _ in range(6)], 1, first_step=1)
+    first, *later = (layer["repeated_calls"] for layer in layers_in_report())
+    assert first > 0 and sum(later) <= first and later[-1] == 0
 
 
-def test_a_stale_order_that_misses_the_budget_never_reaches_the_caller(ordering, public):
-    ordering.staling = 3
-    errors = sample(public, [Layer(0)], 20)
-    assert max(map(max, errors)) <= 0.082 and layers_in_report()[0]["repeated_calls"] == 1
+@pytest.mark.parametrize("masked", [False, True])
+def test_each_item_has_its_own_share_whatever_another_needs(kernel, public, masked):
+    def first_item(other):
+        call = calls.make(256, batch=2)
+        call.v[:, 0, 0, 0] = torch.tensor([0.03, other])
+        if masked:  # each item then reaches the kernel alone
+            seen = torch.arange(256) < torch.tensor([200, 256])[:, None, None, None]
+            call = calls.with_bias(call, seen)
+        results = sample(public, [lambda _: calls.run(call)], 4, first_step=1)
+        assert calls.counts() == {"sparse": 4}
+        return torch.stack([out[0] for (out,) in results]), layers_in_report()[0]["repeated_calls"]
 
-
-def test_orders_past_the_bound_on_memory_are_not_kept(ordering, public, monkeypatch):
-    monkeypatch.setattr(reuse, "MOST_BYTES", 3999)
-    sample(public, [Layer(0)], 20)
-    assert ordering.found == 16
+    (easy, no_repeats), (hard, repeats) = first_item(0.03), first_item(0.1)
+    assert torch.equal(easy, hard) and repeats > no_repeats
