@@ -16,7 +16,7 @@ from ..launch import Launch, Tiles, bind, ceil_div
 from . import kmeans_kernels as kernels
 
 MOMENT_SAMPLE = 512
-SAMPLE_STRIDE = 9  # between the tokens that the centres are fitted to
+SAMPLE_STRIDE = 5  # between the tokens that are fitted. With 9, outliers blur the clusters
 ROUNDS = 2
 TOKENS_PER_CENTRE = 128
 CENTRES, TOKENS, MOST_CENTRES = (
