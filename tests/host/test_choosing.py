@@ -15,7 +15,7 @@ expect.set_options(timeout=30_000)
 
 LOOKS = {"classic-en": {}, "nodes2-zh": {**browser.NODES_2, "Comfy.Locale": "zh"}}
 EVERYDAY = ["auto", "fastest", "sparse", "sage", "sdpa", "comfy"]
-USUAL = ["fallback", 0, 1, 0.08, 0, 0.2]
+USUAL = ["fallback", 0, 1, 0.08, 0, 0]
 FIRST = "app.canvas.graph.nodes[0]"
 ON_SCREEN = """([x, y]) => {
     const { left, top } = app.canvas.canvas.getBoundingClientRect();
@@ -136,13 +136,13 @@ def test_the_inputs_for_sparse_come_and_go_and_keep_their_values(page):
     page.evaluate("app.extensionManager.workflow.activeWorkflow.changeTracker.checkState()")
     choose(page, "choice_auto")
     expect_sparse_inputs(page, False)
-    assert saved_values(page) == ["auto", "fallback", 0, 1, 0.15, 0, 0.2]
+    assert saved_values(page) == ["auto", "fallback", 0, 1, 0.15, 0, 0]
     (queued,) = page.evaluate("app.graphToPrompt()")["output"].values()
     assert (queued["inputs"]["backend"], queued["inputs"]["error_budget"]) == ("auto", 0.15)
     page.evaluate("app.extensionManager.workflow.activeWorkflow.changeTracker.checkState()")
     command(page, "Comfy.Undo")
     expect_sparse_inputs(page, True)
-    assert saved_values(page) == ["sparse", "fallback", 0, 1, 0.15, 0, 0.2]
+    assert saved_values(page) == ["sparse", "fallback", 0, 1, 0.15, 0, 0]
 
 
 def test_every_backend_loads_from_a_saved_workflow_and_is_saved_unchanged(page):

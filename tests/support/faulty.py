@@ -11,6 +11,7 @@ from . import gpu_errors, pack
 
 contract = pack.module("kernels.contract")
 sdpa = pack.module("kernels.backends.sdpa")
+uniform_shares = pack.module("kernels.sparse.budget").uniform_shares
 JOB_FLAG = pack.module("runtime.system.process").JOB_FLAG
 
 
@@ -112,6 +113,8 @@ class Timed(Lossy):
         vars(self).update(attributes)
 
     def run(self, call):
+        if call.context and call.context.sparsity:  # a sparse kernel forecasts its error
+            uniform_shares(call, call.context.sparsity)
         self.calls += 1
         return self.spoil(sdpa.as_given(call), *call.qkv)
 

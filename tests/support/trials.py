@@ -10,7 +10,6 @@ DDPM = "google/ddpm-cifar10-32"
 ANYTHING = faulty.contract.Support(
     dtypes=("float32", "float16", "bfloat16"), head_dims=range(1, 257), gqa=True, custom_scale=True
 )
-uniform_shares = pack.module("kernels.sparse.budget").uniform_shares
 _seconds_per_call = described.timing.seconds_per_call
 
 
@@ -34,7 +33,7 @@ class Sparse(faulty.Lossy):
 
     def run(self, call):
         sparsity = call.context and call.context.sparsity
-        keep = max(uniform_shares(call, sparsity)) if sparsity else 1
+        keep = max(faulty.uniform_shares(call, sparsity)) if sparsity else 1
         return faulty.sdpa.as_given(call) * (1 - 0.02 / keep)
 
 
