@@ -5,10 +5,20 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from ..messages.message import in_every_language
+from ..messages.message import Text, in_every_language, said_by
+from ..runtime import api
+from ..runtime.comfy import host
 from ..runtime.system.settings import COMPARE_ID
 from ..runtime.trials import compare
 from .base import io, progress_bar, torch_device
+
+
+def _show_failure(cause: Text) -> None:
+    """Replaces the figures on the node, since one that fails has no result to show."""
+    router, shown = api.current().router, {"content": {"has_failed": True}, "sentence": cause}
+    place = {"prompt_id": router.ledger.current.prompt_id, "node": router.scope.node_id}
+    output = {"attention_router": [in_every_language(shown)]}
+    host.send("attention_router.failed", {**place, "output": output})
 
 
 class AttentionCompare(io.ComfyNode):
@@ -48,12 +58,13 @@ class AttentionCompare(io.ComfyNode):
         reference_audio: Any = None,
         candidate_audio: Any = None,
     ) -> Any:
-        sheet, found, sentence = compare.compare(
-            (reference, candidate),
-            (reference_audio, candidate_audio),
-            torch_device(),
-            progress_bar(),
-        )
-        for_page = in_every_language({"content": found, "sentence": sentence})
+        images, sounds = (reference, candidate), (reference_audio, candidate_audio)
+        try:
+            sheet, found, sentence = compare.compare(images, sounds, torch_device(), progress_bar())
+        except Exception as error:
+            _show_failure(said_by(error))
+            raise
+        picture = compare.thumbnail(sheet[found["worst_frame"]])
+        for_page = in_every_language({"content": found, "sentence": sentence, "picture": picture})
         ui = {"text": [str(sentence)], "attention_router": [for_page]}
         return io.NodeOutput(sheet, str(sentence), json.dumps(found, indent=2), ui=ui)

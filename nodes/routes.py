@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable, Mapping
+import threading
+from collections.abc import Awaitable, Callable
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 from aiohttp import web
 
@@ -15,7 +18,17 @@ from ..runtime.comfy import host
 from ..runtime.reporting.page import Page, Payload
 
 MOST_BODY_BYTES, MOST_WORKFLOW_BYTES = 4096, 64 * 2**20
-Handler = Callable[[web.Request], Awaitable[web.Response]]
+_FINDER_LOCK = threading.Lock()
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+# The only names that the folder of a search's frames holds.
+_FRAME = r"{trial:[a-z]+}/{output:[0-9]}/{file:[0-9]+\.png|[0-9]+\.jpg|sound\.wav}"
+
+
+def _finder() -> Any:
+    with _FINDER_LOCK:  # it is made on first use, and there must be only one
+        return api.current().finder
 
 
 def _page() -> Page:
@@ -28,12 +41,13 @@ def _refusal(status: int, cause: Text) -> web.Response:
     return web.json_response(answer, status=status)
 
 
-def _get(work: Callable[[Mapping[str, str]], Payload]) -> Handler:
-    async def handle(request: web.Request) -> web.Response:
+def _get(work: Callable[[Payload], Payload | Path]) -> Handler:
+    async def handle(request: web.Request) -> web.StreamResponse:
         try:
-            return web.json_response(await asyncio.to_thread(work, request.query))
+            answer = await asyncio.to_thread(work, {**request.query, **request.match_info})
         except ValueError as error:
-            return _refusal(409, said_by(error))
+            return _refusal(404 if isinstance(error, LookupError) else 409, said_by(error))
+        return web.FileResponse(answer) if isinstance(answer, Path) else web.json_response(answer)
 
     return handle
 
@@ -56,9 +70,9 @@ def _post(
             body = json.loads(raw or "{}")
             if not isinstance(body, dict):
                 raise ValueError(say("page.not_an_object"))
-            answer = await asyncio.to_thread(work, body)
+            answer = await asyncio.to_thread(work, {**body, **request.match_info})
         except (ValueError, RecursionError) as error:
-            return _refusal(400, said_by(error))
+            return _refusal(404 if isinstance(error, LookupError) else 400, said_by(error))
         tell_every_tab()
         return web.json_response(answer)
 
@@ -70,12 +84,15 @@ def register() -> None:
     routes = host.ROUTES.get()
     changed = partial(host.send, "attention_router.changed", {})
     progress = partial(host.send, "attention_router.progress")
-    reads: dict[str, Callable[[Mapping[str, str]], Payload]] = {
+    reads: dict[str, Callable[[Payload], Payload | Path]] = {
         "report": lambda _: in_words(api.current().reporter.report(wait_for_gpu=False)),
         "page": lambda query: _page().report(query.get("prompt_id")),
         "settings": lambda _: _page().settings(),
         "script": lambda query: _page().script("triton_only" in query),
-        "trials": lambda _: api.current().finder.state(),
+        "trials": lambda query: _finder().state(query),
+        "searches": lambda _: {"searches": _finder().listed()},
+        "searches/{id}": lambda query: _finder().read(query),
+        f"searches/{{id}}/frames/{_FRAME}": lambda query: _finder().file(query),
     }
     changes: dict[str, Callable[[Payload], Payload]] = {
         "settings": lambda body: _page().save_settings(body),
@@ -83,18 +100,25 @@ def register() -> None:
         "self_test": lambda _: _page().self_test(progress),
         "clear_demotions": lambda _: _page().clear_demotions(),
         "offer": lambda body: _page().answer_offer(body),
+        "forget": lambda body: _page().forget_model(body),
     }
     of_trials: dict[str, Callable[[Payload], Payload]] = {
-        "plan": lambda body: api.current().finder.plan(body),
-        "start": lambda body: api.current().finder.start(body),
-        "use": lambda body: api.current().finder.use(body),
-        "cancel": lambda _: api.current().finder.cancel(),
-        "discard": lambda _: api.current().finder.discard(),
+        "searches": lambda body: _finder().start(body),
+        "searches/{id}/trials": lambda body: _finder().add_trials(body),
+        "searches/{id}/cancel": lambda body: _finder().read(_finder().cancel(body)),
+        "searches/{id}/discard": lambda body: _finder().discard(body),
+        "trials/plan": lambda body: _finder().plan(body),
+        "trials/start": lambda body: _finder().state(_finder().start(body)),
+        "trials/check": lambda body: _finder().check(body),
+        "trials/use": lambda body: _finder().use(body),
+        "trials/remember": lambda body: _finder().remember(body),
+        "trials/cancel": lambda body: _finder().state(_finder().cancel(body)),
+        "trials/discard": lambda body: _finder().state(_finder().discard(body)),
     }
     searched = partial(host.send, "attention_router.trials", {})
     for name, work in of_trials.items():
         handler = _post(work, searched, MOST_WORKFLOW_BYTES)
-        routes.post(f"/attention_router/trials/{name}")(handler)
+        routes.post(f"/attention_router/{name}")(handler)
     for name, read in reads.items():
         routes.get(f"/attention_router/{name}")(_get(read))
     for name, change in changes.items():

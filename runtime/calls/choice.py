@@ -60,6 +60,12 @@ class Choice:
     exact_because: Text = ""  # why lossy kernels are ruled out, if they are
     recorded: bool = True
     sparse: SparseOptions = USUAL_OPTIONS
+    is_remembered: bool = False  # for the model's file, so it yields where a selector does not
+
+    @property
+    def terms(self) -> tuple[object, ...]:
+        """What it asks for, whoever asked."""
+        return self.backend, self.strict, *self.window, *self.sparse
 
 
 def selector_source(node_id: str, title: str | None = None) -> Message:

@@ -49,6 +49,7 @@ class Scope:
     ran: Bounded[object, Any] = field(default_factory=_per_node)  # the kernels that ran in it
     shares: Bounded[object, Any] = field(default_factory=_per_node)  # of each sparse layer
     checks: int = 0  # so far. It chooses their rows, which a second run of the node repeats
+    planning: float = 0.0  # seconds, with self-tests and autotuning
     has_steps: bool = False
     lacked_steps: bool = False  # so `sparse` could not tell which calls to keep dense
     # The most bytes kept from each function that would have freed its inputs early.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
+from itertools import pairwise
 from time import perf_counter
 from typing import Any
 
@@ -26,7 +27,8 @@ from ..system.host import is_cancellation
 from . import failures, host, memory, overrides, steps
 from .graph import Graph, NodeRecord, output_types, pack_of
 from .host import Misfit, Name
-from .selectors import Selection, Selectors
+from .remembered import MARK, ModelsFile, Remembered
+from .selectors import SAMPLED, Selection, Selectors
 
 WHOLE_RUN = (0.0, 1.0)
 MOST_REMEMBERED = 256
@@ -64,6 +66,8 @@ class NodeScope(Scope):
         super().__init__(shown, kind, graph.title_of(shown), pack_of(kind))
         self.run_id, self.place, self._execution = run_id, place, execution
         self.outer, self.since = INSIDE_NODE.get(), perf_counter()
+        self.step_times: list[float] = []  # when each evaluation of the model began
+        self.last_step: SamplingStep | None = None
         self.peak = memory.PeakVram(execution.router.hardware)
         self._schedule = execution.schedules.get(run_id, {})
 
@@ -97,6 +101,17 @@ class NodeScope(Scope):
     def share_denoised(self, step: Any) -> float | None:
         """Returns how much of a whole chain of samplers is done."""
         return None if step is None else step.denoised
+
+    def add_times_to(self, node: Node, is_whole: bool) -> None:
+        """Adds this run's times to the node's record, as it ends."""
+        times = [self.since, *self.step_times, perf_counter()]
+        node.seconds += times[-1] - self.since
+        node.planning += self.planning
+        if self.step_times and not node.steps:
+            node.before_steps, *node.steps = (end - start for start, end in pairwise(times))
+        if is_whole and self.last_step:
+            node.denoised = self.share_denoised(self.last_step)
+        self.last_step = None  # it holds the model
 
     def windows_without_steps(self) -> list[Choice]:
         """Returns the selectors whose range of steps came to nothing, though attention ran."""
@@ -151,6 +166,13 @@ def _overrides_in(lists: Iterable[Iterable[Any]]) -> Iterator[Any]:
                 yield from filter(None, [options.get(host.OVERRIDE)])
 
 
+def _loads_a_model(graph: Graph, node_id: str) -> bool:
+    def gives_one(each: str) -> bool:
+        return any(map(SAMPLED.fullmatch, output_types(graph.class_of(each))))
+
+    return gives_one(node_id) and not any(map(gives_one, graph.sources(node_id)))
+
+
 def _is_unknown_joint_model(run: Run, scope: Scope) -> bool:
     """Says whether sparse marked nothing, in a model that has no cross-attention to read text."""
     rows = [row for row in run.rows() if row.node[0] == scope.node_id]
@@ -199,6 +221,8 @@ class Execution(Watching):
         self._selectors: Selectors
         self._records: dict[str, NodeRecord] = {}
         self._work: Bounded[str, Work] = Bounded(MOST_REMEMBERED)  # by all that is upstream
+        self._ran: Bounded[str, Node] = Bounded(16 * MOST_REMEMBERED)  # likewise
+        self.models_file, self._remembered = ModelsFile(router.home), Remembered()
         self._entered: dict[int, NodeScope] = {}  # by ComfyUI's context manager
         self._unchecked: dict[Text, Any] = {}  # as in Scope, for the node that ran last
         self._workflow: Mapping[str, Any] = {}
@@ -234,6 +258,7 @@ class Execution(Watching):
         """Finds the selectors that govern a node, and reports those that cannot."""
         found = self.patches.safely(self._selectors.of, scope.run_id, scope.place)
         selection: Selection = found or Selection()
+        selection.main = self._remembered.choice_for(selection)
         for finding in _selection_findings(scope, selection):
             self.router.ledger.note(finding)
         return selection
@@ -254,6 +279,8 @@ class Execution(Watching):
             found = found.get(key) if isinstance(found, dict) else None
         self._workflow = found if isinstance(found, dict) else {}
         self._was_called.discard(host.CACHED_EVENT)
+        self._remembered = self.models_file.read()
+        self._remembered.mark(given["prompt"], self.router.settings_file.peek().precision)
         return self._report_what_never_came
 
     def _report_what_never_came(self, *_: object) -> None:
@@ -287,6 +314,10 @@ class Execution(Watching):
         definitions = _listed(workflow.get("definitions"), "subgraphs")
         bypassed = _bypassed(workflow, {str(each.get("id")): each for each in definitions})
         run.nodes = {name: Node(kind, state="bypassed") for name, kind in bypassed} | run.nodes
+        for node_id in graph.queued() if self._ran else ():
+            earlier = self._ran.get(graph.digest(node_id))
+            if earlier and earlier.settings == self.router.settings:
+                run.nodes[node_id].earlier = earlier
         for node_id in cached:
             run.nodes[node_id].state = "cached"
             if self._work and (work := self._work.get(graph.digest(node_id))):
@@ -298,15 +329,23 @@ class Execution(Watching):
         # ComfyUI lays a failure inside a loop on the loop's first node.
         if node_id and not (run.at and graph.real_id(self._latest_node) == node_id):
             run.at = graph.display_id(node_id)
-        for each, node in run.nodes.items():
-            if node.state == "ran" and any(work := run.work_of(each)):
+        ran = {each: node for each, node in run.nodes.items() if node.state == "ran"}
+        is_cold = any(_loads_a_model(graph, each) for each in ran)
+        for each, node in ran.items():
+            node.earlier, node.settings, node.is_cold = None, self.router.settings, is_cold
+            node.unused = graph.fresh.get(each, NodeRecord()).skipped
+            self._ran[graph.digest(each)] = node
+            if any(work := run.work_of(each)):
                 self._work[graph.digest(each)] = work
 
     # A node, with all the items of its lists
 
     def _start_node(self, graph: Graph, node_id: str) -> None:
         self._latest_node = node_id
-        self.router.ledger.current.enter(graph.display_id(node_id))
+        run, shown = self.router.ledger.current, graph.display_id(node_id)
+        run.enter(shown)
+        if shown in run.nodes and shown != graph.real_id(node_id):
+            run.nodes[shown].is_looped = True
 
     def _on_node(self, given: Arguments) -> After:
         self._was_called.add(host.RUN_NODE)
@@ -316,6 +355,7 @@ class Execution(Watching):
             given["input_data_all"],
         )
         self._start_node(graph, node_id)
+        inputs.pop(MARK, None)  # some nodes take every input that they are given
         graph.note_inputs(node_id, inputs)
         self.schedules[node_id] = steps.schedule_in(inputs)
         self._unchecked.clear()
@@ -380,7 +420,8 @@ class Execution(Watching):
         error = next((each for each in others if isinstance(each, BaseException)), None)
         left.shares.clear()  # sparse's kept orders, in a scope that plans still refer to
         run.note_peak_vram(left.node_id, left.peak.least, left.peak.most)
-        run.note_seconds(left.node_id, perf_counter() - left.since)
+        if node := run.nodes.get(left.node_id or ""):
+            left.add_times_to(node, is_whole=error is None)
         router.health.after_node(left, error)
         run.note_progress()
         run.collect()
@@ -433,6 +474,9 @@ class Execution(Watching):
             timestep, sigmas = torch.as_tensor(given["timestep"]), torch.as_tensor(sigmas)
             step = steps.SamplerStep(timestep, sigmas.flatten(), given.get("model"))
         scope.move_to(step)
+        if isinstance(scope, NodeScope):
+            scope.step_times.append(perf_counter())
+            scope.last_step = step
 
         def after(*_: object) -> None:
             scope.move_to(before)

@@ -320,7 +320,6 @@ OUTPUT_FOLDER = Name("folder_paths", "output_directory", SEARCH)
 LOCATE_OUTPUT = Name("folder_paths", "get_output_directory", SEARCH, passes=0)
 NAME_A_FILE = Name("folder_paths", "get_save_image_path", SEARCH, passes=2)
 LOOP_BODY, PAID_FLAG, PAID_PACKAGE = _words("_loop_body API_NODE comfy_api_nodes", SEARCH)
-LOAD_MODELS = _word("load_models_gpu", SEARCH)
 
 # Memory
 DYNAMIC_VRAM = Name("comfy.memory_management", "aimdo_enabled", MEMORY, since=(0, 33))

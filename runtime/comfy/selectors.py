@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -45,11 +46,21 @@ def parse_choice(values: Mapping[str, Any], source: Message) -> Choice:
 
 WILDCARDS = ("*", "COMFY_MATCHTYPE_V3")
 CARRIERS = ("CLIP", "CLIP_VISION", "GUIDER", "CONTROL_NET", "AUDIO_ENCODER")
+# A sampler's model, or a bundle that holds it.
+SAMPLED = re.compile(r"(?!.*UPSCALE_MODEL).*MODEL|GUIDER|SEEDVR2_DIT|.*PIPE.*")
+_MODEL_FILES = (".safetensors", ".sft", ".gguf", ".ckpt", ".pt", ".pth", ".bin")
 
 
 def carries_model(kind: str) -> bool:
     """Says whether a wire of this type takes a selector's choice along."""
     return kind in CARRIERS or kind.startswith("SEEDVR2_") or kind.endswith(("MODEL", "VAE"))
+
+
+def model_file(graph: Graph, loader: str) -> str:
+    """Returns the file that a loader names, or nothing."""
+    texts = {name: x for name, x in graph.inputs(loader).items() if isinstance(x, str)}
+    named = [x for name, x in texts.items() if name in ("unet_name", "ckpt_name", "model_name")]
+    return next(iter(named or [x for x in texts.values() if x.lower().endswith(_MODEL_FILES)]), "")
 
 
 def _role(kind: str) -> str:
@@ -64,6 +75,7 @@ class Carried(NamedTuple):
     distance: int = 0  # in nodes, from the selector
     replaced: Choice | None = None  # the selector before that one, on the same wire
     doubt: Text = ""  # why a selector upstream cannot apply, if so
+    models: frozenset[str] = frozenset()  # the files that it was loaded from; "" for one unknown
 
 
 @dataclass
@@ -74,6 +86,11 @@ class Selection:
     by_role: dict[str, Choice] = field(default_factory=dict)  # where they differ from `main`
     lost: dict[Choice, Choice] = field(default_factory=dict)  # each to a nearer one
     doubts: list[Text] = field(default_factory=list)
+    models: frozenset[str] = frozenset()  # as in Carried, of all that it samples with
+
+
+def _models_in(found: Sequence[Carried]) -> frozenset[str]:
+    return frozenset(model for each in found for model in each.models)
 
 
 def _nearest(found: Sequence[Carried]) -> Carried | None:
@@ -87,6 +104,7 @@ def _selection(wired: list[Carried]) -> Selection:
     has_model = any(carries_model(each.kind) and not _role(each.kind) for each in found)
     main = _nearest([each for each in found if not (has_model and _role(each.kind))])
     selection = Selection(main and main.choice, doubts=[each.doubt for each in found if each.doubt])
+    selection.models = _models_in(wired)
     for role in (VAE, TEXT_ENCODER):
         own = _nearest([each for each in found if _role(each.kind) == role])
         if own and own.choice and own.choice is not selection.main:
@@ -170,13 +188,26 @@ class Selectors:
             return nearest._replace(kind=kind, distance=nearest.distance + 1)
         return Carried(kind, doubt=next((each.doubt for each in carriers if each.doubt), ""))
 
+    def _with_models(self, item: Item) -> Carried:
+        carried = self._carried_by(item)
+        if self._returned(item) or not SAMPLED.fullmatch(carried.kind):
+            return carried
+        inner = [self._carried[each] for each in self._sources(item) if each in self._carried]
+        if same := [each for each in inner if each.kind == carried.kind]:  # as in a LoRA loader
+            return carried._replace(models=_models_in(same))
+        file = model_file(self._graph, item.node)
+        held = frozenset[str]() if file else _models_in(inner)  # as by a guider
+        return carried._replace(models=held or frozenset([file]))
+
     def _on(self, item: Item) -> Carried:
-        return bottom_up(item, self._carried, self._sources, self._carried_by)
+        return bottom_up(item, self._carried, self._sources, self._with_models)
 
     def of(self, node_id: str, place: int = 0) -> Selection:
         """Returns what governs a node. One with no selector takes that of its parent."""
+        models = frozenset[str]()
         while True:
             selection = _selection(list(map(self._on, self._evaluated(node_id, place).values())))
+            models = selection.models = models or selection.models
             parent, shown = self._graph.parent_id(node_id), self._graph.display_id
             if selection.main or selection.by_role or selection.doubts or parent is None:
                 return selection

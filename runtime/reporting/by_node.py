@@ -108,6 +108,8 @@ def asked(route: Route) -> Message:
             return say("plainly.by_model")
         case "who.selector":
             return say("plainly.by_selector", selector=who, backend=name)
+        case "who.remembered" | "who.bad_models_file":
+            return say("plainly.by_remembered", who=who, backend=name)
         case "who.flag":
             return say("plainly.by_flag", flag=who.values["flag"], backend=name)
         case "who.library":

@@ -53,7 +53,7 @@ class Estimates:
                 prices[ran] = usual
         return prices
 
-    def _extra_on(self, candidate: Candidate, row: Row) -> float | None:
+    def extra_on(self, candidate: Candidate, row: Row) -> float | None:
         """Seconds that the row would have taken more on that candidate."""
         prices, ran = self._prices[row], row.route.candidate
         if candidate == ran:
@@ -107,7 +107,7 @@ class Estimates:
         if not timed or work < LEAST_COVERED * all_work:
             return Times(self.run_seconds, None, None, untimed_calls)
         total = self.seconds_in(timed)
-        extras = {row: self._extra_on(Candidate(self._stock_backend(row)), row) for row in timed}
+        extras = {row: self.extra_on(Candidate(self._stock_backend(row)), row) for row in timed}
         known = {row: extra for row, extra in extras.items() if extra is not None}
         is_known = self.seconds_in(known) >= LEAST_COVERED * total
         as_stock = total + sum(known.values()) if is_known else None

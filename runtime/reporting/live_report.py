@@ -85,6 +85,7 @@ class Reporter:
     def __init__(self, hooks: Hooks) -> None:
         self._hooks, self._router, self._lock = hooks, hooks.router, Lock()
         self._examination: Examination | None = None
+        self.models_file = hooks.nodes.models_file
 
     def report(self, wait_for_gpu: bool, prompt_id: str | None = None) -> Report:
         """Makes the whole report. It holds messages, which whoever shows it puts into words."""
@@ -127,6 +128,7 @@ class Reporter:
         if not self._hooks.nodes.active:  # in ComfyUI, settings apply from the next prompt
             router.apply_settings()
         settings, device = router.settings_file.read(), router.hardware.main_device()
+        remembered = self.models_file.read()
         # A node that asks is where the run ends, as far as its own result can tell.
         status = "finished" if run.status == "running" and INSIDE_NODE.get() else run.status
         made, work, backends = run.rows(), run.including_cached(), _backend_states(router)
@@ -172,6 +174,7 @@ class Reporter:
             "hooks": self._hooks.states(),
             "cudnn": cudnn.status(),
             "settings": asdict(settings),
+            "remembered": remembered.listed({row.route.decided_by for row in work.rows}),
         }
 
 

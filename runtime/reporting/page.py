@@ -52,6 +52,13 @@ class Page:
         content = self._reporter.report(False, prompt_id)  # a prompt may be using the GPU
         return of_report(content, outranking=_outranking(self._router))
 
+    def forget_model(self, body: dict[str, Any]) -> Payload:
+        """Removes the setting that is remembered for one model."""
+        if not isinstance(model := body.get("model"), str):
+            raise ValueError(say("search.bad_field", name="model", expected=say("search.a_text")))
+        self._reporter.models_file.save({model: None})
+        return self._after(say("page.forgotten", model_file=model))
+
     def _after(self, text: Message, kind: str = "ok") -> Payload:
         """Gives the report, with what a button did."""
         return {**self.report(), "result": in_every_language({"kind": kind, "text": text})}

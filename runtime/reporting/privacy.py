@@ -118,7 +118,7 @@ def anonymous(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def untitled(value: Any) -> Any:
-    """Names each node in a message by its type and id, since a title is the user's own text."""
+    """Names each node in a message by its type and id, and no model: those are the user's own."""
     if isinstance(value, tuple):
         return tuple(map(untitled, value))
     if not isinstance(value, Message):
@@ -126,6 +126,8 @@ def untitled(value: Any) -> Any:
     values = {name: untitled(inner) for name, inner in value.values.items()}
     if "title" in values:
         values["title"] = f"{values.get('node_type', SELECTOR_ID)} #{values.get('node_id')}"
+    if "model_file" in values:
+        values["model_file"] = "MODEL"
     return Message(value.code, values)
 
 

@@ -34,6 +34,7 @@ def _empty() -> dict[str, Any]:
     run = {"prompt_id": None, "workflow_id": None, "status": None, "is_earlier": False}
     return {
         **{key: [] for key in (*of_run, "sparse_layers", "demotions", "repairs", "hooks")},
+        "remembered": [],
         "times": {"run": None, "attention": None, "stock": None, "untimed_calls": 0},
         "vram": {"summary": "", "total": None, "nodes": []},
         "run": {**run, "nodes": {}, "findings": [], "dropped_calls": 0, "selectors": []},

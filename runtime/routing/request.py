@@ -164,8 +164,9 @@ def flag_governs(backend: str, caller: Caller) -> bool:
 def request_for(choice: Choice | None, caller: Caller, host: Host, settings: Settings) -> Request:
     """Finds who decides a call.
 
-    First comes what the model needs or a node gave it, then a selector or use(), the checkpoint's
-    preference, the library called, a launch flag, and the setting.
+    First comes what the model needs or a node gave it, then a selector or use(), the setting
+    remembered for the model, the checkpoint's preference, the library called, a launch flag, and
+    the setting.
     """
     if choice is WRAPPED and caller.fallback.owner == "wrapper":
         caller = DIRECT
@@ -206,6 +207,8 @@ def _preference_holds(
 ) -> bool:
     wants_exact = settings.precision == "exact" or (choice and choice.exact_because)
     if preferred.runs == "sparse":  # only a choice that rules it out takes it from the model
+        if choice and choice.is_remembered and choice.backend != "sdpa":
+            choice = None  # it may have been tried without the LoRA that brings this preference
         return not wants_exact and (not choice or choice.backend in ("comfy", "auto", "fastest"))
     if choice and choice.backend != "comfy":
         return False
@@ -214,7 +217,11 @@ def _preference_holds(
 
 def _by_the_user(choice: Choice | None, caller: Caller, host: Host, settings: Settings) -> Request:
     if choice:
-        terms = choice.strict, choice.exact_because
+        because = choice.exact_because
+        if choice.is_remembered:
+            by_setting = say("exact.setting") if settings.precision == "exact" else ""
+            because = because or caller.exact_because or by_setting
+        terms = choice.strict, because
         return Request(
             choice.backend, choice.source, caller, *terms, explicit=True, sparse=choice.sparse
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from time import perf_counter
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -95,13 +96,14 @@ class Router(State):
             plan = plans.get(key)
         if plan and plan.still_serves(call):
             return plan
-        signature = self.signature_of(call, caller)
+        began, signature = perf_counter(), self.signature_of(call, caller)
         request = request_for(choice, caller, self.host, self.settings)
         planner = Planner(self, scope, signature, request.caller, call)
         record: Callable[[Route], Count] = partial(self.ledger.row, scope, signature)
         if choice and not choice.recorded:
             record = _unrecorded
         plan = planner.plan(request, policy.decide(request, planner), record)
+        scope.planning += perf_counter() - began
         if key and has_plain_options(call) and has_plain_tensors(call):
             plans[key] = plan
         return plan

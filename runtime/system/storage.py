@@ -162,7 +162,7 @@ def write_object(path: Path, content: dict[str, Any], most_bytes: int) -> None:
 
 def cause(error: OSError) -> Text:
     """Says why the system refused a file."""
-    return error.strerror or say("file.locked")
+    return error.strerror or (say("file.locked") if isinstance(error, TimeoutError) else str(error))
 
 
 class Home:

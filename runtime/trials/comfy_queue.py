@@ -6,11 +6,10 @@ import asyncio
 import copy
 import json
 import uuid
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from ...messages.message import said_by, say
+from ...messages.message import Message, Text, said_by, say
 from ..comfy import host
 from ..system.findings import brief
 from .workflow import Nodes
@@ -22,10 +21,6 @@ CLIENT = "attention-router-trials"
 class Ending(NamedTuple):
     event: str  # as ComfyUI names it, or "removed" for a prompt that was taken off the queue
     data: dict[str, Any]
-
-
-def temp_folder() -> Path:
-    return Path(host.TEMP_FOLDER.get()())
 
 
 def _prompt_route() -> Any:
@@ -51,13 +46,13 @@ def _in_servers_loop(function: Any, *arguments: Any) -> Any:
         raise ValueError(say("search.no_queue", error=brief(error))) from error
 
 
-def _invalid(error: Any, by_node: Any) -> ValueError:
+def _invalid(error: Any, by_node: Any) -> Message:
     details = [
         f"{node['class_type']}: {each['message']} ({each['details']})"[:300]
         for node in (by_node or {}).values()
         for each in node["errors"]
     ]
-    return ValueError(say("search.invalid", errors=details[:3] or [error["message"]]))
+    return say("search.invalid", errors=details[:3] or [error["message"]])
 
 
 def with_replacements(nodes: Nodes) -> Nodes:
@@ -70,13 +65,16 @@ def with_replacements(nodes: Nodes) -> Nodes:
     return nodes
 
 
-def validated(nodes: Nodes) -> tuple[Nodes, list[str]]:
-    """Gives a copy as ComfyUI would run it, and its valid outputs. Raises ValueError if none is."""
+def validated(nodes: Nodes) -> tuple[Nodes, list[str], Text]:
+    """Gives a copy as ComfyUI would run it, its valid outputs, and what is wrong with any others.
+
+    Raises ValueError if no output is valid.
+    """
     nodes, validate = copy.deepcopy(nodes), host.VALIDATE.get()
     _, error, outputs, by_node = _in_servers_loop(validate, str(uuid.uuid4()), nodes, None)[:4]
     if error:
-        raise _invalid(error, by_node)
-    return nodes, outputs
+        raise ValueError(_invalid(error, by_node))
+    return nodes, outputs, _invalid(None, by_node) if by_node else ""
 
 
 def put(prompt_id: str, nodes: Nodes, outputs: list[str], saved: dict[str, Any]) -> None:
@@ -99,11 +97,11 @@ def put(prompt_id: str, nodes: Nodes, outputs: list[str], saved: dict[str, Any])
     response = _in_servers_loop(_prompt_route(), SimpleNamespace(json=read_body, headers={}))
     answer = json.loads(response.text)
     if "error" in answer:
-        raise _invalid(answer["error"], answer.get("node_errors"))
+        raise ValueError(_invalid(answer["error"], answer.get("node_errors")))
 
 
 def take_ending(prompt_id: str) -> Ending | None:
-    """None while it waits or runs. It then leaves the history, which is the user's own."""
+    """Takes a prompt that has ended out of the history, which is the user's own."""
     with host.QUEUE_LOCK.get():
         if any(
             item[1] == prompt_id for item in (*host.RUNNING.get().values(), *host.WAITING.get())
@@ -116,19 +114,21 @@ def take_ending(prompt_id: str) -> Ending | None:
 
 
 def cancel(prompt_id: str) -> None:
+    """Takes a prompt off the queue, or stops it."""
     with host.QUEUE_LOCK.get():  # or the interruption could land on the next prompt
         host.UNQUEUE.get()(lambda item: item[1] == prompt_id)
         if any(item[1] == prompt_id for item in host.RUNNING.get().values()):
             host.INTERRUPT.get()()
 
 
-def earlier_prompt(prompt_id: str | None) -> Nodes | None:
+def earlier_prompt(prompt_id: str | None) -> Nodes:
+    """Returns the nodes of one of the user's runs, or none once it has left the history."""
     entry = host.HISTORY.get().get(prompt_id)
-    return entry["prompt"][2] if entry else None
+    return entry["prompt"][2] if entry else {}
 
 
 def steps_done(prompt_id: str) -> tuple[float, float] | None:
-    """Of the node that is running, if it counts any."""
+    """Returns the running node's step and its number of steps, if it counts any."""
     progress = host.PROGRESS.get()()
     for state in list(progress.nodes.values()) if progress.prompt_id == prompt_id else ():
         if state["state"].value == "running" and state["max"] > 1:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import base64
+import io
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
@@ -17,6 +19,7 @@ from .metrics import Audio
 
 GAIN = 4  # or the difference would be too dark to see
 MOST_BYTES = 2 * 2**30  # at full size, 300 frames of 720p would take 10 GB
+THUMBNAIL = 1200  # pixels
 NARROWEST = 192  # room for a label
 
 
@@ -53,12 +56,22 @@ def _sheet(reference: Tensor, candidate: Tensor) -> Tensor:
     return sheet
 
 
+def thumbnail(frame: Tensor) -> str:
+    """Returns one frame of the sheet as a data URL, for the node's panel."""
+    image = Image.fromarray((frame * 255).round().byte().numpy())
+    image.thumbnail((THUMBNAIL, THUMBNAIL))
+    image.save(file := io.BytesIO(), "jpeg", quality=90)
+    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
 def _sentence(found: dict[str, Any], non_finite: list[Message]) -> Message:
     parts = [say("compare.identical")]
     if found["psnr"] is not None:
         parts = [say("compare.picture", psnr=found["psnr"], ssim=found["ssim"])]
-        if found["frames"] > 1:
-            parts.append(say("compare.worst", frame=found["worst_frame"], frames=found["frames"]))
+        if found["sharpness"] is not None:
+            parts.append(say("compare.sharpness", share=found["sharpness"]))
+        if (frames := found["frames"]) > 1:
+            parts.append(say("compare.worst", frame=found["worst_frame"] + 1, frames=frames))
     if found.get("audio_snr") is not None:
         parts.append(say("compare.snr", snr=found["audio_snr"]))
     elif "audio_snr" in found:

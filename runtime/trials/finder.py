@@ -1,40 +1,59 @@
-"""What the page's Find the fastest setting asks of the server. There is one search at a time."""
+"""Answers the routes of Find the fastest setting. Searches take their turn, one at a time."""
 
 from __future__ import annotations
 
+import math
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from ...messages.message import Message, in_every_language, said_by, say
+from ...messages.message import Message, Text, in_every_language, said_by, say
 from ..comfy import host
+from ..comfy.graph import is_link
 from ..lifecycle import Hooks
 from ..reporting import run_findings
 from ..routing.autotune.timings import SMALLEST_TIMED_FLOPS
 from ..routing.ledger.run import Run
+from ..system.findings import brief, log, sentences
 from ..system.sync import Lock
-from . import comfy_queue, gate, pruning, rewriting, views
+from . import comfy_queue, gate, rewriting, schedule, views
 from .frame_store import Clip
-from .search import Search
-from .trial import EXACT, Trial, every_trial
-from .workflow import Learnt, Nodes, Workflow, but_for_seeds
+from .runner import Runner
+from .search import Results, Search, machine_of
+from .trial import EXACT, NOW, Trial, Trials, every_trial
+from .workflow import Learnt, Nodes, Workflow
 
 Payload = dict[str, Any]
+Body = Mapping[str, Any]
+FIELDS = "prompt", "name", "leave_out", "trials", "keep_seeds", "workflow"
+_OF_COMFYUI = "client_id", "extra_data"  # which a program may send as it does to /prompt
+
+
+class UnknownSearch(ValueError, LookupError):
+    """No search has that id."""
 
 
 class _Preparation(NamedTuple):
+    """A search before it starts."""
+
     workflow: Workflow
-    trials: dict[str, Trial]
-    seconds: float | None  # of one trial, going by an earlier run
+    trials: Trials
+    notes: dict[Text, str]
+    has_result: bool  # the last prompt to run was this one, so ComfyUI is likely to have it
 
 
-def _prompt_in(body: Mapping[str, Any]) -> Nodes:
+def _prompt_in(body: Body) -> Nodes:
     def is_node(node: object) -> bool:
         if not isinstance(node, dict) or not isinstance(node.get("inputs"), dict):
             return False
-        return isinstance(node.get("class_type", ""), str)
+        links = filter(is_link, node["inputs"].values())
+        return isinstance(node.get("class_type", ""), str) and all(
+            math.isfinite(x) for _, x in links
+        )
 
     prompt = body.get("prompt")
     if not (isinstance(prompt, dict) and all(map(is_node, prompt.values()))):
@@ -42,126 +61,287 @@ def _prompt_in(body: Mapping[str, Any]) -> Nodes:
     return comfy_queue.with_replacements(prompt)
 
 
+def _field(body: Body, name: str, default: Any, expected: Message) -> Any:
+    if not isinstance(value := body.get(name, default), type(default)):
+        raise ValueError(say("search.bad_field", name=name, expected=expected))
+    return value
+
+
+def _names_in(body: Body, name: str, allowed: Collection[str]) -> list[str]:
+    """Reads a list of some of the allowed names, and gives them in that order."""
+    expected = say("search.some_of", allowed=list(allowed))
+    given = _field(body, name, [], expected)
+    if any(each not in list(allowed) for each in given):
+        raise ValueError(say("search.bad_field", name=name, expected=expected))
+    return [each for each in allowed if each in given]
+
+
 def _learnt_from(runs: list[Run], nodes: Nodes) -> Learnt:
     learnt = Learnt(set(), set(), set())
     for run in runs:
-        same = {
-            x for x, node in run.nodes.items() if nodes.get(x, {}).get("class_type") == node.kind
-        }
+        kinds = {node_id: node.get("class_type") for node_id, node in nodes.items()}
+        same = {node_id for node_id, node in run.nodes.items() if kinds.get(node_id) == node.kind}
         for row in run.including_cached().rows:
-            caller, patch = row.route.caller, run_findings.patch_of(row)
-            is_open = not caller.exact_because
-            if is_open and row.signature.flops >= SMALLEST_TIMED_FLOPS:
+            if not row.route.caller.exact_because and row.signature.flops >= SMALLEST_TIMED_FLOPS:
                 learnt.attending.update(same & {row.node[0]})
-            if isinstance(patch, Message):
+            if isinstance(patch := run_findings.patch_of(row), Message):
                 learnt.patching.update(same & {patch.values.get("node_id")})
     return learnt
 
 
 class Finder:
-    def __init__(self, hooks: Hooks) -> None:
-        self._hooks, self._router = hooks, hooks.router
-        self._search: Search | None = None
-        self._lock = Lock()
+    """Plans, queues and keeps searches. A ValueError is a refusal, with its cause."""
 
-    def _prepare(self, body: Mapping[str, Any]) -> _Preparation:
+    def __init__(self, hooks: Hooks) -> None:
+        self._hooks, self._router, self._lock = hooks, hooks.router, Lock()
+        self._models = hooks.nodes.models_file
+        self._results = Results(self._router.home.folder / "searches")
+        self._runner: Runner | None = None
+        self._is_working = False
+
+    def _prepare(self, body: Body) -> _Preparation:
         if not self._hooks.nodes.active:
             raise ValueError(say("search.switched_off"))
-        comfy_queue.check_fit()
         gate.check_fit()
-        nodes = _prompt_in(body)
+        comfy_queue.check_fit()
+        if unknown := [name[:60] for name in body if name not in (*FIELDS, *_OF_COMFYUI)]:
+            raise ValueError(say("search.unknown_field", names=unknown[:5], fields=FIELDS))
+        nodes, saved = _prompt_in(body), _field(body, "workflow", {}, say("search.an_object"))
         runs = [run for run in self._router.ledger.remembered() if run.status == "finished"]
-        as_run, endings = comfy_queue.validated(nodes)
-        looped = {each for node in as_run.values() for each in node.get(host.LOOP_BODY, ())}
-        workflow = Workflow(nodes, endings, _learnt_from(runs, nodes), looped)
-        trials = every_trial()
-        if not workflow.outputs:
-            raise ValueError(say("search.nothing_to_try"))
-        shape = but_for_seeds(as_run)
-        alike = [
-            run
-            for run in runs
-            if but_for_seeds(comfy_queue.earlier_prompt(run.prompt_id) or {}) == shape
-            and all(run.nodes[each].state == "ran" for each in workflow.samplers)
-        ]
-        calls = seconds = None
-        if alike:
-            workflow.learnt.trained_sparse.update(pruning.trained_sparse_in(alike[0].rows()))
-            seconds = sum(alike[0].nodes[each].seconds for each in workflow.rerun)
-        if alike and not (workflow.patches or workflow.options):  # which may hide calls from us
-            calls = pruning.seen_in(alike[0].rows(), workflow)
+        as_run, endings, broken = comfy_queue.validated(nodes)
+        looped = [each for node in as_run.values() for each in node.get(host.LOOP_BODY, ())]
+        given = nodes, endings, _learnt_from(runs, nodes), looped, saved.get("last_node_id")
+        workflow = Workflow(*given)
+        if left_out := _names_in(body, "leave_out", workflow.stages):
+            workflow = Workflow(*given, left_out)
+        workflow.require_searchable(broken)
+        notes: dict[Text, str] = {say("search.broken", cause=broken): "warning"} if broken else {}
+
+        def outline(prompt: Nodes) -> Nodes:
+            return rewriting.outline(prompt, workflow.rerun, rewriting.FREE_INPUTS)
+
+        earlier = [(run, comfy_queue.earlier_prompt(run.prompt_id)) for run in runs]
+        alike = [(run, prompt) for run, prompt in earlier if outline(prompt) == outline(as_run)]
+        edits = (rewriting.seed_edits(as_run, prompt, workflow.rerun) for _, prompt in alike)
+        keeps_seeds = _field(body, "keep_seeds", False, say("setting.switch"))
+        seeds = next((x for x in edits if x is not None and not (x and keeps_seeds)), None)
+        for each in seeds or ():
+            nodes[each["id"]]["inputs"][each["widget"]] = each["value"]
+            notes[say("search.earlier_seeds")] = "info"
         if self._router.ledger.current.status != "running":
             self._router.apply_settings()
-        pruning.prune_trials(self._router, trials.values(), workflow, calls)
-        return _Preparation(workflow, trials, seconds)
+        trials, run = every_trial(), alike[0][0] if alike else None
+        workflow.note_choices(self._models.read())
+        if run:
+            workflow.learn_trained_sparse(run)
+            schedule.estimate(self._router, trials, workflow, run)
+        schedule.prune(self._router, trials, workflow, run)
+        notes |= dict.fromkeys(workflow.warnings(), "warning")
+        has_result = seeds is not None and run is self._router.ledger.current
+        return _Preparation(workflow, trials, notes, has_result)
 
-    def plan(self, body: Mapping[str, Any]) -> Payload:
-        """What would run. It queues nothing."""
-        workflow, trials, seconds = self._prepare(body)
-        in_the_way = {*workflow.patches, *(node for node, *_ in workflow.options)}
-        said = [say("search.will_rerun", nodes=workflow.labels(workflow.samplers))]
-        said.append(say("search.will_not"))
-        if in_the_way:
+    def plan(self, body: Body) -> Payload:
+        """Says what a search would do. It queues nothing."""
+        workflow, trials, notes, has_result = self._prepare(body)
+        coming = [x for x in schedule.expected(trials) if not (x.name == NOW and has_result)]
+        times = [each.estimate for each in coming if each.estimate]
+        said: list[Text] = [say("search.will_rerun", nodes=workflow.labels(workflow.samplers))]
+        if in_the_way := {*workflow.patches, *(node for node, *_ in workflow.options)}:
             said.append(say("search.will_bypass", nodes=workflow.labels(in_the_way)))
+        said += [text for text, severity in notes.items() if severity == "info"]
+        stages = zip(workflow.stages, workflow.labels(workflow.stages), strict=True)
         shown: Payload = in_every_language(
             {
                 "trials": [views.listed(each) for each in trials.values()],
-                "seconds": seconds,
-                "about": said,
-                "warnings": list(workflow.warnings()),
+                "expected": [each.name for each in coming],
+                "has_result": has_result,
+                "seconds": sum(times) or None,
+                "stages": [{"id": node_id, "label": label} for node_id, label in stages],
+                "about": [*said, say("search.will_not")],
+                "warnings": [text for text, severity in notes.items() if severity == "warning"],
             }
         )
         return shown
 
-    def start(self, body: Mapping[str, Any]) -> Payload:
-        """`trials` names those to run, and by default all that can."""
-        workflow, trials, _ = self._prepare(body)
-        wanted, saved = body.get("trials", list(trials)), body.get("workflow")
-        if not isinstance(wanted, list) or any(each not in list(trials) for each in wanted):
-            raise ValueError(say("search.bad_trials", trials=list(trials)))
-        for trial in trials.values():
-            if trial.name not in (EXACT, *wanted) and trial.state == "waiting":
-                trial.leave_out(say("search.unticked"))
+    def start(self, body: Body) -> Payload:
+        """Queues a search. With `trials`, it renders just those and Exact."""
+        workflow, trials, notes, _ = self._prepare(body)
+        wanted = {EXACT, *_names_in(body, "trials", trials)} if "trials" in body else ()
+        outputs: list[Text] = [workflow.graph.label(each.node) for each in workflow.outputs]
+        name = _field(body, "name", "", say("search.a_text"))[:200]
+        made_on = machine_of(self._router), asdict(self._router.settings_file.peek())
         with self._lock:
-            self.discard()
-            search = Search(
-                self._router, workflow, saved if isinstance(saved, dict) else {}, trials
-            )
-            self._search = search
-            threading.Thread(target=search.run, name="attention trials", daemon=True).start()
-        return self.state()
+            folder, saved = self._results.new_folder(), body.get("workflow", {})
+            search = Search(folder, workflow, trials, name, *made_on, saved, outputs, notes)
+            search.is_automatic = not wanted
+            self._results.searches.append(search)
+            self._queue(search, [each for each in trials if each in wanted])
+        return {"id": search.id}
 
-    def use(self, body: Mapping[str, Any]) -> Payload:
-        """Gives the edits of Use this for the workflow as it is now, or raises ValueError."""
-        search = self._search
-        trial = search and search.id == body.get("id") and search.trials.get(str(body.get("trial")))
-        if not (search and trial and trial.widgets and trial.governed):
-            raise ValueError(say("search.no_such_trial"))
+    def add_trials(self, body: Body) -> Payload:
+        """Renders more trials of a search, which may have ended."""
+        search = self._search(body)
+        if not (names := _names_in(body, "trials", search.trials)):
+            expected = say("search.some_of", allowed=list(search.trials))
+            raise ValueError(say("search.bad_field", name="trials", expected=expected))
+        if cause := self._out_of_date(search):
+            raise ValueError(cause)
+        comfy_queue.check_fit()
+        with self._lock:
+            self._queue(
+                search, [x for x in names if search.trials[x].state not in ("running", "done")]
+            )
+        return {"id": search.id}
+
+    def _queue(self, search: Search, names: list[str]) -> None:
+        for name in names:
+            search.trials[name].state, search.trials[name].remark = "waiting", ""
+        search.by_hand += [each for each in names if each not in search.by_hand]
+        if search.is_over:
+            search.cancelled.clear()
+            search.state = "queued"
+        search.save()
+        if not self._is_working:
+            self._is_working = True
+            threading.Thread(target=self._work, name="attention trials", daemon=True).start()
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                search = next((each for each in self._results.searches if not each.is_over), None)
+                if search is None:
+                    self._runner, self._is_working = None, False
+                    return
+                search.state, self._runner = "running", Runner(self._router, search)
+            try:
+                self._runner.run()
+            except Exception as error:  # the next search goes on
+                log.exception("Attention Router: a search failed")
+                search.notes[brief(error)] = "warning"
+                search.end("failed", say("search.not_reached"))
+            with self._lock:
+                self._end(search)
+
+    def _end(self, search: Search) -> None:
+        states = {each.state for each in search.trials.values()}
+        if search.cancelled.is_set():
+            search.end("cancelled", say("search.cancelled"))
+        elif not (search.by_hand or search.is_over):
+            has_failed = "failed" in states and "done" not in states
+            reason = say("search.not_needed") if search.is_automatic else say("search.unticked")
+            search.end("failed" if has_failed else "finished", reason)
+        search.save()
+        self._results.trim()
+        host.send("attention_router.trials", {})
+
+    def _search(self, body: Body) -> Search:
+        """Finds the search that has the body's `id`, by default the latest."""
+        found = [each for each in self._results.searches if body.get("id") in (None, each.id)]
+        if not found:
+            raise UnknownSearch(say("search.unknown"))
+        return found[-1]
+
+    def _out_of_date(self, search: Search) -> Text:
+        if search.machine != machine_of(self._router):
+            return say("search.other_machine", machine=search.machine)
+        now = asdict(self._router.settings_file.peek())
+        changed = [name for name, value in search.settings.items() if now.get(name) != value]
+        return say("search.other_settings", settings=changed) if changed else ""
+
+    def _shown(self, search: Search) -> Payload:
+        return views.of_search(search, self._runner, self._out_of_date(search))
+
+    def listed(self) -> list[Payload]:
+        """Lists the searches, the latest first."""
+        return [views.summary(each) for each in reversed(self._results.searches)]
+
+    def read(self, body: Body) -> Payload:
+        """Describes one search for a program."""
+        search = self._search(body)
+        return views.with_prompts(self._shown(search), search)
+
+    def state(self, body: Body) -> Payload:
+        """Describes one search for the page, and lists them all."""
+        searches = self._results.searches
+        search = next((x for x in searches if x.id == body.get("id")), searches and searches[-1])
+        shown = in_every_language(self._shown(search)) if isinstance(search, Search) else None
+        return {"search": shown, "searches": self.listed()}
+
+    def file(self, body: Body) -> Path:
+        """Returns the path of a frame or a sound. The route admits only such names."""
+        return self._search(body).frames.shown.joinpath(body["trial"], body["output"], body["file"])
+
+    def _as_it_stands(self, search: Search, body: Body) -> Workflow:
+        endings = comfy_queue.validated(nodes := _prompt_in(body))[1]
+        workflow = Workflow(nodes, endings, search.workflow.learnt)
+        workflow.note_choices(self._models.read())
+        return workflow
+
+    def check(self, body: Body) -> Payload:
+        """Says whether a result holds for the open workflow, and which row that has in use."""
+        search = self._search(body)
         try:
-            endings = comfy_queue.validated(nodes := _prompt_in(body))[1]
+            workflow = self._as_it_stands(search, body)
+            rewriting.require_unchanged(search.workflow, workflow, search.workflow.nodes)
+        except ValueError as error:
+            return {"changed": in_every_language(said_by(error)), "in_use": None}
+        in_use = rewriting.in_use(search.workflow, search.trials, workflow)
+        return {"changed": None, "in_use": in_use}
+
+    def _trial(self, body: Body) -> tuple[Search, Trial]:
+        search = self._search(body)
+        trial = search.trials.get(str(body.get("trial")))
+        if not (trial and (trial.name == NOW or (trial.state == "done" and trial.governed))):
+            raise ValueError(say("search.no_such_trial"))
+        return search, trial
+
+    def use(self, body: Body) -> Payload:
+        """Gives the edits of Use this, for the workflow as it stands now."""
+        search, trial = self._trial(body)
+        try:
+            workflow = self._as_it_stands(search, body)
+            if trial.widgets is None:
+                edits = rewriting.edits_back(search.workflow, workflow)
+            else:
+                edits = rewriting.edits_for(search.workflow, trial, workflow)
         except ValueError as error:
             raise ValueError(say("search.not_used", cause=said_by(error))) from error
-        workflow = Workflow(nodes, endings, search.workflow.learnt)
-        edits: Payload = in_every_language(rewriting.edits_for(search.workflow, trial, workflow))
-        return edits
+        shown: Payload = in_every_language(edits)
+        return shown
 
-    def cancel(self) -> Payload:
-        if search := self._search:
-            search.cancelled.set()
-        return self.state()
+    def remember(self, body: Body) -> Payload:
+        """Stores a trial's setting for the files of its models."""
+        search, trial = self._trial(body)
+        if trial.widgets is None:
+            raise ValueError(say("search.no_such_trial"))
+        workflow = self._as_it_stands(search, body) if "prompt" in body else search.workflow
+        self._models.save(entries := rewriting.entries_for(search.workflow, trial))
+        said = [say("search.remembered", trial=trial.title, models=list(entries))]
+        if outranking := workflow.outranking(entries):
+            said.append(say("search.remembered_outranked", nodes=workflow.labels(outranking)))
+        if is_exact := self._router.settings_file.peek().precision == "exact":
+            said.append(say("search.remembered_exact"))
+        tone = "warning" if outranking or is_exact else "ok"
+        shown: Payload = in_every_language({"tone": tone, "done": sentences(*said)})
+        return shown
 
-    def discard(self) -> Payload:
+    def cancel(self, body: Body) -> Payload:
+        """Stops a search, and keeps the trials that have finished."""
         with self._lock:
-            if search := self._search:
-                if search.state == "running":
-                    raise ValueError(say("search.is_running"))
-                search.frames.remove()
-            self._search = None
-        return self.state()
+            for search in [self._search(body)] if "id" in body else self._results.searches:
+                search.cancelled.set()
+                if search.state == "queued":
+                    self._end(search)
+        return {"id": body.get("id")}
 
-    def state(self) -> Payload:
-        search = self._search
-        return {"search": search and in_every_language(views.of_search(search))}
+    def discard(self, body: Body) -> Payload:
+        """Removes a search that has ended, with its files."""
+        with self._lock:
+            if "id" in body or self._results.searches:
+                if not (search := self._search(body)).is_over:
+                    raise ValueError(say("search.is_running"))
+                self._results.remove(search.folder)
+        return {}
 
     def capture(
         self,
@@ -171,8 +351,9 @@ class Finder:
         device: torch.device,
         show_progress: Callable[[int, int], object],
     ) -> None:
-        search = self._search
-        attempt = search and search.attempt
-        if number == gate.PROBE or not (search and attempt and attempt.prompt_id == token):
+        """Takes one output of the trial that is running."""
+        runner = self._runner
+        attempt = runner and runner.attempt
+        if number == gate.PROBE or not (runner and attempt and attempt.prompt_id == token):
             raise ValueError(say("search.not_a_trial"))
-        search.capture(number, clip, device, show_progress)
+        runner.capture(str(number), clip, device, show_progress)

@@ -1,18 +1,22 @@
-"""Keeps what the trials render in ComfyUI's temp folder, one frame at a time.
+"""Keeps what the trials render on disk, one frame at a time.
 
 The viewer gets a file for each frame, since two browser videos cannot be held to the same frame.
+The metrics get a lossless copy, since a trial may be rendered before the reference is.
 """
 
 from __future__ import annotations
 
 import hashlib
+import io
 import math
+import os
 import shutil
 import wave
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy
 import torch
@@ -22,15 +26,16 @@ from torch import Tensor
 from ...messages.message import say
 from . import metrics
 from .metrics import Audio
-from .trial import EXACT, Measure
+from .trial import Footage, Measure, Trial
 
-# The outputs share these. 300 frames of 720p just fit, and a longer clip is thinned or shrunk.
-MOST_REFERENCE_BYTES = 2**30
-MOST_SHOWN_PIXELS = 280_000_000  # of one trial
+# A trial's outputs share these. 81 frames of 720p fit, and a longer clip is thinned or shrunk.
+MOST_LOSSLESS_BYTES = 2**28
+MOST_SHOWN_PIXELS = 120_000_000
 MOST_SHOWN_FRAMES = 2000
-MOST_LOSSLESS_PIXELS = 16_000_000
+MOST_PNG_PIXELS = 16_000_000
 JPEG_QUALITY = 92
 USUAL_FPS = 16.0
+MOST_THREADS = 8
 
 
 @dataclass
@@ -40,27 +45,6 @@ class Clip:
     frames: list[Tensor]  # views of the node's own tensors
     sound: Audio | None
     fps: float | None
-
-
-@dataclass(frozen=True)
-class Shown:
-    """The viewer's files for one output of one trial."""
-
-    subfolder: str  # of the temp folder
-    frames: int
-    step: int  # only every such frame has a file
-    extension: str
-    fps: float
-    has_sound: bool
-
-
-class _Reference(NamedTuple):
-    """What is known of one exact output, beside its file."""
-
-    shapes: list[torch.Size]  # of its frames
-    digest: bytes
-    thinning: int
-    sample_rate: int | None
 
 
 def clip_of(pictures: Sequence[Any], sounds: Sequence[Audio], fps: Any) -> Clip:
@@ -73,7 +57,7 @@ def clip_of(pictures: Sequence[Any], sounds: Sequence[Audio], fps: Any) -> Clip:
             picture, fps = parts.images, float(parts.frame_rate)
             sounds += [parts.audio] if parts.audio else []
         if isinstance(picture, Tensor) and picture.ndim >= 3 and picture.numel():
-            frames += picture.reshape(-1, *picture.shape[-3:]).unbind()
+            frames += picture.detach().reshape(-1, *picture.shape[-3:]).unbind()
     sound = None
     if sounds:
         waveform = torch.cat([item.cpu() for each in sounds for item in each["waveform"]], 1)
@@ -81,120 +65,107 @@ def clip_of(pictures: Sequence[Any], sounds: Sequence[Audio], fps: Any) -> Clip:
     return Clip(frames, sound, fps if isinstance(fps, int | float) and fps > 0 else None)
 
 
-def _as_saved(frame: Tensor) -> Tensor:
-    return (metrics.as_shown(frame) * 255).round().to("cpu", torch.uint8)
+# Each file is encoded in memory, since only Python's own write says why a disk refused it.
+def _npy(array: Any) -> bytes:
+    numpy.save(file := io.BytesIO(), array)
+    return file.getvalue()
 
 
-def _digest(frames: list[Tensor]) -> bytes:
-    """Hashes every value, since the reference's file has only 8 bits, or only strips."""
-    digest = hashlib.sha256()
-    for frame in frames:
-        digest.update((frame.cpu().float() + 0.0).contiguous().numpy().data)  # -0.0 equals 0.0
-    return digest.digest()
+def _picture(pixels: Any, scale: float, extension: str) -> bytes:
+    image = Image.fromarray(pixels[..., :3] if pixels.shape[2] > 2 else pixels[..., 0])
+    image.thumbnail((math.ceil(image.width * scale), math.ceil(image.height * scale)))
+    options = {"quality": JPEG_QUALITY, "subsampling": 0, "compress_level": 1}
+    image.save(file := io.BytesIO(), "png" if extension == "png" else "jpeg", **options)
+    return file.getvalue()
 
 
-def _strips(frames: list[Tensor], thinning: int) -> Iterator[Tensor]:
-    """Yields one strip of every frame, each from another height, as a saved picture has it."""
-    for place, frame in enumerate(frames):
-        strips = frame.chunk(thinning)
-        yield _as_saved(strips[place % len(strips)])
-
-
-def _write_sound(path: Path, sound: Audio) -> None:
+def _wav(sound: Audio) -> bytes:
     samples = (sound["waveform"][:2].nan_to_num().clamp(-1, 1) * 32767).short()
-    with path.open("wb") as file, wave.open(file, "wb") as writer:
+    with wave.open(file := io.BytesIO(), "wb") as writer:
         writer.setparams((len(samples), 2, sound["sample_rate"], 0, "NONE", ""))
         writer.writeframes(samples.T.contiguous().numpy().tobytes())
+    return file.getvalue()
 
 
 class FrameStore:
-    """The frames of one search's trials, on disk."""
+    """The frames of one search's trials."""
 
-    def __init__(self, temp: Path, name: str, outputs: int) -> None:
-        self._temp, self._folder, self._outputs = temp, temp / name, outputs
-        self.shown: dict[str, dict[int, Shown]] = {}  # by trial and output
-        self._references: dict[int, _Reference] = {}
+    def __init__(self, folder: Path, outputs: int) -> None:
+        self.shown, self.lossless, self._outputs = folder / "frames", folder / "lossless", outputs
 
-    def _reference(self, number: int) -> Path:
-        return self._folder / f"reference-{number}.npy"
+    def keep(self, trial: str, output: str, clip: Clip, tick: Callable[[], object]) -> Footage:
+        """Writes an output's files. Raises OSError."""
+        folder, frames = self.shown / trial / output, clip.frames
+        for each in (folder, self.lossless / trial):
+            each.mkdir(parents=True, exist_ok=True)
+        step = math.ceil(len(frames) / MOST_SHOWN_FRAMES) or 1
+        shown = sum(frame.shape[:2].numel() for frame in frames[::step]) * self._outputs
+        extension = "png" if shown <= MOST_PNG_PIXELS else "jpg"
+        scale = min(1, MOST_SHOWN_PIXELS / max(shown, 1)) ** 0.5
+        size = sum(frame.numel() for frame in frames) * self._outputs
+        thinning = math.ceil(size / MOST_LOSSLESS_BYTES) or 1
 
-    def show(self, trial: str, number: int, clip: Clip, tick: Callable[[], object]) -> None:
-        folder = self._folder / trial / str(number)
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True, exist_ok=True)
-        step = math.ceil(len(clip.frames) / MOST_SHOWN_FRAMES) or 1
-        pixels = sum(frame.shape[:2].numel() for frame in clip.frames[::step]) * self._outputs
-        extension = "png" if pixels <= MOST_LOSSLESS_PIXELS else "jpg"
-        scale = min(1, MOST_SHOWN_PIXELS / max(pixels, 1)) ** 0.5
-        for place in range(0, len(clip.frames), step):
-            tick()
-            frame = _as_saved(clip.frames[place])
-            image = Image.fromarray(
-                (frame[..., :3] if frame.shape[2] > 2 else frame[..., 0]).numpy()
-            )
-            image.thumbnail((math.ceil(image.width * scale), math.ceil(image.height * scale)))
-            options = {"quality": JPEG_QUALITY, "subsampling": 0, "compress_level": 1}
-            image.save(folder / f"{place}.{extension}", None, **options)
-        if clip.sound:
-            _write_sound(folder / "sound.wav", clip.sound)
-        subfolder, fps = folder.relative_to(self._temp).as_posix(), clip.fps or USUAL_FPS
-        shown = Shown(subfolder, len(clip.frames), step, extension, fps, bool(clip.sound))
-        self.shown[trial] = {**self.shown.get(trial, {}), number: shown}
+        def encode(place: int) -> tuple[bytes, bytes]:
+            """Uses NumPy, since torch would start a pool of its own in each thread."""
+            values = numpy.add(frames[place].cpu().float().numpy(), 0, order="C")  # -0.0 is 0.0
+            digest = hashlib.sha256(values.data).digest()
+            pixels = (numpy.fmax(values, 0).clip(max=1) * 255).round().astype(numpy.uint8)
+            if place % step == 0:
+                (folder / f"{place}.{extension}").write_bytes(_picture(pixels, scale, extension))
+            strips = numpy.array_split(pixels, min(thinning, len(pixels)))
+            return digest, _npy(strips[place % len(strips)])  # each from another height
 
-    def keep_reference(self, number: int, clip: Clip, tick: Callable[[], object]) -> Measure:
-        """Stores an exact output, losslessly in the 8 bits that a saved picture has."""
-        size = sum(frame.numel() for frame in clip.frames) * self._outputs
-        thinning = math.ceil(size / MOST_REFERENCE_BYTES) or 1
-        with self._reference(number).open("wb") as file:
-            for strip in _strips(clip.frames, thinning):
+        digests = hashlib.sha256()
+        pool = ThreadPoolExecutor(min(MOST_THREADS, os.cpu_count() or 1), "attention frames")
+        with pool, (self.lossless / trial / output).open("wb") as file:
+            for digest, strip in pool.map(encode, range(len(frames))):
                 tick()
-                numpy.save(file, strip.numpy())
+                digests.update(digest)
+                file.write(strip)
             if clip.sound:
-                numpy.save(file, clip.sound["waveform"].numpy())
-        rate = clip.sound["sample_rate"] if clip.sound else None
-        shapes = [frame.shape for frame in clip.frames]
-        self._references[number] = _Reference(shapes, _digest(clip.frames), thinning, rate)
-        return Measure(ssim=1.0 if shapes else None, has_sound=bool(rate), same_picture=True)
+                file.write(_npy(clip.sound["waveform"].numpy()))
+                (folder / "sound.wav").write_bytes(_wav(clip.sound))
+        shapes = hashlib.sha256(str([frame.shape for frame in frames]).encode()).hexdigest()
+        rate, fps = clip.sound["sample_rate"] if clip.sound else None, clip.fps or USUAL_FPS
+        hashes = shapes, digests.hexdigest()
+        return Footage(len(frames), step, extension, fps, rate, thinning, *hashes)
 
     def measure(
-        self, number: int, clip: Clip, device: torch.device, tick: Callable[[], object]
+        self,
+        pair: tuple[Trial, Trial],
+        output: str,
+        device: torch.device,
+        tick: Callable[[], object],
     ) -> Measure:
-        """Compares an output with its reference. Raises ValueError if that cannot be done."""
-        if number not in self._references:
-            raise ValueError(say("search.no_reference"))
-        shapes, digest, thinning, rate = self._references[number]
-        if shapes != [frame.shape for frame in clip.frames] or bool(rate) != bool(clip.sound):
+        """Compares the second trial's output with the first's, or raises ValueError."""
+        ours, theirs = (each.footage.get(output) for each in pair)
+        if not (ours and theirs and ours.shapes == theirs.shapes):
             raise ValueError(say("search.other_length"))
+        if ours.sample_rate != theirs.sample_rate:
+            raise ValueError(say("search.other_length"))
+        paths = [self.lossless / each.name / output for each in pair]
+        if not all(path.exists() for path in paths):
+            raise ValueError(say("search.frames_gone"))
 
-        def pairs() -> Iterator[tuple[Tensor, Tensor]]:
-            for strip in _strips(clip.frames, thinning):
+        def read() -> list[Tensor]:
+            return [torch.from_numpy(numpy.load(file)) for file in (first, second)]
+
+        def frames() -> Iterator[Sequence[Tensor]]:
+            for _ in range(ours.frames):
                 tick()
-                yield torch.from_numpy(numpy.load(file)) / 255, strip / 255
+                yield [each.to(device) / 255 for each in read()]
 
-        is_same = _digest(clip.frames) == digest
-        found: dict[str, Any] = {"has_sound": bool(rate), "same_picture": is_same}
-        with self._reference(number).open("rb") as file:
-            if shapes:
-                found |= asdict(metrics.of_frames(pairs(), device))
+        found: dict[str, Any] = {"same_picture": ours.values == theirs.values}
+        with paths[0].open("rb") as first, paths[1].open("rb") as second:
+            if ours.frames:
+                found |= asdict(metrics.of_frames(frames(), device))
                 del found["frames"]
-            if clip.sound:
-                sound = {"waveform": torch.from_numpy(numpy.load(file)), "sample_rate": rate}
-                found["audio_snr"] = metrics.snr(sound, clip.sound)
-        return Measure(**found, thinning=1 if is_same else thinning)
+            if rate := ours.sample_rate:
+                sounds = ({"waveform": each, "sample_rate": rate} for each in read())
+                found |= {"audio_snr": metrics.snr(*sounds), "has_sound": True}
+        return Measure(**found)
 
-    def listed(self, trial: str) -> dict[int, dict[str, Any]]:
-        return {number: asdict(each) for number, each in sorted(self.shown.get(trial, {}).items())}
-
-    def forget(self, trial: str) -> None:
-        self.shown.pop(trial, None)
-        shutil.rmtree(self._folder / trial, ignore_errors=True)
-        if trial == EXACT:
-            self.forget_references()
-
-    def forget_references(self) -> None:
-        self._references.clear()
-        for path in self._folder.glob("reference-*"):
-            path.unlink(missing_ok=True)
-
-    def remove(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
+    def forget(self, trial: str, only_lossless: bool = False) -> None:
+        """Removes a trial's files."""
+        for folder in [self.lossless] if only_lossless else [self.lossless, self.shown]:
+            shutil.rmtree(folder / trial, ignore_errors=True)

@@ -23,10 +23,10 @@ from typing import Any, NamedTuple
 from ...messages.message import Message, say
 from ..comfy import host
 from ..comfy.graph import Graph, output_types, reached
-from ..comfy.selectors import WILDCARDS
+from ..comfy.selectors import SAMPLED, WILDCARDS
 from ..patches.patch import Patches, parameters_of
 from ..system.settings import CAPTURE_ID, COMPARE_ID
-from .workflow import FILE_INPUTS, RENDERED, SAMPLED, declared_inputs, is_paid
+from .workflow import FILE_INPUTS, RENDERED, declared_inputs, is_paid
 
 # An input that no node declares. It is part of a node's key in ComfyUI's cache, and of the keys of
 # all that follow, so the user's own runs never get what a marked node gave.
@@ -175,7 +175,8 @@ class Gate:
         processes = not samples and kinds & {*RENDERED, *WILDCARDS}
         # An output node before the samplers may shape the result, as a crop with a preview does.
         shows = getattr(node, "OUTPUT_NODE", False) and kinds & RENDERED and kind != COMPARE_ID
-        shows = shows and self._is_marked(graph, node_id)
+        before = reached([graph.real_id(node_id)], graph.sources)
+        shows = shows and any(x in self._samplers or MARK in graph.inputs(x) for x in before)
         saves = processes and (shows or _SAVES.search(kind) or hasattr(node, "output_dir"))
         to_hand_on = {} if samples else _handed_on(graph, node_id, takes, inputs)
         if saves or (not samples and inputs.keys() & FILE_INPUTS):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,7 @@ class FrameMetrics:
     worst_frame: int  # from 0
     frames: int
     least_ssim: float  # of any frame
+    sharpness: float | None  # as a share of the reference's; None where that is flat, or with NaN
 
 
 def as_shown(frame: Tensor) -> Tensor:
@@ -35,11 +36,15 @@ def as_shown(frame: Tensor) -> Tensor:
     return frame.float().nan_to_num(0.0).clamp(0, 1)
 
 
+def _is_finite(frame: Tensor) -> bool:
+    return all(map(math.isfinite, frame.aminmax()))  # one pass, where isfinite takes four
+
+
 def non_finite(
     frames: Iterable[Tensor], sound: Audio | None, whose: Message | str
 ) -> list[Message]:
     """Says where a picture or a sound has NaN or infinity."""
-    is_bad, found = [not frame.isfinite().all() for frame in frames], []
+    is_bad, found = [not _is_finite(frame) for frame in frames], []
     if any(is_bad):
         found.append(say("compare.nan_frames", whose=whose, bad=sum(is_bad), frames=len(is_bad)))
     if sound and not sound["waveform"].isfinite().all():
@@ -55,29 +60,42 @@ def _mean_squared_error(reference: Tensor, candidate: Tensor) -> float:
     return max(difference.square().mean().item(), FAINTEST**2)
 
 
-def _ssim(reference: Tensor, candidate: Tensor) -> float:
-    if not (reference.isfinite().all() and candidate.isfinite().all()):
-        return 0.0
+def _kornia() -> Any:
     try:
-        from kornia.metrics import ssim  # it takes a second to import
+        import kornia  # it takes a second to import
     except Exception as error:
         raise ValueError(say("compare.no_kornia", error=brief(error))) from error
+    return kornia
+
+
+def _sharpness(frame: Tensor) -> float:
+    """Returns the variance of the Laplacian of the frame in grey."""
+    grey = frame[..., :3].mean(2)[None, None]
+    return float(_kornia().filters.laplacian(grey, 3, "replicate").var(correction=0))
+
+
+def _ssim(reference: Tensor, candidate: Tensor) -> float:
+    if not (_is_finite(reference) and _is_finite(candidate)):
+        return 0.0
     window = min(SSIM_WINDOW, (min(reference.shape[:2]) - 1) | 1)  # odd, and inside the frame
     first, second = (each.movedim(2, 0)[None].contiguous() for each in (reference, candidate))
-    return ssim(first, second, window, eps=0.0, padding="valid").nan_to_num(0, 0, 0).mean().item()
+    similarity = _kornia().metrics.ssim(first, second, window, eps=0.0, padding="valid")
+    return float(similarity.nan_to_num(0, 0, 0).mean())
 
 
-def of_frames(pairs: Iterable[tuple[Tensor, Tensor]], device: torch.device) -> FrameMetrics:
+def of_frames(pairs: Iterable[Sequence[Tensor]], device: torch.device) -> FrameMetrics:
     """Measures pairs of frames, each with the reference first."""
-    errors, similarities = [], []
+    errors, similarities, sharp, as_sharp = [], [], 0.0, 0.0
     for pair in pairs:
         reference, candidate = (each.to(device, torch.float32) for each in pair)
         errors.append(_mean_squared_error(reference, candidate))
         similarities.append(_ssim(reference, candidate) if errors[-1] else 1.0)
+        sharp, as_sharp = sharp + _sharpness(reference), as_sharp + _sharpness(candidate)
     count, total = len(errors), sum(errors)
     psnr = 10 * math.log10(count / total) if total else None
     worst = errors.index(max(errors))
-    return FrameMetrics(psnr, sum(similarities) / count, worst, count, min(similarities))
+    share = as_sharp / sharp if sharp > FAINTEST and math.isfinite(sharp + as_sharp) else None
+    return FrameMetrics(psnr, sum(similarities) / count, worst, count, min(similarities), share)
 
 
 def require_alike(reference: tuple[int, ...], candidate: tuple[int, ...]) -> None:

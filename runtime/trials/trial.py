@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from ...messages.message import Message, Text, say
 from ..calls.choice import LEVELS
 from ..comfy.selectors import WIDGETS
 
-EXACT, AGAIN, NOW, FASTEST = "exact", "again", "now", "fastest"
+NOW, EXACT, AGAIN, DENSE = "now", "exact", "again", "fastest"
+CAREFUL, BALANCED, FAST = LEVELS
+NAMES = NOW, EXACT, AGAIN, DENSE, *LEVELS
 State = Literal["waiting", "running", "done", "failed", "left out"]
 Quality = Literal["exact", "8-bit", "sparse", "unknown"]
 
 
 @dataclass(frozen=True)
 class Measure:
-    """How close one output is to the same output of the exact trial."""
+    """How close one output is to the same output of the reference."""
 
     psnr: float | None = None  # None where a saved picture would show no difference
     ssim: float | None = None  # None where there is only sound
@@ -25,15 +27,31 @@ class Measure:
     has_sound: bool = False
     same_picture: bool = False  # every value of every frame is equal
     least_ssim: float = 1.0  # of any frame
-    thinning: int = 1  # the figures are of one of this many strips of each frame
+    sharpness: float | None = None  # as a share of the reference's
 
     @property
     def is_identical(self) -> bool:
         return (self.same_picture or self.ssim is None) and self.audio_snr is None
 
 
+@dataclass(frozen=True)
+class Footage:
+    """Describes the files of one output of one trial."""
+
+    frames: int
+    step: int  # the viewer has only every such frame
+    extension: str
+    fps: float
+    sample_rate: int | None
+    thinning: int  # the metrics are of one of this many strips of each frame
+    shapes: str  # a hash of every frame's shape
+    values: str  # a hash of every value, since the files have only 8 bits
+
+
 @dataclass
 class Trial:
+    """A setting, and its row in the table."""
+
     name: str
     title: Message
     about: Message
@@ -42,56 +60,58 @@ class Trial:
     remark: Text = ""  # why it failed or was left out, or what qualifies its figures
     is_oom: bool = False  # it failed for lack of memory
     same_as: str = ""  # the trial that it would have repeated
+    may_gain: bool = True  # it could be quicker than the workflow as it is
+    estimate: float | None = None  # of its seconds
+    is_reference: bool = False  # its attention was exact, and the others are held against it
     seconds: float | None = None
+    is_rough: bool = False  # those may include loading or compiling
     attention_seconds: float | None = None
     peak_vram: int | None = None
     peak_vram_bound: str = "exact"  # or "at least", or "at most"
     backends: list[str] = field(default_factory=list)  # that which did most comes first
     quality: Quality = "unknown"
-    governed: set[str] = field(default_factory=set)  # the tried samplers that obeyed its selector
-    tried: set[str] = field(default_factory=set)  # the nodes that its captured outputs came from
+    governed: list[str] = field(default_factory=list)  # the samplers that obeyed its selector
+    skipping: list[str] = field(default_factory=list)  # the samplers in which `sparse` ran
+    tried: list[str] = field(default_factory=list)  # the nodes that its outputs came from
     non_finite: Text = ""  # where it has NaN or infinity, if it has
-    measures: dict[int, Measure] = field(default_factory=dict)  # by output
+    footage: dict[str, Footage] = field(default_factory=dict)  # by the output's number
+    measures: dict[str, Measure] = field(default_factory=dict)  # likewise
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> Trial:
+        """Undoes `asdict`."""
+        footage = {number: Footage(**each) for number, each in stored["footage"].items()}
+        measures = {number: Measure(**each) for number, each in stored["measures"].items()}
+        return replace(cls(**stored), footage=footage, measures=measures)
 
     @property
-    def measure(self) -> Measure | None:
-        """The worst of each figure among the outputs, for the table. No grade rests on it."""
-
-        def least(name: str) -> Any:
-            values = (getattr(each, name) for each in all_)
-            return min((value for value in values if value is not None), default=None)
-
-        if self.state != "done" or not (all_ := list(self.measures.values())):
-            return None
-        return Measure(
-            least("psnr"),
-            least("ssim"),
-            audio_snr=least("audio_snr"),
-            has_sound=any(each.has_sound for each in all_),
-            same_picture=all(each.same_picture or each.ssim is None for each in all_),
-            thinning=max(each.thinning for each in all_),
-        )
+    def is_sparse(self) -> bool:
+        """Whether it asks for `sparse`. Its `quality` says what ran."""
+        return self.name in LEVELS
 
     def leave_out(self, reason: Text) -> None:
         self.state, self.remark = "left out", reason
+
+
+Trials = dict[str, Trial]
 
 
 def _selector(backend: str, **more: float) -> dict[str, Any]:
     return {**WIDGETS, "backend": backend, **more}
 
 
-def every_trial() -> dict[str, Trial]:
-    """In the order that they run in. The first also warms the models up."""
+def every_trial() -> Trials:
+    """Returns the trials in the table's order."""
     titles = say("trial.careful"), say("trial.balanced"), say("trial.fast")
     sparse = (
         Trial(name, title, say("trial.sparse.about", budget=x), _selector("sparse", error_budget=x))
         for (name, x), title in zip(LEVELS.items(), titles, strict=True)
     )
     trials = (
+        Trial(NOW, say("trial.now"), say("trial.now.about"), None),
         Trial(EXACT, say("trial.exact"), say("trial.exact.about"), _selector("sdpa")),
         Trial(AGAIN, say("trial.again"), say("trial.again.about"), _selector("sdpa")),
-        Trial(NOW, say("trial.now"), say("trial.now.about"), None),
-        Trial(FASTEST, say("trial.fastest"), say("trial.fastest.about"), _selector("fastest")),
+        Trial(DENSE, say("trial.dense"), say("trial.dense.about"), _selector("fastest")),
         *sparse,
     )
     return {trial.name: trial for trial in trials}

@@ -1,175 +1,200 @@
-"""A search as the page gets it, and as Markdown to be shared."""
+"""Describes a search: for the page, for programs, and as Markdown to be shared."""
 
 from __future__ import annotations
 
-import platform
 from dataclasses import asdict
-from functools import cache
+from time import perf_counter
 from typing import Any
 
-import torch
-
-from ...kernels import installed
-from ...kernels.signature import Device
-from ...messages.message import Text, in_words, replaced, said_by, say
-from ..comfy import host
+from ...messages.message import Message, Text, in_words, replaced, said_by, say
 from ..reporting import privacy
 from ..reporting.estimates import seconds_text
 from ..reporting.rendering import Markdown
-from ..system.settings import VERSION
-from . import comfy_queue, judging, rewriting
+from ..system.findings import sentences
+from . import comfy_queue, judging, rewriting, schedule
+from .runner import Runner
 from .search import Search
-from .trial import AGAIN, EXACT, NOW, Trial
+from .trial import AGAIN, NOW, Trial
 
-PACKAGES = "triton", "sageattention", "comfy_kitchen"
+Payload = dict[str, Any]
 SIGNS = {"exact": "", "at least": "≥ ", "at most": "≤ "}
-HEADER = "Setting", "Ran", "Run, s", "Attention, s", "Peak VRAM, GiB", "PSNR", "SSIM", "Sound", ""
+HEADER = "Setting", "Ran", "Run, s", "Attention, s", "Peak VRAM, GiB"
+HEADER_OF_METRICS = "PSNR", "SSIM", "Sharpness", "Sound", ""
+_FIGURES = "seconds", "attention_seconds", "peak_vram", "peak_vram_bound", "backends", "is_oom"
 
 
-def listed(trial: Trial) -> dict[str, Any]:
-    return {key: getattr(trial, key) for key in ("name", "title", "about", "state", "remark")}
+def listed(trial: Trial) -> Payload:
+    """Gives what is known of a trial before it runs."""
+    keys = "name", "title", "about", "state", "remark", "estimate"
+    return {key: getattr(trial, key) for key in keys}
 
 
-def _row(search: Search, trial: Trial) -> dict[str, Any]:
-    grade, measure = judging.grade(trial, search.trials), trial.measure
-    base, is_done = judging.baseline(search.trials), trial.state == "done"
-    is_a_change = is_done and trial.name not in (AGAIN, search.trials[NOW].same_as)
-    edits, no_edits = None, None
-    if is_a_change and trial.widgets and trial.governed:
+def _measure(trial: Trial, grade: judging.Grade | None) -> Payload | None:
+    """Gives the figures of the output that the words are about, with any that it lacks."""
+    if not (grade and grade.output):
+        return None  # figures of a picture with NaN would only mislead
+    own, everything = trial.measures[grade.output], trial.measures.values()
+    pictures = own if own.ssim is not None else next(iter(everything))
+    sound = own if own.has_sound else next((each for each in everything if each.has_sound), own)
+    return asdict(pictures) | {"has_sound": sound.has_sound, "audio_snr": sound.audio_snr}
+
+
+def _offers(search: Search, trial: Trial) -> Payload:
+    """Says what Use this and Remember would do, or why they cannot."""
+    workflow, found = search.workflow, dict.fromkeys(("edits", "no_edits", "models", "no_models"))
+    if trial.state == "done" and trial.name != AGAIN and trial.widgets and trial.governed:
         try:
-            edits = rewriting.edits_for(search.workflow, trial, search.workflow)
+            found["edits"] = rewriting.edits_for(workflow, trial, workflow)
         except ValueError as error:
-            no_edits = said_by(error)
-    if trial.non_finite or not judging.has_reference(search.trials):
-        measure = None  # figures of such a picture would only mislead
-    figures = ("seconds", "attention_seconds", "peak_vram", "peak_vram_bound", "backends", "is_oom")
+            found["no_edits"] = said_by(error)
+        try:
+            found["models"] = list(rewriting.entries_for(workflow, trial))
+        except ValueError as error:
+            found["no_models"] = said_by(error)
+    return found
+
+
+def _row(search: Search, trial: Trial) -> Payload:
+    grade, base = judging.grade(trial, search.trials), judging.baseline(search.trials)
+    has_frames = trial.state == "done" and (search.frames.shown / trial.name).exists()
+    is_timed = trial.is_rough and trial.state == "done"
     return {
         **listed(trial),
-        **{key: getattr(trial, key) for key in figures},
+        **{key: getattr(trial, key) for key in _FIGURES},
+        "remark": sentences(trial.remark, say("search.cold") if is_timed else ""),
         "speed": base.seconds / trial.seconds if base and base.seconds and trial.seconds else None,
-        "measure": measure and asdict(measure),
+        "is_reference": trial.is_reference,
+        "measure": _measure(trial, grade),
         "worst_frames": {number: each.worst_frame for number, each in trial.measures.items()},
-        "grade": grade and grade._asdict(),
-        "footage": search.frames.listed(trial.name) if is_done else {},
-        "edits": edits,
-        "no_edits": no_edits,
+        "grade": grade and {"tone": grade.tone, "words": grade.words},
+        "footage": {x: asdict(trial.footage[x]) for x in sorted(trial.footage) if has_frames},
+        **_offers(search, trial),
     }
 
 
-def _notes(search: Search) -> list[dict[str, Any]]:
-    trials, warnings, remarks = search.trials, list(search.notes), list[Text]()
-    warnings += search.workflow.warnings()
-    skipped, known = list(search.gate.skipped.items()), search.workflow.paid
-    if paid := [each.label for x, each in skipped if each.is_paid and x not in known]:
-        warnings.append(say("search.paid_after", nodes=paid))
-    if savers := [each.label for _, each in skipped if not each.is_paid]:
-        remarks.append(say("search.not_saved", nodes=savers))
-    if trials[EXACT].non_finite:
-        warnings.insert(0, say("search.ruined_reference"))
-    if (thinning := max((x.measure.thinning for x in trials.values() if x.measure), default=1)) > 1:
-        remarks.append(say("search.thinned", thinning=thinning))
-    if search.state != "running" and trials[NOW].state == "left out" and not trials[NOW].same_as:
-        remarks.append(say("search.now_unknown"))
-    if (repeats := judging.repeats(trials)) is False:
-        warnings.insert(0, say("search.does_not_repeat"))
+def _notes(search: Search) -> list[Payload]:
+    trials, notes = search.trials, dict(search.notes)
+    done = [each for each in trials.values() if each.state == "done"]
+    reference, repeats = judging.reference(trials), judging.repeats(trials)
+    if any(each.is_reference and each.non_finite for each in done):
+        notes[say("search.ruined_reference")] = "warning"
+    elif search.is_over and not reference and any(judging.gains(x, trials) for x in done):
+        notes[say("search.no_reference")] = "warning"
+    if repeats is False:
+        notes[say("search.does_not_repeat")] = "warning"
     elif repeats and judging.is_identical(trials[AGAIN]):
-        remarks.append(say("search.repeats"))
-    elif search.state != "running" and not repeats and judging.has_reference(trials):
-        remarks.append(say("search.repeat_unknown"))
-    is_lossy = any(each.quality == "sparse" for each in trials.values())
-    if is_lossy and not all(judging.yardstick(trials, x) for x in trials[EXACT].measures):
-        remarks.append(say("search.no_yardstick"))
-    return [
-        *({"severity": "warning", "text": text} for text in warnings),
-        *({"severity": "info", "text": text} for text in remarks),
-    ]
+        notes[say("search.repeats")] = "info"
+    thinning = max((x.thinning for each in done for x in each.footage.values()), default=1)
+    if reference and thinning > 1:
+        notes[say("search.thinned", thinning=thinning)] = "info"
+    if search.is_over and done and trials[NOW].state == "left out":
+        notes[say("search.now_unknown")] = "info"
+    if search.is_over and reference and any(each.quality == "sparse" for each in done):
+        if not all(judging.yardstick(trials, output) for output in reference.footage):
+            notes[say("search.no_yardstick")] = "info"
+    if done and not search.frames.shown.exists():
+        notes[say("search.frames_gone")] = "info"
+    in_order = sorted(notes.items(), key=lambda note: note[1] != "warning")
+    return [{"severity": severity, "text": text} for text, severity in in_order]
 
 
-def _progress(search: Search) -> dict[str, Any] | None:
-    if (attempt := search.attempt) is None:
-        return None
-    trials = [each for each in search.trials.values() if each.state != "left out"]
-    done = sum(each.state in ("done", "failed") for each in trials)
-    run, steps = search.router.ledger.current, comfy_queue.steps_done(attempt.prompt_id)
-    where: Text = say("search.queued")
-    if run.prompt_id == attempt.prompt_id:
-        is_users = run.at in search.workflow.nodes
+def _progress(search: Search, runner: Runner | None) -> Payload:
+    if not (runner and runner.search is search and (attempt := runner.attempt)):
+        return {"text": say("search.behind_others"), "share": 0, "seconds_left": None}
+    coming = [attempt.trial.name, *search.by_hand]
+    if search.is_automatic:
+        coming += [each.name for each in schedule.expected(search.trials)]
+    trials = [search.trials[name] for name in dict.fromkeys(coming)]
+    done = sum(each.state in ("done", "failed") for each in search.trials.values())
+    where, spent = say("search.queued"), 0.0
+    if run := attempt.run:
+        is_users, spent = run.at in search.workflow.nodes, perf_counter() - run.started
         where = run.label_of(run.at or "") if is_users else say("search.measuring")
-    if steps:
+    if steps := comfy_queue.steps_done(attempt.prompt_id):
         where = say("search.step", node=where, step=int(steps[0]), steps=int(steps[1]))
-    title = attempt.trial.title
-    if attempt.is_repeat:
-        title = say("search.once_more", trial=title)
-    times = [each.seconds for each in trials if each.seconds and each.state == "done"]
-    number = min(done + 1, len(trials))
+    times = [each.estimate or 0.0 for each in trials]
+    number, count, title = done + 1, done + len(trials), attempt.trial.title
     return {
-        "text": say("search.progress", number=number, count=len(trials), trial=title, where=where),
-        "share": done / max(len(trials), 1),
-        "seconds_left": times[-1] * (len(trials) - done) if times else None,
+        "text": say("search.progress", number=number, count=count, trial=title, where=where),
+        "share": done / count,
+        "seconds_left": sum(times) - min(spent, times[0]) or None,
     }
 
 
-def of_search(search: Search) -> dict[str, Any]:
-    state, trials = search.state, search.trials  # the search's own thread may change it
-    is_running = state == "running"
-    advice = None if is_running else judging.recommendation(trials)
-    # The second exact run gives the first its time, and needs a row only if it differs.
-    again = trials[AGAIN]
-    is_merged = judging.is_identical(again) or again.state == "left out"
-    shown: dict[str, Any] = {
-        "id": search.id,
-        "state": state,
-        "workflow_id": search.saved.get("id"),
-        "progress": _progress(search) if is_running else None,
-        "rows": [_row(search, x) for x in trials.values() if not (x is again and is_merged)],
-        "outputs": [search.workflow.graph.label(each.node) for each in search.workflow.outputs],
-        "recommended": advice[0].name if advice and advice[0] else None,
-        "reason": advice and advice[1],
+def _advice(search: Search) -> tuple[Trial | None, Message | None]:
+    trials = search.trials
+    if not search.is_over:
+        return None, None
+    if advice := judging.recommendation(trials):
+        return advice
+    is_sound = all(x.state != "failed" and not x.non_finite for x in trials.values())
+    others = [each for each in trials.values() if each.widgets and each.state == "done"]
+    if search.state == "finished" and is_sound and not others:
+        return trials[NOW], say("advice.nothing_to_gain")
+    return None, None
+
+
+def summary(search: Search) -> Payload:
+    """Gives a search's line in the list of them."""
+    return {key: getattr(search, key) for key in ("id", "name", "started", "state", "renders")}
+
+
+def of_search(search: Search, runner: Runner | None, out_of_date: Text) -> Payload:
+    """Gives all that the page shows of a search."""
+    shown, trials = summary(search), search.trials  # first, since its thread may change it
+    is_over = shown["state"] not in ("queued", "running")
+    best, reason = _advice(search) if is_over else (None, None)
+    first = None if is_over or judging.reference(trials) else judging.first_answer(trials)
+    shown |= {
+        "out_of_date": out_of_date or None,
+        "progress": None if is_over else _progress(search, runner),
+        "first_answer": first and {"trial": first[0].name, "text": first[1]},
+        "rows": [_row(search, each) for each in list(trials.values())],
+        "outputs": search.outputs,
+        "recommended": best and best.name,
+        "reason": reason,
         "notes": _notes(search),
     }
-    card = search.router.hardware.main_device()
-    return shown | {"markdown": None if is_running else _markdown(shown, card)}
+    return shown | {"markdown": _markdown(shown, search.machine) if is_over else None}
 
 
-def _cells(row: dict[str, Any]) -> list[Any]:
+def with_prompts(shown: Payload, search: Search) -> Payload:
+    """Gives the same for a program: in English, and with each row's edited prompt."""
+    found: Payload = in_words(shown)
+    for row in found["rows"]:
+        trial = search.trials[row["name"]]
+        is_refused = row["state"] == "done" and trial.name not in (NOW, AGAIN) and not row["edits"]
+        row["prompt"] = None if is_refused else rewriting.edited_prompt(search.workflow, trial)
+    return found
+
+
+def _cells(row: Payload) -> list[Any]:
     def figure(value: float | None, form: str) -> str:
         return "" if value is None else form.format(value)
 
-    measure, remark = row["measure"] or {}, row["remark"]
-    if row["state"] == "failed":  # a node's error may quote the prompt
-        remark = remark if row["is_oom"] else say("search.it_failed")
+    measure, remark, peak = row["measure"] or {}, row["remark"], row["peak_vram"]
+    if row["state"] == "failed" and not row["is_oom"]:
+        remark = say("search.it_failed")  # a node's error may quote the prompt
     return [
         row["title"],
         ", ".join(row["backends"]),
         *(seconds_text(x) if x else "" for x in (row["seconds"], row["attention_seconds"])),
-        figure(
-            row["peak_vram"] and row["peak_vram"] / 2**30, SIGNS[row["peak_vram_bound"]] + "{:.1f}"
-        ),
+        figure(peak and peak / 2**30, SIGNS[row["peak_vram_bound"]] + "{:.1f}"),
         figure(measure.get("psnr"), "{:.1f} dB"),
         figure(measure.get("ssim"), "{:.3f}"),
+        figure(measure.get("sharpness"), "{:.0%}"),
         figure(measure.get("audio_snr"), "{:.1f} dB"),
-        say(
-            "system.sentences", parts=[x for x in ((row["grade"] or {}).get("words"), remark) if x]
-        ),
+        sentences((row["grade"] or {}).get("words", ""), remark),
     ]
 
 
-@cache
-def _versions() -> list[str]:
-    comfyui = host.VERSION.find("?")
-    found = [platform.system(), f"Attention Router {VERSION}", f"ComfyUI {comfyui}"]
-    found.append(f"torch {torch.__version__}")
-    return found + [f"{x} {installed.version(x)}" for x in PACKAGES if installed.location(x)]
-
-
-def _markdown(shown: dict[str, Any], card: Device) -> str:
-    """In English, and with no prompt, title of a node, or name of the user."""
+def _markdown(shown: Payload, machine: str) -> str:
+    """Writes the table in English, with no prompt, title of a node, or name of the user."""
     content = {
         "rows": [_cells(row) for row in shown["rows"]],
-        "lines": [shown["reason"], *(note["text"] for note in shown["notes"])],
-        "machine": "; ".join([card.name or card.kind, *_versions()]),
+        "lines": [shown["reason"], *(note["text"] for note in shown["notes"]), machine],
     }
     content, style = privacy.anonymous(in_words(replaced(content, privacy.untitled))), Markdown()
-    lines = (style.text(each) for each in (*content["lines"], content["machine"]) if each)
-    heading = style.heading(str(say("search.heading")))
-    return "\n\n".join([heading, style.table(HEADER, content["rows"]), *lines]) + "\n"
+    table = style.table((*HEADER, *HEADER_OF_METRICS), content["rows"])
+    lines = (style.text(each) for each in content["lines"] if each)
+    return "\n\n".join([style.heading(str(say("search.heading"))), table, *lines]) + "\n"

@@ -7,27 +7,29 @@ from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ...messages.message import Message, say
+from ...messages.message import Message, Text, say
+from ..calls.choice import Choice
 from ..comfy import host
 from ..comfy.graph import (
     LIBRARIES,
     Graph,
     bottom_up,
     choices_of,
-    is_link,
     node_class,
     output_types,
     reached,
 )
-from ..comfy.selectors import WILDCARDS, Selectors, carries_model
+from ..comfy.remembered import Remembered
+from ..comfy.selectors import SAMPLED, WILDCARDS, Selection, Selectors, carries_model
+from ..routing.ledger.run import Run
 from ..system.settings import COMPARE_ID, REPORTING_IDS, SELECTOR_ID
 
 MOST_OUTPUTS = 4
 PICTURES, SOUND = ("IMAGE", "VIDEO"), "AUDIO"
 MEDIA = (*PICTURES, SOUND)
 RENDERED = {"LATENT", "MASK", *MEDIA}
-# A sampler's model, or a bundle that holds it.
-SAMPLED = re.compile(r"(?!.*UPSCALE_MODEL).*MODEL|GUIDER|SEEDVR2_DIT|.*PIPE.*")
+# A depth model or a conditioning node also takes a model, but has none of these.
+_SAMPLES = re.compile("sampler|seed|steps", re.I)
 # Nodes that only swap the kernel. One that steers the picture through attention must stay.
 _KERNEL_PATCH = re.compile(
     r"(sage|flash|sparse|sol|spark|radial|nabla)[ _]?att|sparge|attentionbackend", re.I
@@ -59,15 +61,16 @@ class Learnt(NamedTuple):
 
 
 def declared_inputs(class_type: str) -> dict[str, str]:
-    """Gives the type of each of a node's inputs."""
-    inputs = node_class(class_type).INPUT_TYPES()
+    """Gives the type of each of a node's inputs. Its pack may be gone since the search."""
+    inputs: Any = getattr(node_class(class_type), "INPUT_TYPES", dict)()
     declared = {**inputs.get("required", {}), **inputs.get("optional", {})}
     return {name: str(each[0]) for name, each in declared.items()}
 
 
 def is_paid(class_type: str, inputs: Iterable[str]) -> bool:
     """Says whether a node calls a paid service, by ComfyUI's sign-in or with a key of its own."""
-    node = node_class(class_type)
+    if (node := node_class(class_type)) is None:
+        return False
     modules = f"{getattr(node, host.NODES_MODULE, '')} {node.__module__}"
     names = " ".join([*inputs, str(node.INPUT_TYPES().get("hidden", ""))])
     return bool(
@@ -81,33 +84,106 @@ class Workflow:
     """A prompt, with the outputs that its trials compare and the nodes that those need."""
 
     def __init__(
-        self, nodes: Nodes, endings: Collection[str], learnt: Learnt, looped: Collection[str] = ()
+        self,
+        nodes: Nodes,
+        endings: Collection[str],
+        learnt: Learnt,
+        looped: Collection[str] = (),
+        last_id: object = None,
+        left_out: Collection[str] = (),
     ) -> None:
-        """`endings` are its valid output nodes, and `looped` the nodes inside its loops."""
-        self.nodes, self.graph = nodes, Graph(nodes, {})
-        self.learnt = learnt
+        """`endings` are its valid output nodes, and `looped` the nodes inside its loops.
+
+        `last_id` is the highest on the canvas, and `left_out` the samplers that stay as they are.
+        """
+        self.nodes, self.graph, self.learnt = nodes, Graph(nodes, {}), learnt
+        self._endings, self.looped, self.left_out = list(endings), list(looped), list(left_out)
+        self._last_id = last_id if type(last_id) is int else 0
+        self.choices: dict[str, Choice | None] = {}  # by stage, once they are noted
+        self.terms: dict[str, list[object] | None] = {}  # of those, in the form that is stored
         self._kinds: dict[Link, str] = {}
         self._users: dict[str, list[tuple[str, int]]] = {}  # each with the slot that it takes
         for each in nodes:
             for source, slot in self.graph.links(each).values():
                 self._users.setdefault(source, []).append((each, slot))
         used = self.upstream(endings)
-        samplers = [x for x in nodes if x in used and self._samples(x, x in learnt.attending)]
+        self.stages = [x for x in nodes if x in used and self._samples(x, x in learnt.attending)]
+        samplers = [each for each in self.stages if each not in left_out]
         affected = self.downstream(samplers) & used
         # The gate is what stops a paid node. This only makes what goes into one an output.
         self.paid = [x for x in nodes if x in used and is_paid(*self._class_and_inputs(x))]
         paid_after = [each for each in self.paid if each in affected]
-        ends = [x for x in nodes if x in affected and (x in endings or x in paid_after)]
+        self._ends = [x for x in nodes if x in affected and (x in endings or x in paid_after)]
         # ComfyUI refuses a prompt with a wire that leaves a loop.
         comparable = affected.difference(self.downstream(paid_after), looped)
-        self.outputs = self._outputs(ends, comparable, samplers)
+        self.outputs = self._outputs(self._ends, comparable, self.stages)
         links = (link for each in self.outputs for link in (each.picture, each.sound) if link)
-        self.needed = self.upstream(source for source, _ in links)
-        self.needed -= self.downstream(paid_after)
+        self.needed = self.upstream(source for source, _ in links) - self.downstream(paid_after)
         self.samplers = [each for each in samplers if each in self.needed]
         self.rerun = self.downstream(self.samplers) & self.needed
-        self._ends, selectors = ends, Selectors(self.graph, output_types)
-        self.selections = {each: selectors.of(each) for each in self.samplers}
+        self.timed = self.downstream(self.stages) & self.needed
+        self.shows_on_the_way = self.rerun.intersection(endings).difference(self.stages)
+        self._selectors = Selectors(self.graph, output_types)
+
+    def stored(self) -> dict[str, Any]:
+        """Gives what `from_stored` needs, in a form that JSON can hold."""
+        given = [self._endings, self.looped, self._last_id, self.left_out]
+        learnt = [sorted(each) for each in self.learnt]
+        return {"prompt": self.nodes, "learnt": learnt, "given": given, "terms": self.terms}
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> Workflow:
+        """Undoes `stored`."""
+        endings, *others = stored["given"]
+        workflow = cls(stored["prompt"], endings, Learnt(*map(set, stored["learnt"])), *others)
+        workflow.terms = stored["terms"]
+        return workflow
+
+    def selection(self, sampler: str) -> Selection:
+        """Returns a sampler's selectors and model files."""
+        return self._selectors.of(sampler)
+
+    def note_choices(self, remembered: Remembered) -> None:
+        """Works out each stage's present setting: its selector's, or the one for its model."""
+        self.choices = {x: remembered.choice_for(self.selection(x)) for x in self.stages}
+        self.terms = {x: [*each.terms] if each else None for x, each in self.choices.items()}
+
+    def selector_id(self, sampler: str, turn: int) -> str:
+        """Gives the id of a sampler's new selector, which is in the key of ComfyUI's cache.
+
+        A node in a subgraph runs as "12:4", and its number is the same in each use of that.
+        """
+        numbers = [int(x) for each in self.nodes for x in re.findall("[0-9]{1,12}", each)]
+        path, colon, own = sampler.rpartition(":")
+        place = [each.rpartition(":")[2] for each in self.stages].index(own)
+        return f"{path}{colon}{max(self._last_id, *numbers, 0) + turn * len(self.stages) + place}"
+
+    def outranking(self, models: Collection[str]) -> set[str]:
+        """Finds the nodes that outrank a setting that is remembered for these model files."""
+        stages = [x for x in self.stages if not self.selection(x).models.isdisjoint(models)]
+        patches = (*self.patches, *(node_id for node_id, *_ in self.options))
+        found = {each for each in patches if not self.users_of_model(each).isdisjoint(stages)}
+        selectors = (x for x in self.upstream(stages) if self.graph.class_of(x) == SELECTOR_ID)
+        selected = {each for each in stages if self.selection(each).main}
+        return found | {
+            x for x in selectors if selected & (self.users_of_model(x) | self.users_of(x))
+        }
+
+    def require_searchable(self, broken: Text) -> None:
+        """Raises ValueError with the cause, if there is nothing to search.
+
+        `broken` says why ComfyUI would pass over some of its outputs.
+        """
+        if self.stages and len(self.stages) == len(self.left_out):
+            raise ValueError(say("search.all_left_out"))
+        if not self.outputs:
+            has_sampler = any(self._samples(each, False) for each in self.nodes)
+            usual = say("search.no_output") if has_sampler else say("search.no_sampler")
+            raise ValueError(broken or usual)
+        for each in (*self.patches, *(node_id for node_id, *_ in self.options)):
+            if kept := self.users_of_model(each).intersection(self.left_out):
+                patch = self.labels([each])
+                raise ValueError(say("search.stage_shared", patch=patch, nodes=self.labels(kept)))
 
     def upstream(self, start: Iterable[str]) -> set[str]:
         return {*reached(start, self.graph.sources)}
@@ -152,7 +228,9 @@ class Workflow:
 
     def _samples(self, node_id: str, has_attended: bool) -> bool:
         makes_media = {"LATENT", *MEDIA} & {*self._gives(node_id)}
-        return bool(makes_media and (has_attended or self._model_inputs(node_id)))
+        has_model = has_attended or self._model_inputs(node_id)
+        names = " ".join([self.graph.class_of(node_id), *self.graph.inputs(node_id)])
+        return bool(makes_media and has_model and _SAMPLES.search(names))
 
     def socket_of(self, sampler: str) -> str | None:
         """Returns the input that a sampler's selector is wired into, if any will do."""
@@ -240,6 +318,21 @@ class Workflow:
         found = self.learnt.trained_sparse.union(*map(self.users_of_model, self.sparse_patches))
         return found.intersection(self.samplers)
 
+    def learn_trained_sparse(self, run: Run) -> bool:
+        """Notes the samplers whose checkpoint or LoRA asked for a sparse kernel in this run.
+
+        Returns whether all of them were known.
+        """
+        rows = run.including_cached().rows
+        found = {str(row.node[0]) for row in rows if row.route.caller.prefers_sparse}
+        fresh = found.intersection(self.samplers) - self.learnt.trained_sparse
+        self.learnt.trained_sparse.update(fresh)
+        return not fresh
+
+    def _is_searched(self, node_id: str) -> bool:
+        """Says whether a node's model serves more than the stages that are left out."""
+        return not (self.left_out and self.users_of_model(node_id) <= {*self.left_out})
+
     @cached_property
     def patches(self) -> list[str]:
         """The nodes that would outrank a selector, and selectors that make a VAE inexact."""
@@ -253,13 +346,14 @@ class Workflow:
             is_one = is_one and node_id not in self.sparse_patches
             return bool(is_one and self._model_inputs(node_id) and self.bypass_map(node_id))
 
-        return [each for each in self.nodes if each in self.needed and is_in_the_way(each)]
+        found = (each for each in self.nodes if each in self.needed and is_in_the_way(each))
+        return list(filter(self._is_searched, found))
 
     @cached_property
     def options(self) -> list[tuple[str, str, str]]:
         """Lists each patch that is a loader's widget: the node, the widget, its value for off."""
         found = []
-        for each in self.needed.difference(self.patches):
+        for each in filter(self._is_searched, sorted(self.needed.difference(self.patches))):
             for name, value in self.graph.inputs(each).items():
                 if "MODEL" in self._gives(each) and re.search("att(n|ention)", name, re.I):
                     choices = choices_of(self.graph.class_of(each), name)
@@ -268,11 +362,6 @@ class Workflow:
                     if is_on and re.search(LIBRARIES, f"{name} {choices}", re.I):
                         found.append((each, name, off))
         return found
-
-    def loads_a_model(self, node_id: str) -> bool:
-        return any(map(SAMPLED.fullmatch, self._gives(node_id))) and not any(
-            self._model_inputs(node_id)
-        )
 
     def warnings(self) -> Iterator[Message]:
         """Says what the user must know, before anything runs and beside the result."""
@@ -296,18 +385,3 @@ class Workflow:
         wireable = set(self.samplers) - self.learnt.trained_sparse
         if unwired := [each for each in wireable if not self.socket_of(each)]:
             yield say("search.no_socket", nodes=self.labels(unwired))
-
-
-def but_for_seeds(nodes: Nodes) -> dict[str, Any]:
-    """Two prompts that agree in this make the same attention calls."""
-    return {
-        node_id: (
-            node.get("class_type"),
-            {
-                name: value
-                for name, value in node.get("inputs", {}).items()
-                if "seed" not in name or is_link(value)
-            },
-        )
-        for node_id, node in nodes.items()
-    }

@@ -8,7 +8,7 @@ import pytest
 from attention_router.messages.message import say
 from support import graphs
 from support.graphs import link
-from support.trials import ask, search
+from support.trials import ask, prompt_of, search
 
 PAID = ["TinyFlagged", "TinySignedIn", "TinyPartner", "TinyAsyncPaid"]
 SAVERS = ["TinyShowAndHandOn", "TinyQuiet", "TinyNative", "TinyMoving", "TinyForgiving"]
@@ -101,7 +101,7 @@ def edited(graph, edits):
     """As web/search/use_setting.js does it."""
     graph = {name: (kind, dict(inputs)) for name, (kind, inputs) in graph.items()}
     for each in edits["samplers"]:
-        inputs, name = graph[each["id"]][1], each["selector"] or f"for {each['id']}"
+        inputs, name = graph[each["id"]][1], each["selector"] or each["new_id"]
         source = graph[name][1]["value"] if each["selector"] else inputs[each["input"]]
         graph[name] = graphs.select(source, **edits["widgets"])
         inputs[each["input"]] = link(name)
@@ -110,6 +110,10 @@ def edited(graph, edits):
         for _, inputs in graph.values():
             inputs |= {name: source for name, x in inputs.items() if x == link(each["id"])}
     return graph
+
+
+def without_titles(prompt):
+    return {x: {key: node[key] for key in ("class_type", "inputs")} for x, node in prompt.items()}
 
 
 def before(graph, name):
@@ -138,6 +142,7 @@ def test_in_a_random_graph_no_trial_pays_or_saves_and_only_what_was_tried_change
     if exact["edits"]:
         edits = ask(comfy, "use", graph, id=found["id"], trial="exact")[1]
         changed, tried = edited(plain, edits), {each["id"] for each in edits["samplers"]}
+        assert prompt_of(edited(graph, edits)) == without_titles(exact["prompt"])
         salt, graph = tagged(changed)
         assert outcome(comfy, graph, salt)[2] == expected[2] | dict.fromkeys(tried, "sdpa")
         assert "aside" not in tried and patches_of(changed, "aside") == patches_of(plain, "aside")
@@ -162,10 +167,10 @@ def test_every_kind_of_saver_is_passed_over_and_saves_in_the_users_next_run(comf
 @pytest.mark.parametrize("paid", [*PAID, expanding("TinyImageCopy", "TinyFlagged")], ids=str)
 def test_a_trial_that_needs_a_paid_node_says_so_and_a_cached_result_is_reused(comfy, paid):
     graph = chain([paid])
-    rows = search(comfy, graph)["rows"]
-    assert "paid service" in rows["exact"]["remark"] and rows["now"]["state"] == "left out"
+    rows = search(comfy, graph, trials=["again"])["rows"]
+    assert "paid service" in rows["exact"]["remark"] and rows["again"]["state"] == "left out"
     comfy.run(graph)
-    assert search(comfy, graph)["rows"]["exact"]["state"] == "done"
+    assert search(comfy, graph, trials=[])["rows"]["exact"]["state"] == "done"
     comfy.run(graph)
     assert len([tag for tag in deeds(comfy) if "n0" in tag]) == 1
 
@@ -177,7 +182,7 @@ def test_a_picture_is_compared_without_what_a_paid_node_adds_to_it(comfy, wire):
     assert ask(comfy, "plan", graph)[1]["warnings"] == [
         str(say("search.paid_after", nodes=paid[0]))
     ]
-    assert search(comfy, graph)["rows"]["exact"]["footage"]["0"]["frames"] == 1
+    assert search(comfy, graph, trials=[])["rows"]["exact"]["footage"]["0"]["frames"] == 1
     assert deeds(comfy) == []
 
 
@@ -192,13 +197,18 @@ def test_a_copy_in_a_loop_is_gated_and_named_as_its_node_on_the_canvas(comfy, ki
 
 def test_a_sampler_that_must_save_is_named(comfy):
     kind = "TinySamplerThatKeepsSteps"
-    remark = search(comfy, chain(sampler=kind))["rows"]["exact"]["remark"]
+    remark = search(comfy, chain(sampler=kind), trials=[])["rows"]["exact"]["remark"]
     assert remark == str(say("search.needs_saver", nodes=kind)) and deeds(comfy) == []
 
 
 def test_the_users_prompt_between_trials_pays_and_saves_as_ever(comfy):
     wait = graphs.script("import time; time.sleep(0.5); result = value", value=link("n0"))
-    ask(comfy, "start", chain(wait=wait, out=("TinyCombine", {"images": link("wait")})))
+    ask(
+        comfy,
+        "start",
+        chain(wait=wait, out=("TinyCombine", {"images": link("wait")})),
+        trials=["now", "again"],
+    )
     comfy.run(chain(["TinyFlagged"], ["TinyQuiet"]))
     comfy.wait_until(lambda: ask(comfy, "discard")[0] == 200)
     assert len(deeds(comfy)) == 3

@@ -1,13 +1,17 @@
 """Find the fastest setting in a real ComfyUI, through its routes."""
 
+import json
+import uuid
+
 import pytest
 from attention_router.messages.message import say
 from support import graphs, trials
 from support.graphs import link
-from support.trials import ask, search, video
+from support.trials import ask, post, search, video
 
 LEVELS = "careful", "balanced", "fast"
 BACKWARD = graphs.select(link("model"), "sdpa", start_percent=0.9, end_percent=0.1)
+MISSING = "UNETLoader", {"unet_name": "gone.sft", "weight_dtype": "default"}
 COUNTED = """
 import builtins
 builtins.runs = getattr(builtins, "runs", []) + [{name!r}]
@@ -41,6 +45,10 @@ def states(found):
     return {name: row["state"] for name, row in found["rows"].items()}
 
 
+def rendered(found):
+    return {name for name, state in states(found).items() if state in ("done", "failed")}
+
+
 def texts(found):
     return [note["text"] for note in found["notes"]]
 
@@ -71,9 +79,7 @@ def test_two_chained_samplers_with_sound_behind_a_patch_and_a_selector(server):
     assert runs(server).count("text") == 1 and runs(server).count("samplers") >= 6
 
     rows = found["rows"]
-    assert states(found) == dict.fromkeys(("exact", "now", *LEVELS), "done") | {
-        "fastest": "left out"
-    }
+    assert states(found) == dict.fromkeys(rows, "done") | {"fastest": "left out"}
     assert [rows[name]["backends"][0] for name in ("exact", "now", "fast")] == [
         "sdpa",
         "comfy",
@@ -91,70 +97,218 @@ def test_two_chained_samplers_with_sound_behind_a_patch_and_a_selector(server):
     assert [x["id"] for x in edits["bypass"]] == ["patch"] and rows["now"]["edits"] is None
 
     shown = rows["fast"]["footage"]["0"]
-    assert (shown["frames"], shown["fps"], shown["has_sound"]) == (12, 12, True)
-    kept = files(server, f"temp/attention-router-{found['id']}")
-    assert len(kept) == 5 * 13  # twelve frames and a sound each, and no reference
-    assert ask(server, "discard") == (200, {"search": None}) and not any(x.exists() for x in kept)
+    assert (shown["frames"], shown["fps"], shown["sample_rate"]) == (12, 12, 8000)
+    frame = f"/attention_router/searches/{found['id']}/frames/fast/0/11.png"
+    assert server.get(frame)[1:4] == b"PNG" and server.request(frame[:-6] + "12.png")[0] == 404
+    kept = files(server, server.home / "searches")
+    assert len(kept) == 6 * 13 + 2  # twelve frames and a sound each, the record, and the reference
+    assert ask(server, "discard")[1]["search"] is None and not any(x.exists() for x in kept)
 
 
-def test_it_works_in_every_release_and_says_why_a_machine_cannot_run_a_trial(comfy):
-    graph = video(sampler=graphs.sampler(seed=1, steps=1))
-    planned = {each["name"]: each for each in ask(comfy, "plan", graph)[1]["trials"]}
-    assert all("NVIDIA" in planned[name]["remark"] for name in LEVELS)
+def test_it_works_in_every_release_and_renders_nothing_where_nothing_can_be_gained(comfy):
+    graph = video(sampler=graphs.sampler(steps=1))
     found = search(comfy, graph)
+    assert (found["state"], found["renders"], found["recommended"]) == ("finished", 0, "now")
+    assert all("NVIDIA" in found["rows"][name]["remark"] for name in LEVELS)
+    post(comfy, f"searches/{found['id']}/trials", trials=["now", "exact", "again"])
+    found = trials.result(comfy)
     assert found["rows"]["exact"]["seconds"] > 0 and str(say("search.repeats")) in texts(found)
-    assert found["rows"]["fastest"]["state"] == "left out" and not files(comfy, "output/video")
+    assert found["rows"]["now"]["measure"] and not files(comfy, "output/video")
     ask(comfy, "discard")
 
 
-def test_an_earlier_run_gives_the_time_and_shows_what_is_futile_until_the_size_changes(server):
-    server.request("/attention_router/settings", {"sparse_min_tokens": 64})
-    graph = spoilt("")
-    assert ask(server, "plan", graph)[1]["seconds"] is None
-    server.run(graph | {"sampler": graphs.sampler(steps=3)})
+def test_the_first_answer_takes_one_render_and_the_chosen_result_is_saved_without_another(server):
+    go = server.base / uuid.uuid4().hex
+    wait = "import os, time\n"
+    wait += f"while ran == {{'sdpa'}} and not os.path.exists({str(go)!r}): time.sleep(0.01)"
+    graph = spoilt(wait, seed=("PrimitiveInt", {"value": 5}))
+    graph["second"][1]["seed"] = link("seed")
+    server.run(graph)
+    last = trials.prompt_of(json.loads(json.dumps(graph)))
+    graph["sampler"][1]["seed"], graph["seed"][1]["value"] = 77, 78  # as the page does after a run
     plan = ask(server, "plan", graph)[1]
-    left_out = {x["name"]: x["remark"] for x in plan["trials"] if x["state"] == "left out"}
-    assert plan["seconds"] > 0 and left_out.keys() == {*LEVELS} and "64" in left_out["fast"]
+    assert plan["expected"] == ["balanced", "exact", "fast"] and plan["has_result"]
+
+    search_id = post(server, "searches", graph, name="Boat")[1]["id"]
+    first = server.wait_until(lambda: (x := trials.read(server, search_id))["first_answer"] and x)
+    assert (first["state"], first["renders"], first["recommended"]) == ("running", 1, None)
+    now, balanced = (first["rows"][name] for name in ("now", "balanced"))
+    assert now["seconds"] == pytest.approx(24, abs=1) and now["footage"] and balanced["edits"]
+    saved = f"saves {now['seconds'] - balanced['seconds']:.1f} s"
+    assert saved in first["first_answer"]["text"] and first["progress"]["seconds_left"] > 0
+    go.touch()
+    found = trials.result(server)
+    assert found["renders"] == 3 and rendered(found) > {"now", "balanced", "exact"}
+    assert found["rows"]["now"]["grade"] and found["name"] == "Boat"
+    assert {x: node["inputs"] for x, node in found["rows"]["now"]["prompt"].items()} == {
+        x: node["inputs"] for x, node in last.items()
+    }
+
+    outputs = server.run(trials.graph_of(found["rows"]["balanced"]["prompt"]))
+    report = server.report()
+    assert len(outputs["out"]["images"]) == 12 and "sparse" in {
+        x["backend"] for x in report["calls"]
+    }
+    assert {report["run"]["nodes"][x] for x in ("sampler", "second")} == {"cached"}
+    edits = ask(server, "use", graph, id=search_id, trial="balanced")[1]
+    assert {x["id"]: x["value"] for x in edits["seeds"]} == {
+        "seed": 5,
+        "sampler": last["sampler"]["inputs"]["seed"],
+    }
+
+
+def test_a_last_result_that_was_made_under_other_settings_is_rendered_again(server):
+    server.run(graph := video())
+    server.request("/attention_router/settings", {"precision": "exact"})
+    found = search(server, graph, trials=["now"])
+    assert found["rows"]["now"]["backends"] == ["sdpa"] and found["renders"] == 2
+
+
+def test_the_estimate_is_per_trial_and_survives_new_words_but_not_a_new_size(server):
+    graph = video(text=("TestEncode", {"text": "a boat"}))
+    assert ask(server, "plan", graph)[1]["seconds"] is None
+    server.run(graph)
+    plan = ask(server, "plan", graph | {"text": ("TestEncode", {"text": "a red boat"})})[1]
+    times = {each["name"]: each["estimate"] for each in plan["trials"]}
+    assert times["now"] == pytest.approx(24, abs=1) and not plan["has_result"]
+    assert plan["seconds"] == pytest.approx(sum(times[name] for name in plan["expected"]))
     graph["latent"][1]["width"] = 256
-    assert {x["state"] for x in ask(server, "plan", graph)[1]["trials"]} == {"waiting"}
+    assert ask(server, "plan", graph)[1]["seconds"] is None
 
 
-def test_a_trial_that_would_repeat_another_is_left_out_and_one_that_was_timed_runs_twice(server):
-    slow = """
-    import time
-    from support import described
-    timed = described.timing.seconds_per_call
-    described.timing.seconds_per_call = lambda *x: time.sleep(0.01) or timed(*x)
+def test_what_cannot_differ_is_not_rendered(server):
+    careful = trials.pack.module("runtime.trials.trial").every_trial()["careful"].widgets
+    graph = video("pick", pick=graphs.select(link("model"), **careful))
+    graph["sampler"][1]["steps"], graph["decode"][1]["samples"] = 1, link("sampler")
+    server.run(graph)
+    left_out = {x["name"]: x["remark"] for x in ask(server, "plan", graph)[1]["trials"]}
+    assert left_out["careful"] == str(say("search.would_repeat", other=say("trial.now")))
+    server.run(graph := graph | {"pick": graphs.select(link("model"), "auto")})
+    left_out = {x["name"]: x["remark"] for x in ask(server, "plan", graph)[1]["trials"]}
+    assert left_out["careful"] == str(say("search.too_few_steps"))
+
+    server.request("/attention_router/settings", {"sparse_min_tokens": 64})
+    server.run(graph := video())
+    found = search(server, graph)
+    assert "64" in found["rows"]["fast"]["remark"] and found["recommended"] == "now"
+    assert found["renders"] <= 1 and states(found)["exact"] == "left out"
+
+
+def test_a_workflow_that_is_exact_is_its_own_reference(server):
+    found = search(server, video("pick", pick=graphs.select(link("model"), "sdpa")))
+    assert found["rows"]["now"]["is_reference"] and states(found)["exact"] == "left out"
+    assert found["rows"]["fastest"]["grade"] and found["rows"]["balanced"]["measure"]["psnr"] > 10
+
+
+def test_loading_and_compiling_are_left_out_of_the_times(server):
+    stall = """
+    from support import trials
+    def stall(apply, given):
+        trials.delays.append(0 if len(stalls) not in (0, 6) else 500)
+        stalls.append(None)
+        return apply(given["input"], given["timestep"], **given["c"])
+    stalls, result = [], value.clone()
+    result.set_model_unet_function_wrapper(stall)
     """
-    server.run_code(slow)
-    graph = video(
-        counter=counted("run", "second"), decode=("TestDecode", {"samples": link("counter")})
-    )
-    found = search(server, graph, trials=["fastest"])
-    assert found["rows"]["fastest"]["backends"] == ["sage"] and len(runs(server)) == 3
-    assert found["rows"]["exact"]["remark"] == str(say("search.cold"))
-    found = search(server, graph, trials=["now", "fastest"])
-    assert found["rows"]["fastest"]["remark"] == str(
-        say("search.would_repeat", other=say("trial.now"))
-    )
-    assert found["rows"]["now"]["grade"]["words"] == str(say("grade.yardstick"))
+    found = search(server, video("slow", slow=graphs.script(stall, value=link("model"))))
+    now, balanced = (found["rows"][name] for name in ("now", "balanced"))
+    assert balanced["seconds"] < now["seconds"] == pytest.approx(24, abs=1)
+    assert found["renders"] == len(rendered(found)) + 1  # only the sparse trial ran twice
 
 
-def test_a_trial_that_had_to_load_its_model_anew_runs_twice(server):
-    slow_once = """
-    import builtins, time
-    usual = comfy.model_management.load_models_gpu
-    def load_models_gpu(*args, **kwargs):
-        if len(builtins.runs) == 2:
-            comfy.model_management.load_models_gpu = usual
-            time.sleep(1.5)
-        return usual(*args, **kwargs)
-    comfy.model_management.load_models_gpu = load_models_gpu
-    """
-    server.run_code(slow_once)
-    decode = ("TestDecode", {"samples": link("counter")})
-    search(server, video(counter=counted("run", "second"), decode=decode), trials=["again", "now"])
-    assert len(runs(server)) == 4
+def test_a_sampler_with_a_cache_of_its_own_gives_no_reference(server):
+    code = "result = value.clone()\n"
+    code += "result.set_model_unet_function_wrapper(lambda _, given: given['input'] / 2)"
+    graph = video("cache", cache=graphs.script(code, value=link("model")))
+    found = search(server, graph, trials=["now"])
+    assert found["rows"]["exact"]["remark"] == str(say("search.exact_unseen"))
+    assert not any(row["grade"] for row in found["rows"].values())
+    assert rendered(search(server, graph)) == {"now"}
+
+
+def test_a_stage_that_is_left_out_keeps_its_own_setting(server):
+    graph = video("pick", pick=graphs.select(link("model"), "sdpa"))
+    server.run(graph)
+    assert [x["id"] for x in ask(server, "plan", graph)[1]["stages"]] == ["sampler", "second"]
+    for left_out, searched in (("sampler", "second"), ("second", "sampler")):
+        row = search(server, graph, leave_out=[left_out], trials=["fast"])["rows"]["fast"]
+        assert [(x["id"], x["selector"]) for x in row["edits"]["samplers"]] == [(searched, None)]
+        assert 30 < row["seconds"] < 42  # the stage that stays takes 30
+        server.run(trials.graph_of(row["prompt"]))
+        asked = {call["node_id"]: call["requested"] for call in server.report()["calls"]}
+        assert asked == {left_out: "sdpa", searched: "sparse"}
+    patch = "TestPatchSageAttention", {"model": link("model")}
+    assert (
+        "cannot keep" in ask(server, "plan", video("p", p=patch), leave_out=["second"])[1]["error"]
+    )
+    own = video(p=patch, second=graphs.sampler("p", latent="sampler"))
+    assert not search(server, own, leave_out=["second"], trials=[])["rows"]["exact"]["edits"][
+        "bypass"
+    ]
+
+
+def test_the_other_side_of_a_switch_is_not_timed_or_changed_though_it_is_cached(server):
+    sides = {"on_true": link("second"), "on_false": link("other"), "switch": False}
+    graph = video(other=graphs.sampler(steps=5), switch=("ComfySwitchNode", sides))
+    graph["decode"][1]["samples"] = link("switch")
+    server.run(graph)
+    sides["switch"] = True
+    server.run(graph)
+    rows = search(server, graph, trials=["now", "fast"])["rows"]
+    assert rows["now"]["seconds"] == pytest.approx(24, abs=1)
+    assert [each["id"] for each in rows["fast"]["edits"]["samplers"]] == ["sampler", "second"]
+
+
+def test_only_nodes_that_sample_are_stages(server):
+    talk = {"model": link("model"), "text": link("text"), "latent": link("latent")}
+    depth = "TestDepth", {"model": link("model"), "images": link("decode")}
+    graph = video("talk", talk=("TestTalkToVideo", talk), depth=depth)
+    graph["video"][1]["images"] = link("depth")
+    assert [x["id"] for x in ask(server, "plan", graph)[1]["stages"]] == ["sampler", "second"]
+
+
+def test_searches_take_turns_and_their_results_survive_a_restart(server):
+    ids = [post(server, "searches", video(), name=x, trials=["fast"])[1]["id"] for x in "abc"]
+    assert trials.read(server, ids[1])["state"] == "queued"
+    assert post(server, f"searches/{ids[1]}/cancel")[1]["state"] == "cancelled"
+    before = [trials.result(server, each) for each in ids]
+    assert [(x["state"], x["renders"] > 0) for x in before] == [
+        *(("finished", True), ("cancelled", False), ("finished", True))
+    ]
+    record = server.home / "searches" / ids[2] / "search.json"
+    record.write_text(record.read_text("utf-8").replace('"finished"', '"running"'), "utf-8")
+    (server.home / "searches" / ids[1] / "search.json").write_text("{")
+    server.run_code("from support import described; described.restart()")
+    assert trials.read(server, ids[0]) == before[0] and before[0]["out_of_date"] is None
+    died = trials.read(server, ids[2])
+    assert (died["state"], died["progress"]) == ("failed", None) and "ComfyUI stopped" in texts(
+        died
+    )[0]
+    assert server.request(f"/attention_router/searches/{ids[1]}")[0] == 404
+    post(server, f"searches/{ids[0]}/trials", trials=["now"])
+    assert trials.result(server, ids[0])["rows"]["now"]["measure"]["psnr"] > 10
+    server.request("/attention_router/settings", {"precision": "exact"})
+    assert "precision" in trials.read(server, ids[0])["out_of_date"]
+    assert post(server, f"searches/{ids[0]}/trials", trials=["careful"])[0] == 400
+
+
+def test_a_remembered_row_applies_with_no_node_and_not_to_a_stage_that_was_left_out(server):
+    graph = video() | {"model": ("TestUnetLoader", {"unet_name": "wan.safetensors"})}
+    found = search(server, graph, leave_out=["second"], trials=["fast"])
+    assert "same model file" in ask(server, "remember", id=found["id"], trial="fast")[1]["error"]
+    found = search(server, graph, trials=["balanced"])
+    assert ask(server, "remember", id=found["id"], trial="balanced")[1]["tone"] == "ok"
+    entry = {"wan.safetensors": {"backend": "sparse", "error_budget": 0.08}}
+    assert json.loads((server.home / "models.json").read_bytes()) == {"format": 1, "models": entry}
+    assert ask(server, "check", graph, id=found["id"])[1] == {"changed": None, "in_use": "balanced"}
+    assert ask(server, "plan", graph)[1]["expected"][:2] == ["now", "fast"]
+    selected = (
+        graph | video("pick", pick=graphs.select(link("model"), "auto")) | {"model": graph["model"]}
+    )
+    assert (
+        "outranks" in ask(server, "remember", selected, id=found["id"], trial="balanced")[1]["done"]
+    )
+    assert "names a model file" in search(server, video(), trials=[])["rows"]["exact"]["no_models"]
 
 
 def test_each_output_is_compared_once_and_large_calls_give_a_time_for_attention(server):
@@ -172,10 +326,13 @@ def test_each_output_is_compared_once_and_large_calls_give_a_time_for_attention(
     found = search(server, graph, trials=["now"])
     now = found["rows"]["now"]
     assert found["outputs"] == ["Save Image", "Preview Image", "Preview Audio"]
-    assert [(x["frames"], x["has_sound"]) for x in now["footage"].values()] == [
+    assert [(x["frames"], bool(x["sample_rate"])) for x in now["footage"].values()] == [
         *[(2, False)] * 2,
         (0, True),
     ]
+    server.run(graph)
+    times = {x["name"]: x["estimate"] for x in ask(server, "plan", graph)[1]["trials"]}
+    assert times["fast"] < times["careful"] < times["now"] < times["exact"]
     assert 0 < now["attention_seconds"] <= now["seconds"] and now["measure"]["audio_snr"] > 10
 
 
@@ -202,14 +359,15 @@ if budgets == {0.08}:
 def test_without_an_exact_result_the_others_still_give_their_times(server):
     found = search(server, spoilt("assert ran != {'sdpa'}"), trials=["again", "now", "fast"])
     assert [states(found)[x] for x in ("exact", "now", "fast")] == ["failed", "done", "done"]
-    assert found["rows"]["fast"]["remark"] == str(say("search.no_reference"))
+    assert str(say("search.no_reference")) in texts(found) and not found["rows"]["fast"]["grade"]
     assert found["recommended"] == "now"
 
 
 def test_a_workflow_that_does_not_repeat_itself_is_told_so_and_gets_no_sparse(server):
     code = "import time; torch.manual_seed(time.time_ns()); result = torch.rand_like(value)"
-    found = search(server, spoilt(code), trials=["again", "fast"])
-    assert str(say("search.does_not_repeat")) in texts(found) and found["recommended"] == "exact"
+    found = search(server, spoilt(code))
+    assert rendered(found) == {"now", "balanced", "exact", "again"}
+    assert str(say("search.does_not_repeat")) in texts(found) and found["recommended"] == "now"
     assert found["rows"]["again"]["measure"]["psnr"] < 40
 
 
@@ -225,7 +383,7 @@ def test_a_loaders_option_is_switched_off_and_an_unknown_patch_is_named(server):
     )
     found = search(server, video("patch", patch=("TestUnknownPatch", {"model": link("model")})))
     assert str(say("search.outranked", node="KSampler", who="TestUnknownPatch")) in texts(found)
-    assert {states(found)[name] for name in ("fastest", *LEVELS)} == {"left out"}
+    assert rendered(found) == {"now"}
     assert not any(row["edits"] for row in found["rows"].values())
 
 
@@ -282,7 +440,7 @@ def test_no_trial_takes_a_checkpoints_sparse_attention_from_it(server):
     }
     server.run_code(HONOUR_PREFERENCES)
     try:
-        found = search(server, graph)
+        found = search(server, graph, trials=["now", "fastest", "fast"])
         server.run(graph)
         plan = ask(server, "plan", graph)[1]
     finally:
@@ -358,11 +516,11 @@ while "sparse" in ran:
     time.sleep(0.01)
 """
     graph = spoilt(wait)
-    ask(server, "start", graph, trials=list(LEVELS))
+    ask(server, "start", graph, trials=list(LEVELS), keep_seeds=True)
     server.wait_until(
         lambda: "careful (TestScript" in (trials.state(server)["progress"] or {}).get("text", "")
     )
-    assert ask(server, "start", graph)[0] == ask(server, "discard")[0] == 400
+    assert ask(server, "discard")[0] == 400
     other = server.queue(graphs.wan())
     server.request(path, {})
     found = trials.result(server)
@@ -377,13 +535,30 @@ while "sparse" in ran:
     [
         (None, {}, str(say("search.no_prompt"))),
         (None, {"prompt": {"1": {"class_type": [], "inputs": {}}}}, str(say("search.no_prompt"))),
-        (graphs.wan(), {}, str(say("search.nothing_to_try"))),
+        (graphs.wan(), {}, str(say("search.no_output"))),
+        (graphs.text_generate(), {}, str(say("search.no_sampler"))),
         (video(text=("NoSuchNode", {})), {}, "NoSuchNode"),
+        (video() | {"model": MISSING, "seen": graphs.inspect("text")}, {}, "gone.sft"),
         (video(decode=("TestDecode", {"samples": link("gone")})), {}, "ComfyUI cannot run"),
         (video("pick", pick=BACKWARD), {}, str(say("widget.backward", start=0.9, end=0.1))),
         (video(), {"trials": [{}]}, "careful, balanced, fast"),
+        (video(), {"leave_out": "second"}, "leave_out must be a list of some of these: sampler"),
+        (video(), {"leave_out": ["sampler", "second"]}, str(say("search.all_left_out"))),
+        (video(), {"leaveout": ["second"]}, "no field leaveout"),
+        (video(), {"keep_seeds": "no"}, "keep_seeds must be"),
+        (None, {"prompt": {"1": {"inputs": {}, "_meta": {"title": "Mine"}}}}, "Mine"),
+        (video(odd=("TestDecode", {"samples": ["text", 1e999]})), {}, str(say("search.no_prompt"))),
+        (video(), {"name": 5}, "name must be a string"),
     ],
 )
 def test_what_cannot_be_tried_is_refused_with_the_cause(described, graph, body, words):
-    status, answer = ask(described, "start", graph, **body)
-    assert status == 400 and words in answer["error"] and trials.state(described) is None
+    before = described.get("/attention_router/searches")
+    status, answer = post(described, "searches", graph, **body)
+    assert status == 400 and words in answer["error"]
+    assert described.get("/attention_router/searches") == before
+
+
+def test_a_broken_output_beside_a_sound_one_is_named(described):
+    graph = video(preview=("PreviewImage", {"images": link("decode")}))
+    graph["video"][1]["fps"] = -1
+    assert "CreateVideo" in ask(described, "plan", graph)[1]["warnings"][0]

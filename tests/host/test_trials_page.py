@@ -57,15 +57,39 @@ def prompt_of(page):
     return page.evaluate("async () => (await app.graphToPrompt()).output")
 
 
-def start(page, untick=()):
+def show_plan(page):
     if not page.locator(".ar-sidebar").count():
         browser.open_sidebar(page)
     click(page, "findFastest", ".ar-sidebar")
-    for name in untick:
-        page.locator(f".ar-dialog input[name={name}]").uncheck()
     expect(page.locator(".ar-ticks")).to_be_visible()
     browser.photograph(page, "plan")
+
+
+def start(page, *by_hand):
+    show_plan(page)
+    if by_hand and not page.locator(".ar-dialog details[open]").count():
+        page.locator(".ar-dialog summary").click()
+    for name in by_hand:
+        page.locator(f".ar-dialog input[name={name}]").check()
     click(page, "startSearch")
+
+
+def small_video(*model, **nodes):
+    """The page gives a widget that the prompt lacks its least value."""
+    graph = trials.video(*model, **nodes)
+    if graph["model"][0] == "TestWan":
+        graph["model"][1].update(dim=256, ffn=256, layers=2, dtype="bfloat16")
+    graph["text"][1].update(tokens=16)
+    graph["decode"][1].update(frames=12, width=64, height=48)
+    return graph
+
+
+def run(site, page):
+    """As the user does. Gives the report."""
+    before = site.get("/history").keys()
+    browser.command(page, "Comfy.QueuePrompt")
+    site.wait_until(lambda: site.get("/history").keys() - before)
+    return site.report()
 
 
 def finish(page):
@@ -98,7 +122,7 @@ def test_on_a_trained_model_closeness_falls_as_the_error_rises(site, page):
         pytest.skip(f"it needs {trials.DDPM} from Hugging Face ({type(error).__name__})")
     load(page, trained(folder, steps=4))
     before = prompt_of(page)
-    start(page, untick=["now"])
+    start(page, "again", "fastest", *LEVELS)
     expect(page.locator(".ar-dialog .ar-progress")).to_contain_text("Trial")
     browser.reload(page)  # the search goes on without the page
     browser.wait_until_ready(page)
@@ -111,8 +135,8 @@ def test_on_a_trained_model_closeness_falls_as_the_error_rises(site, page):
     cells = (page.locator(f"{row(name)} .ar-psnr") for name in ("fastest", *LEVELS))
     psnr = [float(cell.inner_text().split()[0]) for cell in cells]
     assert psnr == sorted(set(psnr), reverse=True)
-    expect(page.locator(".ar-badge")).to_have_count(1)
-    for name, different in (("fast", 2), ("exact", 1)):
+    expect(page.locator(".ar-recommended")).to_have_count(1)
+    for name, different in (("fast", 2), ("again", 1)):
         page.locator(f"{row(name)} .ar-link").click()
         page.wait_for_function(f"String({FRAMES}) === '0,0'")
         assert len(set(page.evaluate(PIXELS))) == different
@@ -124,18 +148,15 @@ def test_on_a_trained_model_closeness_falls_as_the_error_rises(site, page):
 
 @pytest.mark.parametrize("page", [{**browser.NODES_2, "Comfy.Locale": "zh"}], indirect=True)
 def test_a_video_plays_in_step_and_use_this_is_one_step_for_undo(site, page):
-    graph = trials.video(
+    graph = small_video(
         "patch",
         patch=("TestPatchSageAttention", {"model": link("model")}),
         pick=graphs.select(link("patch"), "sdpa", start_percent=0.5),
         second=graphs.sampler("pick", 2, 3, latent="sampler"),
     )
-    graph["model"][1].update(dim=256, ffn=256, layers=2, dtype="bfloat16")
-    graph["text"][1].update(tokens=16)
-    graph["decode"][1].update(frames=12, width=64, height=48)
     ids = load(page, graph)
     before = prompt_of(page)
-    start(page, untick=["again", "now", "fastest", "careful", "balanced"])
+    start(page, "fast")
     finish(page)
     page.wait_for_function(f"String({FRAMES}) === '0,0'")
     page.evaluate(RECORD_FRAMES)
@@ -166,10 +187,8 @@ def test_a_video_plays_in_step_and_use_this_is_one_step_for_undo(site, page):
 
     browser.clear(page)
     click(page, "showResult", ".ar-sidebar")
-    click(page, "useThis", row("fast"))
-    expect(page.locator(".ar-dialog .ar-error").first).to_have_text(
-        label(page, "otherWorkflowOpen")
-    )
+    expect(page.locator(".ar-dialog .ar-verdict.ar-warning")).to_contain_text("trials")
+    expect(page.get_by_role("button", name=label(page, "useThis"))).to_have_count(0)
 
 
 def test_use_this_reaches_a_sampler_in_a_subgraph_and_sets_its_own_selector_next_time(site, page):
@@ -184,7 +203,7 @@ def test_use_this_reaches_a_sampler_in_a_subgraph_and_sets_its_own_selector_next
     }""",
         [ids["sampler"], ids["second"]],
     )
-    start(page, untick=["again", "now", "careful", "balanced"])
+    start(page, "fastest", "fast")
     for name, backend in (("fast", "sparse"), ("fastest", "fastest")):
         finish(page)
         use(page, name)
@@ -196,10 +215,7 @@ def test_use_this_reaches_a_sampler_in_a_subgraph_and_sets_its_own_selector_next
 
 
 def test_use_this_refuses_a_subgraph_whose_other_instance_was_not_tried(site, page):
-    graph = trials.video()
-    graph["model"][1].update(dim=256, ffn=256, layers=2, dtype="bfloat16")
-    graph["text"][1].update(tokens=16)
-    graph["decode"][1].update(frames=2, width=64, height=48)
+    graph = small_video()
     page.evaluate(
         """(id) => {
         const { node } = app.graph.convertToSubgraph(new Set([app.graph.getNodeById(id)]));
@@ -209,7 +225,7 @@ def test_use_this_refuses_a_subgraph_whose_other_instance_was_not_tried(site, pa
     )
     before = prompt_of(page)
     assert sum(each["class_type"] == "KSampler" for each in before.values()) == 3
-    start(page, untick=["again", "now", "fastest", *LEVELS])
+    start(page, "exact")
     finish(page)
     click(page, "useThis", row("exact"))
     expect(page.locator(".ar-finding.ar-error")).to_contain_text("cannot be edited from here")
@@ -223,20 +239,17 @@ def test_nan_is_red_and_use_this_leaves_alone_what_was_not_tried(site, page):
     if {row.route.backend for row in calls.router().ledger.current.rows()} == {"sage"}:
         result[::3] = torch.nan
     """
-    graph = trials.video(
+    graph = small_video(
         "pick",
         pick=graphs.select(link("model"), "auto"),
         ruin=graphs.script(ruin, value=link("decode")),
         out=("PreviewImage", {"images": link("ruin")}),
         muted=graphs.sampler("pick"),
     )
-    graph["model"][1].update(dim=256, ffn=256, layers=2, dtype="bfloat16")
-    graph["text"][1].update(tokens=16)
-    graph["decode"][1].update(frames=12, width=64, height=48)
     ids = load(page, graph)
     node = "(id) => app.graph.getNodeById(id)"
     page.evaluate(f"(id) => {{ ({node})(id).mode = 2; }}", ids["muted"])
-    start(page, untick=["again", "fastest", "careful", "balanced"])
+    start(page, "now", "fast")
     finish(page)
     expect(page.locator(f"{row('now')} .ar-error")).to_contain_text("4 of 12 frames have NaN")
 
@@ -245,22 +258,102 @@ def test_nan_is_red_and_use_this_leaves_alone_what_was_not_tried(site, page):
     before = prompt_of(page)
     click(page, "useThis", row("fast"))
     expect(page.locator(".ar-finding.ar-error")).to_contain_text("differs from the one")
-    browser.photograph(page, "refused")
+    click(page, "close")
+    click(page, "showResult", ".ar-sidebar")
+    expect(page.locator(".ar-dialog .ar-verdict")).to_contain_text("out of date")
+    expect(page.locator(".ar-dialog :is(.ar-verdict.ar-ok, .ar-recommended)")).to_have_count(0)
+    browser.photograph(page, "out of date")
     assert prompt_of(page) == before
 
     page.evaluate(resize, [ids["latent"], 64])
+    click(page, "close")
+    click(page, "showResult", ".ar-sidebar")
     use(page, "fast")
     after = prompt_of(page)
     models = [after[ids[x]]["inputs"]["model"][0] for x in ("sampler", "second")]
     backends = [after[x]["inputs"]["backend"] for x in (*models, ids["pick"])]
     assert backends == ["sparse", "sparse", "auto"]
-    expect(page.get_by_text("is now used by KSampler #4, KSampler #6")).to_be_visible()
+    expect(
+        page.locator(browser.TOAST).get_by_text("used by KSampler #4, KSampler #6")
+    ).to_be_visible()
 
 
-def test_attention_compare_shows_nan_in_red(page):
+def test_the_first_answer_is_taken_saved_and_undone_and_a_row_is_remembered(site, page):
+    go = site.base / "go"
+    hold = f"""
+    import os, time
+    from support import calls
+    result = value
+    while {{row.route.backend for row in calls.router().ledger.current.rows()}} == {{"sdpa"}}:
+        if os.path.exists({str(go)!r}):
+            break
+        time.sleep(0.01)
+    """
+    graph = small_video("patch", patch=("TestPatchSageAttention", {"model": link("model")}))
+    graph["model"] = "TestUnetLoader", {"unet_name": "<b>wan.safetensors"}
+    graph["hold"] = graphs.script(hold, value=link("decode"))
+    graph["video"][1]["images"] = link("hold")
+    ids = load(page, graph)
+    first_run = prompt_of(page)
+    run(site, page)
+    page.set_viewport_size({"width": 1200, "height": 800})
+    start(page)
+    expect(page.locator(".ar-verdict.ar-info")).to_contain_text("That saves")
+    sides = [page.locator(f".ar-{side}Side") for side in ("left", "right")]
+    assert [each.input_value() for each in sides] == ["now", "balanced"]
+    assert trials.state(site)["renders"] == 1 and prompt_of(page) != first_run  # by its seeds
+    browser.photograph(page, "first answer")
+    go.touch()
+    finish(page)
+    click(page, "zoomIn")
+    page.locator(f"{row('exact')} .ar-link").click()
+    sides[0].select_option("balanced")
+    assert [each.input_value() for each in sides] == ["balanced", "exact"]
+    expect(page.locator(".ar-zoomed")).to_have_count(1)
+    table, viewer = (page.locator(x).bounding_box() for x in (".ar-trials", ".ar-viewer"))
+    assert table["x"] + table["width"] < viewer["x"] < 1200 - viewer["width"]
+    browser.photograph(page, "result")
+
+    use(page, "balanced")
+    expect(page.locator(browser.TOAST).last).to_contain_text("was bypassed. The seeds are set")
+    saved = len(list((site.base / "output").rglob("clip*")))
+    assert run(site, page)["run"]["nodes"][ids["second"]] == "cached"
+    assert len(list((site.base / "output").rglob("clip*"))) == saved + 1
+    click(page, "showResult", ".ar-sidebar")
+    expect(page.locator(f"{row('balanced')} .ar-inUse")).to_be_visible()
+    click(page, "goBack", row("now"))
+    expect(page.locator(".ar-dialog")).to_have_count(0)
+    assert {x: each["inputs"].get("model") for x, each in prompt_of(page).items()} == {
+        x: each["inputs"].get("model") for x, each in first_run.items()
+    }
+
+    page.evaluate("(id) => { app.graph.getNodeById(id).mode = 4; }", ids["patch"])
+    click(page, "showResult", ".ar-sidebar")
+    rows = trials.result(site)["rows"]
+    (level,) = (name for name in LEVELS if rows[name]["state"] == "left out")
+    click(page, "tryTrial", row(level))
+    page.locator(f"{row(level)} .ar-link").click()
+    click(page, "rememberThis", row(level))
+    expect(page.locator(".ar-remembered")).to_contain_text("<b>wan.safetensors")
+    assert {call["requested"] for call in run(site, page)["calls"]} == {"sparse"}
+    expect(page.locator(".ar-remembered")).to_contain_text(label(page, "rememberedRan"))
+    assert len(prompt_of(page)) == len(graph) - 1
+    browser.photograph(page, "remembered")
+    click(page, "forgetModel", ".ar-sidebar")
+    expect(page.locator(".ar-remembered")).to_have_count(0)
+
+
+def test_attention_compare_shows_its_picture_nan_in_red_and_why_it_failed(page):
     black = "EmptyImage", {"width": 32, "height": 32, "batch_size": 2, "color": 0}
     compare = "AttentionCompare", {"reference": link("black"), "candidate": link("nan")}
     nan = graphs.script("result = value * torch.nan", value=link("black"))
-    load(page, {"black": black, "nan": nan, "compare": compare})
+    ids = load(page, {"black": black, "nan": nan, "compare": compare})
     browser.command(page, "Comfy.QueuePrompt")
     expect(page.locator(".ar-status.ar-error")).to_contain_text("2 of 2 frames have NaN")
+    expect(page.locator(".ar-status img")).to_be_visible()
+    browser.photograph(page, "compare")
+    shorten = "(id) => { app.graph.getNodeById(id).widgets[0].value = 'result = value[:1]'; }"
+    page.evaluate(shorten, ids["nan"])
+    browser.command(page, "Comfy.QueuePrompt")
+    expect(page.locator(".ar-status.ar-error")).to_contain_text("number of frames differs")
+    expect(page.locator(".ar-status img")).to_have_count(0)

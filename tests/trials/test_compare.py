@@ -28,8 +28,18 @@ def test_flat_frames_have_the_figures_of_the_definitions():
     _, found, _ = compare(reference, candidate, sound(tone), sound(tone * 1.1))
     luminance = (2 * 0.5 * 0.6 + 1e-4) / (0.5**2 + 0.6**2 + 1e-4)
     expected = {"psnr": 10 * math.log10(4 / 0.01), "ssim": (3 + luminance) / 4, "audio_snr": 20}
-    assert found.pop("non_finite") is False
+    assert (found.pop("non_finite"), found.pop("sharpness")) == (False, None)
     assert found == pytest.approx({**expected, "worst_frame": 2, "frames": 4}, abs=1e-3)
+
+
+def test_sharpness_falls_with_blur_but_not_with_another_take():
+    take, other = torch.rand(2, 3, 64, 64, 3, generator=torch.Generator().manual_seed(0))
+    blurred = (take + take.roll(1, 1) + take.roll(1, 2) + take.roll((1, 1), (1, 2))) / 4
+    shares = [compare(take, each)[1]["sharpness"] for each in (other, take / 2, blurred)]
+    assert shares[:2] == pytest.approx([1, 0.25], rel=0.05) and shares[2] < 0.2
+    other[0] = take[0]
+    other[2] = 1 - take[2].round()
+    assert "Frame 3 of 3" in str(compare(take, other)[2])
 
 
 @pytest.mark.parametrize("shape", [(2, 32, 32, 3), (1, 1, 1, 3), (1, 4, 7, 4), (1, 13, 9, 1)])

@@ -27,15 +27,16 @@ def tried(**changes):
         trial = trials[name]
         trial.state = "done" if figures else "left out"
         if figures:
-            trial.seconds, trial.quality, trial.measures[0] = figures
-            trial.governed = {"sampler"}
+            trial.seconds, trial.quality, trial.measures["0"] = figures
+            trial.governed, trial.footage = ["sampler"], {"0": figures[2]}
+    trials["exact"].is_reference = True
     return trials
 
 
 def test_each_trial_is_put_into_words_against_the_8_bit_one():
     trials = tried()
     assert [judging.grade(each, trials).words.code for each in trials.values()] == [
-        *("grade.reference", "grade.identical", "grade.like_8_bit", "grade.yardstick"),
+        *("grade.yardstick", "grade.reference", "grade.identical", "grade.like_8_bit"),
         *("grade.like_8_bit", "grade.further", "grade.much_further"),
     ]
 
@@ -63,7 +64,7 @@ WITH_SOUND = 65, "8-bit", Measure(20.3, 0.73, 0, 18.0, True)
         ({"again": (100, "exact", Measure(21.0, 0.75))}, "fastest", "advice.unjudged"),
         ({"again": (100, "exact", Measure(55.0, 0.999))}, "careful", "advice.quicker"),
         (
-            {"fastest": WITH_SOUND, "careful": sparse(55, 25.0, 0.85, 0, 4.0, True)},
+            {"now": None, "fastest": WITH_SOUND, "careful": sparse(55, 25.0, 0.85, 0, 4.0, True)},
             "fastest",
             "advice.quicker",
         ),
@@ -71,19 +72,42 @@ WITH_SOUND = 65, "8-bit", Measure(20.3, 0.73, 0, 18.0, True)
 )
 def test_the_quickest_that_stays_close_is_recommended(changes, best, code):
     trial, reason = judging.recommendation(tried(**changes))
+    reason = reason.values.get("advice", reason)
     assert (trial and trial.name, reason.code) == (best, code)
+
+
+def test_a_quicker_row_that_was_passed_over_is_named():
+    _, reason = judging.recommendation(tried())
+    assert str(reason).endswith("not close enough: sparse, balanced; sparse, fast.")
+
+
+@pytest.mark.parametrize(
+    ("psnr", "sharpness", "tone", "code"),
+    [
+        (13.9, 0.98, "info", "grade.another_take"),
+        (13.9, 0.67, "error", "grade.softer"),
+        (19.5, 0.67, "warning", "grade.softer"),
+        (13.9, 1.6, "error", "grade.much_further"),
+        (9.0, 1.0, "error", "grade.far"),
+        (17.06, 0.85, "ok", "grade.like_8_bit"),  # it is shown as 17.1, which is 3 below
+    ],
+)
+def test_sharpness_tells_another_take_from_a_worse_one(psnr, sharpness, tone, code):
+    trials = tried(fast=(38, "sparse", Measure(psnr, 0.5, sharpness=sharpness)))
+    found = judging.grade(trials["fast"], trials)
+    assert (found.tone, found.words.code) == (tone, code)
 
 
 def test_the_worst_output_speaks_for_a_trial():
     trials = tried()
-    trials["careful"].measures[1] = Measure(11.0, 0.3)
+    trials["careful"].measures["1"] = Measure(11.0, 0.3)
     assert judging.recommendation(trials)[0].name == "fastest"
 
 
 def test_each_output_is_judged_against_the_same_output():
     trials, mask = tried(), Measure(18.0, 0.9)
-    trials["fastest"].measures = {0: Measure(45.0, 0.99), 1: mask}
-    trials["careful"].measures = {0: Measure(20.0, 0.72), 1: mask}
+    trials["now"].measures = {"0": Measure(45.0, 0.99), "1": mask}
+    trials["careful"].measures = {"0": Measure(20.0, 0.72), "1": mask}
     assert judging.grade(trials["careful"], trials).words.code == "grade.much_further"
 
 

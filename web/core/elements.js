@@ -18,6 +18,20 @@ export function button(label, action) {
   return made;
 }
 
+export function primary(label, action) {
+  const made = button(label, action);
+  made.classList.add("ar-primary");
+  return made;
+}
+
+// `choices` are pairs of a value and its text.
+export function picker(label, choices, value, action) {
+  const options = choices.map(([each, text]) => new Option(text, each));
+  const made = element("select", `ar-button ar-${label}`, options);
+  made.addEventListener("change", () => action(made.value));
+  return Object.assign(made, { value, ariaLabel: t(label) });
+}
+
 export function chip(backend, page) {
   const made = element("span", "ar-chip", backend);
   made.title = words(choiceNamed(backend, page)?.about);

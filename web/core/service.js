@@ -16,6 +16,7 @@ export const state = {
   isRunning: false,
   actions: {},
   search: null,
+  searches: [],
   searchProgress: null,
 };
 

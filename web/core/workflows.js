@@ -130,13 +130,15 @@ export function followPrompts() {
       update();
     }
   };
-  api.addEventListener("executed", ({ detail: { prompt_id, node, display_node, output } }) => {
+  const noteResult = ({ detail: { prompt_id, node, display_node, output } }) => {
     if (!output?.attention_router) return;
     const result = [String(display_node ?? node), output, Date.now()];
     if (owners.has(prompt_id)) keep(owners.get(prompt_id), ...result);
     else if (queueing) early.set(prompt_id, [...(early.get(prompt_id) ?? []), result]);
     update();
-  });
+  };
+  api.addEventListener("executed", noteResult);
+  api.addEventListener("attention_router.failed", noteResult);
   for (const ending of ["execution_success", "execution_error", "execution_interrupted"]) {
     api.addEventListener(ending, noteEnd);
   }

@@ -41,6 +41,14 @@ function resultView(node, kept, own, page, actions) {
   return [quiet(fromRunAt(result)), benchmarkView(result.shown, page)];
 }
 
+function compareView(result) {
+  if (!result) return element("div", "ar-status", quiet(t("runToSee")));
+  const { content, sentence, picture: src } = result.shown;
+  const tone = content.non_finite || content.has_failed ? " ar-finding ar-error" : "";
+  const picture = src && Object.assign(element("img"), { src, alt: t("comparePicture") });
+  return element("div", `ar-status${tone}`, words(sentence), picture, quiet(fromRunAt(result)));
+}
+
 // Nodes 2.0 keeps the first element that it got for a node id, through an undo and across
 // workflows. So a panel shows whichever node has that id now, and not the one that made it.
 function inputsFor(maker) {
@@ -53,11 +61,7 @@ function view(node, result, own, page, trouble, actions, backend) {
   if (node?.comfyClass === SELECTOR) {
     return element("div", "ar-status", selectorView(node, backend, own, page));
   }
-  if (node?.comfyClass === COMPARE) {
-    const tone = result?.shown.content.non_finite ? " ar-finding ar-error" : "";
-    const said = words(result?.shown.sentence) || quiet(t("runToSee"));
-    return element("div", `ar-status${tone}`, said);
-  }
+  if (node?.comfyClass === COMPARE) return compareView(result);
   if (![DIAGNOSTICS, BENCHMARK].includes(node?.comfyClass)) return null;
   const shown = resultView(node, result, own, page, trouble ? null : actions);
   return element("div", "ar-result", shown, node.comfyClass === DIAGNOSTICS && dock(actions));
@@ -88,8 +92,8 @@ export function decorate(node) {
     addPanel(node, 96);
     node.setSize([310, node.computeSize()[1]]); // room for a name beside its label
   } else if (node.comfyClass === COMPARE) {
-    addPanel(node, 96);
-    node.setSize([310, node.computeSize()[1]]);
+    addPanel(node, 200);
+    node.setSize([420, node.computeSize()[1]]);
   } else if ([DIAGNOSTICS, BENCHMARK].includes(node.comfyClass)) {
     addPanel(node, 260);
     node.setSize([480, 460]);

@@ -57,6 +57,7 @@ const BUTTONS = {
   tritonScript: () => ["script", "checking", () => downloadScript("script?triton_only")],
   switch: (id) => ["gain", "saving", answer(id, true)],
   measure: () => ["gain", "queued", measure],
+  forgetModel: (model) => ["forget", "saving", () => post("forget", { model })],
   decline: (id) => ["gain", "saving", answer(id, false)],
 };
 

@@ -5,6 +5,7 @@ import { element } from "../core/elements.js";
 import { live } from "../core/live.js";
 import { originText, reportView } from "./report_view.js";
 import { searchBlock } from "../search/dialog.js";
+import { rememberedView } from "../search/remembered.js";
 import { refresh, state } from "../core/service.js";
 import { t } from "../core/strings.js";
 import { HERE, originOf } from "../core/workflows.js";
@@ -19,6 +20,7 @@ function body(page, trouble, actions, origin) {
   return [
     warning,
     origin !== HERE && element("div", "ar-origin", originText(origin)),
+    !trouble && rememberedView(page.content.remembered, actions),
     reportView(page, trouble ? null : actions),
     !trouble && element("div", "ar-buttons", buttons),
     dock(actions),

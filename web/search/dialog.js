@@ -1,38 +1,42 @@
 // The window of Find the fastest setting: first what it will run, and then what came of it.
 import { app } from "../../../scripts/app.js";
-import { bar, button, copyButton, element, quiet } from "../core/elements.js";
+import { bar, button, copyButton, element, picker, primary, quiet } from "../core/elements.js";
 import { live } from "../core/live.js";
-import { askSearch } from "./service.js";
-import { resultTable } from "./table.js";
-import { request, state, update, watch } from "../core/service.js";
-import { duration, t, words } from "../core/strings.js";
+import { refresh, request, state, update, watch } from "../core/service.js";
+import { duration, language, t, words } from "../core/strings.js";
+import { activeWorkflow } from "../core/workflows.js";
 import { toast } from "../report/toasts.js";
+import { planView } from "./plan.js";
+import { isBusy, showSearch } from "./service.js";
+import { resultTable } from "./table.js";
 import { useSetting } from "./use_setting.js";
 import { WipeViewer } from "./wipe_viewer.js";
 
 const dialog = element("dialog", "ar-dialog");
-const viewer = new WipeViewer();
+const viewer = new WipeViewer((name) => change({ viewed: name }));
 // `step` is "checking", "plan" or "result". It is replaced, never changed.
 let shown = { step: "result" };
 
 const note = (severity, text) => element("div", `ar-finding ar-${severity}`, words(text));
+const verdict = (tone, ...text) => element("div", `ar-verdict ar-${tone}`, text);
 const buttons = (...each) => element("div", "ar-buttons", each);
+const nameOf = ({ name }) => name || t("unnamedWorkflow");
+const currentPrompt = async () => (await app.graphToPrompt()).output;
 
 function change(changes) {
   shown = { ...shown, trouble: "", ...changes };
   update();
 }
 
-const trying = (work) => () =>
-  Promise.resolve()
-    .then(work)
-    .catch((error) => change({ trouble: error.message }));
-
-function primary(label, action) {
-  const made = button(label, action);
-  made.classList.add("ar-primary");
-  return made;
-}
+const trying =
+  (work) =>
+  async (...given) => {
+    try {
+      await work(...given);
+    } catch (error) {
+      change({ trouble: error.message });
+    }
+  };
 
 function open(changes) {
   change(changes);
@@ -43,48 +47,45 @@ const plan = trying(async () => {
   open({ step: "checking" });
   // Unlike queueing, this leaves the seeds as they are.
   const { output, workflow } = await app.graphToPrompt();
-  const sent = { prompt: output, workflow };
-  change({ step: "plan", sent, plan: await request("trials/plan", sent), unticked: [] });
+  const sent = { prompt: output, workflow, name: activeWorkflow()?.filename ?? "" };
+  change({ step: "plan", sent, plan: await request("trials/plan", sent), leftOut: [], byHand: [] });
 });
 
-function planView({ plan: { trials, seconds, about, warnings }, sent, unticked }) {
-  const isTicked = ({ name, state }) => state === "waiting" && !unticked.includes(name);
-  const names = trials.filter(isTicked).map(({ name }) => name);
-  const line = (trial) => {
-    const { name, title, state } = trial;
-    const box = Object.assign(element("input"), { type: "checkbox", name });
-    box.checked = isTicked(trial);
-    box.disabled = state !== "waiting" || name === "exact";
-    box.addEventListener("change", () => {
-      change({ unticked: box.checked ? unticked.filter((x) => x !== name) : [...unticked, name] });
-      dialog.querySelector(`input[name=${name}]`).focus();
-    });
-    const text = words(state === "waiting" ? trial.about : trial.remark);
-    return element("label", "ar-tick", box, element("b", "", words(title)), quiet(text));
-  };
-  const count = names.length;
-  const start = primary("startSearch", () => {
-    start.disabled = true;
-    trying(async () => {
-      await askSearch("start", { ...sent, trials: names });
-      change({ step: "result", viewed: null });
-    })();
+// It also asks whether the result holds for the open workflow, which the window keeps as it is.
+const showResult = trying(async (wanted) => {
+  const id = await showSearch(wanted);
+  const check = id && request("trials/check", { id, prompt: await currentPrompt() });
+  const fit = await check?.catch((error) => ({ changed: error.message }));
+  open({ step: "result", viewed: null, fit: { ...fit, id } });
+});
+
+const fitOf = ({ id }) => (shown.fit?.id === id ? shown.fit : {});
+
+// Once the workflow has another setting, the first row is no longer "as it is now".
+function retitled(search) {
+  const { changed, in_use = "now" } = fitOf(search);
+  const [first, ...others] = search.rows;
+  const isPast = !changed && in_use !== "now";
+  return isPast ? { ...search, rows: [{ ...first, title: t("asItWas") }, ...others] } : search;
+}
+
+function planStep(now) {
+  const { sent, leftOut, byHand } = now;
+  const choose = trying(async (leave_out) => {
+    change({ plan: await request("trials/plan", { ...sent, leave_out }), leftOut: leave_out });
   });
-  return [
-    element("p", "", t("searchIntro")),
-    about.map((text) => element("p", "", words(text))),
-    warnings.map((text) => note("warning", text)),
-    element("div", "ar-ticks", trials.map(line)),
-    element(
-      "div",
-      "ar-lead",
-      seconds
-        ? t("searchTakes", { count, time: duration(seconds * count) })
-        : t("searchTakesUnknown", { count }),
-    ),
-    quiet(t("searchSmallPrint"), state.search && ` ${t("searchReplaces")}`),
-    buttons(start),
-  ];
+  const chooseTrials = (names, name) => {
+    change({ byHand: names });
+    dialog.querySelector(`input[name=${name}]`).focus();
+  };
+  const begin = trying(async (made) => {
+    made.disabled = true;
+    const body = { ...sent, leave_out: leftOut, ...(byHand.length && { trials: byHand }) };
+    await showResult((await request("searches", body)).id);
+  });
+  const start = primary("startSearch", begin);
+  start.hidden = !now.plan.expected.length && !byHand.length;
+  return [planView(now, choose, chooseTrials), buttons(start)];
 }
 
 const progressLine = () =>
@@ -94,58 +95,87 @@ const progressLine = () =>
     (progress) =>
       progress && [
         Object.assign(element("div", "", words(progress.text)), { role: "status" }),
-        bar(progress.share),
+        "share" in progress && bar(progress.share),
         progress.seconds_left && quiet(t("timeLeft", { time: duration(progress.seconds_left) })),
       ],
   );
 
 function viewedRow(search) {
   const rows = search?.rows.filter(({ footage }) => Object.keys(footage).length > 0) ?? [];
-  const named = (wanted) => rows.find(({ name }) => name === wanted);
-  const isLossy = ({ name }) => name !== "exact";
-  const advised = named(search?.recommended);
-  return named(shown.viewed) ?? [advised, ...rows].filter(Boolean).find(isLossy) ?? rows[0];
+  const changes = rows.filter(({ name }) => name !== "now");
+  const named = (wanted, among) => among.find(({ name }) => name === wanted);
+  const quickest = changes.toSorted((a, b) => a.seconds - b.seconds)[0];
+  const advised = named(search?.first_answer?.trial ?? search?.recommended, changes);
+  return named(shown.viewed, rows) ?? advised ?? quickest ?? rows[0];
 }
 
-function resultView(search) {
-  const use = (row) =>
-    trying(async () => {
-      const done = await useSetting(search, row);
-      dialog.close();
-      toast("ok", words(done));
-    })();
-  const view = ({ name }) => change({ viewed: name });
-  const cancel = trying(() => askSearch("cancel", {}));
-  const discard = trying(() => askSearch("discard", {}).then(() => dialog.close()));
+function actionsOf(search) {
+  const post = (action, body = {}) => request(`searches/${search.id}/${action}`, body);
+  // The user's next run should not wait for trials that they no longer need.
+  const finish = async (tone, text) => {
+    if (isBusy(search)) await post("cancel");
+    dialog.close();
+    toast(tone, text);
+  };
+  return {
+    view: ({ name }) => change({ viewed: name }),
+    use: trying(async (row) => finish("ok", await useSetting(search, row))),
+    remember: trying(async ({ name }) => {
+      const asked = { id: search.id, trial: name };
+      if (!fitOf(search).changed) asked.prompt = await currentPrompt();
+      const { tone, done } = await request("trials/remember", asked);
+      refresh();
+      await finish(tone, words(done));
+    }),
+    render: trying(({ name }) => post("trials", { trials: [name] })),
+    cancel: trying(() => post("cancel")),
+    discard: trying(async () => {
+      await post("discard");
+      await showResult("");
+    }),
+  };
+}
+
+function resultsPicker(search, searches) {
+  const when = { dateStyle: "short", timeStyle: "short" };
+  const choices = searches.map((each) => [
+    each.id,
+    `${nameOf(each)} · ${new Date(each.started * 1000).toLocaleString(language(), when)}`,
+  ]);
+  return picker("keptResults", choices, search.id, showResult);
+}
+
+function resultStep(search, searches) {
+  const fit = fitOf(search);
+  const actions = actionsOf(search);
+  const cause = fit.changed ?? search.out_of_date;
+  const { first_answer: first, reason } = search;
+  const tone = search.recommended ? "ok" : "warning";
   return [
-    search.state === "running" && progressLine(),
+    resultsPicker(search, searches),
+    cause && verdict("warning", t("outOfDate", { name: nameOf(search), cause })),
+    isBusy(search) && progressLine(),
     search.state === "cancelled" && note("info", t("searchCancelled")),
-    search.reason &&
-      element(
-        "div",
-        `ar-verdict ar-${search.recommended ? "ok" : "warning"}`,
-        words(search.reason),
-        " ",
-        t("eyeDecides"),
-      ),
+    first && !cause && verdict("info", words(first.text), " ", t("takeItNow")),
+    reason && (cause ? quiet(words(reason)) : verdict(tone, words(reason), " ", t("eyeDecides"))),
     search.notes.map(({ severity, text }) => note(severity, text)),
-    resultTable(search, viewedRow(search), view, use),
+    resultTable(search, viewedRow(search), { ...fit, isStale: Boolean(cause) }, actions),
     quiet(t("tableSmallPrint")),
-    search.state === "running"
-      ? buttons(button("cancelSearch", cancel))
+    isBusy(search)
+      ? buttons(button("cancelSearch", actions.cancel))
       : buttons(
           copyButton("copyMarkdown", search.markdown),
           button("searchAgain", plan),
-          button("discardSearch", discard),
+          button("discardSearch", actions.discard),
         ),
   ];
 }
 
-function dialogView(now, search) {
+function dialogView(now, search, searches) {
   const bodies = {
     checking: () => !now.trouble && element("div", "ar-outcome ar-busy", t("readingWorkflow")),
-    plan: () => planView(now),
-    result: () => (search ? resultView(search) : quiet(t("searchGone"))),
+    plan: () => planStep(now),
+    result: () => (search ? resultStep(retitled(search), searches) : quiet(t("searchGone"))),
   };
   const close = button("close", () => dialog.close());
   return [
@@ -155,36 +185,43 @@ function dialogView(now, search) {
   ];
 }
 
-const isRunning = () => state.search?.state === "running";
-const showResult = () => open({ step: "result" });
+// The search that is running, or else the open workflow's latest, or else the latest of all.
+function showFitting() {
+  const isOwn = ({ name }) => name === activeWorkflow()?.filename;
+  return showResult((state.searches.findLast(isBusy) ?? state.searches.find(isOwn))?.id ?? "");
+}
 
-export const searchButton = () => primary("findFastest", () => (isRunning() ? showResult : plan)());
+export const searchButton = () => primary("findFastest", plan);
 
 // For the Attention tab.
 export const searchBlock = () =>
   live(
     "ar-search-block",
-    () => [state.search?.state],
-    (stage) =>
-      stage === "running"
-        ? [progressLine(), buttons(button("showProgress", showResult))]
-        : buttons(searchButton(), stage && button("showResult", showResult)),
+    () => [isBusy(state.search), state.searches.length > 0],
+    (isRunning, hasResults) =>
+      isRunning
+        ? [progressLine(), buttons(button("showProgress", showFitting))]
+        : buttons(searchButton(), hasResults && button("showResult", showFitting)),
   );
 
 export function addSearchDialog() {
   dialog.append(
-    live("ar-search", () => [shown, state.search], dialogView),
+    live("ar-search", () => [shown, state.search, state.searches], dialogView),
     viewer,
   );
   dialog.addEventListener("keydown", (event) => event.stopPropagation()); // ComfyUI's shortcuts
   dialog.addEventListener("close", () => dialog.open || dialog.remove());
-  let wasRunning = false;
+  let before = null;
   watch(() => {
-    const search = dialog.open && shown.step === "result" ? state.search : null;
-    viewer.show(search, viewedRow(search));
-    if (wasRunning && state.search?.state === "finished" && !dialog.open) {
-      toast("info", t("searchFinished"));
+    const { search } = state;
+    const inView = dialog.open && shown.step === "result" && search ? retitled(search) : null;
+    viewer.show(inView, viewedRow(inView));
+    if (isBusy(before) && search?.id === before.id && !dialog.open) {
+      if (search.first_answer && !before.first_answer) {
+        toast("info", t("seeTab", { text: search.first_answer.text }));
+      }
+      if (["finished", "failed"].includes(search.state)) toast("info", t("searchFinished"));
     }
-    wasRunning = isRunning();
+    before = search;
   });
 }

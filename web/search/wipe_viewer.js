@@ -1,12 +1,9 @@
-// Wipes between the exact result and a trial's. Both sides always show the same frame.
+// Wipes between any two trials. Both sides always show the same frame.
 import { api } from "../../../scripts/api.js";
-import { button, element, quiet } from "../core/elements.js";
+import { button, element, picker, quiet } from "../core/elements.js";
 import { language, t, words } from "../core/strings.js";
 
 const AHEAD = 6; // frames that are fetched before their turn
-
-const address = ({ subfolder }, filename) =>
-  api.apiURL(`/view?${new URLSearchParams({ type: "temp", subfolder, filename })}`);
 
 function slider(className, label, max, value, onInput) {
   const made = Object.assign(element("input", className), { type: "range", max, value });
@@ -20,9 +17,15 @@ class Side {
   canvas = element("canvas");
   #images = new Map();
 
-  constructor(title, footage) {
-    Object.assign(this, { title, footage });
-    this.audio = footage.has_sound && new Audio(address(footage, "sound.wav"));
+  constructor(search, { name, title, footage }, output) {
+    Object.assign(this, { name, title, footage: footage[output] });
+    this.folder = `/attention_router/searches/${search.id}/frames/${name}/${output}`;
+    this.audio = this.footage.sample_rate && new Audio(this.#address("sound.wav"));
+  }
+
+  // A trial that is rendered again keeps its files' names.
+  #address(file) {
+    return api.apiURL(`${this.folder}/${file}?${this.footage.values}`);
   }
 
   // A long clip has a file only for every few frames.
@@ -31,7 +34,7 @@ class Side {
     const place = Math.floor(Math.min(frame, frames - 1) / step) * step;
     if (!this.#images.has(place)) {
       const image = new Image();
-      image.src = address(this.footage, `${place}.${extension}`);
+      image.src = this.#address(`${place}.${extension}`);
       const done = image.decode().then(
         () => image,
         () => null,
@@ -66,7 +69,16 @@ export class WipeViewer extends HTMLElement {
   #wipe = 50;
   #turn = 0; // of the latest frame asked for
   #playing = null;
-  #hearsExact = false;
+  #hearsLeft = false;
+  #isZoomed = false;
+  #left = ""; // the trial that the user put there
+  #view;
+
+  // `view` is given the name of a trial that is wanted on the right.
+  constructor(view) {
+    super();
+    this.#view = view;
+  }
 
   disconnectedCallback() {
     this.#pause();
@@ -74,38 +86,50 @@ export class WipeViewer extends HTMLElement {
 
   show(search, row) {
     const output = row?.footage[this.#output] ? this.#output : Object.keys(row?.footage ?? {})[0];
-    const key = row ? [search.id, row.name, output, language()].join() : "";
+    const rows = search?.rows.filter(({ footage }) => footage[output]) ?? [];
+    const others = rows.filter((each) => each !== row);
+    // Their present look, unless they chose another.
+    const left = others.find(({ name }) => name === this.#left) ?? others[0] ?? row;
+    const worst = (row?.is_reference ? left : row)?.worst_frames[output];
+    const parts = [search?.id, left?.name, row?.name, output, rows.length, worst, language()];
+    const key = row ? parts.join() : "";
     if (key === this.#key) return;
     const wasPlaying = this.#playing;
+    const { scrollLeft = 0, scrollTop = 0 } = this.querySelector(".ar-window") ?? {};
     this.#pause();
     this.#key = key;
     this.className = key && "ar-panel ar-viewer";
     this.replaceChildren();
     if (!key) return;
-    const exact = search.rows.find(({ name, footage }) => name === "exact" && footage[output]);
-    this.#sides = [exact ?? row, row].map(({ title, footage }) => new Side(title, footage[output]));
-    const { frames } = row.footage[output];
-    const picker = search.outputs.length > 1 && this.#picker(search, row, output);
-    const body = frames ? this.#pictures(frames, row.worst_frames[output]) : this.#sounds();
-    this.append(...[picker, ...body].filter(Boolean));
-    if (frames) this.#goTo(Math.min(this.#frame, frames - 1));
-    if (frames > 1 && wasPlaying) this.#play();
-  }
-
-  #picker(search, row, output) {
-    const made = element(
-      "select",
-      "ar-button",
-      Object.keys(row.footage).map(
-        (x) => new Option(`${Number(x) + 1}. ${words(search.outputs[x])}`, x),
-      ),
-    );
-    Object.assign(made, { value: output, ariaLabel: t("output") });
-    made.addEventListener("change", () => {
-      this.#output = made.value;
+    this.#sides = [left, row].map((each) => new Side(search, each, output));
+    const outputs = Object.keys(row.footage).map((x) => [
+      x,
+      `${+x + 1}. ${words(search.outputs[x])}`,
+    ]);
+    const choices = (among) => among.map(({ name, title }) => [name, words(title)]);
+    const pickOutput = (picked) => {
+      this.#output = picked;
       this.show(search, row);
-    });
-    return made;
+    };
+    const pickLeft = (picked) => {
+      this.#left = picked;
+      this.show(search, row);
+    };
+    const sides = [
+      picker("leftSide", choices(others), left.name, pickLeft),
+      picker("rightSide", choices(rows), row.name, this.#view),
+    ];
+    const { frames } = row.footage[output];
+    const content = [
+      outputs.length > 1 && picker("output", outputs, output, pickOutput),
+      left === row ? quiet(t("nothingBeside")) : element("div", "ar-spread", sides),
+      ...(frames ? this.#pictures(frames, worst, left === row) : this.#sounds()),
+    ];
+    this.append(...content.filter(Boolean));
+    if (!frames) return;
+    const shown = this.#goTo(Math.min(this.#frame, frames - 1));
+    shown.then(() => this.querySelector(".ar-window")?.scrollTo(scrollLeft, scrollTop));
+    if (frames > 1 && wasPlaying) this.#play();
   }
 
   #sounds() {
@@ -114,9 +138,10 @@ export class WipeViewer extends HTMLElement {
     );
   }
 
-  #pictures(frames, worst) {
-    const [exact, trial] = this.#sides;
-    const stage = element("div", "ar-stage", exact.canvas, trial.canvas, element("div", "ar-edge"));
+  #pictures(frames, worst, isAlone) {
+    const [left, trial] = this.#sides;
+    const stage = element("div", "ar-stage", left.canvas, trial.canvas);
+    if (!isAlone) stage.append(element("div", "ar-edge"));
     const wipeTo = (percent) => {
       wipe.value = this.#wipe = Math.max(0, Math.min(100, percent));
       stage.style.setProperty("--ar-wipe", `${this.#wipe}%`);
@@ -135,12 +160,15 @@ export class WipeViewer extends HTMLElement {
       this.#pause();
       this.#goTo(frame);
     };
-    const zoom = button("zoomIn", () => {
-      zoom.textContent = t(stage.classList.toggle("ar-zoomed") ? "zoomOut" : "zoomIn");
-    });
-    const hearing = () => t("hearing", { trial: (this.#hearsExact ? exact : trial).title });
+    const zoomTo = (isZoomed) => {
+      this.#isZoomed = stage.classList.toggle("ar-zoomed", isZoomed);
+      zoom.textContent = t(isZoomed ? "zoomOut" : "zoomIn");
+    };
+    const zoom = button("zoomIn", () => zoomTo(!this.#isZoomed));
+    zoomTo(this.#isZoomed);
+    const hearing = () => t("hearing", { trial: (this.#hearsLeft ? left : trial).title });
     const hear = button("hearing", () => {
-      this.#hearsExact = !this.#hearsExact;
+      this.#hearsLeft = !this.#hearsLeft;
       hear.textContent = hearing();
       this.#mute();
     });
@@ -151,15 +179,9 @@ export class WipeViewer extends HTMLElement {
       place: slider("ar-place", "frame", frames - 1, 0, stopAt),
       count: element("span", "ar-count"),
     });
-    const names = [`◀ ${words(exact.title)}`, `${words(trial.title)} ▶`];
     return [
-      element(
-        "div",
-        "ar-spread",
-        names.map((name) => element("b", "", name)),
-      ),
       element("div", "ar-window", stage),
-      element("div", "ar-transport", quiet(t("wipe")), wipe),
+      !isAlone && element("div", "ar-transport", quiet(t("wipe")), wipe),
       frames > 1 && element("div", "ar-transport", parts.play, parts.place),
       trial.footage.step > 1 && quiet(t("thinnedFrames", trial.footage)),
       element(
@@ -167,7 +189,7 @@ export class WipeViewer extends HTMLElement {
         "ar-buttons",
         frames > 1 && worst !== undefined && button("worstFrame", () => stopAt(worst)),
         zoom,
-        trial.audio && hear,
+        trial.audio && !isAlone && hear,
         parts.count,
       ),
     ];
@@ -195,7 +217,7 @@ export class WipeViewer extends HTMLElement {
 
   #mute() {
     this.#sides.forEach(({ audio }, index) => {
-      if (audio) audio.muted = this.#hearsExact === Boolean(index);
+      if (audio) audio.muted = this.#hearsLeft === Boolean(index);
     });
   }
 

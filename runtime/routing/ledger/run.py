@@ -12,7 +12,7 @@ from ....kernels.bounded import Bounded
 from ....messages.message import Message
 from ...calls.scope import node_label
 from ...system.findings import Finding, Findings
-from ...system.settings import CAPTURE_ID, REPORTING_IDS
+from ...system.settings import CAPTURE_ID, REPORTING_IDS, Settings
 from .rows import Repair, Row
 from .sparse_layers import SparseLayer
 
@@ -31,6 +31,15 @@ class Node:
     title: str | None = None
     state: NodeState = "not run"
     seconds: float = 0.0
+    planning: float = 0.0  # of those seconds, with self-tests and autotuning
+    before_steps: float = 0.0  # of those seconds, in which a sampler loads its model
+    steps: list[float] = field(default_factory=list)  # each evaluation of the model, in seconds
+    denoised: float | None = None  # the share that was done as its last step began
+    unused: frozenset[str] = frozenset()  # lazy inputs that it did not ask for
+    is_looped: bool = False  # it ran as copies, whose results do not come by its own wires
+    is_cold: bool = False  # its prompt also ran a model's loader
+    settings: Settings | None = None  # that it ran under
+    earlier: Node | None = None  # its last run on these inputs and settings, unless it ran now
     # The most bytes in torch's tensors while it ran lie between these two.
     least_peak: int = 0
     most_peak: float = 0
@@ -90,15 +99,16 @@ class Run:
             return least or None, "at least"
         return int(most) or None, "exact" if least == most else "at most"
 
-    def note_seconds(self, node_id: str | None, seconds: float) -> None:
-        if node := self.nodes.get(node_id or ""):
-            node.seconds += seconds
-
     def note(self, finding: Finding) -> None:
         """Adds a finding, which belongs to the running node."""
         self.findings.note(finding)
         if self.at:
             self._noted_in[finding.id] = self.at
+
+    def as_made(self, node_id: str) -> Node:
+        """Returns a node's record from whichever run made its result."""
+        node = self.nodes.get(node_id) or Node("?")
+        return node.earlier or node
 
     def label_of(self, node_id: str) -> Message:
         node = self.nodes.get(node_id) or Node("?")

@@ -56,6 +56,23 @@ def register(node, classes):
         is_on = sage_attention != "disabled"
         return classes["TestPatchSageAttention"]().run(model=model) if is_on else (model,)
 
+    @node(("MODEL",), unet_name="STRING")
+    def TestUnetLoader(unet_name):
+        return classes["TestWan"]().run()
+
+    @node(("IMAGE",), model="MODEL", images="IMAGE")
+    def TestDepth(model, images):
+        return (images,)
+
+    @node(("MODEL", "CONDITIONING", "LATENT"), model="MODEL", text="CONDITIONING", latent="LATENT")
+    def TestTalkToVideo(model, text, latent):
+        """As InfiniteTalk's, it takes a model and gives a latent, but does not sample."""
+        return model, text, latent
+
+    @node(("CONDITIONING",), text="STRING")
+    def TestEncode(text):
+        return classes["TestConditioning"]().run()
+
     @node(("IMAGE",), images="IMAGE")
     def TestPaid(images):
         raise AssertionError("the user was charged")
