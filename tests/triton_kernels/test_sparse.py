@@ -117,6 +117,16 @@ def test_on_hard_data_a_result_stays_among_the_values(harm):
         assert calls.error(attend(call, "fp16", 0.4), call) < 0.01
 
 
+@pytest.mark.parametrize("harm", ["outlier keys", "constant queries"])
+def test_blocks_that_seem_to_cost_nothing_are_still_ranked(harm, monkeypatch):
+    call, seen = calls.like_video(TOKENS, heads=1, device=DEVICE), []
+    thresholds = sparse._Sparse._thresholds
+    monkeypatch.setattr(sparse._Sparse, "_thresholds", lambda *x: seen.append(x) or thresholds(*x))
+    HARD[harm](*call.qkv)
+    attend(call.replace(q=call.q[:, :, :256]), "int8", 0.1)
+    assert seen[0][1].min() > 0  # at the lowest level, chance would choose among them
+
+
 @pytest.mark.parametrize("loudness", [2.0**-70, 2.0**70])
 def test_the_blocks_that_are_kept_do_not_depend_on_the_scale_of_the_values(loudness):
     call = calls.like_video(TOKENS // 2, heads=1, device=DEVICE, dtype="bfloat16")

@@ -46,6 +46,9 @@ COVARIANCE_BLOCKS, COVARIANCE_PARTS = tl.constexpr(96), tl.constexpr(3)  # of ea
 # exponent, where one wide block would swamp all the others.
 GROWTH = tl.constexpr(0.6)
 SATURATION = tl.constexpr(8.0)  # the variance from which a few keys hold all of a block's weight
+# Floors of the forecast, too low to move a budget. They rank the blocks that seem to cost nothing:
+# a wide one may hide an outlier, and the mean of a narrow one is still rounded to 8 bits.
+LEAST_SQUARED_SHARE, LEAST_VARIANCE = tl.constexpr(2.0**-50), tl.constexpr(0.002)
 PINNED = tl.constexpr(budget.LEVELS)
 LEVELS_PER_OCTAVE = tl.constexpr(budget.LEVELS_PER_OCTAVE)
 LEVEL_OF_ONE = tl.constexpr(budget.LEVEL_OF_ONE)
@@ -221,7 +224,9 @@ def pack_queries_kernel(
     tile = load_rows(q_rows, inside, HEAD_DIM, WIDTH)
     covariance = tl.load(covariances + unit * WIDTH * WIDTH + grid_of(WIDTH, WIDTH))
     variances = tl.sum(tl.dot(tile.to(tl.bfloat16), covariance) * tile.to(tl.float32), 1)
-    variances = tl.where((variances > 0) & (variances < 1e36), variances * scale * scale, 0.0)
+    # Rounding can make one negative. Zero is kept for rows that are not finite.
+    is_finite = tl.abs(variances) < 1e36
+    variances = tl.where(is_finite, tl.maximum(variances * scale * scale, 1e-30), 0.0)
     q_factors += (head * q_len + rows) * 2
     tl.store(q_factors + 1, variances, inside)
     rounded, steps = round_queries(tile, signs, statistics + unit * STATISTICS * WIDTH, scale)
@@ -313,7 +318,8 @@ def rank_kernel(
         lead, certainty = _lead(variance)
         misses = tl.exp2((turned * steps[None, :] - peak[None, :] + lead) * certainty) * certainty
         distance = tl.load(distances + pool * POOL + lanes)
-        cost = tl.sum(misses * misses * variance, 1) * distance * distance * 2 / q_len
+        cost = tl.sum((misses * misses + LEAST_SQUARED_SHARE) * (variance + LEAST_VARIANCE), 1)
+        cost *= distance * distance * 2 / q_len
         level = tl.log2(tl.where(cost > 1e-30, cost, 1e-30)) * LEVELS_PER_OCTAVE + LEVEL_OF_ONE
         level = tl.minimum(tl.maximum(level + 0.5, 0.0), PINNED - 1).to(tl.int32)
         index = number * POOL + lanes
