@@ -156,17 +156,8 @@ class ModelsFile:
 
     def save(self, changes: Mapping[str, dict[str, Any] | None]) -> None:
         """Sets these entries, or with None removes them. Raises ValueError with the cause."""
-        try:
-            with storage.locked(self.path.parent):
-                content, changed = self._content(strict=False), set(map(_key, changes))
-                kept = {
-                    x: entry for x, entry in content["models"].items() if _key(x) not in changed
-                }
-                content["models"] = kept | {x: entry for x, entry in changes.items() if entry}
-                storage.write_object(self.path, content, MOST_BYTES)
-        except UnreadableFile as error:
-            cause = said_by(error)
-            raise ValueError(say("setting.left_alone", path=self.path, cause=cause)) from error
-        except OSError as error:
-            cause = storage.cause(error)
-            raise ValueError(say("setting.unwritable", path=self.path, cause=cause)) from error
+        with storage.editing(self.path):
+            content, changed = self._content(strict=False), set(map(_key, changes))
+            kept = {x: entry for x, entry in content["models"].items() if _key(x) not in changed}
+            content["models"] = kept | {x: entry for x, entry in changes.items() if entry}
+            storage.write_object(self.path, content, MOST_BYTES)

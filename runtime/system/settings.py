@@ -9,7 +9,7 @@ import reprlib
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from ...kernels.registry import ADAPTERS, UNNAMED
 from ...messages.message import said_by, say
 from . import paths
 from .findings import Finding
-from .storage import Home, UnreadableFile, cause, locked, read_object, write_object
+from .storage import Home, UnreadableFile, editing, read_object, write_object
 
 # Saved workflows and settings depend on these, so the lists are the same on every machine.
 _ALL = dict.fromkeys(("auto", "sdpa", "sage", "comfy", "fastest", *ADAPTERS))
@@ -176,24 +176,12 @@ class SettingsFile:
             self._findings.note(problem)
         return settings
 
-    @contextlib.contextmanager
-    def _editing(self) -> Iterator[None]:
-        try:
-            with locked(self.path.parent):
-                yield
-        except UnreadableFile as error:
-            reason = say("setting.left_alone", path=self.path, cause=said_by(error))
-            raise ValueError(reason) from error
-        except OSError as error:
-            reason = say("setting.unwritable", path=self.path, cause=cause(error))
-            raise ValueError(reason) from error
-
     def save(self, changes: dict[str, object]) -> Settings:
         """Changes these settings and keeps every other entry. Raises ValueError with the cause."""
         parsed = {name: parse(name, value) for name, value in changes.items()}
         if (chosen := backend_variable()) and parsed.get("backend", chosen) != chosen:
             raise ValueError(say("setting.outranked", variable=BACKEND_VARIABLE, backend=chosen))
-        with self._editing():
+        with editing(self.path):
             stored = read_object(self.path, MOST_BYTES).items()
             kept = {key: value for key, value in stored if key.strip().lower() not in parsed}
             write_object(self.path, {**kept, **parsed}, MOST_BYTES)
@@ -204,7 +192,7 @@ class SettingsFile:
 
         None where the file had no fault. Raises ValueError with the cause.
         """
-        with self._editing():
+        with editing(self.path):
             problems: list[Finding] = []
             entries, sound = self._entries(problems), {}
             for name, value in entries.items():

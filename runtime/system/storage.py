@@ -261,3 +261,15 @@ class Store:
         with contextlib.suppress(FileNotFoundError):
             os.replace(damaged, damaged.with_suffix(".damaged"))
         return {}
+
+
+@contextlib.contextmanager
+def editing(path: Path) -> Iterator[None]:
+    """Locks a file that users edit too. Raises ValueError with the cause of a failed edit."""
+    try:
+        with locked(path.parent):
+            yield
+    except UnreadableFile as error:
+        raise ValueError(say("setting.left_alone", path=path, cause=said_by(error))) from error
+    except OSError as error:
+        raise ValueError(say("setting.unwritable", path=path, cause=cause(error))) from error

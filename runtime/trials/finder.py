@@ -78,8 +78,8 @@ def _names_in(body: Body, name: str, allowed: Collection[str]) -> list[str]:
 
 def _learnt_from(runs: list[Run], nodes: Nodes) -> Learnt:
     learnt = Learnt(set(), set(), set())
+    kinds = {node_id: node.get("class_type") for node_id, node in nodes.items()}
     for run in runs:
-        kinds = {node_id: node.get("class_type") for node_id, node in nodes.items()}
         same = {node_id for node_id, node in run.nodes.items() if kinds.get(node_id) == node.kind}
         for row in run.including_cached().rows:
             if not row.route.caller.exact_because and row.signature.flops >= SMALLEST_TIMED_FLOPS:
@@ -121,7 +121,8 @@ class Finder:
             return rewriting.outline(prompt, workflow.rerun, rewriting.FREE_INPUTS)
 
         earlier = [(run, comfy_queue.earlier_prompt(run.prompt_id)) for run in runs]
-        alike = [(run, prompt) for run, prompt in earlier if outline(prompt) == outline(as_run)]
+        present = outline(as_run)
+        alike = [(run, prompt) for run, prompt in earlier if outline(prompt) == present]
         edits = (rewriting.seed_edits(as_run, prompt, workflow.rerun) for _, prompt in alike)
         keeps_seeds = _field(body, "keep_seeds", False, say("setting.switch"))
         seeds = next((x for x in edits if x is not None and not (x and keeps_seeds)), None)
@@ -146,8 +147,8 @@ class Finder:
         coming = [x for x in schedule.expected(trials) if not (x.name == NOW and has_result)]
         times = [each.estimate for each in coming if each.estimate]
         said: list[Text] = [say("search.will_rerun", nodes=workflow.labels(workflow.samplers))]
-        if in_the_way := {*workflow.patches, *(node for node, *_ in workflow.options)}:
-            said.append(say("search.will_bypass", nodes=workflow.labels(in_the_way)))
+        if workflow.in_the_way:
+            said.append(say("search.will_bypass", nodes=workflow.labels(workflow.in_the_way)))
         said += [text for text, severity in notes.items() if severity == "info"]
         stages = zip(workflow.stages, workflow.labels(workflow.stages), strict=True)
         shown: Payload = in_every_language(

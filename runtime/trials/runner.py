@@ -189,7 +189,7 @@ class Runner:
 
     def _note_what_is_beyond_reach(self, trial: Trial, rows: list[Row]) -> None:
         workflow, notes = self.workflow, self.search.notes
-        if trial.name == NOW and (workflow.patches or workflow.options):
+        if trial.name == NOW and workflow.in_the_way:
             return
         seen = {row.node[0] for row in rows} | workflow.trained_sparse  # those have a warning
         if unseen := [
@@ -282,7 +282,7 @@ class Runner:
         schedule.prune(self.router, trials, workflow, run)
         rows = schedule.sampler_rows(run, workflow)
         is_exact = bool(rows) and all(self._quality(row) == "exact" for row in rows)
-        if is_exact and not (workflow.patches or workflow.options):
+        if is_exact and not workflow.in_the_way:
             now.is_reference, trials[EXACT].same_as = True, NOW
             trials[EXACT].leave_out(say("search.already_exact"))
 

@@ -167,7 +167,7 @@ def prune(router: Router, trials: Trials, workflow: Workflow, run: Run | None) -
     `run` is of that workflow. With none, it asks what this machine could do for a long video.
     """
     rows, device = sampler_rows(run, workflow) if run else [], router.hardware.main_device()
-    is_patched = bool(workflow.patches or workflow.options)  # which may hide calls from us
+    is_patched = bool(workflow.in_the_way)  # which may hide calls from us
     calls = [(row.signature, DIFFUSION if is_patched else row.route.caller) for row in rows]
     present = [] if is_patched else [workflow.choices[each] for each in workflow.samplers]
     budgets = [x.sparse.error_budget if x and x.backend == "sparse" else 0 for x in present]

@@ -161,8 +161,7 @@ class Workflow:
     def outranking(self, models: Collection[str]) -> set[str]:
         """Finds the nodes that outrank a setting that is remembered for these model files."""
         stages = [x for x in self.stages if not self.selection(x).models.isdisjoint(models)]
-        patches = (*self.patches, *(node_id for node_id, *_ in self.options))
-        found = {each for each in patches if not self.users_of_model(each).isdisjoint(stages)}
+        found = {x for x in self.in_the_way if not self.users_of_model(x).isdisjoint(stages)}
         selectors = (x for x in self.upstream(stages) if self.graph.class_of(x) == SELECTOR_ID)
         selected = {each for each in stages if self.selection(each).main}
         return found | {
@@ -180,7 +179,7 @@ class Workflow:
             has_sampler = any(self._samples(each, False) for each in self.nodes)
             usual = say("search.no_output") if has_sampler else say("search.no_sampler")
             raise ValueError(broken or usual)
-        for each in (*self.patches, *(node_id for node_id, *_ in self.options)):
+        for each in self.in_the_way:
             if kept := self.users_of_model(each).intersection(self.left_out):
                 patch = self.labels([each])
                 raise ValueError(say("search.stage_shared", patch=patch, nodes=self.labels(kept)))
@@ -190,6 +189,11 @@ class Workflow:
 
     def downstream(self, start: Iterable[str]) -> set[str]:
         return {*reached(start, self.users_of)}
+
+    @property
+    def in_the_way(self) -> tuple[str, ...]:
+        """The nodes that set attention themselves, by a patch or by an option."""
+        return (*self.patches, *(node_id for node_id, *_ in self.options))
 
     def labels(self, node_ids: Collection[str]) -> list[Message]:
         """Names these nodes. Several are numbered, since two samplers often share a title."""

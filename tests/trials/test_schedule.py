@@ -99,7 +99,7 @@ def test_with_no_calls_seen_only_what_cannot_run_is_left_out(gpu, without, expec
     kernels = [k for k in all_kernels() if not {*k.packages} & {"comfy_kitchen", *without}]
     router, trials = described.start(kernels, **gpu), every_trial()
     workflow = SimpleNamespace(samplers=["a"], choices={"a": None}, trained_sparse=set())
-    workflow.patches = workflow.options = []
+    workflow.in_the_way = ()
     schedule.prune(router, trials, workflow, None)
     assert [each.name for each in schedule.expected(trials)] == expected.split()
     assert not router.self_tests.is_testing()
