@@ -12,54 +12,30 @@ from .layout import Layout
 
 
 class Mask:
-    """Which keys each query sees. This base class hides none."""
+    """Which keys each query sees, as SDPA's attn_mask and is_causal say.
 
-    __slots__ = ()
-    tensor: Tensor | None = None  # SDPA's attn_mask
-    causal: bool = False  # SDPA's is_causal
-
-    def key(self) -> tuple[Any, ...]:
-        """Returns all of the mask that a route may depend on."""
-        return ()
-
-
-class Causal(Mask):
-    """Query i sees keys 0 to i: aligned to the top left, as in SDPA."""
-
-    __slots__ = ()
-    causal = True
-
-    def key(self) -> tuple[Any, ...]:
-        return ((), "causal")
-
-
-class Bias(Mask):
-    """A mask that is added to the scores. A bool tensor hides the keys where it is false."""
-
-    __slots__ = ("tensor",)
-    tensor: Tensor
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
-
-    def key(self) -> tuple[Any, ...]:
-        return self.tensor.shape, self.tensor.dtype
-
-
-class Ambiguous(Mask):
-    """A bias together with is_causal, or an is_causal that is no bool. torch alone judges these."""
+    Causal means that query i sees keys 0 to i. torch alone judges a mask that has both.
+    """
 
     __slots__ = ("causal", "tensor")
 
-    def __init__(self, tensor: Tensor | None, causal: Any) -> None:
+    def __init__(self, tensor: Tensor | None = None, causal: Any = False) -> None:
         self.tensor, self.causal = tensor, causal
 
     def key(self) -> tuple[Any, ...]:
-        bias = ((),) if self.tensor is None else (self.tensor.shape, self.tensor.dtype)
-        return *bias, repr(self.causal)
+        """Returns all of the mask that a route may depend on."""
+        bias = () if self.tensor is None else (self.tensor.shape, self.tensor.dtype)
+        return bias, repr(self.causal)
 
 
-NO_MASK, CAUSAL = Mask(), Causal()
+class Bias(Mask):
+    """A tensor alone, which is added to the scores. A bool one hides the keys where it is false."""
+
+    __slots__ = ()
+    tensor: Tensor
+
+
+NO_MASK, CAUSAL = Mask(), Mask(causal=True)
 
 
 class Sparsity(NamedTuple):
@@ -91,6 +67,9 @@ class Context(NamedTuple):
     layout: Layout | None = None  # that the result will be copied into, unless it has it already
 
 
+_UNKNOWN = Context()
+
+
 class Call:
     """One attention call, made from SDPA's arguments on (batch, heads, tokens, head_dim)."""
 
@@ -114,14 +93,12 @@ class Call:
         self.v = value
         if is_causal is False:
             self.mask = NO_MASK if attn_mask is None else Bias(attn_mask)
-        elif is_causal is True and attn_mask is None:
-            self.mask = CAUSAL
         else:
-            self.mask = Ambiguous(attn_mask, is_causal)
+            self.mask = Mask(attn_mask, is_causal)
         self.dropout_p = dropout_p
         self.scale = scale
         self.gqa = enable_gqa
-        self.context: Context | None = None  # filled in before a kernel sees the call
+        self.context = _UNKNOWN
         self.own: OwnFunction | None = None
 
     @property

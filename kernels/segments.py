@@ -66,11 +66,11 @@ class Cuts(NamedTuple):
 class Segments(Mask):
     """The mask of a variable-length call. A query that sees no key gives zeros."""
 
-    __slots__ = ("_are_bad", "causal", "from_end", "k", "known", "q")
+    __slots__ = ("_are_bad", "from_end", "k", "known", "q")
 
     def __init__(self, q: Cuts, k: Cuts, causal: bool, from_end: bool = False) -> None:
         """`from_end` aligns a causal mask to each segment's bottom right, as flash-attn does."""
-        self.q, self.k, self.causal = q, k, causal
+        self.q, self.k, self.tensor, self.causal = q, k, None, causal
         self.from_end = from_end and causal and not self.are_shared
         self.known: Bounds | None = None  # once read and checked
         self._are_bad: Tensor | None = None

@@ -58,7 +58,7 @@ def rows_of(call: Call, rows: slice) -> Call:
 
 def output_for(call: Call) -> Tensor:
     """Makes an empty result in the layout that spares the caller a copy."""
-    if call.context and call.context.layout:
+    if call.context.layout:
         return empty_laid_out(call.q, call.q.shape[3], call.context.layout)
     return empty_output(call.q)
 

@@ -84,7 +84,7 @@ class Hooks:
         return lost
 
     def _remove(self, hook: Hook) -> None:
-        hook.set_active(False)
+        hook.active = False
         hook.patches.undo()
 
     def _skip(self, hook: Hook, error: Exception) -> None:
@@ -98,7 +98,7 @@ class Hooks:
             return
         try:
             hook.install()
-            hook.set_active(True)
+            hook.active = True
             hook.try_out()
         except Exception as error:
             lost[hook.name] = error

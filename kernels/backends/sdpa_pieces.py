@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend
 
 from .. import torch_compat
-from ..call import Ambiguous, Bias, Call, Runner
+from ..call import Bias, Call, Runner
 from ..layout import aligned, aligned_bias, expand_kv
 from ..signature import Device
 from ..slicing import in_pieces, part_of, rows_of
@@ -40,7 +40,7 @@ def _is_sound(call: Call) -> bool:
     """Says whether a call is free of the mistakes that padding or a cast would hide from torch."""
     (q, k, v), mask = call.qkv, call.mask.tensor
     return (
-        type(call.mask) is not Ambiguous
+        (call.mask.causal is False or (call.mask.causal is True and mask is None))
         and min(q.ndim, k.ndim, v.ndim) >= 2
         and q.dtype is k.dtype is v.dtype
         and q.is_floating_point()

@@ -24,7 +24,7 @@ def _kernels() -> Any:
 
 def _attend(call: Call) -> Tensor:
     """Runs the kernel. With no share given, as in the self-test, it computes every block."""
-    out: Tensor = _kernels().attend(call, (call.context and call.context.sparsity) or EVERY_BLOCK)
+    out: Tensor = _kernels().attend(call, call.context.sparsity or EVERY_BLOCK)
     return out
 
 

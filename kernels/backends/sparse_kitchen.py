@@ -34,7 +34,7 @@ def _is_switched_off() -> bool:
 
 def _attend(exact: Runner, call: Call) -> Tensor:
     """Runs the kernel. With no share given, as in the self-test, it computes every block."""
-    sparsity = (call.context and call.context.sparsity) or Sparsity(keep=1.0, values="")
+    sparsity = call.context.sparsity or Sparsity(keep=1.0, values="")
     sol_attn = importlib.import_module("comfy_kitchen").sol_attn
     return on_kitchen.attend(sol_attn, exact, call, sparsity)
 

@@ -38,8 +38,6 @@ class Marked(NamedTuple):
 
 def marked_in(call: Call) -> Marked:
     """Returns a call's marked tokens. A reference is a picture too, so its queries may skip."""
-    if call.context is None:
-        return Marked((), ())
     dense = tuple(span for span in call.context.query_spans if span.kind != "reference")
     return Marked(dense, call.context.key_spans)
 

@@ -18,6 +18,10 @@ from ...kernels.torch_compat import MODULE_CALL, children, uncompiled
 from ...messages.message import Text, say
 from ..comfy import host
 
+VAE, TEXT_ENCODER = "VAE", "text encoder"
+MOST_CALLS_PER_MODULE = MOST_RECORDS = 256
+_CALLS_SO_FAR = "attention_router_calls"
+
 
 class Forward(NamedTuple):
     """A module that is running, and what it was called with."""
@@ -27,17 +31,25 @@ class Forward(NamedTuple):
     inputs: dict[str, Any]
 
 
-def module_frames() -> Iterator[FrameType]:
-    """Yields the frame of each running module's call, innermost first.
+@lru_cache(maxsize=4096)
+def _roles_entered_by(method: str) -> tuple[str, ...]:
+    if "encode" in method or "decode" in method:
+        return VAE, TEXT_ENCODER
+    return (TEXT_ENCODER,) if method == "generate" else ()
 
-    Only these frames' locals are read: reading a forward's would keep its tensors alive past their
-    `del`.
+
+def model_frames() -> list[FrameType]:
+    """Lists the calls of modules, and of methods that may enter a model, innermost first.
+
+    A forward's own frame is not among them: reading its locals would keep its tensors alive.
     """
+    found = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if frame.f_code is MODULE_CALL:
-            yield frame
+        if frame.f_code is MODULE_CALL or _roles_entered_by(frame.f_code.co_name):
+            found.append(frame)
         frame = frame.f_back
+    return found
 
 
 @lru_cache(maxsize=256)
@@ -49,15 +61,11 @@ def _classes_and_parameters(kind: Any) -> tuple[frozenset[str], tuple[str, ...]]
 
 def running_forwards() -> Iterator[Forward]:
     """Yields the running modules with their inputs, innermost first."""
-    for frame in module_frames():
+    for frame in (each for each in model_frames() if each.f_code is MODULE_CALL):
         names, module = frame.f_locals, uncompiled(frame.f_locals["self"])
         classes, parameters = _classes_and_parameters(module.__class__)
         inputs = dict(zip(parameters, names["args"], strict=False))
         yield Forward(module, classes, inputs | names["kwargs"])
-
-
-MOST_CALLS_PER_MODULE = MOST_RECORDS = 256
-_CALLS_SO_FAR = "attention_router_calls"
 
 
 @dataclass(eq=False)
@@ -84,13 +92,12 @@ class Layers:
     def __init__(self) -> None:
         self._by_module: dict[int, list[Layer]] = {}
 
-    def current(self) -> Layer | None:
-        """Returns the running layer, or None outside any module. Ask once for each call."""
-        frames = module_frames()
-        if (frame := next(frames, None)) is None:
+    def at(self, frames: list[FrameType]) -> Layer | None:
+        """Returns the layer that these frames run, if they run any. Ask once for each call."""
+        if not (frames := [each for each in frames if each.f_code is MODULE_CALL]):
             return None
         # The count lives in the frame, so that it starts anew with each forward.
-        names = frame.f_locals
+        names = frames[0].f_locals
         place = names[_CALLS_SO_FAR] = names.get(_CALLS_SO_FAR, -1) + 1
         module = names["self"]
         if place >= MOST_CALLS_PER_MODULE:
@@ -100,7 +107,7 @@ class Layers:
             layers = self._by_module[id(module)] = []
             weakref.finalize(module, self._by_module.pop, id(module), None)
         if place >= len(layers):
-            model = weakref.ref([frame, *frames][-1].f_locals["self"])
+            model = weakref.ref(frames[-1].f_locals["self"])
             layers += (Layer(weakref.ref(module), model, n) for n in range(len(layers), place + 1))
         return layers[place]
 
@@ -108,7 +115,6 @@ class Layers:
         return (layer for layers in list(self._by_module.values()) for layer in layers)
 
 
-VAE, TEXT_ENCODER = "VAE", "text encoder"
 # Each is a class's own name, or a library's family of classes, whose parts have plain names.
 _CLASSES = {
     VAE: re.compile(
@@ -131,22 +137,6 @@ def _role_of(kind: Any) -> str:
     return next((role for role, known in _CLASSES.items() if any(map(known.search, names))), "")
 
 
-@lru_cache(maxsize=4096)
-def _roles_entered_by(method: str) -> tuple[str, ...]:
-    if "encode" in method or "decode" in method:
-        return VAE, TEXT_ENCODER
-    return (TEXT_ENCODER,) if method == "generate" else ()
-
-
-def _self_of(frame: FrameType) -> Any:
-    names = frame.f_locals
-    owner = names.get("self")
-    # Before Python 3.13 they are a copy, which would keep tensors alive past their `del`.
-    if owner is not None and type(names) is dict and "locals" not in frame.f_code.co_names:
-        names.clear()
-    return owner
-
-
 def _role_in(frame: FrameType) -> str:
     code = frame.f_code
     if code is MODULE_CALL:
@@ -154,23 +144,23 @@ def _role_in(frame: FrameType) -> str:
         role = _role_of(module.__class__)
         is_pipeline = role == VAE and not _PARTS_OF_A_PIPELINE.isdisjoint(children(module))
         return "" if is_pipeline else role
-    if (roles := _roles_entered_by(code.co_name)) and code.co_varnames[:1] == ("self",):
-        role = _role_of(_self_of(frame).__class__)
-        return role if role in roles else ""
-    return ""
+    if code.co_varnames[:1] != ("self",):
+        return ""
+    names: Any = frame.f_locals
+    role = _role_of(names.get("self").__class__)
+    # Before Python 3.13 they are a copy, which would keep tensors alive past their `del`.
+    if type(names) is dict and "locals" not in code.co_names:
+        names.clear()
+    return role if role in _roles_entered_by(code.co_name) else ""
 
 
-def calling_role(node_type: str | None) -> str:
+def calling_role(node_type: str | None, frames: list[FrameType] | None = None) -> str:
     """Says whether a VAE or a text encoder is running, whichever function it calls.
 
     Packs such as SeedVR2 run all their models in one node, so the stack has the first word.
     """
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        code = frame.f_code
-        if (code is MODULE_CALL or _roles_entered_by(code.co_name)) and (role := _role_in(frame)):
-            return role
-        frame = frame.f_back
+    if role := next(filter(None, map(_role_in, model_frames() if frames is None else frames)), ""):
+        return role
     if node_type and ("VAEDecode" in node_type or "VAEEncode" in node_type):
         return VAE
     return TEXT_ENCODER if node_type and "TextEncode" in node_type else ""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ...kernels import torch_compat
-from ...kernels.call import Ambiguous, Bias, Call
+from ...kernels.call import Call
 from ...kernels.segments import Cuts, Segments, as_one_item
 from ...kernels.signature import Device, Signature
 from ...kernels.torch_compat import (
@@ -162,8 +162,7 @@ def under_autocast(call: Call) -> Call:
     q, k, v = map(autocast, call.qkv)
     mask = call.mask
     if mask.tensor is not None:
-        bias = autocast(mask.tensor)
-        mask = Bias(bias) if type(mask) is Bias else Ambiguous(bias, mask.causal)
+        mask = type(mask)(autocast(mask.tensor), mask.causal)
     return call.replace(q=q, k=k, v=v, mask=mask)
 
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...kernels.call import Call
+from ...kernels.call import Call, Runner
 from ...kernels.layout import additive_mask, unbroadcast
 from ...kernels.segments import Segments
+from ..system.findings import brief
+from ..system.host import is_cancellation
 
 SCRATCH_ELEMENTS = 2**24
 
@@ -72,3 +75,32 @@ def all_finite(tensor: Tensor) -> bool:
     """Says whether no value is NaN or infinite. It waits for the GPU."""
     # A sum reads any layout in one pass, and in fp32 no sum of sane values overflows.
     return math.isfinite(tensor.sum(dtype=torch.float32)) or bool(tensor.isfinite().all())
+
+
+class Outcome(NamedTuple):
+    """What came of running a call to see whether its result is right."""
+
+    error: float = math.nan
+    trouble: str = ""  # what is wrong whatever the error
+
+    def fault(self, tolerance: float) -> str:
+        """Says what is wrong with the result, if anything."""
+        return self.trouble or ("" if self.error <= tolerance else f"the error is over {tolerance}")
+
+
+NOT_FINITE = Outcome(trouble="the result holds NaN or infinity")
+
+
+def verify(run: Runner, call: Call, rows: int = 64) -> Outcome:
+    """Runs a call, and compares it with exact attention. It raises only a cancellation."""
+    before = call.with_copied_inputs()
+    try:
+        if not all_finite(out := run(call)):
+            return NOT_FINITE
+        error = error_against_float64(out, before, rows)
+    except Exception as failure:
+        if is_cancellation(failure):
+            raise
+        return Outcome(trouble=f"it raised {brief(failure)}")
+    is_kept = all(map(torch.equal, call.qkv, before.qkv))
+    return Outcome(error, "" if is_kept else "an input was altered")

@@ -127,10 +127,9 @@ def routed(
         except Exception:
             del q, k, v
             return unread(args, kwargs)
-        is_on = hook.is_routing or (hook.active if compiling else hook.note_call())
-        if more or not is_on:
+        if more or not hook.active:
             del q, k, v
-            return unread(args, kwargs) if is_on else host_function(*args, **kwargs)
+            return unread(args, kwargs)
         kwargs[INSIDE_WRAPPER] = True  # the model's function has had its turn
         if compiling:
             out = None
@@ -247,6 +246,7 @@ class OptimizedAttention(Hook):
     """Routes the attention of ComfyUI's models, in every module that imported it by name."""
 
     name, needs, is_comfyuis = host.ATTENTION, (host.ATTENTION, ROUTING), True
+    kind = "diffusion"
 
     def _hosts_default(self) -> Any:
         """Finds it by majority, since an earlier pack may have replaced it in some modules."""
@@ -373,6 +373,7 @@ class ComfyOps(Hook):
     """Routes the attention of ComfyUI's VAEs and text encoders."""
 
     name, needs, is_comfyuis = host.OPS, (host.OPS, ROUTING), True
+    kind = "ops"
 
     def install(self) -> None:
         self._module, original = host.OPS_SDPA.owner(), host.OPS_SDPA.get()
@@ -380,7 +381,7 @@ class ComfyOps(Hook):
         def scaled_dot_product_attention(*args: Any, **kwargs: Any) -> Any:
             compiling = is_dynamo_compiling()
             given = _in_order(*args, **kwargs) if len(args) >= 3 else None
-            if not (self.is_routing or (self.active if compiling else self.note_call())):
+            if not self.active:
                 return original(*args, **kwargs)
             if compiling:
                 out = None if given is None else compiled.trace(_OPS, *args, **kwargs)

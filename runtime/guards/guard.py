@@ -11,7 +11,7 @@ import torch
 
 from ...kernels import torch_compat
 from ...kernels.backends.sdpa_pieces import MOST_SCORES
-from ...kernels.call import Call, Context
+from ...kernels.call import Call
 from ...kernels.contract import Kernel, Traits
 from ...kernels.layout import Layout, laid_out
 from ...kernels.segments import BadOffsets, segments_of
@@ -97,19 +97,13 @@ class Guard:
         return self._attempt(run, call, record, isolated)
 
     def _record_for(self, call: Call) -> Record:
-        """Tells the call its place, and returns its record: a lossy kernel's is by layer."""
-        if self._kernel is None:
-            return self._whole
-        if call.context is None:
-            layer = self.health.layers.current() if self._is_lossy else None
-            call.context = Context(self.scope.node_id, layer, self.scope.step)
+        """Tells the call its layout, and returns its record: a lossy kernel's is by layer."""
         if self.layout and self._is_large:
             call.context = call.context._replace(layout=self.layout)
         if (layer := call.context.layer) is None or not self._is_lossy:
             return self._whole
-        return layer.records.get(self._key) or self.health.record(
-            self.subject, self.signature, layer
-        )
+        known = layer.records.get(self._key)
+        return known or self.health.record(self.subject, self.signature, layer)
 
     def _first_call(self, kernel: Kernel, run: Run, call: Call, record: Record) -> Any:
         """Runs the call where a crash or a lack of memory that its shape causes will show."""

@@ -22,7 +22,7 @@ from ...messages.message import Text, say
 from ..calls.caller import VARLEN, Function
 from ..calls.choice import NESTED, nested
 from ..calls.describe import varlen_call
-from ..calls.reference import error_against_float64
+from ..calls.reference import verify
 from ..routing import compiled
 from ..system.findings import Finding, brief
 from . import watched
@@ -63,11 +63,8 @@ class WindowLoop:
         values = torch.randn(3, 9, 2, 8, generator=torch.Generator().manual_seed(0), device="cpu")
         offsets = torch.tensor([0, 4, 9], device="cpu")
         call = _call_of(*values, offsets, offsets)
-        try:
-            out = as_one_item(nested(NESTED, self._loop, *values, offsets, offsets))
-            return call is not None and error_against_float64(out, call) < 0.01
-        except Exception:
-            return False
+        loop = partial(nested, NESTED, self._loop, *values, offsets, offsets)
+        return call is not None and not verify(lambda _: as_one_item(loop()), call).fault(0.01)
 
     def _as_one_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
         given = {**dict(zip(self._names, args, strict=False)), **kwargs}

@@ -18,11 +18,10 @@ from ...kernels.call import Call, unrouted
 from ...messages.message import Message, say
 from ..calls.choice import NESTED, nested
 from ..calls.hardware import main_torch_device
-from ..calls.reference import error_against_float64
+from ..calls.reference import verify
 from ..calls.samples import Shape, random_call
 from ..calls.scope import INSIDE_NODE
 from ..system.findings import Finding
-from ..system.host import is_cancellation
 from ..system.paths import PACK
 from .patch import Hook, namespaces
 
@@ -120,22 +119,20 @@ def _calls(device: torch.device, has_bfloat16: bool) -> Iterator[Call]:
 
 
 def _try_out(hook: Hook, attend: Callable[..., Tensor]) -> Behaviour:
-    gpu = hook.router.hardware.main_device()
+    router, gpu = hook.router, hook.router.hardware.main_device()
     device = main_torch_device() if gpu.is_nvidia else torch.device("cpu")
 
-    def is_right(call: Call) -> bool:
+    def run(call: Call) -> Tensor:
         inputs = call.with_copied_inputs().qkv
         out = nested(NESTED, unrouted, attend, *inputs, attn_mask=call.mask.tensor)
-        return error_against_float64(out.reshape(call.q.shape), call) <= TOLERANCE
+        return out.reshape(call.q.shape)
 
-    with hook.counting_calls() as reached, hook.router.host.unrecorded():
-        try:
-            right = all(map(is_right, _calls(device, not gpu.is_nvidia or gpu.arch >= 80)))
-        except Exception as error:
-            if is_cancellation(error):
-                raise
-            right = False
-    return Behaviour(right, bool(reached))
+    router.invalidate()  # so that a call that reaches the hook leaves a plan
+    plans: dict[Any, Any] = router.plans
+    calls = _calls(device, not gpu.is_nvidia or gpu.arch >= 80)
+    with router.host.unrecorded():
+        right = not any(verify(run, call).fault(TOLERANCE) for call in calls)
+    return Behaviour(right, any(key.caller.kind == hook.kind for key in list(plans)))
 
 
 def judge(

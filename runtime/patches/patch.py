@@ -6,7 +6,6 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
-from contextlib import contextmanager
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -211,14 +210,13 @@ class Hook:
 
     name: Text
     detail: Text = ""
+    kind = "direct"  # of the Caller that it makes, if it routes calls
     is_comfyuis = False  # without ComfyUI there is nothing to hook
     needs: tuple[Text, ...] = ()  # the features in the two tables of names that it cannot lack
 
     def __init__(self, router: Router) -> None:
         self.router, self.patches = router, Patches(self.note_misfit)
         self.active = False  # someone's wrapper may keep calling a hook that has been undone
-        self.is_routing = False  # active, and no calls are counted: the one test on a call's path
-        self._counted: list[None] | None = None
 
     def install(self) -> None:
         """Makes its patches, and raises where the host does not fit."""
@@ -230,10 +228,6 @@ class Hook:
     def recheck(self) -> None:
         """Looks for other packs' changes. It is called before each node and each step."""
 
-    def set_active(self, active: bool) -> None:
-        """Says whether the hook is to take the calls that reach it."""
-        self.active = self.is_routing = active
-
     def note_misfit(self, error: BaseException) -> None:
         """Tells the user that this hook does not fit its host."""
         note_misfit(self.router.findings, self.name, error)
@@ -244,19 +238,3 @@ class Hook:
         summary = say("hook.unreadable", node=scope.label)
         finding = Finding("unreadable", "warning", summary, fix, subject=scope.node_id)
         self.router.ledger.note(finding)
-
-    @contextmanager
-    def counting_calls(self) -> Iterator[list[None]]:
-        """Gives a list that grows with each call of this hook."""
-        self._counted, self.is_routing = [], False
-        self.router.invalidate()  # a shortcut would hide a call
-        try:
-            yield self._counted
-        finally:
-            self._counted, self.is_routing = None, self.active
-
-    def note_call(self) -> bool:
-        """Counts a call made while `is_routing` is false, and says whether to route it."""
-        if self._counted is not None:
-            self._counted.append(None)
-        return self.active

@@ -101,7 +101,7 @@ class SdpaProxy:
                 hook.note_unreadable_call()
             return out
         if not compiling and not _is_intercepted(query, key, value, mask):
-            if not hook.is_routing and not hook.note_call():
+            if not hook.active:
                 options = _options(mask, dropout_p, causal, scale, gqa)
                 return self._below(query, key, value, **options)
             out = self._attend(

@@ -108,9 +108,9 @@ def refusal(signature: Signature) -> Failure:
     return Failure(Fault.REFUSED, say("refusal.mask_stays", mask=signature.mask_kind))
 
 
-def _among(keys: Keys, context: Context | None) -> Context | None:
+def _among(keys: Keys, context: Context) -> Context:
     """Moves the spans of keys to where they lie once the hidden keys are gone."""
-    if context is None or not context.key_spans:
+    if not context.key_spans:
         return context
     edges = [edge for span in context.key_spans for edge in (span.start, span.stop)]
     if isinstance(keys, slice):

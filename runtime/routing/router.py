@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from time import perf_counter
+from types import FrameType
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, float32
 
 from ...kernels.backends import sdpa
-from ...kernels.call import NO_MASK, Bias, Call, OwnFunction
+from ...kernels.call import NO_MASK, Bias, Call, Context, OwnFunction
 from ...kernels.segments import Segments, packed
 from ...kernels.signature import Signature
 from ...kernels.torch_compat import NATIVE, is_autocasting, is_cudnn_on
-from ..calls.call_site import calling_role
+from ..calls.call_site import calling_role, model_frames
 from ..calls.caller import DIRECT, Caller
 from ..calls.choice import CHOSEN, Choice
 from ..calls.describe import (
@@ -83,7 +83,7 @@ class Router(State):
         return out._replace(value=segments.nan_if_bad(out.value))
 
     def plan_for(self, call: Call, caller: Caller) -> Plan:
-        """Returns the call's plan from the cache, or makes it."""
+        """Returns the call's plan from the cache, or makes it, and tells a lossy call its place."""
         plans, scope = self.plans, INSIDE_NODE.get() or self.running  # planning may drop the plans
         choice = CHOSEN.get() or scope.choice
         key = _plan_key(call, scope, choice, caller)
@@ -91,21 +91,24 @@ class Router(State):
         # Asking what is running walks the stack, and an exact plan suits whatever it is.
         if plan and plan.is_exact and not plan.retry_at:
             return plan
-        if (in_role := _with_role(caller, scope)) is not caller:
+        frames = model_frames()
+        if (in_role := _with_role(caller, scope, frames)) is not caller:
             caller, key = in_role, key and key._replace(caller=in_role)
             plan = plans.get(key)
-        if plan and plan.still_serves(call):
-            return plan
-        began, signature = perf_counter(), self.signature_of(call, caller)
-        request = request_for(choice, caller, self.host, self.settings)
-        planner = Planner(self, scope, signature, request.caller, call)
-        record: Callable[[Route], Count] = partial(self.ledger.row, scope, signature)
-        if choice and not choice.recorded:
-            record = _unrecorded
-        plan = planner.plan(request, policy.decide(request, planner), record)
-        scope.planning += perf_counter() - began
-        if key and has_plain_options(call) and has_plain_tensors(call):
-            plans[key] = plan
+        if not (plan and plan.still_serves(call)):
+            began, signature = perf_counter(), self.signature_of(call, caller)
+            request = request_for(choice, caller, self.host, self.settings)
+            planner = Planner(self, scope, signature, request.caller, call)
+            is_recorded = not choice or choice.recorded
+            record = (
+                partial(self.ledger.row, scope, signature) if is_recorded else lambda _: Count()
+            )
+            plan = planner.plan(request, policy.decide(request, planner), record)
+            scope.planning += perf_counter() - began
+            if key and has_plain_options(call) and has_plain_tensors(call):
+                plans[key] = plan
+        if plan.is_lossy:
+            call.context = Context(scope.node_id, self.health.layers.at(frames), scope.step)
         return plan
 
     def attend(
@@ -185,7 +188,7 @@ class Router(State):
     def explain(self, call: Call) -> Route:
         """Returns the route that would take this call. Nothing is tested, timed or recorded."""
         call, scope = under_autocast(call), self.scope
-        choice, caller = CHOSEN.get() or scope.choice, _with_role(DIRECT, scope)
+        choice, caller = CHOSEN.get() or scope.choice, _with_role(DIRECT, scope, model_frames())
         request = request_for(choice, caller, self.host, self.settings)
         planner = Planner(self, scope, self.signature_of(call, caller), caller)
         return planner.route_taken(policy.decide(request, planner), call)
@@ -198,14 +201,11 @@ class Router(State):
         return Preview(route, not (planner.cannot_time or planner.untested))
 
 
-def _unrecorded(_: Route) -> Count:
-    return Count()
-
-
-def _with_role(caller: Caller, scope: Scope) -> Caller:
+def _with_role(caller: Caller, scope: Scope, frames: list[FrameType]) -> Caller:
     """Keeps a VAE or a text encoder exact, whichever function it calls."""
-    is_open = caller.kind in ("direct", "diffusion") and caller.limit in ("", "handed back")
-    return caller._replace(limit="role") if is_open and calling_role(scope.node_type) else caller
+    if caller.kind in ("direct", "diffusion") and caller.limit in ("", "handed back"):
+        return caller._replace(limit="role") if calling_role(scope.node_type, frames) else caller
+    return caller
 
 
 def _plan_key(call: Call, scope: Scope, choice: Choice | None, caller: Caller) -> PlanKey | None:
@@ -234,7 +234,7 @@ def _sizes(call: Call) -> tuple[tuple[object, ...], tuple[object, ...]]:
             return keys, ()
         if type(mask) is Bias and mask.tensor.shape[-1:] == k[2:3]:
             return keys, (mask.tensor.shape[:-1], mask.tensor.dtype)
-    return k, mask.key()
+    return k, () if mask is NO_MASK else mask.key()
 
 
 def _decoding_form(k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[object, ...]:

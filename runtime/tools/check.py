@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from ...kernels.backends import sdpa
-from ...kernels.call import Bias, Call, Runner
-from ...kernels.contract import EXACT_TOLERANCE
-from ..calls import reference
+from ...kernels.call import Bias, Call
+from ...kernels.contract import Kernel
 from ..calls.caller import DIRECT
 from ..calls.choice import use
+from ..calls.reference import NOT_FINITE, all_finite, verify
 from ..calls.samples import Shape, random_call
 from ..calls.scope import Scope
 from ..routing.planner import Planner
 from ..routing.request import Candidate
 from ..routing.router import Router
-from ..system.findings import brief
 
 BASE = Shape("", 1, 2, 2, 1024, 1024, 128)
 SHORT = replace(BASE, heads=1, kv_heads=1, q_len=16, kv_len=16)
@@ -50,10 +50,6 @@ class Case:
     shape: Shape
     alter: Callable[[Call], Call] = lambda call: call
     backend: str = "sage"
-
-    def call(self, device: torch.device | str) -> Call:
-        """Makes its inputs on a device."""
-        return self.alter(random_call(self.shape, device))
 
 
 CASES = (
@@ -88,57 +84,22 @@ CASES = (
 )
 
 
-class Outcome(NamedTuple):
-    """What came of one case."""
-
-    route: str
-    error: float
-    fault: str  # empty where the result is right
+def _on_torch(call: Call) -> Tensor:
+    attend = torch.nn.functional.scaled_dot_product_attention
+    return attend(*call.qkv, call.mask.tensor, scale=call.scale, enable_gqa=call.gqa)
 
 
-def _fault(
-    call: Call, before: list[torch.Tensor], out: torch.Tensor, error: float, tolerance: float
-) -> str:
-    if not out.isfinite().all():
-        return "the result is not finite"
-    if not all(map(torch.equal, call.qkv, before)):
-        return "an input was altered"
-    return "" if error <= tolerance else f"the error is over {tolerance}"
-
-
-def run_case(router: Router, case: Case, device: torch.device | str) -> Outcome:
-    """Runs a case through torch's own name for SDPA, as a pack would call it."""
-    call = case.call(device)
-    before = [tensor.clone() for tensor in call.qkv]
+def run_case(router: Router, case: Case, device: torch.device | str) -> tuple[str, float, str]:
+    """Runs a case through torch's SDPA, as a pack would. Gives its route, error and any fault."""
+    call = case.alter(random_call(case.shape, device))
     router.ledger.begin(None)
-    try:
-        with use(case.backend):
-            out = torch.nn.functional.scaled_dot_product_attention(
-                *call.qkv, call.mask.tensor, scale=call.scale, enable_gqa=call.gqa
-            )
-    except Exception as error:
-        return Outcome("none", float("nan"), f"it raised {brief(error)}")
-    rows = router.ledger.current.rows()
-    if not rows:
-        return Outcome("none", float("nan"), "the call did not reach the router")
-    route, missed = rows[-1].route, reference.error_against_float64(out, call)
-    kernel = router.kernels.get(route.backend)
-    fault = _fault(call, before, out, missed, kernel.tolerance if kernel else EXACT_TOLERANCE)
-    return Outcome(f"{route.backend} ({'; '.join(map(str, route.reasons))})", missed, fault)
-
-
-def _outcome(run: Runner, call: Call, tolerance: float) -> tuple[str, str]:
-    try:
-        out = run(call.with_copied_inputs())
-        if not out.isfinite().all():
-            if all(tensor.isfinite().all() for tensor in call.qkv):
-                return "", "WRONG: the result holds NaN or infinity"
-            return "", "not judged: the inputs already hold NaN or infinity"
-        error = reference.error_against_float64(out, call, ROWS)
-    except Exception as failure:
-        return "", f"WRONG: it raised {brief(failure)}"
-    verdict = "right" if error <= tolerance else f"WRONG: over its tolerance of {tolerance}"
-    return f"{error:.1e}", verdict
+    with use(case.backend):
+        outcome = verify(_on_torch, call)
+    if not (rows := router.ledger.current.rows()):
+        return "none", outcome.error, outcome.trouble or "the call did not reach the router"
+    route = rows[-1].route
+    fault = outcome.fault(router.kernels.get(route.backend, Kernel).tolerance)
+    return f"{route.backend} ({'; '.join(map(str, route.reasons))})", outcome.error, fault
 
 
 def on_every_backend(router: Router, call: Call) -> list[tuple[str, str, str]]:
@@ -146,10 +107,15 @@ def on_every_backend(router: Router, call: Call) -> list[tuple[str, str, str]]:
     signature = router.hardware.signature_of(call)
     router.self_tests.wait_for(router.allowed_kernels(), signature.device)
     planner = Planner(router, Scope(), signature, DIRECT)
-    rows = [("sdpa", *_outcome(sdpa.prepare(signature), call, EXACT_TOLERANCE))]
-    for name, kernel in router.kernels.items():
+
+    def row(name: str, kernel: Kernel | None = None) -> tuple[str, str, str]:
         if reasons := planner.known_refusals(Candidate(name)):
-            rows.append((name, "", f"not run: {'; '.join(map(str, reasons))}"))
-        else:
-            rows.append((name, *_outcome(kernel.prepare(signature), call, kernel.tolerance)))
-    return rows
+            return name, "", f"not run: {'; '.join(map(str, reasons))}"
+        outcome = verify((kernel or sdpa).prepare(signature), call.with_copied_inputs(), ROWS)
+        if outcome is NOT_FINITE and not all(map(all_finite, call.qkv)):
+            return name, "", "not judged: the inputs already hold NaN or infinity"
+        error = "" if math.isnan(outcome.error) else f"{outcome.error:.1e}"
+        fault = outcome.fault((kernel or Kernel).tolerance)
+        return name, error, f"WRONG: {fault}" if fault else "right"
+
+    return [row("sdpa"), *(row(name, kernel) for name, kernel in router.kernels.items())]

@@ -41,7 +41,8 @@ def needs_memory(gib):
 
 @pytest.mark.parametrize("case", check.CASES, ids=lambda case: case.name)
 def test_known_cases_are_right(sage, case):
-    assert check.run_case(calls.router(), case, "cuda").fault == ""
+    route, _, fault = check.run_case(calls.router(), case, "cuda")
+    assert fault == "", route
 
 
 def test_auto_really_runs_sage_and_a_short_call_only_where_the_build_is_right(sage, public):

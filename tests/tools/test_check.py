@@ -19,7 +19,7 @@ def test_check_passes_on_a_sound_kernel_and_really_reaches_it(enlist, capsys):
     [
         (faulty.Unwritten, "the error is over"),
         (faulty.CentresKInPlace, "an input was altered"),
-        (faulty.DividesByChannelPeak, "the result is not finite"),
+        (faulty.DividesByChannelPeak, "the result holds NaN or infinity"),
     ],
 )
 def test_check_fails_on_each_kind_of_wrong_result(enlist, capsys, monkeypatch, kernel, fault):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ....kernels.bounded import Bounded
-from ....kernels.call import Call, Context, Sparsity
+from ....kernels.call import Call, Sparsity
 from ....kernels.sparse.budget import LEAST_KEEP, Budget, Forecast, Terms, item_errors, usual_error
 from ....kernels.sparse.orders import count_of, marked_in
 from ....messages.message import say
@@ -166,9 +166,7 @@ class Controller:
 
     def __call__(self, call: Call) -> Any:
         scope, options = self._scope, self._options
-        context = call.context = call.context or Context(
-            scope.node_id, self._guard.health.layers.current(), scope.step_of_call()
-        )
+        context = call.context = call.context._replace(step=scope.step_of_call())
         has_opening = bool(options.dense_percent or not options.keep)
         denoised = scope.share_denoised(context.step) if has_opening else None
         scope.lacked_steps |= has_opening and denoised is None
@@ -195,7 +193,6 @@ class Controller:
         return self._within_budget(call, layer, graded(budget, denoised), most, record)
 
     def _run(self, call: Call, keep: float, budget: Budget | None = None) -> Any:
-        assert call.context is not None
         context = call.context._replace(sparsity=Sparsity(keep, self._values, budget))
         return self._guard(call.replace(context=context))
 

@@ -38,7 +38,7 @@ class Errors(NamedTuple):
 
 def _stretches(call: Call) -> Iterator[tuple[str, slice]]:
     done = 0
-    for kind, start, stop in call.context.query_spans if call.context else ():
+    for kind, start, stop in call.context.query_spans:
         if start > done:
             yield "picture", slice(done, start)
         yield kind, slice(start, done := stop)
