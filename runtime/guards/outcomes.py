@@ -30,6 +30,7 @@ class Fault(Enum):
     # Errors of torch's that another way of calling it avoids:
     BAD_MASK = auto()  # its dtype, device or rank, where it can mean only one thing
     NO_KERNEL = auto()  # the caller's sdpa_kernel list has none that can run the call
+    BAD_DTYPE = auto()  # the device has no arithmetic in it
     FUSED_KERNEL = auto()
 
 

@@ -84,6 +84,9 @@ def _retries(last: Route, planner: Planner) -> Iterator[Route]:
     if signature.mask:
         yield replace(on_torch, retries=Fault.BAD_MASK)
     yield replace(on_torch, retries=Fault.NO_KERNEL)
+    is_half = signature.dtype in ("float16", "bfloat16") and not signature.malformed
+    if is_half and not (device.is_nvidia and device.arch >= 80):
+        yield replace(on_torch, retries=Fault.BAD_DTYPE)
     if last.function:
         return
     # On AMD and Intel, torch picks kernels that then fail on some cards, drivers and shapes.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from ...kernels.backends import sdpa
 from ...kernels.call import Bias, Call
 from ...kernels.layout import Layout, additive_mask
 from ...kernels.signature import Signature
+from ...kernels.torch_compat import without_autocast
 from ...messages.message import Text, say
 from ..calls.describe import dtype_name
 from ..calls.errors import RestartNeeded, UnsupportedAttention, is_out_of_memory, is_sticky
@@ -24,6 +26,11 @@ from ..system.host import Host
 # With more slices than the last, the wait would be worse than the error.
 SLICE_COUNTS = (8, 64, 512, 4096, 32768)
 _NO_KERNEL = ("No available kernel", "No viable backend")
+_NO_DTYPE = re.compile(
+    r"BLAS_STATUS_(NOT_SUPPORTED|ARCH_MISMATCH)|no kernel image|not implemented for '(BF|Half)"
+    r"|(bfloat16|bf16|float16|fp16|half)\b.*(not|only) supported|not support (bfloat16|bf16|half)",
+    re.I,
+)
 _KERNELS_AFTER = {
     Fault.NO_KERNEL: [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH],
     Fault.FUSED_KERNEL: [SDPBackend.MATH],
@@ -62,6 +69,8 @@ def causes_of(error: Exception, call: Call) -> Iterator[Failure]:
             yield Failure(Fault.BAD_MASK, say("route.clauses", reasons=faults))
     if not torch.backends.cuda.math_sdp_enabled() and any(x in str(error) for x in _NO_KERNEL):
         yield Failure(Fault.NO_KERNEL, say("fixup.kernel_list"))
+    if _NO_DTYPE.search(str(error)):
+        yield Failure(Fault.BAD_DTYPE, say("fixup.dtype", dtype=dtype_name(call.q.dtype)))
     yield Failure(Fault.FUSED_KERNEL, say("fixup.fused_kernel", error=brief(error)))
 
 
@@ -80,9 +89,18 @@ class Retry:
             call = call.replace(mask=Bias(normalized_mask(call.mask.tensor, call.q)[0]))
         if self.fault is Fault.OUT_OF_MEMORY:
             return self._in_slices(call, self.signature_of(call))
+        if self.fault is Fault.BAD_DTYPE:
+            return self._in_float32(call)
         kernels = _KERNELS_AFTER.get(self.fault)
         with sdpa_kernel(kernels) if kernels else nullcontext():
             return sdpa.prepare(self.signature_of(call), self.layout)(call)
+
+    def _in_float32(self, call: Call) -> Tensor:
+        wide = call.replace(q=call.q.float(), k=call.k.float(), v=call.v.float())
+        if type(call.mask) is Bias and call.mask.tensor.is_floating_point():
+            wide = wide.replace(mask=Bias(call.mask.tensor.float()))
+        with without_autocast():
+            return sdpa.prepare(self.signature_of(wide), self.layout)(wide).to(call.q.dtype)
 
     def _in_slices(self, call: Call, signature: Signature) -> Tensor:
         while True:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import by_hand, calls, faulty, skips
+from support import by_hand, calls, described, faulty, pack, skips
 from support.reasons import say, within
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -95,3 +95,30 @@ def test_an_ambiguous_call_keeps_torchs_error(public, arguments):
     with pytest.raises(RuntimeError) as ours:
         F.scaled_dot_product_attention(*arguments)
     assert str(ours.value) == str(theirs.value) and calls.live_report()["findings"] == []
+
+
+@pytest.mark.parametrize("mask", [None, SHOWN.cpu()[None], bias(torch.bfloat16).cpu()])
+@pytest.mark.parametrize(
+    ("device", "words"),
+    [
+        ({"arch": 52}, "CUDA error: CUBLAS_STATUS_NOT_SUPPORTED when calling `cublasGemmEx(...)`"),
+        ({"arch": 61}, "CUDA error: CUBLAS_STATUS_ARCH_MISMATCH when calling `cublasGemmEx(...)`"),
+        ({"kind": "rocm"}, "CUDA error: HIPBLAS_STATUS_NOT_SUPPORTED when calling `hipblasGemm`"),
+        ({"kind": "cpu"}, "\"addmm_impl_cpu_\" not implemented for 'BFloat16'"),
+    ],
+)
+def test_a_dtype_that_the_device_lacks_runs_in_float32(monkeypatch, device, words, mask):
+    def native(q, *args, **kwargs):
+        if q.dtype is torch.bfloat16:
+            raise RuntimeError(words)
+        return calls.NATIVE(q, *args, **kwargs)
+
+    described.start([], has_flash=False, **device)
+    for module in (faulty.sdpa, pack.module("runtime.routing.router")):
+        monkeypatch.setattr(module, "NATIVE", native)
+    inputs = [x.cpu().bfloat16() for x in (Q, K, V)]
+    exact = calls.NATIVE(*(x.float() for x in inputs), None if mask is None else SHOWN.cpu()[None])
+    for _ in range(3):
+        out = F.scaled_dot_product_attention(*inputs, mask)
+        assert out.dtype is torch.bfloat16 and by_hand.error(out, exact) < 5e-3
+    assert say("fixup.dtype", dtype="bfloat16") in within(calls.rows()[0]["reasons"])
