@@ -130,19 +130,19 @@ def _grouped(rows: list[Row], key: Callable[[Row], object]) -> list[list[Row]]:
 
 def shares(rows: list[Row]) -> list[dict[str, Any]]:
     """Gives each backend's share of the arithmetic: one video call outweighs many small ones."""
-    ways = sorted(_grouped(rows, lambda row: row.route.backend), key=_work, reverse=True)
+    ways = sorted(_grouped(rows, lambda row: row.route.ran_on), key=_work, reverse=True)
     return [_share(way, rows) for way in ways]
 
 
 def _share(way: list[Row], rows: list[Row]) -> dict[str, Any]:
     calls = sum(row.count for row in way)
-    return {"backend": way[0].route.backend, "calls": calls, "share": _work(way) / _work(rows)}
+    return {"backend": way[0].route.ran_on, "calls": calls, "share": _work(way) / _work(rows)}
 
 
 def _node(rows: list[Row], fresh: set[Row]) -> dict[str, Any]:
     """Sums one node's rows up, with what did most of the work first."""
     first, seconds = rows[0], [row.meter.seconds() for row in rows]
-    ways = _grouped(rows, lambda row: (row.route.backend, why(row.route)))
+    ways = _grouped(rows, lambda row: (row.route.ran_on, why(row.route)))
     ways.sort(key=_work, reverse=True)
     return {
         "node_id": first.node[0],
@@ -180,7 +180,7 @@ def _without_calls(run: Run, status: Status | None, node_id: str) -> Message:
 
 def _with_calls(run: Run, rows: list[Row]) -> tuple[Message, Text]:
     """Gives a selector's sentence, and the reason where sparse came to nothing."""
-    backends = list(dict.fromkeys(row.route.backend for row in rows))
+    backends = list(dict.fromkeys(row.route.ran_on for row in rows))
     if all(row.route.requested == SPARSE and not row.ran_sparse for row in rows):
         largest = max(rows, key=lambda row: row.count * row.signature.flops)
         return say("selected.nothing_sparse", backends=backends), by_node.why(largest.route)

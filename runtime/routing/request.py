@@ -95,6 +95,12 @@ class Route:
             return None
         return self.caller.model_function if self.by_model else self.caller.fallback
 
+    @property
+    def ran_on(self) -> str:
+        """Its backend as the report names it. A node's or a pack's function is not ComfyUI's."""
+        is_patch = self.by_model or self.caller.fallback.owner == "wrapper"
+        return "patch" if is_patch and self.backend == "comfy" else self.backend
+
     def after(self, *reasons: Text) -> Route:
         """Puts the reasons why earlier candidates did not run before its own."""
         return replace(self, reasons=(*reasons, *self.reasons))

@@ -230,7 +230,7 @@ class Runner:
         if Estimates(self.router, rows, None).times().attention is not None:
             trial.attention_seconds = min(schedule.attention_seconds(rows), trial.seconds)
         sampled = [row for row in rows if row.node[0] in workflow.samplers]
-        trial.backends = _shares(sampled, lambda row: row.route.backend)
+        trial.backends = _shares(sampled, lambda row: row.route.ran_on)
         trial.skipping = sorted({str(row.node[0]) for row in sampled if row.ran_sparse})
         qualities = ["sparse"] if trial.skipping else _shares(sampled, self._quality)
         order: tuple[Quality, ...] = ("sparse", "unknown", "8-bit", "exact")

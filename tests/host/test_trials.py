@@ -374,7 +374,7 @@ def test_a_workflow_that_does_not_repeat_itself_is_told_so_and_gets_no_sparse(se
 def test_a_loaders_option_is_switched_off_and_an_unknown_patch_is_named(server):
     graph = video() | {"model": ("TestLoaderWithSage", {"sage_attention": "auto"})}
     found = search(server, graph, trials=["now"])
-    assert [found["rows"][name]["backends"] for name in ("exact", "now")] == [["sdpa"], ["comfy"]]
+    assert [found["rows"][name]["backends"] for name in ("exact", "now")] == [["sdpa"], ["patch"]]
     (option,) = found["rows"]["exact"]["edits"]["options"]
     assert (option["id"], option["widget"], option["value"]) == (
         "model",
@@ -407,7 +407,7 @@ def test_sparse_attention_that_a_model_is_trained_for_stays_in_every_trial(serve
     found = search(server, video("patch", patch=patch), trials=["now", "fast"])
     rows, is_trained = found["rows"], method != "sol-attn"
     warning = str(say("search.trained_sparse", nodes="TestBlockSparseAttention"))
-    assert (warning in texts(found)) == ("comfy" in rows["exact"]["backends"]) == is_trained
+    assert (warning in texts(found)) == ("patch" in rows["exact"]["backends"]) == is_trained
     assert (rows["fast"]["remark"] == str(say("search.already_sparse"))) == is_trained
     assert [x["id"] for x in rows["exact"]["edits"]["bypass"]] == ([] if is_trained else ["patch"])
     assert not any("turn that off" in text for text in texts(found))
@@ -448,7 +448,7 @@ def test_no_trial_takes_a_checkpoints_sparse_attention_from_it(server):
             "from comfy.ldm.modules import attention as a; a.wrap_attn = a.wrap_attn.older"
         )
     done = [row for row in found["rows"].values() if row["state"] == "done"]
-    assert {(*row["backends"], row["edits"]) for row in done} == {("comfy", None)}
+    assert {(*row["backends"], row["edits"]) for row in done} == {("patch", None)}
     assert found["rows"]["fast"]["remark"] == str(say("search.already_sparse"))
     assert plan["warnings"] == texts(found)[:1] == [str(say("search.trained_sparse", nodes=kind))]
 
