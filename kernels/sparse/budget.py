@@ -23,6 +23,8 @@ LEVELS, LEVELS_PER_OCTAVE, LEVEL_OF_ONE = 255, 4, 224
 EXPONENT = 1.5
 USUAL_ERROR = 0.03  # where that logarithm is 1
 LEAST_KEEP = 0.03
+# The fewest blocks meet a budget when a head's error goes as its loudness to minus this power.
+LENIENCE = 0.7
 Found = TypeVar("Found")
 
 
@@ -91,19 +93,34 @@ def item_errors(errors: Tensor, sizes: Tensor) -> Tensor:
     return whole.nan_to_num_(0)
 
 
-def uniform_shares(call: Call, sparsity: Sparsity) -> list[float]:
-    """Returns each item's share, for a kernel that gives all heads and rows the same."""
+def shares_by_slice(call: Call, sparsity: Sparsity, at_once: int) -> tuple[Tensor, Tensor]:
+    """Plans a run of a kernel that takes `at_once` heads at a time, at one share for all of them.
+
+    It returns each item's heads in the order to run them, and each one's share in that order.
+    Heads that add alike to the item's error share a slice, and those that add most get most blocks.
+    """
+    (batch, heads), device = call.q.shape[:2], call.q.device
     if sparsity.budget is None:
-        return [sparsity.keep] * len(call.q)
-    error, head_error, gains, sizes = sparsity.budget.next_terms(len(call.q), "cpu")
-    allowed = torch.minimum(
-        error / item_errors(gains, sizes), head_error / gains.amax(1, keepdim=True)
-    )
-    needed = (-((allowed[:, 0] / USUAL_ERROR) ** (1 / EXPONENT))).exp()
-    shares = needed.where(needed <= sparsity.keep, 0).clamp_min(LEAST_KEEP)
-    errors = gains.new_tensor([[usual_error(share)] for share in shares.tolist()]).expand_as(gains)
-    sparsity.budget.forecasts.append(Forecast(errors, torch.ones_like(gains), shares, needed))
-    return shares.tolist()
+        shares = torch.full((batch, heads), sparsity.keep, dtype=torch.float64, device="cpu")
+        return torch.arange(heads, device=device).expand(batch, heads), shares
+    error, head_error, gains, sizes = sparsity.budget.next_terms(batch, "cpu")
+    loudness = gains * (sizes / sizes.amax(1, keepdim=True)).nan_to_num_(1).clamp_min_(1e-6)
+    order = loudness.argsort(stable=True)
+    slices = order.argsort() // at_once
+
+    def of_slice(x: Tensor, how: str) -> Tensor:
+        return x.scatter_reduce(1, slices, x, how, include_self=False).gather(1, slices)
+
+    allowed = of_slice(loudness, "mean") ** -LENIENCE
+    allowed *= error / item_errors(gains * allowed, sizes)
+    allowed = torch.minimum(allowed, head_error / of_slice(gains, "amax"))
+    shares = (-((allowed / USUAL_ERROR) ** (1 / EXPONENT))).exp()
+    needed = shares.mean(1)
+    shares = shares.where(needed[:, None] <= sparsity.keep, 0).clamp_(LEAST_KEEP, 0.999)
+    errors = USUAL_ERROR * (-shares.log()) ** EXPONENT
+    forecast = Forecast(errors, torch.ones_like(gains), shares.mean(1), needed)
+    sparsity.budget.forecasts.append(forecast)
+    return order.to(device, non_blocking=True), shares.gather(1, order)
 
 
 def _fitting(amounts: Tensor, total: Tensor | float) -> Tensor:

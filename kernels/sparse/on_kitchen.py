@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor
 
 from ..call import Call, Runner, Sparsity
 from ..layout import aligned, empty_output
-from .budget import found_once, uniform_shares
+from .budget import found_once, shares_by_slice
 from .kmeans import find_orders
 from .orders import SMALLEST_SCRATCH, marked_in, pinned_count
 
@@ -54,7 +55,7 @@ def _redo_rows(exact: Runner, call: Call, rows: Tensor, out: Tensor) -> None:
 def attend(
     sol_attn: Callable[..., Tensor], exact: Runner, call: Call, sparsity: Sparsity
 ) -> Tensor:
-    """Computes the pinned keys, and one share of the rest for all of an item's heads and rows."""
+    """Computes the pinned keys, and one share of the rest for all rows of a slice's heads."""
     (batch, heads, q_len, _), kv_len, marked = call.q.shape, call.k.shape[2], marked_in(call)
     with torch.autocast(call.q.device.type, enabled=False):
         orders = found_once(sparsity, partial(find_orders, call.q, call.k, marked))
@@ -65,21 +66,20 @@ def attend(
     size = max(q.numel(), k.numel()) * q.element_size()
     scratch = max(SMALLEST_SCRATCH, size * SCRATCH_SHARE)
     at_once = max(1, int(batch * heads * scratch / (size * SCRATCH_PER_BYTE)))
-    numbers = torch.arange(heads, device=q.device)[:, None]
+    numbers, shares = shares_by_slice(call, sparsity, at_once)
     q_orders, k_orders = (order.unflatten(0, (batch, heads)) for order in orders)
-    for item, keep in enumerate(uniform_shares(call, sparsity)):
-        sinks = pinned_count(kv_len, marked.keys) if keep < 1 else kv_len
+    sinks = pinned_count(kv_len, marked.keys) if sparsity.keep < 1 else kv_len
+    options = {"sink_blocks": [0, -(-sinks // BLOCK)], "scale": call.scale}
+    for item, first in product(range(batch), range(0, heads, at_once)):
         # It takes no ratio of 1, and with 0 chooses by another rule.
-        ratio = min(max(keep, 1e-4), 0.999)
-        options = {"sink_blocks": [0, -(-sinks // BLOCK)], "topk_ratio": ratio, "scale": call.scale}
-        for first in range(0, heads, at_once):
-            some = slice(first, first + at_once)
-            queries, keys = ((numbers[some], x[item, some].long()) for x in (q_orders, k_orders))
-            ordered_k, ordered_v = _gathered(k[item], keys), _gathered(v[item], keys)
-            run = partial(sol_attn, k=ordered_k, v=ordered_v, **options)
-            result = _in_pieces(run, _gathered(q[item], queries), kv_len, dense_rows)
-            out[item].view(WORD)[queries] = result[0].transpose(0, 1).view(WORD)
-            del ordered_k, ordered_v, run, result
+        ratio = min(max(float(shares[item, first]), 1e-4), 0.999)
+        some = numbers[item, first : first + at_once]
+        queries, keys = ((some[:, None], x[item, some].long()) for x in (q_orders, k_orders))
+        ordered_k, ordered_v = _gathered(k[item], keys), _gathered(v[item], keys)
+        run = partial(sol_attn, k=ordered_k, v=ordered_v, topk_ratio=ratio, **options)
+        result = _in_pieces(run, _gathered(q[item], queries), kv_len, dense_rows)
+        out[item].view(WORD)[queries] = result[0].transpose(0, 1).view(WORD)
+        del ordered_k, ordered_v, run, result
     if not dense_rows:
         _redo_rows(exact, call, q_orders[..., :pinned_rows], out)
     return out

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 from attention_router.kernels.call import Span
-from attention_router.kernels.sparse.budget import uniform_shares
 from attention_router.runtime.calls.choice import LEVELS, Choice, selector_source
 from attention_router.runtime.calls.scope import INSIDE_NODE, Scope
 from attention_router.runtime.routing.sparse import controller
 from support import calls, faulty
+from support.faulty import uniform_shares
 from support.reasons import codes
 
 SELECTOR = selector_source("3")

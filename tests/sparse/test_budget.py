@@ -4,7 +4,8 @@ import pytest
 import torch
 from attention_router.kernels.call import Sparsity
 from attention_router.kernels.sparse import budget
-from attention_router.kernels.sparse.budget import Budget, Terms, thresholds_for
+from attention_router.kernels.sparse.budget import Budget, Terms, shares_by_slice, thresholds_for
+from support import calls
 
 BLOCKS = 20_000
 COSTS = 2 ** ((torch.arange(budget.LEVELS) - budget.LEVEL_OF_ONE).double() / 4)
@@ -67,3 +68,30 @@ def test_a_fixed_share_is_that_share_of_the_blocks_however_loud_a_head_is(keep, 
     shares, _, _ = spend(needs, error=0, most=keep)
     assert shares.mean() == pytest.approx(keep, rel=0.01)
     assert torch.equal(spend(needs, sizes=[1e6, 1], error=0, most=keep)[0], shares)
+
+
+def in_slices(gains, sizes, at_once):
+    """Returns each head's share and error, and the item's error."""
+    gains, sizes = (torch.tensor([x], dtype=torch.float64) for x in (gains, sizes))
+    run = Budget(Terms(torch.tensor([[0.06]]), torch.tensor([[0.18]]), gains, sizes), {})
+    call = calls.make(heads=gains.shape[1])
+    order, shares = shares_by_slice(call, Sparsity(0.9, "", run), at_once)
+    assert all(some.unique().numel() == 1 for some in shares[0].split(at_once))
+    shares = shares[0, order[0].argsort()]
+    errors = gains * gains.new_tensor([budget.usual_error(x) for x in shares.tolist()])
+    assert torch.allclose(run.forecast().errors * gains, errors)
+    return shares, errors[0], budget.item_errors(errors, sizes).item()
+
+
+def test_hard_heads_share_a_slice_so_the_same_budget_takes_fewer_blocks():
+    gains, sizes = [0.3, 9, 0.4, 0.3, 8, 0.3, 0.5, 0.4], [1] * 8
+    shares, errors, whole = in_slices(gains, sizes, 2)
+    assert whole == pytest.approx(0.06, rel=0.02) and errors.max() <= 0.18
+    assert shares[1] == shares[4] > 3 * shares[0]
+    assert shares.mean() < 0.6 * in_slices(gains, sizes, 8)[0].mean()
+
+
+@pytest.mark.parametrize("size", [1e-3, 1e-25, 0])
+def test_a_quiet_slice_stays_within_the_bound_of_its_hardest_head(size):
+    _, errors, whole = in_slices([1, 4, 1, 2, 1], [1, size, 1, size, 1], 2)
+    assert errors[1] == pytest.approx(0.18) and errors.max() < 0.1801 and whole < 0.0601

@@ -6,6 +6,7 @@ from attention_router.kernels.backends.sparse_kitchen import SparseKitchen
 from attention_router.kernels.call import Context, Span, Sparsity
 from attention_router.kernels.signature import Device
 from attention_router.kernels.sparse import kmeans, on_kitchen
+from attention_router.kernels.sparse.budget import Budget, Terms
 from attention_router.kernels.sparse.orders import Marked, order_by, pinned_count
 from support import calls, skips
 
@@ -39,7 +40,9 @@ def attend():
         if SparseKitchen().library_refusals(calls.router().hardware.main_device()):
             pytest.skip(f"sparse_kitchen: it needs {skips.NO_BACKEND}")
         kernel = library.sol_attn
-    return lambda call, keep: on_kitchen.attend(kernel, calls.exact, call, Sparsity(keep, ""))
+    return lambda call, keep, budget=None: on_kitchen.attend(
+        kernel, calls.exact, call, Sparsity(keep, "", budget)
+    )
 
 
 @pytest.mark.parametrize(
@@ -94,6 +97,15 @@ def test_slices_of_heads_give_what_one_call_gives(attend, monkeypatch):
     whole = attend(call, 0.3)
     monkeypatch.setattr(on_kitchen, "SMALLEST_SCRATCH", 1)
     assert torch.equal(attend(call, 0.3), whole)
+
+
+def test_the_head_that_was_measured_as_hard_gets_the_blocks(attend, monkeypatch):
+    monkeypatch.setattr(on_kitchen, "SMALLEST_SCRATCH", 1)
+    call, gains = calls.make(TOKENS, heads=3, device=DEVICE), torch.tensor([[1.0, 300.0, 0.5]])
+    terms = Terms(gains[:, :1] * 0.06, gains[:, :1] * 0.18, gains, torch.ones_like(gains))
+    out, exact = attend(call, 0.9, Budget(terms, {})).float(), calls.exact(call).float()
+    errors = ((out - exact).norm(dim=(2, 3)) / exact.norm(dim=(2, 3)))[0]
+    assert 2 * errors[1] < min(errors[0], errors[2])
 
 
 def test_text_and_sound_are_computed_in_full_even_with_more_queries_than_keys(attend):

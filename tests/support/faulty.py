@@ -11,8 +11,13 @@ from . import gpu_errors, pack
 
 contract = pack.module("kernels.contract")
 sdpa = pack.module("kernels.backends.sdpa")
-uniform_shares = pack.module("kernels.sparse.budget").uniform_shares
+shares_by_slice = pack.module("kernels.sparse.budget").shares_by_slice
 JOB_FLAG = pack.module("runtime.system.process").JOB_FLAG
+
+
+def uniform_shares(call, sparsity):
+    """Each item's share, where all its heads are one slice."""
+    return shares_by_slice(call, sparsity, call.q.shape[1])[1][:, 0].tolist()
 
 
 class Lossy(contract.Kernel):
