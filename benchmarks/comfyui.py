@@ -11,6 +11,7 @@ from common import DEVICE
 
 graphs: Any = importlib.import_module("support.graphs")
 ON_GPU = DEVICE.type == "cuda"
+Size = tuple[int, int, int]  # width, height and frames
 
 
 def start_server(checkout: Path, folder: Path, keep_models: bool = False, **options: Any) -> Any:
@@ -18,8 +19,9 @@ def start_server(checkout: Path, folder: Path, keep_models: bool = False, **opti
     flags = ["--disable-dynamic-vram", "--highvram"] if ON_GPU else ["--cpu"]
     flags = options.pop("memory_flags", None) or flags
     flags += ["--cache-lru", "64"] if keep_models else []
-    paths = filter(None, (str(Path(__file__).parent), os.environ.get("PYTHONPATH")))
-    environment = {"PYTHONPATH": os.pathsep.join(paths), **options.pop("env", {})}
+    paths = options.pop("first_on_path", None), Path(__file__).parent, os.environ.get("PYTHONPATH")
+    path = os.pathsep.join(str(each) for each in paths if each)
+    environment = {"PYTHONPATH": path, **options.pop("env", {})}
     server = importlib.import_module("support.server").Server
     return server(checkout.resolve(), folder, flags, env=environment, **options)
 
@@ -38,10 +40,31 @@ def wan(steps: int) -> Any:
     return graphs.wan(*size, model, text=text, sampler=graphs.sampler(steps=steps))
 
 
-def wan_14b_blocks(steps: int) -> Any:
-    """Four of its 40 blocks, on the same video."""
-    model = {"dim": 5120, "ffn": 13824, "layers": 4} if ON_GPU else {}
-    return {**wan(steps), "model": ("TestWan", model)}
+def wan_14b_blocks(steps: int, size: Size = (832, 480, 81), blocks: int = 4) -> Any:
+    """A few of Wan 14B's 40 blocks."""
+    if not ON_GPU:
+        return wan(steps)
+    model = {"dim": 5120, "ffn": 13824, "layers": blocks}
+    return wan(steps) | {name: graphs.wan(*size, model)[name] for name in ("model", "latent")}
+
+
+def h3_blocks(steps: int, size: Size, blocks: int) -> Any:
+    """A few of MiniMax H3's 50 blocks, on a video with its sound and 512 tokens of text."""
+    width, height, frames = size if ON_GPU else (64, 64, 5)
+    sizes = {} if ON_GPU else {"hidden": 128, "heads": 1, "ffn": 64}
+    # ComfyUI's own node for this latent needs torchaudio.
+    latent = f"""
+    video = torch.zeros(1, 24, {frames // 17 * 5 + 2}, {height // 16}, {width // 16})
+    sound = torch.zeros(1, 32, 2, {round(frames / 24 * 40)})
+    result = {{"samples": comfy.nested_tensor.NestedTensor((video, sound))}}
+    """
+    return wan(steps) | {
+        "model": ("TestH3", {"layers": blocks, **sizes}),
+        "text": ("TestConditioning", {"tokens": 512, "width": 5120}),
+        "latent": graphs.script(latent),
+        "out": graphs.inspect("done"),
+        "done": graphs.script("", value=["sampler", 0]),
+    }
 
 
 def flux(steps: int) -> Any:

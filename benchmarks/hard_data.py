@@ -15,7 +15,7 @@ from torch import Tensor
 WAYS = {
     "sage": "as Windows, Sage",
     "int8": "as Windows, no Sage",
-    "kitchen": "as Windows, no Sage or Triton",
+    "kitchen": "as Windows, comfy-kitchen's kernels",
 }
 TOKENS = 32760 if DEVICE.type == "cuda" else 256
 SHAPE = samples.Shape("", 1, 12, 12, TOKENS, TOKENS, 128, "bfloat16")

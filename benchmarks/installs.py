@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import re
 import tempfile
 from dataclasses import asdict, dataclass, replace
 from functools import cache
@@ -16,6 +17,7 @@ api, Hardware = pack.module("runtime.api"), pack.module("runtime.calls.hardware"
 Router = pack.module("runtime.routing.router").Router
 Home = pack.module("runtime.system.storage").Home
 WithoutFlash = importlib.import_module("support.described").WithoutFlash
+OWN_KERNELS = re.compile("triton|int8.*|sparse")
 COMFYUI_ORDER = ("flash", "cudnn", "efficient", "math")
 _set_flash = torch._C._set_sdp_use_flash
 _folder = tempfile.TemporaryDirectory()
@@ -25,6 +27,7 @@ _folder = tempfile.TemporaryDirectory()
 class Install:
     windows: bool
     lacks: tuple[str, ...] = ()  # packages
+    has_own_kernels: bool = True  # RTX 20 and AMD cards have not
 
     @property
     def stock(self) -> str:
@@ -37,9 +40,7 @@ INSTALLS = {
     "as Windows, Sage": Install(True),
     "as Windows, no Sage": Install(True, ("sageattention",)),
     "as Windows, no Sage or Triton": Install(True, ("sageattention", "triton")),
-    "as Windows, no Sage, Triton or kitchen": Install(
-        True, ("sageattention", "triton", "comfy_kitchen")
-    ),
+    "as Windows, comfy-kitchen's kernels": Install(True, ("sageattention", "triton"), False),
 }
 STOCKS = {install.stock: Install(install.windows) for install in INSTALLS.values()}
 
@@ -54,6 +55,8 @@ def set_platform(windows: bool) -> None:
 def new_router(install: Install, folder: Path) -> Any:
     kernels = pack.module("kernels.registry").all_kernels()
     present = [kernel for kernel in kernels if not set(kernel.packages) & set(install.lacks)]
+    if not install.has_own_kernels:
+        present = [kernel for kernel in present if not OWN_KERNELS.fullmatch(kernel.name)]
     router = Router(Home(folder), WithoutFlash() if install.windows else Hardware(), present)
     router.host.sdpa_order = COMFYUI_ORDER
     return router

@@ -27,11 +27,11 @@ from installs import api, router_for
 from torch import Tensor
 
 scopes, controller = map(pack.module, ("runtime.calls.scope", "runtime.routing.sparse.controller"))
-TRITON, NO_TRITON = "as Windows, no Sage", "as Windows, no Sage or Triton"
+INSTALLS = "as Windows, comfy-kitchen's kernels", "as Windows, no Sage"
 SHIFT = 5.0  # Wan's schedule
 TITLES = (
     *("Tokens", "Steps", "Install", "Ran", "Setting", "ms", "Times kitchen's dense"),
-    *("At the full budget, ms", "Times", "Repeats", "Median head", "90%", "Worst layer"),
+    *("At the full budget, ms", "Times", "Share", "Repeats", "Median head", "90%", "Worst layer"),
 )
 
 
@@ -57,6 +57,12 @@ def _counts(ledger: Any) -> Counter[str]:
     return Counter(row.route.backend for row in ledger.current.rows() for _ in range(row.count))
 
 
+def _totals(ledger: Any) -> tuple[float, float]:
+    """Returns the calls that were repeated so far, and the sum of the sparse calls' shares."""
+    layers = ledger.current.sparse_layers.values()
+    return sum(x.repeated_calls for x in layers), sum(x.share_total for x in layers)
+
+
 @dataclass
 class Way:
     """One run of a sampler."""
@@ -69,6 +75,7 @@ class Way:
     heads: list[Tensor] = field(default_factory=list)  # their errors, after the opening
     layers: list[float] = field(default_factory=list)
     repeats: int = 0
+    shares: float = 0.0  # the sum over calls, in which a repeat counts as the run that followed it
     ran: Counter[str] = field(default_factory=Counter)
 
     def __call__(self, layer: _Layer, qkv: list[Tensor], exact: Tensor, step: Any) -> None:
@@ -77,12 +84,13 @@ class Way:
         ledger = router.ledger
         token = scopes.INSIDE_NODE.set(self.scope)
         self.scope.move_to(step)
-        self.repeats -= sum(each.repeated_calls for each in ledger.current.sparse_layers.values())
-        before = _counts(ledger)
+        before, (repeats, shares) = _counts(ledger), _totals(ledger)
         with api.use("sparse", **self.options):
             out, seconds = _timed(partial(layer, router, *qkv))
         scopes.INSIDE_NODE.reset(token)
-        self.repeats += sum(each.repeated_calls for each in ledger.current.sparse_layers.values())
+        repeated, share = (a - b for a, b in zip(_totals(ledger), (repeats, shares), strict=True))
+        self.repeats += int(repeated)
+        self.shares += share * (1 + repeated) or 1.0
         self.ran += _counts(ledger) - before
         missed = (out[:, : exact.shape[1], :, : exact.shape[3]].float() - exact)[0].norm(dim=(1, 2))
         sizes = exact[0].float().norm(dim=(1, 2))
@@ -101,6 +109,7 @@ class Way:
             ", ".join(self.ran),
             name,
             *(x for mean in means for x in (f"{mean * 1e3:.1f}", f"{dense_seconds / mean:.2f}")),
+            f"{self.shares / len(self.seconds):.3f}",
             f"{self.repeats} of {len(self.seconds)}",
             *(f"{each:.3f}" for each in errors),
         ]
@@ -161,17 +170,17 @@ def main() -> None:
 def _rows(given: argparse.Namespace, side: int) -> list[list[str]]:
     clip = vjepa.read_clip(given.clip, given.frames, side).to(DEVICE)
     noise = torch.randn(clip.shape, generator=torch.Generator().manual_seed(0)).to(DEVICE)
-    encoder, installs = vjepa.Encoder(given.model, side, DEVICE), (NO_TRITON, TRITON)
+    encoder = vjepa.Encoder(given.model, side, DEVICE)
     layers, rows = [_Layer() for _ in given.layers], []
     clean = _activations(encoder, clip, given.layers, given.heads)
     dense, tokens = _dense_seconds(clean[0][0]), str(clean[0][1].shape[2])
-    for way in (Way(install, {"keep": keep}) for install in installs for keep in given.keep):
+    for way in (Way(install, {"keep": keep}) for install in INSTALLS for keep in given.keep):
         _plan(way, layers[0], clean[0])
         for layer, (qkv, exact) in zip(layers, clean, strict=True):
             way(layer, qkv, exact, None)
         rows.append([tokens, "One call", *way.row(dense)])
     for count in given.steps:
-        ways = [Way(each, {"error_budget": x}) for each in installs for x in given.budgets]
+        ways = [Way(each, {"error_budget": x}) for each in INSTALLS for x in given.budgets]
         for way in ways:
             _plan(way, layers[0], clean[0])
         for index in range(count):

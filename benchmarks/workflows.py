@@ -44,7 +44,9 @@ Figures = dict[str, list[float]]
 
 def switch(name: str, flag: bool = False, **settings: object) -> str:
     """`flag` is --use-pytorch-cross-attention, which is what stock does on NVIDIA anyway."""
-    undo = FLAG.format("attention_sage", "attention_pytorch") + CUDNN_BY_HAND.format(True)
+    flagged = "attention_sage", "attention_comfy_kitchen_int8"
+    undo = "".join(FLAG.format(name, "attention_pytorch") for name in flagged)
+    undo += CUDNN_BY_HAND.format(True)
     undo += f"comfy.cli_args.args.use_pytorch_cross_attention = {flag}\n"
     return f"installs.api.uninstall()\n{undo}installs.switch_to({name!r}, **{settings!r})\n"
 
@@ -123,6 +125,7 @@ RAN = """
 runtime = installs.api.current()
 rows = runtime.router.ledger.latest().rows() if runtime.hooks.installed else []
 result = ", ".join(dict.fromkeys(str(row.route.candidate) for row in rows))
+result = result or comfy.ldm.wan.model.optimized_attention.__name__
 """
 
 

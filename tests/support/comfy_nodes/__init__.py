@@ -113,9 +113,18 @@ def TestFlux(hidden=3072, double=19, single=38):
     return (timed_model(random_weights(shell, torch.bfloat16), torch.bfloat16),)
 
 
-@node(("CONDITIONING",), tokens="INT")
-def TestConditioning(tokens=16):
-    text = torch.randn(1, tokens, 4096, generator=torch.Generator().manual_seed(1))
+@node(("MODEL",), hidden="INT", heads="INT", ffn="INT", layers="INT")
+def TestH3(hidden=5376, heads=56, ffn=14336, layers=50):
+    from comfy.ldm.minimax.model import MiniMaxH3Model
+
+    sizes = {"num_attention_heads": heads, "ffn_hidden_size": ffn, "time_embed_dim": hidden // 2}
+    shell = MiniMaxH3Model(hidden, layers, 1, **sizes, device="meta", operations=torch.nn)
+    return (timed_model(random_weights(shell, torch.bfloat16), torch.bfloat16),)
+
+
+@node(("CONDITIONING",), tokens="INT", width="INT")
+def TestConditioning(tokens=16, width=4096):
+    text = torch.randn(1, tokens, width, generator=torch.Generator().manual_seed(1))
     return ([[text, {"pooled_output": text[:, 0, :768]}]],)
 
 
