@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ..messages.message import in_words
+from ..messages.message import in_every_language, in_words
 from ..runtime.calls.hardware import main_torch_device
 from ..runtime.comfy import host
 
@@ -51,7 +51,7 @@ class ReportingNode(io.ComfyNode):
         )
 
     @staticmethod
-    def output(markdown: str, content: dict[str, Any], for_page: dict[str, Any]) -> Any:
+    def output(markdown: str, content: dict[str, Any]) -> Any:
         """Returns the node's result."""
-        ui = {"text": [markdown], "attention_router": [for_page]}
+        ui = {"text": [markdown], "attention_router": [in_every_language({"content": content})]}
         return io.NodeOutput(markdown, json.dumps(in_words(content), indent=2), ui=ui)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..messages.message import in_every_language
 from ..runtime import api
 from ..runtime.comfy import host
 from ..runtime.reporting import rendering
@@ -36,18 +35,10 @@ class AttentionBenchmark(ReportingNode):
     @classmethod
     def execute(cls, after: Any = None, shapes: str = LAST_WORKFLOW) -> Any:
         router, device = api.current().router, torch_device()
-        chosen = (router.last_run.shapes() if shapes == LAST_WORKFLOW else []) or bench.built_in(
-            device
-        )
-        # The inputs, their copies and a backend's scratch, in two-byte elements.
-        needed = (
-            max(s.batch * s.heads * max(s.q_len, s.kv_len) * s.head_dim for s in chosen) * 2 * 8
-        )
+        chosen = router.last_run.shapes() if shapes == LAST_WORKFLOW else []
+        chosen = chosen or bench.built_in(device)
+        largest = max(s.batch * s.heads * max(s.q_len, s.kv_len) * s.head_dim for s in chosen)
         if free_memory := host.FREE_MEMORY.find():
-            free_memory(needed, device)
+            free_memory(largest * 2 * 8, device)  # the inputs, copies and scratch, at two bytes
         content = bench.run(router, chosen, device, progress_bar())
-        return cls.output(
-            rendering.benchmark(content, rendering.Markdown()),
-            content,
-            in_every_language({"content": content}),
-        )
+        return cls.output(rendering.benchmark(content, rendering.Markdown()), content)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..runtime import api
-from ..runtime.reporting import page, rendering
+from ..runtime.reporting import rendering
 from .base import ReportingNode
 
 
@@ -26,5 +26,4 @@ class AttentionDiagnostics(ReportingNode):
     @classmethod
     def execute(cls, after: Any = None) -> Any:
         content = api.current().reporter.report(wait_for_gpu=True)
-        markdown = rendering.report(content, rendering.Markdown())
-        return cls.output(markdown, content, page.of_report(content))
+        return cls.output(rendering.report(content, rendering.Markdown()), content)

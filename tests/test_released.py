@@ -91,8 +91,8 @@ def test_its_suspect_still_runs_and_is_banned_if_it_crashes_again(upgraded, leng
 @only("622a17c", "fecad5f")
 def test_an_offer_that_was_declined_in_it_is_not_made_again(release, home, monkeypatch):
     def offered():
-        clocked.start(monkeypatch)
-        calls.configure(backend="auto")
+        clocked.start(monkeypatch, clocked.Sage, clocked.Sparse, clocked.Int8)
+        calls.configure(backend="auto", sparse_min_tokens=64, never_slower=False)
         calls.next_prompt()
         for _ in range(5):
             calls.run(calls.make(64))
@@ -101,7 +101,7 @@ def test_an_offer_that_was_declined_in_it_is_not_made_again(release, home, monke
 
     assert offered() == []
     (home / "offers.json").unlink()
-    assert offered() == ["measure"]
+    assert offered() == ["try-sparse"]
 
 
 @only("9f8a404", "622a17c")

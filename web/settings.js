@@ -3,7 +3,7 @@ import { app } from "../../scripts/app.js";
 import { LIST_KERNELS, choiceLabel, listedBackends } from "./nodes/choices.js";
 import { button, element } from "./core/elements.js";
 import { live } from "./core/live.js";
-import { refresh, request, state, watch } from "./core/service.js";
+import { lookSoon, refresh, request, state, watch } from "./core/service.js";
 import { t, words } from "./core/strings.js";
 import { toast } from "./report/toasts.js";
 
@@ -135,6 +135,7 @@ export const SETTINGS = [
     name: "List every kernel",
     tooltip: "The lists of backends, here and on selectors, also offer single kernels by name.",
     category: ["Attention Router", "Advanced", "listKernels"],
+    onChange: lookSoon,
     type: "boolean",
     defaultValue: false,
   },

@@ -251,7 +251,7 @@ class Execution(Watching):
             self.router.begin_prompt(prompt_id)
             run = self.router.ledger.current
             run.status = "running" if self._events.patches.listed() else None
-            run.nodes = {x: Node(graph.class_of(x), graph.title_of(x)) for x in graph.queued()}
+            run.nodes = {x: Node(graph.class_of(x), graph.title_of(x)) for x in graph.in_order()}
         return self.graph
 
     def selection_for(self, scope: NodeScope) -> Selection:

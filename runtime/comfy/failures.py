@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ...kernels import installed
 from ...messages.message import Message, Text, said_by, say
+from ..calls.choice import selector_source
 from ..calls.errors import RestartNeeded, UnsupportedAttention, is_out_of_memory, is_sticky
 from ..calls.reference import all_finite
 from ..calls.scope import Scope
@@ -25,6 +26,7 @@ from ..routing.ledger.ledger import Ledger
 from ..routing.router import Router
 from ..system.findings import Finding, brief
 from ..system.paths import PACK
+from ..system.settings import SELECTOR_ID
 from . import host, memory
 from .graph import LIBRARIES, Graph, how_to_turn_off
 
@@ -165,6 +167,9 @@ def _by_known_cause(scope: Scope, graph: Graph, error: BaseException) -> Finding
     failed, node = partial(Finding, "node-failed", subject=scope.node_id), scope.label
     if isinstance(error, UnsupportedAttention):
         return failed("error", say("failure.stopped", node=node, reason=said_by(error)))
+    if scope.node_type == SELECTOR_ID and isinstance(reason := said_by(error), Message):
+        selector = selector_source(str(scope.node_id), scope.title)
+        return failed("error", say("failure.bad_selector", selector=selector, reason=reason))
     if isinstance(error, RestartNeeded):
         return failed("info", say("failure.crashed", node=node), detail=brief(error))
     of_flash = Cause.of("failure.no_flash", NO_FLASH, "flash")

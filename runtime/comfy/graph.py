@@ -5,8 +5,10 @@ from __future__ import annotations
 import hashlib
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
@@ -137,17 +139,28 @@ class Graph:
         """Returns a node's type."""
         return str(self.node(node_id).get("class_type", ""))
 
-    def title_of(self, node_id: str) -> str | None:
-        """Returns the title that the page sent with a node."""
+    def _own_title(self, node_id: str) -> str | None:
         meta = self.node(node_id).get("_meta")
         title = meta.get("title") if isinstance(meta, dict) else None
         return title[:100] if isinstance(title, str) else None
 
+    def _name(self, node_id: str) -> str:
+        kind = self.class_of(node_id)
+        return self._own_title(node_id) or str(host.NODE_TITLES.find({}).get(kind, kind))
+
+    @cached_property
+    def _names(self) -> Counter[str]:
+        return Counter(map(self._name, self.queued()))
+
+    def title_of(self, node_id: str) -> str | None:
+        """Returns the title that the page sent with a node, with its id if others share that."""
+        name = self._name(node_id)
+        return f"{name} #{node_id}" if self._names[name] > 1 else self._own_title(node_id)
+
     def label(self, node_id: str) -> Message:
         """Names a node as the canvas does. With no title, it gets a new node's."""
-        node_id, titles = self.display_id(node_id), host.NODE_TITLES.find({})
-        kind = self.class_of(node_id)
-        return node_label(node_id, kind, self.title_of(node_id) or titles.get(kind))
+        shown = self.display_id(node_id)
+        return node_label(shown, self.class_of(shown), self.title_of(shown) or self._name(shown))
 
     def inputs(self, node_id: str) -> dict[str, Any]:
         """Returns a node's values and links, by name."""
@@ -162,6 +175,13 @@ class Graph:
     def sources(self, node_id: str) -> list[str]:
         """Returns the nodes that are wired into this one."""
         return [source for source, _ in self.links(node_id).values()]
+
+    def in_order(self) -> list[str]:
+        """Returns the queued nodes, each after those that it needs, whether cached or not."""
+        done: dict[str, str] = {}
+        for node_id in (queued := self.queued()):
+            bottom_up(node_id, done, self.sources, str)
+        return [node_id for node_id in done if node_id in queued]
 
     def upstream(self, node_id: str) -> list[str]:
         """Returns the node and those before it, the nearest first, up to a limit."""

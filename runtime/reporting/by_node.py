@@ -11,18 +11,15 @@ from ...messages.message import Message, Text, say
 from ..routing.ledger.rows import Row
 from ..routing.ledger.run import Bound, Run, Status, Work
 from ..routing.ranking import SPARSE
-from ..routing.request import Route, split
-from ..system.findings import size_text
+from ..routing.request import BY_MODEL, BY_SETTING, Route, split
+from ..system.findings import Finding, size_text
 from ..system.settings import SELECTOR_ID
-from . import by_node
 
+RULES = ("auto", "fastest")  # which name no kernel, so whatever they choose is as asked
+NOT_A_GPU = ("refusal.not_nvidia", "refusal.not_nvidia_or_amd")
 # The first that has the code of one of a route's reasons explains it.
 PLAINLY = {
-    say("plainly.other_vendor"): (
-        "refusal.not_nvidia",
-        "refusal.not_nvidia_or_amd",
-        "refusal.kitchen_amd",
-    ),
+    say("plainly.other_vendor"): (*NOT_A_GPU, "refusal.kitchen_amd"),
     say("plainly.went_wrong"): (
         "failure.demoted",
         "failure.too_wrong",
@@ -54,7 +51,6 @@ PLAINLY = {
     say("plainly.short_for_8_bit"): ("route.under_sage_min", "route.one_query", "route.too_small"),
     say("plainly.quicker"): ("route.slower",),
     say("plainly.old_driver"): ("refusal.kitchen_driver",),
-    say("plainly.missing"): ("refusal.absent", "refusal.does_not_load"),
     say("plainly.wrapped"): ("route.wrapped",),
     say("plainly.unknown_keyword"): ("route.unknown_keyword",),
     say("plainly.handed_back"): ("sparse.handed_back",),
@@ -68,53 +64,34 @@ KINDS = {
 }
 
 
-def _codes(route: Route) -> set[str]:
-    """Where `sparse` was asked for, what matters is why it did not run, not why another did."""
-    reasons = [split(reason) for reason in route.reasons]
-    if route.requested == SPARSE:
-        reasons = [each for each in reasons if each[0] == SPARSE] or reasons
-    return {reason.code for _, reason in reasons if isinstance(reason, Message)}
-
-
-def _is_on_cpu(route: Route) -> bool:
-    reasons = (split(reason)[1] for reason in route.reasons)
-    return any(isinstance(each, Message) and each.values.get("device") == "cpu" for each in reasons)
-
-
 def why(route: Route) -> Message:
     """Explains a route in one plain sentence."""
     if route.caller.override:
         return say("plainly.overridden", node=route.caller.override)
     if route.untouched:
         return say("plainly.unguarded")
-    found = _codes(route)
-    if found & {"refusal.not_nvidia", "refusal.not_nvidia_or_amd"} and _is_on_cpu(route):
+    pairs = [split(reason) for reason in route.reasons]
+    # What matters is why the backend that was asked for did not run, not why another did.
+    reasons = [x for backend, x in pairs if backend == route.requested] or [x for _, x in pairs]
+    said = {reason.code: reason.values for reason in reasons if isinstance(reason, Message)}
+    if any(values.get("device") == "cpu" for code, values in said.items() if code in NOT_A_GPU):
         return say("plainly.no_gpu")
     for sentence, codes in PLAINLY.items():
-        if found.intersection(codes):
+        if said.keys() & codes:
             return sentence
-    if route.requested in ("auto", "fastest"):
-        return say("plainly.unsuited")
-    return say("plainly.cannot_run", backend=route.requested)
+    if route.requested not in RULES:
+        return say("plainly.cannot_run", backend=route.requested, reasons=reasons)
+    is_missing = said.keys() & {"refusal.absent", "refusal.does_not_load"}
+    return say("plainly.missing") if is_missing else say("plainly.unsuited")
 
 
 def asked(route: Route) -> Message:
     """Says who asked for which backend."""
-    name, who = route.requested, route.decided_by
-    match who.code:
-        case "who.setting":
-            return say("plainly.by_setting", backend=name)
-        case "who.model":
-            return say("plainly.by_model")
-        case "who.selector":
-            return say("plainly.by_selector", selector=who, backend=name)
-        case "who.remembered" | "who.bad_models_file":
-            return say("plainly.by_remembered", who=who, backend=name)
-        case "who.flag":
-            return say("plainly.by_flag", flag=who.values["flag"], backend=name)
-        case "who.library":
-            return say("plainly.by_pack", backend=name)
-    return say("plainly.by_program", backend=name)
+    if route.decided_by == BY_MODEL:
+        return say("plainly.by_model")
+    if route.decided_by == BY_SETTING:
+        return say("plainly.by_setting", backend=route.requested)
+    return say("plainly.by", who=route.decided_by, backend=route.requested)
 
 
 def _work(rows: list[Row]) -> int:
@@ -169,64 +146,59 @@ def _names(said: object, node_id: str) -> bool:
     return isinstance(said, tuple) and any(_names(each, node_id) for each in said)
 
 
-def _without_calls(run: Run, status: Status | None, node_id: str) -> Message:
-    state = run.nodes[node_id].state
-    if state == "bypassed":
-        return say("selected.bypassed")
-    if status in ("stopped", "failed"):
-        return say("selected.not_reached")
-    return say("selected.unwired") if state == "not run" else say("selected.no_attention")
+def _is_as_asked(route: Route) -> bool:
+    if route.requested == SPARSE:
+        return route.sparse is not None
+    return route.is_as_asked or route.requested in (*RULES, "comfy", route.backend)
 
 
-def _with_calls(run: Run, rows: list[Row]) -> tuple[Message, Text]:
-    """Gives a selector's sentence, and the reason where sparse came to nothing."""
+def _with_calls(run: Run, work: Work, rows: list[Row]) -> dict[str, Any]:
+    """Says what ran under a selector, and why if most of that was not what it names."""
     backends = list(dict.fromkeys(row.route.ran_on for row in rows))
-    if all(row.route.requested == SPARSE and not row.ran_sparse for row in rows):
-        largest = max(rows, key=lambda row: row.count * row.signature.flops)
-        return say("selected.nothing_sparse", backends=backends), by_node.why(largest.route)
+    largest = max(rows, key=lambda row: _work([row])).route
+    if not any(_is_as_asked(row.route) for row in rows):
+        summary = say("selected.never_ran", backend=largest.requested, backends=backends)
+        return {"severity": "warning", "summary": summary, "why": why(largest)}
+    summary = say("selected.ran", backends=backends)
     if set(rows).isdisjoint(run.rows()):
-        return say("selected.cached", backends=backends), ""
-    return say("selected.ran", backends=backends), ""
-
-
-def _with_protected(summary: Message, work: Work, rows: list[Row]) -> Message:
+        summary = say("selected.cached", backends=backends)
     nodes = {row.node[0] for row in rows if row.ran_sparse}
     found = {kind for x in work.sparse_layers if x.node_id in nodes for kind in x.protected}
-    kinds = [words for kind, words in KINDS.items() if kind in found]
-    return say("kinds.protected", summary=summary, kinds=kinds) if kinds else summary
+    if kinds := [words for kind, words in KINDS.items() if kind in found]:
+        summary = say("kinds.protected", summary=summary, kinds=kinds)
+    is_plain = _is_as_asked(largest) and not largest.exact
+    return {"summary": summary, "why": "" if is_plain else why(largest)}
 
 
-def _selector(run: Run, status: Status | None, work: Work, node_id: str) -> dict[str, Any]:
-    rows = [
-        row for row in work.rows if _names((row.route.decided_by, row.route.allowed_by), node_id)
-    ]
-    why: Text = ""
-    if has_stopped := _names(run.stopped_by, node_id):
-        summary = say("selected.stopped", node=run.label_of(run.at or ""))
-    elif status == "running" and run.nodes[node_id].state != "bypassed":
+def _outcome(run: Run, status: Status | None, work: Work, node_id: str) -> dict[str, Any]:
+    rows = [x for x in work.rows if _names((x.route.decided_by, x.route.allowed_by), node_id)]
+    outcome: dict[str, Any] = {"requested": list(dict.fromkeys(x.route.requested for x in rows))}
+    if _names(run.stopped_by, node_id) or (status == "failed" and run.at == node_id):
+        return outcome | {"severity": "error", "summary": say("selected.stopped")}
+    if run.nodes[node_id].state == "bypassed":
+        summary = say("selected.bypassed")
+    elif status == "running":
         summary = say("lead.running")
     elif rows:
-        summary, why = _with_calls(run, rows)
-        summary = _with_protected(summary, work, rows)
+        return outcome | _with_calls(run, work, rows)
     elif any(_names(row.route.lost, node_id) for row in work.rows):
         summary = say("selected.outranked")
+    elif status in ("stopped", "failed"):
+        summary = say("selected.not_reached")
+    elif run.nodes[node_id].state == "not run":
+        summary = say("selected.unwired")
     else:
-        summary = _without_calls(run, status, node_id)
-    return {
-        "node_id": node_id,
-        "requested": list(dict.fromkeys(row.route.requested for row in rows)),
-        "severity": "error" if has_stopped else "warning" if why else None,
-        "summary": summary,
-        "why": why,
-    }
+        summary = say("selected.no_attention")
+    return outcome | {"summary": summary}
 
 
-def selectors(run: Run, status: Status | None, findings: list[dict[str, Any]]) -> list[Any]:
+def selectors(run: Run, status: Status | None, findings: list[Finding]) -> list[dict[str, Any]]:
     """Says what came of each selector in a run, for the panel on its node."""
     work = run.including_cached()
     return [
-        _selector(run, status, work, node_id)
-        | {"findings": [each["id"] for each in findings if _names(each["summary"], node_id)]}
+        {"node_id": node_id, "severity": None, "why": ""}
+        | _outcome(run, status, work, node_id)
+        | {"findings": [each.id for each in findings if _names(each.summary, node_id)]}
         for node_id, node in run.nodes.items()
         if node.kind == SELECTOR_ID
     ]

@@ -142,45 +142,32 @@ def seconds_text(seconds: float) -> str:
     return f"{max(seconds, 0.01):,.{decimals}f}"
 
 
-def _took(attention: float, run: float | None) -> Message:
-    took = seconds_text(attention)
-    if run is None:
-        return say("lead.took", seconds=took)
-    return say("lead.took_of_run", seconds=took, run=seconds_text(max(run, attention)))
-
-
-def _against_stock(attention: float, stock: float, in_comfyui: bool) -> Message:
-    if abs(stock - attention) <= ABOUT_EQUAL * stock:
-        return say("lead.stock_equal") if in_comfyui else say("lead.unrouted_equal")
-    if in_comfyui:
-        return say("lead.stock", seconds=seconds_text(stock))
-    return say("lead.unrouted", seconds=seconds_text(stock))
-
-
 def _of_times(times: Times) -> list[Message]:
-    if times.attention is None:
+    attention, stock = times.attention, times.stock
+    if attention is None:
         return [say("lead.untimed")]
-    took = _took(times.attention, times.run)
-    if times.stock is None:
+    seconds = seconds_text(attention)
+    took = say("lead.took", seconds=seconds)
+    if times.run is not None:
+        took = say("lead.took_of_run", seconds=seconds, run=seconds_text(max(times.run, attention)))
+    if stock is None:
         return [took]
-    return [took, _against_stock(times.attention, times.stock, times.run is not None)]
-
-
-def _cut_short(run: Run, status: Status | None) -> Message:
-    node = run.label_of(run.at or "")
-    if run.stopped_by:
-        return say("lead.stopped", node=node, selector=run.stopped_by)
-    if status == "stopped":
-        return say("lead.cancelled", node=node)
-    return say("lead.failed", node=node)
+    if abs(stock - attention) <= ABOUT_EQUAL * stock:
+        return [took, say("lead.stock_equal")]
+    return [took, say("lead.stock", seconds=seconds_text(stock))]
 
 
 def lead(run: Run, status: Status | None, times: Times) -> list[Message]:
     """Gives the sentences that a report opens with."""
+    node = run.label_of(run.at or "")
     if status == "running":
         return [say("lead.running")]
-    if status in ("stopped", "failed"):
-        return [_cut_short(run, status)]
+    if status == "stopped" and run.stopped_by:
+        return [say("lead.stopped", node=node, selector=run.stopped_by)]
+    if status == "stopped":
+        return [say("lead.cancelled", node=node)]
+    if status == "failed":
+        return [say("lead.failed", node=node)]
     if run.rows():
         return _of_times(times)
     if run.including_cached().rows:
@@ -189,12 +176,7 @@ def lead(run: Run, status: Status | None, times: Times) -> list[Message]:
 
 
 def small_print(status: Status | None, times: Times) -> list[Message]:
-    """Gives the notes on how far the lead's times can be trusted."""
+    """Gives the note on how far the lead's times can be trusted."""
     if times.attention is None or status not in (None, "finished"):
         return []
-    notes = [say("lead.estimates")]
-    if times.stock is None:
-        notes.append(say("lead.stock_untimed"))
-    if times.untimed_calls:
-        notes.append(say("lead.left_out", count=times.untimed_calls))
-    return notes
+    return [say("lead.stock_untimed") if times.stock is None else say("lead.estimates")]

@@ -144,8 +144,10 @@ class Reporter:
             *other_packs.planted_stubs(),
             *router.findings.listed(),
         ]
-        times, findings, fresh = estimates.times(), [x.as_dict() for x in found], set(made)
-        selectors = by_node.selectors(run, status, findings)
+        selectors = by_node.selectors(run, status, found)
+        lacking = {each["name"] for each in backends if not each["usable"]}
+        idle = list(run_findings.of_selectors(run, selectors, lacking))
+        times, fresh = estimates.times(), set(made)
         return {
             "lead": lead(run, status, times),
             "small_print": small_print(status, times),
@@ -154,7 +156,7 @@ class Reporter:
             "nodes": by_node.nodes(work.rows, fresh),
             "vram": by_node.vram(run, device),
             "selectors": selectors,
-            "findings": findings,
+            "findings": [finding.as_dict() for finding in found + idle],
             "backends": backends,
             "calls": [{**row.as_dict(), "cached": row not in fresh} for row in work.rows],
             "shares": by_node.shares(work.rows),
@@ -165,7 +167,7 @@ class Reporter:
                 "status": status,
                 "is_earlier": run is not router.ledger.current,
                 "nodes": {node_id: node.state for node_id, node in run.nodes.items()},
-                "findings": [finding.id for finding in of_run],
+                "findings": [finding.id for finding in of_run + idle],
                 "dropped_calls": run.dropped_calls,
                 "selectors": [each["node_id"] for each in selectors],
             },

@@ -11,23 +11,10 @@ from ...messages.message import Message, in_every_language, said_by, say
 from ..doctor.installer import install_script
 from ..routing.router import Router
 from ..system.settings import backend_variable, is_switched_off
-from . import live_report, rendering, report, run_findings
+from . import live_report, rendering, run_findings
 from .live_report import Reporter
 
 Payload = dict[str, Any]
-
-
-def of_report(content: dict[str, Any], **more: Any) -> Payload:
-    """Adds to a report what the page shows beside it, and renders it in every language."""
-    of_run = content["run"]["findings"]
-    of_machine = [each for each in content["findings"] if each["id"] not in of_run]
-    shown = {
-        "content": content,
-        "choices": live_report.choices(content["backends"]),
-        "machine_verdict": report.verdict(of_machine),  # for a node in another workflow
-        "bug_report": rendering.bug_report(content),
-    }
-    return dict(in_every_language(shown | more))
 
 
 def _outranking(router: Router) -> list[Message]:
@@ -48,9 +35,15 @@ class Page:
         self._reporter, self._router = reporter, router
 
     def report(self, prompt_id: str | None = None) -> Payload:
-        """Gives the report, with notes on whatever outranks the settings."""
+        """Gives the report in every language, with what the page shows beside it."""
         content = self._reporter.report(False, prompt_id)  # a prompt may be using the GPU
-        return of_report(content, outranking=_outranking(self._router))
+        shown = {
+            "content": content,
+            "choices": live_report.choices(content["backends"]),
+            "bug_report": rendering.bug_report(content),
+            "outranking": _outranking(self._router),
+        }
+        return dict(in_every_language(shown))
 
     def forget_model(self, body: dict[str, Any]) -> Payload:
         """Removes the setting that is remembered for one model."""

@@ -43,19 +43,22 @@ def _empty() -> dict[str, Any]:
 
 
 def verdict(listed: list[dict[str, Any]], status: str | None = None) -> dict[str, Text]:
-    """Sums these findings up in a severity and a sentence."""
-    errors, warnings = (sum(f["severity"] == kind for f in listed) for kind in SEVERITIES[:2])
-    counted = [say("verdict.switched_off") for each in listed if each["kind"] == "switched-off"]
+    """Sums a run and these findings up. Findings that read the same count once."""
+    distinct = {(each["kind"], each["summary"]): each["severity"] for each in listed}
+    errors, warnings = (list(distinct.values()).count(kind) for kind in SEVERITIES[:2])
+    said = [say("verdict.switched_off") for each in listed if each["kind"] == "switched-off"]
     if errors:
-        counted.append(say("verdict.problems", count=errors))
+        said.append(say("verdict.problems", count=errors))
+    elif status in ("failed", "stopped"):
+        said.append(say("verdict.failed") if status == "failed" else say("verdict.stopped"))
     if warnings:
-        counted.append(say("verdict.warnings", count=warnings))
-    if counted:
-        summary = say("verdict.counted", sentences=counted)
-        return {"severity": "error" if errors else "warning", "summary": summary}
+        said.append(say("verdict.warnings", count=warnings))
+    if said:
+        severity = "error" if errors or status == "failed" else "warning"
+        return {"severity": severity, "summary": sentences(*said)}
     if status == "running":
         return {"severity": "ok", "summary": say("verdict.so_far")}
-    if status == "failed" or any(each["is_unseen"] for each in listed):
+    if any(each["is_unseen"] for each in listed):
         return {"severity": "ok", "summary": say("verdict.none_seen")}
     return {"severity": "ok", "summary": say("verdict.all_clear")}
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ...kernels.signature import Device
@@ -15,7 +16,7 @@ from ..guards.outcomes import Demotion
 from ..routing import ranking
 from ..routing.ledger.rows import Repair, Row
 from ..routing.ledger.run import Run, Work
-from ..routing.request import BY_MODEL, BY_SETTING, Route, split
+from ..routing.request import BY_MODEL, BY_SETTING, Route
 from ..routing.router import Router
 from ..system.findings import Finding, sentences
 from ..system.settings import REPORTING_IDS, Settings
@@ -23,9 +24,8 @@ from .estimates import Estimates, seconds_text
 
 NAMED_LAYERS = 4
 ROUGH_ERROR = 0.25
-FASTEST, MEASURE, SPARSE = "fastest-is-quicker", "measure", "try-sparse"
-OFFERS = (FASTEST, MEASURE, SPARSE)
-WORTH_SWITCHING, WORTH_MEASURING, DOMINANT = 0.1, 0.25, 1 / 3  # shares of the run
+OFFERS = FASTEST, SPARSE = "fastest-is-quicker", "try-sparse"
+WORTH_SWITCHING, DOMINANT = 0.1, 1 / 3  # shares of the run
 SPARSE_CHOSEN = Choice(ranking.SPARSE, selector_source(""))
 
 
@@ -34,15 +34,12 @@ def of_backends(router: Router, device: Device) -> Iterator[Finding]:
     verdicts = router.self_tests
     for name, kernel in router.kernels.items():
         verdict = verdicts.known(kernel, device) if verdicts.is_testable(kernel, device) else None
-        if verdict and verdict.state != "working":
-            summary, fix = (
-                say("run.self_test_failed", backend=name),
-                say("run.self_test_failed.fix"),
-            )
-            if verdict.state != "broken":
-                summary = say("run.self_test_unfinished", backend=name)
-                fix = say("run.self_test_unfinished.fix")
-            yield Finding("self-test", "warning", summary, fix, detail=verdict.detail, subject=name)
+        if verdict and verdict.state == "broken":
+            found = Finding.of("run.self_test_failed", "warning", "self-test", name, backend=name)
+            yield replace(found, detail=verdict.detail)
+        elif verdict and verdict.state != "working":
+            found = Finding.of("run.untested", "warning", "self-test", name, backend=name)
+            yield replace(found, detail=verdict.detail)
     for backend, call, reason, _, layers in router.health.demotions():
         summary, fix = say("run.demoted", backend=backend, reason=reason), say("run.demoted.fix")
         if layers:
@@ -63,35 +60,32 @@ def _of_repairs(repairs: list[Repair], demotions: list[Demotion]) -> Iterator[Fi
         last, calls = group[-1], sum(each.calls for each in group)
         name, trouble = last.subject.name, last.reason
         if last.is_models:
-            yield Finding.of(
-                "run.override_failed",
-                "warning",
-                "override-failed",
-                name,
-                node=name,
-                trouble=trouble,
-            )
+            summary = say("run.override_failed", node=name, trouble=trouble)
+            fix = say("run.override_failed.fix")
+            yield Finding("override-failed", "warning", summary, fix, subject=name)
         else:
-            summary = say(
-                "run.repaired", node=last.node, backend=name, trouble=trouble, count=calls
-            )
+            summary = say("run.repaired", node=last.node, backend=name, why=trouble, count=calls)
             fix, subject = say("run.repaired.fix"), (last.node_id, name)
             yield Finding("repaired", "warning", summary, fix, detail=last.call, subject=subject)
 
 
-def _of_precision(router: Router, rows: list[Row]) -> Iterator[Finding]:
-    """The setting governs only auto and fastest, but a user who chose exact expects more."""
-    for row in rows if router.settings.precision == "exact" else ():
-        route, kernel = row.route, router.kernels.get(row.route.backend)
+def _of_settings(router: Router, row: Row) -> Iterator[Finding]:
+    """Judges calls by the settings that they ran under, which ComfyUI's cache outlives."""
+    route, node, node_id = row.route, row.label, row.node[0]
+    kernel, own = router.kernels.get(route.backend), route.caller.model_function
+    if node_id and router.settings.guards and not row.settings.guards:
+        yield Finding.of("run.made_unguarded", "warning", "earlier-settings", node_id, node=node)
+    if not ((kernel and kernel.lossy) or (route.by_model and own and own.may_be_lossy)):
+        return
+    if row.settings.precision == "exact":  # which governs only auto and fastest
         who = route.caller.override or route.decided_by
-        if kernel and kernel.lossy:
-            summary = say("run.not_exact", who=who, node=row.label, backend=kernel.name)
-        elif route.by_model and (own := route.caller.model_function) and own.may_be_lossy:
-            summary = say("run.maybe_not_exact", who=who, node=row.label)
-        else:
-            continue
+        summary = say("run.maybe_not_exact", who=who, node=node)
+        if kernel:
+            summary = say("run.not_exact", who=who, node=node, backend=kernel.name)
         fix = say("run.not_exact.fix")
-        yield Finding("not-exact", "warning", summary, fix, subject=(row.node[0], who))
+        yield Finding("not-exact", "warning", summary, fix, subject=(node_id, who))
+    elif node_id and router.settings.precision == "exact":
+        yield Finding.of("run.made_inexact", "warning", "earlier-settings", node_id, node=node)
 
 
 def _of_route(row: Row) -> Iterator[Finding]:
@@ -135,18 +129,23 @@ def of_choices(
     chosen.add(settings.backend)
     for backend in backends:
         if (name := backend["name"]) in chosen and not backend["usable"]:
-            yield Finding.of(
-                "run.lacking",
-                "warning",
-                "chosen-backend",
-                name,
-                backend=name,
-                reason=backend["detail"],
-            )
+            summary = say("run.lacking", backend=name, reason=backend["detail"])
+            fix = say("run.lacking.fix")
+            yield Finding("chosen-backend", "warning", summary, fix, subject=name)
     if not settings.guards:
         yield Finding.of("run.guards_off", "warning", "guards-off")
     if flag:
         yield Finding.of("run.launch_flag", "info", "launch-flag", flag=flag, backend=by_flag)
+
+
+def of_selectors(run: Run, outcomes: list[dict[str, Any]], lacking: set[str]) -> Iterator[Finding]:
+    """Reports each selector whose backend never ran, unless another finding says why."""
+    for each in outcomes:
+        is_told = each["findings"] or lacking.issuperset(each["requested"])
+        if each["severity"] == "warning" and not is_told:
+            node = selector_source(each["node_id"], run.nodes[each["node_id"]].title)
+            what = sentences(each["summary"], each["why"])
+            yield Finding.of("run.idle", "warning", "selector-idle", node, selector=node, what=what)
 
 
 def _how_to_see_attention(run: Run, prompt: Mapping[str, Any]) -> Text:
@@ -168,7 +167,7 @@ def of_run(router: Router, run: Run, work: Work, is_whole: bool) -> list[Finding
         *_of_repairs(work.repairs, router.health.demotions()),
         *work.findings,
         *(finding for row in work.rows for finding in _of_route(row)),
-        *_of_precision(router, work.rows),
+        *(finding for row in work.rows for finding in _of_settings(router, row)),
         *_of_sparse([layer.as_dict() for layer in work.sparse_layers]),
     ]
     if is_whole and run.nodes and not run.rows():
@@ -182,7 +181,7 @@ class Gain(NamedTuple):
     """An offer of more speed."""
 
     finding: Finding
-    action: str = ""  # what the page's button does: "switch" or "measure"
+    action: str = ""  # "switch" where a button can change the setting
 
 
 def patch_of(row: Row) -> Text:
@@ -213,15 +212,12 @@ def _after_patches(rows: Iterable[Row], fix: Text) -> Text:
 
 
 def _fastest(estimates: Estimates) -> Gain | None:
-    """The setting's switch is offered only for the calls that the setting decides."""
-    open_rows = list(filter(_could_switch, estimates.rows))
+    """Follows up a benchmark. The switch is offered only for the calls that the setting decides."""
+    open_rows = [x for x in estimates.rows if _could_switch(x) and estimates.is_benchmarked(x)]
     by_setting = [row for row in open_rows if row.route.decided_by == BY_SETTING]
-    by_selector: Text = say("gain.fastest.by_selector")
-    if any(map(patch_of, open_rows)):
-        by_selector = _after_patches(open_rows, say("offer.choose_fastest"))
     for rows, fix, action in (
         (by_setting, say("gain.fastest.by_setting"), "switch"),
-        (open_rows, by_selector, ""),
+        (open_rows, _after_patches(open_rows, say("offer.choose_fastest")), ""),
     ):
         as_run, at_best = estimates.with_fastest(rows)
         if as_run - at_best > WORTH_SWITCHING * (estimates.run_seconds or as_run):
@@ -229,14 +225,6 @@ def _fastest(estimates: Estimates) -> Gain | None:
             summary = say("gain.fastest", seconds=saved, times=as_run / at_best)
             return Gain(Finding(FASTEST, "info", summary, fix), action)
     return None
-
-
-def _measure(estimates: Estimates) -> Gain | None:
-    rows = [row for row in estimates.rows if row.signature.device.is_nvidia and _could_switch(row)]
-    unknown = estimates.seconds_in(row for row in rows if not estimates.is_benchmarked(row))
-    if not estimates.run_seconds or unknown < WORTH_MEASURING * estimates.run_seconds:
-        return None
-    return Gain(Finding.of("gain.measure", "info", MEASURE), "measure")
 
 
 def _under_sparse(router: Router, row: Row) -> Route:
@@ -257,25 +245,16 @@ def _sparse(router: Router, estimates: Estimates) -> Gain | None:
 
     if any(row.route.caller.prefers_sparse for row in estimates.rows):
         return None  # ours would replace the model's own
-    routes = {row: _under_sparse(router, row) for row in filter(is_open, estimates.rows)}
-    ready = [row for row, route in routes.items() if route.sparse]
-    outdated = [row for row, route in routes.items() if _needs_an_update(route)]
-    for rows, first in ((ready, ""), (outdated, say("offer.update_comfyui"))):
-        seconds = estimates.seconds_in(rows)
-        if estimates.run_seconds and seconds >= DOMINANT * estimates.run_seconds:
-            summary = say("gain.sparse", seconds=seconds_text(seconds))
-            fix = sentences(first, _after_patches(rows, say("gain.sparse.fix")))
-            return Gain(Finding(SPARSE, "info", summary, fix))
-    return None
-
-
-def _needs_an_update(route: Route) -> bool:
-    reasons = (reason for backend, reason in map(split, route.reasons) if backend == ranking.SPARSE)
-    return any(getattr(each, "code", "") == "refusal.kitchen_no_sparse" for each in reasons)
+    rows = [x for x in estimates.rows if is_open(x) and _under_sparse(router, x).sparse]
+    seconds = estimates.seconds_in(rows)
+    if not estimates.run_seconds or seconds < DOMINANT * estimates.run_seconds:
+        return None
+    fix = sentences(say("gain.sparse.search"), _after_patches(rows, say("gain.sparse.fix")))
+    return Gain(Finding(SPARSE, "info", say("gain.sparse", seconds=seconds_text(seconds)), fix))
 
 
 def gains(router: Router, estimates: Estimates) -> Iterator[Gain]:
     """Offers the next gains in speed. An offer that was answered is not made again."""
-    for gain in (_fastest(estimates) or _measure(estimates), _sparse(router, estimates)):
+    for gain in (_fastest(estimates), _sparse(router, estimates)):
         if gain and gain.finding.kind not in router.offers.entries():
             yield gain

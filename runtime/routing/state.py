@@ -44,7 +44,7 @@ class State:
         self.kernels = {k.name: k for k in (all_kernels() if kernels is None else kernels)}
         self.settings_file = SettingsFile(self.home)
         self.settings: Settings = self.settings_file.read()
-        self.ledger = Ledger(self.invalidate)
+        self.ledger = Ledger(self.invalidate, lambda: self.settings)
         self.builds = Builds(self.findings)
         self.self_tests = SelfTestCache(self.home, self.host, self.builds, self.invalidate)
         self.health = Health(

@@ -196,10 +196,8 @@ class Workflow:
         return (*self.patches, *(node_id for node_id, *_ in self.options))
 
     def labels(self, node_ids: Collection[str]) -> list[Message]:
-        """Names these nodes. Several are numbered, since two samplers often share a title."""
-        found = {each: self.graph.label(each) for each in self.nodes if each in node_ids}
-        numbered = [say("search.numbered", node=label, number=x) for x, label in found.items()]
-        return numbered if len(found) > 1 else list(found.values())
+        """Names these nodes, in the workflow's order."""
+        return [self.graph.label(each) for each in self.nodes if each in node_ids]
 
     def _class_and_inputs(self, node_id: str) -> tuple[str, Iterable[str]]:
         return self.graph.class_of(node_id), self.graph.inputs(node_id)

@@ -181,6 +181,7 @@ def test_a_promoted_backend_is_the_one_that_the_selector_describes(page):
     expect(page.locator(".ar-status:visible")).not_to_contain_text("flash")
     expect_sparse_inputs(page, False)
     page.evaluate("app.rootGraph.nodes[0].widgets[0].value = 'sparse'")
+    page.evaluate("app.extensionManager.workflow.activeWorkflow.changeTracker.checkState()")
     expect_sparse_inputs(page, True)
 
 

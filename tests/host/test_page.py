@@ -6,7 +6,7 @@ import re
 from functools import reduce
 
 import pytest
-from support import browser, skips
+from support import browser, pack, skips
 from support.browser import LINKS, NODES, command, open_sidebar, queue
 
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -21,7 +21,10 @@ MARKUP = "<img src=x> <b>{0}</b>"
 WAIT_SHOWN = "app.graph.nodes.flatMap((n) => n.widgets ?? []).find((w) => w.name[0] == '$')?.value"
 NOTE_FIRST_WAIT = f"""app.api.addEventListener(
     "attention_router.wait", () => queueMicrotask(() => (window.told ||= {WAIT_SHOWN})))"""
-ANSWER = "Attention took about 16 s of this 24 s run. Stock ComfyUI would have taken about 28 s"
+ANSWER = (
+    "Attention took about 16 s of this 24 s run. "
+    "Without Attention Router, that part would have taken about 28 s"
+)
 START = """
 import pytest
 from support import calls, clocked, described, faulty
@@ -36,6 +39,16 @@ for _ in range(600):
     time.sleep(0.1)
     comfy.model_management.throw_exception_if_processing_interrupted()
 """
+SERVICE = "(await import('/extensions/attention-router/core/service.js'))"
+IS_IN_SIGHT = """(within, words) => {
+    const texts = document.createTreeWalker(within, NodeFilter.SHOW_TEXT);
+    while (texts.nextNode() && !texts.currentNode.data?.includes(words));
+    const range = new Range();
+    range.setStart(texts.currentNode, 0);
+    range.setEnd(texts.currentNode, texts.currentNode.data.indexOf(words) + words.length);
+    const { bottom } = within.closest(".ar-panel").getBoundingClientRect();
+    return range.getBoundingClientRect().bottom <= bottom;
+}"""
 BOTH_LOOKS = pytest.mark.parametrize(
     "page", [{}, browser.NODES_2], ids=["classic", "nodes2"], indirect=True
 )
@@ -60,6 +73,11 @@ def build(page, title="High noise"):
     page.evaluate("(title) => { app.graph.nodes[4].title = title }", title)
 
 
+def open_template(page, name):
+    saved = json.loads((pack.ROOT / "example_workflows" / f"{name}.json").read_bytes())
+    page.evaluate("([saved, name]) => app.loadGraphData(saved, true, true, name)", [saved, name])
+
+
 def selected(page):
     return page.evaluate("Object.values(app.canvas.selected_nodes).map((node) => node.title)")
 
@@ -68,7 +86,7 @@ def stored(site):
     return json.loads((site.home / "settings.json").read_text())
 
 
-def test_from_the_answer_to_a_quicker_run_in_two_clicks(page, site, on_gpu):
+def test_from_the_answer_to_a_quicker_run_by_a_benchmark(page, site, on_gpu):
     on_gpu()
     plain = {name: NODES[name] for name in NODES if name not in ("pick", "report")}
     links = [["model", 0, "sampler", "model"], *LINKS[2:5], ["sampler", 0, "out", "value"]]
@@ -90,10 +108,12 @@ def test_from_the_answer_to_a_quicker_run_in_two_clicks(page, site, on_gpu):
     page.wait_for_function("Object.keys(app.canvas.selected_nodes).length")
     assert selected(page) == [MARKUP] and page.locator("img[src=x]").count() == 0
 
-    expect(sidebar.locator(".ar-finding").get_by_text("Find the fastest setting")).to_be_visible()
-    sidebar.get_by_text("Time them now").click()
-    expect(sidebar).to_contain_text("a quicker one was found")
-    expect(sidebar).to_contain_text("would save an estimated 6.0 s")
+    expect(page.get_by_role("button", name=re.compile("fastest"))).to_have_count(1)
+    open_template(page, "Benchmark")
+    queue(page)
+    report = page.locator(".ar-result:visible").filter(has=page.locator(".ar-verdict"))
+    expect(report.get_by_text("would save an estimated 6.0 s")).to_be_visible()
+    expect(page.get_by_role("button", name="Find the fastest setting")).to_have_count(1)
     expect(page.locator(browser.TOAST).filter(has_text="would save")).to_have_count(1)
     browser.photograph(page, "offer")
     sidebar.get_by_text("Switch to fastest").click()
@@ -102,6 +122,8 @@ def test_from_the_answer_to_a_quicker_run_in_two_clicks(page, site, on_gpu):
     page.wait_for_function(
         "app.extensionManager.setting.get('AttentionRouter.backend') == 'fastest'"
     )
+    sidebar.get_by_role("button", name=MARKUP).click()
+    page.wait_for_function("app.graph.nodes.some((node) => node.type == 'KSampler')")
     queue(page)
     expect(sidebar.locator(".ar-lead")).to_contain_text("Attention took about 10 s")
     expect(sidebar.get_by_text("32 queries, 32 keys")).to_be_visible()  # the fold stayed open
@@ -348,17 +370,72 @@ def test_a_stop_by_a_selector_shows_everywhere_each_time_and_only_in_its_workflo
         expect(panel.locator(".ar-lead")).to_have_text(stopped)
         expect(panel.locator(".ar-verdict.ar-error")).to_have_count(1)
         expect(panel).not_to_contain_text(re.compile(r"#\d|selector \d"))
-    expect(status).to_contain_text("It stopped the last run at High noise.")
+    expect(status).to_contain_text("It stopped the last run.")
+    assert status.evaluate(IS_IN_SIGHT, "set on_unsupported to fallback")
     browser.photograph(page, "stopped")
 
     name = page.evaluate("app.extensionManager.workflow.activeWorkflow.filename")
     browser.clear(page)
     browser.build(page, {"report": NODES["report"]})
     queue(page)
-    expect(result.locator(".ar-verdict")).to_have_text("All clear.")
     for panel in (result, sidebar):
         expect(panel).to_contain_text(f"The last run was of another workflow: {name}")
-    expect(result.get_by_text(stopped)).to_be_hidden()
+        expect(panel.get_by_text(stopped)).to_be_visible()
+        expect(panel.locator(".ar-verdict")).to_have_text("1 problem to fix.")
+
+
+def test_a_chart_and_whose_run_it_was_outlive_another_run_and_a_reload(page, site, on_gpu):
+    on_gpu()
+    links = [*LINKS[:-1], ["sampler", 0, "wait", "value"], ["wait", 0, "report", "after"]]
+    more = {"report": ["AttentionBenchmark", [620, 0]], "wait": ["TestScript", [0, 560]]}
+    browser.build(page, NODES | more, links)
+    result, status = panels(page)
+    set_code = "(code) => { app.graph.nodes[6].widgets[0].value = code }"
+    page.evaluate(set_code, UNTIL_CANCELLED)
+    queue(page)
+    expect(result).to_have_text("The workflow is running.")
+    expect(status).to_have_text("The workflow is still running.")
+    site.request("/interrupt", {})
+    page.evaluate(set_code, "result = value")
+    queue(page)
+    expect(result).to_contain_text("kitchen is the quickest")
+
+    # The copy has the same id, and its tab is not loaded again until it is shown.
+    saved = page.evaluate("JSON.parse(JSON.stringify(app.graph.serialize()))")
+    saved["nodes"][5] |= {"type": "AttentionDiagnostics", "widgets_values": []}
+    page.evaluate("(saved) => app.loadGraphData(saved, true, true, 'Copy')", saved)
+    queue(page)
+    expect(status).to_contain_text("In the last run")
+    command(page, "Workspace.PreviousOpenedWorkflow")
+    expect(result).to_contain_text("kitchen is the quickest")
+    page.wait_for_timeout(1500)  # for the frontend to store which tab is shown
+    browser.reload(page)
+    browser.wait_until_ready(page)
+    expect(result).to_contain_text("kitchen is the quickest")
+    expect(status).to_contain_text("In the last run")
+    expect(open_sidebar(page).locator(".ar-origin")).to_contain_text("another workflow: Copy")
+
+
+@pytest.mark.parametrize("page", [CHINESE | {"Comfy.Locale": "ja"}], ids=["ja"], indirect=True)
+def test_a_language_that_we_lack_gets_english_and_a_failing_part_stops_no_other(page, on_gpu):
+    two_lines = "calls.router().findings.note(Finding('x', 'warning', 'S', 'F', 'one\\ntwo', 'D'))"
+    on_gpu(
+        then="from support import pack\nFinding = pack.module('runtime.system.findings').Finding\n"
+        + two_lines
+    )
+    expect(page.locator(browser.TAB)).to_have_text("Attention")
+    page.evaluate(f"async () => {SERVICE}.watch(() => {{ throw new Error('broken') }})")
+    sidebar = open_sidebar(page)
+    assert sidebar.locator("code", has_text="one").inner_text() == "one\ntwo"
+    expect(sidebar.locator("pre", has_text="D").first).to_be_visible()
+    page.evaluate("app.extensionManager.setting.set('Comfy.Locale', 'zh')")
+    expect(page.locator(browser.TAB)).to_have_text("注意力")
+    expect(sidebar).to_contain_text("重新自检")
+
+    page.wait_for_timeout(3000)
+    assert page.errors and all("broken" in each for each in page.errors)
+    page.errors.clear()
+    page.wait_for_timeout(1500)  # an idle page calls no watcher, so the broken one is silent
 
 
 def test_cached_bypassed_and_unwired_nodes_and_sparse_that_came_to_nothing(page, on_gpu):
@@ -375,9 +452,7 @@ def test_cached_bypassed_and_unwired_nodes_and_sparse_that_came_to_nothing(page,
 
     choose(page, backend="sparse")
     queue(page)
-    expect(status).to_contain_text(
-        "Nothing ran sparse: sage did the work. These calls are too short"
-    )
+    expect(status).to_contain_text("sparse never ran: sage did the work. These calls are too short")
 
     page.evaluate("app.graph.nodes[3].mode = 4")
     queue(page)
@@ -413,9 +488,11 @@ def test_a_run_that_is_loading_is_cancelled_or_fails_before_sampling(page, site,
     expect(sidebar).not_to_contain_text(re.compile("seed|All clear|No attention"))
     site.request("/interrupt", {})
     expect(sidebar.locator(".ar-lead")).to_have_text("The run was cancelled at Loader.")
+    expect(page.locator(".ar-verdict.ar-warning:visible")).to_have_count(2)
 
     load("raise OSError('no such model')")
     expect(result.locator(".ar-lead")).to_have_text("The run failed at Loader.")
+    expect(page.locator(".ar-verdict.ar-error:visible")).to_have_count(2)
     expect(status).to_have_text("The last run ended before any attention ran under it.")
     expect(sidebar).not_to_contain_text(re.compile("seed|All clear|No attention"))
 

@@ -101,7 +101,7 @@ def test_a_linked_backend_holds_when_cached(comfy):
 def test_on_unsupported_error_raises_with_the_reasons(comfy):
     with pytest.raises(
         PromptFailed,
-        match=r"sage, chosen by the selector .Attention Backend Select.*cpu is not an NVIDIA GPU",
+        match=r"sage cannot run here.*selector .Attention Backend Select.*cpu is not an NVIDIA GPU",
     ):
         comfy.run(selected("sage", on_unsupported="error"))
 

@@ -12,6 +12,8 @@ def override(ours, q, k, v, *args, **kwargs):
 result = value.clone()
 result.model_options["transformer_options"]["optimized_attention_override"] = override
 """
+UNSEEN = "result = value.clone(); result.set_model_unet_function_wrapper(lambda _, a: a['input'])"
+USUAL = {"never_slower": False, "guards": True, "precision": "balanced", "sage_min_tokens": 1024}
 SPOIL = "result = {'samples': value['samples'] * float('nan')}"
 
 
@@ -25,7 +27,7 @@ def start(comfy, kernels, **settings):
 from support import calls, described, faulty, pack
 kernels = [{kernels}]
 described.trust(described.start(kernels), kernels)
-calls.configure(**{ {"never_slower": False, "guards": True, "precision": "balanced", **settings} })
+calls.configure(**{USUAL | settings})
 """
     comfy.run_code(code)
 
@@ -75,7 +77,7 @@ def test_an_override_may_change_the_picture(described):
 def test_under_precision_exact_a_node_that_wins_is_named_unless_it_is_exact(described):
     start(described, "faulty.Lossy()", precision="exact")
     described.run(overridden("return q"))
-    assert "but TestScript outranks it" in only(described, "not-exact")["summary"]
+    assert "but TestScript comes first" in only(described, "not-exact")["summary"]
     core = ("ModelAttentionBackend", {"model": link("model"), "attention": "pytorch attention"})
     described.run(graphs.wan(core=core, sampler=sampler("core")))
     assert described.report()["verdict"]["summary"] == "All clear."
@@ -171,6 +173,7 @@ def test_another_failure_is_not_blamed_on_attention_and_a_good_run_clears_it(des
     with pytest.raises(PromptFailed):
         described.run({"node": script("open('/no such file')"), "out": graphs.inspect("node")})
     assert only(described, "node-failed")["severity"] == "info"
+    assert described.report()["verdict"] == {"severity": "error", "summary": "The run failed."}
     assert "no such file" not in str(described.report())
     described.run(graphs.wan())
     assert described.report()["verdict"]["summary"] == "All clear."
@@ -181,6 +184,61 @@ def test_a_selector_that_stops_the_run_is_a_problem(described):
     with pytest.raises(PromptFailed):
         described.run(graph)
     assert only(described, "node-failed")["summary"].startswith("A selector stopped KSampler")
+
+
+def test_a_selector_that_refuses_its_inputs_says_which(described):
+    pick = select(link("model"), "auto", start_percent=0.8, end_percent=0.2)
+    with pytest.raises(PromptFailed):
+        described.run(graphs.wan(pick=pick, sampler=sampler("pick")))
+    finding, (selector,) = only(described, "node-failed"), described.report()["selectors"]
+    assert finding["severity"] == selector["severity"] == "error"
+    assert "start_percent" in finding["summary"] and selector["findings"] == [finding["id"]]
+
+
+@pytest.mark.parametrize(
+    ("backend", "inputs", "why", "kind"),
+    [
+        ("sage", {"start_percent": 0.5, "end_percent": 0.5}, "range", "selector-idle"),
+        ("auto", {"start_percent": 0.5, "end_percent": 0.5}, "range", None),
+        ("flash", {}, "flash could not be used here: there is no such backend", "selector-idle"),
+    ],
+)
+def test_a_selector_says_why_its_backend_did_not_run(described, backend, inputs, why, kind):
+    pick = select(link("model"), backend, **inputs)
+    described.run(graphs.wan(pick=pick, sampler=sampler("pick")))
+    report = described.report()
+    assert why in report["selectors"][0]["why"]
+    assert report["selectors"][0]["severity"] == (kind and "warning")
+    warnings = [each["kind"] for each in report["findings"] if each["severity"] == "warning"]
+    assert warnings == ([kind] if kind else [])
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [({}, {"precision": "exact"}), ({"guards": False}, {"guards": True})]
+)
+def test_a_cached_result_is_judged_by_the_settings_that_made_it(described, before, after):
+    start(described, "faulty.Lossy()", sage_min_tokens=0, **before)
+    graph = graphs.wan(pick=select(link("model"), "auto"), sampler=sampler("pick"))
+    described.run(graph)
+    assert "sage" in {call["backend"] for call in described.report()["calls"]}
+    described.request("/attention_router/settings", after)
+    for again in (graph, {"report": ("AttentionDiagnostics", {})}):
+        described.run(again)
+        found = described.report()["findings"]
+        assert [x["id"] for x in found if x["severity"] != "info"] == ["earlier-settings:sampler"]
+
+
+def test_nodes_with_one_title_are_told_apart_and_keep_their_places(described):
+    graph = graphs.wan(own=script(UNSEEN, value=link("model")), c=sampler("own"))
+    described.run(graph | {"out": graphs.inspect("c"), "sampler": graphs.inspect("c")})
+    graph |= {"b": sampler(latent="c"), "sampler": sampler(latent="b")}
+    for _ in range(2):  # the second time, only the last is not cached
+        described.run(graph | {"sampler": sampler(latent="b")})
+        assert [x["title"] for x in described.report()["nodes"]] == [
+            "KSampler #b",
+            "KSampler #sampler",
+        ]
+        assert only(described, "unseen")["summary"].startswith("KSampler #c ")
 
 
 def test_the_node_that_first_made_a_nan_is_named_also_when_it_is_cached(described):
@@ -229,6 +287,5 @@ with libraries.standing_in():
 
 
 def test_a_model_whose_attention_never_reaches_the_router_is_named(described):
-    code = "result = value.clone(); result.set_model_unet_function_wrapper(lambda _, a: a['input'])"
-    described.run(graphs.wan(own=script(code, value=link("model")), sampler=sampler("own")))
+    described.run(graphs.wan(own=script(UNSEEN, value=link("model")), sampler=sampler("own")))
     assert "KSampler sampled a model whose" in only(described, "unseen")["summary"]

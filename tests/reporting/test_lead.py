@@ -60,9 +60,9 @@ def test_it_opens_with_the_time_and_what_stock_would_have_taken(machine):
     report = sample()
     assert report["lead"] == [
         "Attention took about 20 s of this 30 s run.",
-        "Stock ComfyUI would have taken about 35 s for it.",
+        "Without Attention Router, that part would have taken about 35 s.",
     ]
-    assert report["small_print"] == ["These are estimates, from calls timed on this machine."]
+    assert report["small_print"] == ["These are estimates, from times measured on this computer."]
     assert report["nodes"] == [
         {
             "node_id": "4",
@@ -85,7 +85,9 @@ def test_it_opens_with_the_time_and_what_stock_would_have_taken(machine):
 
 def test_where_stocks_own_kernel_ran_it_claims_no_gain(machine):
     machine(Cudnn)
-    assert sample()["lead"][1] == "Stock ComfyUI would have taken about as long for it."
+    assert (
+        sample()["lead"][1] == "Without Attention Router, that part would have taken about as long."
+    )
 
 
 def test_with_sages_flag_stock_would_have_run_sage_too(machine):
@@ -94,7 +96,9 @@ def test_with_sages_flag_stock_would_have_run_sage_too(machine):
     host.launch_flag, host.launch_backend = "--use-sage-attention", "sage"
     report = sample()
     assert report["times"]["stock"] == report["times"]["attention"] == 20
-    assert report["nodes"][0]["asked"] == ["The launch flag --use-sage-attention asked for sage."]
+    assert report["nodes"][0]["asked"] == [
+        "sage was asked for by launch flag --use-sage-attention."
+    ]
 
 
 KITCHEN_NODE = callers.overridden("kitchen", "Model Attention Backend")
@@ -159,10 +163,10 @@ def test_with_no_measurement_there_is_no_figure(machine, monkeypatch):
     assert api.report()["lead"] == ["No attention has run yet."]
     unraced = sample(backend="sage")
     assert unraced["lead"] == ["Attention took about 20 s of this 30 s run."]
-    assert "stock would run has not been timed" in unraced["small_print"][1]
+    assert "was not measured" in unraced["small_print"][0]
     monkeypatch.setattr(clocked.timings, "SMALLEST_TIMED_FLOPS", 1e6)
     sample(1)
-    assert sample(3, fresh=False, q_len=8)["small_print"][-1].endswith("left out: 3.")
+    assert sample(3, fresh=False, q_len=8)["times"]["untimed_calls"] == 3
     assert sample(40, fresh=False, q_len=8)["times"]["attention"] is None
 
 
@@ -192,9 +196,9 @@ def test_only_a_sample_of_short_calls_is_timed(machine, monkeypatch):
     assert sample(50)["times"]["attention"] == 100 and len(marks) == 8
 
 
-def test_it_offers_to_measure_and_then_to_switch_and_only_once(machine):
+def test_after_a_benchmark_it_offers_to_switch_and_only_once(machine):
     page = Page(router=machine(), reporter=api.current().reporter)
-    assert gains(sample()) == {"measure": "measure"}
+    assert gains(sample()) == {}
     report = benchmark()
     (finding,) = [each for each in report["findings"] if each["id"] == "fastest-is-quicker"]
     assert gains(report) == {"fastest-is-quicker": "switch"} and "7.5 s" in finding["summary"]
@@ -240,12 +244,11 @@ def test_sparse_is_suggested_only_where_long_calls_dominate(machine, monkeypatch
 @pytest.mark.parametrize(
     ("version", "arch", "expected"),
     [
-        ("0.2.44", 75, {"gain.sparse.fix"}),
-        ("0.2.31", 86, {"offer.update_comfyui", "gain.sparse.fix"}),
-        ("0.2.31", 61, set()),  # no update would help this card
+        ("0.2.44", 75, {"gain.sparse.search", "gain.sparse.fix"}),
+        ("0.2.31", 61, set()),
     ],
 )
-def test_without_triton_sparse_is_offered_on_comfy_kitchen_or_after_an_update(
+def test_without_triton_sparse_is_offered_where_comfy_kitchen_has_it(
     machine, monkeypatch, version, arch, expected
 ):
     monkeypatch.setattr(sparse_kitchen, "_has", lambda *_: True)
@@ -274,10 +277,10 @@ def fix_of(name):
 def test_offers_reach_a_patched_model_and_name_the_node(machine, node_type, first):
     machine(Sage, Kitchen, Sparse, Int8)
     calls.configure(sparse_min_tokens=64, never_slower=False)
-    assert gains(sample(origin=under_a_node(node_type))) == {"measure": "measure", "try-sparse": ""}
+    assert gains(sample(origin=under_a_node(node_type))) == {"try-sparse": ""}
     assert gains(benchmark())["fastest-is-quicker"] == ""  # the setting would change nothing
     assert fix_of("fastest-is-quicker") == {first, "offer.choose_fastest"}
-    assert fix_of("try-sparse") == {first, "gain.sparse.fix"}
+    assert fix_of("try-sparse") == {first, "gain.sparse.search", "gain.sparse.fix"}
 
 
 @pytest.mark.parametrize(
@@ -299,7 +302,7 @@ def test_what_a_sparse_node_left_dense_is_not_offered_sparse(machine, origin):
         ({"head_dim": 40}, "It measured quicker on your GPU"),
         ({"head_dim": 160}, "These calls do not suit the 8-bit kernels"),
         ({"backend": "sage"}, "It was asked for"),
-        ({"backend": "sage", "head_dim": 160}, "sage cannot run these calls here"),
+        ({"backend": "sage", "head_dim": 160}, "sage could not be used here: head"),
         ({"backend": "fastest"}, "It measured quickest on your GPU"),
     ],
     ids=str,
@@ -340,10 +343,19 @@ def test_it_is_not_all_clear_while_the_chosen_backend_is_lacking_or_the_router_i
     }
 
 
+@pytest.mark.parametrize(("status", "severity"), [("stopped", "warning"), ("failed", "error")])
+def test_a_run_that_did_not_finish_is_never_green(machine, status, severity):
+    router = machine()
+    sample()
+    router.ledger.current.status = status
+    assert api.report()["verdict"]["severity"] == severity
+
+
 def test_the_verdict_counts_problems_and_warnings(machine):
     findings = machine().findings
     for number, severity in enumerate(["error", "warning", "warning", "info"]):
         findings.note(Finding(str(number), severity, "Text."))
+    findings.note(Finding("1", "warning", "Text.", subject="which reads the same"))
     assert api.report()["verdict"]["summary"] == "1 problem to fix. 2 warnings to look at."
 
 

@@ -170,9 +170,9 @@ def test_a_bug_report_names_nodes_by_type_and_the_page_by_title(public, title):
     scope = calls.router().running = Scope("3", "KSampler", title, choice=Choice("sdpa", selector))
     calls.run(calls.make())
     summary = say("run.overridden", by=patch, selector=selector, node=scope.label)
-    nested = say("verdict.counted", sentences=[summary])
+    nested = say("system.sentences", parts=[summary])
     calls.router().findings.note(Finding("x", "warning", summary, nested, detail=nested))
-    shown = page.of_report(api.current().reporter.report(wait_for_gpu=True))
+    shown = page.Page(api.current().reporter, calls.router()).report()
     copied = shown["bug_report"].replace("\\", "")
     assert "sk-123" not in copied and "neighbour" not in copied and "Take" not in copied
     assert "| KSampler #3 |" in copied and "Warning: Patch #7:12 overrides" in copied

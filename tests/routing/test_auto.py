@@ -216,7 +216,7 @@ def test_a_text_encoder_is_not_handed_to_a_function_that_would_reach_cudnn(machi
 
 def test_a_call_that_must_raise_is_not_timed_first(machine):
     pc = machine("RTX 5090", ("cudnn",))
-    with pytest.raises(RuntimeError, match="cannot run this call"):
+    with pytest.raises(RuntimeError, match="cannot run here"):
         pc.route(FLUX, choice=Choice("sage", SELECTOR, strict=True))
     assert pc.raced == []
 

@@ -63,6 +63,7 @@ RECORD = """(selector) => {
 }"""
 # Each as older frontends mark it, and as newer do.
 TAB = ".attention-router-tab-button, [data-testid=attention-router-tab-button]"
+OUR_ERROR = "Attention Router:"  # as the page logs one that it has caught
 TOAST = ".p-toast-message, [data-testid=toast]"
 COUNT_TOASTS = """([selector, text]) => {
     window.toasts = new Set();
@@ -162,6 +163,7 @@ def new_tab(context, comfy):
     page = context.new_page()
     page.errors = []
     page.on("pageerror", lambda error: page.errors.append(error.stack or str(error)))
+    page.on("console", lambda said: OUR_ERROR in said.text and page.errors.append(said.text))
     page.goto(comfy.url)
     wait_until_ready(page)
     return page

@@ -1,6 +1,6 @@
 // An element that keeps itself up to date for as long as it is on the page.
 import { watch } from "./service.js";
-import { language } from "./strings.js";
+import { language, t } from "./strings.js";
 
 class Live extends HTMLElement {
   #drawnFrom = [];
@@ -25,7 +25,14 @@ class Live extends HTMLElement {
       this.#isOpen.set(fold.dataset.name, fold.open);
     }
     const { scrollTop } = this;
-    this.replaceChildren(...[this.view(...inputs.slice(1))].flat(Infinity).filter(Boolean));
+    let children;
+    try {
+      children = this.view(...inputs.slice(1));
+    } catch (error) {
+      console.error("Attention Router:", error);
+      children = t("cannotShow"); // or what was true before would stay in view
+    }
+    this.replaceChildren(...[children].flat(Infinity).filter(Boolean));
     for (const fold of this.querySelectorAll("details")) {
       fold.open = this.#isOpen.get(fold.dataset.name) ?? false;
     }

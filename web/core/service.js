@@ -3,11 +3,15 @@ import { api } from "../../../scripts/api.js";
 import { t, words } from "./strings.js";
 
 const RETRY_MS = 3000;
+const LOOKS = 8;
+const LOOK_EVERY_MS = 200;
 const watchers = new Set();
 let pageText = "";
 let isAsking = false;
 let isStale = false; // something has changed since the request under way was sent
 let retry;
+let looking;
+let looksLeft = 0;
 
 // `actions` has each button's progress or result. Its members are replaced, never changed.
 export const state = {
@@ -25,9 +29,32 @@ export function watch(watcher) {
   return () => watchers.delete(watcher);
 }
 
+// One part that fails must not stop the others.
+export function runEach(parts) {
+  for (const part of parts) {
+    try {
+      part();
+    } catch (error) {
+      console.error("Attention Router:", error);
+    }
+  }
+}
+
 export function update(changes = {}) {
   Object.assign(state, changes);
-  for (const watcher of [...watchers]) watcher();
+  runEach([...watchers]);
+}
+
+// The canvas changes some time after the event that tells of it, as when another workflow opens.
+// So the watchers look a few times, and then rest.
+export function lookSoon() {
+  looksLeft = LOOKS;
+  looking ??= setInterval(() => {
+    update();
+    if (--looksLeft > 0) return;
+    clearInterval(looking);
+    looking = null;
+  }, LOOK_EVERY_MS);
 }
 
 export async function request(name, body) {

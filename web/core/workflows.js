@@ -5,27 +5,55 @@ import { request, state, update, watch } from "./service.js";
 
 export const HERE = Symbol("the active workflow");
 const MOST_PROMPTS = 1000;
-const owners = new Map(); // by prompt id
-const early = new Map(); // results that came before the answer that names their prompt
-const results = new WeakMap(); // by workflow, then by the id that a node ran under
-const runs = new WeakMap(); // each workflow's latest report, and the latest prompt to end
-let lookedFor = "";
+const RECENT = 16; // prompts that a new page reads from ComfyUI's history
+const STORED = "AttentionRouter.prompts";
+// By id. Each has its `workflow` once that is known, and otherwise the `path` and `workflowId` to
+// find it by; when it `began`, and whether it `hasEnded`; its report's `page`; its nodes' `results`.
+const prompts = new Map();
 let queueing = 0;
-let noted = null;
-let unseen = false; // a prompt was adopted, so its nodes' results went elsewhere
 
 const tabs = () => app.extensionManager.workflow;
-
 export const activeWorkflow = () => tabs().activeWorkflow;
-export const lastReport = () => runs.get(activeWorkflow() ?? owners)?.page;
-export const mayBeActive = (promptId) =>
-  owners.has(promptId) ? owners.get(promptId) === activeWorkflow() : queueing > 0;
+
+function promptFor(id) {
+  if (!prompts.has(id)) prompts.set(id, { id, results: {} });
+  if (prompts.size > MOST_PROMPTS) prompts.delete(prompts.keys().next().value);
+  return prompts.get(id);
+}
+
+// A tab that has not been shown since a reload has no state yet.
+const idOf = (workflow) => workflow.activeState?.id;
+
+// Copies of a workflow share its id, a saved file may have none, and unsaved tabs reuse names.
+function findWorkflow({ path, workflowId }) {
+  const { openWorkflows } = tabs();
+  const fits = (each) => each.isPersisted || !idOf(each) || idOf(each) === workflowId;
+  if (path) return openWorkflows.find((each) => each.path === path && fits(each));
+  const same = openWorkflows.filter((each) => workflowId && idOf(each) === workflowId);
+  return same.length === 1 && !queueing ? same[0] : undefined;
+}
+
+const ownerOf = (prompt) => prompt && (prompt.workflow ??= findWorkflow(prompt));
+
+// Those of the workflow on the canvas that have begun, the latest first.
+function ownPrompts() {
+  const isOwn = (each) => each.began && ownerOf(each) && each.workflow === activeWorkflow();
+  return [...prompts.values()].filter(isOwn).sort((a, b) => b.began - a.began);
+}
+
+export const lastReport = () => ownPrompts().find(({ page }) => page)?.page;
+export const isRunningHere = () => state.isRunning && ownPrompts().some((each) => !each.hasEnded);
+
+export function mayBeActive(promptId) {
+  const workflow = ownerOf(prompts.get(promptId));
+  return workflow ? workflow === activeWorkflow() : queueing > 0;
+}
 
 // Where a run was queued: HERE, in the workflow on the canvas; in another, by its name; or "".
 export function originOf({ prompt_id }) {
-  const workflow = owners.get(prompt_id);
+  const workflow = ownerOf(prompts.get(prompt_id));
   if (!prompt_id || workflow === activeWorkflow()) return HERE;
-  return tabs().openWorkflows.includes(workflow) ? workflow.filename : "";
+  return workflow?.filename ?? "";
 }
 
 // It takes a display id, which is "12:4" for a node in a subgraph.
@@ -36,83 +64,91 @@ export function nodeFor(runId) {
 }
 
 export function resultOf(node) {
-  const all = [...(results.get(activeWorkflow() ?? owners) ?? [])];
-  return all.findLast(([runId]) => nodeFor(runId) === node)?.[1];
+  const all = ownPrompts().flatMap(({ results }) => Object.entries(results));
+  return all.find(([runId]) => nodeFor(runId) === node)?.[1];
 }
 
-function keep(workflow, runId, output, time) {
+function keep(prompt, runId, output, time) {
   const shown = output?.attention_router?.at(-1);
-  if (!shown) return;
-  if (!results.has(workflow)) results.set(workflow, new Map());
-  results.get(workflow).delete(runId);
-  results.get(workflow).set(runId, { shown, time });
+  // Attention Diagnostics shows the server's present report, and not its own result.
+  if (shown && !shown.content.verdict) prompt.results[runId] = { shown, time };
 }
 
-function onlyOneWithId(id) {
-  const same = tabs().openWorkflows.filter((each) => id && each.activeState?.id === id);
-  return same.length === 1 ? same[0] : undefined;
-}
-
-function own(promptId, workflow) {
-  owners.set(promptId, workflow);
-  if (owners.size > MOST_PROMPTS) owners.delete(owners.keys().next().value);
-  for (const result of early.get(promptId) ?? []) keep(workflow, ...result);
-}
-
-// For a prompt from another browser tab, or from before a reload.
-async function adoptLatest() {
-  const history = await (await api.fetchApi("/history?max_items=1")).json();
-  for (const [promptId, { prompt, outputs, status, meta }] of Object.entries(history)) {
-    const workflow = owners.get(promptId) ?? onlyOneWithId(prompt[3]?.extra_pnginfo?.workflow?.id);
-    if (!workflow) continue;
-    own(promptId, workflow);
-    const time = status?.messages?.at(-1)?.[1]?.timestamp ?? Date.now();
-    for (const [runId, output] of Object.entries(outputs)) {
-      keep(workflow, meta?.[runId]?.display_node ?? runId, output, time);
-    }
-    update();
+// Reports and results are large, so each workflow keeps only its latest.
+function dropReplaced() {
+  const seen = new Map();
+  const begun = [...prompts.values()].filter(({ began }) => began);
+  for (const prompt of begun.sort((a, b) => b.began - a.began)) {
+    const owner = prompt.workflow ?? prompt.path ?? prompt.workflowId;
+    const later = seen.get(owner) ?? { results: {} };
+    if (later.page) delete prompt.page;
+    for (const runId of Object.keys(later.results)) delete prompt.results[runId];
+    seen.set(owner, {
+      page: later.page ?? prompt.page,
+      results: { ...later.results, ...prompt.results },
+    });
   }
 }
+
+// For prompts that this page did not hear of: another browser tab's, or those before it loaded.
+async function readHistory(count) {
+  const history = await (await api.fetchApi(`/history?max_items=${count}`)).json();
+  for (const [id, { prompt: queued, outputs, status, meta }] of Object.entries(history)) {
+    const [began, time] = [0, -1].map((place) => status?.messages?.at(place)?.[1]?.timestamp);
+    const prompt = Object.assign(promptFor(id), { hasEnded: true });
+    prompt.began = began ?? prompt.began; // by the server's clock
+    prompt.workflowId ??= queued[3]?.extra_pnginfo?.workflow?.id;
+    for (const [runId, output] of Object.entries(outputs)) {
+      keep(prompt, meta?.[runId]?.display_node ?? runId, output, time);
+    }
+  }
+  dropReplaced();
+  update();
+}
+
+let noted = null;
 
 function noteReport() {
   const run = state.page?.content.run;
-  if (!run?.prompt_id) return;
-  const adopted = !owners.has(run.prompt_id) && !queueing && onlyOneWithId(run.workflow_id);
-  if (adopted) {
-    own(run.prompt_id, adopted);
-    unseen = true;
-  }
-  const workflow = owners.get(run.prompt_id);
-  if (workflow && state.page !== noted) {
-    noted = state.page;
-    runs.set(workflow, { ...runs.get(workflow), page: state.page });
-  }
-  const loaded = tabs().openWorkflows.map((each) => each.activeState?.id);
-  const key = [run.prompt_id, loaded].join();
-  if ((workflow && !unseen) || queueing || state.isRunning || key === lookedFor) return;
-  lookedFor = key;
-  unseen = false;
-  adoptLatest().catch((error) => console.warn("Attention Router: no history.", error));
+  if (!run?.prompt_id || state.page === noted) return;
+  noted = state.page;
+  const prompt = Object.assign(promptFor(run.prompt_id), { page: state.page });
+  prompt.began ??= Date.now();
+  prompt.workflowId ??= run.workflow_id;
+  dropReplaced();
+}
+
+// Only the browser tab that queued a prompt hears of its results and its end.
+function readUnheard() {
+  const unheard = [...prompts.values()].filter((each) => each.began && !each.hasEnded);
+  const isIdle = !state.isRunning && state.page && state.page.content.run.status !== "running";
+  if (!unheard.length || !isIdle) return;
+  for (const prompt of unheard) prompt.hasEnded = true;
+  readHistory(Math.min(unheard.length, RECENT)).catch(console.warn);
 }
 
 // The next prompt in the queue may start before the page has heard how this workflow's ended.
 async function catchUp() {
-  const run = runs.get(activeWorkflow() ?? owners);
-  const shown = run?.page?.content.run;
-  const isFinal = shown?.prompt_id === run?.promptId && shown?.status !== "running";
-  if (!run?.promptId || run.isAsked || isFinal || state.trouble) return;
-  run.isAsked = true;
-  const page = await request(`page?prompt_id=${encodeURIComponent(run.promptId)}`).catch(
-    () => null,
-  );
-  if (page?.content.run.prompt_id === run.promptId) run.page = page;
-  else if (shown?.status === "running") run.page = undefined; // ComfyUI has forgotten it
+  const [prompt] = ownPrompts();
+  const isFinal = prompt?.page && prompt.page.content.run.status !== "running";
+  if (!prompt?.hasEnded || prompt.isAsked || isFinal || state.trouble) return;
+  prompt.isAsked = true;
+  const page = await request(`page?prompt_id=${encodeURIComponent(prompt.id)}`).catch(() => null);
+  prompt.page = page?.content.run.prompt_id === prompt.id ? page : undefined;
+  update();
 }
 
-function noteEnd({ detail: { prompt_id } }) {
-  const workflow = owners.get(prompt_id);
-  if (!workflow) return;
-  runs.set(workflow, { page: runs.get(workflow)?.page, promptId: prompt_id });
+// By now each workflow has the path under which a reload opens it again.
+function store() {
+  const isOpen = (prompt) => tabs().openWorkflows.includes(ownerOf(prompt));
+  const kept = [...prompts.values()].filter(isOpen).map(({ workflow, ...prompt }) => ({
+    ...prompt,
+    path: workflow.path,
+    workflowId: idOf(workflow) ?? prompt.workflowId,
+    page: undefined,
+    isAsked: false,
+  }));
+  sessionStorage.setItem(STORED, JSON.stringify(kept));
 }
 
 export function followPrompts() {
@@ -122,35 +158,45 @@ export function followPrompts() {
     queueing += 1;
     try {
       const answer = await queuePrompt.apply(this, args);
-      // The page's own timing prompt belongs to no workflow.
-      if (workflow && args[1]?.workflow?.nodes?.length) own(answer.prompt_id, workflow);
+      if (args[1]?.workflow?.nodes?.length) promptFor(answer.prompt_id).workflow = workflow;
       return answer;
     } finally {
-      if (!--queueing) early.clear();
+      queueing -= 1;
       update();
     }
   };
-  const noteResult = ({ detail: { prompt_id, node, display_node, output } }) => {
-    if (!output?.attention_router) return;
-    const result = [String(display_node ?? node), output, Date.now()];
-    if (owners.has(prompt_id)) keep(owners.get(prompt_id), ...result);
-    else if (queueing) early.set(prompt_id, [...(early.get(prompt_id) ?? []), result]);
-    update();
+  const on = (events, note) => {
+    const listener = ({ detail }) => {
+      note(promptFor(detail.prompt_id), detail);
+      update();
+    };
+    for (const event of events) api.addEventListener(event, listener);
   };
-  api.addEventListener("executed", noteResult);
-  api.addEventListener("attention_router.failed", noteResult);
-  for (const ending of ["execution_success", "execution_error", "execution_interrupted"]) {
-    api.addEventListener(ending, noteEnd);
-  }
+  on(["execution_start"], (prompt, { timestamp }) => {
+    Object.assign(prompt, { began: timestamp, hasEnded: false });
+    state.isRunning = true; // the status may come later
+  });
+  on(["executed", "attention_router.failed"], (prompt, { node, display_node, output }) =>
+    keep(prompt, display_node ?? node, output, Date.now()),
+  );
+  on(["execution_success", "execution_error", "execution_interrupted"], (prompt) => {
+    prompt.hasEnded = true;
+    dropReplaced();
+  });
   watch(noteReport);
   watch(catchUp);
+  watch(readUnheard);
+  window.addEventListener("pagehide", store);
+  for (const each of JSON.parse(sessionStorage.getItem(STORED) ?? "[]")) prompts.set(each.id, each);
+  readHistory(RECENT).catch(console.warn);
 }
 
 // Whether the node could be found.
 export async function showNode(promptId, runId) {
-  const workflow = owners.get(promptId);
+  const workflow = ownerOf(prompts.get(promptId));
   if (!tabs().openWorkflows.includes(workflow)) return false;
   if (workflow !== activeWorkflow()) {
+    if (!workflow.isLoaded) await workflow.load();
     await app.loadGraphData(workflow.activeState, true, true, workflow);
   }
   const node = nodeFor(runId);

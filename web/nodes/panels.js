@@ -4,49 +4,37 @@ import { dock } from "../report/actions.js";
 import { benchmarkView } from "../report/benchmark_view.js";
 import { element, quiet } from "../core/elements.js";
 import { live } from "../core/live.js";
-import { machineView, reportView } from "../report/report_view.js";
+import { reportView } from "../report/report_view.js";
 import { selectorView } from "./selector_view.js";
 import { SELECTOR, chosenBackend, markLists } from "./selector_widgets.js";
 import { state } from "../core/service.js";
 import { t, words } from "../core/strings.js";
-import { HERE, lastReport, originOf, resultOf } from "../core/workflows.js";
+import { HERE, isRunningHere, lastReport, originOf, resultOf } from "../core/workflows.js";
 
 const DIAGNOSTICS = "AttentionDiagnostics";
 const BENCHMARK = "AttentionBenchmark";
 const COMPARE = "AttentionCompare";
 
-const fromRunAt = ({ time }) => t("fromRunAt", { time: new Date(time).toLocaleTimeString() });
-
-// It follows its own workflow's last run, even one that ended before it reached this node.
-function diagnosticsView(result, own, page, actions) {
-  const run = page?.content.run;
-  const isOwn = run?.prompt_id && originOf(run) === HERE;
-  const wasAsked = run && result?.shown.content.run.prompt_id === run.prompt_id;
-  const record = result?.shown.content.run.is_earlier ? result.shown : (own ?? result?.shown);
-  const shown = isOwn || wasAsked ? page : record;
-  if (!shown) return quiet(t("runToSee"));
-  const origin = originOf(shown.content.run);
-  const offered = shown === page ? actions : null;
-  return [
-    shown !== page && quiet(shown === own ? t("earlierRun") : fromRunAt(result)),
-    origin === HERE ? reportView(shown, offered) : machineView(shown, offered, origin),
-  ];
+// Once another workflow has run, it keeps to the last run of its own, if that had anything to tell.
+function diagnosticsView(own, page, trouble, actions) {
+  if (!page) return quiet(trouble || t("checking"));
+  const origin = originOf(page.content.run);
+  const hasOwn = own && (own.content.nodes.length > 0 || own.content.run.status !== "finished");
+  if (origin !== HERE && hasOwn) return [quiet(t("earlierRun")), reportView(own, null, HERE)];
+  return [reportView(page, trouble ? null : actions, origin), dock(actions)];
 }
 
-function resultView(node, kept, own, page, actions) {
-  const isReport = node.comfyClass === DIAGNOSTICS;
-  const result = kept && isReport === "verdict" in kept.shown.content ? kept : undefined;
-  if (isReport) return diagnosticsView(result, own, page, actions);
+// Says how fresh a node's result is.
+function ageView(result, isRunning) {
+  if (isRunning) return element("div", "ar-outcome ar-busy", t("running"));
   if (!result) return quiet(t("runToSee"));
-  return [quiet(fromRunAt(result)), benchmarkView(result.shown, page)];
+  return quiet(t("fromRunAt", { time: new Date(result.time).toLocaleTimeString() }));
 }
 
-function compareView(result) {
-  if (!result) return element("div", "ar-status", quiet(t("runToSee")));
-  const { content, sentence, picture: src } = result.shown;
-  const tone = content.non_finite || content.has_failed ? " ar-finding ar-error" : "";
+function compareView({ content, sentence, picture: src }) {
+  const tone = content.non_finite || content.has_failed ? "ar-finding ar-error" : "";
   const picture = src && Object.assign(element("img"), { src, alt: t("comparePicture") });
-  return element("div", `ar-status${tone}`, words(sentence), picture, quiet(fromRunAt(result)));
+  return element("div", tone, words(sentence), picture);
 }
 
 // Nodes 2.0 keeps the first element that it got for a node id, through an undo and across
@@ -54,17 +42,24 @@ function compareView(result) {
 function inputsFor(maker) {
   const node = app.canvas?.graph?.getNodeById(maker.id);
   const { page, trouble, actions } = state;
-  return [node, node && resultOf(node), lastReport(), page, trouble, actions, chosenBackend(node)];
+  const run = page?.content.run ?? {};
+  const ofRun = [node && resultOf(node), lastReport(), isRunningHere(), originOf(run)];
+  return [node, chosenBackend(node), page, trouble, actions, ...ofRun];
 }
 
-function view(node, result, own, page, trouble, actions, backend) {
-  if (node?.comfyClass === SELECTOR) {
-    return element("div", "ar-status", selectorView(node, backend, own, page));
+function view(node, backend, page, trouble, actions, kept, own, isRunning) {
+  const kind = node?.comfyClass;
+  if (kind === SELECTOR) return element("div", "ar-status", selectorView(node, backend, own, page));
+  if (kind === DIAGNOSTICS) {
+    return element("div", "ar-result", diagnosticsView(own, page, trouble, actions));
   }
-  if (node?.comfyClass === COMPARE) return compareView(result);
-  if (![DIAGNOSTICS, BENCHMARK].includes(node?.comfyClass)) return null;
-  const shown = resultView(node, result, own, page, trouble ? null : actions);
-  return element("div", "ar-result", shown, node.comfyClass === DIAGNOSTICS && dock(actions));
+  // Another kind of node may have had its id.
+  const result = Boolean(kept?.shown.content.shapes) === (kind === BENCHMARK) ? kept : undefined;
+  const age = ageView(result, isRunning);
+  if (kind === COMPARE)
+    return element("div", "ar-status", result && compareView(result.shown), age);
+  const charts = kind === BENCHMARK && result && benchmarkView(result.shown, page);
+  return kind === BENCHMARK && element("div", "ar-result", age, charts);
 }
 
 function addPanel(node, leastHeight) {

@@ -6,7 +6,7 @@ import { nodeFor } from "../core/workflows.js";
 
 const note = (severity, text) => element("div", `ar-finding ar-${severity}`, text);
 
-function lastRun(node, backend, report, isLacking) {
+function lastRun(node, backend, report) {
   if (!report) return quiet(t("notRun"));
   // A subgraph that is used twice runs its selector twice.
   const outcomes = report.selectors.filter(({ node_id }) => nodeFor(node_id) === node);
@@ -16,26 +16,25 @@ function lastRun(node, backend, report, isLacking) {
   if (requested.length && !requested.includes(backend) && !hasStopped) {
     return quiet(t("ranWithOther", { backend: requested[0] }));
   }
-  const sentence = ({ summary, why }) =>
-    [summary, isLacking ? "" : why].map(words).join(" ").trim();
+  const sentence = ({ summary, why }) => [summary, why].map(words).join(" ").trim();
   const distinct = new Map(outcomes.map((each) => [sentence(each), each.severity]));
   const ids = outcomes.flatMap((each) => each.findings);
+  const findings = report.findings.filter(({ id }) => ids.includes(id));
   return [
+    findings.map(({ severity, summary, fix }) => note(severity, [words(summary), " ", words(fix)])),
     [...distinct].map(([text, severity]) =>
       severity ? note(severity, text) : element("div", "", text),
     ),
-    report.findings
-      .filter(({ id }) => ids.includes(id))
-      .map(({ severity, summary }) => note(severity, words(summary))),
   ];
 }
 
+// The panel is small, so what went wrong comes first.
 export function selectorView(node, backend, report, page) {
   const { lacking, about } = choiceNamed(backend, page) ?? {};
   return [
+    element("div", "ar-last-run", lastRun(node, backend, report?.content)),
     lacking
       ? note("warning", t("cannotRun", { backend, reason: lacking }))
       : about && quiet(words(about)),
-    element("div", "ar-last-run", lastRun(node, backend, report?.content, Boolean(lacking))),
   ];
 }

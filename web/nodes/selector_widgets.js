@@ -1,7 +1,7 @@
 // Keeps a selector's widgets to what its choice needs. A hidden widget is saved and sent as ever.
 import { app } from "../../../scripts/app.js";
 import { LIST_KERNELS, choiceLabel, listedBackends, listsKernels } from "./choices.js";
-import { watch } from "../core/service.js";
+import { lookSoon, watch } from "../core/service.js";
 import { t } from "../core/strings.js";
 
 export const SELECTOR = "AttentionBackendSelect";
@@ -70,7 +70,13 @@ function showSparseInputs(node) {
 // The mark is among the options, since promoting a widget to a subgraph's node copies those.
 export function markLists(selector) {
   for (const name of Object.keys(LISTS)) {
-    widgetNamed(selector, name).options.attentionRouterList = name;
+    const widget = widgetNamed(selector, name);
+    const { callback } = widget;
+    widget.options.attentionRouterList = name;
+    widget.callback = function (...given) {
+      lookSoon();
+      return callback?.apply(this, given);
+    };
   }
 }
 

@@ -1,12 +1,8 @@
 // The buttons that do something on the server. Each shows its progress, and then its result.
-import { api } from "../../../scripts/api.js";
 import { button, element } from "../core/elements.js";
 import { forgetResults, post, request, tell } from "../core/service.js";
 import { t, words } from "../core/strings.js";
 import { toast } from "./toasts.js";
-
-const MEASURING_NODE = "attention-router-measure";
-const POLL_MS = 500;
 
 async function downloadScript(route) {
   const { name, base64, result } = await request(route);
@@ -15,36 +11,6 @@ async function downloadScript(route) {
   Object.assign(element("a"), { href, download: name }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60000);
   return result;
-}
-
-async function endOf(promptId) {
-  const read = async (path) => (await api.fetchApi(path)).json();
-  for (;;) {
-    const { queue_running, queue_pending } = await read("/queue");
-    if (![...queue_running, ...queue_pending].some(([, id]) => id === promptId)) {
-      return (await read(`/history/${promptId}`))[promptId]?.status.status_str;
-    }
-    await new Promise((done) => setTimeout(done, POLL_MS));
-  }
-}
-
-// As a prompt, so that it never shares the GPU with the user's own, and Cancel ends it.
-async function measure() {
-  const showProgress = ({ detail: { node, value, max } }) => {
-    const text = t("timing", { value, max });
-    if (node === MEASURING_NODE) tell("gain", { kind: "busy", text });
-  };
-  const output = { [MEASURING_NODE]: { class_type: "AttentionBenchmark", inputs: {} } };
-  api.addEventListener("progress", showProgress);
-  try {
-    const { prompt_id } = await api.queuePrompt(0, { output, workflow: { nodes: [] } });
-    if ((await endOf(prompt_id)) !== "success") throw new Error(t("timingFailed"));
-  } finally {
-    api.removeEventListener("progress", showProgress);
-  }
-  const { gains } = (await request("page")).content;
-  const isFound = gains.some(({ id }) => id === "fastest-is-quicker");
-  return { kind: "ok", text: t(isFound ? "timedQuicker" : "timedNoGain") };
 }
 
 const answer = (id, accept) => () => post("offer", { id, accept });
@@ -56,7 +22,6 @@ const BUTTONS = {
   script: () => ["script", "checking", () => downloadScript("script")],
   tritonScript: () => ["script", "checking", () => downloadScript("script?triton_only")],
   switch: (id) => ["gain", "saving", answer(id, true)],
-  measure: () => ["gain", "queued", measure],
   forgetModel: (model) => ["forget", "saving", () => post("forget", { model })],
   decline: (id) => ["gain", "saving", answer(id, false)],
 };

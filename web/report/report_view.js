@@ -2,55 +2,60 @@
 import { actionButton } from "./actions.js";
 import { machineDetails, runDetails } from "./details_view.js";
 import { bar, button, chip, copyButton, element, folded, quiet, table } from "../core/elements.js";
-import { searchButton } from "../search/dialog.js";
 import { percent, seconds, t, words } from "../core/strings.js";
 import { toast } from "./toasts.js";
-import { showNode } from "../core/workflows.js";
+import { HERE, showNode } from "../core/workflows.js";
 
 const sentences = (list) => list.map(words).join(" ");
 const buttons = (...each) => element("div", "ar-buttons", each);
 
-// Where a button does the same as the command, the command goes under the fold.
-function findingView(finding, label, controls) {
-  const { id, severity, summary, fix, command, detail } = finding;
-  const commandRow =
-    command &&
-    element("div", "ar-command", element("code", "", command), copyButton("copy", command));
-  const hidden = [controls && commandRow, detail && element("pre", "", words(detail))].filter(
-    Boolean,
-  );
+// A fix may speak of the detail, as in "delete the folders listed below", so that is not folded.
+function findingView({ id, severity, summary, fix, command, detail }, label, controls) {
+  const block = detail && element("pre", "", words(detail));
   return element(
     "div",
     `ar-finding ar-${severity}`,
     element("div", "", element("b", "", t("heading", { name: t(label) })), words(summary)),
     fix && quiet(words(fix)),
-    controls || commandRow,
-    hidden.length > 0 && folded(`details of ${id}`, t("details"), hidden),
+    controls,
+    command &&
+      element("div", "ar-command", element("code", "", command), copyButton("copy", command)),
+    block && (fix ? block : folded(`details of ${id}`, t("details"), block)),
   );
 }
 
-function findingsView(findings, actions) {
-  const scripts = new Map([
+// As in the verdict's count, those that read the same are one.
+function merged(findings) {
+  const byText = new Map();
+  for (const finding of findings) {
+    const key = JSON.stringify([finding.kind, finding.summary]);
+    const first = byText.get(key);
+    const detail = first && [...new Set([first.detail, finding.detail].map(words))].join("\n");
+    byText.set(key, first ? { ...first, detail } : finding);
+  }
+  return [...byText.values()];
+}
+
+function findingsView(all, actions) {
+  const findings = merged(all);
+  const buttonOf = new Map([
+    [findings.find((each) => each.kind === "demoted"), "retry"],
     [findings.find((each) => each.offers_triton_script), "tritonScript"],
     [findings.find((each) => each.offers_script), "script"],
   ]);
-  const download = (name) => actions && name && buttons(actionButton(actions, name));
-  return findings.map((finding) =>
-    findingView(finding, finding.severity, download(scripts.get(finding))),
-  );
+  const controls = (name) => actions && name && buttons(actionButton(actions, name));
+  return findings.map((each) => findingView(each, each.severity, controls(buttonOf.get(each))));
 }
 
 function gainsView({ gains, findings }, actions) {
   return gains.map(({ id, action }) => {
-    const finding = findings.find((each) => each.id === id);
     const names = [action, "decline"].filter(Boolean);
-    const row =
-      actions &&
-      buttons(
-        searchButton(),
-        names.map((name) => actionButton(actions, name, id)),
-      );
-    return findingView({ ...finding, severity: "ok" }, "faster", row);
+    const row = actions && buttons(names.map((name) => actionButton(actions, name, id)));
+    return findingView(
+      findings.find((each) => each.id === id),
+      "faster",
+      row,
+    );
   });
 }
 
@@ -98,55 +103,32 @@ function namesView(page) {
   );
 }
 
-const verdictView = ({ severity, summary }) =>
-  element("div", `ar-verdict ar-${severity}`, words(summary));
-
-export const originText = (name) => (name ? t("otherWorkflow", { name }) : t("unknownWorkflow"));
-
-function answerView(page, findings, verdict, actions) {
-  const { content } = page;
-  const others = findings.filter(({ id }) => !content.gains.some((gain) => gain.id === id));
-  const isUrgent = ({ id, severity }) => severity !== "info" || id === "nothing-ran";
-  return [
-    element("div", "ar-lead", sentences(content.lead)),
-    quiet(sentences(content.small_print)),
-    verdict && verdictView(verdict),
-    gainsView(content, actions),
-    findingsView(others.filter(isUrgent), actions),
-    content.nodes.length > 0 && [
-      element("h4", "", t("whatRan")),
-      content.nodes.map((node) => nodeView(node, page)),
-      namesView(page),
-    ],
-    Boolean(content.vram?.summary) && vramView(content.vram),
-    findingsView(
-      others.filter((finding) => !isUrgent(finding)),
-      actions,
-    ),
-    runDetails(page),
-  ];
-}
-
-const ending = (page) => [
-  machineDetails(page),
-  buttons(copyButton("copyBugReport", page.bug_report)),
-];
+const originText = (name) => (name ? t("otherWorkflow", { name }) : t("unknownWorkflow"));
+const isUrgent = ({ kind, severity }) =>
+  severity !== "info" || ["nothing-ran", "node-failed"].includes(kind);
 
 // Without `actions`, it is only a record, and has no button that changes anything.
-export function reportView(page, actions) {
-  const { findings, verdict } = page.content;
-  return [answerView(page, findings, verdict, actions), ending(page)];
-}
-
-// For a node in another workflow than the one that ran: the machine, and that run under a fold.
-export function machineView(page, actions, origin) {
-  const { findings, run } = page.content;
-  const ofRun = findings.filter(({ id }) => run.findings.includes(id));
-  const ofMachine = findings.filter((finding) => !ofRun.includes(finding));
+export function reportView(page, actions, origin) {
+  const { content } = page;
+  const { verdict, findings, gains, nodes } = content;
+  const others = findings.filter(({ id }) => !gains.some((gain) => gain.id === id));
+  const notes = others.filter((finding) => !isUrgent(finding));
   return [
-    verdictView(page.machine_verdict),
-    findingsView(ofMachine, actions),
-    folded("other run", originText(origin), answerView(page, ofRun, null, actions)),
-    ending(page),
+    origin !== HERE && element("div", "ar-origin", originText(origin)),
+    element("div", "ar-lead", sentences(content.lead)),
+    quiet(sentences(content.small_print)),
+    element("div", `ar-verdict ar-${verdict.severity}`, words(verdict.summary)),
+    findingsView(others.filter(isUrgent), actions),
+    gainsView(content, actions),
+    nodes.length > 0 && [
+      element("h4", "", t("whatRan")),
+      nodes.map((node) => nodeView(node, page)),
+      namesView(page),
+    ],
+    Boolean(content.vram.summary) && vramView(content.vram),
+    findingsView(notes, actions),
+    runDetails(page),
+    machineDetails(page),
+    buttons(copyButton("copyBugReport", page.bug_report)),
   ];
 }

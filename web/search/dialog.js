@@ -191,8 +191,6 @@ function showFitting() {
   return showResult((state.searches.findLast(isBusy) ?? state.searches.find(isOwn))?.id ?? "");
 }
 
-export const searchButton = () => primary("findFastest", plan);
-
 // For the Attention tab.
 export const searchBlock = () =>
   live(
@@ -201,7 +199,7 @@ export const searchBlock = () =>
     (isRunning, hasResults) =>
       isRunning
         ? [progressLine(), buttons(button("showProgress", showFitting))]
-        : buttons(searchButton(), hasResults && button("showResult", showFitting)),
+        : buttons(primary("findFastest", plan), hasResults && button("showResult", showFitting)),
   );
 
 export function addSearchDialog() {

@@ -15,6 +15,7 @@ from ...calls.samples import Shape
 from ...calls.scope import Scope
 from ...guards.health import Record
 from ...system.findings import Finding
+from ...system.settings import Settings
 from ...system.storage import Home, Store
 from ...system.sync import Lock
 from ..request import Route
@@ -40,9 +41,9 @@ def _kind_of(reason: object) -> object:
 class Ledger:
     """The run under way, and the last few before it."""
 
-    def __init__(self, rows_dropped: Callable[[], None]) -> None:
+    def __init__(self, rows_dropped: Callable[[], None], settings: Callable[[], Settings]) -> None:
         """Plans hold rows, so `rows_dropped` must drop those plans."""
-        self._rows_dropped, self._lock = rows_dropped, Lock()
+        self._rows_dropped, self._settings, self._lock = rows_dropped, settings, Lock()
         self.current = self._with_attention = Run()
         self._earlier: deque[Run] = deque(maxlen=MOST_RUNS)
 
@@ -122,6 +123,7 @@ class Ledger:
                 group.append(Row(node, signature, route, sizes, sizes, scope.pack, scope.title))
             row = row or group[-1]
             row.widen(signature, route)
+            row.settings = self._settings()
             return row
 
 

@@ -20,6 +20,7 @@ from ...calls.caller import Function
 from ...calls.choice import by_number
 from ...calls.scope import INSIDE_NODE, Scope
 from ...guards.outcomes import Failure
+from ...system.settings import Settings
 from ...system.sync import Lock
 from ..request import Route
 
@@ -131,6 +132,7 @@ class Row(Count):
     title: str | None = None
     count: int = 0
     meter: Meter = field(default_factory=Meter)
+    settings: Settings = field(default_factory=Settings)  # that its calls ran under
 
     @property
     def label(self) -> Text:

@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from time import perf_counter
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ....kernels.bounded import Bounded
 from ....messages.message import Message
 from ...calls.scope import node_label
 from ...system.findings import Finding, Findings
-from ...system.settings import CAPTURE_ID, REPORTING_IDS, Settings
+from ...system.settings import CAPTURE_ID, REPORTING_IDS, SELECTOR_ID, Settings
 from .rows import Repair, Row
 from .sparse_layers import SparseLayer
 
@@ -83,7 +84,7 @@ class Run:
     def enter(self, node_id: str) -> None:
         """Notes that a node has begun."""
         self.at = node_id
-        if node := self.nodes.get(self.at or ""):
+        if node := self.nodes.get(node_id):
             node.state = "ran"
 
     def note_peak_vram(self, node_id: str | None, least: int, most: float) -> None:
@@ -123,22 +124,32 @@ class Run:
             [each for each in self.findings.listed() if self._noted_in.get(each.id) == node_id],
         )
 
+    def _retitled(self, said: Any) -> Any:
+        """Gives the nodes in a message the titles that they have in this run."""
+        if not isinstance(said, Message):
+            return tuple(map(self._retitled, said)) if isinstance(said, tuple) else said
+        values = {name: self._retitled(value) for name, value in said.values.items()}
+        node = self.nodes.get(values.get("node_id", ""))
+        if node and node.title and node.kind == values.get("node_type", SELECTOR_ID):
+            values["title"] = node.title
+        return Message(said.code, values)
+
     def reuse(self, node_id: str, work: Work) -> None:
         """Adds a cached node's work. It may have had another id or title when it ran."""
-        node = self.nodes[node_id]
+        node, now = self.nodes[node_id], self._retitled
         rows = [replace(row, node=(node_id, node.kind), title=node.title) for row in work.rows]
         layers = [replace(layer, node_id=node_id) for layer in work.sparse_layers]
-        self.reused.append(work._replace(rows=rows, sparse_layers=layers))
+        repairs = [replace(x, node_id=node_id, node=self.label_of(node_id)) for x in work.repairs]
+        findings = [replace(x, summary=now(x.summary), fix=now(x.fix)) for x in work.findings]
+        self.reused.append(Work(rows, layers, repairs, findings))
 
     def including_cached(self) -> Work:
-        """Returns all that ran now, and all that had run in its cached nodes."""
+        """Returns all that ran now, and all that had run in its cached nodes, in their order."""
         layers, repairs = list(self.sparse_layers.values()), list(self.repairs.values())
-        whole = Work(self.rows(), layers, repairs, self.findings.listed())
-        for work in list(self.reused):
-            whole.rows.extend(work.rows)
-            whole.sparse_layers.extend(work.sparse_layers)
-            whole.repairs.extend(work.repairs)
-            whole.findings.extend(work.findings)
+        works = [Work(self.rows(), layers, repairs, self.findings.listed()), *self.reused]
+        whole = Work(*(list(chain(*parts)) for parts in zip(*works, strict=True)))
+        places = {node_id: place for place, node_id in enumerate(self.nodes)}
+        whole.rows.sort(key=lambda row: places.get(row.node[0] or "", len(places)))
         return whole
 
     def collect(self, wait: bool = False) -> None:
@@ -151,9 +162,6 @@ class Run:
     def has_calls_in(self, node_id: str | None) -> bool:
         return any(row.node[0] == node_id for row in self.rows())
 
-    def is_empty(self) -> bool:
-        return not any(self.including_cached())
-
     def is_trial(self) -> bool:
         """Says whether it is a search's prompt, which the report leaves out."""
         return any(node.kind == CAPTURE_ID for node in self.nodes.values())
@@ -161,7 +169,7 @@ class Run:
     def only_asks(self) -> bool:
         """Says whether it has only Diagnostics or Benchmark, and so asks about the run before."""
         kinds = {node.kind for node in self.nodes.values() if node.state != "bypassed"}
-        return bool(kinds) and kinds <= set(REPORTING_IDS) and self.is_empty()
+        return bool(kinds) and kinds <= set(REPORTING_IDS) and not any(self.including_cached())
 
     def rows(self) -> list[Row]:
         """Returns the rows of the calls that it made itself."""
