@@ -43,7 +43,6 @@ class AttentionTrialCapture(io.ComfyNode):
         cls, token: Any, number: Any, picture: Any = (), sound: Any = (), fps: Any = ()
     ) -> Any:
         clip = frame_store.clip_of(picture, sound, next(iter(fps), None))
-        device = torch_device()
-        show_progress = progress_bar()
-        api.current().finder.capture(token[0], number[0], clip, device, show_progress)
+        runner = api.current().finder.runner_of(token[0], number[0])
+        runner.capture(str(number[0]), clip, torch_device(), progress_bar())
         return io.NodeOutput(token[0])

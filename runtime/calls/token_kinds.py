@@ -26,11 +26,6 @@ H3_KINDS: dict[str, Kind] = {
     "video": "picture",
 }
 JOINT_MODELS = {host.FLUX, host.CHROMA, host.HUNYUAN, host.QWEN}
-# The names of each block's two inputs, the text first.
-TWO_STREAMS = {
-    host.FLUX_BLOCK: ("txt", "img"),
-    host.QWEN_BLOCK: ("encoder_hidden_states", "hidden_states"),
-}
 
 
 def _spans(parts: Iterable[tuple[Kind, int]]) -> Spans:
@@ -62,14 +57,14 @@ def _of_h3(forwards: Sequence[Forward], length: int) -> Parts:
 
 
 def _tokens_in(sizes: Sequence[int], model: Forward) -> int:
-    patch = model.module.patch_size
+    patch = getattr(model.module, host.PATCH_SIZE)
     patch = (1, patch, patch) if isinstance(patch, int) else patch
     pairs = zip(reversed(sizes), reversed(patch), strict=False)
     return math.prod(math.ceil(size / side) for size, side in pairs)
 
 
 def _references(forwards: Sequence[Forward], model: Forward | None) -> tuple[int, int, int]:
-    """Their tokens before the picture, as its first frame, and after it."""
+    """Counts the references' tokens: before the picture, as its first frame, and after it."""
     for each in forwards:
         if counts := _options(each).get(host.REFERENCE_TOKENS):
             return 0, 0, sum(counts)
@@ -78,20 +73,20 @@ def _references(forwards: Sequence[Forward], model: Forward | None) -> tuple[int
     if host.HUNYUAN not in model.classes:
         latents = model.inputs.get(host.REFERENCES) or ()
         return 0, 0, sum(_tokens_in(latent.shape[2:], model) for latent in latents)
-    latent, frame = model.inputs.get(host.REFERENCE), model.inputs["x"].shape[-2:]
+    latent, frame = model.inputs.get(host.REFERENCE), model.inputs[host.PICTURE].shape[-2:]
     before = 0 if latent is None else _tokens_in(latent.shape[2:], model)
     is_guided = model.inputs.get(host.GUIDING_FRAME) is not None
     return before, _tokens_in(frame, model) if is_guided else 0, 0
 
 
 def _text_and_total(forward: Forward, references: int) -> Sequence[int] | None:
-    for name in forward.classes & TWO_STREAMS.keys():
-        text, image = (forward.inputs[stream].shape[1] for stream in TWO_STREAMS[name])
+    for name in forward.classes & host.TWO_STREAMS.keys():
+        text, image = (forward.inputs[stream].shape[1] for stream in host.TWO_STREAMS[name])
         return text, text + image
     if forward.classes & JOINT_MODELS:  # its blocks cannot be seen once it is compiled
-        texts = (forward.inputs.get(name) for name in ("context", "txt_byt5", "clip_fea"))
+        texts = (forward.inputs.get(name) for name in host.TEXTS)
         text = sum(each.shape[1] for each in texts if each is not None)
-        return text, text + _tokens_in(forward.inputs["x"].shape[2:], forward) + references
+        return text, text + _tokens_in(forward.inputs[host.PICTURE].shape[2:], forward) + references
     return _options(forward).get(host.IMAGE_SLICE)
 
 
@@ -106,7 +101,7 @@ def _of_joint(forwards: Sequence[Forward], q_len: int, kv_len: int) -> tuple[Par
     if (picture := kv_len - text - before - first_frame - after) <= 0:
         return [], []
     image: Parts = [("reference", before + first_frame), ("picture", picture)]
-    block = next(iter(getattr(model and model.module, "double_blocks", ())), None)
+    block = next(iter(getattr(model and model.module, host.BLOCKS, ())), None)
     is_text_last = getattr(block, host.IS_TEXT_LAST, False)  # Hunyuan's, in older ComfyUI
     parts: Parts = [*image, ("text", text)] if is_text_last else [("text", text), *image]
     keys: Parts = [*parts, ("reference", after)]
@@ -118,10 +113,10 @@ def _of_qwen_21(model: Forward, q_len: int, kv_len: int) -> tuple[Parts, Parts]:
 
     Each part is a call of its own, with the keys of all that comes before it.
     """
-    text, latents = model.inputs["context"].shape[1], model.inputs.get(host.REFERENCES) or ()
+    text, latents = model.inputs[host.TEXTS[0]].shape[1], model.inputs.get(host.REFERENCES) or ()
     slots = [*(model.inputs.get(host.IMAGE_SLOTS) or ()), *[text] * len(latents)][: len(latents)]
     images: Parts = [("reference", each.shape[-2:].numel()) for each in latents]
-    images.append(("picture", model.inputs["x"].shape[-2:].numel()))
+    images.append(("picture", model.inputs[host.PICTURE].shape[-2:].numel()))
     keys: Parts = []
     for (start, end), image in zip(pairwise([0, *slots, text]), images, strict=True):
         keys += [("text", max(0, end - start)), image]
@@ -131,7 +126,7 @@ def _of_qwen_21(model: Forward, q_len: int, kv_len: int) -> tuple[Parts, Parts]:
 
 
 def spans_of_call(q_len: int, kv_len: int) -> tuple[Spans, Spans]:
-    """Of its queries and of its keys. Both are empty where nothing is known."""
+    """Returns the spans of a call's queries and of its keys. Both are empty if unknown."""
     forwards = list(running_forwards())
     try:
         if q_len == kv_len and (parts := _of_h3(forwards, q_len)):

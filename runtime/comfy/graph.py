@@ -88,6 +88,16 @@ def node_class(class_type: str) -> Any:
     return host.NODE_CLASSES.find({}).get(class_type)
 
 
+def _declared_inputs(class_type: str) -> dict[str, Any]:
+    inputs: Any = getattr(node_class(class_type), "INPUT_TYPES", dict)()
+    return {**inputs.get("required", {}), **inputs.get("optional", {})}
+
+
+def input_types(class_type: str) -> dict[str, str]:
+    """Returns the type of each input of a node."""
+    return {name: str(each[0]) for name, each in _declared_inputs(class_type).items()}
+
+
 def output_types(class_type: str) -> list[str]:
     """Returns the type of each output of a node."""
     return [str(kind) for kind in getattr(node_class(class_type), "RETURN_TYPES", None) or ()]
@@ -164,8 +174,7 @@ class Graph:
 
     def inputs(self, node_id: str) -> dict[str, Any]:
         """Returns a node's values and links, by name."""
-        inputs: dict[str, Any] = self.node(node_id).get("inputs", {})
-        return inputs
+        return self.node(node_id).get("inputs", {})
 
     def links(self, node_id: str) -> dict[str, tuple[str, int]]:
         """Returns the node and the slot behind each linked input."""
@@ -272,8 +281,7 @@ OFF = (r"sdpa", r"disabled?|off|none", r"(pytorch|torch|native|comfy)([ _]attent
 def choices_of(class_type: str, name: str) -> Sequence[Any]:
     """Returns what a node's combo widget offers."""
     try:
-        inputs = node_class(class_type).INPUT_TYPES()
-        kind, *more = {**inputs.get("required", {}), **inputs.get("optional", {})}[name]
+        kind, *more = _declared_inputs(class_type)[name]
         return list(more[0]["options"] if kind == "COMBO" else kind)
     except Exception:  # it is another pack's code
         return ()

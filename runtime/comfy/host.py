@@ -12,6 +12,7 @@ import inspect
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
@@ -96,6 +97,13 @@ class Name:
             return default
 
 
+class Marker(Name):
+    """An attribute that ComfyUI gives to classes of nodes. Its own load before any pack does."""
+
+    def owner(self) -> Any:
+        return next((x for x in NODE_CLASSES.find({}).values() if self.path in dir(x)), None)
+
+
 def _takes(function: Any, count: int, is_async: bool) -> bool:
     try:
         signature = inspect.signature(function)
@@ -158,7 +166,10 @@ BACKEND_OF_FLAG = {
     Name(_FLAGS, "args.use_split_cross_attention", SERVICES): "comfy",
     Name(_FLAGS, "args.use_quad_cross_attention", SERVICES): "comfy",
 }
-GREEDY_FLAGS = _words("gpu_only highvram disable_dynamic_vram", MEMORY)
+GREEDY_FLAGS = tuple(
+    Name(_FLAGS, f"args.{each}", MEMORY, since=(0, 33)).attribute
+    for each in ("gpu_only", "highvram", "disable_dynamic_vram")
+)
 OWN_FRONTEND = _word("front_end_root", SERVICES)
 _MODELS = "comfy.model_management"
 RAISE_IF_CANCELLED = Name(_MODELS, "throw_exception_if_processing_interrupted", CANCEL, passes=0)
@@ -212,7 +223,8 @@ OVERRIDE = _word("optimized_attention_override", OVERRIDES)
 PREFERENCE = _word("preferred_attention", ATTENTION)
 MAY_BE_LOSSY = _word("low_precision_attention", ATTENTION)
 MODEL_OPTIONS = _word("model_options", LABELS)
-CORES_OVERRIDE = _word("set_model_optimized_attention", LABELS)
+_SET_OVERRIDE = "ModelPatcher.set_model_optimized_attention"
+CORES_OVERRIDE = Name("comfy.model_patcher", _SET_OVERRIDE, LABELS, since=(0, 33)).attribute
 OPS_SDPA = Name("comfy.ops", "scaled_dot_product_attention", OPS)
 SDPA_PRIORITY = Name("comfy.ops", "SDPA_BACKEND_PRIORITY", CUDNN, since=SOMETIMES)
 SPLIT_ATTENTION = Name("comfy.ldm.modules.diffusionmodules.model", "slice_attention", SOME_CALLS)
@@ -269,10 +281,15 @@ def node_result(result: Any) -> tuple[list[Any], bool, bool]:
     return outputs, has_expanded, is_pending
 
 
+def as_node_result(outputs: list[Any]) -> tuple[Any, ...]:
+    """Makes RUN_NODE's result for a node that gave these outputs and nothing else."""
+    return outputs, {}, False, False
+
+
 # Nodes
 NODE_CLASSES = Name("nodes", "NODE_CLASS_MAPPINGS", NODES)
 NODE_TITLES = Name("nodes", "NODE_DISPLAY_NAME_MAPPINGS", LABELS)
-NODES_MODULE = _word("RELATIVE_PYTHON_MODULE", LABELS)
+NODES_MODULE = Marker("nodes", "RELATIVE_PYTHON_MODULE", LABELS).path
 SWITCHES = _words("ComfySwitchNode ComfySoftSwitchNode", NODES)
 
 # Its log, from which the doctor learns of packs that failed to load
@@ -298,13 +315,8 @@ def send(event: str, data: Any) -> None:
 _QUEUE = "PromptServer.instance.prompt_queue"
 SERVER_LOOP = Name("server", "PromptServer.instance.loop", SEARCH)
 QUEUE_UPDATED = Name("server", "PromptServer.instance.queue_updated", SEARCH, passes=0)
-REPLACE_NODES = Name(
-    "server",
-    "PromptServer.instance.node_replace_manager.apply_replacements",
-    SEARCH,
-    1,
-    since=(0, 33),
-)
+_REPLACER = "PromptServer.instance.node_replace_manager"
+REPLACE_NODES = Name("server", f"{_REPLACER}.apply_replacements", SEARCH, 1, since=(0, 33))
 QUEUE_LOCK = Name("server", f"{_QUEUE}.mutex", SEARCH)
 WAITING = Name("server", f"{_QUEUE}.queue", SEARCH)
 RUNNING = Name("server", f"{_QUEUE}.currently_running", SEARCH)
@@ -319,7 +331,33 @@ INPUT_FOLDER = Name("folder_paths", "input_directory", SEARCH)
 OUTPUT_FOLDER = Name("folder_paths", "output_directory", SEARCH)
 LOCATE_OUTPUT = Name("folder_paths", "get_output_directory", SEARCH, passes=0)
 NAME_A_FILE = Name("folder_paths", "get_save_image_path", SEARCH, passes=2)
-LOOP_BODY, PAID_FLAG, PAID_PACKAGE = _words("_loop_body API_NODE comfy_api_nodes", SEARCH)
+PAID_FLAG = Marker("nodes", "API_NODE", SEARCH).path
+LOOP_BODY, PAID_PACKAGE = _words("_loop_body comfy_api_nodes", SEARCH)
+
+
+def holds(item: Any, prompt_id: str) -> bool:
+    """Says whether an item of the queue is this prompt's, wherever in it the id lies."""
+    return prompt_id in (item if isinstance(item, tuple | list) else vars(item).values())
+
+
+def read_history(entry: Any) -> tuple[dict[str, Any], str, dict[str, Any]]:
+    """Returns the nodes of an entry of the history, and its last event with that event's data."""
+    try:
+        event, data = entry["status"]["messages"][-1]
+        return next(each for each in entry["prompt"] if isinstance(each, dict)), event, data
+    except (LookupError, StopIteration, TypeError, ValueError):
+        raise Misfit(say("hook.name_changed", name=str(HISTORY))) from None
+
+
+def steps_done(prompt_id: str) -> tuple[int, int] | None:
+    """Returns the step of a prompt's running node and its number of steps, if it counts any."""
+    with suppress(AttributeError, LookupError, TypeError):  # the page then shows the node alone
+        progress = PROGRESS.get()()
+        for state in list(progress.nodes.values()) if progress.prompt_id == prompt_id else ():
+            if state["state"].value == "running" and state["max"] > 1:
+                return int(state["value"]), int(state["max"])
+    return None
+
 
 # Memory
 DYNAMIC_VRAM = Name("comfy.memory_management", "aimdo_enabled", MEMORY, since=(0, 33))
@@ -334,7 +372,13 @@ VAE_CLASSES = r"^comfy\.ldm\..*(vae|autoencoder)"
 TEXT_ENCODER_CLASSES = r"^comfy\.(sd\.CLIP$|sd1_clip\.|text_encoders\.)"
 FLUX, CHROMA, HUNYUAN = _words("Flux Chroma HunyuanVideo", SPARSE)
 QWEN, QWEN_21 = _words("QwenImageTransformer2DModel QwenImage21Transformer2DModel", SPARSE)
-FLUX_BLOCK, QWEN_BLOCK = _words("DoubleStreamBlock QwenImageTransformerBlock", SPARSE)
+# The arguments of `forward`: a model's picture and texts, and each block's text and picture.
+PICTURE, TEXTS = "x", ("context", *_words("txt_byt5 clip_fea", SPARSE))
+TWO_STREAMS = {
+    _word("DoubleStreamBlock", SPARSE): ("txt", "img"),
+    _word("QwenImageTransformerBlock", SPARSE): ("encoder_hidden_states", "hidden_states"),
+}
+PATCH_SIZE, BLOCKS = _words("patch_size double_blocks", SPARSE)
 H3_LAYOUT, H3_PAYLOAD = _words("minimax_h3_layout minimax_payload", SPARSE)
 IMAGE_SLICE, REFERENCE_TOKENS = _words("img_slice reference_image_num_tokens", SPARSE)
 REFERENCES, REFERENCE, IMAGE_SLOTS = _words("ref_latents ref_latent image_slots", SPARSE)

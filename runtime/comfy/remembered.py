@@ -13,12 +13,11 @@ from ..system import storage
 from ..system.findings import Finding
 from ..system.storage import Home, UnreadableFile
 from .graph import Graph, output_types
-from .selectors import WIDGETS, Selection, Selectors, parse_choice
+from .selectors import MEDIA, WIDGETS, Selection, Selectors, parse_choice
 
 MOST_BYTES = 2**20
 # An input that no node declares. It puts a remembered setting into the key of ComfyUI's cache.
 MARK = "attention_router_remembered"
-_RESULTS = {"LATENT", "IMAGE", "VIDEO", "AUDIO"}
 # What a mistake was meant to say is not known, so it may cost speed, but never exactness.
 _AFTER_MISTAKE = Choice("sdpa", say("who.bad_models_file"), is_remembered=True)
 
@@ -89,7 +88,7 @@ class Remembered:
         graph = Graph(prompt, {})
         selectors = Selectors(graph, output_types)
         for node_id in prompt:
-            if _RESULTS.intersection(output_types(graph.class_of(node_id))):
+            if {"LATENT", *MEDIA}.intersection(output_types(graph.class_of(node_id))):
                 with suppress(ValueError):  # a selector's, which fails when it runs
                     selection = selectors.of(node_id)
                     terms = [each.terms for each in self._of(selection.models) if each]

@@ -44,7 +44,7 @@ def parse_choice(values: Mapping[str, Any], source: Message) -> Choice:
     return Choice(backend, source, on_unsupported == "error", (start, end), sparse=sparse)
 
 
-WILDCARDS = ("*", "COMFY_MATCHTYPE_V3")
+WILDCARDS, MEDIA = ("*", "COMFY_MATCHTYPE_V3"), ("IMAGE", "VIDEO", "AUDIO")
 CARRIERS = ("CLIP", "CLIP_VISION", "GUIDER", "CONTROL_NET", "AUDIO_ENCODER")
 # A sampler's model, or a bundle that holds it.
 SAMPLED = re.compile(r"(?!.*UPSCALE_MODEL).*MODEL|GUIDER|SEEDVR2_DIT|.*PIPE.*")
@@ -165,16 +165,13 @@ class Selectors:
             return Carried(kind, doubt=say("selection.unknown_values", selector=source))
         return Carried(kind, parse_choice(values, source), 0, before)
 
-    def _carried_by(self, item: Item) -> Carried:
-        graph, returned = self._graph, self._returned(item)
-        inner = [self._carried[each] for each in self._sources(item) if each in self._carried]
-        if returned:
-            return returned if isinstance(returned, Carried) else inner[0]
+    def _carried_by(self, item: Item, inner: list[Carried]) -> Carried:
+        graph = self._graph
         kinds = self._output_types(graph.class_of(item.node))
-        kind = kinds[item.slot] if item.slot < len(kinds) else ""
+        kind = kinds[item.slot] if 0 <= item.slot < len(kinds) else ""
         carriers = [each for each in inner if carries_model(each.kind)]
-        if kind in WILDCARDS and carriers:
-            kind = carriers[0].kind
+        if kind in WILDCARDS:  # a switch or a selector gives what it was given
+            kind = next((x.kind for x in carriers or [x for x in inner if x.kind in MEDIA]), kind)
         if graph.class_of(item.node) == SELECTOR_ID:
             return self._from_selector(item, kind, carriers[0].choice if carriers else None)
         if not carries_model(kind):
@@ -189,24 +186,26 @@ class Selectors:
         return Carried(kind, doubt=next((each.doubt for each in carriers if each.doubt), ""))
 
     def _with_models(self, item: Item) -> Carried:
-        carried = self._carried_by(item)
-        if self._returned(item) or not SAMPLED.fullmatch(carried.kind):
-            return carried
         inner = [self._carried[each] for each in self._sources(item) if each in self._carried]
+        if returned := self._returned(item):
+            return returned if isinstance(returned, Carried) else inner[0]
+        if not SAMPLED.fullmatch((carried := self._carried_by(item, inner)).kind):
+            return carried
         if same := [each for each in inner if each.kind == carried.kind]:  # as in a LoRA loader
             return carried._replace(models=_models_in(same))
         file = model_file(self._graph, item.node)
         held = frozenset[str]() if file else _models_in(inner)  # as by a guider
         return carried._replace(models=held or frozenset([file]))
 
-    def _on(self, item: Item) -> Carried:
+    def on(self, item: Item) -> Carried:
+        """Returns what a value carries. Raises ValueError for a selector with bad widgets."""
         return bottom_up(item, self._carried, self._sources, self._with_models)
 
     def of(self, node_id: str, place: int = 0) -> Selection:
         """Returns what governs a node. One with no selector takes that of its parent."""
         models = frozenset[str]()
         while True:
-            selection = _selection(list(map(self._on, self._evaluated(node_id, place).values())))
+            selection = _selection(list(map(self.on, self._evaluated(node_id, place).values())))
             models = selection.models = models or selection.models
             parent, shown = self._graph.parent_id(node_id), self._graph.display_id
             if selection.main or selection.by_role or selection.doubts or parent is None:
@@ -220,4 +219,4 @@ class Selectors:
         """Resolves each expansion at the end of a prompt, since the next one lacks its nodes."""
         for record in self._graph.fresh.values():
             for values in record.returned.values():
-                values[:] = [self._on(each) if isinstance(each, Item) else each for each in values]
+                values[:] = [self.on(each) if isinstance(each, Item) else each for each in values]

@@ -7,7 +7,7 @@ import copy
 import json
 import uuid
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...messages.message import Message, Text, said_by, say
 from ..comfy import host
@@ -16,11 +16,6 @@ from .workflow import Nodes
 
 # No browser has this id, so none draws a trial's previews or errors on the user's nodes.
 CLIENT = "attention-router-trials"
-
-
-class Ending(NamedTuple):
-    event: str  # as ComfyUI names it, or "removed" for a prompt that was taken off the queue
-    data: dict[str, Any]
 
 
 def _prompt_route() -> Any:
@@ -39,9 +34,8 @@ def check_fit() -> None:
 
 def _in_servers_loop(function: Any, *arguments: Any) -> Any:
     try:
-        return asyncio.run_coroutine_threadsafe(
-            function(*arguments), host.SERVER_LOOP.get()
-        ).result()
+        loop = host.SERVER_LOOP.get()
+        return asyncio.run_coroutine_threadsafe(function(*arguments), loop).result()
     except (AttributeError, TypeError) as error:
         raise ValueError(say("search.no_queue", error=brief(error))) from error
 
@@ -90,47 +84,33 @@ def put(prompt_id: str, nodes: Nodes, outputs: list[str], saved: dict[str, Any])
         "partial_execution_targets": outputs,
         "extra_data": {host.PNG_INFO: {"workflow": workflow}},
     }
-
-    async def read_body() -> dict[str, Any]:
-        return body
-
-    response = _in_servers_loop(_prompt_route(), SimpleNamespace(json=read_body, headers={}))
-    answer = json.loads(response.text)
+    request = SimpleNamespace(json=lambda: asyncio.sleep(0, body), headers={})
+    answer = json.loads(_in_servers_loop(_prompt_route(), request).text)
     if "error" in answer:
         raise ValueError(_invalid(answer["error"], answer.get("node_errors")))
 
 
-def take_ending(prompt_id: str) -> Ending | None:
-    """Takes a prompt that has ended out of the history, which is the user's own."""
+def take_ending(prompt_id: str) -> tuple[str, dict[str, Any]] | None:
+    """Takes a prompt that has ended out of the user's history, and gives its last event."""
     with host.QUEUE_LOCK.get():
-        if any(
-            item[1] == prompt_id for item in (*host.RUNNING.get().values(), *host.WAITING.get())
-        ):
+        items = *host.RUNNING.get().values(), *host.WAITING.get()
+        if any(host.holds(item, prompt_id) for item in items):
             return None
         if (entry := host.HISTORY.get().pop(prompt_id, None)) is None:
-            return Ending("removed", {})
+            return host.STOPPED, {}  # it was taken off the queue
     host.QUEUE_UPDATED.get()()
-    return Ending(*entry["status"]["messages"][-1])
+    return host.read_history(entry)[1:]
 
 
 def cancel(prompt_id: str) -> None:
     """Takes a prompt off the queue, or stops it."""
     with host.QUEUE_LOCK.get():  # or the interruption could land on the next prompt
-        host.UNQUEUE.get()(lambda item: item[1] == prompt_id)
-        if any(item[1] == prompt_id for item in host.RUNNING.get().values()):
+        host.UNQUEUE.get()(lambda item: host.holds(item, prompt_id))
+        if any(host.holds(item, prompt_id) for item in host.RUNNING.get().values()):
             host.INTERRUPT.get()()
 
 
 def earlier_prompt(prompt_id: str | None) -> Nodes:
     """Returns the nodes of one of the user's runs, or none once it has left the history."""
     entry = host.HISTORY.get().get(prompt_id)
-    return entry["prompt"][2] if entry else {}
-
-
-def steps_done(prompt_id: str) -> tuple[float, float] | None:
-    """Returns the running node's step and its number of steps, if it counts any."""
-    progress = host.PROGRESS.get()()
-    for state in list(progress.nodes.values()) if progress.prompt_id == prompt_id else ():
-        if state["state"].value == "running" and state["max"] > 1:
-            return state["value"], state["max"]
-    return None
+    return host.read_history(entry)[0] if entry else {}

@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import io
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
 from typing import Any
 
 import numpy
@@ -23,13 +22,6 @@ THUMBNAIL = 1200  # pixels
 NARROWEST = 192  # room for a label
 
 
-def _panel_size(frames: int, height: int, width: int) -> tuple[int, int]:
-    """Returns a panel's height and width, which are even, as video encoders need."""
-    fitting = (MOST_BYTES / (frames * height * width * 3 * 3 * 4)) ** 0.5
-    scale = min(fitting, max(1, -(-NARROWEST // width)))
-    return max(2, int(height * scale) & ~1), max(2, int(width * scale) & ~1)
-
-
 def _labels(width: int) -> Tensor:
     """Draws the panels' names. They are in English, since Pillow's font has no other script."""
     size = max(12, width // 24)
@@ -42,12 +34,15 @@ def _labels(width: int) -> Tensor:
 
 
 def _sheet(reference: Tensor, candidate: Tensor) -> Tensor:
-    height, width = _panel_size(*reference.shape[:3])
+    frames, height, width = reference.shape[:3]
+    fitting = (MOST_BYTES / (frames * height * width * 3 * 3 * 4)) ** 0.5
+    scale = min(fitting, max(1, -(-NARROWEST // width)))
+    height, width = (max(2, int(x * scale) & ~1) for x in (height, width))  # even, for encoders
     labels = _labels(width)
-    sheet = torch.empty(len(reference), len(labels) + height, 3 * width, 3)
+    sheet = torch.empty(frames, len(labels) + height, 3 * width, 3)
     sheet[:, : len(labels)] = labels
     for frame, *pair in zip(sheet, reference, candidate, strict=True):
-        first, second = (metrics.as_shown(each.cpu()) for each in pair)
+        first, second = (each.cpu().float().nan_to_num(0.0).clamp(0, 1) for each in pair)
         panels = torch.stack((first, second, ((first - second).abs() * GAIN).clamp(max=1)))
         panels = panels[..., : 3 if panels.shape[3] >= 3 else 1].movedim(3, 1)
         mode = "area" if width < first.shape[1] - 1 else "nearest"
@@ -64,19 +59,17 @@ def thumbnail(frame: Tensor) -> str:
     return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
-def _sentence(found: dict[str, Any], non_finite: list[Message]) -> Message:
-    parts = [say("compare.identical")]
-    if found["psnr"] is not None:
-        parts = [say("compare.picture", psnr=found["psnr"], ssim=found["ssim"])]
-        if found["sharpness"] is not None:
-            parts.append(say("compare.sharpness", share=found["sharpness"]))
-        if (frames := found["frames"]) > 1:
-            parts.append(say("compare.worst", frame=found["worst_frame"] + 1, frames=frames))
-    if found.get("audio_snr") is not None:
-        parts.append(say("compare.snr", snr=found["audio_snr"]))
-    elif "audio_snr" in found:
-        parts.append(say("compare.same_sound"))
-    return say("compare.report", parts=non_finite + parts)
+def _require_alike(reference: torch.Size, candidate: torch.Size) -> None:
+    for shape in (reference, candidate):
+        if len(shape) != 4 or not all(shape):
+            raise ValueError(say("compare.not_images", shape=str(tuple(shape))))
+    if reference[1:3] != candidate[1:3]:
+        first, second = (f"{shape[2]} x {shape[1]}" for shape in (reference, candidate))
+        raise ValueError(say("compare.sizes", reference=first, candidate=second))
+    if reference[0] != candidate[0]:
+        raise ValueError(say("compare.lengths", reference=reference[0], candidate=candidate[0]))
+    if reference[3] != candidate[3]:
+        raise ValueError(say("compare.channels", reference=reference[3], candidate=candidate[3]))
 
 
 def compare(
@@ -89,21 +82,31 @@ def compare(
 
     Raises ValueError if the two cannot be compared.
     """
-    metrics.require_alike(images[0].shape, images[1].shape)
-    of_sound = {}
-    if sounds[0] is not None and sounds[1] is not None:
-        of_sound["audio_snr"] = metrics.snr(sounds[0], sounds[1])
-    elif any(each is not None for each in sounds):
+    _require_alike(images[0].shape, images[1].shape)
+    if (sounds[0] is None) != (sounds[1] is None):
         raise ValueError(say("compare.one_sound"))
+    frames = len(images[0])
+    snr = metrics.snr(sounds[0], sounds[1]) if sounds[0] and sounds[1] else None
 
     def pairs() -> Iterator[tuple[Tensor, Tensor]]:
         for done, pair in enumerate(zip(*images, strict=True)):
-            show_progress(done, len(images[0]))
+            show_progress(done, frames)
             yield pair
 
-    found = asdict(metrics.of_frames(pairs(), device)) | of_sound
-    del found["least_ssim"]
+    measure = metrics.of_frames(pairs(), device)
     sides = zip(images, sounds, (say("compare.reference"), say("compare.candidate")), strict=True)
-    non_finite = [each for side in sides for each in metrics.non_finite(*side)]
-    found["non_finite"] = bool(non_finite)
-    return _sheet(*images), found, _sentence(found, non_finite)
+    parts = [each for side in sides for each in metrics.non_finite(*side)]
+    found = {name: getattr(measure, name) for name in ("psnr", "ssim", "worst_frame", "sharpness")}
+    found |= {"frames": frames, "non_finite": bool(parts)}
+    if measure.psnr is None:
+        parts.append(say("compare.identical"))
+    else:
+        parts.append(say("compare.picture", psnr=measure.psnr, ssim=measure.ssim))
+        if measure.sharpness is not None:
+            parts.append(say("compare.sharpness", share=measure.sharpness))
+        if frames > 1:
+            parts.append(say("compare.worst", frame=measure.worst_frame + 1, frames=frames))
+    if sounds[0]:
+        found["audio_snr"] = snr
+        parts.append(say("compare.same_sound") if snr is None else say("compare.snr", snr=snr))
+    return _sheet(*images), found, say("compare.report", parts=parts)

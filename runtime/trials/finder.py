@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import torch
+from typing import Any
 
 from ...messages.message import Message, Text, in_every_language, said_by, say
 from ..comfy import host
@@ -21,10 +19,9 @@ from ..routing.ledger.run import Run
 from ..system.findings import brief, log, sentences
 from ..system.sync import Lock
 from . import comfy_queue, gate, rewriting, schedule, views
-from .frame_store import Clip
 from .runner import Runner
 from .search import Results, Search, machine_of
-from .trial import EXACT, NOW, Trial, Trials, every_trial
+from .trial import EXACT, NOW, Trial, every_trial
 from .workflow import Learnt, Nodes, Workflow
 
 Payload = dict[str, Any]
@@ -37,23 +34,13 @@ class UnknownSearch(ValueError, LookupError):
     """No search has that id."""
 
 
-class _Preparation(NamedTuple):
-    """A search before it starts."""
-
-    workflow: Workflow
-    trials: Trials
-    notes: dict[Text, str]
-    has_result: bool  # the last prompt to run was this one, so ComfyUI is likely to have it
-
-
 def _prompt_in(body: Body) -> Nodes:
     def is_node(node: object) -> bool:
         if not isinstance(node, dict) or not isinstance(node.get("inputs"), dict):
             return False
         links = filter(is_link, node["inputs"].values())
-        return isinstance(node.get("class_type", ""), str) and all(
-            math.isfinite(x) for _, x in links
-        )
+        are_sound = all(math.isfinite(slot) for _, slot in links)
+        return are_sound and isinstance(node.get("class_type", ""), str)
 
     prompt = body.get("prompt")
     if not (isinstance(prompt, dict) and all(map(is_node, prompt.values()))):
@@ -67,11 +54,11 @@ def _field(body: Body, name: str, default: Any, expected: Message) -> Any:
     return value
 
 
-def _names_in(body: Body, name: str, allowed: Collection[str]) -> list[str]:
+def _names_in(body: Body, name: str, allowed: Collection[str], least: int = 0) -> list[str]:
     """Reads a list of some of the allowed names, and gives them in that order."""
     expected = say("search.some_of", allowed=list(allowed))
     given = _field(body, name, [], expected)
-    if any(each not in list(allowed) for each in given):
+    if len(given) < least or any(each not in list(allowed) for each in given):
         raise ValueError(say("search.bad_field", name=name, expected=expected))
     return [each for each in allowed if each in given]
 
@@ -99,7 +86,8 @@ class Finder:
         self._runner: Runner | None = None
         self._is_working = False
 
-    def _prepare(self, body: Body) -> _Preparation:
+    def _prepare(self, body: Body) -> tuple[Search, bool]:
+        """Gives a search before it starts, and whether ComfyUI is likely to have its result."""
         if not self._hooks.nodes.active:
             raise ValueError(say("search.switched_off"))
         gate.check_fit()
@@ -138,12 +126,16 @@ class Finder:
             schedule.estimate(self._router, trials, workflow, run)
         schedule.prune(self._router, trials, workflow, run)
         notes |= dict.fromkeys(workflow.warnings(), "warning")
-        has_result = seeds is not None and run is self._router.ledger.current
-        return _Preparation(workflow, trials, notes, has_result)
+        outputs: list[Text] = [workflow.graph.label(each.node) for each in workflow.outputs]
+        name = _field(body, "name", "", say("search.a_text"))[:200]
+        made_on = machine_of(self._router), asdict(self._router.settings_file.peek())
+        search = Search(Path(), workflow, trials, name, *made_on, saved, outputs, notes)
+        return search, seeds is not None and run is self._router.ledger.current
 
     def plan(self, body: Body) -> Payload:
         """Says what a search would do. It queues nothing."""
-        workflow, trials, notes, has_result = self._prepare(body)
+        search, has_result = self._prepare(body)
+        workflow, trials, notes = search.workflow, search.trials, search.notes
         coming = [x for x in schedule.expected(trials) if not (x.name == NOW and has_result)]
         times = [each.estimate for each in coming if each.estimate]
         said: list[Text] = [say("search.will_rerun", nodes=workflow.labels(workflow.samplers))]
@@ -151,56 +143,46 @@ class Finder:
             said.append(say("search.will_bypass", nodes=workflow.labels(workflow.in_the_way)))
         said += [text for text, severity in notes.items() if severity == "info"]
         stages = zip(workflow.stages, workflow.labels(workflow.stages), strict=True)
-        shown: Payload = in_every_language(
-            {
-                "trials": [views.listed(each) for each in trials.values()],
-                "expected": [each.name for each in coming],
-                "has_result": has_result,
-                "seconds": sum(times) or None,
-                "stages": [{"id": node_id, "label": label} for node_id, label in stages],
-                "about": [*said, say("search.will_not")],
-                "warnings": [text for text, severity in notes.items() if severity == "warning"],
-            }
-        )
-        return shown
+        plan = {
+            "trials": [views.listed(each) for each in trials.values()],
+            "expected": [each.name for each in coming],
+            "has_result": has_result,
+            "seconds": sum(times) or None,
+            "stages": [{"id": node_id, "label": label} for node_id, label in stages],
+            "about": [*said, say("search.will_not")],
+            "warnings": [text for text, severity in notes.items() if severity == "warning"],
+        }
+        return in_every_language(plan)
 
     def start(self, body: Body) -> Payload:
         """Queues a search. With `trials`, it renders just those and Exact."""
-        workflow, trials, notes, _ = self._prepare(body)
-        wanted = {EXACT, *_names_in(body, "trials", trials)} if "trials" in body else ()
-        outputs: list[Text] = [workflow.graph.label(each.node) for each in workflow.outputs]
-        name = _field(body, "name", "", say("search.a_text"))[:200]
-        made_on = machine_of(self._router), asdict(self._router.settings_file.peek())
+        search, _ = self._prepare(body)
+        search.is_automatic = "trials" not in body
+        wanted = [] if search.is_automatic else [EXACT, *_names_in(body, "trials", search.trials)]
         with self._lock:
-            folder, saved = self._results.new_folder(), body.get("workflow", {})
-            search = Search(folder, workflow, trials, name, *made_on, saved, outputs, notes)
-            search.is_automatic = not wanted
+            search.folder = self._results.new_folder()
             self._results.searches.append(search)
-            self._queue(search, [each for each in trials if each in wanted])
+            self._queue(search, [each for each in search.trials if each in wanted])
         return {"id": search.id}
 
     def add_trials(self, body: Body) -> Payload:
         """Renders more trials of a search, which may have ended."""
         search = self._search(body)
-        if not (names := _names_in(body, "trials", search.trials)):
-            expected = say("search.some_of", allowed=list(search.trials))
-            raise ValueError(say("search.bad_field", name="trials", expected=expected))
-        if cause := self._out_of_date(search):
+        names = _names_in(body, "trials", search.trials, least=1)
+        if cause := search.out_of_date(self._router):
             raise ValueError(cause)
         comfy_queue.check_fit()
         with self._lock:
-            self._queue(
-                search, [x for x in names if search.trials[x].state not in ("running", "done")]
-            )
+            self._queue(search, names)
         return {"id": search.id}
 
     def _queue(self, search: Search, names: list[str]) -> None:
-        for name in names:
-            search.trials[name].state, search.trials[name].remark = "waiting", ""
-        search.by_hand += [each for each in names if each not in search.by_hand]
+        for trial in (search.trials[name] for name in names):
+            if trial.state not in ("running", "done") and trial.name not in search.by_hand:
+                trial.state, trial.remark = "waiting", ""
+                search.by_hand.append(trial.name)
         if search.is_over:
-            search.cancelled.clear()
-            search.state = "queued"
+            search.state, search.is_cancelled = "queued", False
         search.save()
         if not self._is_working:
             self._is_working = True
@@ -225,7 +207,7 @@ class Finder:
 
     def _end(self, search: Search) -> None:
         states = {each.state for each in search.trials.values()}
-        if search.cancelled.is_set():
+        if search.is_cancelled:
             search.end("cancelled", say("search.cancelled"))
         elif not (search.by_hand or search.is_over):
             has_failed = "failed" in states and "done" not in states
@@ -242,16 +224,6 @@ class Finder:
             raise UnknownSearch(say("search.unknown"))
         return found[-1]
 
-    def _out_of_date(self, search: Search) -> Text:
-        if search.machine != machine_of(self._router):
-            return say("search.other_machine", machine=search.machine)
-        now = asdict(self._router.settings_file.peek())
-        changed = [name for name, value in search.settings.items() if now.get(name) != value]
-        return say("search.other_settings", settings=changed) if changed else ""
-
-    def _shown(self, search: Search) -> Payload:
-        return views.of_search(search, self._runner, self._out_of_date(search))
-
     def listed(self) -> list[Payload]:
         """Lists the searches, the latest first."""
         return [views.summary(each) for each in reversed(self._results.searches)]
@@ -259,14 +231,14 @@ class Finder:
     def read(self, body: Body) -> Payload:
         """Describes one search for a program."""
         search = self._search(body)
-        return views.with_prompts(self._shown(search), search)
+        return views.with_prompts(views.of_search(search, self._router, self._runner), search)
 
     def state(self, body: Body) -> Payload:
         """Describes one search for the page, and lists them all."""
         searches = self._results.searches
-        search = next((x for x in searches if x.id == body.get("id")), searches and searches[-1])
-        shown = in_every_language(self._shown(search)) if isinstance(search, Search) else None
-        return {"search": shown, "searches": self.listed()}
+        found = [each for each in searches if each.id == body.get("id")] or searches
+        shown = views.of_search(found[-1], self._router, self._runner) if found else None
+        return {"search": in_every_language(shown), "searches": self.listed()}
 
     def file(self, body: Body) -> Path:
         """Returns the path of a frame or a sound. The route admits only such names."""
@@ -292,7 +264,7 @@ class Finder:
     def _trial(self, body: Body) -> tuple[Search, Trial]:
         search = self._search(body)
         trial = search.trials.get(str(body.get("trial")))
-        if not (trial and (trial.name == NOW or (trial.state == "done" and trial.governed))):
+        if not (trial and (trial.name == NOW or trial.can_be_used)):
             raise ValueError(say("search.no_such_trial"))
         return search, trial
 
@@ -307,8 +279,7 @@ class Finder:
                 edits = rewriting.edits_for(search.workflow, trial, workflow)
         except ValueError as error:
             raise ValueError(say("search.not_used", cause=said_by(error))) from error
-        shown: Payload = in_every_language(edits)
-        return shown
+        return in_every_language(edits)
 
     def remember(self, body: Body) -> Payload:
         """Stores a trial's setting for the files of its models."""
@@ -323,14 +294,13 @@ class Finder:
         if is_exact := self._router.settings_file.peek().precision == "exact":
             said.append(say("search.remembered_exact"))
         tone = "warning" if outranking or is_exact else "ok"
-        shown: Payload = in_every_language({"tone": tone, "done": sentences(*said)})
-        return shown
+        return in_every_language({"tone": tone, "done": sentences(*said)})
 
     def cancel(self, body: Body) -> Payload:
         """Stops a search, and keeps the trials that have finished."""
         with self._lock:
             for search in [self._search(body)] if "id" in body else self._results.searches:
-                search.cancelled.set()
+                search.is_cancelled = True
                 if search.state == "queued":
                     self._end(search)
         return {"id": body.get("id")}
@@ -344,17 +314,9 @@ class Finder:
                 self._results.remove(search.folder)
         return {}
 
-    def capture(
-        self,
-        token: str,
-        number: int,
-        clip: Clip,
-        device: torch.device,
-        show_progress: Callable[[int, int], object],
-    ) -> None:
-        """Takes one output of the trial that is running."""
-        runner = self._runner
-        attempt = runner and runner.attempt
+    def runner_of(self, token: str, number: int) -> Runner:
+        """Returns the runner that waits for a capture's output, or raises ValueError."""
+        attempt = (runner := self._runner) and runner.attempt
         if number == gate.PROBE or not (runner and attempt and attempt.prompt_id == token):
             raise ValueError(say("search.not_a_trial"))
-        runner.capture(str(number), clip, device, show_progress)
+        return runner

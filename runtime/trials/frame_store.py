@@ -14,7 +14,7 @@ import shutil
 import wave
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +25,8 @@ from torch import Tensor
 
 from ...messages.message import say
 from . import metrics
-from .metrics import Audio
-from .trial import Footage, Measure, Trial
+from .metrics import Audio, Measure
+from .trial import Footage, Trial
 
 # A trial's outputs share these. 81 frames of 720p fit, and a longer clip is thinned or shrunk.
 MOST_LOSSLESS_BYTES = 2**28
@@ -36,6 +36,7 @@ MOST_PNG_PIXELS = 16_000_000
 JPEG_QUALITY = 92
 USUAL_FPS = 16.0
 MOST_THREADS = 8
+Tick = Callable[[], object]  # is told of each frame, and may raise a cancellation
 
 
 @dataclass
@@ -93,7 +94,7 @@ class FrameStore:
     def __init__(self, folder: Path, outputs: int) -> None:
         self.shown, self.lossless, self._outputs = folder / "frames", folder / "lossless", outputs
 
-    def keep(self, trial: str, output: str, clip: Clip, tick: Callable[[], object]) -> Footage:
+    def keep(self, trial: str, output: str, clip: Clip, tick: Tick) -> Footage:
         """Writes an output's files. Raises OSError."""
         folder, frames = self.shown / trial / output, clip.frames
         for each in (folder, self.lossless / trial):
@@ -131,17 +132,12 @@ class FrameStore:
         return Footage(len(frames), step, extension, fps, rate, thinning, *hashes)
 
     def measure(
-        self,
-        pair: tuple[Trial, Trial],
-        output: str,
-        device: torch.device,
-        tick: Callable[[], object],
+        self, pair: Sequence[Trial], output: str, device: torch.device, tick: Tick
     ) -> Measure:
         """Compares the second trial's output with the first's, or raises ValueError."""
         ours, theirs = (each.footage.get(output) for each in pair)
-        if not (ours and theirs and ours.shapes == theirs.shapes):
-            raise ValueError(say("search.other_length"))
-        if ours.sample_rate != theirs.sample_rate:
+        extents = {each and (each.shapes, each.sample_rate) for each in (ours, theirs)}
+        if not (ours and theirs and len(extents) == 1):
             raise ValueError(say("search.other_length"))
         paths = [self.lossless / each.name / output for each in pair]
         if not all(path.exists() for path in paths):
@@ -155,15 +151,12 @@ class FrameStore:
                 tick()
                 yield [each.to(device) / 255 for each in read()]
 
-        found: dict[str, Any] = {"same_picture": ours.values == theirs.values}
         with paths[0].open("rb") as first, paths[1].open("rb") as second:
-            if ours.frames:
-                found |= asdict(metrics.of_frames(frames(), device))
-                del found["frames"]
+            found = metrics.of_frames(frames(), device) if ours.frames else Measure()
             if rate := ours.sample_rate:
                 sounds = ({"waveform": each, "sample_rate": rate} for each in read())
-                found |= {"audio_snr": metrics.snr(*sounds), "has_sound": True}
-        return Measure(**found)
+                found = replace(found, audio_snr=metrics.snr(*sounds), has_sound=True)
+        return replace(found, same_picture=ours.values == theirs.values)
 
     def forget(self, trial: str, only_lossless: bool = False) -> None:
         """Removes a trial's files."""

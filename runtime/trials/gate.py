@@ -22,11 +22,11 @@ from typing import Any, NamedTuple
 
 from ...messages.message import Message, say
 from ..comfy import host
-from ..comfy.graph import Graph, output_types, reached
+from ..comfy.graph import Graph, input_types, output_types, reached
 from ..comfy.selectors import SAMPLED, WILDCARDS
 from ..patches.patch import Patches, parameters_of
 from ..system.settings import CAPTURE_ID, COMPARE_ID
-from .workflow import FILE_INPUTS, RENDERED, declared_inputs, is_paid
+from .workflow import FILE_INPUTS, RENDERED, is_paid
 
 # An input that no node declares. It is part of a node's key in ComfyUI's cache, and of the keys of
 # all that follow, so the user's own runs never get what a marked node gave.
@@ -34,7 +34,7 @@ MARK = "attention_router_trial"
 PROBE = -1  # the number of the capture that only the gate can answer for
 _PARAMETERS = tuple(host.RUN_NODE.reads.split())
 _SAVES = re.compile("save|export|write", re.I)
-_Inputs = dict[str, list[Any]]  # ComfyUI gives a node each input as a list
+_Outputs = dict[int, list[Any]]  # by slot. ComfyUI holds each input and output as a list
 
 
 class Skipped(NamedTuple):
@@ -119,6 +119,12 @@ def _guard_files(patches: Patches) -> None:
         patches.wrap(owner, name, _refusing(saves))
 
 
+def _is_marked(graph: Graph, node_id: str, samplers: Collection[str] = ()) -> bool:
+    """Says whether a node follows a marked one, or a sampler. An expansion is marked whole."""
+    before = reached([graph.real_id(node_id)], graph.sources)
+    return any(each in samplers or MARK in graph.inputs(each) for each in before)
+
+
 class Gate:
     """Decides which nodes may execute in the trials of one search."""
 
@@ -159,14 +165,14 @@ class Gate:
         if kind == CAPTURE_ID:
             if inputs["number"] == [PROBE]:
                 self.was_passed = True
-                return [inputs["token"]], {}, False, False
+                return host.as_node_result([inputs["token"]])
             for name, values in inputs.items():  # a picture counts even if its sound is paid for
                 inputs[name] = [x for x in values if not isinstance(x, host.BLOCKER.get())]
             return await run()
         if is_paid(kind, inputs):
-            return self._skip(graph, node_id, {}, is_paid=True)
+            return self._skip(graph, node_id, None)
 
-        declared = declared_inputs(kind)
+        declared = input_types(kind)
         takes = {x: declared.get(x, "") for x in graph.inputs(node_id) if x not in FILE_INPUTS}
         kinds, gives = {*takes.values()}, {*output_types(kind)}
         samples = node_id in self._samplers or (
@@ -175,8 +181,7 @@ class Gate:
         processes = not samples and kinds & {*RENDERED, *WILDCARDS}
         # An output node before the samplers may shape the result, as a crop with a preview does.
         shows = getattr(node, "OUTPUT_NODE", False) and kinds & RENDERED and kind != COMPARE_ID
-        before = reached([graph.real_id(node_id)], graph.sources)
-        shows = shows and any(x in self._samplers or MARK in graph.inputs(x) for x in before)
+        shows = shows and _is_marked(graph, node_id, self._samplers)
         saves = processes and (shows or _SAVES.search(kind) or hasattr(node, "output_dir"))
         to_hand_on = {} if samples else _handed_on(graph, node_id, takes, inputs)
         if saves or (not samples and inputs.keys() & FILE_INPUTS):
@@ -186,8 +191,9 @@ class Gate:
         token = _RUNNING.set(running)
         try:
             result = await run()
-            if result[3]:  # an async node must end here too, for us to see what it did
-                values = [await x if isinstance(x, asyncio.Task) else x for x in result[0]]
+            outputs, _, is_pending = host.node_result(result)
+            if is_pending:  # an async node must end here too, for us to see what it did
+                values = [await x if isinstance(x, asyncio.Task) else x for x in outputs]
                 result = *host.MERGE_RETURNS.get()(values, node), False
         except Exception:
             if not running.tried_to_write:
@@ -196,34 +202,22 @@ class Gate:
         finally:
             _RUNNING.reset(token)
         if running.tried_to_write:
-            skipped = self._skip(graph, node_id, to_hand_on, has_result=result is not None)
-            result = result or skipped
-        if result[2] and self._is_marked(graph, node_id):
-            for expansion, _ in result[0]:
+            result = self._skip(graph, node_id, to_hand_on, result)
+        outputs, has_expanded, _ = host.node_result(result)
+        if has_expanded and _is_marked(graph, node_id):
+            for expansion, _ in outputs:
                 for inner in (expansion or {}).values():
                     inner["inputs"][MARK] = self._prompt_id
         return result
 
-    def _is_marked(self, graph: Graph, node_id: str) -> bool:
-        """A marked node's expansion is marked whole, so the node that it came from decides."""
-        before = reached([graph.real_id(node_id)], graph.sources)
-        return any(MARK in graph.inputs(each) for each in before)
-
-    def _skip(
-        self,
-        graph: Graph,
-        node_id: str,
-        handed_on: Mapping[int, list[Any]],
-        is_paid: bool = False,
-        has_result: bool = False,
-    ) -> Any:
-        """Gives ComfyUI a result in place of the node's own."""
-        slots = range(len(output_types(graph.class_of(node_id))))
-        shown_as = graph.display_id(node_id)
-        blocks = not has_result and len(handed_on) < len(slots)
+    def _skip(self, graph: Graph, node_id: str, handed_on: _Outputs | None, own: Any = None) -> Any:
+        """Gives ComfyUI a result, unless the node has its `own`. A paid one hands on None."""
+        slots, is_paid = range(len(output_types(graph.class_of(node_id)))), handed_on is None
+        shown_as, handed_on = graph.display_id(node_id), handed_on or {}
+        blocks = not own and len(handed_on) < len(slots)
         if is_paid or not (shown_as in self.skipped and self.skipped[shown_as].is_paid):
             self.skipped[shown_as] = Skipped(graph.label(shown_as), is_paid, blocks)
-        if not self._is_marked(graph, node_id):
+        if not _is_marked(graph, node_id):
             self.to_mark.add(graph.real_id(node_id))
             raise PermissionError(say("search.once_marked"))  # so that nothing is cached
         # A loop waits for ever for a body that is blocked.
@@ -232,12 +226,10 @@ class Gate:
             self.has_stopped = True
             raise PermissionError(say("search.needs_paid", nodes=[graph.label(shown_as)]))
         missing = None if is_in_loop else host.BLOCKER.get()(None)
-        return [handed_on.get(slot, [missing]) for slot in slots], {}, False, False
+        return own or host.as_node_result([handed_on.get(slot, [missing]) for slot in slots])
 
 
-def _handed_on(
-    graph: Graph, node_id: str, kinds: Mapping[str, str], inputs: _Inputs
-) -> dict[int, list[Any]]:
+def _handed_on(graph: Graph, node_id: str, kinds: Mapping[str, str], inputs: Any) -> _Outputs:
     """Finds the input that takes each output's place, as in a bypass."""
     links, found = graph.links(node_id), {}
     wired = {name: x for name, x in kinds.items() if name in links or x in RENDERED}

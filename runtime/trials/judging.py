@@ -13,7 +13,8 @@ from typing import Literal, NamedTuple
 
 from ...messages.message import Message, Text, say
 from ..reporting.estimates import seconds_text
-from .trial import AGAIN, DENSE, NOW, Measure, Trial, Trials
+from .metrics import Measure
+from .trial import AGAIN, DENSE, NOW, Trial, Trials
 
 INVISIBLE_DB = 40.0
 ALIKE_DB = 3.0  # what compiling one side and not the other costs by itself

@@ -20,20 +20,21 @@ Audio = Mapping[str, Any]  # ComfyUI's: a waveform and a sample_rate
 
 
 @dataclass(frozen=True)
-class FrameMetrics:
-    """The figures of a clip against its reference."""
+class Measure:
+    """How close one output is to the same output of the reference."""
 
-    psnr: float | None  # in dB, of the mean squared error of all frames; None where identical
-    ssim: float
-    worst_frame: int  # from 0
-    frames: int
-    least_ssim: float  # of any frame
-    sharpness: float | None  # as a share of the reference's; None where that is flat, or with NaN
+    psnr: float | None = None  # of all frames' mean squared error; None where there is none
+    ssim: float | None = None  # None where there is only sound
+    worst_frame: int = 0  # from 0
+    audio_snr: float | None = None  # None where the sounds are equal
+    has_sound: bool = False
+    same_picture: bool = False  # every value of every frame is equal
+    least_ssim: float = 1.0  # of any frame
+    sharpness: float | None = None  # as a share of the reference's; None where that is flat
 
-
-def as_shown(frame: Tensor) -> Tensor:
-    """Returns a frame from 0 to 1, as a saved picture has it: NaN is black."""
-    return frame.float().nan_to_num(0.0).clamp(0, 1)
+    @property
+    def is_identical(self) -> bool:
+        return (self.same_picture or self.ssim is None) and self.audio_snr is None
 
 
 def _is_finite(frame: Tensor) -> bool:
@@ -68,12 +69,6 @@ def _kornia() -> Any:
     return kornia
 
 
-def _sharpness(frame: Tensor) -> float:
-    """Returns the variance of the Laplacian of the frame in grey."""
-    grey = frame[..., :3].mean(2)[None, None]
-    return float(_kornia().filters.laplacian(grey, 3, "replicate").var(correction=0))
-
-
 def _ssim(reference: Tensor, candidate: Tensor) -> float:
     if not (_is_finite(reference) and _is_finite(candidate)):
         return 0.0
@@ -83,7 +78,13 @@ def _ssim(reference: Tensor, candidate: Tensor) -> float:
     return float(similarity.nan_to_num(0, 0, 0).mean())
 
 
-def of_frames(pairs: Iterable[Sequence[Tensor]], device: torch.device) -> FrameMetrics:
+def _sharpness(frame: Tensor) -> float:
+    """Returns the variance of the Laplacian of the frame in grey."""
+    grey = frame[..., :3].mean(2)[None, None]
+    return float(_kornia().filters.laplacian(grey, 3, "replicate").var(correction=0))
+
+
+def of_frames(pairs: Iterable[Sequence[Tensor]], device: torch.device) -> Measure:
     """Measures pairs of frames, each with the reference first."""
     errors, similarities, sharp, as_sharp = [], [], 0.0, 0.0
     for pair in pairs:
@@ -91,31 +92,10 @@ def of_frames(pairs: Iterable[Sequence[Tensor]], device: torch.device) -> FrameM
         errors.append(_mean_squared_error(reference, candidate))
         similarities.append(_ssim(reference, candidate) if errors[-1] else 1.0)
         sharp, as_sharp = sharp + _sharpness(reference), as_sharp + _sharpness(candidate)
-    count, total = len(errors), sum(errors)
-    psnr = 10 * math.log10(count / total) if total else None
-    worst = errors.index(max(errors))
+    psnr = 10 * math.log10(len(errors) / sum(errors)) if any(errors) else None
+    ssim, worst = sum(similarities) / len(errors), errors.index(max(errors))
     share = as_sharp / sharp if sharp > FAINTEST and math.isfinite(sharp + as_sharp) else None
-    return FrameMetrics(psnr, sum(similarities) / count, worst, count, min(similarities), share)
-
-
-def require_alike(reference: tuple[int, ...], candidate: tuple[int, ...]) -> None:
-    """Raises ValueError with the difference between two clips' shapes, if there is one."""
-    for shape in (reference, candidate):
-        if len(shape) != 4 or not all(shape):
-            raise ValueError(say("compare.not_images", shape=str(tuple(shape))))
-    if reference[1:3] != candidate[1:3]:
-        first, second = (f"{shape[2]} x {shape[1]}" for shape in (reference, candidate))
-        raise ValueError(say("compare.sizes", reference=first, candidate=second))
-    if reference[0] != candidate[0]:
-        raise ValueError(say("compare.lengths", reference=reference[0], candidate=candidate[0]))
-    if reference[3] != candidate[3]:
-        raise ValueError(say("compare.channels", reference=reference[3], candidate=candidate[3]))
-
-
-def _sound(audio: Audio) -> Message:
-    *others, samples = audio["waveform"].shape
-    rate = audio["sample_rate"]
-    return say("compare.sound", channels=math.prod(others), samples=samples, rate=rate)
+    return Measure(psnr, ssim, worst, least_ssim=min(similarities), sharpness=share)
 
 
 def snr(reference: Audio, candidate: Audio) -> float | None:
@@ -123,10 +103,13 @@ def snr(reference: Audio, candidate: Audio) -> float | None:
 
     Raises ValueError if they differ in length, rate or channels.
     """
-    if _sound(reference) != _sound(candidate):
-        raise ValueError(
-            say("compare.sounds", reference=_sound(reference), candidate=_sound(candidate))
-        )
+    shapes = ((each["waveform"].shape, each["sample_rate"]) for each in (reference, candidate))
+    first, second = (
+        say("compare.sound", channels=shape[:-1].numel(), samples=shape[-1], rate=rate)
+        for shape, rate in shapes
+    )
+    if first != second:
+        raise ValueError(say("compare.sounds", reference=first, candidate=second))
     signal, other = (each["waveform"].cpu().double().flatten() for each in (reference, candidate))
     if not (noise := _mean_squared_error(signal, other)):
         return None

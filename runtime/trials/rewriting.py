@@ -52,11 +52,9 @@ def _edits(searched: Workflow, trial: Trial, workflow: Workflow) -> Edits:
         is_own = workflow.graph.class_of(source) == SELECTOR_ID and source not in patches
         is_own = is_own and workflow.users_of(source) <= {*samplers}
         is_own = is_own and workflow.graph.links(source).keys().isdisjoint(WIDGETS)
-        ids = {
-            "selector": source if is_own else None,
-            "new_id": searched.selector_id(sampler, NAMES.index(trial.name)),
-        }
-        return _node(workflow, sampler, input=socket, **ids)
+        new_id = searched.selector_id(sampler, NAMES.index(trial.name))
+        own = source if is_own else None
+        return _node(workflow, sampler, input=socket, selector=own, new_id=new_id)
 
     options = [each for each in searched.options if each[0] in tried]
     return {
@@ -181,13 +179,6 @@ def require_unchanged(searched: Workflow, workflow: Workflow, tried: Collection[
         raise ValueError(say("search.changed", nodes=labels))
 
 
-def _require_only_tried(workflow: Workflow, changed: Collection[str], trial: Trial) -> None:
-    for node_id in changed:
-        if others := workflow.users_of_model(node_id).difference(trial.tried):
-            shared = workflow.labels([node_id])
-            raise ValueError(say("search.shared", shared=shared, nodes=workflow.labels(others)))
-
-
 def edits_for(searched: Workflow, trial: Trial, workflow: Workflow) -> Edits:
     """Lists what Use this changes in `workflow`, which is the searched one as it stands now.
 
@@ -200,7 +191,10 @@ def edits_for(searched: Workflow, trial: Trial, workflow: Workflow) -> Edits:
         seeds = seed_edits(now, then, _ends(searched, trial.tried))
     edits = _edits(searched, trial, workflow)
     changed = [each["id"] for kind in ("samplers", "bypass", "options") for each in edits[kind]]
-    _require_only_tried(workflow, changed, trial)
+    for node_id in changed:
+        if others := workflow.users_of_model(node_id).difference(trial.tried):
+            shared = workflow.labels([node_id])
+            raise ValueError(say("search.shared", shared=shared, nodes=workflow.labels(others)))
     done = say("search.used", nodes=workflow.labels(trial.governed), trial=trial.title)
     return edits | {"seeds": seeds, "done": done}
 
@@ -237,21 +231,12 @@ def in_use(searched: Workflow, trials: Trials, workflow: Workflow) -> str | None
 
     if attention(workflow) == attention(searched):
         return NOW
-    for trial in trials.values():
-        if trial.state == "done" and trial.widgets and trial.governed:
-            edits, terms = (
-                _edits(searched, trial, workflow),
-                parse_choice(trial.widgets, trial.title).terms,
-            )
-            is_set = all(
-                workflow.graph.inputs(x["id"]).get(x["widget"]) == x["value"]
-                for x in edits["options"]
-            )
-            if (
-                is_set
-                and not edits["bypass"]
-                and all(workflow.terms.get(x) == [*terms] for x in trial.governed)
-            ):
+    for trial in (each for each in trials.values() if each.can_be_used):
+        edits, inputs = _edits(searched, trial, workflow), workflow.graph.inputs
+        terms = [*parse_choice(edits["widgets"], trial.title).terms]
+        is_set = all(inputs(x["id"]).get(x["widget"]) == x["value"] for x in edits["options"])
+        if is_set and not edits["bypass"]:
+            if all(workflow.terms.get(each) == terms for each in trial.governed):
                 return trial.name
     return None
 
@@ -262,10 +247,10 @@ def entries_for(workflow: Workflow, trial: Trial) -> dict[str, dict[str, Any]]:
     if not samplers:
         raise ValueError(say("search.never_sparse"))
     loaded = {model_file(workflow.graph, each) for each in trial.tried}
-    models = {model for each in samplers for model in workflow.selection(each).models} & loaded
-    if "" in models or not all(workflow.selection(each).models for each in samplers):
+    models = {model for each in samplers for model in workflow.selectors.of(each).models} & loaded
+    if "" in models or not all(workflow.selectors.of(each).models for each in samplers):
         raise ValueError(say("search.no_model_file", nodes=workflow.labels(samplers)))
-    others = {x: workflow.selection(x) for x in workflow.stages if x not in trial.governed}
+    others = {x: workflow.selectors.of(x) for x in workflow.stages if x not in trial.governed}
     if sharing := [x for x, each in others.items() if each.models & models and not each.main]:
         raise ValueError(say("search.model_shared", nodes=workflow.labels(sharing)))
     always = ("backend", "error_budget") if trial.is_sparse else ("backend",)

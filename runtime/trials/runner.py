@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from time import sleep
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -25,27 +25,12 @@ from ..system.findings import brief, log, sentences
 from . import comfy_queue, judging, metrics, rewriting, schedule
 from .frame_store import Clip
 from .gate import Gate
+from .metrics import Measure
 from .search import Search
-from .trial import AGAIN, EXACT, NOW, Measure, Quality, Trial
+from .trial import AGAIN, EXACT, NOW, Quality, Trial
 
 LOOK_EVERY = 0.025  # seconds
 NOTABLE = 0.05  # of a run's arithmetic
-
-
-class _Cancelled(Exception):
-    """The user stopped a trial's prompt."""
-
-
-class _Failed(ValueError):
-    """A trial gave no result."""
-
-
-class _OutOfMemory(_Failed):
-    """A trial did not fit in memory."""
-
-
-class _Impossible(_Failed):
-    """No other trial could run either."""
 
 
 @dataclass
@@ -111,7 +96,7 @@ class Runner:
             except ValueError as error:
                 measures[output] = said_by(error)
 
-    def _run_gated(self, attempt: Attempt, is_fresh: bool) -> comfy_queue.Ending:
+    def _run_gated(self, attempt: Attempt, is_fresh: bool) -> tuple[str, dict[str, Any]]:
         """Runs a prompt. The gate is removed only once that is known to be off the queue."""
         token, gate, ledger = attempt.prompt_id, self._gate, self.router.ledger
         nodes, captures = rewriting.prompt_for(self.workflow, attempt.trial, token, gate, is_fresh)
@@ -126,7 +111,7 @@ class Runner:
             raise
         ending = None
         while ending is None:
-            if self.search.cancelled.is_set():
+            if self.search.is_cancelled:
                 comfy_queue.cancel(token)
             sleep(LOOK_EVERY)
             ending, run = comfy_queue.take_ending(token), ledger.current
@@ -134,24 +119,30 @@ class Runner:
         gate.remove()
         return ending
 
-    def _why_nothing_came(self) -> _Failed:
+    def _give_up(self, cause: Text) -> ValueError:
+        """Leaves out the trials to come, which would all fail for the same cause."""
+        self.search.end("running", say("search.impossible"))
+        return ValueError(cause)
+
+    def _why_nothing_came(self) -> ValueError:
         blocking = [each for each in self._gate.skipped.values() if each.blocks]
         if paid := [each.label for each in blocking if each.is_paid]:
-            return _Impossible(say("search.needs_paid", nodes=paid))
+            return self._give_up(say("search.needs_paid", nodes=paid))
         if blocking:
-            return _Impossible(say("search.needs_saver", nodes=[each.label for each in blocking]))
-        return _Failed(say("search.no_picture"))
+            return self._give_up(say("search.needs_saver", nodes=[x.label for x in blocking]))
+        return ValueError(say("search.no_picture"))
 
-    def _failure(self, data: dict[str, Any]) -> _Failed:
+    def _failure(self, trial: Trial, data: dict[str, Any]) -> ValueError:
         if self._gate.has_stopped:
             return self._why_nothing_came()
         node = self.workflow.graph.label(data["node_id"])
         if data["node_id"] not in self.workflow.nodes:
             node = say("search.measuring")
         words = f"{data['exception_type']}: {data['exception_message']}".strip()
-        if "OutOfMemory" in words or is_out_of_memory(RuntimeError(words)):
-            return _OutOfMemory(say("search.out_of_memory", node=node))
-        return _Failed(say("search.failed", node=node, error=words.splitlines()[0][:300]))
+        trial.is_oom = "OutOfMemory" in words or is_out_of_memory(RuntimeError(words))
+        if trial.is_oom:
+            return ValueError(say("search.out_of_memory", node=node))
+        return ValueError(say("search.failed", node=node, error=words.splitlines()[0][:300]))
 
     def _render(self, trial: Trial, is_fresh: bool) -> tuple[Attempt, Run]:
         """Runs a trial's prompt, again if the gate or ComfyUI's cache calls for that."""
@@ -162,16 +153,17 @@ class Runner:
         event, data = self._run_gated(attempt, is_fresh)
         samplers = [attempt.run.nodes[x] for x in self.workflow.samplers] if attempt.run else []
         self.search.renders += any(each.state == "ran" for each in samplers)
-        if event in ("removed", host.STOPPED):
-            raise _Cancelled
+        if event == host.STOPPED:
+            self.search.is_cancelled = True
+            raise ValueError(say("search.cancelled"))
         if not self._gate.was_passed:
-            raise _Impossible(say("search.no_gate"))
+            raise self._give_up(say("search.no_gate"))
         if len(self._gate.to_mark) > marked:
             return self._render(trial, is_fresh)
         if event == host.FAILED:
-            raise self._failure(data)
+            raise self._failure(trial, data)
         if attempt.unwritten:
-            raise _Failed(attempt.unwritten)
+            raise ValueError(attempt.unwritten)
         if not (attempt.run and attempt.sources):
             raise self._why_nothing_came()
         # A result from the cache counts only with the record of how it was made.
@@ -192,9 +184,7 @@ class Runner:
         if trial.name == NOW and workflow.in_the_way:
             return
         seen = {row.node[0] for row in rows} | workflow.trained_sparse  # those have a warning
-        if unseen := [
-            each for each in workflow.samplers if each in trial.tried and each not in seen
-        ]:
+        if unseen := set(workflow.samplers).intersection(trial.tried) - seen:
             notes[say("search.unseen", node=workflow.labels(unseen))] = "warning"
         for row in rows:
             route = row.route
@@ -203,13 +193,6 @@ class Runner:
             if is_lost and row.node[0] not in (*workflow.trained_sparse, *workflow.left_out):
                 who = route.caller.override or route.decided_by
                 notes[say("search.outranked", node=row.label, who=who)] = "warning"
-
-    def _obeying(self, rows: list[Row]) -> set[str]:
-        """Finds the samplers whose calls the trial's selector decided."""
-        decided, outranked = set[str](), set[str]()
-        for row in rows:
-            (outranked if row.route.lost or row.route.untouched else decided).add(str(row.node[0]))
-        return decided - (outranked - self.workflow.trained_sparse)
 
     def _tried(self, attempt: Attempt, run: Run) -> set[str]:
         """Finds the nodes that the outputs came from. The other side of a switch is not one."""
@@ -235,12 +218,14 @@ class Runner:
         qualities = ["sparse"] if trial.skipping else _shares(sampled, self._quality)
         order: tuple[Quality, ...] = ("sparse", "unknown", "8-bit", "exact")
         trial.quality = next((each for each in order if each in qualities), "unknown")
-        obeying = self._obeying(sampled)
+        outranked = {row.node[0] for row in sampled if row.route.lost or row.route.untouched}
+        decided = {x.node[0] for x in sampled if not (x.route.lost or x.route.untouched)}
+        obeying = decided - (outranked - workflow.trained_sparse)
         trial.governed = [x for x in workflow.samplers if x in obeying and workflow.socket_of(x)]
         trial.remark = say("search.never_sparse") if trial.is_sparse and not trial.skipping else ""
         self._note_what_is_beyond_reach(trial, [x for x in rows if x.node[0] in workflow.rerun])
         if trial.is_reference and not sampled:
-            raise _Failed(say("search.exact_unseen"))
+            raise ValueError(say("search.exact_unseen"))
 
     def _take_measures(self, attempt: Attempt) -> None:
         reference = judging.reference(self.search.trials)
@@ -250,9 +235,7 @@ class Runner:
             if reference and trial.footage.keys() != reference.footage.keys():
                 causes.append(say("search.other_length"))
             trial.remark = causes[0] if causes else trial.remark
-            trial.measures = {
-                x: y for x, y in measures.items() if isinstance(y, Measure) and not causes
-            }
+            trial.measures = {} if causes else cast("dict[str, Measure]", measures)
             self.search.frames.forget(name, only_lossless=True)
 
     def _try(self, trial: Trial, is_fresh: bool) -> None:
@@ -283,7 +266,7 @@ class Runner:
         rows = schedule.sampler_rows(run, workflow)
         is_exact = bool(rows) and all(self._quality(row) == "exact" for row in rows)
         if is_exact and not workflow.in_the_way:
-            now.is_reference, trials[EXACT].same_as = True, NOW
+            now.is_reference = True
             trials[EXACT].leave_out(say("search.already_exact"))
 
     def _try_or_say_why_not(self, name: str, is_fresh: bool = False) -> None:
@@ -291,20 +274,14 @@ class Runner:
         trial, before = trials[name], replace(trials[name])
         if trial.is_sparse and self.workflow.trained_sparse.issuperset(self.workflow.samplers):
             return trial.leave_out(say("search.already_sparse"))
-        trial.state = "running"
+        trial.state, trial.is_oom = "running", False
         try:
             return self._try(trial, is_fresh)
-        except _Cancelled:
-            search.cancelled.set()
-            trial.leave_out(say("search.cancelled"))
         except Exception as error:  # the rest go on
             if not isinstance(error, ValueError):
                 log.exception("Attention Router: the trial %s failed", name)
             cause = said_by(error) if isinstance(error, ValueError) else brief(error)
-            trial.state, trial.remark = "failed", cause
-            trial.is_oom = isinstance(error, _OutOfMemory)
-            if isinstance(error, _Impossible):
-                search.end("running", say("search.impossible"))
+            trial.state, trial.remark = "left out" if search.is_cancelled else "failed", cause
         if before.state == "done":  # it was only being timed again
             trials[name] = before
         else:
@@ -314,9 +291,8 @@ class Runner:
     def _note_what_was_skipped(self) -> None:
         skipped, notes = self._gate.skipped.items(), self.search.notes
         notes |= dict.fromkeys(self.workflow.warnings(), "warning")
-        if paid := [
-            each.label for x, each in skipped if each.is_paid and x not in self.workflow.paid
-        ]:
+        unforeseen = (each for x, each in skipped if x not in self.workflow.paid)
+        if paid := [each.label for each in unforeseen if each.is_paid]:
             notes[say("search.paid_after", nodes=paid)] = "warning"
         if savers := [each.label for _, each in skipped if not each.is_paid]:
             notes[say("search.not_saved", nodes=savers)] = "info"
@@ -330,15 +306,11 @@ class Runner:
     def run(self) -> None:
         """Renders trials until none is left that is wanted."""
         search, trials, may_retime = self.search, self.search.trials, True
-        while not search.cancelled.is_set() and (name := self._next()):
+        while not search.is_cancelled and (name := self._next()):
             self._try_or_say_why_not(name)
             now, latest = trials[NOW], trials[name]
-            if (
-                may_retime
-                and now.is_rough
-                and judging.gains(latest, trials)
-                and not latest.is_rough
-            ):
+            is_doubtful = now.is_rough and not latest.is_rough and judging.gains(latest, trials)
+            if may_retime and is_doubtful:
                 may_retime = False
                 self._try_or_say_why_not(NOW, is_fresh=True)  # or the gain may be only loading
             search.save()

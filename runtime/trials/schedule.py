@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 from ...kernels.signature import Signature
 from ...messages.message import Text, say
@@ -17,7 +16,8 @@ from ..routing.ledger.run import Run
 from ..routing.request import SDPA, split
 from ..routing.router import Router
 from . import judging
-from .trial import AGAIN, BALANCED, CAREFUL, DENSE, EXACT, FAST, NOW, Measure, Trial, Trials
+from .metrics import Measure
+from .trial import AGAIN, BALANCED, CAREFUL, DENSE, EXACT, FAST, NOW, Trial, Trials
 from .workflow import Workflow
 
 LONG_VIDEO = 1, 12, 12, 32760, 32760, 128, "float16"  # Wan 1.3B at 480p
@@ -88,15 +88,8 @@ def attention_seconds(rows: Iterable[Row]) -> float:
     return sum((each.usual_seconds() or 0) * each.calls or each.seconds() or 0 for each in meters)
 
 
-class Timing(NamedTuple):
-    """The time of some nodes, less what happens only once."""
-
-    seconds: float
-    is_rough: bool  # some of that could not be told apart
-
-
-def steady_time(run: Run, node_ids: Iterable[str]) -> Timing:
-    """Times these nodes without loading, compiling, self-tests and autotuning."""
+def steady_time(run: Run, node_ids: Iterable[str]) -> tuple[float, bool]:
+    """Times nodes without loading, compiling and testing, and says if any of that may remain."""
     total, is_rough, every_row = 0.0, False, run.including_cached().rows
     for node_id in node_ids:
         node, rows = run.as_made(node_id), [x for x in every_row if x.node[0] == node_id]
@@ -111,12 +104,12 @@ def steady_time(run: Run, node_ids: Iterable[str]) -> Timing:
             else:
                 waits = max(waits, node.steps[0] - max(node.steps[1:]))
         total += max(node.seconds - node.before_steps - waits, 0)
-    return Timing(total, is_rough)
+    return total, is_rough
 
 
 def estimate(router: Router, trials: Trials, workflow: Workflow, run: Run) -> None:
     """Estimates each trial's time from a run of the workflow as it is."""
-    rows, seconds = sampler_rows(run, workflow), steady_time(run, workflow.rerun).seconds
+    rows, seconds = sampler_rows(run, workflow), steady_time(run, workflow.rerun)[0]
     prices, rest = Estimates(router, rows, None), max(seconds - attention_seconds(rows), 0)
     for trial in trials.values():
         trial.estimate = rest
@@ -146,19 +139,9 @@ def _why_never_sparse(
     return say("search.cannot_run", reasons=causes[0])
 
 
-def _runs_the_same(router: Router, choice: Choice, rows: list[Row]) -> bool:
-    previews = ((row, router.preview(row.signature, row.route.caller, choice)) for row in rows)
-    return all(
-        route.candidate == row.route.candidate and (is_sure or route.by_model)
-        for row, (route, is_sure) in previews
-    )
-
-
-def _is_slight(router: Router, run: Run, rows: list[Row], workflow: Workflow) -> bool:
-    """Says whether attention is known to take less of the time than runs differ by."""
-    seconds = steady_time(run, workflow.timed).seconds
-    is_timed = Estimates(router, rows, None).times().attention is not None
-    return is_timed and (seconds - attention_seconds(rows)) * judging.NOISE > seconds
+def _would_repeat(router: Router, choice: Choice, row: Row) -> bool:
+    route, is_sure = router.preview(row.signature, row.route.caller, choice)
+    return route.candidate == row.route.candidate and (is_sure or route.by_model)
 
 
 def prune(router: Router, trials: Trials, workflow: Workflow, run: Run | None) -> None:
@@ -172,7 +155,10 @@ def prune(router: Router, trials: Trials, workflow: Workflow, run: Run | None) -
     present = [] if is_patched else [workflow.choices[each] for each in workflow.samplers]
     budgets = [x.sparse.error_budget if x and x.backend == "sparse" else 0 for x in present]
     last_steps = [run.as_made(each).denoised if run else None for each in workflow.samplers]
-    is_slight = bool(run and _is_slight(router, run, rows, workflow)) and not is_patched
+    is_slight = False  # attention is known to take less of the time than runs differ by
+    if run and not is_patched and Estimates(router, rows, None).times().attention is not None:
+        seconds, _ = steady_time(run, workflow.timed)
+        is_slight = (seconds - attention_seconds(rows)) * judging.NOISE > seconds
     for trial in [trials[name] for name in (DENSE, CAREFUL, BALANCED, FAST)]:
         choice = parse_choice(trial.widgets or {}, selector_source(""))
         reason: Text = ""
@@ -180,13 +166,14 @@ def prune(router: Router, trials: Trials, workflow: Workflow, run: Run | None) -
         trial.may_gain = not (budgets and 0 < min(budgets) >= budget)
         is_same = bool(present) and all(x and x.terms == choice.terms for x in present)
         if not trial.is_sparse and not is_patched:
-            is_same |= _runs_the_same(router, choice, rows) if rows else not device.is_gpu
+            repeats = (_would_repeat(router, choice, row) for row in rows)
+            is_same |= all(repeats) if rows else not device.is_gpu
         if trial.is_sparse and workflow.trained_sparse.issuperset(workflow.samplers):
             reason = say("search.already_sparse")
         elif run and not (rows or is_patched):
             reason = say("search.unseen", node=workflow.labels(workflow.samplers))
         elif is_same:
-            reason, trial.same_as = say("search.would_repeat", other=trials[NOW].title), NOW
+            reason = say("search.would_repeat", other=trials[NOW].title)
         elif trial.is_sparse:
             typical = Signature(device, *LONG_VIDEO), DIFFUSION
             reason = _why_never_sparse(router, choice, calls or [typical])

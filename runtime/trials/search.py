@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import platform
 import shutil
-import threading
 import time
 import uuid
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from functools import cache, cached_property
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, Literal
 
@@ -33,24 +32,19 @@ State = Literal["queued", "running", "finished", "cancelled", "failed"]
 _STORED = "name", "started", "state", "renders", "machine", "settings", "saved"
 
 
-@cache
-def _versions() -> list[str]:
-    found = [platform.system(), f"Attention Router {VERSION}", f"ComfyUI {host.VERSION.find('?')}"]
-    found.append(f"torch {torch.__version__}")
-    return found + [f"{x} {installed.version(x)}" for x in PACKAGES if installed.location(x)]
-
-
 def machine_of(router: Router) -> str:
     """Names the card and the software, on which every time depends."""
-    card = router.hardware.main_device()
-    return "; ".join([card.name or card.kind, *_versions()])
+    card, comfyui = router.hardware.main_device(), f"ComfyUI {host.VERSION.find('?')}"
+    parts = [card.name or card.kind, platform.system(), f"Attention Router {VERSION}", comfyui]
+    packages = (f"{x} {installed.version(x)}" for x in PACKAGES if installed.location(x))
+    return "; ".join([*parts, f"torch {torch.__version__}", *packages])
 
 
 @dataclass(eq=False)
 class Search:
     """A workflow with its trials, as far as they have come."""
 
-    folder: Path
+    folder: Path  # empty until it is queued
     workflow: Workflow
     trials: Trials
     name: str
@@ -64,7 +58,7 @@ class Search:
     renders: int = 0  # prompts in which a sampler ran
     by_hand: list[str] = field(default_factory=list)  # the trials that were asked for, still to do
     is_automatic: bool = False
-    cancelled: threading.Event = field(default_factory=threading.Event)
+    is_cancelled: bool = False
 
     @property
     def id(self) -> str:
@@ -74,7 +68,7 @@ class Search:
     def is_over(self) -> bool:
         return self.state not in ("queued", "running")
 
-    @cached_property
+    @property
     def frames(self) -> FrameStore:
         return FrameStore(self.folder, len(self.outputs))
 
@@ -84,6 +78,14 @@ class Search:
             if trial.state in ("waiting", "running"):
                 trial.leave_out(reason)
         self.by_hand, self.is_automatic, self.state = [], False, state
+
+    def out_of_date(self, router: Router) -> Text:
+        """Says why its times no longer hold on this machine, if they do not."""
+        if self.machine != machine_of(router):
+            return say("search.other_machine", machine=self.machine)
+        now = asdict(router.settings_file.peek())
+        changed = [name for name, value in self.settings.items() if now.get(name) != value]
+        return say("search.other_settings", settings=changed) if changed else ""
 
     def save(self) -> None:
         """Writes the record, or notes why it will not survive a restart."""
@@ -144,8 +146,7 @@ class Results:
         """Makes the folder of a new search. Raises ValueError with the cause."""
         if sum(not each.is_over for each in self.searches) >= MOST_KEPT:
             raise ValueError(say("search.too_many", most=MOST_KEPT))
-        now = time.time()
-        moment = time.strftime("%Y%m%dT%H%M%S", time.gmtime(now)) + f"{int(now % 1 * 1e4):04}"
+        moment = f"{datetime.now(timezone.utc):%Y%m%dT%H%M%S%f}"[:-2]
         folder = self._folder / f"{moment}-{uuid.uuid4().hex[:8]}"
         try:
             folder.mkdir(parents=True)

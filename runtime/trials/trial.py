@@ -2,36 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 from ...messages.message import Message, Text, say
 from ..calls.choice import LEVELS
 from ..comfy.selectors import WIDGETS
+from .metrics import Measure
 
 NOW, EXACT, AGAIN, DENSE = "now", "exact", "again", "fastest"
 CAREFUL, BALANCED, FAST = LEVELS
 NAMES = NOW, EXACT, AGAIN, DENSE, *LEVELS
 State = Literal["waiting", "running", "done", "failed", "left out"]
 Quality = Literal["exact", "8-bit", "sparse", "unknown"]
-
-
-@dataclass(frozen=True)
-class Measure:
-    """How close one output is to the same output of the reference."""
-
-    psnr: float | None = None  # None where a saved picture would show no difference
-    ssim: float | None = None  # None where there is only sound
-    worst_frame: int = 0
-    audio_snr: float | None = None  # None where the sounds are equal
-    has_sound: bool = False
-    same_picture: bool = False  # every value of every frame is equal
-    least_ssim: float = 1.0  # of any frame
-    sharpness: float | None = None  # as a share of the reference's
-
-    @property
-    def is_identical(self) -> bool:
-        return (self.same_picture or self.ssim is None) and self.audio_snr is None
 
 
 @dataclass(frozen=True)
@@ -59,7 +42,6 @@ class Trial:
     state: State = "waiting"
     remark: Text = ""  # why it failed or was left out, or what qualifies its figures
     is_oom: bool = False  # it failed for lack of memory
-    same_as: str = ""  # the trial that it would have repeated
     may_gain: bool = True  # it could be quicker than the workflow as it is
     estimate: float | None = None  # of its seconds
     is_reference: bool = False  # its attention was exact, and the others are held against it
@@ -82,12 +64,18 @@ class Trial:
         """Undoes `asdict`."""
         footage = {number: Footage(**each) for number, each in stored["footage"].items()}
         measures = {number: Measure(**each) for number, each in stored["measures"].items()}
-        return replace(cls(**stored), footage=footage, measures=measures)
+        known = {each.name: stored[each.name] for each in fields(cls)}
+        return replace(cls(**known), footage=footage, measures=measures)
 
     @property
     def is_sparse(self) -> bool:
         """Whether it asks for `sparse`. Its `quality` says what ran."""
         return self.name in LEVELS
+
+    @property
+    def can_be_used(self) -> bool:
+        """Whether it has a setting, which a sampler has been seen to obey."""
+        return self.state == "done" and bool(self.widgets and self.governed)
 
     def leave_out(self, reason: Text) -> None:
         self.state, self.remark = "left out", reason
@@ -96,27 +84,17 @@ class Trial:
 Trials = dict[str, Trial]
 
 
-def _selector(backend: str, **more: float) -> dict[str, Any]:
-    return {**WIDGETS, "backend": backend, **more}
-
-
 def every_trial() -> Trials:
     """Returns the trials in the table's order."""
-    titles = say("trial.careful"), say("trial.balanced"), say("trial.fast")
-    sparse = (
-        Trial(
-            name,
-            title,
-            say("trial.sparse.about", budget=x.error_budget),
-            _selector("sparse", **x._asdict()),
-        )
-        for (name, x), title in zip(LEVELS.items(), titles, strict=True)
-    )
-    trials = (
+    exact, dense = WIDGETS | {"backend": "sdpa"}, WIDGETS | {"backend": "fastest"}
+    trials = [
         Trial(NOW, say("trial.now"), say("trial.now.about"), None),
-        Trial(EXACT, say("trial.exact"), say("trial.exact.about"), _selector("sdpa")),
-        Trial(AGAIN, say("trial.again"), say("trial.again.about"), _selector("sdpa")),
-        Trial(DENSE, say("trial.dense"), say("trial.dense.about"), _selector("fastest")),
-        *sparse,
-    )
+        Trial(EXACT, say("trial.exact"), say("trial.exact.about"), exact),
+        Trial(AGAIN, say("trial.again"), say("trial.again.about"), exact),
+        Trial(DENSE, say("trial.dense"), say("trial.dense.about"), dense),
+    ]
+    titles = say("trial.careful"), say("trial.balanced"), say("trial.fast")
+    for (name, level), title in zip(LEVELS.items(), titles, strict=True):
+        about = say("trial.sparse.about", budget=level.error_budget)
+        trials.append(Trial(name, title, about, WIDGETS | {"backend": "sparse", **level._asdict()}))
     return {trial.name: trial for trial in trials}

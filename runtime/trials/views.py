@@ -6,12 +6,14 @@ from dataclasses import asdict
 from time import perf_counter
 from typing import Any
 
-from ...messages.message import Message, Text, in_words, replaced, said_by, say
+from ...messages.message import Message, in_words, replaced, said_by, say
+from ..comfy import host
 from ..reporting import privacy
 from ..reporting.estimates import seconds_text
 from ..reporting.rendering import Markdown
+from ..routing.router import Router
 from ..system.findings import sentences
-from . import comfy_queue, judging, rewriting, schedule
+from . import judging, rewriting, schedule
 from .runner import Runner
 from .search import Search
 from .trial import AGAIN, NOW, Trial
@@ -42,7 +44,7 @@ def _measure(trial: Trial, grade: judging.Grade | None) -> Payload | None:
 def _offers(search: Search, trial: Trial) -> Payload:
     """Says what Use this and Remember would do, or why they cannot."""
     workflow, found = search.workflow, dict.fromkeys(("edits", "no_edits", "models", "no_models"))
-    if trial.state == "done" and trial.name != AGAIN and trial.widgets and trial.governed:
+    if trial.can_be_used and trial.name != AGAIN:
         try:
             found["edits"] = rewriting.edits_for(workflow, trial, workflow)
         except ValueError as error:
@@ -110,8 +112,8 @@ def _progress(search: Search, runner: Runner | None) -> Payload:
     if run := attempt.run:
         is_users, spent = run.at in search.workflow.nodes, perf_counter() - run.started
         where = run.label_of(run.at or "") if is_users else say("search.measuring")
-    if steps := comfy_queue.steps_done(attempt.prompt_id):
-        where = say("search.step", node=where, step=int(steps[0]), steps=int(steps[1]))
+    if steps := host.steps_done(attempt.prompt_id):
+        where = say("search.step", node=where, step=steps[0], steps=steps[1])
     times = [each.estimate or 0.0 for each in trials]
     number, count, title = done + 1, done + len(trials), attempt.trial.title
     return {
@@ -123,8 +125,6 @@ def _progress(search: Search, runner: Runner | None) -> Payload:
 
 def _advice(search: Search) -> tuple[Trial | None, Message | None]:
     trials = search.trials
-    if not search.is_over:
-        return None, None
     if advice := judging.recommendation(trials):
         return advice
     is_sound = all(x.state != "failed" and not x.non_finite for x in trials.values())
@@ -139,14 +139,14 @@ def summary(search: Search) -> Payload:
     return {key: getattr(search, key) for key in ("id", "name", "started", "state", "renders")}
 
 
-def of_search(search: Search, runner: Runner | None, out_of_date: Text) -> Payload:
+def of_search(search: Search, router: Router, runner: Runner | None) -> Payload:
     """Gives all that the page shows of a search."""
     shown, trials = summary(search), search.trials  # first, since its thread may change it
     is_over = shown["state"] not in ("queued", "running")
     best, reason = _advice(search) if is_over else (None, None)
     first = None if is_over or judging.reference(trials) else judging.first_answer(trials)
     shown |= {
-        "out_of_date": out_of_date or None,
+        "out_of_date": search.out_of_date(router) or None,
         "progress": None if is_over else _progress(search, runner),
         "first_answer": first and {"trial": first[0].name, "text": first[1]},
         "rows": [_row(search, each) for each in list(trials.values())],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,20 +14,20 @@ from ..comfy import host
 from ..comfy.graph import (
     LIBRARIES,
     Graph,
-    bottom_up,
+    Item,
     choices_of,
+    input_types,
     node_class,
     output_types,
     reached,
 )
 from ..comfy.remembered import Remembered
-from ..comfy.selectors import SAMPLED, WILDCARDS, Selection, Selectors, carries_model
+from ..comfy.selectors import MEDIA, SAMPLED, WILDCARDS, Selectors, carries_model
 from ..routing.ledger.run import Run
 from ..system.settings import COMPARE_ID, REPORTING_IDS, SELECTOR_ID
 
 MOST_OUTPUTS = 4
-PICTURES, SOUND = ("IMAGE", "VIDEO"), "AUDIO"
-MEDIA = (*PICTURES, SOUND)
+*PICTURES, SOUND = MEDIA
 RENDERED = {"LATENT", "MASK", *MEDIA}
 # A depth model or a conditioning node also takes a model, but has none of these.
 _SAMPLES = re.compile("sampler|seed|steps", re.I)
@@ -60,24 +61,14 @@ class Learnt(NamedTuple):
     trained_sparse: set[str]  # their checkpoint or LoRA asked for a sparse kernel
 
 
-def declared_inputs(class_type: str) -> dict[str, str]:
-    """Gives the type of each of a node's inputs. Its pack may be gone since the search."""
-    inputs: Any = getattr(node_class(class_type), "INPUT_TYPES", dict)()
-    declared = {**inputs.get("required", {}), **inputs.get("optional", {})}
-    return {name: str(each[0]) for name, each in declared.items()}
-
-
 def is_paid(class_type: str, inputs: Iterable[str]) -> bool:
     """Says whether a node calls a paid service, by ComfyUI's sign-in or with a key of its own."""
     if (node := node_class(class_type)) is None:
         return False
     modules = f"{getattr(node, host.NODES_MODULE, '')} {node.__module__}"
     names = " ".join([*inputs, str(node.INPUT_TYPES().get("hidden", ""))])
-    return bool(
-        getattr(node, host.PAID_FLAG, False)
-        or host.PAID_PACKAGE in modules
-        or _SIGN_IN.search(names)
-    )
+    is_comfyuis = getattr(node, host.PAID_FLAG, False) or host.PAID_PACKAGE in modules
+    return bool(is_comfyuis or _SIGN_IN.search(names))
 
 
 class Workflow:
@@ -96,22 +87,23 @@ class Workflow:
 
         `last_id` is the highest on the canvas, and `left_out` the samplers that stay as they are.
         """
-        self.nodes, self.graph, self.learnt = nodes, Graph(nodes, {}), learnt
+        graph = Graph(nodes, {})
+        self.nodes, self.graph, self.learnt = nodes, graph, learnt
         self._endings, self.looped, self.left_out = list(endings), list(looped), list(left_out)
         self._last_id = last_id if type(last_id) is int else 0
         self.choices: dict[str, Choice | None] = {}  # by stage, once they are noted
         self.terms: dict[str, list[object] | None] = {}  # of those, in the form that is stored
-        self._kinds: dict[Link, str] = {}
+        self.selectors = Selectors(graph, output_types)
         self._users: dict[str, list[tuple[str, int]]] = {}  # each with the slot that it takes
         for each in nodes:
-            for source, slot in self.graph.links(each).values():
+            for source, slot in graph.links(each).values():
                 self._users.setdefault(source, []).append((each, slot))
         used = self.upstream(endings)
         self.stages = [x for x in nodes if x in used and self._samples(x, x in learnt.attending)]
         samplers = [each for each in self.stages if each not in left_out]
         affected = self.downstream(samplers) & used
         # The gate is what stops a paid node. This only makes what goes into one an output.
-        self.paid = [x for x in nodes if x in used and is_paid(*self._class_and_inputs(x))]
+        self.paid = [x for x in nodes if x in used and is_paid(graph.class_of(x), graph.inputs(x))]
         paid_after = [each for each in self.paid if each in affected]
         self._ends = [x for x in nodes if x in affected and (x in endings or x in paid_after)]
         # ComfyUI refuses a prompt with a wire that leaves a loop.
@@ -123,7 +115,6 @@ class Workflow:
         self.rerun = self.downstream(self.samplers) & self.needed
         self.timed = self.downstream(self.stages) & self.needed
         self.shows_on_the_way = self.rerun.intersection(endings).difference(self.stages)
-        self._selectors = Selectors(self.graph, output_types)
 
     def stored(self) -> dict[str, Any]:
         """Gives what `from_stored` needs, in a form that JSON can hold."""
@@ -139,13 +130,9 @@ class Workflow:
         workflow.terms = stored["terms"]
         return workflow
 
-    def selection(self, sampler: str) -> Selection:
-        """Returns a sampler's selectors and model files."""
-        return self._selectors.of(sampler)
-
     def note_choices(self, remembered: Remembered) -> None:
         """Works out each stage's present setting: its selector's, or the one for its model."""
-        self.choices = {x: remembered.choice_for(self.selection(x)) for x in self.stages}
+        self.choices = {x: remembered.choice_for(self.selectors.of(x)) for x in self.stages}
         self.terms = {x: [*each.terms] if each else None for x, each in self.choices.items()}
 
     def selector_id(self, sampler: str, turn: int) -> str:
@@ -160,13 +147,12 @@ class Workflow:
 
     def outranking(self, models: Collection[str]) -> set[str]:
         """Finds the nodes that outrank a setting that is remembered for these model files."""
-        stages = [x for x in self.stages if not self.selection(x).models.isdisjoint(models)]
+        stages = [x for x in self.stages if not self.selectors.of(x).models.isdisjoint(models)]
         found = {x for x in self.in_the_way if not self.users_of_model(x).isdisjoint(stages)}
         selectors = (x for x in self.upstream(stages) if self.graph.class_of(x) == SELECTOR_ID)
-        selected = {each for each in stages if self.selection(each).main}
-        return found | {
-            x for x in selectors if selected & (self.users_of_model(x) | self.users_of(x))
-        }
+        selected = {each for each in stages if self.selectors.of(each).main}
+        found |= {x for x in selectors if selected & (self.users_of_model(x) | self.users_of(x))}
+        return found
 
     def require_searchable(self, broken: Text) -> None:
         """Raises ValueError with the cause, if there is nothing to search.
@@ -199,30 +185,18 @@ class Workflow:
         """Names these nodes, in the workflow's order."""
         return [self.graph.label(each) for each in self.nodes if each in node_ids]
 
-    def _class_and_inputs(self, node_id: str) -> tuple[str, Iterable[str]]:
-        return self.graph.class_of(node_id), self.graph.inputs(node_id)
-
     def _gives(self, node_id: str) -> list[str]:
         return output_types(self.graph.class_of(node_id))
 
-    def _kind_from_known(self, link: Link) -> str:
-        kind = "".join(self._gives(link[0])[link[1] : link[1] + 1])
-        if kind not in WILDCARDS:
-            return kind
-        inner = (self._kinds.get(each, "") for each in self.graph.links(link[0]).values())
-        return next((each for each in inner if each in MEDIA or carries_model(each)), kind)
-
     def kinds(self, node_id: str) -> dict[str, str]:
-        """Returns the type of each linked input. A switch or a selector gives what it was given."""
-
-        def needs(link: Link) -> Iterable[Link]:
-            return self.graph.links(link[0]).values()
-
+        """Returns the type of each linked input: what its wire carries, or else what it takes."""
         found = {}
         for name, link in self.graph.links(node_id).items():
-            found[name] = bottom_up(link, self._kinds, needs, self._kind_from_known)
+            found[name] = "*"
+            with suppress(ValueError):  # a bad selector matters only before a sampler
+                found[name] = self.selectors.on(Item(*link, 0)).kind
             if found[name] in WILDCARDS:
-                found[name] = declared_inputs(self.graph.class_of(node_id)).get(name, "*")
+                found[name] = input_types(self.graph.class_of(node_id)).get(name, "*")
         return found
 
     def _model_inputs(self, node_id: str) -> list[str]:
@@ -291,7 +265,7 @@ class Workflow:
         carries = carries_model if is_selector else SAMPLED.fullmatch
 
         def users(source: str) -> Iterator[str]:
-            for user, _ in self._users.get(source, ()):
+            for user in self.users_of(source):
                 links, kinds = self.graph.links(user), self.kinds(user)
                 if any(links[name][0] == source and carries(kinds[name]) for name in links):
                     yield user
@@ -304,15 +278,10 @@ class Workflow:
     @cached_property
     def sparse_patches(self) -> list[str]:
         """The nodes that give a model sparse attention that it may be trained for. They stay."""
-        return [
-            each
-            for each in self.nodes
-            if each in self.needed
-            and each not in self.samplers
-            and _TRAINED_SPARSE.search(self.graph.class_of(each))
-            and _UNTRAINED not in self.graph.inputs(each).values()
-            and self._model_inputs(each)
-        ]
+        graph, others = self.graph, self.needed.difference(self.samplers)
+        named = (x for x in self.nodes if x in others and _TRAINED_SPARSE.search(graph.class_of(x)))
+        trained = (each for each in named if _UNTRAINED not in graph.inputs(each).values())
+        return list(filter(self._model_inputs, trained))
 
     @property
     def trained_sparse(self) -> set[str]:
