@@ -14,7 +14,7 @@ from comfyui import in_server, start_server, wan
 from common import hardware, table
 from installs import INSTALLS
 
-USUAL_INSTALLS = ("as Windows, Sage", "as Windows, no Sage", "Linux, Sage")
+USUAL_INSTALLS = ("as Windows, no Sage", "as Windows, Sage")
 # The pack starts switched off, and then starts as it does in ComfyUI, but on that install.
 START = """
 import os, threading
@@ -24,8 +24,8 @@ if {name!r} in installs.INSTALLS:
     home = installs.api.current().router.home.folder
     runtime = installs.api.start_over(installs.new_router(installs.INSTALLS[{name!r}], home))
     installs.pack.module("runtime.lifecycle").start(runtime.hooks)
-    # The prompt that runs this code is no prompt of the user's.
-    threading.Timer(1, runtime.router.ledger.begin, [None]).start()
+    if {idle}:  # the prompt that runs this code is no prompt of the user's
+        threading.Timer(1, runtime.router.ledger.begin, [None]).start()
 """
 
 
@@ -47,24 +47,26 @@ def _one_start(
             servers[name] = start_server(checkout, own, env=env)
         for comfy in servers.values():
             stack.enter_context(comfy)
+        seen = {}
         for name, comfy in servers.items():
-            in_server(comfy, START.format(name=name))
-        time.sleep(idle)
-        return {name: (_prompt_seconds(c), _prompt_seconds(c)) for name, c in servers.items()}
+            in_server(comfy, START.format(name=name, idle=idle))
+            time.sleep(idle)
+            seen[name] = _prompt_seconds(comfy), _prompt_seconds(comfy)
+        return seen
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("comfyui", type=Path, help="a ComfyUI checkout, 0.33 or later")
-    parser.add_argument("--idle", type=float, default=60, help="seconds before the first prompt")
+    parser.add_argument("--idle", type=float, default=0, help="seconds before the first prompt")
     parser.add_argument("--installs", nargs="+", choices=INSTALLS, default=USUAL_INSTALLS)
     arguments, rows = parser.parse_args(), []
     names = list(
         dict.fromkeys(x for name in arguments.installs for x in (INSTALLS[name].stock, name))
     )
     with tempfile.TemporaryDirectory() as folder:
-        for start, idle in (("first", arguments.idle), ("later", arguments.idle / 6)):
-            seen = _one_start(arguments.comfyui, Path(folder), idle, names)
+        for start in "first", "later":
+            seen = _one_start(arguments.comfyui, Path(folder), arguments.idle, names)
             extra = {name: first - second for name, (first, second) in seen.items()}
             for name, times in seen.items():
                 added = (

@@ -76,9 +76,6 @@ def main() -> None:
     arguments = parser.parse_args()
     mma_sync.switch_on()
     ours, small = _ours(arguments.keep), _call(4096, 2)
-    with kernels.compile_only(threads=12):
-        for run in ours.values():
-            run(small)
     for name, run in ours.items():
         if not torch.equal(run(small), ours[f"{name.partition(',')[0]}, tiles 0"](small)):
             print(f"{name} gives other bits than the first tiles, so no card would choose it.")

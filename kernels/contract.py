@@ -50,6 +50,7 @@ class Traits:
     keeps_inputs: bool = True
     repairable: bool = False  # the check and the repair on the GPU work beside it
     varlen: bool = True  # its kernel for variable lengths works too, if it has one
+    compiles: bool = True  # Triton compiles the calls that the pack ships no cubin for
 
 
 class AsCalled(NamedTuple):
@@ -84,7 +85,7 @@ class Kernel:
     slow_on_new_lengths = False  # each new length costs it a slow set-up
     switch: str | None = None  # a setting that must be on for it to run at all
     compiles = False  # its first call of each dtype and head_dim waits for Triton's compiler
-    precompiles = False  # it launches only through launch.bind, so it can compile without running
+    is_own = False  # its code is in triton_kernels/
     key_block = 64  # keys are read in blocks of this many
     run_on: str = ""  # real hardware that the project's tests have run it on
 

@@ -22,13 +22,13 @@ CUDA_TORCH = (
     "https://download.pytorch.org/whl/cu130",
 )
 XFORMERS = "xformers==0.0.35"  # it looks for flash-attn when it is imported
+COMPILER = "triton==3.6.0"  # of the shipped kernels. It brings the ptxas of CUDA 12.8 and 12.9
 OLDEST_TESTS = (
     "routing",
     "backends/test_sdpa.py",
     "guards/test_health.py",
     "system/test_settings.py",
     "system/test_storage.py",
-    "triton_kernels/test_compiling.py",
     *("patches/test_sdpa.py", "patches/test_sdpa_as_builtin.py", "patches/test_libraries.py"),
     *("patches/test_torch_compat.py", "test_lifecycle.py"),
 )
@@ -98,6 +98,18 @@ def test(words: list[str]) -> None:
     pytest(python, words)
 
 
+def kernels(words: list[str]) -> None:
+    if sys.platform != "linux":
+        sys.exit("The kernels are built on Linux (WSL will do), so that all get the same bytes.")
+    python, folder = (
+        newest("-r", "requirements.txt", CUDA_TORCH[0], "numpy"),
+        ROOT / ".venv/compiler",
+    )
+    install(python, "--no-deps", "--upgrade", "--target", folder, COMPILER)
+    os.environ["PYTHONPATH"] = str(folder)
+    run(python, ROOT / "scripts" / "build_kernels.py", *words)
+
+
 def test_oldest(words: list[str]) -> None:
     python = environment(".venv-oldest")
     install(python, "-r", "tests/requirements-oldest.txt")
@@ -131,7 +143,7 @@ def lint(_words: list[str]) -> None:
     run(npm, "run", "--silent", "lint")
 
 
-JOBS = {"check": check, "test": test, "test-oldest": test_oldest, "lint": lint}
+JOBS = {"check": check, "test": test, "test-oldest": test_oldest, "lint": lint, "kernels": kernels}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -194,7 +194,6 @@ def test_only_what_a_process_has_one_of_is_kept_in_a_module():
         ("kernels.triton_kernels.__init__", "_bound"),
         ("kernels.triton_kernels.int8.__init__", "_bound"),
         ("kernels.triton_kernels.sparse.__init__", "_bound"),
-        ("kernels.triton_kernels.launch", "_compiled"),
     }
 
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
-from functools import cache, partial
-from typing import Any
+from functools import partial
 
 from torch import Tensor
 
@@ -12,20 +10,15 @@ from ...messages.message import say
 from ..call import Call, Runner, Sparsity
 from ..contract import Support
 from ..signature import Device, Signature
+from ..triton_kernels import sparse
 from .int8 import Int8PvFp8, Int8PvFp16, Int8PvInt8
 
 EVERY_BLOCK = Sparsity(keep=1.0, values=Int8PvFp16.values)
 
 
-@cache
-def _kernels() -> Any:
-    return importlib.import_module("..triton_kernels.sparse", __package__)
-
-
 def _attend(call: Call) -> Tensor:
     """Runs the kernel. With no share given, as in the self-test, it computes every block."""
-    out: Tensor = _kernels().attend(call, call.context.sparsity or EVERY_BLOCK)
-    return out
+    return sparse.attend(call, call.context.sparsity or EVERY_BLOCK)
 
 
 class Sparse(Int8PvFp16):
@@ -45,7 +38,7 @@ class Sparse(Int8PvFp16):
             x for x in (Int8PvFp16(), Int8PvInt8(), Int8PvFp8()) if not x.device_refusals(device)
         )
         return {
-            f"sparse {x.values}": partial(_kernels().attend, sparsity=Sparsity(1.0, x.values))
+            f"sparse {x.values}": partial(sparse.attend, sparsity=Sparsity(1.0, x.values))
             for x in variants
         }
 

@@ -1,4 +1,4 @@
-"""Exact attention in Triton, and the check and repair of other kernels' results."""
+"""The pack's exact attention, and the check and repair of other kernels' results."""
 
 import math
 from collections.abc import Callable
@@ -14,13 +14,21 @@ from ..layout import empty_output
 from ..segments import Segments
 from ..tile_picks import picks
 from .check import bind_measure, bind_tally
+from .constants import ALIGNMENT, VERDICTS
 from .exact import bind_exact, bind_halved, bind_varlen, bind_wide, halving_pays
-from .launch import Launch, compile_only, remember, start_triton
-from .operands import Operands, prepare, readable_offsets
-from .primitives import VERDICTS
+from .launch import Launch
+from .operands import (
+    Operands,
+    causal_code,
+    of_any_width,
+    prepare,
+    readable,
+    readable_offsets,
+    widened,
+    with_widened_heads,
+)
 from .tiles import Chip, chip_of
 
-__all__ = ["attend", "compile_only", "measure", "repair", "start_triton"]
 WIDEST_ONE_PASS_HEAD = 256
 
 _bound: Bounded[tuple[object, ...], Any] = Bounded(512)
@@ -33,7 +41,7 @@ def _launch(
     q, k, v, mask, scale = call.q, call.k, call.v, call.mask.tensor, call.scale
     if mask is not None and mask.dtype == torch.bool:
         mask = mask.view(torch.uint8)
-    key = (
+    key: tuple[object, ...] = (
         (q.shape, q.stride(), k.shape, k.stride(), v.stride(), out.stride()),
         call.mask.key() if mask is None else (mask.shape, mask.stride(), mask.dtype),
         (q.dtype, (device := q.get_device()), scale, binder, picks.get(("exact", device))),
@@ -43,11 +51,12 @@ def _launch(
     if launch and not (q.data_ptr() | k.data_ptr() | v.data_ptr() | bias.data_ptr()) % 16:
         return launch, given
     operands = prepare(q, k, v, out, mask)
-    factor = float(q.shape[3] ** -0.5 if scale is None else scale)
-    launch = binder(call, operands, factor, chip_of(q.device))
-    # A launch bound for copies of the inputs holds the copies' strides.
-    if all(a.data_ptr() == b.data_ptr() for a, b in zip(operands.tensors, given, strict=True)):
-        remember(_bound, key, launch)
+    # A launch for copies of the inputs holds the copies' strides, and must not meet the originals.
+    if any(a.data_ptr() != b.data_ptr() for a, b in zip(operands.tensors, given, strict=True)):
+        key = (*key, *operands.strides)
+    if (launch := _bound.get(key)) is None:
+        factor = float(q.shape[3] ** -0.5 if scale is None else scale)
+        launch = _bound[key] = binder(call, operands, factor, chip_of(q.device))
     return launch, operands.tensors
 
 
@@ -57,23 +66,24 @@ def _bind_attention(call: Call, operands: Operands, scale: float, chip: Chip) ->
     if call.q.shape[3] > WIDEST_ONE_PASS_HEAD:
         return bind_wide(operands, call.mask.causal, scale, chip)
     if halving_pays(call.q, call.k):
-        return bind_halved(operands, call.mask.causal, scale, chip)
+        return bind_halved(operands, causal_code(call.mask), scale, chip)
     is_timed = call.q.shape[3] == tile_picks.HEAD_DIM and not call.mask.key()
     pick = picks.get(("exact", call.q.get_device()), 0) if is_timed else 0
-    return bind_exact(operands, call.mask.causal, scale, chip, repairing=False, pick=pick)
+    return bind_exact(operands, causal_code(call.mask), scale, chip, repairing=False, pick=pick)
 
 
 def _bind_repair(call: Call, operands: Operands, scale: float, chip: Chip) -> tuple[Launch, Launch]:
     tally = bind_tally(call.q.new_empty(0, dtype=torch.int32))
     if type(call.mask) is Segments:
         return bind_varlen(operands, call.mask, scale, chip, repairing=True), tally
-    return bind_exact(operands, call.mask.causal, scale, chip, repairing=True), tally
+    return bind_exact(operands, causal_code(call.mask), scale, chip, repairing=True), tally
 
 
 def _offsets(call: Call) -> tuple[Tensor, ...]:
     return readable_offsets(call.mask, call.q.device) if type(call.mask) is Segments else ()
 
 
+@of_any_width
 def attend(call: Call) -> Tensor:
     """Computes exact attention."""
     out = empty_output(call.q)
@@ -85,21 +95,17 @@ def attend(call: Call) -> Tensor:
     return out
 
 
-def _readable_result(out: Tensor, call: Call) -> Tensor:
-    if out.stride(3) != 1 or out.data_ptr() % 16:
-        return empty_output(call.q).copy_(out)
-    return out
-
-
 def _no_faults(call: Call) -> Tensor:
     segments = call.mask.count if type(call.mask) is Segments else 1
     units = call.q.shape[0] * call.q.shape[1] * segments
-    return call.q.new_zeros(VERDICTS.value + units, dtype=torch.int32)
+    return call.q.new_zeros(VERDICTS + units, dtype=torch.int32)
 
 
 def measure(out: Tensor, call: Call, turn: int) -> Tensor:
     """Gives the norms of each sampled row and its error: (batch, heads, segments, rows, 2)."""
-    launch, tensors = _launch(bind_measure, call, _readable_result(out, call))
+    if call.q.shape[3] % ALIGNMENT:
+        out, call = widened(out), with_widened_heads(call)
+    launch, tensors = _launch(bind_measure, call, readable(out))
     faults = _no_faults(call)
     norms: Tensor = launch(tensors, _offsets(call) or (faults, faults), faults, turn, math.inf)
     return norms
@@ -110,9 +116,14 @@ def repair(
 ) -> Tensor:
     """Recomputes tiles that are not finite, and heads whose sampled rows are over a tolerance.
 
-    It counts that in `tally`, and does not wait for the GPU.
+    It repairs `out` itself, counts that in `tally`, and does not wait for the GPU.
     """
-    out, faults, offsets = _readable_result(out, call), _no_faults(call), _offsets(call)
+    if (width := call.q.shape[3]) % ALIGNMENT:
+        wider = repair(widened(out), with_widened_heads(call), tally, turn, tolerance)
+        return out.copy_(wider[..., :width])
+    if (copy := readable(out)) is not out:
+        return out.copy_(repair(copy, call, tally, turn, tolerance))
+    faults, offsets = _no_faults(call), _offsets(call)
     if tolerance is not None:
         launch, tensors = _launch(bind_measure, call, out)
         launch(tensors, offsets or (faults, faults), faults, turn, tolerance)

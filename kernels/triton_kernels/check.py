@@ -8,9 +8,8 @@ from torch import Tensor
 from .. import sampling
 from ..call import Call
 from ..segments import segments_of
-from .check_kernels import judge_kernel, reference_kernel, tally_kernel
 from .launch import Launch, Tiles, bind, ceil_div
-from .operands import Operands
+from .operands import Operands, causal_code
 from .tiles import Chip, exact_tiles, width_for, with_tiles_that_fit
 
 MOST_SPLITS = 16
@@ -33,6 +32,7 @@ def bind_measure(call: Call, operands: Operands, scale: float, chip: Chip) -> Me
         else (1, q_tokens, k_tokens)
     )
     rows, units = sampling.row_count(q_len), batch * heads * count
+    smallest = sampling.smallest_size(q.dtype, head_dim)
 
     def bound_with(tiles: Tiles) -> Measure:
         row_blocks = ceil_div(rows, tiles.rows)
@@ -43,25 +43,21 @@ def bind_measure(call: Call, operands: Operands, scale: float, chip: Chip) -> Me
         keys_per_split = ceil_div(kv_len, wanted * tiles.keys) * tiles.keys
         splits = ceil_div(kv_len, keys_per_split)
         reference = bind(
-            reference_kernel,
+            "reference_kernel",
             (row_blocks * splits * count, heads, batch),
             tiles,
             (q, k, v, mask, INT32, INT32, q.dtype, FP32),
             (*strides[:9], *strides[12:], heads // k.shape[1], q_tokens, k_tokens)
-            + (rows, splits, keys_per_split, scale),
-            (operands.unit, operands.mask_unit, operands.mask_kind, bool(segments))
-            + (call.mask.causal, bool(segments and segments.from_end))
-            + (head_dim, width, tiles.rows, tiles.keys),
-            changing=(0,),
+            + (rows, splits, keys_per_split, causal_code(call.mask), scale, head_dim),
+            (operands.mask_kind, bool(segments), width, tiles.rows, tiles.keys),
         )
         judge = bind(
-            judge_kernel,
+            "judge_kernel",
             (count, heads, batch),
             JUDGE,
             (out, INT32, q.dtype, FP32, FP32, INT32),
-            (*strides[9:12], q_tokens, rows, splits, sampling.smallest_size(q.dtype, head_dim)),
-            (operands.unit, bool(segments), head_dim, width, JUDGE.rows),
-            changing=(0, 0.0),
+            (*strides[9:12], q_tokens, rows, splits, smallest, head_dim),
+            (bool(segments), width, JUDGE.rows),
         )
         return _measure(reference, judge, (batch, heads, count, rows, 2), splits, width)
 
@@ -97,4 +93,4 @@ def _measure(
 
 def bind_tally(faults: Tensor) -> Launch:
     """Binds the kernel that counts a repaired call."""
-    return bind(tally_kernel, (1, 1, 1), Tiles(0, 0, warps=1, stages=1), (faults, INT32), (), ())
+    return bind("tally_kernel", (1, 1, 1), Tiles(0, 0, warps=1, stages=1), (faults, INT32), (), ())

@@ -6,25 +6,26 @@ A unit is one head of one batch item or segment. Each is judged alone, so none h
 import triton
 import triton.language as tl
 
-from .. import sampling
-from .exact_kernel import attend_keys
-from .launch import jit
+from . import aligned, constants
+from .exact_kernels import attend_keys
 from .primitives import (
     ERROR,
     LOG2_E,
     NON_FINITE,
+    NOT_CAUSAL,
     UPSTREAM,
     VERDICTS,
+    diagonal_of,
     finite_or_zero,
     normalised,
     segment_span,
 )
 
-MOST_ROWS = tl.constexpr(sampling.MOST_ROWS)
-END_SHARE = tl.constexpr(sampling.END_SHARE)
-TURNS = tl.constexpr(sampling.TURNS)
-GOLDEN_STEP = tl.constexpr(sampling.GOLDEN_STEP)
-ROW_ALLOWANCE = tl.constexpr(sampling.ROW_ALLOWANCE)
+MOST_ROWS = tl.constexpr(constants.MOST_ROWS)
+END_SHARE = tl.constexpr(constants.END_SHARE)
+TURNS = tl.constexpr(constants.TURNS)
+GOLDEN_STEP = tl.constexpr(constants.GOLDEN_STEP)
+ROW_ALLOWANCE = tl.constexpr(constants.ROW_ALLOWANCE)
 
 
 @triton.jit
@@ -40,7 +41,7 @@ def _rows_for(places: tl.tensor, count: tl.tensor, length: tl.tensor, turn: tl.t
     return tl.where(places < ends, places, tl.minimum(rows, length - 1))
 
 
-@jit
+@triton.jit
 def reference_kernel(
     q: tl.tensor,
     k: tl.tensor,
@@ -51,32 +52,29 @@ def reference_kernel(
     parts: tl.tensor,  # (units, splits, rows, WIDTH): attention over each split of the keys
     weights: tl.tensor,  # (units, splits, rows, 2): its peak score and its total
     turn: tl.int32,
-    q_batch: tl.int64,
-    q_head: tl.int64,
-    q_token: tl.int32,
-    k_batch: tl.int64,
-    k_head: tl.int64,
-    k_token: tl.int32,
-    v_batch: tl.int64,
-    v_head: tl.int64,
-    v_token: tl.int32,
-    mask_batch: tl.int64,
-    mask_head: tl.int64,
-    mask_token: tl.int32,
+    q_batch: aligned.int64,
+    q_head: aligned.int64,
+    q_token: aligned.int32,
+    k_batch: aligned.int64,
+    k_head: aligned.int64,
+    k_token: aligned.int32,
+    v_batch: aligned.int64,
+    v_head: aligned.int64,
+    v_token: aligned.int32,
+    mask_batch: aligned.int64,
+    mask_head: aligned.int64,
+    mask_token: aligned.int32,
     group: tl.int32,
     q_tokens: tl.int32,
     k_tokens: tl.int32,
     rows: tl.int32,
     splits: tl.int32,
     keys_per_split: tl.int32,
+    causal: tl.int32,
     scale: tl.float32,
-    UNIT: tl.constexpr,
-    MASK_UNIT: tl.constexpr,
+    head_dim: aligned.int32,
     MASK: tl.constexpr,
     VARLEN: tl.constexpr,
-    CAUSAL: tl.constexpr,
-    FROM_END: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -85,45 +83,43 @@ def reference_kernel(
     row_blocks = tl.cdiv(rows, ROWS)
     row_block, piece = tl.program_id(0) % row_blocks, tl.program_id(0) // row_blocks
     head, batch = tl.program_id(1), tl.program_id(2)
-    q += (batch * q_batch + head * q_head) * UNIT
-    k += (batch * k_batch + head // group * k_head) * UNIT
-    v += (batch * v_batch + head // group * v_head) * UNIT
+    q += batch * q_batch + head * q_head
+    k += batch * k_batch + head // group * k_head
+    v += batch * v_batch + head // group * v_head
     q_len, kv_len = q_tokens, k_tokens
     if VARLEN:
         q_first, q_len = segment_span(q_offsets, piece // splits, q_tokens)
         k_first, kv_len = segment_span(k_offsets, piece // splits, k_tokens)
-        q += q_first * q_token * UNIT
-        k += k_first * k_token * UNIT
-        v += k_first * v_token * UNIT
+        q += q_first * q_token
+        k += k_first * k_token
+        v += k_first * v_token
     count = tl.minimum(rows, q_len)
     if row_block * ROWS < count:
         places = row_block * ROWS + tl.arange(0, ROWS)
         positions = _rows_for(places, count, q_len, turn)
         channels = tl.arange(0, WIDTH)[None, :]
-        inside = (places < count)[:, None] & (channels < HEAD_DIM)
-        queries = tl.load(q + (positions * q_token * UNIT)[:, None] + channels, inside, other=0.0)
+        inside = (places < count)[:, None] & (channels < head_dim)
+        queries = tl.load(q + (positions * q_token)[:, None] + channels, inside, other=0.0)
         if MASK == 2:
-            bias = mask + (batch * mask_batch + head * mask_head) * MASK_UNIT
-            bias += tl.minimum(positions, q_len - 1) * mask_token * MASK_UNIT
+            bias = mask + (batch * mask_batch + head * mask_head)
+            bias += tl.minimum(positions, q_len - 1) * mask_token
         else:
-            bias = mask + (batch * mask_batch + head * mask_head) * MASK_UNIT
-        if FROM_END:
-            positions += kv_len - q_len
+            bias = mask + (batch * mask_batch + head * mask_head)
+        limits = (positions + diagonal_of(causal, q_len, kv_len)).to(tl.int32)
         acc = tl.zeros([ROWS, WIDTH], tl.float32)
         total = tl.zeros([ROWS], tl.float32)
         peak = tl.full([ROWS], float("-inf"), tl.float32)
         first = piece % splits * keys_per_split
         last = tl.minimum(first + keys_per_split, kv_len)
-        whole = first
+        # The rows are scattered, so a diagonal may cross any block.
+        whole = tl.where(causal == NOT_CAUSAL, tl.maximum(first, last // KEYS * KEYS), first)
         # fmt: off
-        if not CAUSAL:  # the rows are scattered, so the diagonal may cross any block
-            whole = tl.maximum(first, last // KEYS * KEYS)
-            acc, total, peak = attend_keys(
-                acc, total, peak, queries, k, v, bias, k_token * UNIT, v_token * UNIT, positions,
-                first, whole, scale, HEAD_DIM, KEYS, MASK, False, False)
         acc, total, peak = attend_keys(
-            acc, total, peak, queries, k, v, bias, k_token * UNIT, v_token * UNIT, positions,
-            whole, last, scale, HEAD_DIM, KEYS, MASK, True, CAUSAL)
+            acc, total, peak, queries, k, v, bias, k_token, v_token, limits, first, whole, scale,
+            head_dim, KEYS, MASK, False)
+        acc, total, peak = attend_keys(
+            acc, total, peak, queries, k, v, bias, k_token, v_token, limits, whole, last, scale,
+            head_dim, KEYS, MASK, True)
         # fmt: on
         plane = (batch * tl.num_programs(1) + head).to(tl.int64)
         at = (plane * (tl.num_programs(0) // row_blocks) + piece) * rows + places
@@ -141,7 +137,7 @@ def _norms(tile: tl.tensor) -> tl.tensor:
     return top * tl.sqrt(tl.sum(tile * tile, 1))
 
 
-@jit
+@triton.jit
 def judge_kernel(
     out: tl.tensor,
     q_offsets: tl.tensor,
@@ -151,27 +147,26 @@ def judge_kernel(
     faults: tl.tensor,
     turn: tl.int32,
     tolerance: tl.float32,
-    out_batch: tl.int64,
-    out_head: tl.int64,
-    out_token: tl.int64,
+    out_batch: aligned.int64,
+    out_head: aligned.int64,
+    out_token: aligned.int64,
     q_tokens: tl.int32,
     rows: tl.int32,
     splits: tl.int32,
     smallest_size: tl.float32,
-    UNIT: tl.constexpr,
+    head_dim: aligned.int32,
     VARLEN: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     """Merges the splits, and judges a unit by how far its sampled rows are from them."""
     segment, head, batch = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     unit = (batch * tl.num_programs(1) + head).to(tl.int64) * tl.num_programs(0) + segment
-    out += (batch * out_batch + head * out_head) * UNIT
+    out += batch * out_batch + head * out_head
     q_len = q_tokens
     if VARLEN:
         q_first, q_len = segment_span(q_offsets, segment, q_tokens)
-        out += q_first * out_token * UNIT
+        out += q_first * out_token
     count = tl.minimum(rows, q_len)
     channels, blocks = tl.arange(0, WIDTH)[None, :], tl.arange(0, MOST_ROWS // ROWS)[:, None]
     missed = tl.zeros([MOST_ROWS // ROWS, ROWS], tl.float32)
@@ -179,7 +174,7 @@ def judge_kernel(
     for block in range(tl.cdiv(count, ROWS)):
         places = block * ROWS + tl.arange(0, ROWS)
         wanted = places < count
-        inside = wanted[:, None] & (channels < HEAD_DIM)
+        inside = wanted[:, None] & (channels < head_dim)
         acc = tl.zeros([ROWS, WIDTH], tl.float32)
         total = tl.zeros([ROWS], tl.float32)
         peak = tl.full([ROWS], float("-inf"), tl.float32)
@@ -195,7 +190,7 @@ def judge_kernel(
             acc = acc * decay[:, None] + part.to(tl.float32) * share[:, None]
             total, peak = total * decay + share, new_peak
         exact = normalised(acc, total)
-        out_rows = out + _rows_for(places, count, q_len, turn) * out_token * UNIT
+        out_rows = out + _rows_for(places, count, q_len, turn) * out_token
         miss = _norms(tl.load(out_rows[:, None] + channels, inside, other=0.0) - exact)
         size = tl.where(wanted, tl.maximum(_norms(exact), smallest_size), 0.0)
         tl.store(norms + (unit * rows + places) * 2, miss, places < rows)
@@ -215,7 +210,7 @@ def judge_kernel(
             tl.store(faults + ERROR, (tl.minimum(error, 1e6) * 1000.0).to(tl.int32))
 
 
-@jit
+@triton.jit
 def tally_kernel(faults: tl.tensor, tally: tl.tensor) -> None:
     """Counts a repaired call under its gravest fault. After the counts comes the latest error."""
     error = tl.load(faults + ERROR)

@@ -1,23 +1,17 @@
 """Sizes and launches the exact kernels: dense, variable-length, fp32 and wide-headed."""
 
 import torch
-import triton
 from torch import Tensor
 
 from ..segments import Segments
-from .exact_kernel import exact_kernel, halve_kernel, merge_kernel, varlen_kernel
 from .launch import Launch, Tiles, bind, ceil_div
-from .mask_survey import survey_kernel
-from .operands import DENSE_MASK, KEY_MASK, Operands
+from .operands import DENSE_MASK, KEY_MASK, Operands, causal_code
 from .tiles import Chip, exact_tiles, wide_tiles, width_for, with_tiles_that_fit
-from .wide_kernels import values_kernel, weights_kernel
 
 DECODE_ROWS = 64  # up to this many rows for each key head are packed into shared tiles
 MOST_SPLITS = 32
 FEWEST_KEYS_PER_SPLIT = 256
 SURVEY_FROM = 512  # with fewer queries or keys, the survey's launch costs more than it saves
-# Before 3.2, compiling the loop that skips blocks can abort the process.
-CAN_SKIP = not triton.__version__.startswith(("2.", "3.0.", "3.1."))
 CACHED_BYTES = 4 * 2**20  # of keys and values in use at once: an RTX 3070's L2 cache
 SHORT_SEGMENT = 2048  # up to here, a program spends much of its time starting and ending
 FEWEST_HALVED_ROWS = 1024  # for each key head; fewer do not repay the extra pass
@@ -53,12 +47,12 @@ def _bind_survey(operands: Operands, tiles: Tiles) -> tuple[Launch, int, tuple[i
     row_blocks, key_blocks = ceil_div(rows, tiles.rows), keys // tiles.keys
     entries = batch * heads * row_blocks * key_blocks
     launch = bind(
-        survey_kernel,
+        "mask_survey_kernel",
         (entries, 1, 1),
         SMALL,
         (mask, torch.float32),
         (*operands.strides[12:], heads, rows, row_blocks, key_blocks),
-        (operands.mask_unit, tiles.rows if operands.mask_kind == DENSE_MASK else 1, tiles.keys),
+        (tiles.rows if operands.mask_kind == DENSE_MASK else 1, tiles.keys),
     )
     by_row = key_blocks * 3
     by_head = by_row * row_blocks
@@ -67,7 +61,7 @@ def _bind_survey(operands: Operands, tiles: Tiles) -> tuple[Launch, int, tuple[i
 
 
 def bind_exact(
-    operands: Operands, causal: bool, scale: float, chip: Chip, repairing: bool, pick: int = 0
+    operands: Operands, causal: int, scale: float, chip: Chip, repairing: bool, pick: int = 0
 ) -> Launch:
     """Binds the dense kernel. A repair computes only failed heads and tiles that are not finite."""
     q, k, _, out, mask = operands.tensors
@@ -77,16 +71,16 @@ def bind_exact(
     width = width_for(head_dim)
     decoding = q_len * group <= DECODE_ROWS and not repairing
     pack = group if decoding else 1
-    mask_kind = operands.mask_kind
-    if pack > 1 and mask_kind == KEY_MASK and mask.shape[1] > 1:
-        mask_kind += 1  # packed heads each need their own row of the mask
+    mode = "repair" if repairing else "decode" if decoding else "bulk"
+    # A mask of keys alone is worth its own cubins only in bulk. Elsewhere its rows have no stride.
+    mask_kind = operands.mask_kind if mode == "bulk" else operands.mask_kind and DENSE_MASK
 
     head_bytes = 2 * kv_len * k.shape[3] * k.element_size()
     heads_together = max(1, CACHED_BYTES // head_bytes) * group // pack
 
     def bound_with(tiles: Tiles) -> Launch:
         row_blocks = ceil_div(q_len * pack, tiles.rows)
-        mode, side_size, survey, merge = "repair" if repairing else "plain", 0, None, None
+        side_size, survey, merge = 0, None, None
         survey_strides: tuple[int, ...] = (0, 0, 0)
         keys_per_split, splits = kv_len, 1
         wanted = min(MOST_SPLITS, 2 * chip.processors // (row_blocks * heads // pack * batch))
@@ -95,28 +89,30 @@ def bind_exact(
                 ceil_div(kv_len, wanted * FEWEST_KEYS_PER_SPLIT) * FEWEST_KEYS_PER_SPLIT
             )
             splits = ceil_div(kv_len, keys_per_split)
-            mode, side_size = "split", batch * heads * q_len * splits * (width + 4)
-            numbers, constants = (*out.stride()[:3], splits), (head_dim, width, MOST_SPLITS)
+            side_size = batch * heads * q_len * splits * (width + 4)
+            numbers, constants = (*operands.strides[9:12], splits, head_dim), (width, MOST_SPLITS)
             merge = bind(
-                merge_kernel, (q_len, heads, batch), SMALL, (out, torch.float32), numbers, constants
+                "merge_kernel",
+                (q_len, heads, batch),
+                SMALL,
+                (out, torch.float32),
+                numbers,
+                constants,
             )
-        elif mask_kind and CAN_SKIP and not repairing and min(q_len, kv_len) >= SURVEY_FROM:
-            mode = "skip"
+        elif mask_kind and mode == "bulk" and min(q_len, kv_len) >= SURVEY_FROM:
             survey, side_size, survey_strides = _bind_survey(operands, tiles)
-        side_type = torch.float32 if side_size else torch.int32 if repairing else q.dtype
         kernel = bind(
-            exact_kernel,
+            "exact_kernel",
             (row_blocks * splits, heads // pack, batch),
             tiles,
-            (*operands.tensors, side_type),
-            (*operands.strides, *survey_strides, group, q_len, kv_len)
-            + (keys_per_split, heads_together, scale),
-            (operands.unit, operands.mask_unit, mask_kind, causal, head_dim, width)
-            + (tiles.rows, tiles.keys, pack, mode),
+            (*operands.tensors, torch.int32 if repairing else torch.float32),
+            (*operands.strides, *survey_strides, group, q_len, kv_len, keys_per_split)
+            + (heads_together, kv_len // tiles.keys if survey else 0, causal, scale, head_dim),
+            (mask_kind, width, tiles.rows, tiles.keys, mode),
         )
         return _launches(kernel, side_size, survey, merge)
 
-    purpose = "repair" if repairing else "decode" if decoding else "masked" if mask_kind else "bulk"
+    purpose = "masked" if mask_kind and mode == "bulk" else mode
     if purpose == "bulk" and k.dtype != q.dtype:
         purpose = "halved"
     mask_bytes = mask.element_size() if mask_kind > KEY_MASK else 0
@@ -137,13 +133,13 @@ def bind_varlen(
     def bound_with(tiles: Tiles) -> Launch:
         row_blocks = ceil_div(segments.q.longest, tiles.rows)
         return bind(
-            varlen_kernel,
+            "varlen_kernel",
             (row_blocks * segments.count, heads, 1),
             tiles,
             (q, k, v, out, torch.int32, torch.int32, torch.int32),
-            (*strides, heads // k.shape[1], q_tokens, k.shape[2], row_blocks, scale),
-            (operands.unit, segments.causal, segments.from_end, head_dim, width)
-            + (tiles.rows, tiles.keys, repairing),
+            (*strides, heads // k.shape[1], q_tokens, k.shape[2], row_blocks)
+            + (causal_code(segments), scale, head_dim),
+            (width, tiles.rows, tiles.keys, repairing),
         )
 
     is_short = segments.k.longest <= SHORT_SEGMENT
@@ -158,21 +154,21 @@ def halving_pays(q: Tensor, k: Tensor) -> bool:
     return 2 * k.shape[:3].numel() * width_for(k.shape[3]) * k.element_size() <= MOST_HALVED_BYTES
 
 
-def bind_halved(operands: Operands, causal: bool, scale: float, chip: Chip) -> Launch:
+def bind_halved(operands: Operands, causal: int, scale: float, chip: Chip) -> Launch:
     """Binds that split, and the dense kernel on its halves."""
     q, k, v, out, mask = operands.tensors
     batch, kv_heads, kv_len, head_dim = k.shape
-    width, unit, strides = width_for(head_dim), operands.unit, operands.strides
+    width, strides = width_for(head_dim), operands.strides
     like = torch.empty(batch, kv_heads, kv_len, 2 * width, dtype=torch.bfloat16, device="meta")
     halve = bind(
-        halve_kernel,
+        "halve_kernel",
         (ceil_div(kv_len, HALVING.keys), kv_heads, batch),
         HALVING,
         (k, v, like.dtype, like.dtype),
-        (*strides[3:9], kv_len),
-        (unit, head_dim, width, HALVING.keys),
+        (*strides[3:9], kv_len, head_dim),
+        (width, HALVING.keys),
     )
-    own_strides = [stride // unit for stride in like.stride()[:3]]
+    own_strides = list(like.stride()[:3])
     halved = operands._replace(
         tensors=(q, like, like, out, mask), strides=strides[:3] + own_strides * 2 + strides[9:]
     )
@@ -220,21 +216,20 @@ def bind_wide(operands: Operands, causal: bool, scale: float, chip: Chip) -> Lau
             for first_key in range(0, kv_len, span):
                 blocks = ceil_div(min(span, kv_len - first_key), scoring.keys)
                 weigh = bind(
-                    weights_kernel,
+                    "weights_kernel",
                     (blocks, count, 1),
                     scoring,
                     (q, k, mask, q.dtype, torch.float32),
                     (*strides[:6], *strides[12:], first_tile, first_key, *shape, scale),
-                    (operands.unit, operands.mask_unit, operands.mask_kind, causal)
-                    + (head_dim, rows, scoring.keys, scoring.depth),
+                    (operands.mask_kind, causal, head_dim, rows, scoring.keys, scoring.depth),
                 )
                 add_values = bind(
-                    values_kernel,
+                    "values_kernel",
                     (columns, count, 1),
                     summing,
                     (v, out, q.dtype, torch.float32, torch.float32),
                     (*strides[6:12], first_tile, first_key, *shape, blocks),
-                    (operands.unit, head_dim, rows, scoring.keys, summing.keys, summing.depth),
+                    (head_dim, rows, scoring.keys, summing.keys, summing.depth),
                 )
                 chunks.append((weigh, add_values))
         carry_size = at_once * columns * rows * (summing.depth + 4) if span < kv_len else 1

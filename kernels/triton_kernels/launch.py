@@ -1,24 +1,21 @@
-"""Launches Triton kernels with little work on the host, which bounds short calls."""
+"""Launches the kernels with little work on the host, which bounds short calls.
 
-import importlib
-import inspect
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from contextvars import ContextVar
-from functools import cache
-from typing import Any, NamedTuple, TypeVar
+A shipped cubin comes first, and Triton compiles only the others. The CUDA driver launches both.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from importlib import import_module
+from typing import Any, NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from .. import torch_compat
-from ..bounded import Bounded
+from . import cubins, driver
+from .cubins import Variant
 
 Launch = Callable[..., None]  # takes the kernel's tensors, and any numbers that are `changing`
-Bound = TypeVar("Bound")
 
 
 class Tiles(NamedTuple):
@@ -32,90 +29,48 @@ class Tiles(NamedTuple):
     registers: int = 0  # a cap for each thread, so that one more program fits on a processor
 
 
-def jit(function: Callable[..., None]) -> Any:
-    """triton.jit with no specialisation on integers, so that a new length never recompiles."""
-    parameters = inspect.signature(function).parameters
-    integers = [name for name, p in parameters.items() if p.annotation in (tl.int32, tl.int64)]
-    return triton.jit(function, do_not_specialize=integers)
-
-
 def ceil_div(size: int, block: int) -> int:
     return -(-size // block)
 
 
-_compiled: dict[tuple[object, ...], Any] = {}
-_is_compile_only = ContextVar("is_compile_only", default=False)
+def _compiler() -> Any:
+    return import_module(".compiler", __package__)
 
 
-@contextmanager
-def compile_only(threads: int) -> Iterator[None]:
-    """Makes the calls in its block launch nothing, and compiles their kernels side by side.
-
-    It needs Triton 3.5, whose caches are unfit for use after an error in here.
-    """
-    token = _is_compile_only.set(True)
-    try:
-        with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool):
-            yield
-    finally:
-        _is_compile_only.reset(token)
+@cache
+def _function(variant: Variant, index: int) -> driver.Function:
+    major, minor = torch.cuda.get_device_capability(index)
+    arch = major * 10 + minor
+    cubin = cubins.shipped(arch).cubins.get(variant.name) or _compiler().compiled(variant, arch)
+    return driver.Function(variant.kernel, cubin, index)
 
 
-def remember(known: Bounded[Any, Bound], key: object, bound: Bound) -> Bound:
-    """Keeps launches for later calls of the same shapes, but not those of compile_only()."""
-    if not _is_compile_only.get():
-        known[key] = bound
-    return bound
+def launcher(
+    variant: Variant, device: torch.device, grid: tuple[int, int, int], numbers: tuple[float, ...]
+) -> Launch:
+    """Loads a variant, and fixes its grid and its last arguments."""
+    if device.type == "cuda":
+        stream = partial(torch_compat.raw_stream, device.index)
+        return _function(variant, device.index).launcher(grid, numbers, stream)
+    interpreted, rest = _compiler().source_of(variant.kernel)[grid], (*numbers, *variant.constants)
+    return lambda *tensors, changing=(): interpreted(*tensors, *changing, *rest)
 
 
 def bind(
-    kernel: Any,
+    kernel: str,
     grid: tuple[int, int, int],
     tiles: Tiles,
     like: tuple[Tensor | torch.dtype, ...],
     numbers: tuple[float, ...],
     constants: tuple[object, ...],
-    changing: tuple[float, ...] = (),
 ) -> Launch:
-    """Fixes all but the tensors, which must be aligned to 16 bytes, and the numbers that follow
-    them, of which `changing` are examples. `like` starts with a tensor."""
-    if not isinstance(kernel, triton.JITFunction):  # the interpreter
-        return lambda *tensors, changing=(): kernel[grid](*tensors, *changing, *numbers, *constants)
-    dtypes = [item.dtype if isinstance(item, Tensor) else item for item in like]
-    device = like[0].get_device() if isinstance(like[0], Tensor) else -1
-    key = (id(kernel), device, tiles, constants, *dtypes)
-    if key not in _compiled:
-        options = {"grid": grid, "num_warps": tiles.warps, "num_stages": tiles.stages}
-        options["enable_fp_fusion"] = True  # the default up to Triton 3.9, which warns of a change
-        options |= {"maxnreg": tiles.registers} if tiles.registers else {}
-        compiled = kernel.warmup(*dtypes, *changing, *numbers, *constants, **options)
-        if not _is_compile_only.get():
-            _compiled[key] = compiled
-    if _is_compile_only.get():
-        return lambda *tensors, changing=(): None
-    return _launcher(_compiled[key], grid, device, len(like) + len(changing), numbers, constants)
+    """Fixes all of a kernel's arguments but its tensors, and any numbers before `numbers`.
 
-
-def _launcher(
-    compiled: Any,
-    grid: tuple[int, int, int],
-    device: int,
-    given_count: int,
-    numbers: tuple[float, ...],
-    constants: tuple[object, ...],
-) -> Launch:
-    takes_constants = len(compiled.src.signature) > given_count + len(numbers)  # from Triton 3.3
-    rest = numbers + constants if takes_constants else numbers
-    run, stream_of, address = compiled[grid], torch_compat.raw_stream, Tensor.data_ptr
-    # Given a tensor in place of its address, Triton asks the driver about it on every launch.
-    return lambda *tensors, changing=(): run(
-        *map(address, tensors), *changing, *rest, stream=stream_of(device)
-    )
-
-
-@cache
-def start_triton() -> None:
-    """Does the slow part of a process's first launch: Triton hashes itself and loads a driver."""
-    triton.runtime.driver.active.get_current_target()
-    for module in ("triton.runtime.cache", "triton.compiler.compiler"):  # it moved in 3.5
-        getattr(importlib.import_module(module), "triton_key", bool)()
+    `like` gives the tensors' dtypes, and starts with a tensor on their device. Each must be aligned
+    to 16 bytes. No length may be among the constants, since each set of those is another cubin.
+    """
+    assert isinstance(like[0], Tensor)
+    dtypes = (item.dtype if isinstance(item, Tensor) else item for item in like)
+    pointers = tuple(cubins.TYPES[dtype] for dtype in dtypes)
+    variant = Variant(kernel, pointers, constants, tiles.warps, tiles.stages, tiles.registers)
+    return launcher(variant, like[0].device, grid, numbers)

@@ -3,9 +3,18 @@
 import triton
 import triton.language as tl
 
+from . import constants
+
 LOG2_E = tl.constexpr(1.4426950408889634)
-# A check's faults: an error in thousandths, two flags, and from VERDICTS one flag for each head.
-ERROR, NON_FINITE, UPSTREAM, VERDICTS = (tl.constexpr(place) for place in (0, 1, 2, 4))
+ERROR, NON_FINITE = tl.constexpr(constants.ERROR), tl.constexpr(constants.NON_FINITE)
+UPSTREAM, VERDICTS = tl.constexpr(constants.UPSTREAM), tl.constexpr(constants.VERDICTS)
+NOT_CAUSAL, FROM_END = tl.constexpr(constants.NOT_CAUSAL), tl.constexpr(constants.FROM_END)
+
+
+@triton.jit
+def diagonal_of(causal: tl.tensor, q_len: tl.tensor, kv_len: tl.tensor) -> tl.tensor:
+    """Returns the last key that the first query sees. Each later query sees one more."""
+    return tl.where(causal == NOT_CAUSAL, kv_len, tl.where(causal == FROM_END, kv_len - q_len, 0))
 
 
 @triton.jit
@@ -105,7 +114,7 @@ def clear_tail(
     token_stride: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
-    HEAD_DIM: tl.constexpr,
+    head_dim: tl.tensor,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
@@ -118,5 +127,5 @@ def clear_tail(
             tl.store(
                 out + tokens * token_stride + channels,
                 zeros,
-                (tokens < end) & (channels < HEAD_DIM),
+                (tokens < end) & (channels < head_dim),
             )

@@ -5,8 +5,8 @@ from functools import cache
 from typing import NamedTuple, TypeVar
 
 import torch
-from triton.runtime.errors import OutOfResources
 
+from .driver import TooLarge
 from .launch import Tiles
 
 Choice = TypeVar("Choice")
@@ -33,7 +33,7 @@ def chip_of(device: torch.device) -> Chip:
 
 def width_for(head_dim: int) -> int:
     """Rounds a head's channels up to a tile's, which are a power of two."""
-    return max(16, 1 << (head_dim - 1).bit_length())
+    return max(64, 1 << (head_dim - 1).bit_length())
 
 
 @cache
@@ -96,10 +96,10 @@ def wide_tiles(chip: Chip, size: int, head_dim: int) -> list[tuple[Tiles, Tiles]
 
 
 def with_tiles_that_fit(bound_with: Callable[[Choice], Bound], choices: Sequence[Choice]) -> Bound:
-    """Binds the first choice that fits, since Triton releases differ in their shared memory."""
+    """Binds the first choice that fits, as Triton's releases differ in their shared memory."""
     for choice in choices[:-1]:
         try:
             return bound_with(choice)
-        except OutOfResources:
+        except TooLarge:
             continue
     return bound_with(choices[-1])

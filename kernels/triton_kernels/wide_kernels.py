@@ -4,30 +4,38 @@ Scores stay in fp32. Each block of weights is stored relative to a whole power o
 bringing blocks to a common scale rounds nothing.
 """
 
+import triton
 import triton.language as tl
 
-from .launch import jit
-from .primitives import LOG2_E, as_bias, finite_or_zero, load_tile, normalised, product
+from . import aligned
+from .primitives import (
+    LOG2_E,
+    as_bias,
+    finite_or_zero,
+    load_tile,
+    normalised,
+    product,
+)
 
 LOWEST_SCORE = tl.constexpr(-1e30)
 
 
-@jit
+@triton.jit
 def weights_kernel(
     q: tl.tensor,
     k: tl.tensor,
     mask: tl.tensor,
     weights: tl.tensor,
     summaries: tl.tensor,
-    q_batch: tl.int64,
-    q_head: tl.int64,
-    q_token: tl.int64,
-    k_batch: tl.int64,
-    k_head: tl.int64,
-    k_token: tl.int64,
-    mask_batch: tl.int64,
-    mask_head: tl.int64,
-    mask_token: tl.int64,
+    q_batch: aligned.int64,
+    q_head: aligned.int64,
+    q_token: aligned.int64,
+    k_batch: aligned.int64,
+    k_head: aligned.int64,
+    k_token: aligned.int64,
+    mask_batch: aligned.int64,
+    mask_head: aligned.int64,
+    mask_token: aligned.int64,
     first_tile: tl.int32,
     first_key: tl.int32,
     heads: tl.int32,
@@ -35,8 +43,6 @@ def weights_kernel(
     q_len: tl.int32,
     kv_len: tl.int32,
     scale: tl.float32,
-    UNIT: tl.constexpr,
-    MASK_UNIT: tl.constexpr,
     MASK: tl.constexpr,
     CAUSAL: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -51,8 +57,8 @@ def weights_kernel(
     positions = tl.minimum(tile % row_blocks * ROWS + rows, q_len - 1)
     keys = first_key + tl.program_id(0) * KEYS + lanes
     real_keys = tl.minimum(keys, kv_len - 1)
-    q_rows = q + (batch * q_batch + head * q_head + positions * q_token) * UNIT
-    k_rows = k + (batch * k_batch + head // group * k_head + real_keys * k_token) * UNIT
+    q_rows = q + (batch * q_batch + head * q_head + positions * q_token)
+    k_rows = k + (batch * k_batch + head // group * k_head + real_keys * k_token)
 
     RAGGED: tl.constexpr = HEAD_DIM % DEPTH != 0
     scores = tl.zeros([ROWS, KEYS], tl.float32)
@@ -65,9 +71,7 @@ def weights_kernel(
 
     scores *= scale * LOG2_E
     if MASK != 0:
-        mask_rows = (
-            mask + (batch * mask_batch + head * mask_head + positions * mask_token) * MASK_UNIT
-        )
+        mask_rows = mask + (batch * mask_batch + head * mask_head + positions * mask_token)
         bias = as_bias(tl.load(mask_rows[:, None] + real_keys[None, :]))
         scores = tl.where(
             bias == float("-inf"),
@@ -87,19 +91,19 @@ def weights_kernel(
     tl.store(summaries + (slot * 2 + 1) * ROWS + rows, tl.sum(block, 1))
 
 
-@jit
+@triton.jit
 def values_kernel(
     v: tl.tensor,
     out: tl.tensor,
     weights: tl.tensor,
     summaries: tl.tensor,
     carry: tl.tensor,  # sums over earlier spans of keys, where one span cannot hold them all
-    v_batch: tl.int64,
-    v_head: tl.int64,
-    v_token: tl.int32,
-    out_batch: tl.int64,
-    out_head: tl.int64,
-    out_token: tl.int64,
+    v_batch: aligned.int64,
+    v_head: aligned.int64,
+    v_token: aligned.int32,
+    out_batch: aligned.int64,
+    out_head: aligned.int64,
+    out_token: aligned.int64,
     first_tile: tl.int32,
     first_key: tl.int32,
     heads: tl.int32,
@@ -107,7 +111,6 @@ def values_kernel(
     q_len: tl.int32,
     kv_len: tl.int32,
     blocks: tl.int32,
-    UNIT: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     ROWS: tl.constexpr,
     STORED_KEYS: tl.constexpr,
@@ -145,8 +148,8 @@ def values_kernel(
     acc *= tl.exp2(earlier_peak - shift)[:, None]
 
     STEPS: tl.constexpr = STORED_KEYS // KEYS
-    v += (batch * v_batch + head // group * v_head) * UNIT
-    v_offsets = lanes[:, None] * (v_token * UNIT) + channels[None, :]
+    v += batch * v_batch + head // group * v_head
+    v_offsets = lanes[:, None] * v_token + channels[None, :]
     weight_offsets = rows[:, None] * STORED_KEYS + lanes[None, :]
     for step in range(0, blocks * STEPS):
         start = first_key + step * KEYS
@@ -154,7 +157,7 @@ def values_kernel(
         block = tl.load(
             weights + (step // STEPS * (ROWS * STORED_KEYS) + step % STEPS * KEYS) + weight_offsets
         )
-        v_rows = v + start.to(tl.int64) * v_token * UNIT + v_offsets
+        v_rows = v + start.to(tl.int64) * v_token + v_offsets
         v_tile = load_tile(v_rows, start + lanes < kv_len, channels < HEAD_DIM, True, True)
         acc = product(block * share.to(block.dtype)[:, None], v_tile, acc)
 
@@ -164,7 +167,7 @@ def values_kernel(
         tl.store(carried + DEPTH + 1, peak)
     else:
         positions = tile % row_blocks * ROWS + rows
-        out_rows = out + (batch * out_batch + head * out_head + positions * out_token) * UNIT
+        out_rows = out + (batch * out_batch + head * out_head + positions * out_token)
         inside = (positions < q_len)[:, None] & (channels < HEAD_DIM)[None, :]
         result = normalised(acc, total).to(out.dtype.element_ty)
         tl.store(out_rows[:, None] + channels[None, :], result, inside)

@@ -19,7 +19,7 @@ from ..system.findings import Finding, Findings, brief
 from ..system.paths import PACK
 from . import fingerprint
 
-CODE_SUFFIXES = (".py", ".so", ".pyd", ".dll")
+CODE_SUFFIXES = (".py", ".so", ".pyd", ".dll", ".xz")
 
 
 def digest(*parts: object) -> str:
@@ -62,7 +62,7 @@ def machine(device: Device) -> str:
 
 def library(kernel: Kernel) -> str:
     """Fingerprints the files that do a kernel's work. torch and Triton count as the machine."""
-    if "triton" in kernel.packages:
+    if kernel.is_own:
         return own_code("kernels/triton_kernels")
     names = [name for name in kernel.packages if name != "torch"]
     return digest(*(files(installed.location(name)) for name in names))

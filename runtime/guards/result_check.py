@@ -1,6 +1,6 @@
 """Checks a result before it is used, by comparing sampled rows with exact attention.
 
-Where Triton works, the GPU checks and repairs with no wait. Elsewhere plain torch checks, with one.
+The pack's kernels check and repair with no wait. Where they cannot run, torch checks, with one.
 Both give norms of shape (batch, heads, segments, rows, 2): each row's error, and its size.
 """
 
@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...kernels import triton_kernels
 from ...kernels.backends import sdpa
-from ...kernels.backends.triton_exact import triton_kernels
 from ...kernels.call import NO_MASK, Bias, Call
 from ...kernels.layout import aligned
 from ...kernels.sampling import ROW_ALLOWANCE, TURNS, row_count, rows_for, smallest_size
@@ -166,7 +166,7 @@ def _in_layout_of(call: Call, out: Any) -> Tensor | None:
         out = out.unflatten(2, (call.q.shape[1], -1)).transpose(1, 2)
     if (out.shape, out.dtype, out.device) != (call.q.shape, call.q.dtype, call.q.device):
         return None
-    return None if out.stride(3) != 1 or 0 in out.stride() or out.data_ptr() % 16 else out
+    return None if 0 in out.stride() else out
 
 
 class ResultCheck:
@@ -189,8 +189,7 @@ class ResultCheck:
         """Returns the norms of the sampled rows. Nothing waits."""
         turn = self._scope.next_turn() if turn is None else turn
         if self.on_gpu:
-            norms: Tensor = triton_kernels().measure(out, call, turn)
-            return norms
+            return triton_kernels.measure(out, call, turn)
         if (length := call.q.shape[2]) not in self._sampled:
             self._sampled[length] = SampledCheck(self._signature, self._is_exact)
         return self._sampled[length].measure(out, call, turn)
@@ -222,9 +221,8 @@ class ResultCheck:
                 self._tallies.slot_of(record, self._signature.device.index),
                 self._scope.next_turn(),
             )
-            repaired: Tensor = triton_kernels().repair(out, call, tally, turn, tolerance)
-            return repaired
-        except Exception as error:  # Triton's trouble is no fault of the kernel that is checked
+            return triton_kernels.repair(out, call, tally, turn, tolerance)
+        except Exception as error:  # our trouble is no fault of the kernel that is checked
             if is_out_of_memory(error) or is_sticky(error) or self._signature.capturing:
                 raise
             log.debug("Attention Router: checking on the host, after %s", brief(error))

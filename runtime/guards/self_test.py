@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import asdict, replace
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...kernels.backends.triton_exact import Triton, triton_kernels
+from ...kernels import triton_kernels
+from ...kernels.backends.triton_exact import Triton
 from ...kernels.call import Call
 from ...kernels.contract import EIGHT_BIT_TOLERANCE, Kernel, Traits
 from ...kernels.torch_compat import delay_stream
@@ -20,7 +23,6 @@ from ..calls.hardware import Hardware
 from ..calls.reference import error_against_float64, in_float64
 from ..calls.samples import Shape, random_call, random_varlen, with_long_tail
 from ..system.process import answer
-from . import precompiling
 from .outcomes import misshapen, raised
 
 BASIC = Shape("", 1, 2, 2, 256, 256, 128)
@@ -32,6 +34,13 @@ OTHERS = (
 )
 LONG_TAIL = Shape("long tail", 1, 1, 1, 128, 32768, 64)
 RAGGED = replace(BASIC, kv_len=77)
+UNSHIPPED = Shape("", 1, 1, 1, 16, 16, 64, "float32")
+# What popular models run. Sage compiles apart for lengths that 16 divides.
+COMMON = [
+    Shape("", 1, 2, 2, tokens, tokens, head_dim, dtype)
+    for head_dim, dtype in ((128, "bfloat16"), (128, "float16"), (64, "float16"), (64, "bfloat16"))
+    for tokens in (1024, 1000)
+]
 SEGMENTS = (200, 77, 130)
 STREAM_DELAY_CYCLES = 100_000_000
 
@@ -68,11 +77,9 @@ def _samples(kernel: Kernel, device: torch.device) -> Iterator[tuple[Text, Call]
             yield say("self_test.long_tail") if shape is LONG_TAIL else signature.as_message(), call
 
 
-def _segmented_samples(kernel: Kernel, device: torch.device) -> list[Call]:
-    """Makes a variable-length sample, if the kernel takes such calls."""
-    shapes = replace(BASIC, dtype="bfloat16"), BASIC
-    calls = (random_varlen(shape, SEGMENTS, device) for shape in shapes)
-    return [call for call in calls if not kernel.refusals(_signature_of(call))][:1]
+def _segmented_samples(device: torch.device) -> Iterator[Call]:
+    for shape in replace(BASIC, dtype="bfloat16"), BASIC:
+        yield random_varlen(shape, SEGMENTS, device)
 
 
 def _errors(kernel: Kernel, device: torch.device) -> Iterator[float]:
@@ -119,31 +126,22 @@ def _repairable(call: Call) -> bool:
         out = in_float64(call, torch.arange(call.q.shape[2], device=call.q.device)).to(call.q.dtype)
         for turn, factor in enumerate((1.0, 1.1, float("nan"))):
             out[:, 1] *= factor
-            out = triton_kernels().repair(out, call, tally, turn, EIGHT_BIT_TOLERANCE)
+            out = triton_kernels.repair(out, call, tally, turn, EIGHT_BIT_TOLERANCE)
         is_right = error_against_float64(out, call) <= Triton.tolerance
         return is_right and tally[:3].tolist() == [1, 1, 0]
     except Exception:
         return False
 
 
-def _takes_segments(kernel: Kernel, device: torch.device) -> bool:
-    """Tests the variable-length kernel apart, so its failure leaves the rest in use."""
-    calls = _segmented_samples(kernel, device)
+def _passes_apart(kernel: Kernel, calls: Iterable[Call]) -> bool:
+    """Tests the first call that it takes, where a failure is to leave its other calls in use."""
+    call = next((each for each in calls if not kernel.refusals(_signature_of(each))), None)
     try:
-        return all(_error(kernel, call) <= kernel.tolerance for call in calls)
+        return call is None or _error(kernel, call) <= kernel.tolerance
     except Exception as error:
         if is_out_of_memory(error) or is_sticky(error):
             raise
         return False
-
-
-def precompile(kernel: Kernel, device: torch.device, threads: int) -> None:
-    """Compiles the backend for the test, which would otherwise do that one call at a time."""
-    with triton_kernels().compile_only(threads):
-        for _, call in _samples(kernel, device):
-            _run(kernel, call)
-        for call in _segmented_samples(kernel, device):
-            _run(kernel, call)
 
 
 def examine(kernel: Kernel, device: torch.device) -> tuple[Text, Traits]:
@@ -157,13 +155,15 @@ def examine(kernel: Kernel, device: torch.device) -> tuple[Text, Traits]:
         keeps_inputs=_keeps_inputs(kernel, call),
         follows_stream=_follows_stream(kernel, call),
         repairable=kernel.lossy and _repairable(call),
-        varlen=_takes_segments(kernel, device),
+        varlen=_passes_apart(kernel, _segmented_samples(device)),
+        compiles=not kernel.is_own or _passes_apart(kernel, [random_call(UNSHIPPED, device)]),
     )
     limits = {
         say("self_test.weighs_padding"): traits.masks_key_tail,
         say("self_test.alters_inputs"): traits.keeps_inputs,
         say("self_test.default_stream"): traits.follows_stream,
         say("self_test.no_varlen"): traits.varlen,
+        say("refusal.triton_failed"): traits.compiles,
     }
     notes = [text for text, fine in limits.items() if not fine]
     return say(
@@ -193,6 +193,15 @@ def _is_sound(device: torch.device) -> bool:
         return False
 
 
+def fill_tritons_cache(kernels: list[Kernel], device: torch.device) -> None:
+    """Runs the common shapes on libraries that compile, so that no prompt waits for that."""
+    for shape, kernel in product(COMMON, kernels):
+        with suppress(Exception):  # the guard will meet it again, and report it
+            if not kernel.refusals(_signature_of(call := random_call(shape, device))):
+                _run(kernel, call)
+        answer({"compiled": True})
+
+
 @torch.inference_mode()
 def main(job: dict[str, Any]) -> None:
     """Runs the child's job, and answers with each backend's verdict as it comes."""
@@ -200,16 +209,9 @@ def main(job: dict[str, Any]) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.zeros(1, device=device)
-    working = []
+    compiling = []
     for place, (module, adapter) in enumerate(job["kernels"]):
         kernel = getattr(importlib.import_module(module), adapter)()
-        if (
-            job["compile_in_threads"]
-            and kernel.precompiles
-            and (threads := precompiling.spare_threads())
-        ):
-            answer({"precompiling": kernel.name})
-            precompile(kernel, device, threads)  # after any error, the parent tries again without
         answer({"started": kernel.name})
         found = _verdict(kernel, device)
         is_sound = _is_sound(device)
@@ -217,9 +219,7 @@ def main(job: dict[str, Any]) -> None:
             answer(found)
         if not is_sound:
             return  # the parent starts another process for the rest
-        if found["verdict"]["state"] == "working":
-            working.append((kernel, Traits(**found["verdict"]["traits"])))
+        if found["verdict"]["state"] == "working" and kernel.compiles:
+            compiling.append(kernel)
     if job["precompile"] and device.type == "cuda":
-        for _ in precompiling.steps(working, device, job["compile_in_threads"]):
-            answer({"compiled": True})
-        answer({"precompiled": [kernel.name for kernel, _ in working]})
+        fill_tritons_cache(compiling, device)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
@@ -56,7 +56,6 @@ class SelfTestCache:
         self._retries = sync.Retries(FIRST_RETRY_SECONDS)
         self._lock = Lock()
         self.may_precompile = False
-        self._may_compile_in_threads = True
 
     @cached_property
     def _test_code(self) -> str:
@@ -73,11 +72,6 @@ class SelfTestCache:
         # One time-out may be a busy disk. After two, prompts stop waiting for the next try.
         timed_out_once = isinstance(entry, dict) and entry.get("timeouts") == 1
         return self._unstored.get(key) or (None if timed_out_once else _parsed(entry))
-
-    def is_precompiled(self, kernel: Kernel, device: Device) -> bool:
-        """Says whether Triton's cache has been filled for it."""
-        entry = self.store.entries().get(self.key(kernel, device))
-        return isinstance(entry, dict) and entry.get("precompiled") is not False
 
     def failure(self, kernel: Kernel, device: Device) -> Verdict | None:
         """Returns its verdict if that is "broken". It waits, except in a graph capture."""
@@ -104,28 +98,20 @@ class SelfTestCache:
         """Says whether a child is using the GPU."""
         return any(thread.is_alive() for thread, _ in list(self._awaited.values()))
 
-    def _is_due(self, kernel: Kernel, device: Device, must_precompile: bool) -> bool:
+    def _is_due(self, kernel: Kernel, device: Device) -> bool:
         thread, _ = self._awaited.get(self.key(kernel, device), (None, None))
         if thread and thread.is_alive():
             return False
         verdict = self.known(kernel, device)
         if verdict is None:
             return True
-        if verdict.state == "working":
-            return must_precompile and not self.is_precompiled(kernel, device)
         return verdict.state == "unverified" and sync.has_come(self.retry_at(kernel, device))
 
-    def start(
-        self, kernels: Iterable[Kernel], device: Device, to_precompile: Collection[Kernel] = ()
-    ) -> threading.Thread | None:
+    def start(self, kernels: Iterable[Kernel], device: Device) -> threading.Thread | None:
         """Tests those that are due, in this order, in the background."""
         testable = [kernel for kernel in kernels if self.is_testable(kernel, device)]
         with self._lock:
-            if due := [
-                kernel
-                for kernel in testable
-                if self._is_due(kernel, device, kernel in to_precompile)
-            ]:
+            if due := [kernel for kernel in testable if self._is_due(kernel, device)]:
                 thread = threading.Thread(target=self._test, args=(due, device), daemon=True)
                 for kernel in due:
                     self._awaited[self.key(kernel, device)] = thread, threading.Event()
@@ -177,7 +163,7 @@ class SelfTestCache:
         if self._builds.is_outdated(kernel):
             verdict, lasting = Verdict("unverified", self._builds.of(kernel).problem), False
         if lasting:
-            self.store.put(key, {**asdict(verdict), "precompiled": False})
+            self.store.put(key, asdict(verdict))
             self._unstored.pop(key, None)
         else:
             self._unstored[key] = verdict
@@ -206,7 +192,7 @@ class SelfTestCache:
 
     def _run_child(self, queue: list[Kernel], device: Device) -> None:
         """Runs one child, and takes from the queue each kernel that gets a verdict."""
-        first, started, by_name = queue[0], [], {kernel.name: kernel for kernel in queue}
+        first, started = queue[0], []
 
         def listen(answers: list[dict[str, Any]]) -> None:
             for answer in answers:
@@ -214,22 +200,15 @@ class SelfTestCache:
                     started.append(answer["started"])
                 elif (verdict := _parsed(answer.get("verdict"))) is not None:
                     self._record(queue.pop(0), device, verdict, answer["lasting"])
-                for key in (self.key(by_name[x], device) for x in answer.get("precompiled", ())):
-                    if isinstance(entry := self.store.entries().get(key), dict):
-                        self.store.put(key, {**entry, "precompiled": True})
             if not queue and not self.may_precompile:
                 raise process.Stop
 
         job = {
             "kernels": [(type(kernel).__module__, type(kernel).__name__) for kernel in queue],
             "precompile": self.may_precompile,
-            "compile_in_threads": self._may_compile_in_threads,
             "device": f"cuda:{device.index}" if torch.cuda.is_available() else "cpu",
         }
         outcome = process.run_job("self-test", job, TIME_LIMIT, listener=listen)
-        if outcome.answers and "precompiling" in outcome.answers[-1]:
-            self._may_compile_in_threads = False  # the threads may be at fault, and not the kernel
-            return
         # What follows another kernel in one process may have died of that kernel's damage,
         # so it is blamed only once it has come first in a process of its own.
         if not queue or queue[0] is not first:

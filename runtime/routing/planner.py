@@ -20,7 +20,6 @@ from ...messages.message import Text, say
 from ..calls.caller import Caller
 from ..calls.errors import RestartNeeded, is_out_of_memory, is_sticky
 from ..calls.scope import Scope
-from ..guards import precompiling
 from ..guards.outcomes import demoted, raised
 from ..system import sync
 from ..system.findings import Finding, brief, log
@@ -167,15 +166,6 @@ class Planner:
         """Says whether the data of some layers has defeated it on this class of shape."""
         kernel = self.kernels.get(candidate.kernel)
         return bool(kernel and self.state.health.record(kernel, self.signature).in_layers)
-
-    def is_quick_to_time(self, candidate: Candidate) -> bool:
-        """Says whether its time can be had without waiting for Triton's compiler."""
-        kernel, signature = self.kernels[candidate.kernel], self.signature
-        if not kernel.compiles or self.known_refusals(candidate):
-            return True
-        is_compiled = self.state.self_tests.is_precompiled(kernel, signature.device)
-        is_timed = candidate in self.state.timings.of(signature)
-        return is_timed or (is_compiled and precompiling.covers(signature))
 
     def times(self, candidates: Sequence[Candidate]) -> dict[Candidate, float]:
         """Returns their milliseconds and sdpa's, timing those that have none.

@@ -158,7 +158,7 @@ class Ranking:
         return [self.variants_of(Candidate(name, bool(self.signature.mask))) for name in names]
 
     def _eight_bit_candidates(self) -> Iterator[Candidate]:
-        """Yields them lazily, so that nothing is compiled for a call that Sage takes.
+        """Yields them lazily, so that nothing is tested for a call that Sage takes.
 
         Each drops the mask, and so leaves a mask that does more than hide keys to an exact kernel.
         """
@@ -170,11 +170,11 @@ class Ranking:
         yield from [best] if best else [family[0] for family in families]
 
     def _quicker_than(self, sage: Candidate) -> Route | None:
-        """Routes to an 8-bit kernel that outruns Sage. None is compiled only to be timed."""
+        """Routes to an 8-bit kernel that outruns Sage."""
         others = [each for family in self._in_place_of_sage() for each in family]
         if not (others and self.settings.never_slower and self._is_worth_timing):
             return None
-        rivals = self._usable(filter(self.planner.is_quick_to_time, others))
+        rivals = self._usable(others)
         times = self.planner.times([sage, *rivals])
         best = self.quickest_variant([each for each in rivals if each in times])
         if best is None or times.get(sage, 0) <= times[best] * OUTRUNS_SAGE:

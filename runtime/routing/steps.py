@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 
 from ...kernels.backends import sdpa
+from ...kernels.backends.own import is_shipped
 from ...kernels.backends.sdpa_pieces import Listener
 from ...kernels.bounded import Bounded
 from ...kernels.call import Call, Runner
@@ -116,6 +117,8 @@ class StepBuilder:
         state, signature, kernel = self.state, self.signature, self.state.kernels[candidate.kernel]
         verdict = state.self_tests.known(kernel, signature.device)
         traits = verdict.traits if verdict else Traits()
+        if not is_shipped(signature):
+            traits = replace(traits, repairable=traits.repairable and self._can_repair())
         admit = partial(self._admit, kernel, traits, count)
         runner_for: Callable[[Call], Run | Failure]
         if candidate.drops_mask:
@@ -172,7 +175,7 @@ class StepBuilder:
         return Guard(*place, function, lambda _: run, traits)
 
     def _can_repair(self) -> bool:
-        """Says whether Triton is known to work for this call. It never waits for a self-test."""
+        """Says whether our exact kernel is known to take this call. It waits for no self-test."""
         tests, signature, triton = (
             self.state.self_tests,
             self.signature,

@@ -328,3 +328,45 @@ def test_the_install_script_from_stock_to_sage_past_each_failure(tmp_path, prefi
         built = installing.snapshot(portable.home)
         assert "2.2.1 is installed already" in run("y").stdout
         assert installing.snapshot(portable.home) == built
+
+
+LAUNCH = """
+import runpy, sys, types
+driver = types.SimpleNamespace(**runpy.run_path(sys.argv[1]))
+cubin = driver.Cubin(b"\\x7fELF\\0whole", "PPifq", 8, 70000)
+streams = iter((0x7FF0_0000_0010, 0, 0))
+function = driver.Function("some_kernel", cubin, 1)
+launch = function.launcher((2**31 - 1, 65535, 3), (0.25, 2**40 + 8), lambda: next(streams))
+tensors = [types.SimpleNamespace(data_ptr=lambda n=n: 0x7F00_0000_0000 + n) for n in (16, 32)]
+launch(*tensors, changing=(-7,))
+launch(*tensors[::-1], changing=(5,))
+function.launcher((0, 1, 1), (0.25, 8), int)(*tensors, changing=(1,))
+large = cubin._replace(shared=101377)
+for fails in lambda: launch(*tensors, changing=(2,)), lambda: driver.Function("it", large, 1):
+    try:
+        fails()
+    except RuntimeError as error:
+        print(type(error).__name__, error, flush=True)
+"""
+
+
+def test_the_launcher_gives_the_windows_driver_every_argument_whole(tmp_path, prefix):
+    pc = Portable(tmp_path, "triton-3.6", prefix)
+    source = windows_path(pack.ROOT / "tests" / "triton_kernels" / "recording_driver.c")
+    compiler = pc.home / "Lib/site-packages/triton/runtime/tcc/tcc.exe"
+    built = pc.wine(compiler, "-shared", source, "-o", "python_embeded/nvcuda.dll")
+    assert built.returncode == 0, built.stderr
+    done = pc.python("-c", LAUNCH, windows_path(pack.ROOT / "kernels/triton_kernels/driver.py"))
+    push, launch = "push c000000029", "launch f000000002 2147483647,65535,3 256,1,1 70000"
+    assert done.stdout.splitlines() == [
+        *(push, "load ELF whole", "find a000000001 some_kernel", "set f000000002 8 70000", "pop"),
+        push,
+        f"{launch} 7ff000000010 0: 7f0000000010 7f0000000020 -7 0.25 10000000008 0 0",
+        *("pop", push),
+        f"{launch} 0 0: 7f0000000020 7f0000000010 5 0.25 10000000008 0 0",
+        *("pop", push),
+        f"{launch} 0 0: 7f0000000010 7f0000000020 2 0.25 10000000008 0 0",
+        "pop",
+        "RuntimeError CUDA driver error 2: out of memory",
+        "TooLarge it needs 101377 bytes of shared memory, of 101376",
+    ], done.stderr

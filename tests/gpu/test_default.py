@@ -22,8 +22,8 @@ BACKENDS = {
 }
 
 
-def without(*packages):
-    kernels = [k for k in calls.router().kernels.values() if not set(packages) & set(k.packages)]
+def without(*names):
+    kernels = [k for k in calls.router().kernels.values() if not k.name.startswith(names)]
     router = api.start_over(Router(kernels=kernels)).router
     router.host.sdpa_order = tuple(BACKENDS)
     return router
@@ -48,9 +48,9 @@ def test_we_know_which_of_its_kernels_torch_would_take(order):
 
 
 @pytest.mark.parametrize("mask", [None, "key_padding"])
-@pytest.mark.parametrize(("name", "lacking"), [("kitchen", "triton"), ("int8", "comfy_kitchen")])
+@pytest.mark.parametrize(("name", "lacking"), [("kitchen", "int8"), ("int8", "kitchen")])
 def test_with_no_sage_a_long_call_runs_on_another_8_bit_kernel(working, mask, name, lacking):
-    kernel, router = working(name), without("sageattention", lacking)
+    kernel, router = working(name), without("sage", lacking)
     calls.configure(never_slower=False)
     call = calls.make(4096, head_dim=128, heads=8, device="cuda", mask=mask)
     assert 0.005 < calls.error(router.run(call, COMFYUI), call) < kernel.tolerance
@@ -96,29 +96,6 @@ def test_getting_ready_leaves_no_memory_taken(public, home):
     warmup.get_ready(router)
     verdict = router.self_tests.known(router.kernels["triton"], router.hardware.main_device())
     assert verdict.state == "working" and torch.cuda.memory_reserved() == before
-
-
-@pytest.mark.slow
-def test_a_precompiled_rival_races_sage_with_no_further_compile(
-    working, gpu, tmp_path, monkeypatch
-):
-    working("sage")
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
-    kernels = [calls.router().kernels[name] for name in ("sage", "int8", "int8_pv_fp16")]
-    router, rival = api.start_over(Router(kernels=kernels)).router, kernels[2]
-    verdicts = router.self_tests
-    verdicts.store.put(verdicts.key(rival, gpu), None)
-    verdicts.may_precompile = True
-    verdicts.start([rival], gpu).join()
-    assert verdicts.is_precompiled(rival, gpu)
-    call = calls.make(32760, head_dim=128, heads=12, dtype="bfloat16", device="cuda")
-    calls.configure(backend="sage")
-    router.run(call, COMFYUI)  # Sage's own compile is not the rival's
-    compiled = set(tmp_path.rglob("*.cubin"))
-    calls.configure(backend="auto")
-    router.run(call, COMFYUI)
-    assert rival.name in {each.kernel for each in router.timings.of(calls.signature(call))}
-    assert compiled and set(tmp_path.rglob("*.cubin")) == compiled
 
 
 NEARLY_FULL = """

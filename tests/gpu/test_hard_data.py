@@ -1,4 +1,4 @@
-"""No wrong result of a real lossy kernel reaches the caller, with Triton or without."""
+"""No wrong result of a real lossy kernel reaches the caller, wherever it is checked."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ LOSSY = [kernel.name for kernel in all_kernels() if kernel.lossy and not kernel.
 DENSE = [name for name in LOSSY if not name.startswith("sparse")]
 
 
-def as_without_triton(kernel):
+def checked_on_the_host(kernel):
     """Not in the store, which later tests share."""
     verdicts, gpu = calls.router().self_tests, calls.router().hardware.main_device()
     verdict = verdicts.known(kernel, gpu)
@@ -20,13 +20,13 @@ def as_without_triton(kernel):
     verdicts._unstored[verdicts.key(kernel, gpu)] = without
 
 
-@pytest.fixture(params=[True, False], ids=["with Triton", "without"])
+@pytest.fixture(params=[True, False], ids=["on the GPU", "on the host"])
 def checked(request, working, gpu):
     def checked(name):
         kernel = working(name)
         assert calls.router().self_tests.known(kernel, gpu).traits.repairable
         if not request.param:
-            as_without_triton(kernel)
+            checked_on_the_host(kernel)
         calls.configure(backend=name)
         return kernel
 
@@ -116,7 +116,7 @@ def test_a_loud_segment_costs_the_others_nothing_and_needs_no_repair(
 
 
 @pytest.mark.parametrize("name", ["sage", "int8_pv_fp8", "kitchen"])
-def test_with_triton_no_call_waits_for_the_gpu_even_where_it_is_repaired(working, public, name):
+def test_no_call_waits_for_the_gpu_even_where_it_is_repaired(working, public, name):
     working(name)
     call = calls.make(8192, None, 128, "bfloat16", "cuda", heads=4)
     hard, layer = call.replace(q=call.q * 8, k=call.k * 8), Layer()
@@ -131,8 +131,8 @@ def test_with_triton_no_call_waits_for_the_gpu_even_where_it_is_repaired(working
     assert [repair["calls"] for repair in calls.live_report()["repairs"]] == [1]
 
 
-def test_without_triton_one_wait_serves_the_check_and_the_scan(working, public, recwarn):
-    as_without_triton(working("kitchen"))
+def test_on_the_host_one_wait_serves_the_check_and_the_scan(working, public, recwarn):
+    checked_on_the_host(working("kitchen"))
     call = calls.make(8192, None, 128, "bfloat16", "cuda", heads=4)
     with public.use("kitchen", "error"):
         calls.run(call)

@@ -170,7 +170,7 @@ def test_where_the_check_on_the_gpu_raises_the_host_checks_and_no_kernel_is_blam
     enlist, monkeypatch, checks
 ):
     enlist(faulty.Lossy(), repairable=True)
-    monkeypatch.setattr(result_check, "triton_kernels", lambda: 1 / 0)
+    monkeypatch.setattr(result_check.triton_kernels, "repair", lambda *_: 1 / 0)
     for _ in range(2):
         calls.run(calls.make())
     assert calls.counts() == {"sage": 2} and len(checks) == 2
@@ -340,7 +340,7 @@ def test_when_the_repair_kernel_runs(enlist, monkeypatch, settings, found, repai
     calls.router().health.record(kernel, calls.signature(calls.make())).has_run = True
     calls.router().health.counters.slot_of("an earlier call", 0)
     fake = SimpleNamespace(repair=lambda out, *_: repairs.append(out) or out)
-    monkeypatch.setattr(result_check, "triton_kernels", lambda: fake)
+    monkeypatch.setattr(result_check, "triton_kernels", fake)
     described.in_mode(monkeypatch, *found)
     calls.run(calls.make())
     assert calls.counts() == {"sage": 1} and len(repairs) == repaired

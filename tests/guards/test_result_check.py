@@ -5,9 +5,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from attention_router.kernels import sampling
+from attention_router.kernels import sampling, triton_kernels
 from attention_router.kernels.backends import sdpa
-from attention_router.kernels.backends.triton_exact import triton_kernels
 from attention_router.runtime.guards import result_check
 from attention_router.runtime.guards.result_check import SampledCheck, relative_errors
 from support import calls, skips
@@ -30,12 +29,12 @@ def measure(request):
     if request.param == "torch":
         return in_torch
     request.getfixturevalue("runs_triton")
-    return lambda out, call, turn=0: triton_kernels().measure(out, call, turn).double()
+    return lambda out, call, turn=0: triton_kernels.measure(out, call, turn).double()
 
 
 def repaired(out, call, tolerance=0.06):
     tally = torch.zeros(4, dtype=torch.int32, device=DEVICE)
-    return triton_kernels().repair(out.clone(), call, tally, 0, tolerance), tally.tolist()
+    return triton_kernels.repair(out.clone(), call, tally, 0, tolerance), tally.tolist()
 
 
 @pytest.mark.parametrize("length", [1, 2, 3, 63, 64, 65, 1000, 4608, 32760])

@@ -75,13 +75,6 @@ def test_backends_share_a_child_and_a_crash_is_laid_on_the_one_that_crashes_alon
     assert len(children[0]) == 4
 
 
-def test_a_crash_while_compiling_in_threads_is_laid_on_no_backend(enlist, children):
-    kernel = enlist(faulty.AbortsInPrecompiling(), trusted=False)
-    calls.run(calls.make())
-    assert calls.counts() == {"sage": 1} and verdict_on(kernel).state == "working"
-    assert children == [["AbortsInPrecompiling"]] * 2
-
-
 def test_out_of_memory_is_reported_and_retried_in_the_background(
     enlist, monkeypatch, tmp_path, pass_time, children
 ):

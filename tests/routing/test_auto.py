@@ -1,20 +1,18 @@
 """`auto` with no setting changed, on described GeForce machines with injected timings."""
 
-import threading
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
 from attention_router.kernels.call import Call
-from attention_router.kernels.contract import Support, Traits
+from attention_router.kernels.contract import Support
 from attention_router.runtime.calls.caller import DIRECT
 from attention_router.runtime.calls.choice import NESTED, Choice
 from attention_router.runtime.calls.samples import Shape
-from attention_router.runtime.guards import precompiling, self_test
+from attention_router.runtime.guards import self_test
 from attention_router.runtime.routing.autotune import timings, warmup
 from attention_router.runtime.system import host as host_module
-from support import callers, calls, described, faulty, pack
+from support import callers, calls, described, faulty
 from support.geforce import (
     FLUX,
     PADDED,
@@ -94,43 +92,9 @@ def test_sage_gives_way_to_an_8_bit_kernel_over_a_tenth_quicker(machine, sage, e
     assert pc.runs(WAN) == "sage"
 
 
-@pytest.mark.parametrize("state", ["untested", "cut short", "precompiled"])
-def test_a_kernel_that_compiles_races_sage_only_once_no_prompt_would_wait(
-    machine, monkeypatch, state
-):
+def test_the_packs_own_kernel_races_sage_at_once(machine):
     pc = machine("RTX 4090", (*WITH_SAGE, "int8", "int8_pv_fp8"), int8_pv_fp8=1)
-    verdicts, device = pc.router.self_tests, pc.router.hardware.main_device()
-    key = verdicts.key(pc.router.kernels["int8_pv_fp8"], device)
-    entry = {**verdicts.store.entries()[key], "precompiled": state == "precompiled"}
-    verdicts.store.put(key, None if state == "untested" else entry)
-    monkeypatch.delattr("attention_router.runtime.system.process.run_job")
-    assert pc.runs(WAN) == ("int8_pv_fp8" if state == "precompiled" else "sage")
-    assert ("int8_pv_fp8" in pc.raced) == (state == "precompiled")
-
-
-def test_start_up_prepares_sages_rivals_last_and_again_until_a_child_gets_through(
-    machine, monkeypatch
-):
-    pc, jobs = machine("RTX 4090", (*WITH_SAGE, "int8", "int8_pv_fp8")), []
-    verdicts, device = pc.router.self_tests, pc.router.hardware.main_device()
-    rival, endings = pc.router.kernels["int8_pv_fp8"], [[], [{"precompiled": ["int8_pv_fp8"]}]]
-    passed = {"verdict": verdicts.store.entries()[verdicts.key(rival, device)], "lasting": True}
-    verdicts.store.put(verdicts.key(rival, device), None)
-
-    def run_job(name, job, limit, listener):
-        jobs.append([adapter for _, adapter in job["kernels"]])
-        listener([passed, *endings.pop(0)])
-        return SimpleNamespace(answers=[])
-
-    monkeypatch.setattr("attention_router.runtime.system.process.run_job", run_job)
-    monkeypatch.setattr(warmup.TileTuner, "time_the_rest", lambda _: None)
-    for is_ready in (False, True, True):
-        earlier = set(threading.enumerate())
-        warmup.get_ready(pc.router)
-        for thread in set(threading.enumerate()) - earlier:
-            thread.join()
-        assert verdicts.is_precompiled(rival, device) == is_ready
-    assert jobs == [["Int8PvFp8"]] * 2
+    assert pc.runs(WAN) == "int8_pv_fp8"
 
 
 def test_an_exact_route_says_why_it_is_exact_and_why_it_is_not_sdpa(machine):
@@ -301,12 +265,15 @@ def test_the_whole_path_from_timing_to_a_guarded_cudnn_call(enlist, monkeypatch)
     assert calls.counts() == {"cudnn": 1, "sdpa": 2}
 
 
+INT8 = "int8_pv_fp16 int8_pv_int8 int8_pv_fp8"
+
+
 @pytest.mark.parametrize(
     ("settings", "flag", "expected"),
     [
-        ({}, None, "sage kitchen cudnn triton"),
+        ({}, None, f"sage kitchen {INT8} cudnn triton"),
         ({"precision": "exact"}, None, "cudnn triton"),
-        ({"never_slower": False}, None, "sage kitchen"),
+        ({"never_slower": False}, None, f"sage kitchen {INT8}"),
         ({"backend": "sdpa"}, None, ""),
         ({"backend": "sdpa"}, "flash", "flash cudnn triton"),
         ({"backend": "fastest", "precision": "exact"}, None, "cudnn triton flash xformers"),
@@ -319,13 +286,6 @@ def test_start_up_tests_what_the_first_prompt_will_need(monkeypatch, settings, f
     calls.router().host.launch_backend = flag
     monkeypatch.setattr(calls.router().self_tests, "is_testable", lambda *_: True)
     assert [k.name for k in warmup.kernels_in_order_of_need(calls.router())] == expected.split()
-
-
-def test_without_sage_start_up_tests_each_kernel_that_may_take_its_place(monkeypatch):
-    described.start()
-    monkeypatch.setattr(calls.router().self_tests, "is_testable", lambda *_: False)
-    names = [kernel.name for kernel in warmup.kernels_in_order_of_need(calls.router())]
-    assert names == ["kitchen", "int8_pv_fp16", "int8_pv_int8", "int8_pv_fp8", "cudnn", "triton"]
 
 
 @pytest.mark.slow
@@ -342,60 +302,12 @@ def test_after_getting_ready_a_prompt_starts_no_process_and_ends_compiling_ahead
     assert calls.counts() == {"sage": 1} and not verdicts.may_precompile
 
 
-def test_compiling_ahead_runs_the_kernels_that_compile_and_survives_their_errors(monkeypatch):
-    monkeypatch.setattr(precompiling, "SHAPES", [Shape("", 1, 1, 1, 8, 8, 64)])
-    kernels = faulty.Raises(), faulty.Lossy(), faulty.Lossy()
-    kernels[0].compiles = kernels[1].compiles = True
-    list(precompiling.steps([(kernel, Traits()) for kernel in kernels], torch.device("cpu")))
-    assert [kernel.calls for kernel in kernels] == [1, 1, 0]
-
-
-@pytest.fixture
-def noting(monkeypatch):
-    """A backend that notes its calls, but for their lengths, which need no new compile."""
-    triton = pytest.importorskip("triton", minversion="3.5")
-    launch, seen = pack.module("kernels.triton_kernels.launch"), {True: [], False: []}
-
-    class Noting(faulty.Lossy):
-        compiles = precompiles = True
-        support = Support(causal=True, gqa=True, custom_scale=True, varlen_up_to=128)
-
-        def prepare(self, signature):
-            seen[launch._is_compile_only.get()].append(replace(signature, kv_len=0))
-            return self.run
-
-    monkeypatch.setattr(pack.module("kernels.triton_kernels"), "start_triton", bool)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
-    return SimpleNamespace(triton=triton, kernel=Noting(), compiled=seen[True], ran=seen[False])
-
-
-def test_all_that_a_self_test_runs_is_precompiled_first(noting):
-    self_test.precompile(noting.kernel, torch.device("cpu"), threads=2)
-    self_test.examine(noting.kernel, torch.device("cpu"))
-    assert len(noting.compiled) > 3 and set(noting.compiled) == set(noting.ran)
-
-
-@pytest.mark.parametrize("may_compile_in_threads", [True, False])
-def test_precompiling_uses_threads_where_it_may(noting, monkeypatch, may_compile_in_threads):
-    monkeypatch.setattr(precompiling, "SHAPES", [Shape("", 1, 1, 1, 8, 8, 64)])
-    list(
-        precompiling.steps([(noting.kernel, Traits())], torch.device("cpu"), may_compile_in_threads)
-    )
-    assert len(noting.ran) == 1 and noting.compiled == noting.ran * may_compile_in_threads
-
-
-@pytest.mark.parametrize(("cores", "threads"), [(1, 0), (2, 0), (4, 3), (32, 6)])
-def test_precompiling_leaves_comfyui_a_core(noting, monkeypatch, cores, threads):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: cores)
-    assert precompiling.spare_threads() == threads
-
-
-def test_no_threads_compile_with_an_older_or_a_broken_triton(noting, monkeypatch):
-    with monkeypatch.context() as older:
-        older.delattr(noting.triton, "AsyncCompileMode")
-        assert precompiling.spare_threads() == 0
-    monkeypatch.setattr(pack.module("kernels.triton_kernels"), "start_triton", lambda: 1 / 0)
-    assert precompiling.spare_threads() == 0
+def test_compiling_ahead_runs_each_common_shape_and_survives_errors(monkeypatch):
+    answers, kernels = [], [faulty.Raises(), faulty.Lossy()]
+    monkeypatch.setattr(self_test, "answer", answers.append)
+    self_test.fill_tritons_cache(kernels, torch.device("cpu"))
+    assert [kernel.calls for kernel in kernels] == [len(self_test.COMMON)] * 2
+    assert len(answers) == 2 * len(self_test.COMMON)  # each renews the child's time limit
 
 
 def test_a_wait_for_the_compiler_is_explained_only_once_it_is_noticeable(enlist, monkeypatch):

@@ -1,7 +1,6 @@
 """Who gets `int8` and `sparse`, on described GeForce machines with injected timings."""
 
 import pytest
-from attention_router.kernels import installed
 from attention_router.runtime.calls.choice import Choice, SparseOptions
 from support import calls
 from support.geforce import FLUX, PADDED, SHAPES, VAE, WAN, WITH_SAGE, WITH_TRITON, Machine
@@ -48,14 +47,10 @@ def test_the_name_int8_means_its_quickest_variant_and_is_no_fallback(machine):
         pc.route(SHAPES["vae-1024px"], choice=strictly)
 
 
-def test_other_cards_and_old_tritons_are_refused_with_the_reason(machine, monkeypatch):
-    real = calls.router().kernels["int8_pv_fp16"]
+def test_other_cards_are_refused_with_the_reason(machine):
     pc = machine("RTX 2060")
     for name in "int8", "sparse":
         assert values(pc.route(WAN, choice=name).reasons[0], "refusal.arch_unknown")["arch"] == 75
-    monkeypatch.setattr(installed, "version", lambda _: "3.2.0.post21")
-    device = machine().router.hardware.main_device()
-    assert real.device_refusals(device) == [say("refusal.triton_old", version="3.2.0.post21")]
 
 
 def test_sparse_runs_only_where_it_is_chosen(machine):

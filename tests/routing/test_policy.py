@@ -159,14 +159,6 @@ def test_the_tensors_own_gpu_decides(installed):
     assert [arch for arch, call in on.items() if not KERNELS["sage"].refusals(call)] == [86, 120]
 
 
-def test_triton_refuses_releases_whose_compiler_aborts_for_sm90(monkeypatch):
-    monkeypatch.setattr("attention_router.kernels.installed.version", lambda _: "3.2.0.post19")
-    refusals = [
-        KERNELS["triton"].device_refusals(replace(CALL.device, arch=arch)) for arch in (89, 90)
-    ]
-    assert refusals == [[], [say("refusal.triton_old_for_arch", arch=90, version="3.2.0.post19")]]
-
-
 def test_sizes_over_the_launch_grid_are_refused(installed):
     installed(SECOND)
     assert KERNELS["sage"].refusals(replace(CALL, batch=65536)) == [

@@ -59,15 +59,6 @@ class Aborts(Lossy):
         os.abort()
 
 
-class AbortsInPrecompiling(Lossy):
-    precompiles = True
-
-    def __init__(self):
-        if JOB_FLAG in sys.argv:  # in the self-test's child
-            pack.module("runtime.guards.precompiling").spare_threads = lambda: 2
-            pack.module("runtime.guards.self_test").precompile = lambda *_: os.abort()
-
-
 class Hangs(Lossy):
     def spoil(self, out, q, k, v):
         time.sleep(3600)
@@ -159,7 +150,7 @@ class StarvedWhileFlagged(Lossy):
 class Tiled(Lossy):
     """In each job one candidate is quicker than the others."""
 
-    name, precompiles = "tiled", True
+    name, is_own = "tiled", True
 
     def _run(self, job, quickest, call):
         pick = pack.module("kernels.tile_picks").picks[job, call.q.get_device()]

@@ -10,10 +10,9 @@ from ...segments import Segments, segments_of
 from ...slicing import output_for
 from ...tile_picks import picks
 from .. import tiles
-from ..launch import Launch, bind, ceil_div, remember
-from ..operands import Operands, prepare, readable_offsets
+from ..launch import Launch, bind, ceil_div
+from ..operands import Operands, causal_code, of_any_width, prepare, readable_offsets
 from . import packing
-from .attention_kernels import dense_kernel
 from .packing import QUERY_TYPES, KeyBias, Packer, Source
 
 MOST_BOUND = 256
@@ -51,19 +50,15 @@ class _Dense:
         row_blocks = ceil_div(packer.q_longest, rows)
         optional = torch.float32, torch.int32, torch.int32
         sizes = packer.kv_heads, packer.group, packer.q_len, packer.kv_len, source.blocks
-        masks = (
-            source.is_masked,
-            bool(segments),
-            call.mask.causal,
-            bool(segments and segments.from_end),
-        )
+        masks = source.is_masked, bool(segments), bool(segments) or call.mask.causal
         return bind(
-            dense_kernel,
+            "dense_kernel",
             (row_blocks * packer.parts, len(units) * packer.group, 1),
             packer.tiles,
-            packer.types(*optional, torch.float32, *QUERY_TYPES, *packer.packed_types),
-            (*packer.strides[9:12], units.start, *sizes, row_blocks),
-            (packer.unit, packer.head_dim, packer.width, *masks, rows, keys, self.half_sums),
+            packer.out_types(*optional, torch.float32, *QUERY_TYPES, *packer.packed_types),
+            (*packer.strides[9:12], units.start, *sizes, row_blocks)
+            + (causal_code(call.mask), packer.is_bfloat, packer.head_dim),
+            (packer.width, *masks, rows, keys, self.half_sums),
         )
 
     def __call__(self, call: Call, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
@@ -96,14 +91,15 @@ def _key_mask(mask: Tensor, k: Tensor) -> Tensor:
 _bound: Bounded[tuple[object, ...], _Dense] = Bounded(MOST_BOUND)
 
 
+@of_any_width
 def attend(call: Call, values: str) -> Tensor:
     """Runs the variant that `values` names. A mask must be the same for every query and head."""
     operands = prepare(*call.qkv, output_for(call), None)
     q, k, v, out, _ = operands.tensors
-    layout = q.shape, k.shape, *operands.strides, operands.unit, q.dtype, q.get_device()
+    layout = q.shape, k.shape, *operands.strides, q.dtype, q.get_device()
     pick = picks.get((f"int8 {values}", q.get_device()), 0)
     key = *layout, call.mask.key(), call.scale, values, pick
     if (dense := _bound.get(key)) is None:
-        dense = remember(_bound, key, _Dense(call, operands, values, pick))
-    dense(call, q, k, v, out)
+        dense = _bound[key] = _Dense(call, operands, values, pick)
+    dense(call, q, k, v, out.view(torch.int16))
     return out

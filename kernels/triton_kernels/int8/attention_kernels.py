@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from ..launch import jit
-from ..primitives import clear_tail, segment_span
+from .. import aligned
+from ..primitives import clear_tail, diagonal_of, segment_span
 from .packing_kernels import STATISTICS, V_MEAN, V_STEP, grid_of, in_operand_order, to_int8
 
 NO_PEAK = tl.constexpr(-1e30)  # finite, so that a row with no key yet gives no NaN
@@ -109,7 +109,8 @@ def store_result(
     acc: tl.tensor,
     total: tl.tensor,
     statistics: tl.tensor,
-    HEAD_DIM: tl.constexpr,
+    is_bfloat: tl.tensor,  # not a constant, which would double the largest kernels
+    head_dim: tl.tensor,
 ) -> None:
     """Stores the rows in V's own scale. Fully masked rows give zeros, as in SDPA."""
     WIDTH: tl.constexpr = acc.shape[1]
@@ -118,10 +119,11 @@ def store_result(
     result *= tl.load(statistics + V_STEP * WIDTH + channels)
     result += tl.load(statistics + V_MEAN * WIDTH + channels)
     result = tl.where(total[:, None] == 0.0, 0.0, result)
-    if rows.dtype.element_ty == tl.float16:  # rounding may carry the largest value over the edge
-        result = tl.clamp(result, -65504.0, 65504.0, tl.PropagateNan.ALL)
-    inside = wanted[:, None] & (channels < HEAD_DIM)
-    tl.store(rows[:, None] + channels, result.to(rows.dtype.element_ty), inside)
+    # Rounding may carry fp16's largest value over the edge.
+    half = tl.clamp(result, -65504.0, 65504.0, tl.PropagateNan.ALL).to(tl.float16)
+    brain = result.to(tl.bfloat16).to(tl.int16, bitcast=True)
+    bits = tl.where(is_bfloat != 0, brain, half.to(tl.int16, bitcast=True))
+    tl.store(rows[:, None] + channels, bits, wanted[:, None] & (channels < head_dim))
 
 
 @triton.jit
@@ -142,9 +144,9 @@ def _edge(
     return edge
 
 
-@jit
+@triton.jit
 def dense_kernel(
-    out: tl.tensor,
+    out: tl.tensor,  # as int16
     bias: tl.tensor,
     q_offsets: tl.tensor,
     k_offsets: tl.tensor,
@@ -154,9 +156,9 @@ def dense_kernel(
     k_blocks: tl.tensor,
     k_steps: tl.tensor,
     v_blocks: tl.tensor,
-    out_batch: tl.int64,
-    out_head: tl.int64,
-    out_token: tl.int64,
+    out_batch: aligned.int64,
+    out_head: aligned.int64,
+    out_token: aligned.int64,
     first_unit: tl.int32,
     kv_heads: tl.int32,
     group: tl.int32,
@@ -164,13 +166,13 @@ def dense_kernel(
     k_tokens: tl.int32,
     blocks: tl.int32,
     row_blocks: tl.int32,  # of the longest segment
-    UNIT: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
+    causal: tl.int32,
+    is_bfloat: tl.int32,
+    head_dim: aligned.int32,
     WIDTH: tl.constexpr,
     MASK: tl.constexpr,
     VARLEN: tl.constexpr,
-    CAUSAL: tl.constexpr,
-    FROM_END: tl.constexpr,
+    EDGES: tl.constexpr,  # it is causal or in segments, so any number of blocks may be cut
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     HALF_SUMS: tl.constexpr,
@@ -180,10 +182,10 @@ def dense_kernel(
     batch = (first_unit + unit) // kv_heads
     head = (first_unit + unit) % kv_heads * group + tl.program_id(1) % group
     row_block = tl.program_id(0) % row_blocks
-    if CAUSAL:
+    if EDGES:
         row_block = row_blocks - 1 - row_block  # the longest rows start first
     place, q_first, q_len, kv_len = tl.program_id(1) // group * blocks, 0, q_tokens, k_tokens
-    out += (batch * out_batch + head * out_head) * UNIT
+    out += batch * out_batch + head * out_head
     part = unit
     if VARLEN:
         segment = tl.program_id(0) // row_blocks
@@ -192,7 +194,7 @@ def dense_kernel(
         k_first, kv_len = segment_span(k_offsets, segment, k_tokens)
         q_len, kv_len = q_len.to(tl.int32), kv_len.to(tl.int32)
         place += k_first.to(tl.int32) // KEYS + segment
-        clear_tail(out, out_token * UNIT, q_first + q_len, q_tokens, HEAD_DIM, WIDTH, ROWS)
+        clear_tail(out, out_token, q_first + q_len, q_tokens, head_dim, WIDTH, ROWS)
     if row_block * ROWS < q_len:
         rows = row_block * ROWS + tl.arange(0, ROWS)
         at = tl.program_id(1).to(tl.int64) * q_tokens + q_first + rows
@@ -203,17 +205,14 @@ def dense_kernel(
         acc = tl.zeros([ROWS, WIDTH], tl.float32)
         total = tl.zeros([ROWS], tl.float32)
         level = tl.full([ROWS], NO_PEAK, tl.float32)
-        last, whole, diagonal = kv_len, kv_len // KEYS, row_block * ROWS
-        if FROM_END:
-            diagonal += kv_len - q_len
-        if CAUSAL:
-            last = tl.maximum(tl.minimum(last, diagonal + ROWS), 0)
-            whole = tl.minimum(whole, tl.maximum(diagonal, 0) // KEYS)
+        diagonal = diagonal_of(causal, q_len, kv_len) + row_block * ROWS
+        last = tl.maximum(tl.minimum(kv_len, diagonal + ROWS), 0)
+        whole = tl.maximum(tl.minimum(kv_len, diagonal), 0) // KEYS
         lanes, limits = tl.arange(0, KEYS)[None, :], diagonal + tl.arange(0, ROWS)[:, None]
         # fmt: off
-        if CAUSAL or VARLEN:
+        if EDGES:
             for block in tl.range(whole, tl.cdiv(last, KEYS), num_stages=1):
-                edge = _edge(bias, block * KEYS + lanes, last, limits, MASK, CAUSAL)
+                edge = _edge(bias, block * KEYS + lanes, last, limits, MASK, EDGES)
                 acc, total, level = fold_block(
                     acc, total, level, queries, steps, k_blocks, k_steps, v_blocks, place + block,
                     edge, KEYS, HALF_SUMS)
@@ -221,12 +220,12 @@ def dense_kernel(
             whole = (kv_len - 1) // KEYS
             acc, total, level = fold_block(
                 acc, total, level, queries, steps, k_blocks, k_steps, v_blocks, place + whole,
-                _edge(bias, whole * KEYS + lanes, last, limits, MASK, CAUSAL), KEYS, HALF_SUMS)
+                _edge(bias, whole * KEYS + lanes, last, limits, MASK, EDGES), KEYS, HALF_SUMS)
         for block in range(whole):
             acc, total, level = fold_block(
                 acc, total, level, queries, steps, k_blocks, k_steps, v_blocks, place + block,
                 tl.load(bias + block * KEYS + lanes) if MASK else None, KEYS, HALF_SUMS)
         # fmt: on
-        out_rows = out + (q_first + rows) * out_token * UNIT
+        out_rows = out + (q_first + rows) * out_token
         statistics += part * STATISTICS * WIDTH
-        store_result(out_rows, inside, acc, total, statistics, HEAD_DIM)
+        store_result(out_rows, inside, acc, total, statistics, is_bfloat, head_dim)

@@ -7,17 +7,9 @@ from torch import Tensor
 
 from ... import tile_picks
 from ...segments import Segments
+from ..constants import CHUNKS, STATISTICS
 from ..launch import Launch, Tiles, bind, ceil_div
 from ..operands import Operands
-from .packing_kernels import (
-    CHUNKS,
-    STATISTICS,
-    bias_kernel,
-    pack_kernel,
-    reach_kernel,
-    round_queries_kernel,
-    survey_kernel,
-)
 
 GRID_LIMIT = 65535
 QUERY_ROWS = 128
@@ -105,8 +97,7 @@ class KeyBias(NamedTuple):
 class Source(NamedTuple):
     """Keys and values to pack, as the kernel addresses them."""
 
-    strides: tuple[int, ...]  # K's and V's, in multiples of `unit`
-    unit: int
+    strides: tuple[int, ...]  # K's and V's
     kv_heads: int
     tokens: int
     longest: int
@@ -129,12 +120,12 @@ class Packer:
     ) -> None:
         q, k, *_ = operands.tensors
         self.variant, self.tiles, self.dtype, self.device = variant, tiles, q.dtype, q.device
-        self.strides, self.unit = operands.strides, operands.unit
+        self.strides, self.is_bfloat = operands.strides, q.dtype == torch.bfloat16
         _, heads, self.q_len, self.head_dim = q.shape
         batch, self.kv_heads, self.kv_len, _ = k.shape
         self.units, self.group = batch * self.kv_heads, heads // self.kv_heads
         self.width = 64 if self.head_dim <= 64 else 128
-        self.segments, self.chunks = 0, CHUNKS.value
+        self.segments, self.chunks = 0, CHUNKS
         self.q_longest, self.k_longest = self.q_len, self.kv_len
         if segments:
             self.segments = segments.count
@@ -144,14 +135,14 @@ class Packer:
 
     def source(self, **changes: int) -> Source:
         sizes = self.kv_heads, self.kv_len, self.k_longest, self.tiles.keys, self.segments
-        plain = Source(tuple(self.strides[3:9]), self.unit, *sizes)
+        plain = Source(tuple(self.strides[3:9]), *sizes)
         return plain._replace(**changes)  # type: ignore[arg-type]
 
     def slices(self, source: Source, budget: float, more_bytes: int) -> list[range]:
         """Splits the units evenly. Each needs `more_bytes` of scratch beside its packed keys."""
         tokens = source.blocks * source.keys
         each = self.width * tokens * (1 + self.variant.dtype.itemsize)
-        each += self.parts * (STATISTICS.value + 2 * self.chunks) * self.width * 4
+        each += self.parts * (STATISTICS + 2 * self.chunks) * self.width * 4
         each += 4 * tokens * source.is_masked
         most = max(1, min(int(budget // (each + more_bytes)), GRID_LIMIT // self.group))
         size = ceil_div(self.units, ceil_div(self.units, most))
@@ -162,13 +153,13 @@ class Packer:
 
     def new_survey(self, units: int) -> Survey:
         return Survey(
-            self.empty(units, self.parts, STATISTICS.value, self.width),
+            self.empty(units, self.parts, STATISTICS, self.width),
             self.empty(units, self.parts, self.chunks, 2, self.width),
             self.empty(self.width, self.width, dtype=self.dtype),
         )
 
     def new_key_bias(self, units: int) -> KeyBias:
-        reaches = self.empty(units, CHUNKS.value)
+        reaches = self.empty(units, CHUNKS)
         return KeyBias(reaches, self.empty(units, self.kv_len), self.empty(units))
 
     def new_queries(self, units: int) -> Queries:
@@ -187,6 +178,10 @@ class Packer:
         """Lists a kernel's types for bind(), after a first tensor of the inputs' own."""
         return self.empty(0, dtype=self.dtype), *dtypes
 
+    def out_types(self, *dtypes: torch.dtype) -> tuple[Tensor | torch.dtype, ...]:
+        """Lists them after the output, which the attention kernels take as its bits."""
+        return self.empty(0, dtype=torch.int16), *dtypes
+
     @property
     def survey_types(self) -> tuple[torch.dtype, ...]:
         return torch.float32, torch.float32, self.dtype
@@ -200,11 +195,25 @@ class Packer:
 
     def bind_key_bias(self, units: range, scale: float | None) -> Launch:
         """Binds the mask's kernels to take Q, K, an fp32 (batch, keys) mask and a KeyBias."""
-        grid, constants = (CHUNKS.value, len(units), 1), (self.unit, self.head_dim, self.width)
+        grid, constants = (CHUNKS, len(units), 1), (self.width,)
         numbers = *self.strides[:3], units.start, self.kv_heads, self.group, self.q_len
-        measure = bind(reach_kernel, grid, WIDE, self.types(torch.float32), numbers, constants)
+        measure = bind(
+            "reach_kernel",
+            grid,
+            WIDE,
+            self.types(torch.float32),
+            (*numbers, self.head_dim),
+            constants,
+        )
         others = *self.strides[3:6], units.start, self.kv_heads, self.kv_len, self.factor(scale)
-        weigh = bind(bias_kernel, grid, WIDE, self.types(*[torch.float32] * 4), others, constants)
+        weigh = bind(
+            "bias_kernel",
+            grid,
+            WIDE,
+            self.types(*[torch.float32] * 4),
+            (*others, self.head_dim),
+            constants,
+        )
 
         def run(q: Tensor, k: Tensor, mask: Tensor, key_bias: KeyBias) -> None:
             measure(q, key_bias.reaches)
@@ -219,12 +228,12 @@ class Packer:
         modes = source.is_masked, bool(self.segments)
         sample = SEGMENT_SAMPLE if self.segments else SAMPLE
         return bind(
-            survey_kernel,
+            "survey_kernel",
             ((1 + self.chunks) * self.parts, len(units), 1),
             WIDE,
             self.types(self.dtype, self.dtype, *optional, *self.survey_types),
-            (*self.strides[:9], units.start, *sizes),
-            (self.unit, self.head_dim, self.width, *modes, sample, min(sample, 128)),
+            (*self.strides[:9], units.start, *sizes, self.head_dim),
+            (self.width, *modes, sample, min(sample, 128)),
         )
 
     def bind_queries(self, units: range, scale: float | None) -> Launch:
@@ -232,12 +241,12 @@ class Packer:
         sizes = units.start * self.group, self.kv_heads * self.group, self.group, self.q_len
         row_blocks = ceil_div(self.q_longest, QUERY_ROWS)
         return bind(
-            round_queries_kernel,
+            "round_queries_kernel",
             (row_blocks * self.parts, len(units) * self.group, 1),
             ROUNDING,
             self.types(torch.int32, torch.float32, self.dtype, *QUERY_TYPES),
-            (*self.strides[:3], *sizes, row_blocks, self.factor(scale)),
-            (self.unit, self.head_dim, self.width, bool(self.segments), QUERY_ROWS),
+            (*self.strides[:3], *sizes, row_blocks, self.factor(scale), self.head_dim),
+            (self.width, bool(self.segments), QUERY_ROWS),
         )
 
     def bind_pack(self, units: range, source: Source) -> Launch:
@@ -247,10 +256,10 @@ class Packer:
         sizes = source.kv_heads, source.tokens, source.blocks, blocks_each, self.chunks
         modes = source.is_masked, bool(source.segments), source.is_ordered
         return bind(
-            pack_kernel,
+            "pack_kernel",
             (blocks_each * self.parts, len(units), 1),
             ROUNDING,
             self.types(self.dtype, *optional, *self.survey_types, *self.packed_types),
-            (*source.strides, units.start, *sizes),
-            (source.unit, self.head_dim, self.width, *modes, keys, self.variant.v_range),
+            (*source.strides, units.start, *sizes, self.head_dim),
+            (self.width, *modes, keys, self.variant.v_range),
         )

@@ -9,13 +9,13 @@ its own statistics, so that none depends on what another holds.
 import triton
 import triton.language as tl
 
-from ..launch import jit
-from ..mask_survey import HIDING_GAP
+from .. import aligned, constants
+from ..mask_kernels import HIDING_GAP
 from ..primitives import LOG2_E, segment_span
 
-CHUNKS = tl.constexpr(16)  # the most programs that share the search for V's range
-# The statistics are rows of WIDTH numbers.
-K_SHIFT, V_MEAN, V_STEP, BALANCE, STATISTICS = (tl.constexpr(row) for row in range(5))
+CHUNKS, STATISTICS = tl.constexpr(constants.CHUNKS), tl.constexpr(constants.STATISTICS)
+K_SHIFT, BALANCE = tl.constexpr(constants.K_SHIFT), tl.constexpr(constants.BALANCE)
+V_MEAN, V_STEP = tl.constexpr(constants.V_MEAN), tl.constexpr(constants.V_STEP)
 
 
 @triton.jit
@@ -56,10 +56,10 @@ def grid_of(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def load_rows(
-    rows: tl.tensor, wanted: tl.tensor, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr
+    rows: tl.tensor, wanted: tl.tensor, head_dim: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
     channels = tl.arange(0, WIDTH)[None, :]
-    return tl.load(rows[:, None] + channels, wanted[:, None] & (channels < HEAD_DIM), other=0.0)
+    return tl.load(rows[:, None] + channels, wanted[:, None] & (channels < head_dim), other=0.0)
 
 
 @triton.jit
@@ -100,7 +100,7 @@ def rotated(
     return tl.dot(tile, tl.load(signs + grid_of(WIDTH, WIDTH)).to(tile.dtype) * factor)
 
 
-@jit
+@triton.jit
 def survey_kernel(
     q: tl.tensor,
     k: tl.tensor,
@@ -111,23 +111,22 @@ def survey_kernel(
     statistics: tl.tensor,
     ranges: tl.tensor,  # of V: (units, segments, chunks, least and most, WIDTH)
     signs: tl.tensor,  # the rotation, which all share
-    q_batch: tl.int64,
-    q_head: tl.int64,
-    q_token: tl.int64,
-    k_batch: tl.int64,
-    k_head: tl.int64,
-    k_token: tl.int64,
-    v_batch: tl.int64,
-    v_head: tl.int64,
-    v_token: tl.int64,
+    q_batch: aligned.int64,
+    q_head: aligned.int64,
+    q_token: aligned.int64,
+    k_batch: aligned.int64,
+    k_head: aligned.int64,
+    k_token: aligned.int64,
+    v_batch: aligned.int64,
+    v_head: aligned.int64,
+    v_token: aligned.int64,
     first_unit: tl.int32,
     kv_heads: tl.int32,
     group: tl.int32,
     q_len: tl.int32,
     kv_len: tl.int32,
     chunks: tl.int32,
-    UNIT: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
+    head_dim: aligned.int32,
     WIDTH: tl.constexpr,
     MASK: tl.constexpr,
     VARLEN: tl.constexpr,
@@ -137,8 +136,8 @@ def survey_kernel(
     """Finds the statistics in a segment's first program, and part of V's range in each other."""
     unit = tl.program_id(1).to(tl.int64)
     batch, head = (first_unit + unit) // kv_heads, (first_unit + unit) % kv_heads
-    k += (batch * k_batch + head * k_head) * UNIT
-    v += (batch * v_batch + head * v_head) * UNIT
+    k += batch * k_batch + head * k_head
+    v += batch * v_batch + head * v_head
     bias += unit * kv_len
     part, job = unit, tl.program_id(0)
     if VARLEN:
@@ -146,9 +145,9 @@ def survey_kernel(
         part = unit * (tl.num_programs(0) // (1 + chunks)) + segment
         q_first, q_len = segment_span(q_offsets, segment, q_len)
         k_first, kv_len = segment_span(k_offsets, segment, kv_len)
-        q += q_first * q_token * UNIT
-        k += k_first * k_token * UNIT
-        v += k_first * v_token * UNIT
+        q += q_first * q_token
+        k += k_first * k_token
+        v += k_first * v_token
     if job == 0:
         statistics += part * STATISTICS * WIDTH
         channels = statistics + tl.arange(0, WIDTH)
@@ -156,20 +155,20 @@ def survey_kernel(
         keys = picks * kv_len // SAMPLE
         seen = _visible(bias, keys, keys < kv_len, MASK)
         weight = (seen * inverse(tl.sum(seen.to(tl.float32), 0)))[:, None]
-        values = load_rows(v + keys * v_token * UNIT, seen, HEAD_DIM, WIDTH)
+        values = load_rows(v + keys * v_token, seen, head_dim, WIDTH)
         values = values.to(tl.float32)
         v_mean = tl.sum(values * weight, 0)
         # The weights' rounding multiplies this mean. One that is only the sample's noise saves
         # no range, and outweighs a result that averages many keys.
         is_real = tl.abs(v_mean) * 3 > tl.sum(tl.abs(values) * weight, 0)
         tl.store(channels + V_MEAN * WIDTH, tl.where(is_real, v_mean, 0.0))
-        sample = load_rows(k + keys * k_token * UNIT, seen, HEAD_DIM, WIDTH).to(tl.float32)
+        sample = load_rows(k + keys * k_token, seen, head_dim, WIDTH).to(tl.float32)
         k_mean = tl.sum(sample * weight, 0)
         sample -= k_mean[None, :]
         k_power = tl.sum(sample * sample * weight, 0)
         queries = picks * q_len // SAMPLE
         rows = batch * q_batch + (head * group + picks % group) * q_head + queries * q_token
-        sample = load_rows(q + rows * UNIT, queries < q_len, HEAD_DIM, WIDTH).to(tl.float32)
+        sample = load_rows(q + rows, queries < q_len, head_dim, WIDTH).to(tl.float32)
         # Each row has one vote, so that a loud or broken head cannot spoil the rest of its group.
         sample *= sample
         power = tl.sum(sample, 1)[:, None]
@@ -186,7 +185,7 @@ def survey_kernel(
         for start in range((job - 1) * ROWS, kv_len, chunks * ROWS):
             tokens = start + tl.arange(0, ROWS)
             shown = _visible(bias, tokens, tokens < kv_len, MASK)
-            tile = load_rows(v + tokens * v_token * UNIT, shown, HEAD_DIM, WIDTH).to(tl.float32)
+            tile = load_rows(v + tokens * v_token, shown, head_dim, WIDTH).to(tl.float32)
             least = tl.where(shown[:, None], tl.minimum(least, tile), least)
             most = tl.where(shown[:, None], tl.maximum(most, tile), most)
         found = ranges + (part * chunks + job - 1) * 2 * WIDTH + tl.arange(0, WIDTH)
@@ -194,7 +193,7 @@ def survey_kernel(
         tl.store(found + WIDTH, tl.max(most, 0))
 
 
-@jit
+@triton.jit
 def pack_kernel(
     k: tl.tensor,
     v: tl.tensor,
@@ -208,20 +207,19 @@ def pack_kernel(
     k_blocks: tl.tensor,
     k_steps: tl.tensor,
     v_blocks: tl.tensor,
-    k_batch: tl.int64,
-    k_head: tl.int64,
-    k_token: tl.int64,
-    v_batch: tl.int64,
-    v_head: tl.int64,
-    v_token: tl.int64,
+    k_batch: aligned.int64,
+    k_head: aligned.int64,
+    k_token: aligned.int64,
+    v_batch: aligned.int64,
+    v_head: aligned.int64,
+    v_token: aligned.int64,
     first_unit: tl.int32,
     kv_heads: tl.int32,
     kv_len: tl.int32,
     blocks: tl.int32,  # that a unit has room for
     blocks_each: tl.int32,  # of the longest segment
     chunks: tl.int32,
-    UNIT: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
+    head_dim: aligned.int32,
     WIDTH: tl.constexpr,
     MASK: tl.constexpr,
     VARLEN: tl.constexpr,
@@ -248,8 +246,8 @@ def pack_kernel(
         channels = tl.arange(0, WIDTH)
         statistics += part * STATISTICS * WIDTH
 
-        k_rows = k + (batch * k_batch + head * k_head + tokens * k_token) * UNIT
-        k_tile = load_rows(k_rows, seen, HEAD_DIM, WIDTH)
+        k_rows = k + (batch * k_batch + head * k_head + tokens * k_token)
+        k_tile = load_rows(k_rows, seen, head_dim, WIDTH)
         turned = rotated(k_tile, signs, statistics, -1)
         turned -= tl.load(statistics + K_SHIFT * WIDTH + channels)[None, :]
         turned = tl.where(seen[:, None], turned, 0.0)
@@ -259,8 +257,8 @@ def pack_kernel(
         )
 
         # V is loaded only now, since both tiles at once would spill registers.
-        v_rows = v + (batch * v_batch + head * v_head + tokens * v_token) * UNIT
-        v_tile = load_rows(v_rows, seen, HEAD_DIM, WIDTH).to(tl.float32)
+        v_rows = v + (batch * v_batch + head * v_head + tokens * v_token)
+        v_tile = load_rows(v_rows, seen, head_dim, WIDTH).to(tl.float32)
         chunk = tl.minimum(tl.arange(0, CHUNKS), chunks - 1)[:, None]
         found = ranges + (part * chunks + chunk) * 2 * WIDTH + channels[None, :]
         v_mean = tl.load(statistics + V_MEAN * WIDTH + channels)
@@ -296,7 +294,7 @@ def round_queries(
     return to_int8(turned * inverse(step)[:, None]), step * (scale * LOG2_E / tile.shape[1])
 
 
-@jit
+@triton.jit
 def round_queries_kernel(
     q: tl.tensor,
     q_offsets: tl.tensor,
@@ -304,17 +302,16 @@ def round_queries_kernel(
     signs: tl.tensor,
     q_rows: tl.tensor,
     q_steps: tl.tensor,
-    q_batch: tl.int64,
-    q_head: tl.int64,
-    q_token: tl.int64,
+    q_batch: aligned.int64,
+    q_head: aligned.int64,
+    q_token: aligned.int64,
     first_head: tl.int32,
     heads: tl.int32,
     group: tl.int32,
     q_len: tl.int32,
     row_blocks: tl.int32,  # of the longest segment
     scale: tl.float32,
-    UNIT: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
+    head_dim: aligned.int32,
     WIDTH: tl.constexpr,
     VARLEN: tl.constexpr,
     ROWS: tl.constexpr,
@@ -331,8 +328,8 @@ def round_queries_kernel(
     if start < end:
         rows = start + tl.arange(0, ROWS)
         inside = rows < end
-        q_at = q + (head // heads * q_batch + head % heads * q_head + rows * q_token) * UNIT
-        tile = load_rows(q_at, inside, HEAD_DIM, WIDTH)
+        q_at = q + (head // heads * q_batch + head % heads * q_head + rows * q_token)
+        tile = load_rows(q_at, inside, head_dim, WIDTH)
         rounded, steps = round_queries(tile, signs, statistics + part * STATISTICS * WIDTH, scale)
         at = q_rows + (slot * q_len + rows)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
         tl.store(at, rounded, inside[:, None])
@@ -350,19 +347,18 @@ def _lengths(tile: tl.tensor) -> tl.tensor:
     return tl.sqrt(tl.sum(tile * tile, 1))
 
 
-@jit
+@triton.jit
 def reach_kernel(
     q: tl.tensor,
     reaches: tl.tensor,  # (units, CHUNKS)
-    q_batch: tl.int64,
-    q_head: tl.int64,
-    q_token: tl.int64,
+    q_batch: aligned.int64,
+    q_head: aligned.int64,
+    q_token: aligned.int64,
     first_unit: tl.int32,
     kv_heads: tl.int32,
     group: tl.int32,
     q_len: tl.int32,
-    UNIT: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
+    head_dim: aligned.int32,
     WIDTH: tl.constexpr,
 ) -> None:
     """Finds the longest query in a chunk of the unit's, among those that give a finite result."""
@@ -372,7 +368,7 @@ def reach_kernel(
     for block in range(tl.program_id(0), group * blocks, CHUNKS):
         rows = block % blocks * ROWS + tl.arange(0, ROWS)
         at = batch * q_batch + (head * group + block // blocks) * q_head + rows * q_token
-        lengths = _lengths(load_rows(q + at * UNIT, rows < q_len, HEAD_DIM, WIDTH).to(tl.float32))
+        lengths = _lengths(load_rows(q + at, rows < q_len, head_dim, WIDTH).to(tl.float32))
         longest = tl.maximum(longest, tl.where(lengths < float("inf"), lengths, 0.0))
     tl.store(reaches + unit * CHUNKS + tl.program_id(0), tl.max(longest, 0))
 
@@ -389,22 +385,21 @@ def _highest(mask: tl.tensor, kv_len: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return highest, tl.max(tl.where(best == highest, where, 0), 0)
 
 
-@jit
+@triton.jit
 def bias_kernel(
     k: tl.tensor,
     mask: tl.tensor,  # (batch, keys)
     reaches: tl.tensor,
     bias: tl.tensor,  # (units, keys)
     gains: tl.tensor,  # of each unit's scores: zero where the bias swallows them, else one
-    k_batch: tl.int64,
-    k_head: tl.int64,
-    k_token: tl.int64,
+    k_batch: aligned.int64,
+    k_head: aligned.int64,
+    k_token: aligned.int64,
     first_unit: tl.int32,
     kv_heads: tl.int32,
     kv_len: tl.int32,
     scale: tl.float32,
-    UNIT: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
+    head_dim: aligned.int32,
     WIDTH: tl.constexpr,
 ) -> None:
     """Turns a mask into each unit's bias, in powers of two, with minus infinity for hidden keys.
@@ -414,19 +409,19 @@ def bias_kernel(
     """
     unit = tl.program_id(1).to(tl.int64)
     batch, head = (first_unit + unit) // kv_heads, (first_unit + unit) % kv_heads
-    k += (batch * k_batch + head * k_head) * UNIT
+    k += batch * k_batch + head * k_head
     mask += batch * kv_len
     highest, favourite = _highest(mask, kv_len)
     highest = tl.where(highest == float("-inf"), 0.0, highest)
     tl.store(gains + unit, tl.where(tl.abs(highest) < SWALLOWING, 1.0, 0.0))
     channels = tl.arange(0, WIDTH)[None, :]
-    rival = tl.load(k + favourite * k_token * UNIT + channels, channels < HEAD_DIM, other=0.0)
+    rival = tl.load(k + favourite * k_token + channels, channels < head_dim, other=0.0)
     reach = tl.max(tl.load(reaches + unit * CHUNKS + tl.arange(0, CHUNKS)), 0) * tl.abs(scale)
     for start in range(tl.program_id(0) * ROWS, kv_len, CHUNKS * ROWS):
         keys = start + tl.arange(0, ROWS)
         gap = tl.load(mask + keys, keys < kv_len, other=float("-inf")) - highest
         in_doubt = (gap < WEIGHTLESS) & (gap > -HIDING_GAP)
-        tile = load_rows(k + keys * k_token * UNIT, in_doubt, HEAD_DIM, WIDTH).to(tl.float32)
+        tile = load_rows(k + keys * k_token, in_doubt, head_dim, WIDTH).to(tl.float32)
         # No query scores a key further above its rival than this.
         can_count = gap + reach * _lengths(tile - rival.to(tl.float32)) >= WEIGHTLESS
         gap = tl.where((gap < WEIGHTLESS) & ~(in_doubt & can_count), float("-inf"), gap)

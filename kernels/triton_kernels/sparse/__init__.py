@@ -17,18 +17,17 @@ from ...sparse.budget import LEVELS, found_once, thresholds_for
 from ...sparse.orders import SMALLEST_SCRATCH, Marked, count_of, marked_in, pinned_count
 from ...tile_picks import picks
 from .. import tiles
+from ..constants import COVARIANCE_PARTS, POOL
 from ..int8 import packing
 from ..int8.packing import Packed, Packer, Source, Survey
-from ..launch import Launch, Tiles, bind, ceil_div, remember
-from ..operands import Operands, prepare
-from . import sparse_kernels as kernels
+from ..launch import Launch, Tiles, bind, ceil_div
+from ..operands import Operands, of_any_width, prepare
 from .kmeans import KMeans
 
 MOST_BOUND = 32
 SCRATCH_SHARE = 0.45  # of Q. More than a dense call takes, since each slice has a slow tail
 HISTOGRAM_PARTS = 32  # of each head
 HEAD_START = 3  # a tile begins this many times its own length before the end, on each processor
-POOL, COVARIANCE_PARTS = kernels.POOL.value, kernels.COVARIANCE_PARTS.value
 ONE_WARP, FOUR_WARPS, EIGHT_WARPS = (Tiles(0, 0, warps, stages=1) for warps in (1, 4, 8))
 BF16, FP32, INT8, INT32, BYTE = torch.bfloat16, torch.float32, torch.int8, torch.int32, torch.uint8
 
@@ -64,8 +63,8 @@ class _Sparse:
         self.source = packer.source(is_ordered=True)
         blocks, self.row_tiles = self.source.blocks, ceil_div(packer.q_len, chosen.rows)
         self.columns = ceil_div(blocks, POOL) * POOL
-        pair = packer.width // 4  # of a block's two means, in eights
-        self.means = Source((self.columns * pair, 0, pair) * 2, 8, 1, blocks, blocks, POOL)
+        pair = 2 * packer.width  # a block's two means
+        self.means = Source((self.columns * pair, 0, pair) * 2, 1, blocks, blocks, POOL)
         self.heads, self.all_heads = call.q.shape[1], packer.units * packer.group
         pinned_rows = ceil_div(pinned_count(packer.q_len, marked.queries), chosen.rows)
         pinned_blocks = ceil_div(pinned_count(packer.kv_len, marked.keys), chosen.keys)
@@ -85,27 +84,27 @@ class _Sparse:
     def _bind_pooling(self, pinned_blocks: int) -> None:
         packer, dtype = self.packer, self.packer.dtype
         numbers = *packer.strides[3:9], packer.kv_heads, packer.kv_len
-        constants = packer.unit, packer.head_dim, packer.width, packer.tiles.keys
+        constants = packer.width, packer.tiles.keys
         self.survey = packer.bind_survey(range(packer.units), self.source)
         self.pool = bind(
-            kernels.pool_kernel,
+            "pool_kernel",
             (self.columns, packer.units, 1),
             FOUR_WARPS,
             packer.types(dtype, INT32, FP32, BF16, dtype, FP32, FP32),
-            numbers,
+            (*numbers, packer.head_dim),
             constants,
         )
         self.pack_means = packer.bind_pack(range(packer.units), self.means)
         self.covariance = bind(
-            kernels.covariance_kernel,
+            "covariance_kernel",
             (COVARIANCE_PARTS, packer.units, 1),
             EIGHT_WARPS,
             packer.types(dtype, INT32, dtype, FP32, FP32),
-            (*numbers, pinned_blocks),
+            (*numbers, pinned_blocks, packer.head_dim),
             constants,
         )
         self.pack_covariances = bind(
-            kernels.pack_covariances_kernel,
+            "pack_covariances_kernel",
             (packer.width // 16, packer.units, 1),
             FOUR_WARPS,
             (packer.empty(0), FP32, dtype, BF16, INT8, FP32),
@@ -117,23 +116,23 @@ class _Sparse:
         packer, (rows, keys, *_) = self.packer, self.packer.tiles
         numbers = *packer.strides[9:12], self.heads, packer.group, packer.q_len
         self.pack_queries = bind(
-            kernels.pack_queries_kernel,
+            "pack_queries_kernel",
             (ceil_div(packer.q_len, packing.QUERY_ROWS), self.all_heads, 1),
             FOUR_WARPS,
-            packer.types(packer.dtype, FP32, packer.dtype, BF16, FP32),
-            (*packer.strides[:3], *numbers, scale),
-            (packer.unit, packer.head_dim, packer.width, packing.QUERY_ROWS),
+            packer.types(torch.int16, FP32, packer.dtype, BF16, FP32),
+            (*packer.strides[:3], *numbers, scale, packer.head_dim),
+            (packer.width, packing.QUERY_ROWS),
         )
         self.rank = bind(
-            kernels.rank_kernel,
+            "rank_kernel",
             (self.row_tiles, self.all_heads, 1),
             FOUR_WARPS._replace(stages=2, registers=128),
-            packer.types(INT32, FP32, INT8, FP32, FP32, FP32, BYTE),
+            packer.out_types(INT32, FP32, INT8, FP32, FP32, FP32, BYTE),
             (*numbers, packer.kv_len, pinned_rows, pinned_blocks),
-            (packer.unit, packer.width, rows, keys),
+            (packer.width, rows, keys),
         )
         self.histogram = bind(
-            kernels.histogram_kernel,
+            "histogram_kernel",
             (HISTOGRAM_PARTS, self.all_heads, 1),
             FOUR_WARPS,
             (packer.empty(0, dtype=BYTE), INT32),
@@ -145,7 +144,7 @@ class _Sparse:
         packer, packed, lists = self.packer, self.packer.packed_types, (BF16, INT32, INT32)
         first_head, heads = units.start * packer.group, len(units) * packer.group
         choose = bind(
-            kernels.choose_kernel,
+            "choose_kernel",
             (self.row_tiles, heads, 1),
             ONE_WARP,
             (packer.empty(0, dtype=BYTE), FP32, FP32, *lists),
@@ -154,12 +153,12 @@ class _Sparse:
         )
         sizes = first_head, self.heads, packer.group, packer.q_len, packer.kv_len
         attend = bind(
-            kernels.sparse_kernel,
+            "sparse_kernel",
             (self.row_tiles * heads, 1, 1),
             packer.tiles,
-            packer.types(INT32, FP32, INT8, FP32, FP32, *packed, torch.int64, *lists, *packed),
-            (*packer.strides[9:12], *sizes),
-            (packer.unit, packer.head_dim, packer.width, *packer.tiles[:2], half_sums),
+            packer.out_types(INT32, FP32, INT8, FP32, FP32, *packed, torch.int64, *lists, *packed),
+            (*packer.strides[9:12], *sizes, packer.is_bfloat, packer.head_dim),
+            (packer.width, *packer.tiles[:2], half_sums),
         )
         return _Slice(units, packer.bind_pack(units, self.source), choose, attend)
 
@@ -202,7 +201,10 @@ class _Sparse:
         self.survey(q, k, v, unused, unused, unused, *survey)
         (q_order, k_order), moments = found_once(sparsity, partial(self.kmeans, q, k, self.marked))
         blocks = self._pooled(k, v, k_order, moments, survey)
-        out, q_factors = empty_output(call.q), empty(self.all_heads, packer.q_len, 2)
+        out, q_factors = (
+            empty_output(call.q).view(torch.int16),
+            empty(self.all_heads, packer.q_len, 2),
+        )
         self.pack_queries(q, out, statistics, survey.signs, blocks.covariances, q_factors)
         levels = empty(self.all_heads, self.row_tiles, self.columns, dtype=BYTE)
         self.rank(
@@ -218,20 +220,21 @@ class _Sparse:
             counts = empty(len(units) * rows, dtype=INT32)
             choose(levels, thresholds, blocks.spreads, *lists, counts)
             attend(*of_layer, self._schedule(counts), *lists, counts, *packed)
-        return out
+        return out.view(q.dtype)
 
 
 _bound: Bounded[tuple[object, ...], _Sparse] = Bounded(MOST_BOUND)
 
 
+@of_any_width
 def attend(call: Call, sparsity: Sparsity) -> Tensor:
     """Computes the marked keys, and the share of the other blocks that `sparsity` asks for."""
     operands = prepare(*call.qkv, empty_output(call.q, "meta"), None)
     q, k, v, *_ = operands.tensors
-    layout = q.shape, k.shape, *operands.strides, operands.unit, q.dtype, q.device
+    layout = q.shape, k.shape, *operands.strides, q.dtype, q.device
     pick = picks.get((f"sparse {sparsity.values}", q.get_device()), 0)
     chosen = sparsity.values, marked_in(call), pick
     if (sparse := _bound.get(key := (*layout, call.scale, *chosen))) is None:
-        sparse = remember(_bound, key, _Sparse(call, operands, *chosen))
+        sparse = _bound[key] = _Sparse(call, operands, *chosen)
     with torch.autocast(q.device.type, enabled=False):
         return sparse(q, k, v, call, sparsity)

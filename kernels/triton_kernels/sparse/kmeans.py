@@ -11,19 +11,14 @@ from torch import Tensor
 
 from ...call import Span
 from ...sparse.orders import Marked, Orders, order_by
+from ..constants import CENTRES, MOST_CENTRES, TOKENS
 from ..int8.packing import Packer
 from ..launch import Launch, Tiles, bind, ceil_div
-from . import kmeans_kernels as kernels
 
 MOMENT_SAMPLE = 512
 SAMPLE_STRIDE = 5  # between the tokens that are fitted. With 9, outliers blur the clusters
 ROUNDS = 2
 TOKENS_PER_CENTRE = 128
-CENTRES, TOKENS, MOST_CENTRES = (
-    kernels.CENTRES.value,
-    kernels.TOKENS.value,
-    kernels.MOST_CENTRES.value,
-)
 MATRIX, ONE_WARP = Tiles(0, 0, warps=4, stages=2), Tiles(0, 0, warps=1, stages=1)
 BF16, FP32, INT32 = torch.bfloat16, torch.float32, torch.int32
 
@@ -60,28 +55,28 @@ class _Side:
 
     def _numbers(self, first: int, stride: int) -> tuple[int, ...]:
         samples = len(range(first, self.tokens, stride))
-        return *self.strides, self.heads, self.count, first, stride, samples
+        return *self.strides, self.heads, self.count, first, stride, samples, self.packer.head_dim
 
     def _bind_centres(self, first: int, stride: int, seeding: bool) -> Launch:
         packer = self.packer
         return bind(
-            kernels.centres_kernel,
+            "centres_kernel",
             (self.count // CENTRES, self.all_heads, 1),
             MATRIX._replace(stages=3),
             packer.types(FP32, BF16, INT32, BF16, BF16, FP32),
             self._numbers(first, stride),
-            (packer.unit, packer.head_dim, packer.width, seeding),
+            (packer.width, seeding),
         )
 
     def _bind_assign(self, first: int, stride: int, final: bool) -> Launch:
         packer, numbers = self.packer, self._numbers(first, stride)
         return bind(
-            kernels.assign_kernel,
-            (ceil_div(numbers[-1], TOKENS), self.all_heads, 1),
+            "assign_kernel",
+            (ceil_div(numbers[-2], TOKENS), self.all_heads, 1),
             MATRIX,
             packer.types(FP32, BF16, BF16, FP32, INT32, INT32, INT32, FP32),
             numbers,
-            (packer.unit, packer.head_dim, packer.width, final),
+            (packer.width, final),
         )
 
     def fit(self, x: Tensor, mean: Tensor, metric: Tensor) -> tuple[_Fit, Tensor]:
@@ -112,7 +107,7 @@ class KMeans:
         queries = self.queries = _Side(packer, heads, packer.q_len, packer.strides[:3])
         keys = self.keys = _Side(packer, packer.kv_heads, packer.kv_len, packer.strides[3:6])
         self.line_up = bind(
-            kernels.chain_kernel,
+            "chain_kernel",
             (queries.all_heads, 2, 1),
             ONE_WARP,
             (packer.empty(0), INT32, INT32) * 2,

@@ -7,25 +7,23 @@ direction, and the second term its offset.
 import triton
 import triton.language as tl
 
-from ...sparse import orders
+from .. import aligned, constants
 from ..int8.packing_kernels import grid_of, load_rows
-from ..launch import jit
 
-MOST_CENTRES = tl.constexpr(512)
-CENTRES = tl.constexpr(64)  # in a tile
-TOKENS = tl.constexpr(128)
+MOST_CENTRES = tl.constexpr(constants.MOST_CENTRES)
+CENTRES, TOKENS = tl.constexpr(constants.CENTRES), tl.constexpr(constants.TOKENS)
 CHANNELS = tl.constexpr(32)  # at a time, where whole rows in fp32 would spill registers
 # A centre with fewer sampled tokens is dropped, so that those tokens stand out as strays.
 FEWEST_MEMBERS = tl.constexpr(3)
 DROPPED = tl.constexpr(-1e30)
-WITHIN_BITS = tl.constexpr(orders.WITHIN_BITS)
+WITHIN_BITS = tl.constexpr(constants.WITHIN_BITS)
 
 
 @triton.jit
 def _centred(
-    rows: tl.tensor, wanted: tl.tensor, mean: tl.tensor, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr
+    rows: tl.tensor, wanted: tl.tensor, mean: tl.tensor, head_dim: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    tile = load_rows(rows, wanted, HEAD_DIM, WIDTH).to(tl.float32)
+    tile = load_rows(rows, wanted, head_dim, WIDTH).to(tl.float32)
     return (tile - tl.load(mean + tl.arange(0, WIDTH))[None, :]).to(tl.bfloat16)
 
 
@@ -42,7 +40,7 @@ def _index_in(marked: tl.tensor, count: tl.tensor) -> tl.tensor:
     return tl.minimum(marked.to(tl.int32, bitcast=True) & (MOST_CENTRES - 1), count - 1)
 
 
-@jit
+@triton.jit
 def centres_kernel(
     x: tl.tensor,
     means: tl.tensor,
@@ -51,27 +49,26 @@ def centres_kernel(
     centres: tl.tensor,
     directions: tl.tensor,
     offsets: tl.tensor,
-    x_batch: tl.int64,
-    x_head: tl.int64,
-    x_token: tl.int64,
+    x_batch: aligned.int64,
+    x_head: aligned.int64,
+    x_token: aligned.int64,
     heads: tl.int32,
     count: tl.int32,
     first: tl.int32,
     stride: tl.int32,
     samples: tl.int32,
-    UNIT: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
+    head_dim: aligned.int32,
     WIDTH: tl.constexpr,
     SEEDING: tl.constexpr,
 ) -> None:
     """Moves each centre to the mean of its sampled tokens, or seeds it with one token."""
     head = tl.program_id(1).to(tl.int64)
-    x += (head // heads * x_batch + head % heads * x_head + first * x_token) * UNIT
+    x += head // heads * x_batch + head % heads * x_head + first * x_token
     means += head * WIDTH
     index = tl.program_id(0) * CENTRES + tl.arange(0, CENTRES)
     if SEEDING:
         tokens = (2 * index.to(tl.int64) + 1) * samples // (2 * count) * stride
-        centre = _centred(x + tokens * x_token * UNIT, index >= 0, means, HEAD_DIM, WIDTH)
+        centre = _centred(x + tokens * x_token, index >= 0, means, head_dim, WIDTH)
         is_kept = index >= 0
     else:
         sums = tl.zeros([CENTRES, WIDTH], tl.float32)
@@ -80,7 +77,7 @@ def centres_kernel(
             picks = start + tl.arange(0, TOKENS)
             label = tl.load(labels + head * samples + picks, picks < samples, other=-1)
             belongs = tl.where(label[None, :] == index[:, None], 1.0, 0.0)
-            tile = load_rows(x + picks * stride * x_token * UNIT, picks < samples, HEAD_DIM, WIDTH)
+            tile = load_rows(x + picks * stride * x_token, picks < samples, head_dim, WIDTH)
             sums = tl.dot(belongs.to(tile.dtype), tile, sums)
             members += belongs
         size = tl.sum(members, 1)
@@ -119,7 +116,7 @@ def _line_up(closeness: tl.tensor, chain: tl.tensor, places: tl.tensor, tiles: t
         centre = _sortable(tl.max(tl.where(is_left, marked, -0x7FFFFFFF))) & (MOST_CENTRES - 1)
 
 
-@jit
+@triton.jit
 def chain_kernel(
     q_closeness: tl.tensor,
     q_chain: tl.tensor,
@@ -142,7 +139,7 @@ def chain_kernel(
         _line_up(k_closeness, k_chain, k_places, k_tiles)
 
 
-@jit
+@triton.jit
 def assign_kernel(
     x: tl.tensor,
     means: tl.tensor,
@@ -153,26 +150,25 @@ def assign_kernel(
     places: tl.tensor,
     labels: tl.tensor,
     distances: tl.tensor,
-    x_batch: tl.int64,
-    x_head: tl.int64,
-    x_token: tl.int64,
+    x_batch: aligned.int64,
+    x_head: aligned.int64,
+    x_token: aligned.int64,
     heads: tl.int32,
     count: tl.int32,
     first: tl.int32,
     stride: tl.int32,
     samples: tl.int32,
-    UNIT: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
+    head_dim: aligned.int32,
     WIDTH: tl.constexpr,
     FINAL: tl.constexpr,
 ) -> None:
     """Labels tokens with their nearest centres. FINAL labels sort them along the chain."""
     head = tl.program_id(1).to(tl.int64)
-    x += (head // heads * x_batch + head % heads * x_head + first * x_token) * UNIT
+    x += head // heads * x_batch + head % heads * x_head + first * x_token
     picks = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     inside = picks < samples
-    rows, means = x + picks * stride * x_token * UNIT, means + head * WIDTH
-    tile = _centred(rows, inside, means, HEAD_DIM, WIDTH)
+    rows, means = x + picks * stride * x_token, means + head * WIDTH
+    tile = _centred(rows, inside, means, head_dim, WIDTH)
     directions += head * count * WIDTH
     offsets += head * count
     best = tl.full([TOKENS], float("-inf"), tl.float32)
@@ -193,7 +189,7 @@ def assign_kernel(
         length = tl.zeros([TOKENS], tl.float32)
         for start in tl.range(0, WIDTH, CHANNELS, num_stages=1):
             some = start + tl.arange(0, CHANNELS)[None, :]
-            part = tl.load(rows[:, None] + some, inside[:, None] & (some < HEAD_DIM), other=0.0)
+            part = tl.load(rows[:, None] + some, inside[:, None] & (some < head_dim), other=0.0)
             centred = part.to(tl.float32) - tl.load(means + some)
             length += tl.sum(tl.dot(tile, tl.load(metric + some)) * centred, 1)
             onward = tl.load(directions + after[:, None] * WIDTH + some).to(tl.float32)

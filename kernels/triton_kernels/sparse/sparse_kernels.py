@@ -14,7 +14,7 @@ A rounded query waits in its own row of the output, so that a slice has room for
 import triton
 import triton.language as tl
 
-from ...sparse import budget
+from .. import aligned, constants
 from ..int8.attention_kernels import (
     NO_PEAK,
     fold_block,
@@ -35,13 +35,11 @@ from ..int8.packing_kernels import (
     step_for,
     to_int8,
 )
-from ..launch import jit
 from ..primitives import LOG2_E
 
-# Means in a tile. With more, their bias would make the long loop spill registers.
-POOL = tl.constexpr(64)
+POOL = tl.constexpr(constants.POOL)
 ABSENT = tl.constexpr(-1.0)  # the spread of a block that is not pooled
-COVARIANCE_BLOCKS, COVARIANCE_PARTS = tl.constexpr(96), tl.constexpr(3)  # of each head's sample
+COVARIANCE_BLOCKS, COVARIANCE_PARTS = tl.constexpr(96), tl.constexpr(constants.COVARIANCE_PARTS)
 # A pooled weight grows by this times the variance. For normal scores that is a half, and in the
 # exponent, where one wide block would swamp all the others.
 GROWTH = tl.constexpr(0.6)
@@ -49,13 +47,13 @@ SATURATION = tl.constexpr(8.0)  # the variance from which a few keys hold all of
 # Floors of the forecast, too low to move a budget. They rank the blocks that seem to cost nothing:
 # a wide one may hide an outlier, and the mean of a narrow one is still rounded to 8 bits.
 LEAST_SQUARED_SHARE, LEAST_VARIANCE = tl.constexpr(2.0**-50), tl.constexpr(0.002)
-PINNED = tl.constexpr(budget.LEVELS)
-LEVELS_PER_OCTAVE = tl.constexpr(budget.LEVELS_PER_OCTAVE)
-LEVEL_OF_ONE = tl.constexpr(budget.LEVEL_OF_ONE)
+PINNED = tl.constexpr(constants.LEVELS)
+LEVELS_PER_OCTAVE = tl.constexpr(constants.LEVELS_PER_OCTAVE)
+LEVEL_OF_ONE = tl.constexpr(constants.LEVEL_OF_ONE)
 WINDOW = tl.constexpr(256)  # levels that a warp reads at a time
 
 
-@jit
+@triton.jit
 def pool_kernel(
     k: tl.tensor,
     v: tl.tensor,
@@ -65,16 +63,15 @@ def pool_kernel(
     means: tl.tensor,  # (units, columns, K and V, WIDTH)
     spreads: tl.tensor,  # (units, columns): the deviation of a block's scores, up to a factor
     distances: tl.tensor,  # (units, columns): of its values from the head's mean
-    k_batch: tl.int64,
-    k_head: tl.int64,
-    k_token: tl.int64,
-    v_batch: tl.int64,
-    v_head: tl.int64,
-    v_token: tl.int64,
+    k_batch: aligned.int64,
+    k_head: aligned.int64,
+    k_token: aligned.int64,
+    v_batch: aligned.int64,
+    v_head: aligned.int64,
+    v_token: aligned.int64,
     kv_heads: tl.int32,
     kv_len: tl.int32,
-    UNIT: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
+    head_dim: aligned.int32,
     WIDTH: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
@@ -86,8 +83,8 @@ def pool_kernel(
     is_pooled = first + KEYS < kv_len
     keys = tl.minimum(first + tl.arange(0, KEYS) * is_pooled, kv_len - 1)
     tokens, seen = tl.load(order + unit * kv_len + keys), keys >= 0
-    k_rows = k + (batch * k_batch + head * k_head + tokens * k_token) * UNIT
-    tile = load_rows(k_rows, seen, HEAD_DIM, WIDTH).to(tl.float32)
+    k_rows = k + (batch * k_batch + head * k_head + tokens * k_token)
+    tile = load_rows(k_rows, seen, head_dim, WIDTH).to(tl.float32)
     mean = tl.sum(tile * (1 / KEYS), 0)
     tl.store(means + place * 2 * WIDTH + channels, mean.to(means.dtype.element_ty))
     tile -= mean[None, :]
@@ -96,8 +93,8 @@ def pool_kernel(
     spread = tl.sqrt(tl.where(variance > 0, tl.minimum(variance, 1e36), 0.0))
     tl.store(spreads + place, tl.where(is_pooled, spread, ABSENT))
 
-    v_rows = v + (batch * v_batch + head * v_head + tokens * v_token) * UNIT
-    tile = load_rows(v_rows, seen, HEAD_DIM, WIDTH).to(tl.float32)
+    v_rows = v + (batch * v_batch + head * v_head + tokens * v_token)
+    tile = load_rows(v_rows, seen, head_dim, WIDTH).to(tl.float32)
     mean = tl.sum(tile * (1 / KEYS), 0)
     tl.store(means + (place * 2 + 1) * WIDTH + channels, mean.to(means.dtype.element_ty))
     tile -= tl.load(statistics + (unit * STATISTICS + V_MEAN) * WIDTH + channels)[None, :]
@@ -106,7 +103,7 @@ def pool_kernel(
     tl.store(distances + place, top * tl.sqrt(tl.sum(tile * tile) * (1 / KEYS)))
 
 
-@jit
+@triton.jit
 def covariance_kernel(
     k: tl.tensor,
     v: tl.tensor,
@@ -114,24 +111,23 @@ def covariance_kernel(
     means: tl.tensor,
     spreads: tl.tensor,
     parts: tl.tensor,  # (units, COVARIANCE_PARTS, C and H, WIDTH, WIDTH), which add up
-    k_batch: tl.int64,
-    k_head: tl.int64,
-    k_token: tl.int64,
-    v_batch: tl.int64,
-    v_head: tl.int64,
-    v_token: tl.int64,
+    k_batch: aligned.int64,
+    k_head: aligned.int64,
+    k_token: aligned.int64,
+    v_batch: aligned.int64,
+    v_head: aligned.int64,
+    v_token: aligned.int64,
     kv_heads: tl.int32,
     kv_len: tl.int32,
     pinned_blocks: tl.int32,
-    UNIT: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
+    head_dim: aligned.int32,
     WIDTH: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
     """Finds C and H from a sample of the blocks. Each counts alike, so outliers do not rule."""
     unit = tl.program_id(1).to(tl.int64)
-    k += (unit // kv_heads * k_batch + unit % kv_heads * k_head) * UNIT
-    v += (unit // kv_heads * v_batch + unit % kv_heads * v_head) * UNIT
+    k += unit // kv_heads * k_batch + unit % kv_heads * k_head
+    v += unit // kv_heads * v_batch + unit % kv_heads * v_head
     blocks, channels = tl.cdiv(kv_len, KEYS), tl.arange(0, WIDTH)[None, :]
     choices = blocks - 1 - pinned_blocks
     count = tl.minimum(choices, COVARIANCE_BLOCKS)
@@ -141,11 +137,11 @@ def covariance_kernel(
         block = pinned_blocks + pick * choices // count
         place, keys = unit * tl.cdiv(blocks, POOL) * POOL + block, block * KEYS + tl.arange(0, KEYS)
         tokens = tl.load(order + unit * kv_len + keys)
-        tile = load_rows(k + tokens * k_token * UNIT, keys >= 0, HEAD_DIM, WIDTH).to(tl.float32)
+        tile = load_rows(k + tokens * k_token, keys >= 0, head_dim, WIDTH).to(tl.float32)
         tile -= tl.load(means + place * 2 * WIDTH + channels).to(tl.float32)
         scaled = (tile * inverse(tl.load(spreads + place))).to(tl.bfloat16)
         with_keys = tl.dot(tl.trans(scaled), scaled, with_keys)
-        tile = load_rows(v + tokens * v_token * UNIT, keys >= 0, HEAD_DIM, WIDTH).to(tl.float32)
+        tile = load_rows(v + tokens * v_token, keys >= 0, head_dim, WIDTH).to(tl.float32)
         tile -= tl.load(means + (place * 2 + 1) * WIDTH + channels).to(tl.float32)
         with_values = tl.dot(tl.trans(tile.to(tl.bfloat16)), scaled, with_values)
     parts += (unit * COVARIANCE_PARTS + tl.program_id(0)) * 2 * WIDTH * WIDTH + grid_of(
@@ -156,7 +152,7 @@ def covariance_kernel(
     tl.store(parts + WIDTH * WIDTH, with_values * share)
 
 
-@jit
+@triton.jit
 def pack_covariances_kernel(
     parts: tl.tensor,
     statistics: tl.tensor,
@@ -194,7 +190,7 @@ def _as_bytes(rows: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     return rows.to(tl.pointer_type(tl.int8))[:, None] + tl.arange(0, WIDTH)[None, :]
 
 
-@jit
+@triton.jit
 def pack_queries_kernel(
     q: tl.tensor,
     out: tl.tensor,
@@ -202,26 +198,25 @@ def pack_queries_kernel(
     signs: tl.tensor,
     covariances: tl.tensor,  # C: (units, WIDTH, WIDTH)
     q_factors: tl.tensor,  # (heads, queries, its step and qCq)
-    q_batch: tl.int64,
-    q_head: tl.int64,
-    q_token: tl.int64,
-    out_batch: tl.int64,
-    out_head: tl.int64,
-    out_token: tl.int64,
+    q_batch: aligned.int64,
+    q_head: aligned.int64,
+    q_token: aligned.int64,
+    out_batch: aligned.int64,
+    out_head: aligned.int64,
+    out_token: aligned.int64,
     heads: tl.int32,
     group: tl.int32,
     q_len: tl.int32,
     scale: tl.float32,
-    UNIT: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
+    head_dim: aligned.int32,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     """Rounds a tile of queries into the output, and finds the variance of each one's scores."""
     head, rows = tl.program_id(1).to(tl.int64), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     unit, inside = head // group, rows < q_len
-    q_rows = q + (head // heads * q_batch + head % heads * q_head + rows * q_token) * UNIT
-    tile = load_rows(q_rows, inside, HEAD_DIM, WIDTH)
+    q_rows = q + (head // heads * q_batch + head % heads * q_head + rows * q_token)
+    tile = load_rows(q_rows, inside, head_dim, WIDTH)
     covariance = tl.load(covariances + unit * WIDTH * WIDTH + grid_of(WIDTH, WIDTH))
     variances = tl.sum(tl.dot(tile.to(tl.bfloat16), covariance) * tile.to(tl.float32), 1)
     # Rounding can make one negative. Zero is kept for rows that are not finite.
@@ -231,8 +226,8 @@ def pack_queries_kernel(
     tl.store(q_factors + 1, variances, inside)
     rounded, steps = round_queries(tile, signs, statistics + unit * STATISTICS * WIDTH, scale)
     tl.store(q_factors, steps, inside)
-    out += (head // heads * out_batch + head % heads * out_head) * UNIT
-    tl.store(_as_bytes(out + rows * out_token * UNIT, WIDTH), rounded, inside[:, None])
+    out += head // heads * out_batch + head % heads * out_head
+    tl.store(_as_bytes(out + rows * out_token, WIDTH), rounded, inside[:, None])
 
 
 @triton.jit
@@ -251,7 +246,7 @@ def _lead(variance: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return variance * certainty * (GROWTH * LOG2_E), certainty
 
 
-@jit
+@triton.jit
 def rank_kernel(
     out: tl.tensor,
     order: tl.tensor,
@@ -261,16 +256,15 @@ def rank_kernel(
     spreads: tl.tensor,
     distances: tl.tensor,  # over the size of the head's result
     levels: tl.tensor,  # (heads, tiles of queries, columns)
-    out_batch: tl.int64,
-    out_head: tl.int64,
-    out_token: tl.int64,
+    out_batch: aligned.int64,
+    out_head: aligned.int64,
+    out_token: aligned.int64,
     heads: tl.int32,
     group: tl.int32,
     q_len: tl.int32,
     kv_len: tl.int32,
     pinned_rows: tl.int32,
     pinned_blocks: tl.int32,
-    UNIT: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -290,9 +284,9 @@ def rank_kernel(
     second = tl.load(order + tl.minimum(rows + 1, q_len - 1))
     is_wider = tl.load(q_factors + second * 2 + 1) > tl.load(q_factors + first * 2 + 1)
     tokens = tl.where(is_wider, second, first)
-    out += (head // heads * out_batch + head % heads * out_head) * UNIT
+    out += head // heads * out_batch + head % heads * out_head
     queries, steps, variances = _load_queries(
-        out + tokens * out_token * UNIT, q_factors + tokens * 2, rows < q_len, WIDTH
+        out + tokens * out_token, q_factors + tokens * 2, rows < q_len, WIDTH
     )
     steps = tl.where(variances > 0, steps, 0.0)  # so that a row of NaN has no say
     total = tl.zeros([ROWS // 2], tl.float32)
@@ -329,7 +323,7 @@ def rank_kernel(
         tl.store(levels + index, tl.where(is_fixed, PINNED, level).to(tl.uint8))
 
 
-@jit
+@triton.jit
 def histogram_kernel(levels: tl.tensor, counts: tl.tensor, pools: tl.int32) -> None:
     """Counts the levels in part of one head's table, which holds that many pools."""
     SPAN: tl.constexpr = 4 * WINDOW
@@ -343,7 +337,7 @@ def histogram_kernel(levels: tl.tensor, counts: tl.tensor, pools: tl.int32) -> N
     tl.store(counts + tl.arange(0, PINNED + 1), found)
 
 
-@jit
+@triton.jit
 def choose_kernel(
     levels: tl.tensor,
     thresholds: tl.tensor,
@@ -379,9 +373,9 @@ def choose_kernel(
     tl.store(counts + row, count)
 
 
-@jit
+@triton.jit
 def sparse_kernel(
-    out: tl.tensor,
+    out: tl.tensor,  # as int16
     order: tl.tensor,
     statistics: tl.tensor,
     shifts: tl.tensor,  # H, packed as keys: (units, V's channel, WIDTH)
@@ -397,16 +391,16 @@ def sparse_kernel(
     k_blocks: tl.tensor,
     k_steps: tl.tensor,
     v_blocks: tl.tensor,
-    out_batch: tl.int64,
-    out_head: tl.int64,
-    out_token: tl.int64,
+    out_batch: aligned.int64,
+    out_head: aligned.int64,
+    out_token: aligned.int64,
     first_head: tl.int32,
     heads: tl.int32,
     group: tl.int32,
     q_len: tl.int32,
     kv_len: tl.int32,
-    UNIT: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
+    is_bfloat: tl.int32,
+    head_dim: aligned.int32,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -420,9 +414,9 @@ def sparse_kernel(
     unit, rows = head // group, row % tiles * ROWS + tl.arange(0, ROWS)
     statistics += unit * STATISTICS * WIDTH
     tokens = tl.load(order + head * q_len + rows, rows < q_len, other=0)
-    out += (head // heads * out_batch + head % heads * out_head) * UNIT
+    out += head // heads * out_batch + head % heads * out_head
     queries, steps, variances = _load_queries(
-        out + tokens * out_token * UNIT,
+        out + tokens * out_token,
         q_factors + (head * q_len + tokens) * 2,
         rows < q_len,
         WIDTH,
@@ -464,4 +458,6 @@ def sparse_kernel(
     # fmt: on
     # The tokens are read again, since the long loop has no registers for them.
     tokens = tl.load(order + head * q_len + rows, rows < q_len, other=0, volatile=True)
-    store_result(out + tokens * out_token * UNIT, rows < q_len, acc, total, statistics, HEAD_DIM)
+    store_result(
+        out + tokens * out_token, rows < q_len, acc, total, statistics, is_bfloat, head_dim
+    )

@@ -1,6 +1,6 @@
-"""Lets this card choose among each Triton kernel's candidate tiles, while ComfyUI is idle.
+"""Lets this card choose among each own kernel's candidate tiles, while ComfyUI is idle.
 
-A child compiles and times them, and ends as soon as a prompt starts. What it has not reached waits
+A child times them, and ends as soon as a prompt starts. What it has not reached waits
 for the next start.
 """
 
@@ -48,7 +48,7 @@ def times_of(job: str, run: Runner, call: Call) -> dict[int, float] | None:
 
 
 def gives_the_same_bits(job: str, pick: int, run: Runner, device: torch.device) -> bool:
-    """Says whether a pick keeps a seed's picture. It also compiles what prompts need."""
+    """Says whether a pick keeps a seed's picture."""
     calls = (random_call(replace(SAMPLE, dtype=x), device) for x in ("bfloat16", "float16"))
     return all(torch.equal(*(with_pick(job, n, run, x) for n in (0, pick))) for x in calls)
 
@@ -83,7 +83,7 @@ class TileTuner:
     def _jobs_of(self, kernels: Iterable[Kernel], device: Device) -> dict[str, Kernel]:
         if not device.is_nvidia or device.arch == UNTIMED_ARCH:
             return {}
-        own = (k for k in kernels if k.precompiles and self._verdicts.is_testable(k, device))
+        own = (k for k in kernels if k.is_own and self._verdicts.is_testable(k, device))
         verdicts = ((kernel, self._verdicts.known(kernel, device)) for kernel in own)
         working = (kernel for kernel, verdict in verdicts if verdict and verdict.state == "working")
         return {job: kernel for kernel in working for job in kernel.tile_jobs(device)}

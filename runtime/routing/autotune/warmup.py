@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-
-from ....kernels.backends.triton_exact import triton_kernels
 from ....kernels.contract import Kernel
 from .. import ranking
 from ..router import Router
@@ -29,10 +26,9 @@ def kernels_in_order_of_need(router: Router) -> list[Kernel]:
         [router.host.launch_backend, settings.backend],
         settings.precision != "exact",
     )
-    sage, device = router.kernels.get("sage"), router.hardware.main_device()
+    device = router.hardware.main_device()
     if settings.backend in ("auto", "fastest", "sparse") and lossy_allowed and device.is_nvidia:
-        has_sage = sage is not None and router.self_tests.is_testable(sage, device)
-        names += ["sage", "kitchen"] if has_sage else ranking.IN_PLACE_OF_SAGE
+        names += ["sage", *ranking.IN_PLACE_OF_SAGE]
     if settings.backend == "sparse" and lossy_allowed:
         names += [name for each in costs.KERNELS for name in (each.backend, each.twin)]
     if settings.never_slower and (settings.backend != "sdpa" or router.host.launch_backend):
@@ -44,37 +40,16 @@ def kernels_in_order_of_need(router: Router) -> list[Kernel]:
     return [allowed[name] for name in dict.fromkeys(names) if name in allowed]
 
 
-def _rivals_of_sage(router: Router, needed: list[Kernel]) -> list[Kernel]:
-    """Returns Sage's rivals that compile. `auto` times them once they are ready."""
-    if not router.settings.never_slower or router.kernels.get("sage") not in needed:
-        return []
-    families = (router.kernels[name] for name in ranking.IN_PLACE_OF_SAGE if name in router.kernels)
-    names = [name for kernel in families for name in kernel.variants or [kernel.name]]
-    return [k for k in router.allowed_kernels() if k.name in names and k.compiles]
-
-
 def get_ready(router: Router) -> None:
-    """Self-tests, compiles and picks tiles, all in children whose GPU memory goes with them."""
+    """Self-tests and picks tiles, all in children whose GPU memory goes with them."""
     verdicts, device = router.self_tests, router.hardware.main_device()
-    kernels = [k for k in kernels_in_order_of_need(router) if verdicts.is_testable(k, device)]
     verdicts.may_precompile = router.ledger.current.prompt_id is None
-    child = verdicts.start(kernels, device)
+    child = verdicts.start(kernels_in_order_of_need(router), device)
     TileTuner(router, device).use_stored()
-    for kernel in kernels:
-        verdicts.wait_quietly(kernel, device)
-        verdict = verdicts.known(kernel, device)
-        if (
-            verdict
-            and verdict.state == "working"
-            and (kernel.compiles or verdict.traits.repairable)
-        ):
-            with suppress(Exception):  # the guard will meet it again, and report it
-                triton_kernels().start_triton()
     if child is not None:
         child.join()
     if router.ledger.current.prompt_id is None:  # a prompt needs the GPU's memory more
         called = [k for k in router.allowed_kernels() if k.name in CALLED_BY_PACKS]
-        rivals = _rivals_of_sage(router, kernels)
-        if child := verdicts.start([*called, *rivals], device, to_precompile=rivals):
+        if child := verdicts.start(called, device):
             child.join()
         TileTuner(router, device).time_the_rest()

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .launch import jit
+from . import aligned
 from .primitives import as_bias
 
 HIDDEN = tl.constexpr(0)
@@ -14,18 +14,17 @@ WINDOW = tl.constexpr(128)  # blocks examined at a time
 HIDING_GAP = tl.constexpr(1e30)
 
 
-@jit
-def survey_kernel(
+@triton.jit
+def mask_survey_kernel(
     mask: tl.tensor,
     survey: tl.tensor,
-    by_batch: tl.int64,
-    by_head: tl.int64,
-    by_row: tl.int64,
+    by_batch: aligned.int64,
+    by_head: aligned.int64,
+    by_row: aligned.int64,
     heads: tl.int32,
     rows: tl.int32,
     row_blocks: tl.int32,
     key_blocks: tl.int32,
-    UNIT: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
@@ -34,7 +33,7 @@ def survey_kernel(
     row_block = entry // key_blocks % row_blocks
     plane = entry // key_blocks // row_blocks
     positions = tl.minimum(row_block * ROWS + tl.arange(0, ROWS), rows - 1)
-    starts = (plane // heads * by_batch + plane % heads * by_head + positions * by_row) * UNIT
+    starts = plane // heads * by_batch + plane % heads * by_head + positions * by_row
     keys = entry % key_blocks * KEYS + tl.arange(0, KEYS)
     bias = as_bias(tl.load(mask + starts[:, None] + keys[None, :]))
     best_of_row = tl.max(bias, 1)
@@ -61,14 +60,16 @@ def hiding_level(survey: tl.tensor, blocks: tl.tensor) -> tl.tensor:
 def next_run(
     survey: tl.tensor, first: tl.tensor, blocks: tl.tensor, level: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Returns the kind of block `first`, and where the run of blocks of that kind ends."""
+    """Returns the kind of block `first`, and where the run of blocks of that kind ends.
+
+    Blocks past those that were surveyed are MIXED.
+    """
     index = first + tl.arange(0, WINDOW)
-    best = tl.load(survey + index * 3, mask=index < blocks, other=0.0)
-    biased = tl.load(survey + index * 3 + 2, mask=index < blocks, other=0.0)
+    best = tl.load(survey + index * 3, mask=index < blocks, other=float("inf"))
+    biased = tl.load(survey + index * 3 + 2, mask=index < blocks, other=1.0)
     kinds = tl.where(best <= level, HIDDEN, tl.where(biased == 0.0, CLEAR, MIXED))
     kind = tl.sum(tl.where(index == first, kinds, 0), 0)
-    end = tl.min(tl.where(kinds == kind, first + WINDOW, index), 0)
-    return kind, tl.minimum(end, blocks)
+    return kind, tl.min(tl.where(kinds == kind, first + WINDOW, index), 0)
 
 
 @triton.jit

@@ -3,13 +3,15 @@
 import triton
 import triton.language as tl
 
-from .launch import jit
-from .mask_survey import HIDDEN, hiding_level, longest_clear_run, next_run
+from . import aligned
+from .mask_kernels import HIDDEN, hiding_level, longest_clear_run, next_run
 from .primitives import (
     LOG2_E,
+    NOT_CAUSAL,
     VERDICTS,
     as_bias,
     clear_tail,
+    diagonal_of,
     finite_or_zero,
     halves_of,
     has_non_finite,
@@ -28,20 +30,20 @@ def _product_with_tile(
     pointers: tl.tensor,
     acc: tl.tensor,
     in_range: tl.tensor,
-    HEAD_DIM: tl.constexpr,
+    head_dim: tl.tensor,
     EDGE: tl.constexpr,
     TURNED: tl.constexpr,
 ) -> tl.tensor:
     """acc + a @ the tile of keys or values. Beside an fp32 `a`, a bf16 tile is stored in halves."""
     WIDTH: tl.constexpr = pointers.shape[1]
-    in_head = tl.arange(0, WIDTH) < HEAD_DIM
-    tile = load_tile(pointers, in_range, in_head, EDGE, WIDTH != HEAD_DIM)
+    in_head = tl.arange(0, WIDTH) < head_dim
+    tile = load_tile(pointers, in_range, in_head, EDGE, True)
     if TURNED:
         tile = tl.trans(tile)
     if a.dtype == tile.dtype:
         acc = product(a, tile, acc)
     else:
-        low = load_tile(pointers + WIDTH, in_range, in_head, EDGE, WIDTH != HEAD_DIM)
+        low = load_tile(pointers + WIDTH, in_range, in_head, EDGE, True)
         if TURNED:
             low = tl.trans(low)
         acc = product_with_halves(a, tile, low, acc)
@@ -59,15 +61,14 @@ def attend_keys(
     mask: tl.tensor,
     k_token: tl.tensor,
     v_token: tl.tensor,
-    positions: tl.tensor,
+    limits: tl.tensor,  # the last key that each row sees
     first: tl.tensor,
     last: tl.tensor,
     scale: tl.tensor,
-    HEAD_DIM: tl.constexpr,
+    head_dim: tl.tensor,
     KEYS: tl.constexpr,
     MASK: tl.constexpr,
     EDGE: tl.constexpr,
-    CAUSAL: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Folds keys first to last into the running softmax. Only EDGE blocks check their bounds."""
     ROWS: tl.constexpr = acc.shape[0]
@@ -82,7 +83,7 @@ def attend_keys(
         in_range = keys < last
         far = tl.cast(start, tl.int64)
         k_at, scores = k + far * k_token + k_offsets, tl.zeros([ROWS, KEYS], tl.float32)
-        scores = _product_with_tile(queries, k_at, scores, in_range, HEAD_DIM, EDGE, True)
+        scores = _product_with_tile(queries, k_at, scores, in_range, head_dim, EDGE, True)
         if MASK != 0 or EDGE:
             scores *= scale
             if MASK == 1:
@@ -91,9 +92,8 @@ def attend_keys(
                 rows = mask[:, None] + keys[None, :]
                 scores += as_bias(load_tile(rows, in_range, in_range, False, EDGE))
             if EDGE:
-                scores = tl.where(in_range[None, :], scores, float("-inf"))
-                if CAUSAL:
-                    scores = tl.where(keys[None, :] <= positions[:, None], scores, float("-inf"))
+                is_seen = keys[None, :] <= tl.minimum(limits, last - 1)[:, None]
+                scores = tl.where(is_seen, scores, float("-inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 1))
             shift = finite_or_zero(new_peak)
             # Subtracting first keeps a bias at the dtype's minimum from overflowing.
@@ -106,7 +106,7 @@ def attend_keys(
         total = total * decay + tl.sum(weights, 1)
         v_at, weights = v + far * v_token + v_offsets, weights.to(queries.dtype)
         acc *= decay[:, None]
-        acc = _product_with_tile(weights, v_at, acc, in_range, HEAD_DIM, EDGE, False)
+        acc = _product_with_tile(weights, v_at, acc, in_range, head_dim, EDGE, False)
         peak = new_peak
     return acc, total, peak
 
@@ -121,7 +121,7 @@ def _last_rows_first(heads_together: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return row_blocks - 1 - place // heads, first_head + place % heads
 
 
-@jit
+@triton.jit
 def exact_kernel(
     q: tl.tensor,
     k: tl.tensor,
@@ -129,21 +129,21 @@ def exact_kernel(
     out: tl.tensor,
     mask: tl.tensor,
     side: tl.tensor,  # the mask's survey, the partial results or a check's faults, by mode
-    q_batch: tl.int64,
-    q_head: tl.int64,
-    q_token: tl.int32,
-    k_batch: tl.int64,
-    k_head: tl.int64,
-    k_token: tl.int32,
-    v_batch: tl.int64,
-    v_head: tl.int64,
-    v_token: tl.int32,
-    out_batch: tl.int64,
-    out_head: tl.int64,
-    out_token: tl.int32,
-    mask_batch: tl.int64,
-    mask_head: tl.int64,
-    mask_token: tl.int32,
+    q_batch: aligned.int64,
+    q_head: aligned.int64,
+    q_token: aligned.int32,
+    k_batch: aligned.int64,
+    k_head: aligned.int64,
+    k_token: aligned.int32,
+    v_batch: aligned.int64,
+    v_head: aligned.int64,
+    v_token: aligned.int32,
+    out_batch: aligned.int64,
+    out_head: aligned.int64,
+    out_token: aligned.int32,
+    mask_batch: aligned.int64,
+    mask_head: aligned.int64,
+    mask_token: aligned.int32,
     survey_batch: tl.int64,
     survey_head: tl.int64,
     survey_row: tl.int64,
@@ -152,109 +152,108 @@ def exact_kernel(
     kv_len: tl.int32,
     keys_per_split: tl.int32,
     heads_together: tl.int32,
+    surveyed: tl.int32,  # blocks of keys
+    causal: tl.int32,
     scale: tl.float32,
-    UNIT: tl.constexpr,
-    MASK_UNIT: tl.constexpr,
+    head_dim: aligned.int32,
     MASK: tl.constexpr,
-    CAUSAL: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
-    PACK: tl.constexpr,  # query heads that share one tile, and so one read of their keys
-    MODE: tl.constexpr,
+    MODE: tl.constexpr,  # "bulk", "decode" or "repair"
 ) -> None:
     """Computes attention for one block of rows."""
-    row_blocks = tl.cdiv(q_len * PACK, ROWS)
+    pack = group if MODE == "decode" else 1  # query heads that share a tile, and a read of keys
+    row_blocks = tl.cdiv(q_len * pack, ROWS)
     slot, head, batch = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    if CAUSAL or (MODE == "skip" and MASK == 2):  # most masks with blocks to skip are causal
-        slot, head = _last_rows_first(heads_together)
+    if MODE == "bulk":
+        if (causal != NOT_CAUSAL) | (MASK == 2):  # most masks with blocks to skip are causal
+            slot, head = _last_rows_first(heads_together)
     split, row_block = slot // row_blocks, slot % row_blocks
-    kv_head = head * PACK // group
+    kv_head = head * pack // group
     rows = row_block * ROWS + tl.arange(0, ROWS)
-    heads = head * PACK + rows % PACK
-    positions = tl.minimum(rows // PACK, q_len - 1).to(tl.int64)
+    heads = head * pack + rows % pack
+    positions = tl.minimum(rows // pack, q_len - 1).to(tl.int64)
     channels = tl.arange(0, WIDTH)
-    inside = (rows < q_len * PACK)[:, None] & (channels < HEAD_DIM)[None, :]
-    out_rows = out + (batch * out_batch + heads * out_head + positions * out_token) * UNIT
+    inside = (rows < q_len * pack)[:, None] & (channels < head_dim)[None, :]
+    out_rows = out + (batch * out_batch + heads * out_head + positions * out_token)
 
     needed = True
     if MODE == "repair":
         spoilt = has_non_finite(tl.load(out_rows[:, None] + channels[None, :], inside, other=0.0))
         needed = spoilt | (tl.load(side + VERDICTS + batch * tl.num_programs(1) + head) != 0)
     if needed:
-        q_rows = q + (batch * q_batch + heads * q_head + positions * q_token) * UNIT
+        q_rows = q + (batch * q_batch + heads * q_head + positions * q_token)
         queries = tl.load(q_rows[:, None] + channels[None, :], inside, other=0.0)
-        k_start = k + (batch * k_batch + kv_head * k_head) * UNIT
-        v_start = v + (batch * v_batch + kv_head * v_head) * UNIT
+        k_start = k + (batch * k_batch + kv_head * k_head)
+        v_start = v + (batch * v_batch + kv_head * v_head)
         if MASK == 2:
-            bias = (
-                mask + (batch * mask_batch + heads * mask_head + positions * mask_token) * MASK_UNIT
-            )
+            bias = mask + (batch * mask_batch + heads * mask_head + positions * mask_token)
         else:
-            bias = mask + (batch * mask_batch + head * mask_head) * MASK_UNIT
+            bias = mask + (batch * mask_batch + head * mask_head)
         acc = tl.zeros([ROWS, WIDTH], tl.float32)
         total = tl.zeros([ROWS], tl.float32)
         peak = tl.full([ROWS], float("-inf"), tl.float32)
 
-        first = split * keys_per_split
+        first, diagonal = split * keys_per_split, diagonal_of(causal, q_len, kv_len)
         last = tl.minimum(first + keys_per_split, kv_len)
-        whole = last // KEYS * KEYS
-        if CAUSAL:
-            last = tl.minimum(last, (row_block * ROWS + ROWS - 1) // PACK + 1)
-            whole = tl.minimum(whole, row_block * ROWS // PACK // KEYS * KEYS)
+        last = tl.minimum(last, diagonal + (row_block * ROWS + ROWS - 1) // pack + 1)
+        whole = tl.minimum(last, diagonal + row_block * ROWS // pack) // KEYS * KEYS
+        limits = diagonal + rows // pack
 
         # fmt: off
-        if MODE == "skip":
+        if MODE == "bulk" and MASK != 0:
             survey = side + batch * survey_batch + head * survey_head
             survey += row_block * survey_row
-            level = hiding_level(survey, whole // KEYS)
+            level = hiding_level(survey, surveyed)
             # Two attention loops inside one while would make ptxas serialise the matrix units.
-            clear_from, clear_to = longest_clear_run(survey, whole // KEYS, level)
+            clear_from, clear_to = longest_clear_run(survey, surveyed, level)
             acc, total, peak = attend_keys(
-                acc, total, peak, queries, k_start, v_start, bias, k_token * UNIT, v_token * UNIT,
-                positions, clear_from * KEYS, clear_to * KEYS, scale, HEAD_DIM, KEYS, 0, False,
-                False)
+                acc, total, peak, queries, k_start, v_start, bias, k_token, v_token, limits,
+                clear_from * KEYS, clear_to * KEYS, scale, head_dim, KEYS, 0, False)
             while first < whole:
-                kind, end = next_run(survey, first // KEYS, whole // KEYS, level)
+                kind, end = next_run(survey, first // KEYS, surveyed, level)
+                end = tl.minimum(end * KEYS, whole)
                 done = (kind == HIDDEN) | (first >= clear_from * KEYS) & (first < clear_to * KEYS)
                 acc, total, peak = attend_keys(
-                    acc, total, peak, queries, k_start, v_start, bias, k_token * UNIT,
-                    v_token * UNIT, positions, first, tl.where(done, first, end * KEYS),
-                    scale, HEAD_DIM, KEYS, MASK, False, False)
-                first = end * KEYS
+                    acc, total, peak, queries, k_start, v_start, bias, k_token, v_token, limits,
+                    first, tl.where(done, first, end), scale, head_dim, KEYS, MASK, False)
+                first = end
         else:
             acc, total, peak = attend_keys(
-                acc, total, peak, queries, k_start, v_start, bias, k_token * UNIT, v_token * UNIT,
-                positions, first, whole, scale, HEAD_DIM, KEYS, MASK, False, False)
+                acc, total, peak, queries, k_start, v_start, bias, k_token, v_token, limits,
+                first, whole, scale, head_dim, KEYS, MASK, False)
         acc, total, peak = attend_keys(
-            acc, total, peak, queries, k_start, v_start, bias, k_token * UNIT, v_token * UNIT,
-            positions, whole, last, scale, HEAD_DIM, KEYS, MASK, True, CAUSAL)
+            acc, total, peak, queries, k_start, v_start, bias, k_token, v_token, limits,
+            whole, last, scale, head_dim, KEYS, MASK, True)
         # fmt: on
 
-        if MODE == "split":
+        is_split = False
+        if MODE == "decode":
             splits = tl.num_programs(0) // row_blocks
-            row_index = (batch * tl.num_programs(1) * PACK + heads) * q_len + positions
-            partial = side + (row_index * splits + split) * (WIDTH + 4)
-            tl.store(partial[:, None] + channels[None, :], acc, inside)
-            tl.store(partial + WIDTH, total, rows < q_len * PACK)
-            tl.store(partial + WIDTH + 1, peak, rows < q_len * PACK)
-        else:
+            is_split = splits > 1
+            if is_split:
+                row_index = (batch * tl.num_programs(1) * pack + heads) * q_len + positions
+                partial = side + (row_index * splits + split) * (WIDTH + 4)
+                tl.store(partial[:, None] + channels[None, :], acc, inside)
+                tl.store(partial + WIDTH, total, rows < q_len * pack)
+                tl.store(partial + WIDTH + 1, peak, rows < q_len * pack)
+        if not is_split:
             result = normalised(acc, total).to(out.dtype.element_ty)
             tl.store(out_rows[:, None] + channels[None, :], result, inside)
             if MODE == "repair":
                 note_repair(side, spoilt, result)
 
 
-@jit
+@triton.jit
 def merge_kernel(
     out: tl.tensor,
     partials: tl.tensor,
-    out_batch: tl.int64,
-    out_head: tl.int64,
-    out_token: tl.int64,
+    out_batch: aligned.int64,
+    out_head: aligned.int64,
+    out_token: aligned.int64,
     splits: tl.int32,
-    HEAD_DIM: tl.constexpr,
+    head_dim: aligned.int32,
     WIDTH: tl.constexpr,
     MOST_SPLITS: tl.constexpr,
 ) -> None:
@@ -268,14 +267,14 @@ def merge_kernel(
     shares = tl.exp2((peaks - finite_or_zero(tl.max(peaks, 0))) * LOG2_E)
     total = tl.sum(tl.load(partial + WIDTH, index < splits, other=0.0) * shares, 0)
     parts = load_tile(
-        partial[:, None] + channels[None, :], index < splits, channels < HEAD_DIM, True, True
+        partial[:, None] + channels[None, :], index < splits, channels < head_dim, True, True
     )
     result = tl.sum(parts * shares[:, None], 0) / tl.where(total == 0.0, 1.0, total)
     out += batch * out_batch + head * out_head + position * out_token
-    tl.store(out + channels, result.to(out.dtype.element_ty), channels < HEAD_DIM)
+    tl.store(out + channels, result.to(out.dtype.element_ty), channels < head_dim)
 
 
-@jit
+@triton.jit
 def varlen_kernel(
     q: tl.tensor,
     k: tl.tensor,
@@ -284,23 +283,21 @@ def varlen_kernel(
     q_offsets: tl.tensor,
     k_offsets: tl.tensor,
     faults: tl.tensor,
-    q_head: tl.int64,
-    q_token: tl.int32,
-    k_head: tl.int64,
-    k_token: tl.int32,
-    v_head: tl.int64,
-    v_token: tl.int32,
-    out_head: tl.int64,
-    out_token: tl.int32,
+    q_head: aligned.int64,
+    q_token: aligned.int32,
+    k_head: aligned.int64,
+    k_token: aligned.int32,
+    v_head: aligned.int64,
+    v_token: aligned.int32,
+    out_head: aligned.int64,
+    out_token: aligned.int32,
     group: tl.int32,
     q_tokens: tl.int32,
     k_tokens: tl.int32,
     row_blocks: tl.int32,  # of the longest segment
+    causal: tl.int32,
     scale: tl.float32,
-    UNIT: tl.constexpr,
-    CAUSAL: tl.constexpr,
-    FROM_END: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
+    head_dim: aligned.int32,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -313,10 +310,10 @@ def varlen_kernel(
     k_first, kv_len = segment_span(k_offsets, segment, k_tokens)
     rows = row_block * ROWS + tl.arange(0, ROWS)
     channels = tl.arange(0, WIDTH)
-    in_head = (channels < HEAD_DIM)[None, :]
+    in_head = (channels < head_dim)[None, :]
     inside = (rows < q_len)[:, None] & in_head
-    out += head * out_head * UNIT
-    out_tile = out + ((q_first + rows) * out_token * UNIT)[:, None] + channels[None, :]
+    out += head * out_head
+    out_tile = out + ((q_first + rows) * out_token)[:, None] + channels[None, :]
 
     needed = row_block * ROWS < q_len
     if REPAIR:
@@ -324,61 +321,57 @@ def varlen_kernel(
         unit = head * (tl.num_programs(0) // row_blocks) + segment
         needed &= spoilt | (tl.load(faults + VERDICTS + unit) != 0)
     if needed:
-        q_rows = q + (head * q_head + (q_first + rows) * q_token) * UNIT
+        q_rows = q + (head * q_head + (q_first + rows) * q_token)
         queries = tl.load(q_rows[:, None] + channels[None, :], inside, other=0.0)
-        k_start = k + (head // group * k_head + k_first * k_token) * UNIT
-        v_start = v + (head // group * v_head + k_first * v_token) * UNIT
+        k_start = k + (head // group * k_head + k_first * k_token)
+        v_start = v + (head // group * v_head + k_first * v_token)
         acc = tl.zeros([ROWS, WIDTH], tl.float32)
         total = tl.zeros([ROWS], tl.float32)
         peak = tl.full([ROWS], float("-inf"), tl.float32)
-        last, whole, diagonal = kv_len, kv_len // KEYS * KEYS, row_block * ROWS
-        if FROM_END:
-            diagonal += kv_len - q_len
-        if CAUSAL:
-            last = tl.maximum(tl.minimum(last, diagonal + ROWS), 0)
-            whole = tl.minimum(whole, tl.maximum(diagonal, 0) // KEYS * KEYS)
-        positions = diagonal + tl.arange(0, ROWS)
+        diagonal = diagonal_of(causal, q_len, kv_len) + row_block * ROWS
+        last = tl.maximum(tl.minimum(kv_len, diagonal + ROWS), 0)
+        whole = tl.maximum(tl.minimum(kv_len, diagonal), 0) // KEYS * KEYS
+        limits = diagonal + tl.arange(0, ROWS)
         # fmt: off
         acc, total, peak = attend_keys(
-            acc, total, peak, queries, k_start, v_start, q, k_token * UNIT, v_token * UNIT,
-            positions, 0, whole, scale, HEAD_DIM, KEYS, 0, False, False)
+            acc, total, peak, queries, k_start, v_start, q, k_token, v_token, limits, 0, whole,
+            scale, head_dim, KEYS, 0, False)
         acc, total, peak = attend_keys(
-            acc, total, peak, queries, k_start, v_start, q, k_token * UNIT, v_token * UNIT,
-            positions, whole, last, scale, HEAD_DIM, KEYS, 0, True, CAUSAL)
+            acc, total, peak, queries, k_start, v_start, q, k_token, v_token, limits, whole, last,
+            scale, head_dim, KEYS, 0, True)
         # fmt: on
         result = normalised(acc, total).to(out.dtype.element_ty)
         tl.store(out_tile, result, inside)
         if REPAIR:
             note_repair(faults, spoilt, result)
 
-    clear_tail(out, out_token * UNIT, q_first + q_len, q_tokens, HEAD_DIM, WIDTH, ROWS)
+    clear_tail(out, out_token, q_first + q_len, q_tokens, head_dim, WIDTH, ROWS)
 
 
 @triton.jit
-def _halve(rows: tl.tensor, target: tl.tensor, wanted: tl.tensor, HEAD_DIM: tl.constexpr) -> None:
+def _halve(rows: tl.tensor, target: tl.tensor, wanted: tl.tensor, head_dim: tl.tensor) -> None:
     WIDTH: tl.constexpr = target.shape[1]
     channels = tl.arange(0, WIDTH)
-    tile = load_tile(rows[:, None] + channels[None, :], wanted, channels < HEAD_DIM, True, True)
+    tile = load_tile(rows[:, None] + channels[None, :], wanted, channels < head_dim, True, True)
     high, low = halves_of(tile)
     tl.store(target, high, wanted[:, None])
     tl.store(target + WIDTH, low, wanted[:, None])
 
 
-@jit
+@triton.jit
 def halve_kernel(
     k: tl.tensor,
     v: tl.tensor,
     k_halves: tl.tensor,  # (batch, heads, keys, high and low, WIDTH)
     v_halves: tl.tensor,
-    k_batch: tl.int64,
-    k_head: tl.int64,
-    k_token: tl.int64,
-    v_batch: tl.int64,
-    v_head: tl.int64,
-    v_token: tl.int64,
+    k_batch: aligned.int64,
+    k_head: aligned.int64,
+    k_token: aligned.int64,
+    v_batch: aligned.int64,
+    v_head: aligned.int64,
+    v_token: aligned.int64,
     kv_len: tl.int32,
-    UNIT: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
+    head_dim: aligned.int32,
     WIDTH: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
@@ -388,7 +381,7 @@ def halve_kernel(
     slots = (batch * tl.num_programs(1) + head) * kv_len + keys
     at = slots[:, None] * (2 * WIDTH) + tl.arange(0, WIDTH)[None, :]
     wanted = keys < kv_len
-    k_rows = k + (batch * k_batch + head * k_head + keys * k_token) * UNIT
-    v_rows = v + (batch * v_batch + head * v_head + keys * v_token) * UNIT
-    _halve(k_rows, k_halves + at, wanted, HEAD_DIM)
-    _halve(v_rows, v_halves + at, wanted, HEAD_DIM)
+    k_rows = k + (batch * k_batch + head * k_head + keys * k_token)
+    v_rows = v + (batch * v_batch + head * v_head + keys * v_token)
+    _halve(k_rows, k_halves + at, wanted, head_dim)
+    _halve(v_rows, v_halves + at, wanted, head_dim)
