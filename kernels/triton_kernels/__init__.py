@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import tile_picks
 from ..bounded import Bounded
-from ..call import Call
+from ..call import NO_MASK, Call
 from ..layout import empty_output
 from ..segments import Segments
 from ..tile_picks import picks
@@ -67,7 +67,7 @@ def _bind_attention(call: Call, operands: Operands, scale: float, chip: Chip) ->
         return bind_wide(operands, call.mask.causal, scale, chip)
     if halving_pays(call.q, call.k):
         return bind_halved(operands, causal_code(call.mask), scale, chip)
-    is_timed = call.q.shape[3] == tile_picks.HEAD_DIM and not call.mask.key()
+    is_timed = call.q.shape[3] == tile_picks.HEAD_DIM and call.mask is NO_MASK
     pick = picks.get(("exact", call.q.get_device()), 0) if is_timed else 0
     return bind_exact(operands, causal_code(call.mask), scale, chip, repairing=False, pick=pick)
 

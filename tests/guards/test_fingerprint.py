@@ -28,7 +28,7 @@ def test_a_librarys_code_counts_by_name_size_and_time_and_nothing_else_does(tmp_
 def test_our_own_kernels_count_by_their_text(tmp_path, monkeypatch, content, same):
     monkeypatch.setattr(fingerprint, "PACK", tmp_path)
     (source := tmp_path / "kernels" / "triton_kernels" / "exact.py").parent.mkdir(parents=True)
-    kernel, seen = faulty.Timed(packages=("triton",)), []
+    kernel, seen = faulty.Timed(is_own=True), []
     for text in (b"x = 1\n", content):
         source.write_bytes(text)
         seen.append(fingerprint.library(kernel))

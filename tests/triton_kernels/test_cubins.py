@@ -12,7 +12,7 @@ import pytest
 import torch
 from attention_router.kernels import installed, tile_picks, triton_kernels
 from attention_router.kernels.backends import own
-from attention_router.kernels.call import Call, Sparsity
+from attention_router.kernels.call import NO_MASK, Call, Sparsity
 from attention_router.kernels.contract import Traits
 from attention_router.kernels.triton_kernels import constants, cubins, int8, sparse
 from attention_router.runtime.calls.samples import Shape, random_call, random_varlen
@@ -95,7 +95,7 @@ def test_no_length_width_grouping_or_mask_needs_another_cubin(build, arch, monke
             triton_kernels.repair(triton_kernels.attend(call), call, call.q, tolerance=0.06)
             if call.mask.tensor is None or call.mask.tensor.shape[1:3] == (1, 1):
                 int8.attend(call, values)
-            if not call.mask.key() and call.q.shape[3] >= 32:
+            if call.mask is NO_MASK and call.q.shape[3] >= 32:
                 sparse.attend(call, Sparsity(0.3, values))
     assert len(seen) > 150
     assert {variant.name for variant in seen} - cubins.shipped(arch).cubins.keys() == set()

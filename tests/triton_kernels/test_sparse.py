@@ -58,7 +58,7 @@ def test_each_side_s_centres_are_chained_to_the_nearest_that_is_left():
         scores = torch.randperm(heads * count * count, generator=generator) - count * count // 2
         closeness = scores.float().view(heads, count, count).to(DEVICE)
         tensors += [closeness, *closeness.new_empty(2, heads, count, dtype=torch.int32)]
-    kernel = kmeans.kernels.chain_kernel
+    kernel = "chain_kernel"
     kmeans.bind(kernel, (2, 2, 1), kmeans.ONE_WARP, tuple(tensors), (1, 2, 1), ())(*tensors)
     for closeness, chains, places in tensors[:3], tensors[3:]:
         assert torch.equal(chains.argsort(), places.long())

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ...bounded import Bounded
-from ...call import Call
+from ...call import NO_MASK, Call
 from ...layout import additive_mask, unbroadcast
 from ...segments import Segments, segments_of
 from ...slicing import output_for
@@ -25,7 +25,7 @@ class _Dense:
 
     def __init__(self, call: Call, operands: Operands, values: str, pick: int) -> None:
         variant, arch = packing.VARIANTS[values], tiles.chip_of(call.q.device).arch
-        purpose = "masked" if call.mask.key() else "plain"
+        purpose = "plain" if call.mask is NO_MASK else "masked"
         chosen = packing.tiles_for(variant, arch, call.q.shape[3], purpose, pick)
         segments = segments_of(call)
         packer = Packer(operands, variant, chosen, segments)
