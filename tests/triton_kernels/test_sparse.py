@@ -127,6 +127,19 @@ def test_blocks_that_seem_to_cost_nothing_are_still_ranked(harm, monkeypatch):
     assert seen[0][1].min() > 0  # at the lowest level, chance would choose among them
 
 
+def test_means_keep_their_digits_where_a_result_averages_all_the_values():
+    call = calls.like_video(TOKENS, heads=1, device=DEVICE, dtype="bfloat16")
+    call = call.replace(q=call.q[:, :, :384].zero_())
+    assert error(call, 0.15, "int8") < 0.03
+
+
+def test_wide_blocks_of_stray_keys_do_not_make_the_others_look_harmless():
+    call = calls.like_video(TOKENS, topics=30, heads=1, device=DEVICE, dtype="bfloat16")
+    call.k[..., 3] *= 40
+    out = attend(call, "int8", 1.0, budget_of(call, 0.05))
+    assert calls.error(out, call, 4096) < 0.08
+
+
 @pytest.mark.parametrize("loudness", [2.0**-70, 2.0**70])
 def test_the_blocks_that_are_kept_do_not_depend_on_the_scale_of_the_values(loudness):
     call = calls.like_video(TOKENS // 2, heads=1, device=DEVICE, dtype="bfloat16")

@@ -170,15 +170,18 @@ class _Sparse:
         spreads, distances = empty(2, units, self.columns)
         self.pool(k, v, order, survey.statistics, moments, means, spreads, distances)
         packed, unused = self.packer.new_packed(units, self.means), spreads
-        self.pack_means(*means.unbind(2), *[unused] * 4, *survey, *packed)
+        # Means span less than the values do, so they get finer steps. The last block has none.
+        values = means[:, : max(1, self.source.blocks - 1), 1]
+        ends = torch.stack(values.aminmax(dim=1), 1)[:, None, None]
+        of_means = survey._replace(ranges=torch.empty_like(survey.ranges).copy_(ends))
+        self.pack_means(*means.unbind(2), *[unused] * 4, *of_means, *packed)
         parts = empty(units, COVARIANCE_PARTS, 2, width, width)
         self.covariance(k, v, order, means, spreads, parts)
         covariances = empty(units, width, width, dtype=BF16)
-        shifts = empty(units, width, width, dtype=INT8), empty(units, width)
+        shifts = empty(units, width, width, dtype=INT8), empty(units, 2, width)
         self.pack_covariances(parts, survey.statistics, survey.signs, covariances, *shifts)
-        values = means[:, : self.source.blocks, 1]
         sizes = torch.linalg.vector_norm(values, dim=(1, 2), dtype=torch.float64)[:, None]
-        sizes *= self.source.blocks**-0.5
+        sizes *= values.shape[1] ** -0.5
         return _Blocks(packed, spreads, distances.div_(sizes), sizes, covariances, shifts)
 
     def _thresholds(self, levels: Tensor, sizes: Tensor, sparsity: Sparsity) -> Tensor:

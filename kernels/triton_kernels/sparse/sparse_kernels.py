@@ -44,6 +44,7 @@ COVARIANCE_BLOCKS, COVARIANCE_PARTS = tl.constexpr(96), tl.constexpr(constants.C
 # exponent, where one wide block would swamp all the others.
 GROWTH = tl.constexpr(0.6)
 SATURATION = tl.constexpr(8.0)  # the variance from which a few keys hold all of a block's weight
+SURE_LEAD, DOUBTED_LEAD = tl.constexpr(2.2), tl.constexpr(0.25)  # what counts in a row's total
 # Floors of the forecast, too low to move a budget. They rank the blocks that seem to cost nothing:
 # a wide one may hide an outlier, and the mean of a narrow one is still rounded to 8 bits.
 LEAST_SQUARED_SHARE, LEAST_VARIANCE = tl.constexpr(2.0**-50), tl.constexpr(0.002)
@@ -159,7 +160,7 @@ def pack_covariances_kernel(
     signs: tl.tensor,
     covariances: tl.tensor,
     shifts: tl.tensor,
-    shift_steps: tl.tensor,
+    shift_steps: tl.tensor,  # (units, of H and of the mean values, WIDTH)
     WIDTH: tl.constexpr,
 ) -> None:
     """Adds up some rows of C and H. Each channel of H is rotated and rounded as a key would be."""
@@ -167,7 +168,10 @@ def pack_covariances_kernel(
     at = rows[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
     statistics += unit * STATISTICS * WIDTH
     with_keys, with_values = tl.zeros([16, WIDTH], tl.float32), tl.zeros([16, WIDTH], tl.float32)
-    in_steps = inverse(tl.load(statistics + V_STEP * WIDTH + rows))[:, None]
+    # The steps are still those of the blocks' means. Packing the blocks will replace them.
+    mean_steps = tl.load(statistics + V_STEP * WIDTH + rows)
+    tl.store(shift_steps + (unit * 2 + 1) * WIDTH + rows, mean_steps)
+    in_steps = inverse(mean_steps)[:, None]
     apart = tl.zeros([16], tl.float32)
     for part in range(unit * COVARIANCE_PARTS, (unit + 1) * COVARIANCE_PARTS):
         with_keys += tl.load(parts + part * 2 * WIDTH * WIDTH + at)
@@ -182,7 +186,7 @@ def pack_covariances_kernel(
     step = step_for(turned, 1)
     tl.store(shifts + unit * WIDTH * WIDTH + at, to_int8(turned * inverse(step)[:, None]))
     # The queries' steps give powers of two.
-    tl.store(shift_steps + unit * WIDTH + rows, tl.where(step > 0, step / LOG2_E, 0.0))
+    tl.store(shift_steps + unit * 2 * WIDTH + rows, tl.where(step > 0, step / LOG2_E, 0.0))
 
 
 @triton.jit
@@ -277,13 +281,10 @@ def rank_kernel(
     head = tl.program_id(1).to(tl.int64)
     unit, blocks = head // group, tl.cdiv(kv_len, KEYS)
     pools = tl.cdiv(blocks, POOL)
-    # Neighbours in the order are alike, so of each two it looks at that with the wider scores.
+    # Neighbours in the order are alike, so it looks at one of each two.
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS // 2) * 2
-    order, q_factors = order + head * q_len, q_factors + head * q_len * 2
-    first = tl.load(order + tl.minimum(rows, q_len - 1))
-    second = tl.load(order + tl.minimum(rows + 1, q_len - 1))
-    is_wider = tl.load(q_factors + second * 2 + 1) > tl.load(q_factors + first * 2 + 1)
-    tokens = tl.where(is_wider, second, first)
+    tokens = tl.load(order + head * q_len + rows, rows < q_len, other=0)
+    q_factors += head * q_len * 2
     out += head // heads * out_batch + head % heads * out_head
     queries, steps, variances = _load_queries(
         out + tokens * out_token, q_factors + tokens * 2, rows < q_len, WIDTH
@@ -296,6 +297,8 @@ def rank_kernel(
         factor = steps * tl.load(pooled_steps + pool)
         scores = products(queries, pooled_keys, pool, POOL).to(tl.float32) * factor[:, None]
         lead, _ = _lead(variances[:, None] * (spread * spread))
+        # A long lead is a guess. Counted in full, it would make every other block look harmless.
+        lead = tl.minimum(lead, lead * DOUBTED_LEAD + SURE_LEAD)
         scores += lead + tl.where(spread == ABSENT, float("-inf"), 0.0)
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         total = total * tl.exp2(peak - new_peak) + tl.sum(tl.exp2(scores - new_peak[:, None]), 1)
@@ -310,7 +313,8 @@ def rank_kernel(
         width = tl.load(spreads + pool * POOL + lanes)
         variance = (width * width)[:, None] * variances[None, :]
         lead, certainty = _lead(variance)
-        misses = tl.exp2((turned * steps[None, :] - peak[None, :] + lead) * certainty) * certainty
+        log_shares = turned * steps[None, :] - peak[None, :] + lead
+        misses = tl.exp2(tl.minimum(log_shares, 0.0, tl.PropagateNan.ALL) * certainty) * certainty
         distance = tl.load(distances + pool * POOL + lanes)
         cost = tl.sum((misses * misses + LEAST_SQUARED_SHARE) * (variance + LEAST_VARIANCE), 1)
         cost *= distance * distance * 2 / q_len
@@ -445,8 +449,11 @@ def sparse_kernel(
     usual = shift * inverse(total)
     shift *= tl.rsqrt(1.0 + usual * usual * variances * (1 / SATURATION))
     shifted = products(queries, shifts, unit, WIDTH).to(tl.float32)
-    shifted *= tl.load(shift_steps + unit * WIDTH + tl.arange(0, WIDTH)[None, :])
-    acc += shifted * (shift * steps)[:, None]
+    channels = tl.arange(0, WIDTH)[None, :]
+    shift_steps += unit * 2 * WIDTH + channels
+    acc += shifted * tl.load(shift_steps) * (shift * steps)[:, None]
+    # From the steps of the means to those of the values.
+    acc *= tl.load(shift_steps + WIDTH) * inverse(tl.load(statistics + V_STEP * WIDTH + channels))
     edge = tl.where(whole * KEYS + tl.arange(0, KEYS)[None, :] < kv_len, 0.0, float("-inf"))
     acc, total, level = fold_block(
         acc, total, level, queries, steps, k_blocks, k_steps, v_blocks, first + whole, edge, KEYS,
