@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import vjepa
 from common import DEVICE, NATIVE, hardware, pack, reference, table
-from contenders import dense_kernels, fp8_summed_in_tensor_cores, sparse_kernels
+from contenders import dense_kernels, fp8_summed_in_tensor_cores
 from installs import api, router_for
 from torch import Tensor
 
@@ -89,13 +89,12 @@ def main() -> None:
     parser.add_argument("--frames", type=int, default=96)
     parser.add_argument("--side", type=int, default=384, help="in pixels, a multiple of 16")
     parser.add_argument("--model", default=vjepa.MODEL, help="a name, or a folder")
-    parser.add_argument("--keep", type=float, nargs="*", default=[0.15, 0.17, 0.25, 0.55])
     parser.add_argument("--budgets", type=float, nargs="*", default=[0.04, 0.08, 0.12])
     parser.add_argument("--json", type=Path, help="where to write every head's error")
     arguments = parser.parse_args()
     clip = vjepa.read_clip(arguments.clip, arguments.frames, arguments.side)
     encoder = vjepa.Encoder(arguments.model, arguments.side, DEVICE)
-    runs = dense_kernels(head_dim=64) | sparse_kernels(arguments.keep)
+    runs = dense_kernels(head_dim=64)
     if DEVICE.type == "cuda" and torch.cuda.get_device_capability() >= (8, 9):
         runs["a fault: FP8 summed in tensor cores"] = fp8_summed_in_tensor_cores
     rows = []

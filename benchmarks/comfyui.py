@@ -17,7 +17,6 @@ Size = tuple[int, int, int]  # width, height and frames
 def start_server(checkout: Path, folder: Path, keep_models: bool = False, **options: Any) -> Any:
     """With `keep_models`, a prompt that does not use a model leaves it in the cache."""
     flags = ["--disable-dynamic-vram", "--highvram"] if ON_GPU else ["--cpu"]
-    flags = options.pop("memory_flags", None) or flags
     flags += ["--cache-lru", "64"] if keep_models else []
     paths = options.pop("first_on_path", None), Path(__file__).parent, os.environ.get("PYTHONPATH")
     path = os.pathsep.join(str(each) for each in paths if each)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import re
 import tempfile
 from dataclasses import asdict, dataclass, replace
 from functools import cache
@@ -17,7 +16,6 @@ api, Hardware = pack.module("runtime.api"), pack.module("runtime.calls.hardware"
 Router = pack.module("runtime.routing.router").Router
 Home = pack.module("runtime.system.storage").Home
 WithoutFlash = importlib.import_module("support.described").WithoutFlash
-OWN_KERNELS = re.compile("triton|int8.*|sparse")
 COMFYUI_ORDER = ("flash", "cudnn", "efficient", "math")
 _set_flash = torch._C._set_sdp_use_flash
 _folder = tempfile.TemporaryDirectory()
@@ -56,7 +54,7 @@ def new_router(install: Install, folder: Path) -> Any:
     kernels = pack.module("kernels.registry").all_kernels()
     present = [kernel for kernel in kernels if not set(kernel.packages) & set(install.lacks)]
     if not install.has_own_kernels:
-        present = [kernel for kernel in present if not OWN_KERNELS.fullmatch(kernel.name)]
+        present = [kernel for kernel in present if not kernel.is_own]
     router = Router(Home(folder), WithoutFlash() if install.windows else Hardware(), present)
     router.host.sdpa_order = COMFYUI_ORDER
     return router
@@ -81,6 +79,8 @@ def router_for(name: str, **settings: object) -> Any:
     for kernel in router.kernels.values():
         if verdict := _tested().self_tests.known(_tested().kernels[kernel.name], device):
             if "triton" in install.lacks:
+                verdict = replace(verdict, traits=replace(verdict.traits, compiles=False))
+            if not install.has_own_kernels:
                 verdict = replace(verdict, traits=replace(verdict.traits, repairable=False))
             verdicts.store.put(verdicts.key(kernel, device), asdict(verdict))
     return router

@@ -60,7 +60,7 @@ def _run_seconds(comfy: Any, graph: Any, keep: float, set_up: str) -> float:
 
 
 def _measured(servers: list[tuple[Any, dict[str, str]]], work: str, given: Any) -> dict[str, Any]:
-    (workflow, size, keep), ways = WORKS[work], {}
+    (workflow, size, keep), ways = WORKS[work], dict[str, Any]()
     for comfy, set_ups in servers:
         measure = partial(_run_seconds, comfy, workflow(STEPS, size, given.blocks), keep)
         seen, ran = in_turns(comfy, set_ups, measure, given.rounds)
