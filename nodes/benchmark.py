@@ -23,7 +23,7 @@ class AttentionBenchmark(ReportingNode):
             options=[LAST_WORKFLOW, BUILT_IN],
             default=LAST_WORKFLOW,
             optional=True,
-            tooltip="The shapes that really ran, or those of popular models (takes minutes).",
+            tooltip="The sizes that your last workflow ran, or popular models' (takes minutes).",
         )
         description = "Measures the time, error and memory of every attention backend on your GPU."
         return cls.schema("AttentionBenchmark", "Attention Benchmark", description, shapes)

@@ -9,7 +9,7 @@ from ..runtime.system.settings import BACKENDS, ON_UNSUPPORTED, SELECTOR_ID, SEL
 from .base import io
 from .plain_selector import check_and_note
 
-VALUE_TIP = "Anything: a model, CLIP, VAE or image. It comes out unchanged."
+VALUE_TIP = "Usually a model, but also a guider, CLIP, VAE or image. It comes out unchanged."
 
 
 def _any_type_sockets() -> tuple[Any, Any]:
@@ -43,7 +43,7 @@ class AttentionBackendSelect(io.ComfyNode):
             display_name=SELECTOR_TITLE,
             category="attention router",
             not_idempotent=True,  # so its id is in the cache key, and what we remember names it
-            description="Chooses the attention backend for the nodes that it feeds.",
+            description="Gives one model its own kind of attention. You do not need it for speed.",
             inputs=[
                 value_in,
                 io.Combo.Input(
@@ -51,7 +51,7 @@ class AttentionBackendSelect(io.ComfyNode):
                     options=list(BACKENDS),
                     default="auto",
                     tooltip="auto suits nearly everyone. Try fastest for a little more speed, and "
-                    "sparse for long video. sdpa is exact. Right-click to list every kernel.",
+                    "sparse for long video. sdpa is exact. Right-click to list every backend.",
                 ),
                 io.Combo.Input(
                     "on_unsupported",

@@ -13,7 +13,7 @@ from attention_router.runtime.system.findings import Finding
 from support import pack
 
 ENGLISH = catalogue.templates("en")
-UNSPOKEN = {"count", "node_id", "node_type"}  # a template need not put these into words
+UNSPOKEN = {"count", "node_id", "node_type", "axis"}  # a template need not put these into words
 
 
 def placeholders(template):

@@ -94,46 +94,46 @@ function inForceView(page, trouble) {
 export const SETTINGS = [
   setting("Advanced", "provide_flash_attn", {
     name: "Stand in for flash-attn (provide_flash_attn)",
-    tooltip: "Node packs that demand flash-attn run on the router. Restart ComfyUI afterwards.",
+    tooltip: "Lets node packs that demand flash-attn run without it. Restart ComfyUI afterwards.",
     type: "boolean",
     defaultValue: false,
   }),
   setting("Advanced", "allow_cudnn", {
     name: "Allow cuDNN as a last resort (allow_cudnn)",
-    tooltip: "One guarded call at a time, where nothing else keeps up with stock ComfyUI.",
+    tooltip: "It is used only where all else is slower. Turn it off if cuDNN crashes on your card.",
     type: "boolean",
     defaultValue: true,
   }),
   setting("Advanced", "never_slower", {
     name: "Never slower than stock ComfyUI (never_slower)",
-    tooltip: "Time each large kind of call once, and take an exact kernel where that is quicker.",
+    tooltip: "Times each new size of picture or video once, and avoids a backend that is slower.",
     type: "boolean",
     defaultValue: true,
   }),
   setting("Advanced", "guards", {
     name: "Guards",
-    tooltip: "Check lossy kernels on real data, and repair NaN and infinity.",
+    tooltip: "Checks quick attention as it runs, and redoes what would come out black or wrong.",
     type: "boolean",
     defaultValue: true,
   }),
   setting("Advanced", "sparse_min_tokens", {
     name: "Shortest sequence for sparse (sparse_min_tokens)",
-    tooltip: "Under sparse, calls with fewer queries or keys run as under auto.",
+    tooltip: "sparse skips nothing in smaller videos. 81 frames of Wan at 480p are 32,760 tokens.",
     type: "number",
     attrs: { min: 0, max: 10000000, step: 1024 },
     defaultValue: 12288,
   }),
   setting("Advanced", "sage_min_tokens", {
     name: "Shortest sequence for Sage (sage_min_tokens)",
-    tooltip: "Under auto, calls with fewer queries or keys stay on PyTorch's attention.",
+    tooltip: "Under auto, smaller pictures stay exact. Flux at 512x512 is just over 1,024 tokens.",
     type: "number",
     attrs: { min: 0, max: 10000000, step: 64 },
     defaultValue: 1024,
   }),
   {
     id: LIST_KERNELS,
-    name: "List every kernel",
-    tooltip: "The lists of backends, here and on selectors, also offer single kernels by name.",
+    name: "List every backend",
+    tooltip: "The lists here and in Attention Backend Select also offer the specialist ones.",
     category: ["Attention Router", "Advanced", "listKernels"],
     onChange: lookSoon,
     type: "boolean",
@@ -141,7 +141,7 @@ export const SETTINGS = [
   },
   {
     id: "AttentionRouter.outranking",
-    name: "What outranks these settings",
+    name: "What wins over these settings",
     category: ["Attention Router", "Main", "outranking"],
     sortOrder: 1,
     type: () => live("ar-in-force", () => [state.page, state.trouble], inForceView),
@@ -157,7 +157,7 @@ export const SETTINGS = [
   setting("Main", "backend", {
     name: "Default backend",
     tooltip:
-      "For nodes with no selector before them. ComfyUI does not rerun cached nodes for this.",
+      "Used unless an Attention Backend Select says otherwise. Change the seed to see its effect.",
     type: "combo",
     options: backendOptions,
     defaultValue: "auto",

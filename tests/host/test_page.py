@@ -100,7 +100,7 @@ def test_from_the_answer_to_a_quicker_run_by_a_benchmark(page, site, on_gpu):
     assert page.evaluate(WAIT_SHOWN) is None
     expect(sidebar.locator(".ar-names")).to_contain_text("sage: SageAttention, a quick 8-bit")
     expect(sidebar.get_by_text("32 queries, 32 keys")).to_be_hidden()
-    sidebar.get_by_text("Shapes and reasons").click()
+    sidebar.get_by_text("Sizes and reasons").click()
     browser.photograph(page, "answer")
 
     browser.clear(page)
@@ -161,7 +161,7 @@ def test_a_demotion_a_failed_self_test_the_script_and_a_second_tab(page, site, o
     expect(sidebar.locator(".ar-verdict")).to_have_text("1 warning to look at.")
     other.evaluate("app.extensionManager.setting.set('AttentionRouter.guards', false)")
     page.wait_for_function("app.extensionManager.setting.get('AttentionRouter.guards') === false")
-    expect(sidebar).to_contain_text("The guards are off")
+    expect(sidebar).to_contain_text("Guards is off")
     other.close()
 
     page.set_viewport_size({"width": 1500, "height": 420})
@@ -228,12 +228,12 @@ def test_panels_follow_an_undo_other_workflows_and_subgraphs(page, on_gpu):
     expect(status).to_have_text("Not run yet.")
     queue(page)
     command(page, "Workspace.PreviousOpenedWorkflow")
-    expect(result).to_contain_text("The Attention tab in the sidebar is up to date.")
+    expect(result).to_contain_text("Another has run since")
     expect(result).to_contain_text("Attention took about 20 s")
     command(page, "Workspace.NextOpenedWorkflow")
-    expect(result).to_contain_text("kitchen is the quickest, at 4.8 times the speed of sdpa.")
+    expect(result).to_contain_text("kitchen is the quickest, at 4.8 times the speed of exact")
     expect(result.locator("tr").filter(has_text="cudnn").first).to_contain_text("3,500")
-    expect(result.locator("th").nth(1)).to_have_text("Time (shorter is better)")
+    expect(result.locator("th").nth(1)).to_have_text("Shorter is better")
     browser.photograph(page, "chart")
 
     command(page, "Workspace.PreviousOpenedWorkflow")
@@ -424,7 +424,7 @@ def test_a_language_that_we_lack_gets_english_and_a_failing_part_stops_no_other(
         + two_lines
     )
     expect(page.locator(browser.TAB)).to_have_text("Attention")
-    page.evaluate(f"async () => {SERVICE}.watch(() => {{ throw new Error('broken') }})")
+    page.evaluate(f"async () => {{ window.mend = {SERVICE}.watch(() => broken()) }}")
     sidebar = open_sidebar(page)
     assert sidebar.locator("code", has_text="one").inner_text() == "one\ntwo"
     expect(sidebar.locator("pre", has_text="D").first).to_be_visible()
@@ -435,7 +435,9 @@ def test_a_language_that_we_lack_gets_english_and_a_failing_part_stops_no_other(
     page.wait_for_timeout(3000)
     assert page.errors and all("broken" in each for each in page.errors)
     page.errors.clear()
-    page.wait_for_timeout(1500)  # an idle page calls no watcher, so the broken one is silent
+    page.wait_for_timeout(1500)
+    assert page.errors == []  # an idle page calls no watcher
+    page.evaluate("window.mend()")
 
 
 def test_cached_bypassed_and_unwired_nodes_and_sparse_that_came_to_nothing(page, on_gpu):
@@ -447,12 +449,12 @@ def test_cached_bypassed_and_unwired_nodes_and_sparse_that_came_to_nothing(page,
     expect(status).to_have_text("In the last run, sage did the work.")
     page.evaluate("app.queuePrompt(0)")
     expect(status).to_have_text("ComfyUI reused the earlier result, in which sage did the work.")
-    expect(result.locator(".ar-node")).to_contain_text("High noiseReused from an earlier run")
+    expect(result.locator(".ar-node")).to_contain_text("High noiseComfyUI reused its earlier")
     expect(result).to_contain_text("Change the seed")
 
     choose(page, backend="sparse")
     queue(page)
-    expect(status).to_contain_text("sparse never ran: sage did the work. These calls are too short")
+    expect(status).to_contain_text("sparse never ran: sage did the work. Skipping work pays only")
 
     page.evaluate("app.graph.nodes[3].mode = 4")
     queue(page)
@@ -493,7 +495,7 @@ def test_a_run_that_is_loading_is_cancelled_or_fails_before_sampling(page, site,
     load("raise OSError('no such model')")
     expect(result.locator(".ar-lead")).to_have_text("The run failed at Loader.")
     expect(page.locator(".ar-verdict.ar-error:visible")).to_have_count(2)
-    expect(status).to_have_text("The last run ended before any attention ran under it.")
+    expect(status).to_have_text("The last run ended before it had anything to do.")
     expect(sidebar).not_to_contain_text(re.compile("seed|All clear|No attention"))
 
 

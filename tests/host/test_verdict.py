@@ -109,7 +109,7 @@ def test_what_an_override_hands_back_is_never_made_sparse(described):
         graphs.wan(patch=patch, pick=select(link("patch"), "sparse"), sampler=sampler("pick"))
     )
     reasons = {call["reasons"][0] for call in described.report()["calls"]}
-    assert reasons == {"sparse: an override handed the call back"}
+    assert reasons == {"sparse: another attention node decides what is skipped"}
 
 
 def test_a_selector_under_cores_node_says_that_it_lost(described):

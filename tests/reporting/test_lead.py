@@ -67,11 +67,11 @@ def test_it_opens_with_the_time_and_what_stock_would_have_taken(machine):
         {
             "node_id": "4",
             "title": "High noise",
-            "asked": ["The setting asked for auto."],
+            "asked": ["The default backend is auto."],
             "ran": [
                 {
                     "backend": "sage",
-                    "why": "These calls are long enough to gain from a quick 8-bit kernel.",
+                    "why": "The picture or video is large enough to gain from 8-bit attention.",
                     "share": 1.0,
                     "calls": 10,
                 }
@@ -186,7 +186,7 @@ def test_a_call_that_another_kernel_took_over_is_not_timed_twice(machine):
     kernel.spoil = faulty.Raises().spoil
     report = sample()
     assert report["times"]["attention"] == 9 * Kitchen.seconds
-    assert report["nodes"][0]["ran"][0]["why"].startswith("The usual kernel went wrong")
+    assert report["nodes"][0]["ran"][0]["why"].startswith("The usual backend went wrong")
 
 
 def test_only_a_sample_of_short_calls_is_timed(machine, monkeypatch):
@@ -300,9 +300,9 @@ def test_what_a_sparse_node_left_dense_is_not_offered_sparse(machine, origin):
         ({"origin": callers.VAE}, "Text encoders and VAEs stay exact"),
         ({"mask": "causal"}, "Language models stay exact"),
         ({"head_dim": 40}, "It measured quicker on your GPU"),
-        ({"head_dim": 160}, "These calls do not suit the 8-bit kernels"),
+        ({"head_dim": 160}, "8-bit attention does not suit this part"),
         ({"backend": "sage"}, "It was asked for"),
-        ({"backend": "sage", "head_dim": 160}, "sage could not be used here: head"),
+        ({"backend": "sage", "head_dim": 160}, "sage could not be used here: it does not fit"),
         ({"backend": "fastest"}, "It measured quickest on your GPU"),
     ],
     ids=str,
@@ -339,7 +339,7 @@ def test_it_is_not_all_clear_while_the_chosen_backend_is_lacking_or_the_router_i
     api.install()
     assert api.report()["verdict"] == {
         "severity": "warning",
-        "summary": "The router is switched off.",
+        "summary": "Attention Router is switched off.",
     }
 
 

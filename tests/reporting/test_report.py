@@ -60,7 +60,7 @@ def test_the_doctor_speaks_chinese_on_request(public, monkeypatch, capsys):
 def test_the_report_prints_as_text(public):
     calls.run(calls.make())
     printed = str(public.report())
-    assert printed.startswith("Attention Router: ") and "The setting asked for auto." in printed
+    assert printed.startswith("Attention Router: ") and "The default backend is auto." in printed
 
 
 def test_an_error_is_never_crowded_out_by_lesser_findings():

@@ -10,16 +10,19 @@ const sentences = (list) => list.map(words).join(" ");
 const buttons = (...each) => element("div", "ar-buttons", each);
 
 // A fix may speak of the detail, as in "delete the folders listed below", so that is not folded.
+// A command is, where a button does the same.
 function findingView({ id, severity, summary, fix, command, detail }, label, controls) {
   const block = detail && element("pre", "", words(detail));
+  const line =
+    command &&
+    element("div", "ar-command", element("code", "", command), copyButton("copy", command));
   return element(
     "div",
     `ar-finding ar-${severity}`,
     element("div", "", element("b", "", t("heading", { name: t(label) })), words(summary)),
     fix && quiet(words(fix)),
     controls,
-    command &&
-      element("div", "ar-command", element("code", "", command), copyButton("copy", command)),
+    line && (controls ? folded(`command of ${id}`, t("orCommand"), line) : line),
     block && (fix ? block : folded(`details of ${id}`, t("details"), block)),
   );
 }
