@@ -25,6 +25,9 @@ OUTPUTS = {
 class Queued(UserDict):
     has_node = UserDict.__contains__
 
+    def get_original_prompt(self):
+        return self.data
+
     def get_display_node_id(self, name):
         return name
 
@@ -133,7 +136,8 @@ def test_a_selector_that_a_nearer_one_replaces_has_lost():
         sampler=("Sampler", {"model": link("near")}),
     )
     ((loser, winner),) = selectors(queued).of("sampler").lost.items()
-    assert (loser.source, winner.source) == (selector_source("far"), selector_source("near"))
+    named = (selector_source(x, f"AttentionBackendSelect #{x}") for x in ("far", "near"))
+    assert (loser.source, winner.source) == tuple(named)
 
 
 @pytest.mark.parametrize("kind", ["Lora", "ComfySwitchNode"])
