@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from itertools import pairwise
@@ -20,11 +19,13 @@ from ..calls.choice import Choice
 from ..calls.errors import UnsupportedAttention
 from ..calls.scope import INSIDE_NODE, SamplingStep, Scope
 from ..patches.patch import After, Arguments, Hook, Watcher, note_misfit
+from ..patches.watched import KITCHENS_SPARSE
 from ..routing.ledger.run import Node, Run, Status, Work
 from ..routing.router import Router
 from ..system.findings import Finding, Severity
 from ..system.host import is_cancellation
-from . import failures, host, memory, overrides, steps
+from . import attention_nodes, failures, host, memory, overrides, steps
+from .attention_nodes import AttentionNode
 from .graph import Graph, NodeRecord, output_types, pack_of
 from .host import Misfit, Name
 from .remembered import MARK, ModelsFile, Remembered
@@ -158,19 +159,13 @@ def _bypassed(
             yield from _bypassed(subgraphs[kind], others, f"{node_id}:")
 
 
-def _overrides_in(lists: Iterable[Iterable[Any]]) -> Iterator[Any]:
-    for values in lists:
-        for value in values:
-            if "Patcher" in type(value).__name__:
-                options = getattr(value, host.MODEL_OPTIONS, {}).get(host.OPTIONS, {})
-                yield from filter(None, [options.get(host.OVERRIDE)])
+def _gives_a_model(graph: Graph, node_id: str) -> bool:
+    return any(map(SAMPLED.fullmatch, output_types(graph.class_of(node_id))))
 
 
 def _loads_a_model(graph: Graph, node_id: str) -> bool:
-    def gives_one(each: str) -> bool:
-        return any(map(SAMPLED.fullmatch, output_types(graph.class_of(each))))
-
-    return gives_one(node_id) and not any(map(gives_one, graph.sources(node_id)))
+    is_given_one = any(_gives_a_model(graph, each) for each in graph.sources(node_id))
+    return _gives_a_model(graph, node_id) and not is_given_one
 
 
 def _is_unknown_joint_model(run: Run, scope: Scope) -> bool:
@@ -225,6 +220,7 @@ class Execution(Watching):
         self.models_file, self._remembered = ModelsFile(router.home), Remembered()
         self._entered: dict[int, NodeScope] = {}  # by ComfyUI's context manager
         self._unchecked: dict[Text, Any] = {}  # as in Scope, for the node that ran last
+        self.attention_nodes: list[AttentionNode] = []  # on the model that this node runs
         self._workflow: Mapping[str, Any] = {}
         self._latest_node = ""
         self._was_called: set[Name | str] = set()
@@ -232,6 +228,11 @@ class Execution(Watching):
     def install(self) -> None:
         super().install()
         self.patches.add("", self._forget)
+        if host.has_server():
+            crashes = self.router.health.crashes
+            crashes.recall_deaths()
+            crashes.breadcrumb.open()
+            self.patches.add("", crashes.breadcrumb.close)
         self.patches.replace(
             self.router.host, "prompt", lambda: self.graph.queued() if self.graph else {}
         )
@@ -341,7 +342,7 @@ class Execution(Watching):
     # A node, with all the items of its lists
 
     def _start_node(self, graph: Graph, node_id: str) -> None:
-        self._latest_node = node_id
+        self._latest_node, self.attention_nodes = node_id, []
         run, shown = self.router.ledger.current, graph.display_id(node_id)
         run.enter(shown)
         if shown in run.nodes and shown != graph.real_id(node_id):
@@ -359,6 +360,9 @@ class Execution(Watching):
         graph.note_inputs(node_id, inputs)
         self.schedules[node_id] = steps.schedule_in(inputs)
         self._unchecked.clear()
+        if not _gives_a_model(graph, node_id):
+            owners = self.router.host.override_nodes
+            self.attention_nodes = attention_nodes.on_models(owners, inputs.values())
         return partial(
             self._after_node, graph, node_id, inputs, self.router.health.non_finite_inputs
         )
@@ -380,13 +384,10 @@ class Execution(Watching):
         if has_expanded or is_pending or not outputs:
             return
         graph.note_outputs(node_id, inputs, outputs)
-        inherited = list(_overrides_in(inputs.values()))
-        for override in _overrides_in(outputs):
-            if override not in inherited:
-                with suppress(TypeError):  # it cannot be referred to weakly
-                    self.router.host.override_nodes[override] = graph.label(node_id)
+        owners = self.router.host.override_nodes
+        attention_nodes.note_patches(owners, graph.label(node_id), inputs.values(), outputs)
         was_given_nan = self.router.health.non_finite_inputs > nans_before
-        attention = failures.Attention(was_given_nan, self._unchecked)
+        attention = failures.Attention(was_given_nan, self._unchecked, self.attention_nodes)
         failures.report_nan(self.router.ledger, graph, node_id, inputs, outputs, attention)
 
     # One run of a node's function
@@ -408,6 +409,8 @@ class Execution(Watching):
         scope = self._entered[manager] = NodeScope(self, graph, node_id, place)
         self.router.running = scope
         INSIDE_NODE.set(scope)
+        ways_round = {each.label: each.way_round for each in self.attention_nodes}
+        self.router.health.crashes.enter_node(graph.label(node_id), ways_round)
 
     def _on_leave(self, given: Arguments) -> None:
         manager, *others = given.values()
@@ -417,6 +420,7 @@ class Execution(Watching):
         self.patches.safely(left.read_peak_vram)
         INSIDE_NODE.set(left.outer)  # now, so that no error below leaves its selector in force
         router.running = left.outer or router.outside_nodes
+        router.health.crashes.enter_node(None, {})
         error = next((each for each in others if isinstance(each, BaseException)), None)
         run.note_peak_vram(left.node_id, left.peak.least, left.peak.most)
         if node := run.nodes.get(left.node_id or ""):
@@ -429,10 +433,13 @@ class Execution(Watching):
             run.stopped_by = choice.source
         self._unchecked.update(left.unchecked)
         if error is None:
+            router.health.crashes.forget_death(left.label)
             for finding in self._findings_after(left):
                 router.ledger.note(finding)
         elif self.graph is not None and not is_cancellation(error):
-            router.ledger.note(failures.explain(router, left, self.graph, error))
+            router.ledger.note(
+                failures.explain(router, left, self.graph, error, self.attention_nodes)
+            )
 
     def _findings_after(self, scope: NodeScope) -> Iterator[Finding]:
         name, node, run = scope.node_id, scope.label, self.router.ledger.current
@@ -456,9 +463,14 @@ class Execution(Watching):
         if _is_unknown_joint_model(run, scope):
             subject = "unknown-model", name
             yield Finding.of("kinds.unknown_model", "warning", "sparse", *subject, node=node)
+        rows = [row for row in run.rows() if row.node[0] == name] if self.attention_nodes else []
+        for each in self.attention_nodes if rows or scope.has_steps else ():
+            done = each.what_it_did(node, rows)
+            yield Finding("attention-node", "info", done, subject=(name, each.label))
         if scope.has_cores_sparse:
-            yield Finding.of("kinds.cores_sparse", "info", "unseen", name, "core-sparse", node=node)
-            self._unchecked[say("kinds.cores_node")] = None
+            if KITCHENS_SPARSE not in scope.unchecked:  # whose own finding says that it ran
+                about = name, "core-sparse"
+                yield Finding.of("kinds.cores_sparse", "info", "unseen", *about, node=node)
         elif scope.has_steps and not run.has_calls_in(name):
             yield Finding.of("node.unseen", "info", "unseen", name, node=node)
             self._unchecked[say("node.own_kernels")] = None

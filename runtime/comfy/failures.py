@@ -16,7 +16,13 @@ from torch import Tensor
 from ...kernels import installed
 from ...messages.message import Message, Text, said_by, say
 from ..calls.choice import selector_source
-from ..calls.errors import RestartNeeded, UnsupportedAttention, is_out_of_memory, is_sticky
+from ..calls.errors import (
+    RestartNeeded,
+    UnsupportedAttention,
+    crash_in,
+    is_out_of_memory,
+    is_sticky,
+)
 from ..calls.reference import all_finite
 from ..calls.scope import Scope
 from ..doctor.inventory import parse_release
@@ -24,11 +30,12 @@ from ..doctor.tracebacks import Link, chain
 from ..patches import flash_import, other_packs
 from ..routing.ledger.ledger import Ledger
 from ..routing.router import Router
-from ..system.findings import Finding, brief
+from ..system.findings import Finding, brief, sentences
 from ..system.paths import PACK
 from ..system.settings import SELECTOR_ID
-from . import host, memory
-from .graph import LIBRARIES, Graph, how_to_turn_off
+from . import attention_nodes, host, memory
+from .attention_nodes import ATTENTION, AttentionNode
+from .graph import LIBRARIES, Graph, how_to_turn_off, output_types
 
 
 class Cause(NamedTuple):
@@ -111,6 +118,7 @@ def _narrow_causes(links: Sequence[Link]) -> Iterator[Cause]:
         yield Cause("<comfy_kitchen>", say("library.kitchen"), lambda _: fix)
 
 
+UPDATE = say("patch.update")
 PATH_OF_A_CALL = ("kernels", "runtime/calls", "runtime/patches")
 # These are given tensors alone, so their errors cannot quote a prompt or a key.
 QUOTABLE = re.compile(
@@ -163,19 +171,12 @@ def _packages(link: Link) -> set[str]:
     return packages
 
 
-def _by_known_cause(scope: Scope, graph: Graph, error: BaseException) -> Finding | None:
-    failed, node = partial(Finding, "node-failed", subject=scope.node_id), scope.label
-    if isinstance(error, UnsupportedAttention):
-        return failed("error", say("failure.stopped", node=node, reason=said_by(error)))
-    if scope.node_type == SELECTOR_ID and isinstance(reason := said_by(error), Message):
-        selector = selector_source(str(scope.node_id), scope.title)
-        return failed("error", say("failure.bad_selector", selector=selector, reason=reason))
-    if isinstance(error, RestartNeeded):
-        return failed("info", say("failure.crashed", node=node), detail=brief(error))
+def _known_cause(links: Sequence[Link]) -> tuple[Cause, Link, Text] | None:
+    """Returns the first cause that fits an error in the chain, that error, and what to quote."""
     of_flash = Cause.of("failure.no_flash", NO_FLASH, "flash")
     if flash_import.current():
         of_flash = Cause.of("failure.beyond_shim", NO_FLASH, "flash")
-    causes = (of_flash, *_narrow_causes(links := chain(error)), *OTHER_CAUSES)
+    causes = (of_flash, *_narrow_causes(links), *OTHER_CAUSES)
     for link in takewhile(lambda link: not is_out_of_memory(link.error), links):
         each, frames, packages = link.error, link.frames, _packages(link)
         if is_sticky(each):  # it surfaces at the next launch, whoever makes that
@@ -185,29 +186,61 @@ def _by_known_cause(scope: Scope, graph: Graph, error: BaseException) -> Finding
         evidence = f"{type(each).__name__}: {text} {line} <{'> <'.join(packages)}>"
         for cause in causes:
             if found := re.search(cause.pattern, evidence, re.I | re.S):
-                packs = [other_packs.pack_holding(frame.file) for frame in reversed(frames)]
-                pack = next(filter(None, packs), scope.pack) or "ComfyUI"
-                option = how_to_turn_off(graph, str(scope.node_id), cause.libraries)
-                summary = say("failure.explained", node=node, pack=pack, cause=cause.text)
                 is_quotable = any(map(QUOTABLE.fullmatch, packages))
                 detail = brief(each) if is_quotable else f"{type(each).__name__}: ...{found[0]}..."
-                return failed("error", summary, cause.fix(option), detail=detail)
+                return cause, link, detail
     return None
 
 
-def explain(router: Router, scope: Scope, graph: Graph, error: BaseException) -> Finding:
-    """Says why a node failed. Its own error text is never kept, since a report gets shared."""
-    if finding := _by_known_cause(scope, graph, error):
-        return finding
-    is_quotable = isinstance(error, torch.cuda.OutOfMemoryError)
-    detail = brief(error) if is_quotable else type(error).__name__
-    errors = [link.error for link in chain(error)]
+def explain(
+    router: Router,
+    scope: Scope,
+    graph: Graph,
+    error: BaseException,
+    patches: Sequence[AttentionNode] = (),
+) -> Finding:
+    """Says why a node failed. Its own error text is never kept, since a report gets shared.
+
+    `patches` are the attention nodes on its model.
+    """
+    failed, node = partial(Finding, "node-failed", subject=scope.node_id), scope.label
+    links, detail = chain(error), type(error).__name__
+    errors = [link.error for link in links]
+    if isinstance(error, UnsupportedAttention):
+        return failed("error", say("failure.stopped", node=node, reason=said_by(error)))
+    if scope.node_type == SELECTOR_ID and isinstance(reason := said_by(error), Message):
+        selector = selector_source(str(scope.node_id), scope.title)
+        return failed("error", say("failure.bad_selector", selector=selector, reason=reason))
+    if patches and (isinstance(error, RestartNeeded) or is_sticky(error)):
+        summary = say("patch.crashed", node=node, patches=[each.label for each in patches])
+        ways = [each.way_round for each in patches]
+        return failed("error", summary, say("died.try", ways=ways), detail=crash_in(error))
+    if isinstance(error, RestartNeeded):
+        return failed("info", say("failure.crashed", node=node), detail=brief(error))
     if any(host.GRAPH_ERROR in str(each) for each in errors):
-        return memory.explain_graph_error(scope, graph)
-    if oom := next(filter(is_out_of_memory, errors), None):
-        return memory.explain_oom(router, scope, graph, oom, detail)
-    summary = say("failure.unrelated", node=scope.label)
-    return Finding("node-failed", "info", summary, detail=detail, subject=scope.node_id)
+        return memory.explain_graph_error(scope, graph, patches)
+    known, oom = _known_cause(links), next(filter(is_out_of_memory, errors), None)
+    if oom and not known:
+        quoted = brief(error) if isinstance(error, torch.cuda.OutOfMemoryError) else detail
+        return memory.explain_oom(router, scope, graph, oom, quoted, patches)
+    if patch := attention_nodes.culprit(patches, links):
+        cause, quoted = (known[0].text, known[2]) if known else (say("patch.raised"), detail)
+        if patch.was_miscalled(error):  # Python's words, which hold only names
+            cause, quoted = say("patch.outdated"), brief(error)
+        summary = say("failure.explained", node=node, pack=patch.label, cause=cause)
+        return failed("error", summary, sentences(patch.way_round, UPDATE), detail=quoted)
+    if known:
+        found, link, quoted = known
+        packs = [other_packs.pack_holding(frame.file) for frame in reversed(link.frames)]
+        pack = next(filter(None, packs), scope.pack) or "ComfyUI"
+        option = how_to_turn_off(graph, str(scope.node_id), found.libraries)
+        summary = say("failure.explained", node=node, pack=pack, cause=found.text)
+        return failed("error", summary, found.fix(option), detail=quoted)
+    kind = str(scope.node_type)
+    if ATTENTION.search(kind) and kind != SELECTOR_ID and "MODEL" in output_types(kind):
+        fix = sentences(AttentionNode(graph.label(str(scope.node_id))).way_round, UPDATE)
+        return failed("error", say("patch.failed", node=node), fix, detail=detail)
+    return failed("info", say("failure.unrelated", node=node), detail=detail)
 
 
 NON_FINITE = "non-finite-output"
@@ -220,6 +253,7 @@ class Attention(NamedTuple):
 
     was_given_nan: bool
     unchecked: Mapping[Text, Tensor | None]
+    patches: Sequence[AttentionNode]
 
 
 def _samples(value: Any) -> Iterator[tuple[Text, Tensor]]:
@@ -246,6 +280,9 @@ def _cause(attention: Attention, has_run: bool, graph: Graph, node_id: str) -> t
     sums, elsewhere = attention.unchecked.items(), say("nan.elsewhere.fix")
     if guilty := [name for name, total in sums if total is not None and not math.isfinite(total)]:
         return say("nan.likely", what=guilty[0]), how_to_turn_off(graph, node_id)
+    if patches := [each for each in attention.patches if each.has_own_code]:
+        fix = sentences(*(each.way_round for each in patches), say("patch.if_not", fix=elsewhere))
+        return say("nan.unchecked", what=[each.label for each in patches]), fix
     if unknown := [name for name, total in sums if total is None]:
         return say("nan.unchecked", what=unknown), say("nan.unchecked.fix")
     if attention.was_given_nan:

@@ -224,6 +224,7 @@ PREFERENCE = _word("preferred_attention", ATTENTION)
 MAY_BE_LOSSY = _word("low_precision_attention", ATTENTION)
 MODEL_OPTIONS = _word("model_options", LABELS)
 _SET_OVERRIDE = "ModelPatcher.set_model_optimized_attention"
+MODEL_PATCHES = _words("object_patches wrappers", LABELS)
 CORES_OVERRIDE = Name("comfy.model_patcher", _SET_OVERRIDE, LABELS, since=(0, 33)).attribute
 OPS_SDPA = Name("comfy.ops", "scaled_dot_product_attention", OPS)
 SDPA_PRIORITY = Name("comfy.ops", "SDPA_BACKEND_PRIORITY", CUDNN, since=SOMETIMES)

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import linecache
 import math
 import re
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 from ...messages.message import Message, Text, say
@@ -22,6 +20,7 @@ from ..routing.router import Router
 from ..system.findings import Finding, sentences, size_text
 from ..system.paths import PACK
 from . import host
+from .attention_nodes import ATTENTION, AttentionNode
 from .graph import Graph, how_to_turn_off
 
 
@@ -89,47 +88,37 @@ FRAMES = ("length", "num_frames", "frames", "video_frames", "frame_load_cap")
 TILED = {"VAEDecode": "VAE Decode (Tiled)", "VAEEncode": "VAE Encode (Tiled)"}
 OUR_ATTENTION = ("kernels", "runtime/guards", "runtime/routing")
 LIBRARY = re.compile(r"sageatt|flash_attn|xformers|spas_sage_attn|comfy_kitchen\.\w*att(n|ention)")
-ATTENTION = re.compile(r"att(n|ention)", re.I)
-SCORES = re.compile(
-    r"softmax|einsum|bmm|matmul| @ |scaled_dot_product|flex_attention"
-    r"|\b(sim|\w*scores|attn_weights?|att\w+_probs)\b"
-)
+HELPER = re.compile(r"einops|torch\.(?!nn\.modules\.)")
+Patches = Sequence[AttentionNode]  # those on the node's model
 NARROW_WEIGHTS = re.compile(r"fp8|fp4|int8|int4|nf4|gguf", re.I)
-
-
-def _module_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
-
-
-def _computes_scores(frame: FrameType, number: int) -> bool:
-    """Says whether a line computes attention, and does not just project its inputs."""
-    code = frame.f_code
-    line = linecache.getline(code.co_filename, number)
-    place = code.co_name, Path(code.co_filename).name, type(frame.f_locals.get("self")), line
-    return bool(ATTENTION.search(str(place)) and SCORES.search(line))
 
 
 def _other_attention(error: BaseException) -> Message | None:
     """Names the attention that raised the error, by its last frames."""
-    steps = list(traceback.walk_tb(error.__traceback__))
-    callers = [step for step in steps if not _module_of(step[0]).startswith(("torch.", "einops"))]
-    files = [frame.f_code.co_filename for frame, _ in reversed(callers)]
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    modules = [str(frame.f_globals.get("__name__")) for frame in frames]
+    # torch's layers, such as a projection, count. Its functions do not.
+    callers = [x for x, name in zip(frames, modules, strict=True) if not HELPER.match(name)][::-1]
+    files = [frame.f_code.co_filename for frame in callers]
     owner = next(filter(None, map(other_packs.pack_holding, files)), "ComfyUI")
-    if any(LIBRARY.match(_module_of(frame)) for frame, _ in steps):
+    if any(map(LIBRARY.match, modules)):
         return say("memory.cause.library", pack=owner)
     if files and any(Path(files[0]).is_relative_to(PACK / folder) for folder in OUR_ATTENTION):
         return say("memory.cause.attention")
-    if any(_computes_scores(*step) for step in (*callers[-1:], *steps[-1:])):
+    names = (f"{x.f_code.co_name} {type(x.f_locals.get('self')).__name__}" for x in callers[:1])
+    if any(map(ATTENTION.search, names)):
         return say("memory.cause.own_attention", pack=owner)
     return None
 
 
-def _cause(call: OomInfo | None, other: Message | None) -> Message:
-    if call is None:
-        return other or say("memory.cause.elsewhere")
-    if call.was_sliced:
+def _cause(call: OomInfo | None, other: Message | None, patches: Patches) -> Message:
+    if call and call.was_sliced:
         return say("memory.cause.sliced", call=call.signature.as_message())
-    return say("memory.cause.whole", call=call.signature.as_message())
+    if call:
+        return say("memory.cause.whole", call=call.signature.as_message())
+    if patches and not other:
+        return say("memory.cause.patched", patches=[each.label for each in patches])
+    return other or say("memory.cause.elsewhere")
 
 
 def _widgets(graph: Graph, node_id: str) -> Iterator[tuple[Message, str, Any]]:
@@ -199,21 +188,21 @@ def _peak(router: Router, scope: Scope) -> Text:
 
 
 def explain_oom(
-    router: Router, scope: Scope, graph: Graph, error: BaseException, detail: Text
+    router: Router, scope: Scope, graph: Graph, error: BaseException, detail: Text, patches: Patches
 ) -> Finding:
     """Says whether attention was the cause of an OOM, and what would help in this run."""
-    call = oom_info_of(error)
-    other = None if call else _other_attention(error)
+    call, patches = oom_info_of(error), [each for each in patches if not each.saves_memory]
+    other, without = None if call else _other_attention(error), [x.way_round for x in patches]
     if call:  # they say that another backend ran instead
         router.findings.withdraw("out-of-memory")
     if is_out_of_ram(error):
-        summary = say("memory.out_of_ram", node=scope.label, cause=_cause(call, other))
+        summary = say("memory.out_of_ram", node=scope.label, cause=_cause(call, other, patches))
         of_workflow = list(_of_workflow(graph, str(scope.node_id)))[: MOST_REMEDIES - 1]
-        fix = sentences(*of_workflow, say("memory.fix.ram"))
+        fix = sentences(*without, *of_workflow, say("memory.fix.ram"))
     else:
-        summary = say("memory.out_of_vram", node=scope.label, cause=_cause(call, other))
+        summary = say("memory.out_of_vram", node=scope.label, cause=_cause(call, other, patches))
         remedies = list(_remedies(router, scope, graph, is_others=bool(other)))
-        fix = sentences(*remedies[:MOST_REMEDIES], _reserve_more())
+        fix = sentences(*without, *remedies[:MOST_REMEDIES], _reserve_more())
         detail = sentences(_peak(router, scope), detail)
     return Finding("node-failed", "error", summary, fix, detail=detail, subject=scope.node_id)
 
@@ -223,10 +212,11 @@ def _reserve_more() -> Text:
     return "" if any(map(host.flag, host.GREEDY_FLAGS)) else say("memory.fix.reserve")
 
 
-def explain_graph_error(scope: Scope, graph: Graph) -> Finding:
+def explain_graph_error(scope: Scope, graph: Graph, patches: Patches) -> Finding:
     """Explains the error that the malloc graph raises, some time after an allocation failed."""
     remedies = list(_of_workflow(graph, str(scope.node_id)))[: MOST_REMEDIES - 1]
     summary = say("memory.graph_failed", node=scope.label)
-    fix = sentences(say("memory.fix.no_compiler"), *remedies)
+    without = (each.way_round for each in patches if not each.saves_memory)
+    fix = sentences(say("memory.fix.no_compiler"), *without, *remedies)
     detail = host.GRAPH_ERROR
     return Finding("node-failed", "error", summary, fix, detail=detail, subject=scope.node_id)

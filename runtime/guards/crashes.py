@@ -1,14 +1,16 @@
-"""CUDA errors that cost the process, remembered across restarts.
+"""CUDA errors and deaths that cost the process, remembered across restarts.
 
 They surface late, often in another layer. So a kernel is blamed only where the GPU was sound just
 before its launch and not just after. One that merely ran earlier is a suspect: on the next start
-each of its calls is bracketed by such waits, until it is either caught or cleared.
+each of its calls is bracketed by such waits, until it is either caught or cleared. A death raises
+nothing, so the next start learns of it from the breadcrumb.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,12 +18,14 @@ from ...kernels.contract import Kernel
 from ...kernels.signature import Device, Signature
 from ...messages.message import Message, Text, say
 from ..calls.errors import crash_in
-from ..system.findings import Finding
+from ..system.breadcrumb import Breadcrumb
+from ..system.findings import Finding, sentences
 from ..system.storage import Home, Store
 from . import fingerprint
 from .fingerprint import Builds
 from .outcomes import Demotion
 
+DIED = "process-died"
 # Both releases stored a call as this text.
 _RELEASED_CALL = re.compile(
     r"(\d{1,9}) x (\d{1,9})(?:/(\d{1,9}))? heads of (\d{1,9}), (\d{1,9}) x (\d{1,9}) tokens, "
@@ -73,6 +77,8 @@ class Crashes:
     def __init__(self, home: Home, builds: Builds, changed: Callable[[], None]) -> None:
         self.store = Store(home, "crashes.json")
         self._findings, self._builds, self._changed = home.findings, builds, changed
+        self.breadcrumb = Breadcrumb(home)
+        self._running: dict[str, Any] = {}  # what the breadcrumb holds
 
     def _key(self, kernel: Kernel, signature: Signature) -> str:
         build = self._builds.fingerprint(kernel, signature.device)
@@ -139,3 +145,74 @@ class Crashes:
     def listed(self) -> list[Demotion]:
         """Returns every ban."""
         return [_as_demotion(entry) for entry in self._all().values() if _is_ban(entry)]
+
+    # A death with no exception
+
+    def enter_node(self, node: Message | None, ways_round: Mapping[Message, Text]) -> None:
+        """Notes the running node, or that none runs, with the attention nodes on its model."""
+        self._running = {}
+        if node:
+            patches = list(ways_round.items())
+            self._running = {"node": node, "patches": patches, "others": [], "kernels": {}}
+        self.breadcrumb.leave(self._running)
+
+    def note_kernel(self, kernel: Kernel, signature: Signature) -> None:
+        """Notes a backend that is about to run in the node."""
+        if running := self._running:
+            entry = {"backend": kernel.name, "call": signature.as_message()}
+            running["kernels"][self._key(kernel, signature)] = entry
+            self.breadcrumb.leave(running)
+
+    def note_other(self, name: Text) -> None:
+        """Notes an attention function that is about to run, and that is none of our backends."""
+        if (running := self._running) and name not in running["others"]:
+            running["others"].append(name)
+            self.breadcrumb.leave(running)
+
+    @contextmanager
+    def watching(self, kernel: Kernel, signature: Signature) -> Iterator[None]:
+        """Lays a death during the block on this suspect."""
+        if running := self._running:
+            self.breadcrumb.leave(running | {"inside": self._key(kernel, signature)})
+        try:
+            yield
+        finally:
+            self.breadcrumb.leave(self._running)
+
+    def recall_deaths(self) -> None:
+        """Reports each process that died in a node, and suspects or bans what it was running."""
+        for record in self.breadcrumb.left_by_the_dead():
+            with suppress(AttributeError, LookupError, TypeError, ValueError):  # it is damaged
+                self._findings.note(self._judge_death(record))
+
+    def forget_death(self, node: Text) -> None:
+        """Withdraws the finding once its node has run to the end."""
+        self._findings.withdraw(DIED, subject=node)
+
+    def _judge_death(self, record: dict[str, Any]) -> Finding:
+        node, kernels, patches = record["node"], record["kernels"], dict(record["patches"])
+        backends = list(dict.fromkeys(each["backend"] for each in kernels.values()))
+        others = [name for name in record["others"] if name not in patches]
+        were_watched = kernels.keys() <= self._all().keys()
+        for key in kernels.keys() - self._all().keys():
+            self.store.put(key, kernels[key] | {"reason": say("died.after"), "proven": False})
+        told: list[Text] = [say("died.while", node=node)]
+        if backends or others:
+            told.append(say("died.ran", backends=[*backends, *others]))
+        if patches:
+            told.append(say("died.patches", patches=list(patches)))
+        steps: list[Text] = []
+        if caught := kernels.get(record.get("inside")):
+            self.store.put(record["inside"], caught | {"reason": say("died.in"), "proven": True})
+            steps.append(say("died.set_aside", backend=caught["backend"]))
+        else:
+            if backends and were_watched:
+                steps.append(say("died.not_in", backends=backends))
+            elif backends:
+                steps.append(say("died.watched", backends=backends))
+            if ways := [*patches.values(), *(say("died.turn_off", name=x) for x in others)]:
+                steps.append(say("died.try", ways=ways))
+            elif were_watched:
+                steps.append(say("died.elsewhere"))
+        fix = sentences(*steps, say("died.by_you"))
+        return Finding(DIED, "warning", sentences(*told), fix, subject=node)

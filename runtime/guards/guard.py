@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,6 +54,7 @@ class Guard:
         kernel = self._kernel = subject if isinstance(subject, Kernel) else None
         self._is_lossy = bool(kernel and kernel.lossy)
         self._is_models = isinstance(subject, Function) and subject.is_models
+        self._is_foreign = isinstance(subject, Function) and subject.owner not in ("torch", "comfy")
         # Every call of a lossy kernel is checked, and of a model's own function, which may be one.
         self.checks_all = settings.guards and (self._is_lossy or self._is_models)
         self._checks_some = settings.guards and bool(kernel) and not signature.capturing
@@ -91,10 +92,13 @@ class Guard:
         self._calls += 1
         if self._kernel and self._calls == 1:
             return self._first_call(self._kernel, run, call, record)
-        if self._calls > CALLS_TO_CLEAR_SUSPECT:
+        if self._calls == 1 and self._is_foreign:
+            self.health.crashes.note_other(self.subject.name)
+        if not self._whole.is_suspect or self.signature.capturing:
+            return self._attempt(run, call, record, isolated=False)
+        if self._calls > CALLS_TO_CLEAR_SUSPECT and not self.scope.node_id:
             self.health.clear_suspect(self._whole)
-        isolated = self._whole.is_suspect and not self.signature.capturing
-        return self._attempt(run, call, record, isolated)
+        return self._attempt(run, call, record, isolated=self._whole.is_suspect)
 
     def _record_for(self, call: Call) -> Record:
         """Tells the call its layout, and returns its record: a lossy kernel's is by layer."""
@@ -109,25 +113,30 @@ class Guard:
         """Runs the call where a crash or a lack of memory that its shape causes will show."""
         health, signature, whole = self.health, self.signature, self._whole
         is_new, whole.has_run, self.scope.ran[self._key] = not whole.has_run, True, whole
+        self._announce(kernel)
         if signature.capturing:
             return self._attempt(run, call, record, isolated=False)
-        whole.is_suspect = health.crashes.is_suspect(kernel, signature)
         may_compile = is_new and (kernel.compiles or self.check.on_gpu)
         text = say("progress.compiling", backend=kernel.name, call=signature.as_message())
         # ComfyUI's malloc graph is not paused: it would hold the kernel's memory a second time.
         with health.host.explaining_delay(text) if may_compile else nullcontext():
             return self._attempt(run, call, record, isolated=is_new or whole.is_suspect)
 
+    def _announce(self, kernel: Kernel) -> None:
+        self._whole.is_suspect = self.health.crashes.is_suspect(kernel, self.signature)
+        self.health.crashes.note_kernel(kernel, self.signature)
+
+    def _watched(self) -> AbstractContextManager[None]:
+        if self._kernel and self._whole.is_suspect:
+            return self.health.crashes.watching(self._kernel, self.signature)
+        return nullcontext()
+
     def _attempt(self, run: Run, call: Call, record: Record, isolated: bool) -> Any:
         """Runs and checks. An isolated call waits for the GPU, so a crash is surely its own."""
         if isolated:
             wait_for(call.q.device)
         try:
-            try:
-                out = self._compute(run, call)
-            finally:  # after an error too: cuBLAS and cuDNN report a crash without naming it
-                if isolated:
-                    wait_for(call.q.device)
+            out = self._compute_alone(run, call) if isolated else self._compute(run, call)
             if self.checks_all:
                 out = self.check(out, call, record, self._tolerance)
             elif self._checks_some and record.is_exact_check_due:
@@ -154,6 +163,13 @@ class Guard:
         if self._kernel and (out.shape != call.q.shape or out.dtype != call.q.dtype):
             raise TypeError(misshapen(out))
         return out
+
+    def _compute_alone(self, run: Run, call: Call) -> Any:
+        with self._watched():
+            try:
+                return self._compute(run, call)
+            finally:  # after an error too: cuBLAS and cuDNN report a crash without naming it
+                wait_for(call.q.device)
 
     def _laid_out(self, out: Any, call: Call) -> Any:
         if self.layout is None or type(out) is Failure:
@@ -197,7 +213,11 @@ class Guard:
         """Does the work that every call pays for, on a sample whose errors count against nobody."""
         run = self.runner_for(call)
         assert not isinstance(run, Failure)
-        out = self._compute(run, call)
+        if self._kernel and not self._calls:
+            self._calls = 1
+            self._announce(self._kernel)
+        with self._watched():
+            out = self._compute(run, call)
         if self.checks_all:
             record = self.health.record(AUTOTUNING, self.signature)
             out = self.check(out, call, record, NO_LIMIT)

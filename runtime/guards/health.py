@@ -16,7 +16,7 @@ from ..calls.scope import Scope
 from ..system.findings import Finding, log
 from ..system.host import Host
 from ..system.storage import Home
-from .crashes import Crashes
+from .crashes import DIED, Crashes
 from .fingerprint import Builds
 from .outcomes import NOT_FINITE, Demotion, Failure, Fault, demoted, too_wrong
 from .repair_counters import RepairCounters
@@ -197,6 +197,7 @@ class Health:
         """Gives every kernel another chance."""
         self.counters.collect(wait=False)
         self.crashes.store.clear()
+        self.home.findings.withdraw(DIED)
         for key, old in list(self._records.items()):
             self._records[key] = Record(old.subject, old.signature, has_run=old.has_run)
         for layer in self.layers:

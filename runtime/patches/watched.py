@@ -30,7 +30,7 @@ class Unseen(NamedTuple):
     """Functions of one library whose calls cannot be routed."""
 
     what: Text
-    is_lossy: bool
+    is_risky: bool  # it is known to give black frames
     functions: tuple[str, ...]
     backend: str = ""  # whose self-test speaks for these too
 
@@ -56,12 +56,14 @@ XFORMERS = Unseen(
     "xformers",
 )
 _SAGE_EXTENSIONS = frozenset(("_qattn_sm80", "_qattn_sm89", "_qattn_sm90"))
+KITCHENS_SPARSE = say("who.kitchens_sparse")  # as Model Sparse Attention calls it from a block
 BY_MODULE = {
     "sageattention.core": PRIVATE_SAGE,
     "sageattention": Unseen(say("who.early_sage3"), True, ("sageattn_blackwell",)),
     "sageattn": Unseen(say("who.early_sage3"), True, ("sageattn_blackwell",)),
     "spas_sage_attn.core": Unseen("SpargeAttention", True, _SPARGE),
     "sparse_sageattn.core": Unseen("Sparse SageAttention", True, ("sparse_sageattn",)),
+    "comfy_kitchen": Unseen(KITCHENS_SPARSE, False, ("sol_attn_chunked",)),
     "xformers.ops.fmha": XFORMERS,
     SPLIT_ATTENTION.module: Unseen(say("who.split_attention"), False, (SPLIT_ATTENTION.path,)),
 }
@@ -103,16 +105,17 @@ class UnseenFunction:
         choice = CHOSEN.get()
         if OVERRIDDEN.get() or (choice and not choice.recorded):
             return  # an outer call stands for this one
-        scope, (what, is_lossy, *_) = self._router.scope, self._kind
+        scope, (what, is_risky, *_) = self._router.scope, self._kind
         pack = other_packs.pack_running(caller)
         if (name := _name_of(what, pack)) in scope.unchecked:
             return
         scope.unchecked[name] = None
+        self._router.health.crashes.note_other(name)
         summary = say("hook.unseen", node=scope.label, what=what)
         if pack:
             summary = say("hook.unseen_in_pack", node=scope.label, pack=pack, what=what)
-        fix = say("hook.unseen_fix") if is_lossy else ""
-        severity: Any = "warning" if is_lossy else "info"
+        fix = say("hook.unseen_fix") if is_risky else ""
+        severity: Any = "warning" if is_risky else "info"
         finding = Finding("unseen", severity, summary, fix, subject=(scope.node_id, name))
         self._router.ledger.note(finding)
 

@@ -7,6 +7,7 @@ import subprocess
 import zipfile
 from pathlib import Path
 
+import filelock
 import pytest
 from support import installing, machines, pack, skips
 
@@ -190,6 +191,29 @@ def test_the_version_of_a_real_runtime_dll_is_read():
     from attention_router.runtime.doctor.triton_needs import dll_version
 
     assert (14, 20) < dll_version(BINARIES / "python" / "vcruntime140.dll") < (15, 0)
+
+
+AT_WORK = f"""{LOAD}
+import ctypes, os, pathlib
+from attention_router.runtime.system import breadcrumb, storage
+crumb = breadcrumb.Breadcrumb(storage.Home(pathlib.Path("home")))
+print(list(crumb.left_by_the_dead()), flush=True)
+crumb.open()
+crumb.leave({{"node": sys.argv[2]}})
+assert not list(crumb.left_by_the_dead())
+if sys.argv[2] == "close":  # Windows runs this in a new thread, with CTRL_CLOSE_EVENT
+    ctypes.windll.kernelbase.CtrlRoutine(2)
+ctypes.windll.kernel32.TerminateProcess(ctypes.c_void_p(-1), 9)
+"""
+
+
+def test_a_death_is_remembered_and_the_consoles_close_button_is_not(tmp_path, prefix):
+    portable = Portable(tmp_path, None, prefix)
+    (portable.home / "Lib/site-packages/filelock").symlink_to(Path(filelock.__file__).parent)
+    (tmp_path / "work.py").write_text(AT_WORK)
+    ran = [portable.python("work.py", windows_path(pack.ROOT), x) for x in ("die", "close", "die")]
+    assert [each.stdout.strip() for each in ran] == ["[]", "[{'node': 'die'}]", "[]"], ran
+    assert [each.returncode == 9 for each in ran] == [True, False, True], ran
 
 
 SAGE = "2.2.0+cu130torch2.10.0andhigher.post6"
