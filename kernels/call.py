@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
@@ -132,10 +133,14 @@ OwnFunction = Callable[[Call, str], Any]
 UNROUTED = ContextVar("attention_router_unrouted", default=False)
 
 
-def unrouted(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Calls a library's function past the hooks, which would otherwise route it again."""
-    token = UNROUTED.set(True)
+def within(variable: Any, value: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a function while a context variable has this value."""
+    token = variable.set(value)
     try:
         return function(*args, **kwargs)
     finally:
-        UNROUTED.reset(token)
+        variable.reset(token)
+
+
+# Calls a library's function past the hooks, which would otherwise route it again.
+unrouted = partial(within, UNROUTED, True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -9,9 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..messages.message import Message, say
+from ..messages.message import Message, said_by, say
+from .bounded import Bounded
 from .call import Call, Mask
 
+MOST_SHAPES = 1024
 Bounds = tuple[list[int], list[int]]  # the offsets of the queries and of the keys, on the host
 
 
@@ -157,3 +160,45 @@ def as_one_item(tensor: Tensor) -> Tensor:
 def segments_of(call: Call) -> Segments | None:
     """Returns a call's segments, if it has variable lengths."""
     return call.mask if type(call.mask) is Segments else None
+
+
+class OffsetCheck:
+    """Checks the offsets of calls, without making the host wait for queued work.
+
+    Until they arrive, the GPU tests them itself. With bad ones, kernels and guards see only empty
+    segments, so none faults or is blamed, and the caller gets NaN.
+    """
+
+    def __init__(self) -> None:
+        self._unread: deque[tuple[torch.cuda.Event, Segments]] = deque()  # copies on their way
+        self._shapes: Bounded[object, None] = Bounded(MOST_SHAPES)
+
+    def admit(self, segments: Segments) -> None:
+        """Checks a call's offsets: at once if its shape is new or the GPU idle, else later."""
+        q, k = segments.q, segments.k
+        on_gpu = q.offsets if q.offsets.is_cuda else k.offsets
+        if segments.known is not None or not on_gpu.is_cuda:
+            segments.bounds()
+        elif not torch.cuda.is_current_stream_capturing():
+            self.read(wait=False)
+            stream = torch.cuda.current_stream(on_gpu.device)
+            shape = segments.key(), q.tokens, k.tokens
+            if shape not in self._shapes or stream.query():
+                segments.bounds()
+                self._shapes[shape] = None
+                return
+            queries = q.offsets.to("cpu", non_blocking=True)
+            keys = queries if segments.are_shared else k.offsets.to("cpu", non_blocking=True)
+            copy = Segments(q._replace(offsets=queries), k._replace(offsets=keys), causal=False)
+            self._unread.append((stream.record_event(), copy))
+
+    def read(self, wait: bool) -> None:
+        """Raises BadOffsets for an earlier call whose offsets have arrived and are bad."""
+        while self._unread and (wait or self._unread[0][0].query()):
+            arrived, copy = self._unread.popleft()
+            arrived.synchronize()
+            try:
+                copy.bounds()
+            except BadOffsets as error:
+                self._unread.clear()
+                raise BadOffsets(say("offsets.earlier", error=said_by(error))) from None

@@ -96,13 +96,10 @@ def attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """torch's scaled_dot_product_attention, on the backend that is right for the call."""
+    given = query, key, value, attn_mask, dropout_p, is_causal
     if is_dynamo_compiling():
-        given = (query, key, value, attn_mask, dropout_p, is_causal)
         return compiled.trace(DIRECT, *given, scale=scale, enable_gqa=enable_gqa)  # type: ignore[return-value]
-    out: Tensor = _runtime.router.attend(
-        DIRECT, None, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
-    )
-    return out
+    return _runtime.router.attend(DIRECT, None, *given, scale, enable_gqa)
 
 
 def attention_varlen(
@@ -124,15 +121,14 @@ def attention_varlen(
     """
     lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     if is_dynamo_compiling() and compiled.can_take(q, k, v):
-        return compiled.trace_library("", q, k, v, None, lengths, is_causal, scale)
+        return compiled.trace_library("", (q, k, v, None, lengths, is_causal, scale, True, ()))
     if is_dynamo_compiling():
         return torch.compiler.disable(_varlen)(q, k, v, lengths, is_causal, scale)
     return _varlen(q, k, v, lengths, is_causal, scale)
 
 
 def _varlen(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
-    out: Tensor = _runtime.router.run_varlen(varlen_call((q, k, v), *rest), VARLEN)
-    return out
+    return _runtime.router.run_varlen(varlen_call((q, k, v), *rest), VARLEN)
 
 
 class Explanation(NamedTuple):

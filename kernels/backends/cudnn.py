@@ -27,10 +27,8 @@ def attend(call: Call) -> Tensor:
     if bias is not None:
         bias = aligned_bias(bias, q, k.shape[2])
         bias = bias.expand(q.shape[0], bias.shape[1], q.shape[2], k.shape[2])
-    out: Tensor = cudnn_attention(
-        aligned(q), aligned(k), aligned(v), bias, False, 0.0, call.mask.causal, scale=call.scale
-    )[0]
-    return out
+    inputs = map(aligned, (q, k, v))
+    return cudnn_attention(*inputs, bias, False, 0.0, call.mask.causal, scale=call.scale)[0]
 
 
 class Cudnn(Kernel):

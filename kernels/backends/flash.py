@@ -38,8 +38,7 @@ def _entry(prefer_third: bool) -> tuple[str, Any]:
 
 def _output(function: Any, call: Call, *arguments: Any) -> Tensor:
     result = unrouted(function, *arguments, softmax_scale=call.scale, causal=call.mask.causal)
-    out: Tensor = result[0] if isinstance(result, tuple) else result
-    return out
+    return result[0] if isinstance(result, tuple) else result
 
 
 def _attend(library: Any, call: Call) -> Tensor:

@@ -100,8 +100,7 @@ def _attend_varlen(call: Call, smooth_k: bool = True, **tuning: Any) -> Tensor:
 def _first_generation(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     # Sage 1 centres K in place, which corrupts KV caches, so it gets a centred copy.
     k = k - k.mean(dim=1 if options["tensor_layout"] == "NHD" else 2, keepdim=True)
-    out: Tensor = core().sageattn(q, k, v, smooth_k=False, **options)
-    return out
+    return core().sageattn(q, k, v, smooth_k=False, **options)
 
 
 class Sage(Kernel):
@@ -131,8 +130,7 @@ class Sage(Kernel):
         if arch == 86 and build.fp16_cuda:
             # Sage's own choice for sm86 sums in fp16 and overflows on large values.
             return partial(core().sageattn_qk_int8_pv_fp16_cuda, pv_accum_dtype="fp32")
-        sageattn: Callable[..., Tensor] = core().sageattn
-        return sageattn
+        return core().sageattn
 
     def prepare(self, signature: Signature) -> Runner:
         attend = partial(_attend, self.function(signature.device.arch))
@@ -233,8 +231,7 @@ def _sage3() -> Any:
 def _attend_sage3(call: Call, **tuning: Any) -> Tensor:
     q, v = aligned(call.q.contiguous()), aligned(call.v.contiguous())
     own_k = call.k.clone(memory_format=torch.contiguous_format)  # it centres K in place
-    out: Tensor = unrouted(_sage3(), q, own_k, v, is_causal=call.mask.causal, **tuning)
-    return out
+    return unrouted(_sage3(), q, own_k, v, is_causal=call.mask.causal, **tuning)
 
 
 class Sage3(Kernel):

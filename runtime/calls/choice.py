@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
+from ...kernels.call import within
 from ...messages.message import Message, Text, say
 from ..system import settings
 from ..system.settings import ON_UNSUPPORTED, SELECTOR_TITLE
@@ -40,9 +41,8 @@ def number_from(least: float, name: str, value: Any) -> float:
     except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not least <= number <= 1:
-        raise ValueError(
-            say("route.option_out_of_range", name=name, value=repr(value)[:60], least=least)
-        )
+        shown = repr(value)[:60]
+        raise ValueError(say("route.option_out_of_range", name=name, value=shown, least=least))
     return number
 
 
@@ -91,6 +91,8 @@ NESTED_EXACT = Choice("sdpa", say("who.outer_call"), recorded=False)
 # The same inside another pack's wrapper of SDPA, which must not be entered again.
 WRAPPED = Choice("comfy", say("who.outer_call"), recorded=False)
 CHOSEN: ContextVar[Choice | None] = ContextVar("attention_router_choice", default=None)
+# Runs someone else's function under one of those, so that the hooks below do not record it again.
+nested = partial(within, CHOSEN)
 
 
 @dataclass
@@ -103,17 +105,6 @@ class Overridden:
 
 
 OVERRIDDEN: ContextVar[Overridden | None] = ContextVar("attention_router_override", default=None)
-
-
-def nested(
-    marker: Choice | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
-    """Runs someone else's attention function, so that hooks below do not record it again."""
-    token = CHOSEN.set(marker)
-    try:
-        return function(*args, **kwargs)
-    finally:
-        CHOSEN.reset(token)
 
 
 @lru_cache(maxsize=256)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections import Counter
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -39,16 +40,15 @@ from .overrides import (
 HANDED_BACK, PREFERS = "attention_router_handed_back", "attention_router_prefers"
 # Any other keyword may change the result, so the host's function runs a call that has one.
 UNDERSTOOD = frozenset(
-    (
-        *("scale", "enable_gqa", "num_heads"),
-        *(MAY_BE_LOSSY, OPTIONS, INSIDE_WRAPPER, PREFERENCE),
-    )
+    ("scale", "enable_gqa", "num_heads", MAY_BE_LOSSY, OPTIONS, INSIDE_WRAPPER, PREFERENCE)
 )
+SDPA_OPTIONS = "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa"
+_PARAMETERS = host.DEFAULT_ATTENTION.reads.split()[3:]  # those after Q, K and V
 
 
-def _are_understood(kwargs: dict[str, Any]) -> bool:
+def _are_understood(kwargs: dict[str, Any], known: Collection[str]) -> bool:
     for keyword in kwargs:  # torch 2.4 cannot trace a set's own methods
-        if keyword not in UNDERSTOOD:
+        if keyword not in known:
             return False
     return True
 
@@ -87,7 +87,7 @@ def routed(
         elif precision_for(attn_precision, q.dtype) == torch.float32:
             limit = "upcast"
         own = Function("preference", preferred, "", "", None, False) if preferred else None
-        function = fallback if _are_understood(kwargs) else only_hosts
+        function = fallback if _are_understood(kwargs, UNDERSTOOD) else only_hosts
         return Caller(kind, function, own, limit, not keeps_heads)
 
     def unread(args: Any, kwargs: dict[str, Any]) -> Tensor:
@@ -133,7 +133,7 @@ def routed(
         kwargs[INSIDE_WRAPPER] = True  # the model's function has had its turn
         if compiling:
             out = None
-            if _are_understood(kwargs):
+            if _are_understood(kwargs, UNDERSTOOD):
                 out = compiled.trace(caller, q, k, v, mask, scale=scale, enable_gqa=gqa)
             if out is None:
                 return host_function(*args, **kwargs)
@@ -158,36 +158,23 @@ def routed(
     if container is not None:
         setattr(wrapped, host.CONTAINER_FUNCTION, attend)
 
-    def read(
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        heads: int,
-        mask: Tensor | None = None,
-        attn_precision: torch.dtype | None = None,
-        skip_reshape: bool = False,
-        skip_output_reshape: bool = False,
-        **kwargs: Any,
-    ) -> tuple[Call, Caller, bool]:
-        caller = caller_of(q, attn_precision, skip_output_reshape, kwargs)
-        gqa = bool(kwargs.get("enable_gqa"))
-        inputs = as_sdpa(q, k, v, heads, mask, skip_reshape, gqa)
-        call = Call(*inputs, scale=kwargs.get("scale"), enable_gqa=gqa)
-        own = overrides.models_function(router, kwargs)
-        return call, caller._replace(model_function=own), skip_output_reshape
-
     def attend_with_models_function(args: Any, kwargs: dict[str, Any]) -> Any:
         try:
             inputs: Any = [x if isinstance(x, Tensor) else peek(x) for x in args[:3]]
-            call, caller, keeps_heads = read(*inputs, *args[3:], **kwargs)
+            given = dict(zip(_PARAMETERS[: len(args) - 3], args[3:], strict=True)) | kwargs
+            heads, mask, precision, split, keeps_heads = (given.pop(x, None) for x in _PARAMETERS)
+            scale, gqa = given.get("scale"), bool(given.get("enable_gqa"))
+            call = Call(*as_sdpa(*inputs, heads, mask, split, gqa), scale=scale, enable_gqa=gqa)  # type: ignore[call-arg]
+            caller = caller_of(call.q, precision, keeps_heads, given)
+            caller = caller._replace(model_function=overrides.models_function(router, given))
         except Exception:  # arguments that only the model's function understands
             return wrapped(*args, **kwargs)
         overrides.warn_if_sparsity_is_lost(router, caller.override, kwargs)
 
         def own(call: Call, which: str) -> Passthrough:
             if which != "model" or caller.model_function is None:
-                given = *inputs, *args[3:]  # the model's function may have emptied the containers
-                return hosts_result(host_function, given, {**kwargs, INSIDE_WRAPPER: True})
+                whole = *inputs, *args[3:]  # the model's function may have emptied the containers
+                return hosts_result(host_function, whole, {**kwargs, INSIDE_WRAPPER: True})
             label = caller.model_function.name
             if not router.settings.guards:  # nothing will need them, so it may free them early
                 inputs.clear()
@@ -259,25 +246,20 @@ class OptimizedAttention(Hook):
         self.default = self._hosts_default()
         self.ours = self._routed(self.default)
         runs = host.RUNS.get(self.default.__name__, "other")
-        self.patches.replace(
-            self.router.host, "attention", (runs, partial(_from_graphs, self.default))
-        )
+        from_graphs = partial(_from_graphs, self.default)
+        self.patches.replace(self.router.host, "attention", (runs, from_graphs))
         for name in _HELD_AS:  # in modules that are imported from now on
             self.patches.add("", partial(rebind, name, self.ours, self.default))
-        if host.CHOOSER.find():
-            self.patches.replace_everywhere(
-                host.CHOOSER.owner(), host.CHOOSER.path, self._chooser()
-            )
+        if (chooser := host.CHOOSER).find():
+            self.patches.replace_everywhere(chooser.owner(), chooser.path, self._chooser())
         self.recheck()
 
     def _routed(self, function: Any, kind: Kind = "diffusion") -> Any:
         # Q, K and V go by several names, and another pack's bare wrapper shows none.
-        found, expected = parameters_of(function)[3:], host.DEFAULT_ATTENTION.reads.split()[3:]
-        if found and found[: len(expected)] != expected:
+        if (found := parameters_of(function)[3:]) and found[: len(_PARAMETERS)] != _PARAMETERS:
             raise Misfit(say("hook.name_changed", name=function.__name__))
-        return routed(
-            function, self, kind, Function("comfy", host.RUNS.get(function.__name__, "other"))
-        )
+        runs = host.RUNS.get(function.__name__, "other")
+        return routed(function, self, kind, Function("comfy", runs))
 
     def _chooser(self) -> Any:
         """Returns the replacement for the function that gives text encoders their attention."""
@@ -305,7 +287,7 @@ class OptimizedAttention(Hook):
             in_containers = lambda *args, **more: ours(*map(container, args), 2, **more)  # noqa: E731
             options = {"skip_reshape": True, "skip_output_reshape": True}
             compare_with_host(in_containers, partial(hosts, heads=2), *inputs, **options)
-        if not _are_understood(wrap(lambda *_, **kwargs: kwargs)(*inputs, 2)):
+        if not _are_understood(wrap(lambda *_, **kwargs: kwargs)(*inputs, 2), UNDERSTOOD):
             raise Misfit(say("hook.name_changed", name=str(host.WRAP_ATTN)))
         overridden: dict[str, Any] = {OPTIONS: {host.OVERRIDE: lambda *_, **__: True}}
         if wrap(lambda *_, **__: False)(*inputs, 2, **overridden) is not True:
@@ -350,25 +332,6 @@ class OptimizedAttention(Hook):
         )
 
 
-def _in_order(
-    q: Any,
-    k: Any,
-    v: Any,
-    /,
-    attn_mask: Any = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *more: Any,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-    **unknown: Any,
-) -> tuple[Any, ...] | None:
-    """Returns SDPA's eight arguments, or None where there are others."""
-    return (
-        None if more or unknown else (q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    )
-
-
 class ComfyOps(Hook):
     """Routes the attention of ComfyUI's VAEs and text encoders."""
 
@@ -379,18 +342,17 @@ class ComfyOps(Hook):
         self._module, original = host.OPS_SDPA.owner(), host.OPS_SDPA.get()
 
         def scaled_dot_product_attention(*args: Any, **kwargs: Any) -> Any:
-            compiling = is_dynamo_compiling()
-            given = _in_order(*args, **kwargs) if len(args) >= 3 else None
-            if not self.active:
-                return original(*args, **kwargs)
-            if compiling:
-                out = None if given is None else compiled.trace(_OPS, *args, **kwargs)
-                return original(*args, **kwargs) if out is None else out
-            if given is None:
+            is_known = 3 <= len(args) <= 6 and _are_understood(kwargs, SDPA_OPTIONS)
+            if not (self.active and is_known):
                 out = original(*args, **kwargs)
-                self.note_unreadable_call()
+                if self.active and not is_dynamo_compiling():
+                    self.note_unreadable_call()
                 return out
-            out = self.router.attend(_OPS, partial(hosts_result, original, args, kwargs), *given)
+            if is_dynamo_compiling():
+                out = compiled.trace(_OPS, *args, **kwargs)
+                return original(*args, **kwargs) if out is None else out
+            own = partial(hosts_result, original, args, kwargs)
+            out = self.router.attend(_OPS, own, *args, **kwargs)
             return out.value if type(out) is Passthrough else out
 
         self._original = original

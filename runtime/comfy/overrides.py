@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from ...kernels.backends.kitchen import SLICING
-from ...kernels.call import Call
+from ...kernels.call import Call, within
 from ...kernels.slicing import in_head_slices
 from ...messages.message import Message, Text, say
 from ..calls.caller import Function
@@ -78,8 +78,7 @@ def on_call(function: HostAttention, kwargs: Any, call: Call) -> Tensor:
     """Runs one of ComfyUI's functions on a Call's tensors, in its layout."""
     inputs = *call.qkv, call.q.shape[1], call.mask.tensor
     options = {**kwargs, "skip_reshape": True, "skip_output_reshape": True}
-    out: Tensor = nested(NESTED, function, *inputs, **options)
-    return out
+    return nested(NESTED, function, *inputs, **options)
 
 
 def kitchens_result(
@@ -162,20 +161,11 @@ def warn_if_sparsity_is_lost(router: Router, node: Text, kwargs: Any) -> None:
 def run_as_asked(label: Text, wrapped: HostAttention, args: Any, kwargs: Any) -> Passthrough:
     """Runs the model's own function, which ComfyUI's wrapper around `wrapped` calls."""
     overridden = Overridden(label, CHOSEN.get())
-    token = OVERRIDDEN.set(overridden)
-    try:
-        out = nested(NESTED, wrapped, *args, **kwargs)
-    finally:
-        OVERRIDDEN.reset(token)
+    out = within(OVERRIDDEN, overridden, nested, NESTED, wrapped, *args, **kwargs)
     return Passthrough(out, overridden.recorded_inside)
 
 
 def take_back(call: Overridden, attend: HostAttention, *args: Any, **kwargs: Any) -> Tensor:
     """Routes a call that an override hands back to the function that it was given."""
     call.recorded_inside = True
-    tokens = CHOSEN.set(call.outer_choice), OVERRIDDEN.set(None)
-    try:
-        return attend(*args, **kwargs)
-    finally:
-        CHOSEN.reset(tokens[0])
-        OVERRIDDEN.reset(tokens[1])
+    return within(OVERRIDDEN, None, nested, call.outer_choice, attend, *args, **kwargs)

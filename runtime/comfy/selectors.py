@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ...messages.message import Message, Text, say
 from ..calls.call_site import TEXT_ENCODER, VAE
-from ..calls.choice import USUAL_OPTIONS, Choice, parse_options, selector_source
+from ..calls.choice import USUAL_OPTIONS, Choice, number_from, parse_options, selector_source
 from ..system import settings
 from ..system.settings import ON_UNSUPPORTED, SELECTOR_ID
 from .graph import Graph, Item, at, bottom_up, is_link
@@ -24,20 +24,13 @@ WIDGETS = {
 }
 
 
-def _share(name: str, value: Any) -> float:
-    try:
-        return float(value)
-    except (TypeError, ValueError, OverflowError):
-        raise ValueError(say("widget.not_a_share", name=name, value=f"{value!r:.60}")) from None
-
-
 def parse_choice(values: Mapping[str, Any], source: Message) -> Choice:
     """Reads a selector's widgets, or raises ValueError. A link can bring any value."""
     given = {name: values.get(name, usual) for name, usual in WIDGETS.items()}
     if (on_unsupported := given["on_unsupported"]) not in ON_UNSUPPORTED:
         raise ValueError(say("widget.on_unsupported", value=f"{on_unsupported!r:.60}"))
-    start, end = (_share(name, given[name]) for name in ("start_percent", "end_percent"))
-    if not 0 <= start <= end <= 1:
+    start, end = (number_from(0, name, given[name]) for name in ("start_percent", "end_percent"))
+    if start > end:
         raise ValueError(say("widget.backward", start=start, end=end))
     backend = settings.parse("backend", given["backend"])
     sparse = parse_options(given) if backend == "sparse" else USUAL_OPTIONS

@@ -44,7 +44,7 @@ class FlashProvider(Hook):
     def _provide(self) -> None:
         self._imports = flash_import.provide()
         self.patches.add(", ".join(self._imports.patches.listed()), self._imports.patches.undo)
-        ImportWatch(MODELS.__eq__, self._teach_transformers).start(self.patches)
+        ImportWatch(MODELS.__eq__, self._teach_transformers, self.patches)
 
     def _describe(self) -> None:
         if self._imports is None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import pairwise
@@ -27,10 +28,9 @@ from ..routing import compiled
 from ..system.findings import Finding, brief
 from . import watched
 from .flash_import import FLASH_SHIM
-from .library_args import Dialect
 from .library_calls import LibraryFunction
 from .patch import Hook
-from .redirect import Handler, ImportWatch, Redirection
+from .redirect import Handler, HandlerFactory, ImportWatch, redirect
 
 MODULES = (".dit_3b.attention", ".dit_7b.attention")
 NAME = "pytorch_varlen_attention"
@@ -53,9 +53,9 @@ def _call_of(q: Tensor, k: Tensor, v: Tensor, *offsets: Tensor) -> Call | None:
 class WindowLoop:
     """Runs SeedVR2's loop, which calls SDPA once for each window, as one variable-length call."""
 
-    def __init__(self, hook: Hook, redirection: Redirection) -> None:
-        self._router, self._loop = hook.router, redirection.original
-        self._names = tuple(redirection.signature.parameters)
+    def __init__(self, hook: Hook, loop: FunctionType) -> None:
+        self._router, self._loop = hook.router, loop
+        self._names = tuple(inspect.signature(loop).parameters)
 
     @cached_property
     def _is_plain_attention(self) -> bool:
@@ -127,25 +127,24 @@ class Libraries(Hook):
     name, needs = say("hook.libraries"), (ROUTING,)
 
     def install(self) -> None:
-        self._redirections: dict[FunctionType, Redirection] = {}
+        self._redirected: set[FunctionType] = set()
         self._packages: dict[Text, None] = {}
         self._module_count = 0
         self.detail = ""
         self.recheck()
-        ImportWatch(_is_wanted, self._take_over).start(self.patches)
+        ImportWatch(_is_wanted, self._take_over, self.patches)
 
-    def _library_function(self, module: str, name: str, redirection: Redirection) -> Handler:
+    def _library_function(self, module: str, name: str, original: FunctionType) -> Handler:
         backend = BACKENDS[module][name]
         is_shim, called = module == _SHIM, AsCalled(module, name, False)
         library = Function("shim" if is_shim else "library", backend, called=called)
-        dialect = Dialect(name, redirection.signature, backend)
-        function = LibraryFunction(self, library, dialect, redirection.original)
+        function = LibraryFunction(self, library, original)
         compiled.serve_library(function.name, function.attend_compiled)
         self._packages[say("hook.flash_shim") if is_shim else module.split(".")[0]] = None
         self.detail = say("hook.libraries_routing", packages=list(self._packages))
         return function
 
-    def _handlers(self, module: str) -> Iterator[tuple[str, Callable[[Redirection], Handler]]]:
+    def _handlers(self, module: str) -> Iterator[tuple[str, HandlerFactory]]:
         for name in BACKENDS.get(module, ()):
             yield name, partial(self._library_function, module, name)
         if kind := watched.BY_MODULE.get(module):
@@ -154,18 +153,15 @@ class Libraries(Hook):
         if module.endswith(MODULES):
             yield NAME, partial(WindowLoop, self)
 
-    def _watcher(self, kind: watched.Unseen, redirection: Redirection) -> Handler:
-        if redirection.original.__name__ in watched.FUNCTIONS:
-            return watched.XformersFunction(self, kind, redirection.original)
-        return watched.UnseenFunction(self, kind, redirection.original)
+    def _watcher(self, kind: watched.Unseen, original: FunctionType) -> Handler:
+        if original.__name__ in watched.FUNCTIONS:
+            return watched.XformersFunction(self, kind, original)
+        return watched.UnseenFunction(self, kind, original)
 
-    def _redirect(
-        self, function: FunctionType, handler_for: Callable[[Redirection], Handler]
-    ) -> None:
-        if function not in self._redirections:
-            redirection = Redirection(function)
-            redirection.to(handler_for(redirection), self.patches)
-            self._redirections[function] = redirection
+    def _redirect(self, function: FunctionType, handler_for: HandlerFactory) -> None:
+        if function not in self._redirected:
+            redirect(function, handler_for, self.patches)
+            self._redirected.add(function)
 
     def _take_over(self, module: ModuleType) -> None:
         """Redirects a module's functions, and reports each that it cannot."""

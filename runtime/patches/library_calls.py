@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -41,13 +42,6 @@ def refuse_if_fatal(verdict: Verdict | None, backend: str, function: Text) -> No
         raise BrokenLibrary(say("broken.refused", backend=backend, function=function))
 
 
-def _log_sums(asked: Asked) -> Any:
-    """Computes Sage's second result. Its causal calls have as many keys as queries."""
-    q, k = (x if asked.tokens_first else x.transpose(1, 2) for x in asked[:2])
-    options = by_definition.Options(0.0, asked.scale, asked.causal, (-1, -1), 0.0, None)
-    return by_definition.dense_log_sums(q, k, options)
-
-
 TOKENS_FIRST = ("batch", "tokens", "heads", "head_dim")
 HEADS_FIRST = ("batch", "heads", "tokens", "head_dim")
 
@@ -72,21 +66,14 @@ def _with_mask(call: Call, mask: Tensor, causal: bool) -> Call:
     return call.replace(mask=Bias(mask))
 
 
-def _needs_gradients(asked: Asked) -> bool:
-    return torch.is_grad_enabled() and (
-        asked.q.requires_grad or asked.k.requires_grad or asked.v.requires_grad
-    )
-
-
 class LibraryFunction:
     """Takes the calls of one function of a library."""
 
-    def __init__(
-        self, hook: Hook, library: Function, dialect: Dialect, original: Callable[..., Any]
-    ) -> None:
+    def __init__(self, hook: Hook, library: Function, original: Callable[..., Any]) -> None:
         assert library.called is not None
         self._called, self._is_shim = library.called, library.owner == "shim"
-        self._hook, self._library, self._dialect, self._original = hook, library, dialect, original
+        self._hook, self._library, self._original = hook, library, original
+        self._dialect = Dialect(library.called.function, inspect.signature(original), library.runs)
         self.name = f"{library.called.module}.{library.called.function}"
         self._tested_as = "" if self._is_shim else library.runs
         self._unguarded = say("who.unguarded_function", function=library.called.function)
@@ -117,19 +104,21 @@ class LibraryFunction:
             if asked is not None and compiled.is_broken(self._tested_as, asked.q.device):
                 return self._outside_the_graph(args, kwargs)
             return self._original(*args, **kwargs)
-        return compiled.trace_library(self.name, *asked[:-1])
+        return compiled.trace_library(self.name, asked[:-1])
 
     def _substitute(self, asked: Asked, args: Any, kwargs: Any) -> Any:
         """Computes exact attention with the options that the router's kernels lack, or raises."""
         dialect = self._dialect
         if dialect.is_flash and not dialect.always_passes:
             given = dialect.without_defaults(dialect.given(args, kwargs) or {})
-            return nested(
-                NESTED, unrouted, getattr(flash_attn_interface, self._called.function), **given
-            )
+            stand_in = getattr(flash_attn_interface, self._called.function)
+            return nested(NESTED, unrouted, stand_in, **given)
         if asked.passes == "return_lse" and asked.mask is None and asked.lengths is None:
             out = nested(NESTED_EXACT, self.attend, asked._replace(passes=""), "", None)
-            return out, _log_sums(asked)
+            q, k = (x if asked.tokens_first else x.transpose(1, 2) for x in asked[:2])
+            # Sage's causal calls have as many keys as queries.
+            options = by_definition.Options(0.0, asked.scale, asked.causal, (-1, -1), 0.0, None)
+            return out, by_definition.dense_log_sums(q, k, options)
         if asked.passes:
             raise NotImplementedError(asked.passes)
         # Only its mask was unfit, which the library ignores.
@@ -149,8 +138,8 @@ class LibraryFunction:
     def attend(self, asked: Asked, pack: str, own: OwnFunction | None) -> Any:
         """Routes the call. `own` runs it on the library's own function."""
         passes, overridden = asked.passes and _why_it_passes(asked.passes), OVERRIDDEN.get()
-        if self._dialect.is_flash and not passes and _needs_gradients(asked):
-            passes = NEEDS_GRADIENTS
+        if self._dialect.is_flash and not passes and torch.is_grad_enabled():
+            passes = NEEDS_GRADIENTS if any(x.requires_grad for x in asked[:3]) else ""
         called = AsCalled(*self._called[:2], asked.tokens_first, asked.tuning)
         has_substitute = bool(passes) and not (self._is_shim or self._dialect.always_passes)
         library = Function(*self._library[:2], pack, passes, called, has_substitute)
@@ -158,14 +147,10 @@ class LibraryFunction:
         caller = Caller("direct", library, override, any_layout=True)
         if overridden:
             overridden.recorded_inside = True
-        chosen = CHOSEN.get()
-        token = CHOSEN.set(overridden.outer_choice if overridden and own else chosen)
-        try:
-            # Unlike SDPA, these libraries keep their inputs' dtype under autocast.
-            with without_autocast() if is_autocasting() else nullcontext():
-                return self._run(asked, caller, own)
-        finally:
-            CHOSEN.reset(token)
+        chosen = overridden.outer_choice if overridden and own else CHOSEN.get()
+        # Unlike SDPA, these libraries keep their inputs' dtype under autocast.
+        with without_autocast() if is_autocasting() else nullcontext():
+            return nested(chosen, self._run, asked, caller, own)
 
     def _run(self, asked: Asked, caller: Caller, own: OwnFunction | None) -> Any:
         call, router = self._call(asked, caller), self._hook.router

@@ -10,6 +10,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable
+from functools import partial
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -20,17 +21,14 @@ from .patch import Patches
 class ImportWatch:
     """Acts on a module as soon as it has loaded, before its importer can call anything in it."""
 
-    def __init__(self, wants: Callable[[str], bool], on_load: Callable[[ModuleType], None]) -> None:
-        self._wants, self._on_load = wants, on_load
-
-    def start(self, patches: Patches) -> None:
-        """Watches until the patches are undone, beginning with the modules already loaded."""
-        self._safely = patches.safely
+    def __init__(self, wants: Callable[[str], bool], on_load: Any, patches: Patches) -> None:
+        """It watches until the patches are undone, beginning with the modules already loaded."""
+        self._wants, self._on_load = wants, partial(patches.safely, on_load)
         sys.meta_path.insert(0, self)
         patches.add("sys.meta_path", self._stop)
         for name, module in list(sys.modules.items()):
             if self._wants(name) and isinstance(module, ModuleType):
-                self._safely(self._on_load, module)
+                self._on_load(module)
 
     def _stop(self) -> None:
         sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
@@ -48,23 +46,15 @@ class ImportWatch:
             def exec_module(module: ModuleType) -> None:
                 load(module)
                 if self in sys.meta_path:
-                    self._safely(self._on_load, module)
+                    self._on_load(module)
 
             vars(spec.loader)["exec_module"] = exec_module
         return spec
 
 
 Handler = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+HandlerFactory = Callable[[FunctionType], Handler]  # is given a copy of the original
 HANDLERS: dict[int, Handler] = {}  # never emptied, since another pack may have copied our code
-# The code runs in its library's globals, so it imports the table. Python accepts it only with as
-# many free variables as the function has cells.
-_TEMPLATE = """
-def outer({cells}):
-    def redirected{parameters}:
-        if False: ({cells})
-        from {module} import HANDLERS as _attention_router
-        return _attention_router[{key}](({args}), {{{kwargs}}})
-"""
 
 
 def _forwarding_code(function: FunctionType, key: int) -> CodeType:
@@ -80,40 +70,39 @@ def _forwarding_code(function: FunctionType, key: int) -> CodeType:
         else:
             args += f"{parameter}, "
     cells = "".join(f"{name}, " for name in code.co_freevars)
-    source = _TEMPLATE.format(
-        cells=cells,
-        parameters=signature,
-        module=__name__,
-        key=key,
-        args=args,
-        kwargs=kwargs,
-    )
+    # The code runs in its library's globals, so it imports the table. Python accepts it only with
+    # as many free variables as the function has cells.
+    source = f"""
+def outer({cells}):
+    def redirected{signature}:
+        if False: ({cells})
+        from {__name__} import HANDLERS as _attention_router
+        return _attention_router[{key}](({args}), {{{kwargs}}})
+"""
     forwarding = compile(source, __file__, "exec")
     for _ in ("outer", "redirected"):
         forwarding = next(inner for inner in forwarding.co_consts if isinstance(inner, CodeType))
     return forwarding.replace(co_name=code.co_name)
 
 
-class Redirection:
-    """One function whose code is swapped. `original` is a copy that runs the real code."""
+def copy_of(function: FunctionType) -> FunctionType:
+    """Returns a copy that goes on running the function's present code."""
+    parts = function.__globals__, function.__name__, function.__defaults__, function.__closure__
+    copy = FunctionType(function.__code__, *parts)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    vars(copy)["__signature__"] = inspect.signature(function)  # that of what a decorator wraps
+    return copy
 
-    def __init__(self, function: FunctionType) -> None:
-        self._function, self.signature = function, inspect.signature(function)
-        parts = function.__globals__, function.__name__, function.__defaults__
-        self.original = FunctionType(function.__code__, *parts, function.__closure__)
-        self.original.__kwdefaults__ = function.__kwdefaults__
 
-    def to(self, handler: Handler, patches: Patches) -> None:
-        """Sends its calls to the handler, with every parameter, by position where it can."""
-        self._code = _forwarding_code(self._function, id(self))
-        HANDLERS[id(self)] = handler
-        self._function.__code__ = self._code
-        patches.add(f"{self._function.__module__}.{self._function.__qualname__}", self._undo)
+def redirect(function: FunctionType, handler_for: HandlerFactory, patches: Patches) -> None:
+    """Sends a function's calls to a handler, with every parameter, by position where it can."""
+    original = copy_of(function)
+    code = _forwarding_code(function, key := id(original))
+    HANDLERS[key], function.__code__ = handler_for(original), code
 
-    def _pass_through(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.original(*args, **kwargs)
+    def undo() -> None:
+        HANDLERS[key] = lambda args, kwargs: original(*args, **kwargs)  # so its id is not reused
+        if function.__code__ is code:
+            function.__code__ = original.__code__
 
-    def _undo(self) -> None:
-        HANDLERS[id(self)] = self._pass_through  # which also keeps this id from being reused
-        if self._function.__code__ is self._code:
-            self._function.__code__ = self.original.__code__
+    patches.add(f"{function.__module__}.{function.__qualname__}", undo)

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...kernels.backends.sdpa import natively
 from ...kernels.call import Call
-from ...kernels.layout import Layout, empty_laid_out, expand_kv, laid_out
-from ...kernels.signature import Device
-from ...kernels.stock import HAS_GQA, LAYOUTS
-from ...kernels.torch_compat import NATIVE, constant_when_compiled, is_exporting, is_transformed
+from ...kernels.layout import Layout, empty_laid_out, laid_out
+from ...kernels.stock import LAYOUTS
+from ...kernels.torch_compat import constant_when_compiled, is_exporting, is_transformed
 from ..calls.caller import VARLEN, Caller, Function
 from ..calls.describe import autocast, varlen_call
 from ..guards.outcomes import Passthrough
@@ -25,12 +25,12 @@ from .stock import torch_kernel_for
 @constant_when_compiled
 def _may_route_on(device: torch.device) -> bool:
     """Says whether the operator fits. It has no rule for vmap, derivatives or an export."""
-    return device_of(device).is_gpu and not is_exporting() and not is_transformed()
+    return _router.hardware.device(device).is_gpu and not is_exporting() and not is_transformed()
 
 
 @constant_when_compiled
 def _is_nvidia(device: torch.device) -> bool:
-    return device_of(device).is_nvidia
+    return _router.hardware.device(device).is_nvidia
 
 
 @constant_when_compiled
@@ -39,57 +39,26 @@ def is_broken(backend: str, device: torch.device) -> bool:
     return _router.failed_self_test(backend, device) is not None
 
 
-def _are_plain(*tensors: Tensor) -> bool:
-    for tensor in tensors:
-        if type(tensor) is not Tensor or tensor.is_nested:
+def can_take(q: Tensor, *others: Tensor | None) -> bool:
+    """Says whether an operator can take these inputs."""
+    for tensor in (q, *others):
+        if tensor is not None and (type(tensor) is not Tensor or tensor.is_nested):
             return False
-        if torch.is_grad_enabled() and tensor.requires_grad:
+        if tensor is not None and torch.is_grad_enabled() and tensor.requires_grad:
             return False
-    return True
+    return _may_route_on(q.device)
 
 
-def can_take(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Says whether the operator can take these inputs."""
-    return _are_plain(q, k, v) and _may_route_on(q.device)
-
-
-def trace_library(
-    function: str,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    lengths: tuple[Any, ...] | None,
-    causal: bool,
-    scale: float | None,
-    tokens_first: bool = True,
-    tuning: tuple[Any, ...] = (),
-) -> Tensor:
-    """Traces a call of Sage, flash-attn or attention_varlen, in its own layout."""
-    cu_q, cu_k, max_q, max_k = lengths or (None, None, 0, 0)
-    options = "".join([f"({name!r}, {value!r})," for name, value in tuning])
-    out: Tensor = torch.ops.attention_router.library(
-        function,
-        q,
-        k,
-        v,
-        mask,
-        cu_q,
-        cu_k,
-        max_q,
-        max_k,
-        causal,
-        scale,
-        tokens_first,
-        f"({options})",
-    )
-    return out
+def trace_library(function: str, asked: tuple[Any, ...]) -> Tensor:
+    """Traces a call of Sage, flash-attn or attention_varlen, from the first fields of an Asked."""
+    q, k, v, mask, lengths, causal, scale, tokens_first, tuning = asked
+    listed = "".join([f"({name!r}, {value!r})," for name, value in tuning])
+    options = *(lengths or (None, None, 0, 0)), causal, scale, tokens_first, f"({listed})"
+    return torch.ops.attention_router.library(function, q, k, v, mask, *options)
 
 
 def _suits_operator(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
-    if mask is not None and not _are_plain(mask):
-        return False
-    if not can_take(q, k, v) or not q.ndim == k.ndim == v.ndim == 4:
+    if not can_take(q, k, v, mask) or not q.ndim == k.ndim == v.ndim == 4:
         return False
     return q.shape[0] == k.shape[0] == v.shape[0] and q.shape[1] >= k.shape[1]
 
@@ -121,14 +90,7 @@ def trace(
         return torch.ops.attention_router.attention(q, k, v, mask, *options, *fields)
     if caller.kind != "direct":
         return None
-    if not enable_gqa:
-        return NATIVE(query, key, value, attn_mask, dropout_p, is_causal, scale=scale)
-    if HAS_GQA:
-        return NATIVE(
-            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=True
-        )
-    key, value = expand_kv(key, value, query.shape[-3])
-    return NATIVE(query, key, value, attn_mask, dropout_p, is_causal, scale=scale)
+    return natively(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
 
 _SCHEMA = (
@@ -150,10 +112,6 @@ def serve(router: Router) -> None:
     _router = router
 
 
-def device_of(device: torch.device) -> Device:
-    return _router.hardware.device(device)
-
-
 def serve_library(name: str, attend: Callable[..., Tensor]) -> None:
     """Registers a library function's handler, which takes trace_library's other arguments."""
     _library_functions[name] = attend
@@ -162,10 +120,8 @@ def serve_library(name: str, attend: Callable[..., Tensor]) -> None:
 def _unpack(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Call, Caller, Layout]:
     """Reads the operator's arguments. A graph has one layout, whichever backend runs later."""
     mask, causal, scale, gqa, kind, runs, preferred, limit, any_layout = rest
-    call, device = (
-        Call(q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=gqa),
-        device_of(q.device),
-    )
+    call = Call(q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=gqa)
+    device = _router.hardware.device(q.device)
     # A graph cannot hand us ComfyUI's function, so torch takes its place.
     fallback = Function("torch", runs if runs == "xformers" else "sdpa")
     own = Function("preference", preferred) if preferred else None
@@ -207,11 +163,8 @@ def _run_library(function: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> 
         out: Any = _library_functions[function](q, k, v, mask, lengths, *options)
     else:
         out = _router.run_varlen(varlen_call((q, k, v), lengths, causal, scale), VARLEN)
-    return (
-        out.clone(memory_format=torch.contiguous_format)
-        if out.data_ptr() % 16
-        else out.contiguous()
-    )
+    out = out.contiguous()
+    return out.clone() if out.data_ptr() % 16 else out
 
 
 torch.library.custom_op(

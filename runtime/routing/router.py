@@ -118,11 +118,11 @@ class Router(State):
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        mask: Tensor | None = None,
+        attn_mask: Tensor | None = None,
         dropout_p: float = 0.0,
         is_causal: bool = False,
         scale: float | None = None,
-        gqa: bool = False,
+        enable_gqa: bool = False,
     ) -> Any:
         """Does what `run` does with SDPA's own arguments, behind a fast path.
 
@@ -130,6 +130,7 @@ class Router(State):
         rule even the making of a Call. Whatever else may differ, torch's result is right for it.
         """
         shortcuts, scope = self.shortcuts, INSIDE_NODE.get() or self.running
+        mask, gqa = attn_mask, enable_gqa
         key = known = None
         try:
             if type(q) is type(k) is type(v) is Tensor and (mask is None or type(mask) is Tensor):
@@ -162,9 +163,8 @@ class Router(State):
             count, run = known
             try:
                 if run:
-                    out = run(
-                        Call(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=gqa)
-                    )
+                    call = Call(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=gqa)
+                    out = run(call)
                 elif is_plain:
                     out = NATIVE(q, k, v) if mask is None else NATIVE(q, k, v, mask)
                 else:
@@ -211,16 +211,13 @@ def _with_role(caller: Caller, scope: Scope, frames: list[FrameType]) -> Caller:
 def _plan_key(call: Call, scope: Scope, choice: Choice | None, caller: Caller) -> PlanKey | None:
     """Returns None for a call whose plan is not kept: odd tensors, or an unhashable option."""
     q, mask = call.q, call.mask
-    if not (
-        type(q) is type(call.k) is type(call.v) is Tensor and type(mask.tensor) in _PLAIN_MASKS
-    ):
+    are_plain = type(q) is type(call.k) is type(call.v) is Tensor
+    if not (are_plain and type(mask.tensor) in _PLAIN_MASKS):
         return None
     try:
-        options, mode = (call.dropout_p, call.scale, call.gqa), execution_mode_of(call, caller)
-        hash(options)
-        return PlanKey(
-            q.shape, *_sizes(call), q.dtype, q.device, options, mode, scope, choice, caller
-        )
+        hash(options := (call.dropout_p, call.scale, call.gqa))
+        inputs = q.shape, *_sizes(call), q.dtype, q.device
+        return PlanKey(*inputs, options, execution_mode_of(call, caller), scope, choice, caller)
     except (RuntimeError, TypeError):  # a nested tensor has no shape
         return None
 

@@ -11,6 +11,7 @@ from ...kernels.bounded import Bounded
 from ...kernels.call import Call, Runner
 from ...kernels.contract import Kernel
 from ...kernels.registry import all_kernels
+from ...kernels.segments import OffsetCheck
 from ...kernels.signature import Signature
 from ..calls.caller import Caller
 from ..calls.describe import describe_foreign, execution_mode_of, has_plain_tensors, under
@@ -18,7 +19,6 @@ from ..calls.hardware import Hardware
 from ..calls.scope import INSIDE_NODE, Scope
 from ..guards.fingerprint import Builds
 from ..guards.health import Health
-from ..guards.offsets import OffsetCheck
 from ..guards.self_test_cache import SelfTestCache, Verdict
 from ..system.host import Host
 from ..system.settings import Settings, SettingsFile

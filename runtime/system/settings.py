@@ -9,7 +9,6 @@ import reprlib
 import shutil
 import time
 import uuid
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -54,8 +53,7 @@ class Settings:
 
 def is_switched_off() -> bool:
     """Says whether the variable ATTENTION_ROUTER turns the pack off."""
-    value = paths.unquoted(os.environ.get("ATTENTION_ROUTER", ""))
-    return value.lower() in ("off", "0", "false", "no")
+    return paths.unquoted(os.environ.get("ATTENTION_ROUTER", "")).lower() in _OFF
 
 
 def backend_variable() -> str:
@@ -64,54 +62,37 @@ def backend_variable() -> str:
     return chosen if chosen in BACKENDS else ""
 
 
-def _one_of(*allowed: str) -> Callable[[object], str]:
-    def parse(value: object) -> str:
-        if isinstance(value, str) and value.strip().lower() in allowed:
-            return value.strip().lower()
-        raise ValueError(say("setting.one_of", allowed=allowed))
-
-    return parse
-
-
-def _whole_number(least: int, most: int) -> Callable[[object], int]:
-    def parse(value: object) -> int:
-        # "1.024" in quotes may mean a thousand and twenty-four, so text must be digits alone.
-        text = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
-        if text.isdecimal() and len(text) < 12 and least <= int(text) <= most:
-            return int(text)
-        raise ValueError(say("setting.whole_number", least=least, most=most))
-
-    return parse
-
-
-def _switch(value: object) -> bool:
-    text = str(value).strip().lower()
-    if text in ("true", "on", "yes", "1", "false", "off", "no", "0"):
-        return text in ("true", "on", "yes", "1")
-    raise ValueError(say("setting.switch"))
-
-
-_PARSERS: dict[str, Callable[[object], Any]] = {
-    **dict.fromkeys(vars(Settings()), _switch),  # but for these:
-    "backend": _one_of(*BACKENDS),
-    "precision": _one_of(*PRECISIONS),
-    "sage_min_tokens": _whole_number(0, 10**7),
-    "capture_max_mb": _whole_number(1, 2048),
-    "sparse_min_tokens": _whole_number(0, 10**7),
+_CHOICES = {"backend": BACKENDS, "precision": PRECISIONS}
+_RANGES = {
+    "sage_min_tokens": (0, 10**7),
+    "capture_max_mb": (1, 2048),
+    "sparse_min_tokens": (0, 10**7),
 }
+_ON, _OFF = ("true", "on", "yes", "1"), ("false", "off", "no", "0")  # for all the others
 
 
 def parse(name: str, value: object) -> Any:
     """Reads one setting's value. Raises ValueError with the cause."""
-    if name not in _PARSERS:
-        raise ValueError(say("setting.unknown", name=f"{name!r:.60}", settings=list(_PARSERS)))
-    try:
-        return _PARSERS[name](None if isinstance(value, list | dict) else value)
-    except ValueError as expected:
-        given, wanted = reprlib.repr(value), said_by(expected)
-        raise ValueError(
-            say("setting.bad_value", name=name, value=given, expected=wanted)
-        ) from None
+    if name not in (known := list(vars(Settings()))):
+        raise ValueError(say("setting.unknown", name=f"{name!r:.60}", settings=known))
+    plain = int(value) if isinstance(value, float) and value.is_integer() else value
+    text = "" if isinstance(plain, list | dict) else str(plain).strip().lower()
+    if name in _CHOICES:
+        if text in _CHOICES[name]:
+            return text
+        expected = say("setting.one_of", allowed=_CHOICES[name])
+    elif name in _RANGES:
+        least, most = _RANGES[name]
+        # "1.024" in quotes may mean a thousand and twenty-four, so text must be digits alone.
+        if text.isdecimal() and len(text) < 12 and least <= int(text) <= most:
+            return int(text)
+        expected = say("setting.whole_number", least=least, most=most)
+    elif text in _ON + _OFF:
+        return text in _ON
+    else:
+        expected = say("setting.switch")
+    given = reprlib.repr(value)
+    raise ValueError(say("setting.bad_value", name=name, value=given, expected=expected))
 
 
 def _may_ask_for_exact(name: str, value: object, *near: str) -> bool:

@@ -11,10 +11,10 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from ...messages.message import Text, as_json, from_json, said_by, say
-from . import paths, storage
+from . import paths
 from .findings import Finding, Findings
 from .sync import Lock
 
@@ -22,9 +22,8 @@ FORMAT = 1
 LOCK_SECONDS = 10.0
 ABANDONED_SECONDS = 60.0  # a draft this old belongs to a process that was killed
 _DRAFT = re.compile(r"\..+\.(json|safetensors)\.[0-9a-f]{8}")
-# No group repeats, since the matcher would keep a mark for each character of a long string.
-_ESCAPE_QUOTE_OR_LITERAL = re.compile(r'\\.|"|\b(?:true|false|null)\b', re.IGNORECASE)
-LONGEST_MENDED = 2**18  # characters. Nobody edits a longer file by hand
+_STRING_OR_LITERAL = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*"?)|true|false|null', re.IGNORECASE)
+LONGEST_MENDED = 2**16  # characters. Nobody writes True or FALSE by hand in a longer file
 MOST_BYTES = 4 * 2**20  # of a Store's file
 MOST_TEXT_BYTES = 2**20
 MOST_ENTRIES = 4000
@@ -34,18 +33,11 @@ class UnreadableFile(ValueError):
     """A file holds nothing that the pack can use."""
 
 
-class NewerFormat(UnreadableFile):
-    """A later release wrote the file, so it must be left as it is."""
+class MaybeSound(UnreadableFile):
+    """A later release wrote the file, or the system refused it, so it must be left as it is."""
 
 
-class CannotOpen(UnreadableFile):
-    """The system refused the file, which may well be sound."""
-
-
-Result = TypeVar("Result")
-
-
-def _patiently(action: Callable[[], Result]) -> Result:
+def _patiently(action: Callable[[], Any]) -> Any:
     """Windows refuses a file for as long as another process, or a virus scanner, has it open."""
     for wait in (0.01, 0.05, 0.2):
         try:
@@ -53,23 +45,6 @@ def _patiently(action: Callable[[], Result]) -> Result:
         except PermissionError:
             time.sleep(wait)
     return action()
-
-
-def _parse(text: str) -> Any:
-    """People write True and FALSE. Mending that is slow, so sound JSON is spared it."""
-    try:
-        return json.loads(text, object_hook=from_json)
-    except ValueError:
-        if len(text) > LONGEST_MENDED:
-            raise
-    in_string = False
-
-    def mended(found: re.Match[str]) -> str:
-        nonlocal in_string
-        in_string ^= found[0] == '"'
-        return found[0] if in_string else found[0].lower()
-
-    return json.loads(_ESCAPE_QUOTE_OR_LITERAL.sub(mended, text), object_hook=from_json)
 
 
 def read_object(path: Path, most_bytes: int, strict: bool = False) -> dict[str, Any]:
@@ -84,12 +59,14 @@ def read_object(path: Path, most_bytes: int, strict: bool = False) -> dict[str, 
         is_missing = isinstance(error, FileNotFoundError | NotADirectoryError)
         if is_missing and not (strict and os.path.islink(path)):
             return {}
-        raise CannotOpen(say("file.cannot_open", cause=error.strerror)) from error
+        raise MaybeSound(say("file.cannot_open", cause=error.strerror)) from error
     if len(raw) > most_bytes:
         raise UnreadableFile(say("file.too_large", kib=most_bytes // 1024))
     try:
         text = raw.decode(json.detect_encoding(raw))
-        content = _parse(text) if text.strip() else {}
+        if len(text) <= LONGEST_MENDED:
+            text = _STRING_OR_LITERAL.sub(lambda found: found[1] or found[0].lower(), text)
+        content = json.loads(text, object_hook=from_json) if text.strip() else {}
     except UnicodeDecodeError as error:
         raise UnreadableFile(say("file.not_text")) from error
     except (ValueError, RecursionError) as error:
@@ -98,7 +75,7 @@ def read_object(path: Path, most_bytes: int, strict: bool = False) -> dict[str, 
         raise UnreadableFile(say("file.not_object"))
     if str(content.get("format", FORMAT)).strip() not in (str(FORMAT), f"{FORMAT}.0"):
         found = f"{content['format']!r:.40}"
-        raise NewerFormat(say("file.newer_format", found=found, known=FORMAT))
+        raise MaybeSound(say("file.newer_format", found=found, known=FORMAT))
     return content
 
 
@@ -124,18 +101,14 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def _remove_abandoned_drafts(folder: Path) -> None:
-    for path in (each for each in folder.iterdir() if _DRAFT.fullmatch(each.name)):
-        with contextlib.suppress(OSError):
-            if time.time() - path.stat().st_mtime > ABANDONED_SECONDS:
-                path.unlink()
-
-
 def write_atomically(path: Path, content: bytes) -> None:
     """Replaces a file in one step, so that a crash leaves the old one or the new."""
     path = Path(os.path.realpath(path))  # a link stays a link
     path.parent.mkdir(parents=True, exist_ok=True)
-    _remove_abandoned_drafts(path.parent)
+    for old in (each for each in path.parent.iterdir() if _DRAFT.fullmatch(each.name)):
+        with contextlib.suppress(OSError):
+            if time.time() - old.stat().st_mtime > ABANDONED_SECONDS:
+                old.unlink()
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
     try:
         with draft.open("xb") as file:
@@ -184,10 +157,21 @@ class Store:
         self._unsaved: deque[Callable[[dict[str, Any]], object]] = deque(maxlen=MOST_ENTRIES)
         self._lock = Lock()
 
-    def _read(self) -> dict[str, Any]:
-        entries = storage.read_object(self.path, MOST_BYTES).get("entries", {})
-        if not isinstance(entries, dict):
-            raise UnreadableFile(say("store.bad_entries"))
+    def _read(self, is_saving: bool = False) -> dict[str, Any]:
+        """Reads the entries, with the unsaved changes. A save sets a damaged file aside."""
+        try:
+            entries = read_object(self.path, MOST_BYTES).get("entries", {})
+            if not isinstance(entries, dict):
+                raise UnreadableFile(say("store.bad_entries"))
+        except UnreadableFile as error:
+            if not is_saving or isinstance(error, MaybeSound):
+                raise
+            self._note_unreadable(error)
+            entries, damaged = {}, Path(os.path.realpath(self.path))
+            with contextlib.suppress(FileNotFoundError):
+                os.replace(damaged, damaged.with_suffix(".damaged"))
+        for change in self._unsaved:
+            change(entries)
         return entries
 
     def _note_unreadable(self, error: UnreadableFile) -> None:
@@ -207,10 +191,7 @@ class Store:
         """Takes in what another ComfyUI may have added to the file."""
         with self._lock:
             try:
-                ours, stored = self.entries(), self._read()
-                for change in self._unsaved:
-                    change(stored)
-                self._entries = {**ours, **stored}
+                self._entries = self.entries() | self._read()
             except UnreadableFile as error:
                 self._note_unreadable(error)
 
@@ -236,31 +217,16 @@ class Store:
 
     def _save(self) -> None:
         try:
-            with storage.locked(self._home.folder):
-                entries = self._read_or_set_aside()
-                for change in self._unsaved:
-                    change(entries)
-                kept = dict(list(entries.items())[-MOST_ENTRIES:])
-                storage.write_object(self.path, {"entries": kept}, MOST_BYTES)
+            with locked(self._home.folder):
+                kept = dict(list(self._read(is_saving=True).items())[-MOST_ENTRIES:])
+                write_object(self.path, {"entries": kept}, MOST_BYTES)
             self._unsaved.clear()
         except UnreadableFile as error:
             self._note_unreadable(error)
         except OSError as error:
-            summary = say("store.read_only", folder=self.path.parent, cause=storage.cause(error))
+            summary = say("store.read_only", folder=self.path.parent, cause=cause(error))
             fix = say("store.choose_folder", variable=paths.HOME_VARIABLE)
             self._home.findings.note(Finding("home-read-only", "info", summary, fix))
-
-    def _read_or_set_aside(self) -> dict[str, Any]:
-        try:
-            return self._read()
-        except (NewerFormat, CannotOpen):
-            raise  # the file may be sound, so it stays as it is
-        except UnreadableFile as error:
-            self._note_unreadable(error)
-        damaged = Path(os.path.realpath(self.path))
-        with contextlib.suppress(FileNotFoundError):
-            os.replace(damaged, damaged.with_suffix(".damaged"))
-        return {}
 
 
 @contextlib.contextmanager

@@ -27,16 +27,13 @@ class Lock:
     def __exit__(self, *_: object) -> None:
         self._inner.release()
 
-    def _free_in_child(self) -> None:
-        if self._inner.acquire(blocking=False):
-            self._inner.release()  # it was free, or belongs to the thread that forked
-        else:
-            self._inner = threading.RLock()
-
 
 def _after_fork() -> None:
     for lock in list(_every_lock):
-        lock._free_in_child()
+        if lock._inner.acquire(blocking=False):
+            lock._inner.release()  # it was free, or belongs to the thread that forked
+        else:
+            lock._inner = threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):
@@ -53,9 +50,8 @@ class Retries:
 
     def failed(self, key: object) -> None:
         """Starts a key's first wait, or one twice as long as its last."""
-        wait = (
-            min(self._waits[key][0] * 2, LONGEST_WAIT) if key in self._waits else self._first_wait
-        )
+        last = self._waits.get(key)
+        wait = min(last[0] * 2, LONGEST_WAIT) if last else self._first_wait
         self._waits[key] = wait, monotonic() + wait
 
     def due_at(self, key: object) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -40,94 +41,75 @@ def built_in(device: torch.device) -> list[Shape]:
     return [_sized_for(device, shape) for shape in TYPICAL]
 
 
-def _heading(shape: Shape, call: Text, device: torch.device) -> Text:
-    """A node's shapes all have its name, and one that was cut down is not what its name says."""
-    if not call:
-        return shape.name
-    if device.type != "cuda" and CPU_TOKENS in (shape.q_len, shape.kv_len):
-        return say("timing.heading_on_cpu", call=call, most=CPU_TOKENS)
-    return say("timing.heading", name=shape.name, call=call)
-
-
 def _unmeasured(name: str, note: Text) -> Result:
     return {"backend": name, "ms": None, "error": None, "scratch_mib": None, "note": note}
 
 
-class _Bench:
-    """Measures the backends on one call."""
+def _planner(router: Router, call: Call) -> Planner:
+    return Planner(router, Scope(), router.hardware.signature_of(call), DIRECT, call)
 
-    def __init__(self, router: Router, call: Call) -> None:
-        self._router, self._call, self.signature = router, call, router.hardware.signature_of(call)
-        self._routes: list[tuple[Route, Count]] = []
-        self._ms: dict[Candidate, float] = {}
 
-    def _record(self, route: Route) -> Count:
-        self._routes.append((route, Count()))
-        return self._routes[-1][1]
+def _try_out(router: Router, call: Call, name: str) -> tuple[Result, Candidate | None]:
+    """Measures a backend's error and memory, and names what ran, if that was as asked."""
+    planner, counts = _planner(router, call), defaultdict[Route, Count](Count)
+    request = request_for(Choice(name, say("who.benchmark")), DIRECT, router.host, router.settings)
+    plan = planner.plan(request, policy.decide(request, planner), counts.__getitem__)
+    route = plan.route
+    if name in ("fastest", route.backend):
+        error = reference.error_against_float64(plan.run(call), call)
+        may_reset = router.host.is_own_process
+        scratch = timing.scratch_mib(partial(plan.run, call), call.q.device, may_reset)
+        route = [each for each, count in counts.items() if count.count][-1]
+        if route.candidate == plan.route.candidate:
+            note = say("timing.runs", backend=route.backend) if name == "fastest" else ""
+            found = {"error": error, "scratch_mib": scratch}
+            return _unmeasured(name, note) | found, route.candidate
+    own = [split(each)[1] if split(each)[0] == name else each for each in route.reasons]
+    return _unmeasured(name, say("route.clauses", reasons=own)), None
 
-    def _planner(self) -> Planner:
-        return Planner(self._router, Scope(), self.signature, DIRECT, self._call)
 
-    def try_out(self, name: str) -> tuple[Result, Candidate | None]:
-        """Measures a backend's error and memory, and names what ran, if that was as asked."""
-        router, call, planner, self._routes = self._router, self._call, self._planner(), []
-        choice = Choice(name, say("who.benchmark"))
-        request = request_for(choice, DIRECT, router.host, router.settings)
-        plan = planner.plan(request, policy.decide(request, planner), self._record)
-        route = plan.route
-        if name in ("fastest", route.backend):
-            error = reference.error_against_float64(plan.run(call), call)
-            may_reset = self._router.host.is_own_process
-            scratch = timing.scratch_mib(partial(plan.run, call), call.q.device, may_reset)
-            route = [each for each, count in self._routes if count.count][-1]
-            if route.candidate == plan.route.candidate:
-                note = say("timing.runs", backend=route.backend) if name == "fastest" else ""
-                found = {"error": error, "scratch_mib": scratch}
-                return _unmeasured(name, note) | found, route.candidate
-        own = [split(each)[1] if split(each)[0] == name else each for each in route.reasons]
-        return _unmeasured(name, say("route.clauses", reasons=own)), None
-
-    def time(self, candidates: list[Candidate]) -> None:
-        """Times these candidates against each other, and stores the times for `fastest`."""
-        timings = self._router.timings
-        with timings.lock:
-            result = self._planner().autotune(candidates)
-            if SDPA in result.ms:
-                timings.put_benchmark(self.signature, result.charged(), result.is_doubtful)
-        self._ms = result.ms
-        self._router.invalidate()
-
-    def ms_of(self, candidate: Candidate) -> float | None:
-        """Returns a candidate's time from this run, or else the stored one."""
-        return self._ms.get(candidate) or self._router.timings.of(self.signature).get(candidate)
+def _time(router: Router, call: Call, candidates: list[Candidate]) -> dict[Candidate, float]:
+    """Times these candidates against each other, and stores the times for `fastest`."""
+    with router.timings.lock:
+        result = (planner := _planner(router, call)).autotune(candidates)
+        if SDPA in result.ms:
+            router.timings.put_benchmark(planner.signature, result.charged(), result.is_doubtful)
+    router.invalidate()
+    return result.ms
 
 
 def _measure_shape(
     router: Router, shape: Shape, device: torch.device, names: list[str], tick: Callable[[], None]
 ) -> Result:
-    bench = None
+    call, times = None, {}
     tried: list[tuple[Result, Candidate | None]] = []
     for name in names:
         router.host.raise_if_cancelled()
         try:
-            bench = bench or _Bench(router, random_call(shape, device))
+            call = call or random_call(shape, device)
             if name == "fastest":  # it comes last, and chooses by the others' times
-                bench.time([each for _, each in tried if each])
-            tried.append(bench.try_out(name))
+                times = _time(router, call, [each for _, each in tried if each])
+            tried.append(_try_out(router, call, name))
             if names == [name]:
-                bench.time([SDPA])
+                times = _time(router, call, [SDPA])
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
             tried.append((_unmeasured(name, say("timing.starved")), None))
         tick()
+    row = {"name": shape.name, "call": "", "heading": shape.name, "results": [x for x, _ in tried]}
+    if call is None:
+        return row
+    signature = router.hardware.signature_of(call)
     for result, candidate in tried:
-        if bench and candidate:
-            result["ms"] = bench.ms_of(candidate)
+        if candidate:
+            result["ms"] = times.get(candidate) or router.timings.of(signature).get(candidate)
             result["note"] = result["note"] if result["ms"] else say("timing.no_time")
-    call = bench.signature.as_message() if bench else ""
-    named = {"name": shape.name, "call": call, "heading": _heading(shape, call, device)}
-    return {**named, "results": [result for result, _ in tried]}
+    # A node's shapes all have its name, and one that was cut down is not what its name says.
+    heading = say("timing.heading", name=shape.name, call=(said := signature.as_message()))
+    if device.type != "cuda" and CPU_TOKENS in (shape.q_len, shape.kv_len):
+        heading = say("timing.heading_on_cpu", call=said, most=CPU_TOKENS)
+    return row | {"call": said, "heading": heading}
 
 
 def run(

@@ -146,7 +146,7 @@ def test_the_device_and_the_host_agree_on_which_offsets_are_bad():
 @pytest.fixture
 def busy_gpu(monkeypatch):
     """The offsets do not reach the host in time."""
-    audit = pack.module("runtime.guards.offsets").OffsetCheck
+    audit = pack.module("kernels.segments").OffsetCheck
     monkeypatch.setattr(audit, "admit", lambda *_: None)
 
 
