@@ -23,7 +23,6 @@ ROUNDS = 2
 FEWEST_MEMBERS = 3
 DROPPED = -6e4
 CHAIN = FEWEST_CENTRES
-POWER_ROUNDS = 3
 
 
 class _Fit(NamedTuple):
@@ -83,9 +82,7 @@ def _by_main_direction(nodes: Tensor) -> Tensor:
     spread = nodes - nodes.mean(1, keepdim=True)
     gram = spread @ spread.mT
     along = gram.take_along_dim(gram.diagonal(0, 1, 2).argmax(1)[:, None, None], 2)
-    for _ in range(POWER_ROUNDS):
-        along = gram @ along
-    return along.argsort(dim=1, stable=True)
+    return (gram @ along).argsort(dim=1, stable=True)
 
 
 def _chained(nodes: Tensor) -> Tensor:
@@ -102,18 +99,15 @@ def _chained(nodes: Tensor) -> Tensor:
 def _lined_up(centres: Tensor) -> Tensor:
     """Orders the centres so that neighbours are alike, since half of the blocks straddle two.
 
-    A chain takes three launches for each centre, so they are first halved into short runs.
+    A chain takes three launches for each centre, so they are first quartered into short runs.
     """
     heads, size, channels = centres.shape
-    nodes, places = (
-        centres.float().contiguous(),
-        torch.arange(size, device=centres.device).repeat(heads),
-    )
-    while size >= CHAIN:
-        nodes = nodes.view(-1, size, channels)
-        moves = _by_main_direction(nodes) if size > CHAIN else _chained(nodes)
+    nodes = centres.float().contiguous()
+    places = torch.arange(size, device=centres.device).repeat(heads)
+    for run in *(size >> n for n in (0, 2, 4) if size >> n > CHAIN), CHAIN:
+        nodes = nodes.view(-1, run, channels)
+        moves = _by_main_direction(nodes) if run > CHAIN else _chained(nodes)
         nodes, places = nodes.take_along_dim(moves, 1), places.view(moves.shape).gather(1, moves)
-        size //= 2
     return places.view(heads, -1, 1)
 
 

@@ -26,23 +26,18 @@ def _gathered(x: Tensor, at: tuple[Tensor, Tensor]) -> Tensor:
     return x.view(WORD)[at].view(x.dtype)[None].transpose(1, 2)
 
 
-def _on_piece(sol_attn: Callable[..., Tensor], q: Tensor, kv_len: int, dense_rows: int) -> Tensor:
-    """Runs the kernel, and has it weigh the skipped blocks for each query and not for their mean.
-
-    That cuts the error by 30%, and needs it told to group keys. Given only the last block to group,
-    it leaves our order alone.
-    """
-    last_block = (kv_len - 1) // BLOCK * BLOCK if q.shape[1] == kv_len else None
-    return sol_attn(q, sink_q=[0, max(0, -(-dense_rows // BLOCK))], key_order_from=last_block)
-
-
 def _in_pieces(sol_attn: Callable[..., Tensor], q: Tensor, kv_len: int, dense_rows: int) -> Tensor:
     """Runs the queries in pieces, since the kernel takes no more of them than there are keys.
 
-    The short piece is the first, which holds the dense rows.
+    Told to group keys, it weighs the skipped blocks for each query and not for their mean, which
+    cuts the error by 30%. Given only the last block to group, it leaves our order alone.
     """
-    spans = [(max(0, stop - kv_len), stop) for stop in reversed(range(q.shape[1], 0, -kv_len))]
-    pieces = [_on_piece(sol_attn, q[:, at:stop], kv_len, dense_rows - at) for at, stop in spans]
+    pieces = []
+    for stop in reversed(range(q.shape[1], 0, -kv_len)):  # the short piece holds the dense rows
+        start = max(0, stop - kv_len)
+        last_block = (kv_len - 1) // BLOCK * BLOCK if stop >= kv_len else None
+        dense_blocks = [0, max(0, -((start - dense_rows) // BLOCK))]
+        pieces.append(sol_attn(q[:, start:stop], sink_q=dense_blocks, key_order_from=last_block))
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
 
 
