@@ -27,7 +27,14 @@ WITH_NOTHING = {
     "default": switch(BARE),
     "sparse": switch(BARE),
 }
-HIDE = "import sys\nsys.modules.update(triton=None, sageattention=None)\n"
+# Runs as each Python starts, the self-test's too.
+HIDE = """
+from importlib.machinery import PathFinder as Finder
+
+HIDDEN, spec, found = ("triton", "sageattention"), Finder.find_spec, Finder.find_distributions
+Finder.find_spec = lambda name, *a, **k: None if name in HIDDEN else spec(name, *a, **k)
+Finder.find_distributions = lambda *a, **k: (x for x in found(*a, **k) if x.name not in HIDDEN)
+"""
 # Random weights have nothing to skip. So sparse gets the mean share that schedule.py's 4-step run
 # needed at about that many tokens, with its opening and its repeated calls.
 WORKS = {
