@@ -20,8 +20,6 @@ from ..runtime.reporting.page import Page, Payload
 MOST_BODY_BYTES, MOST_WORKFLOW_BYTES = 4096, 64 * 2**20
 _FINDER_LOCK = threading.Lock()
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
-
-
 # The only names that the folder of a search's frames holds.
 _FRAME = r"{trial:[a-z]+}/{output:[0-9]}/{file:[0-9]+\.png|[0-9]+\.jpg|sound\.wav}"
 
@@ -41,25 +39,14 @@ def _refusal(status: int, cause: Text) -> web.Response:
     return web.json_response(answer, status=status)
 
 
-def _get(work: Callable[[Payload], Payload | Path]) -> Handler:
-    async def handle(request: web.Request) -> web.StreamResponse:
-        try:
-            answer = await asyncio.to_thread(work, {**request.query, **request.match_info})
-        except ValueError as error:
-            return _refusal(404 if isinstance(error, LookupError) else 409, said_by(error))
-        return web.FileResponse(answer) if isinstance(answer, Path) else web.json_response(answer)
-
-    return handle
-
-
-def _post(
-    work: Callable[[Payload], Payload],
-    tell_every_tab: Callable[[], object],
-    most: int = MOST_BODY_BYTES,
+def _handler(
+    work: Callable[[Payload], Payload | Path], event: str = "", most: int = MOST_BODY_BYTES
 ) -> Handler:
-    async def handle(request: web.Request) -> web.Response:
+    """Makes a route's handler. One that changes anything has an `event`, which every tab gets."""
+
+    async def handle(request: web.Request) -> web.StreamResponse:
         # A form on another site cannot send this type without the browser asking first.
-        if request.content_type != "application/json":
+        if event and request.content_type != "application/json":
             return _refusal(415, say("page.not_json"))
         raw = bytearray()
         async for chunk in request.content.iter_chunked(MOST_BODY_BYTES):
@@ -67,14 +54,16 @@ def _post(
             if len(raw) > most:
                 return _refusal(413, say("page.too_large", most=most))
         try:
-            body = json.loads(raw or "{}")
-            if not isinstance(body, dict):
+            given = json.loads(raw or "{}") if event else dict(request.query)
+            if not isinstance(given, dict):
                 raise ValueError(say("page.not_an_object"))
-            answer = await asyncio.to_thread(work, {**body, **request.match_info})
+            answer = await asyncio.to_thread(work, {**given, **request.match_info})
         except (ValueError, RecursionError) as error:
-            return _refusal(404 if isinstance(error, LookupError) else 400, said_by(error))
-        tell_every_tab()
-        return web.json_response(answer)
+            status = 404 if isinstance(error, LookupError) else 400 if event else 409
+            return _refusal(status, said_by(error))
+        if event:
+            host.send(event, {})
+        return web.FileResponse(answer) if isinstance(answer, Path) else web.json_response(answer)
 
     return handle
 
@@ -82,7 +71,6 @@ def _post(
 def register() -> None:
     """Adds the routes to ComfyUI's server."""
     routes = host.ROUTES.get()
-    changed = partial(host.send, "attention_router.changed", {})
     progress = partial(host.send, "attention_router.progress")
     reads: dict[str, Callable[[Payload], Payload | Path]] = {
         "report": lambda _: in_words(api.current().reporter.report(wait_for_gpu=False)),
@@ -115,11 +103,10 @@ def register() -> None:
         "trials/cancel": lambda body: _finder().state(_finder().cancel(body)),
         "trials/discard": lambda body: _finder().state(_finder().discard(body)),
     }
-    searched = partial(host.send, "attention_router.trials", {})
     for name, work in of_trials.items():
-        handler = _post(work, searched, MOST_WORKFLOW_BYTES)
+        handler = _handler(work, "attention_router.trials", MOST_WORKFLOW_BYTES)
         routes.post(f"/attention_router/{name}")(handler)
     for name, read in reads.items():
-        routes.get(f"/attention_router/{name}")(_get(read))
+        routes.get(f"/attention_router/{name}")(_handler(read))
     for name, change in changes.items():
-        routes.post(f"/attention_router/{name}")(_post(change, changed))
+        routes.post(f"/attention_router/{name}")(_handler(change, "attention_router.changed"))

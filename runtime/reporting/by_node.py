@@ -215,15 +215,14 @@ def vram(run: Run, device: Device) -> dict[str, Any]:
 
     A node that stayed under an earlier peak is left out: only that earlier peak is known.
     """
-    names = list(run.nodes)
     nodes: list[dict[str, Any]] = []
-    for name in names:
+    for name in run.nodes:
         peak, bound = run.peak_vram([name])
         if peak and bound != "at most":
             figures = {"peak": peak, "bound": bound, "size": _size(peak, bound)}
             nodes.append({"node_id": name, "node": run.label_of(name), **figures})
     nodes.sort(key=lambda node: -node["peak"])
-    peak, bound = run.peak_vram(names)
+    peak, bound = run.peak_vram(run.nodes)
     summary: Text = ""
     if peak and nodes and nodes[0]["peak"] == peak:
         summary = say("memory.peak", size=_size(peak, bound), node=nodes[0]["node"])

@@ -142,41 +142,43 @@ def seconds_text(seconds: float) -> str:
     return f"{max(seconds, 0.01):,.{decimals}f}"
 
 
-def _of_times(times: Times) -> list[Message]:
+def _opening(*sentences: Message, note: Message | None = None) -> dict[str, list[Message]]:
+    return {"lead": list(sentences), "small_print": [note] if note else []}
+
+
+def _of_times(times: Times) -> dict[str, list[Message]]:
     attention, stock = times.attention, times.stock
     if attention is None:
-        return [say("lead.untimed")]
+        return _opening(say("lead.untimed"))
     seconds = seconds_text(attention)
     took = say("lead.took", seconds=seconds)
     if times.run is not None:
         took = say("lead.took_of_run", seconds=seconds, run=seconds_text(max(times.run, attention)))
     if stock is None:
-        return [took]
+        return _opening(took, note=say("lead.stock_untimed"))
+    without = say("lead.stock", seconds=seconds_text(stock))
     if abs(stock - attention) <= ABOUT_EQUAL * stock:
-        return [took, say("lead.stock_equal")]
-    return [took, say("lead.stock", seconds=seconds_text(stock))]
+        without = say("lead.stock_equal")
+    return _opening(took, without, note=say("lead.estimates"))
 
 
-def lead(run: Run, status: Status | None, times: Times) -> list[Message]:
-    """Gives the sentences that a report opens with."""
+def lead(run: Run, status: Status | None, times: Times) -> dict[str, list[Message]]:
+    """Gives the sentences that a report opens with, and their small print."""
     node = run.label_of(run.at or "")
     if status == "running":
-        return [say("lead.running")]
+        return _opening(say("lead.running"))
     if status == "stopped" and run.stopped_by:
-        return [say("lead.stopped", node=node, selector=run.stopped_by)]
+        return _opening(say("lead.stopped", node=node, selector=run.stopped_by))
     if status == "stopped":
-        return [say("lead.cancelled", node=node)]
+        return _opening(say("lead.cancelled", node=node))
     if status == "failed":
-        return [say("lead.failed", node=node)]
+        return _opening(say("lead.failed", node=node))
     if run.rows():
         return _of_times(times)
     if run.including_cached().rows:
-        return [say("lead.all_cached")]
-    return [say("lead.none_in_run") if run.nodes and not run.only_asks() else say("lead.none_yet")]
-
-
-def small_print(status: Status | None, times: Times) -> list[Message]:
-    """Gives the note on how far the lead's times can be trusted."""
-    if times.attention is None or status not in (None, "finished"):
-        return []
-    return [say("lead.stock_untimed") if times.stock is None else say("lead.estimates")]
+        return _opening(say("lead.all_cached"), note=say("lead.change_an_input"))
+    if run.only_asks() or not run.nodes:
+        return _opening(say("lead.none_yet"), note=say("lead.run_your_own"))
+    # A node asks for this report, and others have yet to run.
+    is_early = run.status == "running" and any(x.state == "not run" for x in run.nodes.values())
+    return _opening(say("lead.none_in_run"), note=say("lead.wire_after") if is_early else None)

@@ -23,7 +23,7 @@ from ..system.process import answer
 from ..system.storage import Home
 from ..system.sync import Lock
 from . import by_node, run_findings
-from .estimates import Estimates, lead, small_print
+from .estimates import Estimates, lead
 from .report import Report, assemble
 
 ABOUT_MODES = {
@@ -135,7 +135,7 @@ class Reporter:
         estimates, demotions = Estimates(router, made, run.seconds), router.health.demotions()
         is_whole = status in (None, "finished")  # a part of a run would give wrong shares
         open_gains = list(run_findings.gains(router, estimates)) if is_whole else []
-        of_run = run_findings.of_run(router, run, work, is_whole)
+        of_run = run_findings.of_work(router, work)
         of_run += (gain.finding for gain in open_gains)
         found = [
             *run_findings.of_backends(router, device),
@@ -149,8 +149,7 @@ class Reporter:
         idle = list(run_findings.of_selectors(run, selectors, lacking))
         times, fresh = estimates.times(), set(made)
         return {
-            "lead": lead(run, status, times),
-            "small_print": small_print(status, times),
+            **lead(run, status, times),
             "times": asdict(times),
             "gains": [{"id": finding.id, "action": action} for finding, action in open_gains],
             "nodes": by_node.nodes(work.rows, fresh),

@@ -17,17 +17,6 @@ from .live_report import Reporter
 Payload = dict[str, Any]
 
 
-def _outranking(router: Router) -> list[Message]:
-    notes = []
-    if is_switched_off():
-        notes.append(say("page.switched_off"))
-    if chosen := backend_variable():
-        notes.append(say("page.variable_outranks", backend=chosen))
-    if flag := router.host.launch_flag:
-        notes.append(say("page.flag_outranks", flag=flag))
-    return notes
-
-
 class Page:
     """Answers each of the page's routes. A ValueError is a refusal, with its cause."""
 
@@ -37,11 +26,17 @@ class Page:
     def report(self, prompt_id: str | None = None) -> Payload:
         """Gives the report in every language, with what the page shows beside it."""
         content = self._reporter.report(False, prompt_id)  # a prompt may be using the GPU
+        flag, backend = self._router.host.launch_flag, backend_variable()
+        outranking = (
+            is_switched_off() and say("page.switched_off"),
+            backend and say("page.variable_outranks", backend=backend),
+            flag and say("page.flag_outranks", flag=flag),
+        )
         shown = {
             "content": content,
             "choices": live_report.choices(content["backends"]),
             "bug_report": rendering.bug_report(content),
-            "outranking": _outranking(self._router),
+            "outranking": list(filter(None, outranking)),
         }
         return dict(in_every_language(shown))
 
@@ -104,9 +99,8 @@ class Page:
             script = install_script.for_this_machine(self._reporter.examination(), triton_only)
         except install_script.NoScript as reason:
             raise ValueError(said_by(reason)) from reason
+        text = say("page.run_sh", name=script.name)
         if script.name.endswith(".bat"):
             text = say("page.run_bat", name=script.name)
-        else:
-            text = say("page.run_sh", name=script.name)
         shown = in_every_language({"result": {"kind": "ok", "text": text}, "steps": script.steps})
         return {**shown, "name": script.name, "base64": base64.b64encode(script.content).decode()}

@@ -12,6 +12,7 @@ from typing import Any
 from urllib.parse import quote
 
 from ...messages.message import ENGLISH, Message, replaced, templates
+from ..system.findings import with_values
 from ..system.settings import SELECTOR_ID
 
 # An apostrophe as sh, PowerShell and Python write it inside quotes, and as itself.
@@ -102,33 +103,28 @@ def _cleaner() -> Callable[[str], str]:
     return clean
 
 
-def each_text(change: Callable[[str], str], value: Any) -> Any:
+def _each_text(change: Callable[[str], str], value: Any) -> Any:
     """Copies part of a report with its text changed. A severity is a key, so it stays."""
     if isinstance(value, dict):
-        return {k: v if k == "severity" else each_text(change, v) for k, v in value.items()}
+        return {k: v if k == "severity" else _each_text(change, v) for k, v in value.items()}
     if isinstance(value, list | tuple):
-        return [each_text(change, inner) for inner in value]
+        return [_each_text(change, inner) for inner in value]
     return change(value) if isinstance(value, str) else value
 
 
 def anonymous(content: dict[str, Any]) -> dict[str, Any]:
     """Copies a rendered report without the user's name and home folders."""
-    cleaned: dict[str, Any] = each_text(_cleaner(), content)
-    return cleaned
+    return dict(_each_text(_cleaner(), content))
 
 
-def untitled(value: Any) -> Any:
+def _stand_ins(values: dict[str, Any]) -> dict[str, Any]:
+    title = f"{values.get('node_type', SELECTOR_ID)} #{values.get('node_id')}"
+    return {key: x for key, x in (("title", title), ("model_file", "MODEL")) if key in values}
+
+
+def untitled(said: Message) -> Any:
     """Names each node in a message by its type and id, and no model: those are the user's own."""
-    if isinstance(value, tuple):
-        return tuple(map(untitled, value))
-    if not isinstance(value, Message):
-        return value
-    values = {name: untitled(inner) for name, inner in value.values.items()}
-    if "title" in values:
-        values["title"] = f"{values.get('node_type', SELECTOR_ID)} #{values.get('node_id')}"
-    if "model_file" in values:
-        values["model_file"] = "MODEL"
-    return Message(value.code, values)
+    return with_values(said, _stand_ins)
 
 
 def without_titles(content: dict[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from ..routing.ledger.run import Run, Work
 from ..routing.request import BY_MODEL, BY_SETTING, Route
 from ..routing.router import Router
 from ..system.findings import Finding, sentences
-from ..system.settings import REPORTING_IDS, Settings
+from ..system.settings import Settings
 from .estimates import Estimates, seconds_text
 
 NAMED_LAYERS = 4
@@ -148,21 +148,8 @@ def of_selectors(run: Run, outcomes: list[dict[str, Any]], lacking: set[str]) ->
             yield Finding.of("run.idle", "warning", "selector-idle", node, selector=node, what=what)
 
 
-def _how_to_see_attention(run: Run, prompt: Mapping[str, Any]) -> Text:
-    """Only advice that the user's own workflow allows."""
-    ours = [node for node in prompt.values() if node.get("class_type") in REPORTING_IDS]
-    if run.only_asks():
-        return say("run.nothing_ran.own_workflow")
-    if run.including_cached().rows:
-        inputs = (name for node in prompt.values() for name in node.get("inputs", {}))
-        return say("run.nothing_ran.seed") if any(x.endswith("seed") for x in inputs) else ""
-    if run.status == "running" and any("after" not in node.get("inputs", {}) for node in ours):
-        return say("run.nothing_ran.wire")
-    return ""
-
-
-def of_run(router: Router, run: Run, work: Work, is_whole: bool) -> list[Finding]:
-    """Lists the findings that are about this run, and not about the machine."""
+def of_work(router: Router, work: Work) -> list[Finding]:
+    """Lists the findings that are about one run, and not about the machine."""
     found = [
         *_of_repairs(work.repairs, router.health.demotions()),
         *work.findings,
@@ -170,10 +157,6 @@ def of_run(router: Router, run: Run, work: Work, is_whole: bool) -> list[Finding
         *(finding for row in work.rows for finding in _of_settings(router, row)),
         *_of_sparse([layer.as_dict() for layer in work.sparse_layers]),
     ]
-    if is_whole and run.nodes and not run.rows():
-        prompt = router.host.prompt() if run is router.ledger.current else {}
-        if fix := _how_to_see_attention(run, prompt):
-            found.append(Finding.of("run.nothing_ran", "info", "nothing-ran", fix=fix))
     return list({finding.id: finding for finding in found}.values())
 
 

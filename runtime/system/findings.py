@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -106,6 +106,16 @@ def lines(*parts: Text) -> Text:
     """Joins lines, without the empty ones."""
     kept = [part for part in parts if part]
     return say("system.lines", parts=kept) if len(kept) > 1 else next(iter(kept), "")
+
+
+def with_values(said: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
+    """Copies a message, with what `change` gives put into its values and those of all within it."""
+    if isinstance(said, tuple):
+        return tuple(with_values(each, change) for each in said)
+    if not isinstance(said, Message):
+        return said
+    values = {name: with_values(value, change) for name, value in said.values.items()}
+    return Message(said.code, values | change(values))
 
 
 def size_text(size: int) -> Message:

@@ -286,7 +286,7 @@ def test_settings_and_the_sidebar_through_a_stop_and_a_restart(site, on_gpu):
 
         site.__exit__()
         try:
-            expect(sidebar).to_contain_text("ComfyUI does not answer.")
+            expect(sidebar.locator(".ar-verdict")).to_contain_text("ComfyUI does not answer.")
             expect(sidebar.locator(".ar-dock")).to_contain_text("Close ComfyUI, then double-click")
             expect(sidebar.locator("code").first).to_be_visible()
             expect(sidebar.get_by_text("Copy for a bug report")).to_be_visible()
@@ -450,7 +450,7 @@ def test_cached_bypassed_and_unwired_nodes_and_sparse_that_came_to_nothing(page,
     page.evaluate("app.queuePrompt(0)")
     expect(status).to_have_text("ComfyUI reused the earlier result, in which sage did the work.")
     expect(result.locator(".ar-node")).to_contain_text("High noiseComfyUI reused its earlier")
-    expect(result).to_contain_text("Change the seed")
+    expect(result).to_contain_text("such as the seed")
 
     choose(page, backend="sparse")
     queue(page)

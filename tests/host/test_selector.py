@@ -45,10 +45,7 @@ def test_an_identical_prompt_reruns_nothing_and_the_report_says_so(comfy):
     first = comfy.run(graph)["report"]["attention_router"][0]["content"]
     second = comfy.run(graph)["report"]["attention_router"][0]["content"]
     assert {"pick", "sampler"} <= set(comfy.events["execution_cached"]["nodes"])
-    assert ["nothing-ran" in [f["id"] for f in r["findings"]] for r in (first, second)] == [
-        False,
-        True,
-    ]
+    assert ["such as the seed" in str(x["small_print"]) for x in (first, second)] == [False, True]
 
 
 def test_choice_reaches_neither_siblings_nor_what_takes_the_latent(comfy):

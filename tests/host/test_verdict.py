@@ -36,7 +36,6 @@ def only(comfy, prefix):
     report = comfy.report()
     (finding,) = [each for each in report["findings"] if each["id"].startswith(prefix)]
     assert report["verdict"]["summary"] != "All clear."
-    assert "nothing-ran" not in [each["id"] for each in report["findings"]]
     return finding
 
 

@@ -10,7 +10,7 @@ from attention_router.runtime import api
 from attention_router.runtime.calls.choice import Choice, selector_source
 from attention_router.runtime.calls.samples import Shape
 from attention_router.runtime.calls.scope import Scope, node_label
-from attention_router.runtime.reporting import run_findings
+from attention_router.runtime.reporting import estimates
 from attention_router.runtime.reporting.page import Page
 from attention_router.runtime.routing.ledger import rows
 from attention_router.runtime.routing.ledger.run import Node, Run
@@ -360,28 +360,24 @@ def test_the_verdict_counts_problems_and_warnings(machine):
 
 
 @pytest.mark.parametrize(
-    ("others", "wired", "is_cached", "expected"),
+    ("other", "expected"),
     [
-        (None, False, False, ["run.nothing_ran.own_workflow"]),
-        ({"seed": 1}, False, False, ["run.nothing_ran.wire"]),
-        ({"noise_seed": 1}, True, True, ["run.nothing_ran.seed"]),
-        ({"noise_seed": 1}, True, False, []),  # a new seed would bring no attention either
-        ({"image": "a.png"}, True, True, []),
+        (None, ["lead.run_your_own"]),
+        ("not run", ["lead.wire_after"]),
+        ("cached", ["lead.change_an_input"]),
+        ("ran", []),  # a new seed would bring no attention either
     ],
 )
-def test_where_nothing_ran_the_advice_fits_the_workflow(
-    machine, others, wired, is_cached, expected
-):
+def test_where_nothing_ran_the_advice_fits_the_workflow(machine, other, expected):
     router = machine()
     sample(1)
-    prompt = {"1": {"class_type": "AttentionDiagnostics", "inputs": {"after": 0} if wired else {}}}
-    prompt |= {"2": {"class_type": "Other", "inputs": others}} if others else {}
-    run = Run("next", None, "running", {k: Node(node["class_type"]) for k, node in prompt.items()})
-    if is_cached:
+    run = Run("next", None, "running", {"1": Node("AttentionDiagnostics", state="ran")})
+    if other:
+        run.nodes["2"] = Node("Other", state=other)
+    if other == "cached":
         run.reuse("2", router.ledger.current.work_of("4"))
-    router.ledger.current, router.host.prompt = run, lambda: prompt
-    found = run_findings.of_run(router, run, run.including_cached(), is_whole=True)
-    assert [each.fix.code for each in found] == expected
+    opening = estimates.lead(run, "finished", estimates.Times(None, None, None, 0))
+    assert [each.code for each in opening["small_print"]] == expected
 
 
 def test_with_the_guards_off_it_is_never_all_clear(machine):

@@ -21,7 +21,7 @@ function diagnosticsView(own, page, trouble, actions) {
   const origin = originOf(page.content.run);
   const hasOwn = own && (own.content.nodes.length > 0 || own.content.run.status !== "finished");
   if (origin !== HERE && hasOwn) return [quiet(t("earlierRun")), reportView(own, null, HERE)];
-  return [reportView(page, trouble ? null : actions, origin), dock(actions)];
+  return [reportView(page, trouble ? null : actions, origin, trouble), dock(actions)];
 }
 
 // Says how fresh a node's result is.

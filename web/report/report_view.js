@@ -107,20 +107,29 @@ function namesView(page) {
 }
 
 const originText = (name) => (name ? t("otherWorkflow", { name }) : t("unknownWorkflow"));
-const isUrgent = ({ kind, severity }) =>
-  severity !== "info" || ["nothing-ran", "node-failed"].includes(kind);
+const isUrgent = ({ kind, severity }) => severity !== "info" || kind === "node-failed";
+
+// ComfyUI may have died in this run, so its own verdict no longer holds.
+function openingView({ lead, small_print, verdict, run }, trouble) {
+  const { severity, summary } = trouble
+    ? { severity: "warning", summary: t("stale", { trouble }) }
+    : verdict;
+  return [
+    !(trouble && run.status === "running") && element("div", "ar-lead", sentences(lead)),
+    quiet(sentences(small_print)),
+    element("div", `ar-verdict ar-${severity}`, words(summary)),
+  ];
+}
 
 // Without `actions`, it is only a record, and has no button that changes anything.
-export function reportView(page, actions, origin) {
+export function reportView(page, actions, origin, trouble) {
   const { content } = page;
-  const { verdict, findings, gains, nodes } = content;
+  const { findings, gains, nodes } = content;
   const others = findings.filter(({ id }) => !gains.some((gain) => gain.id === id));
   const notes = others.filter((finding) => !isUrgent(finding));
   return [
     origin !== HERE && element("div", "ar-origin", originText(origin)),
-    element("div", "ar-lead", sentences(content.lead)),
-    quiet(sentences(content.small_print)),
-    element("div", `ar-verdict ar-${verdict.severity}`, words(verdict.summary)),
+    openingView(content, trouble),
     findingsView(others.filter(isUrgent), actions),
     gainsView(content, actions),
     nodes.length > 0 && [

@@ -12,13 +12,11 @@ import { originOf } from "../core/workflows.js";
 
 // The last report stays when ComfyUI closes, since its commands are to be run then.
 function body(page, trouble, actions, origin) {
-  const warning =
-    trouble && element("div", "ar-verdict ar-warning", t(page ? "stale" : "retrying", { trouble }));
-  if (!page) return warning || element("div", "ar-outcome ar-busy", t("checking"));
+  if (!page && !trouble) return element("div", "ar-outcome ar-busy", t("checking"));
+  if (!page) return element("div", "ar-verdict ar-warning", t("retrying", { trouble }));
   return [
-    warning,
     !trouble && rememberedView(page.content.remembered, actions),
-    reportView(page, trouble ? null : actions, origin),
+    reportView(page, trouble ? null : actions, origin, trouble),
     !trouble && element("div", "ar-buttons", actionButton(actions, "selfTest")),
     dock(actions),
   ];

@@ -25,8 +25,6 @@ from ...system.sync import Lock
 from ..request import Route
 
 GROWTH_STEP = 16  # a length within this of the last one continues its row, as in decoding
-
-
 SAMPLE_EVERY_FLOPS = 2e12  # several milliseconds on any card, beside which two events cost nothing
 MOST_UNREAD = 256
 
@@ -144,10 +142,8 @@ class Row(Count):
 
     def covers(self, sizes: tuple[int, int, int]) -> bool:
         """Says whether these sizes lie within its own."""
-        return all(
-            low <= size <= high
-            for low, size, high in zip(self.least, sizes, self.most, strict=True)
-        )
+        spans = zip(self.least, sizes, self.most, strict=True)
+        return all(low <= size <= high for low, size, high in spans)
 
     def continues_to(self, sizes: tuple[int, int, int]) -> bool:
         """Says whether these sizes are the next of a growing sequence."""
@@ -169,6 +165,7 @@ class Row(Count):
     def as_dict(self) -> dict[str, Any]:
         """Returns it as the report has it."""
         signature, route, library = self.signature, self.route, self.route.caller.library
+        spans = zip(("batch", "q_len", "kv_len"), self.least, self.most, strict=True)
         return {
             "node_id": self.node[0],
             "node_type": self.node[1],
@@ -193,13 +190,7 @@ class Row(Count):
             "lost": by_number(route.lost) or None,
             "guarded": not route.untouched,
             "device": signature.device.kind,
-            "ranges": {
-                name: [low, high]
-                for name, low, high in zip(
-                    ("batch", "q_len", "kv_len"), self.least, self.most, strict=True
-                )
-                if low != high
-            },
+            "ranges": {name: [low, high] for name, low, high in spans if low != high},
         }
 
 

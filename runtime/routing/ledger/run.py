@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
 from time import perf_counter
 from typing import Any, Literal, NamedTuple
@@ -12,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 from ....kernels.bounded import Bounded
 from ....messages.message import Message
 from ...calls.scope import node_label
-from ...system.findings import Finding, Findings
+from ...system.findings import Finding, Findings, with_values
 from ...system.settings import CAPTURE_ID, REPORTING_IDS, SELECTOR_ID, Settings
 from .rows import Repair, Row
 from .sparse_layers import SparseLayer
@@ -124,19 +125,14 @@ class Run:
             [each for each in self.findings.listed() if self._noted_in.get(each.id) == node_id],
         )
 
-    def _retitled(self, said: Any) -> Any:
-        """Gives the nodes in a message the titles that they have in this run."""
-        if not isinstance(said, Message):
-            return tuple(map(self._retitled, said)) if isinstance(said, tuple) else said
-        values = {name: self._retitled(value) for name, value in said.values.items()}
-        node = self.nodes.get(values.get("node_id", ""))
-        if node and node.title and node.kind == values.get("node_type", SELECTOR_ID):
-            values["title"] = node.title
-        return Message(said.code, values)
+    def _present_title(self, values: dict[str, Any]) -> dict[str, Any]:
+        node = self.nodes.get(values.get("node_id", "")) or Node("?")
+        is_same = node.title and node.kind == values.get("node_type", SELECTOR_ID)
+        return {"title": node.title} if is_same else {}
 
     def reuse(self, node_id: str, work: Work) -> None:
         """Adds a cached node's work. It may have had another id or title when it ran."""
-        node, now = self.nodes[node_id], self._retitled
+        node, now = self.nodes[node_id], partial(with_values, change=self._present_title)
         rows = [replace(row, node=(node_id, node.kind), title=node.title) for row in work.rows]
         layers = [replace(layer, node_id=node_id) for layer in work.sparse_layers]
         repairs = [replace(x, node_id=node_id, node=self.label_of(node_id)) for x in work.repairs]
