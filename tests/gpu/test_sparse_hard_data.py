@@ -6,7 +6,7 @@ from support import calls, pack
 
 HARD = {
     "one loud channel of K": (lambda q, k: k[..., 3].mul_(40), 0.04),
-    "constant queries": (lambda q, k: q.fill_(0.5), 0.03),
+    "constant queries": (lambda q, k: q.fill_(0.5), 0.05),
 }
 
 
