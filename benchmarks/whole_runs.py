@@ -38,10 +38,10 @@ Finder.find_distributions = lambda *a, **k: (x for x in found(*a, **k) if x.name
 # Random weights have nothing to skip. So sparse gets the mean share that schedule.py's 4-step run
 # needed at about that many tokens, with its opening and its repeated calls.
 WORKS = {
-    "Wan 14B, 480p": (wan_14b_blocks, (832, 480, 81), 0.17),
-    "Wan 14B, 720p": (wan_14b_blocks, (1280, 720, 81), 0.12),
-    "MiniMax H3, 480p": (h3_blocks, (864, 480, 124), 0.25),
-    "MiniMax H3, 720p": (h3_blocks, (1280, 704, 124), 0.17),
+    "Wan 14B, 480p": (wan_14b_blocks, (832, 480, 81), 0.11),
+    "Wan 14B, 720p": (wan_14b_blocks, (1280, 720, 81), 0.08),
+    "MiniMax H3, 480p": (h3_blocks, (864, 480, 124), 0.33),
+    "MiniMax H3, 720p": (h3_blocks, (1280, 704, 124), 0.11),
 }
 TIMED = """
 import time, comfy.patcher_extension as patcher

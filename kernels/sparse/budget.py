@@ -6,7 +6,6 @@ share nothing here. Nothing waits for the GPU.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -82,9 +81,10 @@ def found_once(sparsity: Sparsity, find: Callable[[], Found]) -> Found:
     return result
 
 
-def usual_error(keep: float) -> float:
+def usual_error(keep: Tensor | float) -> Tensor:
     """Returns the error of a usual layer whose rows all have this share."""
-    return USUAL_ERROR * math.pow(-math.log(min(max(keep, 1e-3), 0.999)), EXPONENT)
+    share = torch.as_tensor(keep, dtype=torch.float64, device="cpu").clamp(1e-3, 0.999)
+    return USUAL_ERROR * (-share.log()) ** EXPONENT
 
 
 def item_errors(errors: Tensor, sizes: Tensor) -> Tensor:
@@ -117,8 +117,7 @@ def shares_by_slice(call: Call, sparsity: Sparsity, at_once: int) -> tuple[Tenso
     shares = (-((allowed / USUAL_ERROR) ** (1 / EXPONENT))).exp()
     needed = shares.mean(1)
     shares = shares.where(needed[:, None] <= sparsity.keep, 0).clamp_(LEAST_KEEP, 0.999)
-    errors = USUAL_ERROR * (-shares.log()) ** EXPONENT
-    forecast = Forecast(errors, torch.ones_like(gains), shares.mean(1), needed)
+    forecast = Forecast(usual_error(shares), torch.ones_like(gains), shares.mean(1), needed)
     sparsity.budget.forecasts.append(forecast)
     return order.to(device, non_blocking=True), shares.gather(1, order)
 

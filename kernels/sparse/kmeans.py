@@ -126,19 +126,14 @@ def _k_means(features: Tensor) -> Tensor:
     return centres
 
 
-def _runs(heads: int, bytes_each: int, scratch: int) -> list[slice]:
-    at_once = max(1, scratch // bytes_each)
-    return [slice(first, min(heads, first + at_once)) for first in range(0, heads, at_once)]
-
-
 def _fit(q: Tensor, k: Tensor, scratch: int) -> _Fit:
     """Fits both sides at once, which halves the launches."""
     wanted = max(q.shape[1], k.shape[1]) / TOKENS_PER_CENTRE
     count = min(MOST_CENTRES, max(FEWEST_CENTRES, 1 << int(wanted * 0.7).bit_length()))
     samples, (shift, basis) = count * SAMPLES_PER_CENTRE, _basis(q, k)
     features = _features(torch.cat([_sample(x, samples) for x in (q, k)]), shift, basis)
-    runs = _runs(len(features), samples * count * q.element_size(), scratch)
-    centres = torch.cat([_k_means(features[run]) for run in runs])
+    at_once = max(1, scratch // (samples * count * q.element_size()))
+    centres = torch.cat([_k_means(some) for some in features.split(at_once)])
     del features
     return _Fit(shift, basis, centres.take_along_dim(_lined_up(centres[..., :-1]), 1))
 
@@ -155,8 +150,9 @@ def _nearest(x: Tensor, fit: _Fit, sides: Tensor) -> tuple[Tensor, ...]:
 def _labelled(x: Tensor, fit: _Fit, scratch: int) -> tuple[Tensor, Tensor]:
     """Returns labels that sort the tokens by centre and then towards the next, and distances."""
     each = x.shape[1] * (fit.centres.shape[1] + x.shape[2]) * x.element_size()
-    runs, sides = _runs(len(x), each, scratch), torch.arange(-1, 2, device=x.device)[:, None]
-    found = (_nearest(x[run], _Fit(*(part[run] for part in fit)), sides) for run in runs)
+    at_once, sides = max(1, scratch // each), torch.arange(-1, 2, device=x.device)[:, None]
+    slices = zip(*(part.split(at_once) for part in (x, *fit)), strict=True)
+    found = (_nearest(some, _Fit(*parts), sides) for some, *parts in slices)
     length, place, around = map(torch.cat, zip(*found, strict=True))
     before, best, after = around.float().unbind(1)
     onward = (after - before).sigmoid_().nan_to_num_(0.0).mul_(2**WITHIN_BITS - 1)

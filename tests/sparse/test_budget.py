@@ -78,7 +78,7 @@ def in_slices(gains, sizes, at_once):
     order, shares = shares_by_slice(call, Sparsity(0.9, "", run), at_once)
     assert all(some.unique().numel() == 1 for some in shares[0].split(at_once))
     shares = shares[0, order[0].argsort()]
-    errors = gains * gains.new_tensor([budget.usual_error(x) for x in shares.tolist()])
+    errors = gains * budget.usual_error(shares)
     assert torch.allclose(run.forecast().errors * gains, errors)
     return shares, errors[0], budget.item_errors(errors, sizes).item()
 

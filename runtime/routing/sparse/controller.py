@@ -118,11 +118,8 @@ class LayerState:
 
     def next_call(self, budget: float, is_opening: bool) -> bool:
         """Counts a new call, and says whether it is worth trying."""
-        is_resting, self.rest, self.turn = (
-            self.rest > 0,
-            max(0, self.rest - 1),
-            self.turn + MOST_TRIES,
-        )
+        is_resting, self.rest = self.rest > 0, max(0, self.rest - 1)
+        self.turn += MOST_TRIES
         is_unlikely = AIM * budget < MARGIN * max(self.least_error, ROUNDING_ERROR)
         return not (is_unlikely and (is_opening or is_resting))
 
@@ -185,11 +182,9 @@ class Controller:
             return self._at_fixed_share(call, options.keep, record)
         key = context.layer, self._guard.signature, budget
         if (layer := scope.sparse_layers.get(key)) is None:
-            usual = usual_error(most) / usual_error(self._route.usual_keep)
-            least = usual * AIM * USUAL_OPTIONS.error_budget
-            layer = scope.sparse_layers[key] = LayerState(
-                least, turn=len(scope.sparse_layers) * TURNS_APART
-            )
+            usual = float(usual_error(most) / usual_error(self._route.usual_keep))
+            least, turn = usual * AIM * USUAL_OPTIONS.error_budget, len(scope.sparse_layers)
+            layer = scope.sparse_layers[key] = LayerState(least, turn * TURNS_APART)
         return self._within_budget(call, layer, graded(budget, denoised), most, record)
 
     def _run(self, call: Call, keep: float, budget: Budget | None = None) -> Any:
@@ -204,10 +199,8 @@ class Controller:
 
     def _calibrations(self) -> list[Calibration]:
         """Returns those of the node's layers that have run on calls of this shape."""
-        alike = (
-            x for key, x in self._scope.sparse_layers.items() if key[1] == self._guard.signature
-        )
-        return [layer.calibration for layer in alike if layer.calibration]
+        layers, signature = self._scope.sparse_layers.items(), self._guard.signature
+        return [x.calibration for key, x in layers if key[1] == signature and x.calibration]
 
     def _within_budget(
         self, call: Call, layer: LayerState, budget: float, most: float, record: SparseLayer
@@ -261,10 +254,8 @@ class Controller:
                 break
             layer.calibration = tried.corrected(forecast, expected, measured)
             # The share that was needed would have given the aim, had the forecast been right.
-            at_most = [[usual_error(most) / usual_error(x)] for x in forecast.needed.tolist()]
-            least = (
-                aim.new_tensor(at_most) * aim * errors / expected.worst.clamp_min(ROUNDING_ERROR)
-            )
+            at_most = usual_error(most) / usual_error(forecast.needed[:, None])
+            least = at_most * aim * errors / expected.worst.clamp_min(ROUNDING_ERROR)
             layer.least_error = float(least.max())
             missed = errors > budget
             if number == 0:
