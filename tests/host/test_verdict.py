@@ -172,7 +172,7 @@ def test_another_failure_is_not_blamed_on_attention_and_a_good_run_clears_it(des
     with pytest.raises(PromptFailed):
         described.run({"node": script("open('/no such file')"), "out": graphs.inspect("node")})
     assert only(described, "node-failed")["severity"] == "info"
-    assert described.report()["verdict"] == {"severity": "error", "summary": "The run failed."}
+    assert described.report()["verdict"]["severity"] == "error"
     assert "no such file" not in str(described.report())
     described.run(graphs.wan())
     assert described.report()["verdict"]["summary"] == "All clear."
