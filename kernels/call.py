@@ -24,9 +24,9 @@ class Mask:
         self.tensor, self.causal = tensor, causal
 
     def key(self) -> tuple[Any, ...]:
-        """Returns all of the mask that a route may depend on."""
+        """Returns all of the mask that a route may depend on, which is nothing for no mask."""
         bias = () if self.tensor is None else (self.tensor.shape, self.tensor.dtype)
-        return bias, repr(self.causal)
+        return bias if self.causal is False else (bias, repr(self.causal))
 
 
 class Bias(Mask):

@@ -51,8 +51,9 @@ def rows_of(call: Call, rows: slice) -> Call:
         if rows.start:
             sees = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device)
             mask = Bias(sees.tril_(rows.start))
-    elif mask.tensor is not None and mask.tensor.shape[2] > 1:
-        mask = Bias(mask.tensor[:, :, rows])
+    elif mask.tensor is not None:
+        bias = unbroadcast(mask.tensor)
+        mask = Bias(bias[:, :, rows] if bias.shape[2] > 1 else bias)
     return call.replace(q=q, k=k, v=v, mask=mask)
 
 

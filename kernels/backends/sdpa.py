@@ -131,11 +131,8 @@ class FusedKernels:
         """None where torch would take its math kernel, which reads anything."""
         q, k, v, bias = call.q, call.k, call.v, call.mask.tensor
         try:
-            (qb, qh, qt, qc), (kb, kh, kt, kc), (vb, vh, vt, vc) = (
-                q.stride(),
-                k.stride(),
-                v.stride(),
-            )
+            (qb, qh, qt, qc), (kb, kh, kt, kc) = q.stride(), k.stride()
+            vb, vh, vt, vc = v.stride()
             starts = q.data_ptr() | k.data_ptr() | v.data_ptr()
             bias_start = 0 if bias is None else bias.data_ptr()
         except (RuntimeError, ValueError):  # under vmap a tensor has no address; V is not 4-D
@@ -143,11 +140,8 @@ class FusedKernels:
         has_gaps = not qc == kc == vc == 1
         if has_gaps and self._attend is self._native:
             return None
-        if (
-            has_gaps
-            or starts & 15
-            or (qb | qh | qt | kb | kh | kt | vb | vh | vt) * q.element_size() & 15
-        ):
+        steps = (qb | qh | qt | kb | kh | kt | vb | vh | vt) * q.element_size()
+        if has_gaps or (starts | steps) & 15:
             call = call.replace(q=_readable_copy(q), k=_readable_copy(k), v=_readable_copy(v))
         # torch mends a bias's strides, but not its start, its dtype or a broadcast over keys.
         if bias is not None and (
@@ -169,11 +163,8 @@ class FusedKernels:
             return _without_cudnn(self._native, call)
         out, bias = _without_cudnn(self._attend, readable), call.mask.tensor
         # In either case stock torch would not have taken cuDNN, whose layout this is.
-        if (
-            self._layout is None
-            or caller_chose_kernels()
-            or (bias is not None and bias.requires_grad)
-        ):
+        is_learnt = bias is not None and bias.requires_grad
+        if self._layout is None or caller_chose_kernels() or is_learnt:
             return out
         return laid_out(out, call.q, self._layout)
 

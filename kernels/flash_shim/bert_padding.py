@@ -49,6 +49,5 @@ def unpad_input_for_concatenated_sequences(
 
 def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
     """Unpacks tokens into a batch that is padded with zeros."""
-    return index_put_first_axis(hidden_states, indices, batch * seqlen).unflatten(
-        0, (batch, seqlen)
-    )
+    rows = index_put_first_axis(hidden_states, indices, batch * seqlen)
+    return rows.unflatten(0, (batch, seqlen))

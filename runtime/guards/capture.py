@@ -45,7 +45,7 @@ def _tensors(call: Call) -> dict[str, Tensor]:
 
 
 def _size(call: Call) -> int:
-    return HEADER_ROOM + sum(t.numel() * t.element_size() for t in _tensors(call).values())
+    return HEADER_ROOM + sum(each.nbytes for each in _tensors(call).values())
 
 
 def _worst_head(failure: FailedCall) -> Call:
@@ -91,14 +91,11 @@ def save(failure: FailedCall, home: Home, most_mb: int) -> None:
     """Writes the call, or its worst head, to the captures folder."""
     try:
         path = _write(failure, home.folder / "captures", most_mb)
+        name = failure.kernel.name
+        found = Finding.of("guard.captured", "info", "captured", path.name, backend=name, path=path)
     except Exception as error:  # the user's result matters more than its record
-        summary = say("guard.capture_failed", error=brief(error))
-        home.findings.note(Finding("capture-failed", "warning", summary))
-    else:
-        finding = Finding.of(
-            "guard.captured", "info", "captured", path.name, backend=failure.kernel.name, path=path
-        )
-        home.findings.note(finding)
+        found = Finding.of("guard.capture_failed", "warning", "capture-failed", error=brief(error))
+    home.findings.note(found)
 
 
 def _segments(call: Call, offsets: list[Tensor], from_end: bool) -> Segments:
@@ -133,10 +130,8 @@ def load(path: Path, device: torch.device) -> tuple[Call, dict[str, str]]:
             mask = file.get_tensor("mask").to(device) if "mask" in names else None
             offsets = [file.get_tensor(name).to(device) for name in OFFSETS if name in names]
         options = json.loads(metadata["options"])
-        grouped = q.shape[1] != k.shape[1]
-        call = Call(
-            q, k, v, mask, 0.0, options["causal"], scale=options["scale"], enable_gqa=grouped
-        )
+        causal, grouped = options["causal"], q.shape[1] != k.shape[1]
+        call = Call(q, k, v, mask, 0.0, causal, scale=options["scale"], enable_gqa=grouped)
         if problems := describe(call, Device(device.type)).irregular:
             raise ValueError("; ".join(map(str, problems)))
         if len(offsets) == 2:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 import sys
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from types import ModuleType
@@ -51,21 +52,15 @@ def parameters_of(function: Any) -> list[str]:
 
 
 def _read(owner: Any, name: str) -> Any:
-    if isinstance(owner, MutableMapping):
-        return owner.get(name, _ABSENT)
-    return vars(owner).get(name, _ABSENT)
+    return (owner if isinstance(owner, MutableMapping) else vars(owner)).get(name, _ABSENT)
 
 
 def _write(owner: Any, name: str, value: Any) -> None:
-    if isinstance(owner, MutableMapping):
-        if value is _ABSENT:
-            del owner[name]
-        else:
-            owner[name] = value
-    elif value is _ABSENT:
-        delattr(owner, name)
+    is_mapping = isinstance(owner, MutableMapping)
+    if value is _ABSENT:
+        (operator.delitem if is_mapping else delattr)(owner, name)
     else:
-        setattr(owner, name, value)
+        (operator.setitem if is_mapping else setattr)(owner, name, value)
 
 
 def _label(owner: Any, name: str) -> str:
@@ -124,7 +119,6 @@ class Patches:
     def replace_everywhere(self, owner: Any, name: str, new: Any) -> None:
         """Replaces a module's function there and in every module that imports it by name."""
         old = getattr(owner, name)
-
         rebind(name, old, new)
         self.add(_label(owner, name), lambda: rebind(name, new, old))
 

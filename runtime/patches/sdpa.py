@@ -39,12 +39,8 @@ def _keywords(scale: Any, gqa: Any) -> dict[str, Any]:
 
 
 def _options(mask: Any, dropout_p: Any, is_causal: Any, scale: Any, gqa: Any) -> dict[str, Any]:
-    return {
-        "attn_mask": mask,
-        "dropout_p": dropout_p,
-        "is_causal": is_causal,
-        **_keywords(scale, gqa),
-    }
+    usual = {"attn_mask": mask, "dropout_p": dropout_p, "is_causal": is_causal}
+    return {**usual, **_keywords(scale, gqa)}
 
 
 def tiny_inputs() -> tuple[Tensor, ...]:
@@ -56,9 +52,8 @@ def tiny_inputs() -> tuple[Tensor, ...]:
 def compare_with_host(ours: Any, hosts: Any, *args: Any, **kwargs: Any) -> None:
     """Raises unless an uncounted call on the router gives what the host's function does."""
     expected, out = (nested(NESTED_EXACT, each, *args, **kwargs) for each in (hosts, ours))
-    if not (type(expected) is Tensor and out.shape == expected.shape):
-        raise Misfit(say("hook.wrong_result"))
-    if not torch.allclose(out.float(), expected.float(), atol=0.03):  # autocast may be on
+    is_alike = type(expected) is Tensor and out.shape == expected.shape
+    if not (is_alike and out.float().allclose(expected.float(), atol=0.03)):  # autocast may be on
         raise Misfit(say("hook.wrong_result"))
 
 
@@ -100,19 +95,15 @@ class SdpaProxy:
             if not compiling and hook.active:
                 hook.note_unreadable_call()
             return out
-        if not compiling and not _is_intercepted(query, key, value, mask):
-            if not hook.active:
-                options = _options(mask, dropout_p, causal, scale, gqa)
-                return self._below(query, key, value, **options)
+        is_plain = compiling or not _is_intercepted(query, key, value, mask)
+        if is_plain and hook.active and not compiling:
             out = self._attend(
                 self._caller, self._own, query, key, value, mask, dropout_p, causal, scale, gqa
             )
             return out.value if type(out) is Passthrough else out
         inputs, options = (query, key, value), _options(mask, dropout_p, causal, scale, gqa)
-        if compiling:
-            if not hook.active:
-                return self._below(*inputs, **options)
-            out = compiled.trace(self._caller, *inputs, **options)
+        if is_plain:
+            out = compiled.trace(self._caller, *inputs, **options) if hook.active else None
             return self._below(*inputs, **options) if out is None else out
         # torch's nested tensors know the builtin by identity; others look up the public name.
         if any(getattr(tensor, "is_nested", False) is True for tensor in inputs):

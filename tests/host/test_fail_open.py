@@ -13,7 +13,7 @@ import pytest
 from attention_router.messages.message import say
 from attention_router.runtime.comfy import host
 from attention_router.runtime.system.findings import Finding
-from support import graphs
+from support import graphs, trials
 from support.graphs import link, sampler, select
 from support.refactoring import Copy
 
@@ -339,3 +339,21 @@ REFACTORINGS = {
 def test_a_refactoring_that_is_in_no_table(copy, unchanged, refactor):
     refactor(copy)
     assert set(REFACTORINGS[refactor]) <= check(copy, unchanged).keys()
+
+
+def test_a_search_finds_its_prompts_wherever_the_queue_keeps_them(copy):
+    copy.edit(r"\(number, prompt_id, prompt,", "(number, prompt, prompt_id,", "ComfyUI/server.py")
+    copy.edit(r"execute\(item\[2\]", "execute(item[True]", "ComfyUI/main.py")
+    for file in ("main.py", "execution.py", "server.py"):
+        copy.edit(r"\b(item|prompt|a)\[1\]", r"\1[2]", f"ComfyUI/{file}")
+    tag = {"tag": ""}
+    graph = {
+        "model": ("TinyLoader", tag),
+        "image": ("TinyImage", tag),
+        "sampler": ("TinySampler", {"model": link("model"), "images": link("image"), **tag}),
+        "out": ("PreviewImage", {"images": link("sampler")}),
+    }
+    with copy.server() as comfy:
+        comfy.run(graph)
+        assert trials.ask(comfy, "plan", graph)[1]["has_result"]
+        assert trials.search(comfy, graph, trials=[])["rows"]["exact"]["state"] == "done"

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....kernels.call import Bias, Call
+from ....kernels.call import Call
 from ....kernels.layout import empty_output
 from ....kernels.signature import Signature
-from ....kernels.slicing import MIB, part_of
+from ....kernels.slicing import MIB, part_of, rows_of
 from ....messages.message import say
 from ...calls import timing
 from ...calls.errors import is_out_of_memory
@@ -88,9 +88,7 @@ def part_for_timing(call: Call, signature: Signature, share: float) -> Call:
     part = part_of(call, slice(0, items), slice(0, kv_heads))
     if signature.causal or signature.varlen:
         return part
-    rows, bias = max(FEWEST_ROWS, int(signature.q_len * share)), part.mask.tensor
-    mask = part.mask if bias is None else Bias(bias[:, :, :rows])
-    return part.replace(q=part.q[:, :, :rows], mask=mask)
+    return rows_of(part, slice(0, max(FEWEST_ROWS, int(signature.q_len * share))))
 
 
 def _with_random_inputs(call: Call) -> Call:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ....kernels.call import Bias, Call
-from ....kernels.layout import unbroadcast
+from ....kernels.call import Call
+from ....kernels.slicing import rows_of
 from ...guards.result_check import ResultCheck, relative_errors
 
 HEAD_ALLOWANCE = 3.0  # one head may have this many times the budget
@@ -46,14 +46,6 @@ def _stretches(call: Call) -> Iterator[tuple[str, slice]]:
         yield "picture", slice(done, None)
 
 
-def _on_rows(call: Call, rows: slice) -> Call:
-    mask = call.mask
-    if mask.tensor is not None:
-        bias = unbroadcast(mask.tensor)
-        mask = Bias(bias[:, :, rows] if bias.shape[2] > 1 else bias)
-    return call.replace(q=call.q[:, :, rows], mask=mask)
-
-
 def _of_one_kind(norms: Tensor) -> Errors:
     missed, sizes = torch.linalg.vector_norm(norms, dim=(2, 3)).unbind(2)
     items = relative_errors(torch.linalg.vector_norm(norms, dim=1), ROW_ALLOWANCE)
@@ -65,6 +57,6 @@ def errors_of(out: Tensor, call: Call, check: ResultCheck, turn: int | None = No
     by_kind = defaultdict(list)
     with torch.cuda.device_of(out):
         for kind, rows in _stretches(call):
-            by_kind[kind].append(check.measure(out[:, :, rows], _on_rows(call, rows), turn))
+            by_kind[kind].append(check.measure(out[:, :, rows], rows_of(call, rows), turn))
     kinds = [_of_one_kind(torch.cat(norms, 3).double()) for norms in by_kind.values()]
     return Errors(*(reduce(torch.maximum, each) for each in zip(*kinds, strict=True)))
