@@ -150,7 +150,7 @@ def test_cudnn_is_turned_off_again_but_not_inside_a_callers_own_choice(other_pac
     other_pack("import torch\ntorch.backends.cuda.enable_cudnn_sdp(True)")
     api.current().hooks.recheck()
     assert not torch.backends.cuda.cudnn_sdp_enabled()
-    assert calls.notes("cudnn")[0].summary.values["pack"].values["packs"] == ("speedy",)
+    assert [each.kind for each in calls.notes("cudnn")] == ["cudnn-re-enabled"]
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
         api.current().hooks.recheck()
         assert torch.backends.cuda.cudnn_sdp_enabled()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
@@ -26,7 +27,7 @@ from ..calls.errors import (
 from ..calls.reference import all_finite
 from ..calls.scope import Scope
 from ..doctor.inventory import parse_release
-from ..doctor.tracebacks import Link, chain
+from ..doctor.tracebacks import BLOCKED, Link, chain
 from ..patches import flash_import, other_packs
 from ..routing.ledger.ledger import Ledger
 from ..routing.router import Router
@@ -132,8 +133,10 @@ NO_FLASH = (
     r"|requires the following packages(?=.*flash_attn)|metadata was found for flash.attn"
     r"|from flash_attn\S* import|'NoneType' object is not callable(?=[^<]*flash_attn)"
 )
+NO_TRITON = Cause.of("failure.no_triton", r"No module named 'triton|Cannot find a working triton")
 OTHER_CAUSES = (
-    Cause.of("failure.no_triton", r"No module named 'triton|Cannot find a working triton"),
+    Cause(BLOCKED, say("failure.blocked"), lambda _: say("start.unblock")),
+    NO_TRITON,
     Cause.of(
         "failure.no_sage",
         r"No module named 'sageatt|import SageAttention|from sageatt\w+ import"
@@ -235,7 +238,8 @@ def explain(
         pack = next(filter(None, packs), scope.pack) or "ComfyUI"
         option = how_to_turn_off(graph, str(scope.node_id), found.libraries)
         summary = say("failure.explained", node=node, pack=pack, cause=found.text)
-        return failed("error", summary, found.fix(option), detail=quoted)
+        finding = failed("error", summary, found.fix(option), detail=quoted)
+        return replace(finding, offers_triton_script=found is NO_TRITON)
     kind = str(scope.node_type)
     if ATTENTION.search(kind) and kind != SELECTOR_ID and "MODEL" in output_types(kind):
         fix = sentences(AttentionNode(graph.label(str(scope.node_id))).way_round, UPDATE)

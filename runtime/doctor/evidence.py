@@ -25,6 +25,7 @@ class Evidence:
     needs: Mapping[str, list[Finding]] = field(default_factory=dict)  # by Triton's stage
     slots: list[ptxas.Slot] = field(default_factory=list)
     startup: Startup = field(default_factory=Startup)
+    cache: list[Finding] = field(default_factory=list)  # what is wrong with Triton's
 
     @property
     def unmet_needs(self) -> list[Finding]:
@@ -35,8 +36,7 @@ class Evidence:
     @property
     def triton_breaks_torch(self) -> bool:
         """Whether torch's compiler, which ComfyUI imports, fails because of Triton."""
-        compiler = self.packages.get(COMPILER)
-        return compiler is not None and compiler.state == "broken" and "triton" in compiler.through
+        return COMPILER in self.packages and self.packages[COMPILER].fails_in_triton
 
     def has_kitchen(self, machine: Machine) -> bool:
         """Tells whether comfy-kitchen's 8-bit attention runs on this machine."""
@@ -58,4 +58,5 @@ def gather(machine: Machine, chosen: list[ptxas.Slot] | None = None) -> Evidence
         if on_gpu and packages["xformers"].state == "working":
             packages["xformers"] = replace(packages["xformers"], on_gpu=imports.try_xformers())
     triton = staged.result() if staged else Progress()
-    return Evidence(packages, triton, triton_needs.by_stage(machine), slots, startup.result())
+    needs, cache = triton_needs.by_stage(machine), triton_needs.cache_findings(machine)
+    return Evidence(packages, triton, needs, slots, startup.result(), list(cache) if slots else [])

@@ -7,7 +7,6 @@ import hashlib
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +21,10 @@ from .imports import ENTRIES, KITCHEN, SAGE, Package
 from .installer import planning
 from .inventory import dotted, parse_release
 from .machine import Machine
+from .package_checks import Check
 from .startup_checks import Diagnosis
 
-OFFERS = ("sage-2-absent", "triton-absent")  # the findings that only offer more speed
+OFFERS = ("sage-2-absent",)  # the findings that only offer more speed
 _WHERE_TO_PASTE = {
     "cmd": say("paste.cmd"),
     "PowerShell": say("paste.powershell"),
@@ -95,12 +95,29 @@ def _packages(tried: Mapping[str, Package]) -> dict[str, Any]:
 def _with_its_shell(machine: Machine, finding: Finding) -> Finding:
     if not finding.command:
         return finding
-    fix = sentences(finding.fix, _WHERE_TO_PASTE[machine.shell])
-    return replace(finding, fix=fix, shell=machine.shell)
+    return replace(
+        finding,
+        fix=sentences(finding.fix, _WHERE_TO_PASTE[machine.shell]),
+        shell=machine.shell,
+        offers_script=finding.command == machine.script_command(),
+        offers_triton_script=finding.command == machine.script_command(triton_only=True),
+    )
 
 
-def _first_problem(findings: list[Finding]) -> Finding | None:
-    return next((finding for finding in findings if finding.severity != "info"), None)
+def _of_triton(
+    machine: Machine, planned: Machine, evidence: Evidence, diagnosis: Diagnosis
+) -> list[Finding]:
+    changes, is_needed = planned.torch != machine.torch, diagnosis.blames("triton")
+    is_explained = "triton" in diagnosis.explained and evidence.triton.failed == "import"
+    if machine.other_vendor or is_explained or not (evidence.slots or is_needed):
+        return []
+    if not evidence.slots:
+        has_script = not planning.refusal(machine, evidence, triton_only=True)
+        return triton_checks.of_missing(planned, evidence, changes, has_script)
+    found = triton_checks.of_installed(planned, evidence, changes)
+    if is_needed or evidence.triton_breaks_torch or evidence.packages[SAGE].state != "absent":
+        return list(found)
+    return list(map(triton_checks.if_unneeded, found))
 
 
 def advise(machine: Machine, evidence: Evidence) -> list[Finding]:
@@ -108,39 +125,41 @@ def advise(machine: Machine, evidence: Evidence) -> list[Finding]:
 
     Where torch has to change, all else is judged against the new one, so one look is enough.
     """
+    packages = [each for each in evidence.packages.values() if each.state != "absent"]
     if evidence.packages[KITCHEN].state == "broken":
         machine = replace(machine, oldest_torch=(2, 7))  # which ComfyUI's comfy-kitchen asks for
-    refusal = cache(partial(planning.refusal, machine, evidence))
+    no_script = planning.refusal(machine, evidence)
     new_torch = None if machine.torch.ran_out else torch_checks.replacement(machine)
-    planned, changes = replace(machine, torch=new_torch or machine.torch), new_torch is not None
+    planned = replace(machine, torch=new_torch or machine.torch)
     # Compiled packages care for torch's release and its CUDA's major version, and nothing else.
     before, after = ((t.series, t.cuda_series[:1]) for t in (machine.torch, planned.torch))
 
-    diagnosis = Diagnosis(Advisor(machine, refusal, changes), evidence)
-    explained = diagnosis.explained
-    of_torch = list(torch_checks.findings(machine, "torch" in explained))
-    of_triton = list(
-        triton_checks.findings(planned, evidence, changes, not refusal(True), "triton" in explained)
+    diagnosis = Diagnosis(Advisor(planned, no_script, new_torch is not None), evidence)
+    by_module = {
+        "torch": list(torch_checks.findings(machine, "torch" in diagnosis.explained)),
+        "triton": _of_triton(machine, planned, evidence, diagnosis),
+    }
+    for package in packages:
+        if finding := Check(planned, package, not no_script).finding(before != after):
+            by_module[package.name] = [finding]
+    pairs = [(name, finding) for name, each in by_module.items() for finding in each]
+    problems = {name: finding for name, finding in pairs[::-1] if finding.severity != "info"}
+    tied = [each.name for each in packages if each.links_torch or each.name == KITCHEN]
+    cures = (
+        dict.fromkeys(tied, problems["torch"]) if before != after and "torch" in problems else {}
     )
-    of_packages = package_checks.problems(
-        planned, evidence, before != after, refusal(False), explained
-    )
-    # An old torch is what most often breaks comfy-kitchen, which then has no finding of its own.
-    by_module = {"torch": of_torch, "triton": of_triton, KITCHEN: of_torch if changes else []}
-    by_module |= {name: [finding] for name, finding in of_packages.items()}
-    problems = {name: first for name, each in by_module.items() if (first := _first_problem(each))}
     found = [
-        *diagnosis.findings(problems),
-        *of_torch,
-        *of_triton,
-        *of_packages.values(),
-        *package_checks.about_to_break(planned, evidence, before != after),
-        *package_checks.offer_of_sage(planned, evidence, refusal(False)),
+        *diagnosis.findings(cures | problems, problems),
+        *(finding for _, finding in pairs),
+        *triton_checks.about_to_break(planned, evidence, before != after),
+        *package_checks.offer_of_sage(planned, evidence, no_script),
     ]
 
-    commands, packages = {finding.command for finding in found}, evidence.packages.values()
+    commands = {finding.command for finding in found}
     working = [p.name for p in packages if p.state in ("working", "unknown")]
-    removed = [p.name for p in packages if package_checks.removal(machine, p) in commands]
+    removed = [
+        p.name for p in packages if machine.pip("uninstall", "-y", p.distribution) in commands
+    ]
     found += launch_flags.findings(machine.launch, working, removed)
     return [_with_its_shell(machine, finding) for finding in found]
 
@@ -200,8 +219,6 @@ def examine(machine: Machine, chosen: list[ptxas.Slot] | None = None) -> Examina
     evidence, kits = gather(machine, chosen), toolkits.find(machine)
     obstacles = toolkits.build_obstacles(machine, kits)
     others = [*_old_comfyui(machine), *hand_edits(machine)]
-    if evidence.slots and triton_checks.is_in_use(machine):
-        others += triton_checks.cache_findings(machine)
     if not machine.other_vendor:
         others += toolkits.findings(machine, kits)
     if _would_compile_sage(machine):

@@ -9,7 +9,6 @@ import contextlib
 import re
 import sys
 import sysconfig
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -19,9 +18,9 @@ from packaging.requirements import Requirement
 from ...messages.message import Text, say
 from ..system.findings import sentences
 from ..system.storage import Home
-from . import torch_checks, tracebacks
+from . import package_checks, releases, torch_checks, tracebacks, wheels
 from .import_failure import GARBLED, NO_LIBRARY, TORCHES, ImportFailure, is_tied_to_torch
-from .imports import ENTRIES, LIBRARIES, SAGE
+from .imports import ENTRIES, KITCHEN, LIBRARIES, SAGE
 from .inventory import Distribution, module_in, normalize, parse_release
 from .machine import Machine
 from .tracebacks import PLANTED
@@ -34,6 +33,7 @@ _NEEDS_A_BUILD = re.compile(
 _OTHER_NUMPY = re.compile(
     r"dtype size changed|_ARRAY_API|multiarray failed|using NumPy 1|in the NumPy 2"
 )
+_OF_SAGE_2 = re.compile(r"qk_int8_pv|_qattn|_fused|sm\d\d_compile|sageattention\.(quant|triton)\b")
 
 
 class Cause(NamedTuple):
@@ -52,7 +52,7 @@ class Advisor:
     """Makes the fixes, so that none undoes the doctor's other advice."""
 
     machine: Machine
-    no_script: Callable[[bool], Text | None]  # given whether it is for Triton alone
+    no_script: Text | None  # why the script cannot install Sage, if it cannot
     torch_changes: bool  # another finding replaces torch
 
     def _pip_install(self, *wanted: str) -> str:
@@ -65,12 +65,20 @@ class Advisor:
         """Advises installing what a library needs, which is then not at fault itself."""
         return Cause(key, text, say("start.install"), self._pip_install(*wanted), overrules=True)
 
-    def by_script(self, key: str, text: Text, module: str) -> Cause:
-        """Advises the install script for Triton or Sage, or says why it cannot help."""
-        if reason := self.no_script(module == "triton"):
-            return Cause(key, text, sentences(reason, say("start.do_without")), module=module)
-        command = self.machine.script_command(module == "triton")
-        return Cause(key, text, say("package.by_script"), command, module)
+    def sage(self, key: str, text: Text, needs_2: bool) -> Cause:
+        """Advises the install script, or else says how to come by SageAttention."""
+        if needs_2 and not self.machine.windows:
+            return Cause(key, text, say("package.compile_sage_2"))
+        if self.no_script:
+            by_hand = wheels.what_to_look_for(self.machine, SAGE) if self.machine.arch else ""
+            return Cause(key, text, sentences(self.no_script, by_hand), module=SAGE)
+        return Cause(key, text, package_checks.BY_SCRIPT, self.machine.script_command(), SAGE)
+
+    def remove(self, key: str, text: Text, package: Distribution) -> Cause:
+        """Advises doing without an optional package, or the script where that replaces it."""
+        name = package.module
+        fix, command = package_checks.removal(self.machine, name, package.name, not self.no_script)
+        return Cause(key, text, fix, command, name)
 
     def matching(self, key: str, text: Text, name: str) -> Cause:
         """Advises the torchvision or torchaudio that is made for this torch, or torch again."""
@@ -103,11 +111,9 @@ class Advisor:
         if package.module == "triton":  # torch decides its version, which its own check judges
             return Cause(key, text, say("start.update_pack"), module="triton")
         if not listed and (package.module in ENTRIES or is_tied_to_torch(package)):
-            fix = sentences(say("start.remove", package=package.label), say("start.needs_build"))
-            command = self.machine.pip("uninstall", "-y", package.name)
-        else:
-            fix = say("package.update") if listed else say("package.update_or_remove")
-            command = self._pip_install("--upgrade", str(listed or package.name))
+            return self.remove(key, text, package)
+        fix = say("package.update") if listed else say("package.update_or_remove")
+        command = self._pip_install("--upgrade", str(listed or package.name))
         return Cause(key, text, fix, command, package.module)
 
     def requirements(self, culprit: Requirement) -> Cause:
@@ -125,7 +131,12 @@ def _provide_flash() -> Text:
 
 
 def _lacks_a_resource(failure: ImportFailure, _advisor: Advisor) -> Cause | None:
-    """No package is at fault: memory ran out, or torch finds no GPU."""
+    """No package is at fault: Windows blocks a file, memory ran out, or torch finds no GPU."""
+    if tracebacks.is_blocked(failure.trace.error):
+        module = failure.loader.module if failure.loader else ""
+        return Cause(
+            "blocked", say("start.blocked"), say("start.unblock"), module=module, overrules=True
+        )
     if tracebacks.mentions_oom(failure.text):
         return Cause("memory", say("start.memory"), torch_checks.memory_advice(failure.machine))
     if tracebacks.NO_GPU.search(failure.text):
@@ -269,6 +280,21 @@ def _unmet_requirement(failure: ImportFailure, advisor: Advisor) -> Cause | None
     return None
 
 
+def _needs_sage_2(failure: ImportFailure, advisor: Advisor) -> Cause | None:
+    """A pack asks for what only SageAttention 2 has, or turns down version 1 in its own words."""
+    sage, frames = failure.inventory.get(SAGE), failure.trace.frames
+    if sage in failure.passed or (sage and parse_release(sage.version) >= (2,)):
+        return None
+    words = tracebacks.mentions_attention(failure.text) if failure.module in ("", SAGE) else ()
+    is_named = any("sage" in each.lower() and not each.endswith("3") for each in words)
+    asks_for_2 = failure.module == SAGE and frames and _OF_SAGE_2.search(frames[-1].source)
+    if not (is_named if sage else asks_for_2):
+        return None
+    has = say("package.sage_1") if sage else say("package.no_sage")
+    text = sentences(say("start.needs_sage_2", who=failure.asker_label), has)
+    return advisor.sage(f"lacks:{SAGE}:{failure.asker_label}", text, needs_2=True)
+
+
 def _absent(failure: ImportFailure, advisor: Advisor) -> Cause | None:
     """A library is not installed, or a package that it needs is not."""
     if not failure.is_absent:
@@ -277,8 +303,12 @@ def _absent(failure: ImportFailure, advisor: Advisor) -> Cause | None:
     text = say("start.absent", who=failure.asker_label, module=module)
     if module == "flash_attn" and not failure.asker and not failure.startup.provides_flash:
         return Cause(key, text, _provide_flash())
-    if module in ("triton", SAGE):
-        return advisor.by_script(key, text, module)
+    if module == SAGE:
+        return advisor.sage(key, text, needs_2=False)
+    if module == "triton":  # its own check has the fix, unless no Triton serves this machine
+        if failure.asker and not releases.triton_worth_adding(advisor.machine):
+            return advisor.remove(key, text, failure.asker)
+        return Cause(key, text, say("start.no_triton_fits"), module=module)
     if module in TORCHES:
         return advisor.matching(key, text, module)
     if _NEEDS_A_BUILD.match(module):
@@ -303,24 +333,22 @@ def _lacks_a_name(failure: ImportFailure, advisor: Advisor) -> Cause | None:
         return advisor.change(asker, text)
     if asker or not failure.pack:
         return advisor.change(asked, text)
-    key = f"lacks:{asked.name}:{failure.asker_label}"
-    if asked.module != SAGE or parse_release(asked.version) >= (2,):
-        return Cause(key, text, say("start.update_pack"))
-    if not failure.machine.windows:
-        return Cause(key, text, say("package.compile_sage_2"))
-    return advisor.by_script(key, text, SAGE)
+    return Cause(f"lacks:{asked.name}:{failure.asker_label}", text, say("start.update_pack"))
 
 
 def _whoever_raised(failure: ImportFailure, advisor: Advisor) -> Cause:
     """Nothing is seen to be at fault but the package, pack or ComfyUI whose import it was."""
     asker = failure.asker
-    if each := failure.loader:
+    if each := failure.loader or next(iter(failure.inventory.providers(failure.probed)), None):
         each = asker if asker and asker.module in ENTRIES else each  # it is optional
         text = say("start.broken", package=each.label)
         is_needed = each.name in failure.machine.requirements or each.name == "torch"
-        if is_needed and NO_LIBRARY.search(failure.text):
+        if each.module == KITCHEN or (is_needed and NO_LIBRARY.search(failure.text)):
             return advisor.reinstall(each, text, torch_checks.try_runtime(failure.machine))
         return advisor.change(each, text)
+    if name := failure.probed:  # pip does not know it
+        fix = say("package.move", folder=tracebacks.place_of(name))
+        return Cause(f"misfit:{name}", say("start.broken", package=name), fix, module=name)
     own = [f for f in failure.trace.frames if not failure.inventory.top_folder(f.file)]
     file, line, _ = own[-1] if own else (failure.trace.subject, 0, "")
     module = asker.module if asker else ""
@@ -341,6 +369,7 @@ RULES = (
     _damaged,
     _companion,
     _other_numpy,
+    _needs_sage_2,
     _unmet_requirement,
     _absent,
     _lacks_a_name,

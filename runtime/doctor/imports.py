@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import faulthandler
 import importlib.machinery
 import json
 import re
@@ -13,7 +14,7 @@ from typing import Any, Literal
 from ...kernels import installed
 from ...messages.message import Text
 from ..system import process
-from ..system.findings import brief, lines, progress
+from ..system.findings import lines, progress
 from . import build_tags, releases, tracebacks
 from .inventory import parse_release
 from .machine import Machine
@@ -55,7 +56,6 @@ _NEEDS_A_SUSPECT = re.compile(
     r"(triton([-_]windows)?|flash[-_]attn|xformers|sageattention|bitsandbytes)(?![\w.-])(?!.*extra)",
     re.IGNORECASE,
 )
-SUSPECTS = ("triton", "bitsandbytes", *ENTRIES)  # one of these can be why another package fails
 # The modules that compute attention, with their compiled parts.
 LIBRARIES = (
     *("triton", KITCHEN, *ENTRIES, "mslk", "sageattn3", "spas_sage_attn", "block_sparse_attn"),
@@ -74,11 +74,23 @@ class Package:
     build: str = ""  # the tags that say which torch and CUDA it is for
     links_torch: bool = False  # it has parts that were compiled against one torch
     shadow: str | None = None  # a folder that Python finds first
-    cause: Text = ""
-    through: tuple[str, ...] = ()  # the other suspects that were involved when its import failed
-    lacks_triton: bool = False  # its import failed because no Triton is installed
-    trace: Trace | None = None
+    trace: Trace | None = None  # of its failed import
     on_gpu: Text | None = None  # how one call of it failed; empty if it ran, None if untried
+
+    @property
+    def label(self) -> str:
+        """Its name and version."""
+        return f"{self.distribution or self.name} {self.version}".strip()
+
+    @property
+    def cause(self) -> Text:
+        """The error of its failed import, if it had one."""
+        return self.trace.error if self.trace else ""
+
+    @property
+    def fails_in_triton(self) -> bool:
+        """Whether Triton, or the lack of it, stops its import."""
+        return self.state == "broken" and bool(self.trace and self.trace.involves("triton"))
 
 
 def _has_attention(name: str) -> bool:
@@ -106,6 +118,7 @@ def _call_xformers() -> None:
 
 def main(job: dict[str, Any]) -> None:
     """Imports each package in a child process, and answers for each until one fails."""
+    faulthandler.enable(all_threads=False)
     importlib.import_module("torch")  # compiled extensions find its DLLs only once it is loaded
     for name in job["packages"]:
         try:
@@ -113,14 +126,7 @@ def main(job: dict[str, Any]) -> None:
                 _call_xformers()
             process.answer({"state": "working" if _has_attention(name) else "stub"})
         except Exception as error:
-            involved = tracebacks.packages_involved(tracebacks.chain(error)) - {name}
-            found = {
-                "cause": brief(error),
-                "through": [suspect for suspect in SUSPECTS if suspect in involved],
-                "lacks_triton": "No module named 'triton'" in str(error),
-                "trace": asdict(tracebacks.analyze(error)),
-            }
-            process.answer({"state": "broken", **found})
+            process.answer({"trace": asdict(tracebacks.analyze(error))})
             return  # what a failed import leaves behind would mislead about the next
 
 
@@ -131,15 +137,12 @@ def probe(packages: Sequence[Package]) -> list[Package]:
         names = [package.name for package in waiting]
         progress.debug(f"Loading these packages: {', '.join(names)}")
         outcome = process.run_job("import", {"packages": names}, TIME_LIMIT)
-        answers = list(outcome.answers)
-        if len(answers) < len(names) and not (answers and answers[-1]["state"] == "broken"):
-            answers.append({"state": "broken", "cause": outcome.said_of("Python")})
-        for package, answer in zip(waiting, answers, strict=False):
-            found = replace(package, **answer)
-            if found.state == "broken" and tracebacks.ran_out(outcome, found.cause):
-                found = replace(found, state="unknown")
-            trace = Trace.read(answer["trace"]) if "trace" in answer else None
-            done.append(replace(found, through=tuple(found.through), trace=trace))
+        states = [answer["state"] for answer in outcome.answers if "trace" not in answer]
+        done += (replace(each, state=state) for each, state in zip(waiting, states, strict=False))
+        if len(states) < len(waiting):
+            trace = tracebacks.failure_of(outcome)
+            state: State = "unknown" if tracebacks.ran_out(outcome, trace.error) else "broken"
+            done.append(replace(waiting[len(states)], state=state, trace=trace))
     return done
 
 
@@ -149,9 +152,11 @@ def try_xformers() -> Text | None:
     It returns how the call failed: empty where it ran, and None where memory or time ran out.
     """
     outcome = process.run_job("import", {"packages": ["xformers"], "call": True}, TIME_LIMIT)
-    ending = lines(outcome.output[-300:], outcome.said_of("Python"))
-    error: Text = outcome.answers[0].get("cause", "") if outcome.answers else ending
-    return None if error and tracebacks.ran_out(outcome, error) else error
+    if outcome.answers and "trace" not in outcome.answers[0]:
+        return ""
+    error = tracebacks.failure_of(outcome).error
+    printed = outcome.output.partition("Fatal Python error")[0][-300:]
+    return None if tracebacks.ran_out(outcome, error) else lines(printed, error)
 
 
 def _shadow(machine: Machine, name: str, proper: Path) -> str | None:

@@ -22,7 +22,6 @@ from ...kernels import installed
 from ...messages.message import Text
 from ..system import driver, paths, process
 from ..system.driver import Gpu
-from ..system.findings import brief
 from ..system.storage import read_text
 from . import launch_flags, startup_log, tracebacks
 from .inventory import Inventory, Release, parse_release, parse_requirements
@@ -250,7 +249,7 @@ def main(_job: dict[str, Any]) -> None:
     try:
         process.answer(asdict(_imported_torch()))
     except Exception as error:
-        process.answer({"error": brief(error), "trace": asdict(tracebacks.analyze(error))})
+        process.answer({"trace": asdict(tracebacks.analyze(error))})
 
 
 def probe_torch(on_disk: Torch) -> Torch:
@@ -258,11 +257,10 @@ def probe_torch(on_disk: Torch) -> Torch:
     if "torch" in sys.modules:
         return _imported_torch()
     outcome = process.run_job("torch", {}, TIME_LIMIT)
-    found: dict[str, Any] = next(iter(outcome.answers), {"error": outcome.said_of("Python")})
-    if error := found["error"]:
-        trace = Trace.read(found["trace"]) if "trace" in found else None
-        ran_out = tracebacks.ran_out(outcome, error)
-        return replace(on_disk, error=error, ran_out=ran_out, trace=trace)
+    if not outcome.answers or (found := outcome.answers[0])["trace"]:
+        trace = tracebacks.failure_of(outcome)
+        ran_out = tracebacks.ran_out(outcome, trace.error)
+        return replace(on_disk, error=trace.error, ran_out=ran_out, trace=trace)
     gpus = tuple(Gpu(**gpu) for gpu in found["gpus"])
     return replace(Torch(**found), gpus=gpus, kernels_for=tuple(found["kernels_for"]))
 

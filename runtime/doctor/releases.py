@@ -67,12 +67,11 @@ def published_pair(machine: Machine) -> tuple[int, ...] | None:
 
 
 def without_triton(machine: Machine) -> Message:
-    """Says why no Triton is advised for a torch newer than the table, and what still works."""
+    """Says why no Triton is advised for a torch newer than the table."""
     torch, pair = machine.torch.version, paired_triton(machine)
-    why = say("install.triton_unknown", torch=torch)
     if pair:
-        why = say("install.triton_awaited", torch=torch, release=dotted(pair))
-    return say("install.kitchen_serves", why=why)
+        return say("install.triton_awaited", torch=torch, release=dotted(pair))
+    return say("install.triton_unknown", torch=torch)
 
 
 def triton_worth_adding(machine: Machine) -> tuple[int, ...] | None:
@@ -91,12 +90,6 @@ def triton_requirement(machine: Machine, release: tuple[int, ...]) -> str:
 def has_old_bitsandbytes(machine: Machine) -> bool:
     """Tells whether the installed bitsandbytes would fail beside a working Triton."""
     return () < machine.release_of("bitsandbytes") < OLDEST_BITSANDBYTES
-
-
-def triton_install(machine: Machine, release: tuple[int, ...], *options: str) -> str:
-    """Returns the command that installs Triton, and updates what it is known to break."""
-    others = [BITSANDBYTES] if has_old_bitsandbytes(machine) else []
-    return machine.pip("install", *options, triton_requirement(machine, release), *others)
 
 
 def windows_wheel(machine: Machine) -> str | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,8 +15,9 @@ from . import import_rules
 from .evidence import Evidence
 from .import_failure import TORCHES, ImportFailure
 from .import_rules import Advisor, Cause
-from .imports import COMPILER, KITCHEN, LIBRARIES, Package
+from .imports import COMPILER, KITCHEN, LIBRARIES
 from .inventory import module_in, normalize
+from .tracebacks import Trace
 
 
 class Diagnosis:
@@ -26,45 +27,42 @@ class Diagnosis:
         self._advisor, self._machine, self._startup = advisor, advisor.machine, evidence.startup
         self._by_key: dict[str, list[tuple[ImportFailure, Cause]]] = defaultdict(list)
         self._is_stopped_by_other = False
-        # Modules whose own check must not blame them, since the fault is elsewhere or none of ours.
-        self.explained: set[str] = set()
+        self.explained: set[str] = set()  # modules that their own checks must not blame
         for trace in self._startup.traces:
             failure = ImportFailure(self._machine, self._startup, trace)
             if failure.is_about_attention():
-                self._add(failure, import_rules.cause_of(failure, advisor))
+                self._add(failure)
             elif not trace.subject and not self._startup.starts_alone:
                 self._is_stopped_by_other = True
         torch = self._machine.torch
-        of_torch = Package("torch", "broken", trace=None if torch.ran_out else torch.trace)
-        packages = [x for x in (*evidence.packages.values(), of_torch) if x.state != "absent"]
-        checked = {*LIBRARIES, *(package.name for package in packages)}
-        for package in packages:
-            if package.state == "broken":
-                self._judge_probe(package, checked)
+        probes = {x.name: x.trace for x in evidence.packages.values() if x.state == "broken"}
+        probes.pop(COMPILER, None)  # Triton's own check tells of that
+        if torch.error and not torch.ran_out:
+            probes["torch"] = torch.trace or Trace("", torch.error)
+        for name, found in probes.items():
+            failure = ImportFailure(self._machine, self._startup, found or Trace("", ""), name)
+            if name in ("torch", *LIBRARIES) or failure.is_about_attention():
+                self._add(failure)
 
-    def _add(self, failure: ImportFailure, cause: Cause) -> None:
+    def _add(self, failure: ImportFailure) -> None:
+        cause = import_rules.cause_of(failure, self._advisor)
         self._by_key[cause.key].append((failure, cause))
-        self.explained.add(failure.probed)
         if cause.overrules:
-            self.explained.add(cause.module)
+            self.explained |= {cause.module, failure.probed}
+        elif failure.probed == "torch" and cause.module not in ("", "torch"):
+            self.explained.add("torch")
 
-    def _judge_probe(self, package: Package, checked: set[str]) -> None:
-        """Takes a package's failed import from its own check, unless that has the fitter advice."""
-        is_ours = bool({package.name, *package.through} & {"torch", COMPILER, *LIBRARIES})
-        if package.trace:
-            failure = ImportFailure(self._machine, self._startup, package.trace, package.name)
-            cause = import_rules.cause_of(failure, self._advisor)
-            is_ours = is_ours or failure.is_about_attention()
-            if is_ours and (cause.overrules or cause.module not in ("", *checked)):
-                self._add(failure, cause)
-        if not (is_ours or (package.links_torch and not package.trace)):
-            self.explained.add(package.name)
+    def blames(self, module: str) -> bool:
+        """Tells whether some import fails for want of this module, or inside it."""
+        return any(cause.module == module for each in self._by_key.values() for _, cause in each)
 
     def _effects(self, failures: list[ImportFailure]) -> tuple[Text, Severity]:
         """Says what these failures stop."""
         startup, told = self._startup, list[Text]()
         subjects = [each.trace.subject for each in failures if not each.probed]
-        is_fatal = "" in subjects or any(x.is_crash or x.probed == "torch" for x in failures)
+        is_fatal = "" in subjects or any(
+            x.probed == "torch" if x.probed else x.is_crash for x in failures
+        )
         if "" in subjects and startup.starts_alone:  # only older records tell of this
             told.append(say("start.last_failed"))
         elif is_fatal:
@@ -77,30 +75,25 @@ class Diagnosis:
             told.append(say("start.packs_may_fail", packs=likely))
         if not subjects:
             told.append(say("start.packages_fail", packages=[each.probed for each in failures]))
-        return sentences(*told), "error" if is_fatal else "warning"
+        is_a_library = not subjects and any(each.probed in LIBRARIES for each in failures)
+        return sentences(*told), "error" if is_fatal or is_a_library else "warning"
 
-    def _finding(self, cause: Cause, severity: Severity) -> Finding:
-        return Finding(
-            "start",
-            severity,
-            cause.text,
-            cause.fix,
-            cause.command,
-            subject=cause.key,
-            offers_script=cause.command == self._machine.script_command(),
-            offers_triton_script=cause.command == self._machine.script_command(triton_only=True),
-        )
+    def findings(self, cures: Mapping[str, Finding], faulty: Collection[str]) -> Iterator[Finding]:
+        """Reports each cause.
 
-    def findings(self, problems: Mapping[str, Finding]) -> Iterator[Finding]:
-        """Reports each cause. `problems` are what the modules' own checks found, by module."""
-        for key, found in self._by_key.items():
+        `cures` are other findings, by the module that each mends. `faulty` have one of their own.
+        """
+        for found in self._by_key.values():
             # What stops ComfyUI itself is the one to quote.
-            failure, cause = min(found, key=lambda x: bool(x[0].trace.subject or x[0].probed))
+            failure, cause = min(found, key=lambda x: (bool(x[0].probed), bool(x[0].trace.subject)))
             effects, severity = self._effects([failure for failure, _ in found])
-            if not cause.overrules and (problem := problems.get(cause.module)):
-                cause = Cause(key, cause.text, say("start.follow", problem=problem.summary))
-            told = cause._replace(text=sentences(effects, cause.text))
-            yield replace(self._finding(told, severity), detail=failure.trace.error)
+            cure = None if cause.overrules else cures.get(cause.module)
+            if failure.probed and not cause.overrules and (cure or failure.probed in faulty):
+                continue  # that finding says it all
+            if cure:
+                cause = cause._replace(fix=say("start.follow", problem=cure.summary), command="")
+            summary, detail = sentences(effects, cause.text), failure.trace.error
+            yield Finding("start", severity, summary, cause.fix, cause.command, detail, cause.key)
         yield from self._unseen()
         if self._machine.comfyui:
             yield from self._latent()
@@ -129,7 +122,10 @@ class Diagnosis:
         kitchen = self._machine.requirements.get(normalize(KITCHEN))
         if kitchen and inventory.lags(kitchen) and "requirements" not in self._by_key:
             severity: Severity = "warning" if inventory.get(KITCHEN) else "info"
-            yield self._finding(self._advisor.requirements(kitchen), severity)
+            cause = self._advisor.requirements(kitchen)
+            yield Finding(
+                "start", severity, cause.text, cause.fix, cause.command, subject=cause.key
+            )
         # pip sets a folder aside by writing ~ over its first letter.
         names = {name[1:] for name in (*TORCHES, *LIBRARIES, "triton_windows")}
         aside = [x for x in inventory.entries if x.name[0] == "~" and module_in(x)[1:] in names]

@@ -7,6 +7,7 @@ into plain data, because only the failing process knows where each module came f
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import importlib.machinery
 import linecache
 import os
@@ -51,6 +52,14 @@ _NO_MEMORY_ON_WINDOWS = {0xC000012D, 0xC0000017}
 # Under a cap below this, libraries crash in many ways that do not mention memory.
 TIGHT_CAP_BYTES = 16 * 2**30
 NO_GPU = re.compile(r"not compiled with CUDA|no NVIDIA driver|No (?:CUDA|HIP) GPUs are available")
+# How Windows refuses a sound file: by Smart App Control or another policy, or by its virus scanner.
+# A DLL's error has only the words, in Windows' own language.
+_BLOCKING_ERRORS = (225, 577, 1260, 4551, 4556, 4557, 4558, 4559)
+BLOCKED = (
+    rf"WinError ({'|'.join(map(str, _BLOCKING_ERRORS))})\]|0xC0E9000\d|Application Control policy"
+)
+if sys.platform == "win32":
+    BLOCKED += "".join(f"|{re.escape(ctypes.FormatError(x)[:40])}" for x in _BLOCKING_ERRORS)
 
 
 class Frame(NamedTuple):
@@ -86,6 +95,11 @@ class Trace:
     # Where each module came from that the error mentions, or that its line imports.
     places: Mapping[str, str] = field(default_factory=dict)
 
+    def involves(self, package: str) -> bool:
+        """Tells whether the import asked for this package, or failed inside it."""
+        is_inside = any(package in Path(frame.file).parts for frame in self.frames)
+        return is_inside or self.module.partition(".")[0] == package
+
     @classmethod
     def read(cls, data: Mapping[str, Any]) -> Trace:
         """Makes one from its JSON form."""
@@ -108,14 +122,6 @@ def chain(error: BaseException) -> list[Link]:
         links.append(Link(current, tuple(frames), tuple(modules)))
         current = current.__cause__ or current.__context__
     return links
-
-
-def packages_involved(links: Sequence[Link]) -> set[str]:
-    """Returns the top-level packages that the errors passed through, or name as modules."""
-    modules = [module for link in links for module in link.modules]
-    for link in links:
-        modules += re.findall(r"(?:module|named|from) '([\w.]+)'", str(link.error))
-    return {module.partition(".")[0] for module in modules}
 
 
 def mentions_attention(text: str) -> list[str]:
@@ -215,6 +221,13 @@ def analyze_crash(subject: str, ending: Text, output: str) -> Trace:
     return Trace(subject, ending, tuple(f for f in frames if not Path(f.file).is_relative_to(PACK)))
 
 
+def failure_of(outcome: Outcome) -> Trace:
+    """Returns the trace that a child answered with, or else that of its death."""
+    if outcome.answers and "trace" in outcome.answers[-1]:
+        return Trace.read(outcome.answers[-1]["trace"])
+    return analyze_crash("", outcome.said_of("Python"), outcome.output)
+
+
 def _memory_is_capped() -> bool:
     if sys.platform == "win32":
         return False
@@ -227,6 +240,11 @@ def _memory_is_capped() -> bool:
 def mentions_oom(text: str) -> bool:
     """Tells whether an error or a tool's output speaks of a lack of memory."""
     return bool(_NO_MEMORY.search(text))
+
+
+def is_blocked(error: Text) -> bool:
+    """Tells whether Windows refused to load or start a file."""
+    return bool(re.search(BLOCKED, str(error)))
 
 
 def ran_out(outcome: Outcome, error: Text, tool_status: int | None = None) -> bool:

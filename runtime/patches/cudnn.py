@@ -13,7 +13,6 @@ from ...kernels.torch_compat import ROUTING
 from ...messages.message import say
 from ..comfy.host import SDPA_PRIORITY
 from ..system.findings import Finding
-from . import other_packs
 from .patch import Hook
 
 CUDNN = SDPBackend.CUDNN_ATTENTION
@@ -50,7 +49,6 @@ class Cudnn(Hook):
     detail = say("hook.cudnn_off")
 
     def install(self) -> None:
-        self.reported = False
         host, listed = self.router.host, _priority_list()
         host.had_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
         if listed is not None:
@@ -70,8 +68,5 @@ class Cudnn(Hook):
         return True
 
     def recheck(self) -> None:
-        if self._turn_off() and not self.reported:
-            self.reported = True
-            pack = other_packs.suspects("cudnn_sdp", r"enable_cudnn_sdp\(\s*(enabled=)?True")
-            summary = say("hook.cudnn_back_on", pack=pack)
-            self.router.findings.note(Finding("cudnn-re-enabled", "info", summary))
+        if self._turn_off():
+            self.router.findings.note(Finding.of("hook.cudnn_back_on", "info", "cudnn-re-enabled"))

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.call import Call, unrouted
-from ...messages.message import Message, say
+from ...messages.message import say
 from ..calls.choice import NESTED, nested
 from ..calls.hardware import main_torch_device
 from ..calls.reference import verify
@@ -59,19 +59,6 @@ def source_holds(file: str, name: str, pattern: str) -> bool:
     return name.encode() in text and bool(re.search(rf"^[^#\n]*(?:{pattern})".encode(), text, re.M))
 
 
-def _packs_with(name: str, pattern: str) -> list[str]:
-    """Searches the loaded packs' source, since nothing records who changed a global."""
-    files = [str(file) for space in namespaces() if pack_holding(file := space.get("__file__"))]
-    packs = {str(pack_holding(file)) for file in files if source_holds(file, name, pattern)}
-    return sorted(packs)
-
-
-def suspects(name: str, pattern: str) -> Message:
-    """Names the packs whose source has the pattern, as the subject of a sentence."""
-    packs = _packs_with(name, pattern)
-    return say("hook.any_of", packs=packs) if packs else say("hook.other_code")
-
-
 def planted_stubs() -> Iterator[Finding]:
     """Reports the empty modules that packs plant to get past another library's import."""
     for package in ("sageattention", "flash_attn", "xformers"):
@@ -79,9 +66,7 @@ def planted_stubs() -> Iterator[Finding]:
         if module is not None and not isinstance(
             getattr(module, "__dict__", {}).get("__file__"), str
         ):
-            pack = suspects(package, rf"sys\.modules\[.{package}.\]\s*=")
-            summary = say("hook.stub", pack=pack, package=package)
-            yield Finding("stub-planted", "info", summary, subject=package)
+            yield Finding.of("hook.stub", "info", "stub-planted", package, package=package)
 
 
 def culprit(function: Any, name: str) -> str:
@@ -90,7 +75,10 @@ def culprit(function: Any, name: str) -> str:
     for candidate in (inner, inspect.unwrap(inner)):
         if pack := pack_holding(getattr(getattr(candidate, "__code__", None), "co_filename", None)):
             return pack
-    packs = _packs_with(name, rf"\.{name}\s*=[^=]|setattr\([^)\n]*\b{name}\b")
+    # It is a library's function, and nothing records who assigned it but the source.
+    assigned = rf"\.{name}\s*=[^=]|setattr\([^)\n]*\b{name}\b"
+    files = [str(file) for space in namespaces() if pack_holding(file := space.get("__file__"))]
+    packs = sorted({str(pack_holding(x)) for x in files if source_holds(x, name, assigned)})
     label = getattr(inner, "__name__", type(inner).__name__)
     full_name = f"{getattr(inner, '__module__', '')}.{label}"
     return f"{' / '.join(packs)} ({full_name})" if packs else full_name

@@ -94,3 +94,11 @@ def test_comfy_kitchens_errors_get_their_own_causes():
     ):
         assert code in explained(work)
     assert "failure.unrelated" in explained(raising("some_pack", driver))
+
+
+def test_a_node_that_lacks_triton_is_offered_the_script_and_a_blocked_file_is_named():
+    error = ModuleNotFoundError("No module named 'triton'")
+    finding = failures.explain(calls.router(), Scope("3", "Node"), NO_INPUTS, error)
+    assert finding.offers_triton_script
+    blocked = "raise OSError('[WinError 4551] An Application Control policy has blocked this file')"
+    assert "start.unblock" in explained(raising("triton.runtime.build", blocked))

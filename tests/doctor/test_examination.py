@@ -138,21 +138,31 @@ def test_an_rtx_20_is_offered_no_triton_and_keeps_its_torch():
     assert found["sage-2-absent"].fix.code == "install.turing"
 
 
-def test_from_stock_portable_to_sage_is_one_step():
+def test_from_stock_portable_to_sage_is_one_step_and_triton_alone_is_not_offered():
     install = Install(89, "portable", "2.14.1+cu130")
-    alone, step = [finding for finding in install.findings() if finding.command]
-    assert alone.offers_triton_script
+    (step,) = [finding for finding in install.findings() if finding.command]
     assert step.offers_script and "paste.cmd" in said.by(step)
     install.follow(step)
     assert install.runs_sage() and install.packages["triton-windows"] == "3.8.0"
 
 
-def test_triton_alone_is_one_step_too_and_sage_can_follow():
+def test_a_sage_that_lacks_triton_gets_triton_alone_in_one_step():
     install = Install(86, "portable", "2.10.0+cu130")
-    install.follow(ids(install)["triton-absent"])
-    assert install.triton == 6 and install.has_headers and "sageattention" not in install.packages
-    (step,) = [finding for finding in install.findings() if finding.command]
-    assert install.follow(step) and install.runs_sage()
+    install.packages["sageattention"] = version = "2.2.0+cu130torch2.10.0"
+    (step,) = serious(install.findings())
+    assert step.offers_triton_script and install.follow(step)
+    assert install.runs_sage() and install.packages["sageattention"] == version
+
+
+@pytest.mark.parametrize("harm", [damaging("triton"), setting(cc="/bin/false"), setting()])
+def test_a_broken_triton_is_only_a_note_until_something_needs_it(harm):
+    install = Install(89, "portable", "2.10.0+cu130")  # which also lacks Python's headers
+    triton(install)
+    harm(install)
+    notes = [each for each in install.findings() if "triton.unneeded" in said.by(each)]
+    assert notes and serious(install.findings()) == []
+    install.packages["sageattention"] = "2.2.0+cu130torch2.10.0"
+    assert {each.id for each in notes} <= {each.id for each in serious(install.findings())}
 
 
 def test_a_cpu_torch_is_replaced_by_the_same_release_so_that_sage_stays():

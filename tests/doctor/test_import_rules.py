@@ -82,6 +82,10 @@ CHECKS = "raise ImportError(\"The 'bars>=4.27' distribution was not found\")"
 FINDS_EGG = "import sys; sys.path.append(__path__[0][:-6] + 'built-2.2-py3.12.egg'); import built"
 KEPT = '"torch==2.8.0+cu128"'
 NO_DLL = "raise ImportError('DLL load failed')"
+BLOCKED = (
+    "raise ImportError('DLL load failed while importing _C: '"
+    "'An Application Control policy has blocked this file.')"
+)
 OTHER_NUMPY = "raise ValueError('numpy.dtype size changed')"
 CASES = {
     "a torchvision for another torch, behind the library that loaded it": (
@@ -240,7 +244,7 @@ CASES = {
     ),
     "a pack that demands Sage": (
         pack("from sageattention import sageattn"),
-        ("absent:sageattention", "start.do_without", ""),
+        ("absent:sageattention", "wheel.sage_for_windows", ""),
     ),
     "a pack that demands SpargeAttention": (
         pack("import spas_sage_attn"),
@@ -251,6 +255,14 @@ CASES = {
         | library("models", source="import xformers")
         | library("xformers", source="import os; os.abort()"),
         ("misfit:xformers", "process.ended", "uninstall -y xformers"),
+    ),
+    "a torch that Smart App Control blocks": (
+        {MAIN: "import torch"} | torch("raise OSError('[WinError 4551] Error loading c10.dll')"),
+        ("blocked", "start.unblock", ""),
+    ),
+    "a Sage that it blocks": (
+        pack("import sageattention") | library("sageattention", source=BLOCKED),
+        ("blocked", "start.unblock", ""),
     ),
     "a lack of memory for torch": (
         {MAIN: "import torch"} | torch("raise OSError('[WinError 1455] paging file')"),
@@ -394,24 +406,63 @@ def test_no_command_holds_on_to_a_torch_that_another_finding_replaces(doctor):
     assert found["start:absent:shapes"].command.endswith("install shapes")
 
 
+def test_a_pack_that_needs_sage_is_offered_the_script(doctor):
+    found = doctor(pack("import sageattention"), packages={"triton-windows": "3.4.0"})
+    assert found["start:absent:sageattention"].offers_script
+
+
 @pytest.mark.parametrize(
-    ("source", "files", "key"),
+    ("source", "has_first"),
     [
-        ("import sageattention", {}, "absent:sageattention"),
-        (
-            "from sageattention import fp8",
-            library("sageattention", "1.0.6"),
-            "lacks:sageattention:pack",
-        ),
+        ("from sageattention import sageattn_qk_int8_pv_fp8_cuda", False),
+        ("from sageattention.core import per_warp_int8", True),
+        ("import sageattention._fused", True),
+        ("raise ImportError('This pack needs SageAttention 2.2')", True),
     ],
 )
-def test_a_pack_that_needs_sage_2_is_offered_the_script(doctor, source, files, key):
-    packages = {"triton-windows": "3.4.0"} | ({"sageattention": "1.0.6"} if files else {})
-    assert doctor(pack(source) | files, packages=packages)[f"start:{key}"].offers_script
+@pytest.mark.parametrize(
+    ("changes", "fix"),
+    [
+        ({}, "package.by_script"),
+        ({"torch": {"version": "2.4.1"}}, "wheel.sage_for_windows"),
+        ({"platform": "linux_x86_64"}, "package.compile_sage_2"),
+    ],
+    ids=["the script", "no known wheel", "Linux"],
+)
+def test_a_pack_that_needs_sage_2_is_told_how_to_get_it(
+    doctor, home, tmp_path, source, has_first, changes, fix
+):
+    files = pack(source) | (library("sageattention", "1.0.6") if has_first else {})
+    if source.startswith("raise"):  # only a real start meets this
+        installing.write(tmp_path, files)
+        folder, files = str(tmp_path / PACK), {}
+        failure = Trace(folder, "ImportError: This pack needs SageAttention 2.2")
+        Record(tried=[folder], traces={folder: failure}).save(home)
+    packages = {"triton-windows": "3.4.0"} | ({"sageattention": "1.0.6"} if has_first else {})
+    told = said.by(doctor(files, packages=packages, **changes)["start:lacks:sageattention:pack"])
+    assert {"start.needs_sage_2", fix} <= told.keys()
+
+
+def test_sage_3_is_not_taken_for_sage_2(doctor):
+    found = doctor(pack("import sageattn3") | library("sageattention", "1.0.6"))
+    assert list(serious(found)) == ["start:absent:sageattn3"]
+
+
+def test_nothing_that_windows_blocks_is_to_be_installed_again(doctor):
+    error = "OSError: [WinError 4551] An Application Control policy has blocked this file"
+    for found in (
+        doctor({}, torch={"error": error}),
+        doctor(library("xformers", source=BLOCKED), "xformers"),
+        doctor({}, evidence={"triton": Progress(("import",), "C helper", error)}),
+    ):
+        (finding,) = serious(found).values()
+        assert "Smart App Control" in str(finding.summary) and not finding.command
 
 
 def test_a_pack_that_needs_triton_is_offered_the_script_for_it(doctor):
-    finding = doctor(pack("import triton"), packages={})["start:absent:triton"]
+    found = doctor(pack("import triton"), packages={})
+    assert "start.follow" in said.by(found["start:absent:triton"])
+    finding = found["triton-absent"]
     assert finding.offers_triton_script and finding.command.endswith("--triton-only")
 
 
@@ -461,12 +512,12 @@ def test_nor_is_torch_reinstalled_for_a_package_under_it(doctor, tmp_path, monke
     assert list(found) == ["start:unmet:typed"] and found["start:unmet:typed"].severity == "error"
 
 
-def test_a_pack_that_a_broken_library_stops_points_to_its_one_finding(doctor):
+def test_a_pack_that_a_broken_library_stops_shares_its_one_finding(doctor):
     files = pack("import models") | library("models", source="import xformers")
     files |= library("xformers", "0.0.29", "raise ImportError('DLL load failed')")
     found = doctor(files, "xformers")
-    assert list(serious(found)) == ["start:misfit:xformers", "wheel-broken:xformers"]
-    assert [bool(finding.command) for finding in serious(found).values()] == [False, True]
+    (finding,) = serious(found).values()
+    assert "start.packs_may_fail" in said.by(finding) and finding.command.endswith("-y xformers")
 
 
 @pytest.mark.parametrize(

@@ -116,15 +116,15 @@ def test_the_triton_that_torch_declares_is_read(line, release, tmp_path, monkeyp
 def test_a_torch_newer_than_the_table_gets_the_triton_that_it_declares():
     on_linux = declaring((3, 9), platform="linux_x86_64")
     assert plan_for(on_linux, nothing).installs[0].requirement == "triton>=3.9,<3.10"
-    assert machines.advice(declaring((3, 8)))["triton-absent"].offers_triton_script
+    assert machines.advice(declaring((3, 8)))["sage-2-absent"].offers_script
 
 
 @pytest.mark.parametrize(
     ("release", "why"), [((3, 9), "install.triton_awaited"), ((), "install.triton_unknown")]
 )
-def test_where_no_such_triton_is_known_the_doctor_says_what_still_works(release, why):
+def test_where_no_such_triton_is_known_the_doctor_offers_no_script(release, why):
     found = machines.advice(declaring(release))
-    assert {why, "install.kitchen_serves"} <= within(found["triton-absent"].fix).keys()
+    assert found["sage-2-absent"].fix.code == why
     assert not any(finding.command or finding.severity != "info" for finding in found.values())
 
 
@@ -137,7 +137,7 @@ def test_asked_for_by_name_the_script_tries_for_a_triton_that_may_have_come_sinc
 @pytest.mark.parametrize(
     ("machine", "reason"),
     [
-        (stock(75, "2.6.0", "12.4"), "install.old_gpu_for_triton"),
+        (stock(75), "install.turing"),
         (windows(), "install.triton_already"),
     ],
 )

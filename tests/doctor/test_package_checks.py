@@ -1,5 +1,7 @@
 """Attention libraries that are really broken, and the packages that they break."""
 
+import re
+
 import pytest
 from attention_router.runtime.doctor import imports
 from attention_router.runtime.doctor.imports import Package
@@ -22,7 +24,6 @@ def test_a_wheel_for_another_torch_is_broken_with_the_mismatch_and_the_way_to_on
     finding = advice(windows(torch={"version": "2.4.1"}), sage)["wheel-broken:sageattention"]
     told = said.by(finding)
     assert told["wheel.look_for"] == {"tags": ("cu128", "torch2.4", "cp312", "win_amd64")}
-    assert told["package.remove_flag"] == {"flag": "--use-sage-attention"}
     assert "wheel.sage_for_windows" in told and "uninstall" in finding.command
 
 
@@ -48,12 +49,12 @@ def test_packages_that_triton_or_a_backend_breaks_are_found_with_the_culprit(sit
     assert "unconcerned" not in listed
     names = "bitsandbytes", "peft", "unheard_of", "xformers", "kornia"
     found = advice(windows(), *imports.probe([listed[name] for name in names]))
-    assert {name: finding.command.partition("pip ")[2] for name, finding in found.items()} == {
-        "wheel-broken:bitsandbytes": "install --no-deps --upgrade bitsandbytes",
-        "wheel-broken:unheard_of": "install --no-deps --upgrade unheard-of",
-        "wheel-broken:kornia": "uninstall -y xformers",
+    assert {name: re.search('pip ([^"]+\\w)', x.command)[1] for name, x in found.items()} == {
+        "start:misfit:bitsandbytes": "install --upgrade bitsandbytes",
+        "start:misfit:unheard-of": "install --upgrade unheard-of",
+        "start:misfit:xformers": "uninstall -y xformers",
     }
-    assert "No module named 'triton.ops'" in found["wheel-broken:bitsandbytes"].detail
+    assert "No module named 'triton.ops'" in found["start:misfit:bitsandbytes"].detail
 
 
 @pytest.mark.parametrize(
@@ -81,8 +82,10 @@ def test_a_source_folder_that_hides_the_installed_package(site):
 def test_a_package_that_finds_no_triton_is_told_to_install_it(site):
     site("hqq", "import sys; sys.path[:] = []; import triton", "1.0")
     machine = windows(packages={})
-    finding = advice(machine, *probed(machine, "hqq"))["wheel-broken:hqq"]
-    assert "package.install_triton" in said.by(finding) and "triton-windows" in finding.command
+    hqq = probed(machine, "hqq")
+    assert advice(machine, *hqq)["triton-absent"].offers_triton_script
+    on_a_gtx_10 = advice(windows(61, {"kernels_for": ("sm_60",)}, packages={}), *hqq)
+    assert on_a_gtx_10["start:absent:triton"].command.endswith("uninstall -y hqq")
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 from attention_router.runtime.doctor.launch_flags import Launch
 from attention_router.runtime.system.driver import Gpu
 from support import said
-from support.machines import PYTHON, advice, serious, windows
+from support.machines import advice, serious, windows
 
 
 def test_a_healthy_machine_has_no_finding():
@@ -30,16 +30,6 @@ def test_a_healthy_machine_has_no_finding():
         (windows(torch={"gpus": ()}), "gpu-hidden", "torch.gpu_hidden.fix"),
         (windows(torch={"has_flash": False}), "torch-no-flash", "torch.no_flash"),
         (windows(torch={"error": "OSError: c10.dll"}), "torch-broken", "torch.try_runtime"),
-        (
-            windows(torch={"version": "2.4.1"}, packages={}),
-            "triton-absent",
-            "doctor --script install-triton.bat --triton-only",
-        ),
-        (
-            windows(75, {"version": "2.4.1"}, packages={}),
-            "triton-absent",
-            f'{PYTHON} -s -m pip install "triton-windows>=3.1,<3.2"',
-        ),
         (
             windows(packages={"triton-windows": "3.6.0"}),
             "triton-mismatch",

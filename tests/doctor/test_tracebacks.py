@@ -17,7 +17,6 @@ def test_a_chain_gives_each_error_once_with_its_modules_even_where_it_loops():
     links = tracebacks.chain(error)
     assert [type(link.error) for link in links] == [ZeroDivisionError, ModuleNotFoundError]
     assert links[0].modules[-1] == "a.b" and links[0].frames[-1].line == 4
-    assert {"a", "triton_gone"} <= tracebacks.packages_involved(links)
 
 
 def test_an_error_that_rewords_another_is_traced_to_it_and_a_second_try_is_not():

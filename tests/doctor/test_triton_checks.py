@@ -5,8 +5,7 @@ import shutil
 import struct
 
 import pytest
-from attention_router.runtime.doctor.triton_checks import cache_findings
-from attention_router.runtime.doctor.triton_needs import by_stage
+from attention_router.runtime.doctor.triton_needs import by_stage, cache_findings
 from attention_router.runtime.doctor.triton_probe import Progress
 from support import installing, said
 from support.machines import advice, by_id, linux, serious, windows
@@ -14,7 +13,7 @@ from support.machines import advice, by_id, linux, serious, windows
 
 def test_a_triton_from_the_wrong_package_is_replaced_where_it_fails():
     found = advice(windows(packages={"triton": "3.4.0"}), triton=Progress((), "import"))
-    remove, install = found["triton-wrong-package"].command.splitlines()
+    remove, install = found["triton-fails"].command.splitlines()
     assert remove.endswith("uninstall -y triton triton-windows") and "windows>=3.4" in install
 
 
@@ -40,13 +39,11 @@ def test_awkward_paths_are_suspected_only_when_triton_fails():
     machine = windows(executable="D:\\AI 工具\\python.exe", environ={"TEMP": "C:\\My Temp"})
     assert advice(machine) == {}
     failed = Progress(("import", "C helper"), "ptxas", "Internal error")
-    reinstall, python, temp = advice(machine, triton=failed).values()
-    assert reinstall.command and (python.summary.code, temp.summary.code) == (
-        "triton.not_ascii",
-        "triton.space",
-    )
+    (reinstall,) = advice(machine, triton=failed).values()
+    places = said.by(reinstall)["triton.else_move"]["places"]
+    assert reinstall.command and places == (machine.executable, "C:\\My Temp")
     quoted = advice(linux(executable='/srv/"new"/python'), triton=failed)
-    assert serious(quoted) == ["awkward-path:Python"]
+    assert "triton.quote" in said.by(quoted["awkward-path:Python"])
 
 
 @pytest.mark.skipif(not shutil.which("gcc"), reason="it needs gcc")

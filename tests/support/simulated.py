@@ -7,6 +7,7 @@ only as a user would get it: as a command line, or as the words of a fix.
 import re
 import shlex
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -14,9 +15,11 @@ from attention_router.runtime.doctor import examination, imports, triton_needs
 from attention_router.runtime.doctor.evidence import Evidence
 from attention_router.runtime.doctor.imports import Package
 from attention_router.runtime.doctor.installer import planning
+from attention_router.runtime.doctor.inventory import Distribution, Inventory
 from attention_router.runtime.doctor.launch_flags import Launch, Launcher
 from attention_router.runtime.doctor.machine import Machine, Torch
 from attention_router.runtime.doctor.ptxas import Slot
+from attention_router.runtime.doctor.tracebacks import Frame, Trace
 from attention_router.runtime.doctor.triton_probe import Progress
 from attention_router.runtime.system.driver import Gpu
 from packaging.requirements import Requirement
@@ -50,7 +53,18 @@ NEEDS_OF_FLAG = {
     "--use-flash-attention": "flash_attn",
     "--use-ck-attention": "comfy-kitchen",
 }
+SITE = Path("/nowhere/site-packages")
 NO_DLL = "ImportError: DLL load failed"
+
+
+@cache
+def installed(name, version):
+    """Its record, as if all its files were there."""
+    spelt = name.replace("-", "_")
+    found = Distribution(SITE / f"{spelt}-{version}.dist-info")
+    found.modules, found.declared = {spelt.removesuffix("_windows")}, []
+    found.damage = lambda *_: ()
+    return found
 
 
 def minor(version):
@@ -164,7 +178,8 @@ class Install:
             "Triton breaks torch": self.triton_breaks_torch(),
             "the flag stops ComfyUI": self.flag in NEEDS_OF_FLAG
             and not self.works(NEEDS_OF_FLAG[self.flag]),
-            "Triton fails": stage == "import" or (stage and self.triton_runs_attention()),
+            "Triton fails, and Sage needs it": "sageattention" in self.packages
+            and (stage == "import" or (stage and self.triton_runs_attention())),
             **{f"{name} does not import": self.import_error(name) for name in named},
         }
         return [trouble for trouble, is_there in found.items() if is_there]
@@ -195,7 +210,21 @@ class Install:
             portable=self.layout == "portable",
             has_pip=self.has_pip,
             launch=Launch(None, (Launcher(starter, flags, self.layout == "desktop"),), True),
+            inventory=self._inventory(),
         )
+
+    def _trace(self, name, text, source):
+        missing = re.search("No module named '(.+)'", text)
+        inside = [name] if missing or not source else [name, source]
+        frames = tuple(Frame(str(SITE / x / "__init__.py"), 1, "<module>") for x in inside)
+        places = {"triton": str(SITE / "triton")} if source and self.triton else {}
+        return Trace("", text, frames, missing[1] if missing else "", "", places)
+
+    def _inventory(self):
+        inventory = Inventory()
+        listed = {"torch": self.torch, **self.packages}
+        inventory.entries, inventory.all = [], [installed(*each) for each in listed.items()]
+        return inventory
 
     def _package(self, distribution):
         name, version = distribution.replace("-", "_"), self.packages.get(distribution)
@@ -206,8 +235,7 @@ class Install:
         if "torch" in self.damaged:
             return Package(name, "unknown", *facts)
         if error := self.import_error(distribution):
-            through, lacks_triton = tuple(filter(None, error[1:])), error[0].endswith("'triton'")
-            return Package(name, "broken", *facts, None, error[0], through, lacks_triton)
+            return Package(name, "broken", *facts, trace=self._trace(name, *error))
         return Package(name, "working" if self.works(distribution) else "stub", *facts)
 
     def evidence(self):
@@ -215,7 +243,9 @@ class Install:
         packages = {package.name: package for package in map(self._package, names)}
         if self.triton_breaks_torch() and "torch" not in self.damaged:
             name = imports.COMPILER
-            packages[name] = Package(name, "broken", cause="AttrsDescriptor", through=("triton",))
+            packages[name] = Package(
+                name, "broken", trace=Trace("", "AttrsDescriptor", module="triton")
+            )
         machine, needs = self.machine(), {"import": [], "C helper": []}
         if self.old_runtime:
             needs["import"] += triton_needs.old_runtimes(machine)
@@ -262,6 +292,9 @@ class Install:
         if index:
             return self._install_torch({r.name: str(r.specifier) for r in wanted}, index, force)
         for each in wanted:
+            if each.name == "torch":
+                assert each.specifier.contains(self.torch), "pip would replace torch"
+                continue
             assert not (self.windows and each.name == "triton"), "PyPI has none for Windows"
             own = self.packages.get(each.name)
             if force or "--upgrade" in words or not (own and each.specifier.contains(own)):

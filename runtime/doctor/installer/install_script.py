@@ -206,8 +206,6 @@ def failure(
     if triton_only:
         if len(report["environment"]["triton_stages"]["passed"]) < len(triton_probe.STAGES):
             return "Triton does not pass its test here."
-        if backends["triton"]["state"] == backends["int8"]["state"] == "broken":
-            return f"The router's kernels do not work with it: {backends['int8']['detail']}"
     elif (sage := backends["sage"])["state"] != "working":
         return f"SageAttention does not work here: {sage['detail']}"
     for finding in report["findings"]:

@@ -57,11 +57,9 @@ def describe(machine: Machine, plan: InstallPlan) -> list[Text]:
     return [*plan.steps, say("install.verified")]
 
 
-def _check_the_machine(machine: Machine, triton_only: bool) -> None:
+def _check_the_machine(machine: Machine) -> None:
     if not machine.arch:
         raise NoScript(say("install.no_gpu"))
-    if triton_only and machine.arch <= releases.TURING:
-        raise NoScript(say("install.old_gpu_for_triton"))
     if machine.arch < releases.TURING:
         raise NoScript(say("install.old_gpu"))
     for finding in torch_checks.findings(machine):
@@ -83,7 +81,7 @@ def _sage_can_stay(machine: Machine, sage: Package, triton_changes: bool) -> boo
         return "GPU" not in misfits
     # Triton is imported first, so its fault can hide one in the compiled parts.
     is_vouched_for = not misfits and (bool(sage.build) or not sage.links_torch)
-    return triton_changes and "triton" in sage.through and is_vouched_for
+    return triton_changes and sage.fails_in_triton and is_vouched_for
 
 
 def _sage(machine: Machine) -> Install:
@@ -150,7 +148,7 @@ def make(
 
     If `hopeful`, it tries for a Triton that may have been published since this pack was.
     """
-    _check_the_machine(machine, triton_only)
+    _check_the_machine(machine)
     sage = evidence.packages["sageattention"]
     triton = [] if _triton_can_stay(machine, evidence) else _triton(machine, hopeful)
     keeps_sage = triton_only or _sage_can_stay(machine, sage, bool(triton))
