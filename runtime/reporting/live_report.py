@@ -181,6 +181,8 @@ class Reporter:
 
 def main(_job: dict[str, Any]) -> None:
     """Self-tests every backend in a child process, for the doctor command, which has no torch."""
-    reporter = Reporter(Hooks(Router(Home(read_only=True))))
+    router = Router(Home(read_only=True))
+    router.health.crashes.recall_deaths()
+    reporter = Reporter(Hooks(router))
     reporter.self_test_all(lambda text: answer({"progress": text}))
     answer(reporter.live_part(wait_for_gpu=False))

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from attention_router.kernels import installed
+from attention_router.runtime.calls.scope import node_label
 from support import pack
 
 
@@ -15,6 +16,16 @@ def test_the_command_gives_a_short_all_clear_and_writes_nothing(home, tmp_path):
     assert printed.returncode == 0 and printed.stdout.startswith("Attention Router: All clear.")
     assert not home.exists()
     assert printed.stderr.startswith("Loading torch.") and "Testing each backend" in printed.stderr
+
+
+def test_the_command_tells_of_a_death_and_leaves_it_for_the_next_start(home):
+    router = pack.module("runtime.routing.router").Router()
+    router.health.crashes.breadcrumb.open()
+    router.health.crashes.enter_node(node_label("3", "KSampler", None), {})
+    (record,) = home.glob("running/*.record")
+    (left := record.with_stem("dead")).write_bytes(record.read_bytes())
+    router.health.crashes.breadcrumb.close()
+    assert "while KSampler was running" in pack.command("doctor").stdout and left.exists()
 
 
 @pytest.mark.parametrize(

@@ -225,7 +225,7 @@ attention.optimized_attention = wan.optimized_attention = counting
 
 @pytest.mark.parametrize(
     ("runs", "expected"),
-    [("attention.attention_pytorch", ("comfy", "model")), ("ours", ("sdpa", "selector pick"))],
+    [("attention.attention_pytorch", ("patch", "model")), ("ours", ("sdpa", "selector pick"))],
 )
 def test_a_models_override_decides_unless_it_hands_the_call_back(comfy, runs, expected):
     code = f"""
@@ -389,10 +389,10 @@ def test_a_preference_decides_unless_a_selector_or_precision_exact_does(comfy):
     """ComfyUI after 0.33 passes one with every call, and most name no function."""
     assert evaluate(comfy, NEWER_WRAP_ATTN) == [
         [1, "comfy", "setting", 1],
-        [2, "comfy", "model", 1],
+        [2, "patch", "model", 1],
         [1, "sdpa", "use()", 1],
         [1, "comfy", "setting", 1],
-        [1, "comfy", "model", 1],
+        [1, "patch", "model", 1],
     ]
 
 

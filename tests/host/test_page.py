@@ -8,6 +8,7 @@ from functools import reduce
 import pytest
 from support import browser, pack, skips
 from support.browser import LINKS, NODES, command, open_sidebar, queue
+from support.server import PromptFailed
 
 expect = pytest.importorskip("playwright.sync_api").expect
 pytest.importorskip("comfyui_frontend_package")
@@ -133,6 +134,17 @@ def test_from_the_answer_to_a_quicker_run_by_a_benchmark(page, site, on_gpu):
     assert "| setting backend | fastest |" in copied and f"/{getpass.getuser()}/" not in copied
 
 
+def test_a_node_that_lacks_triton_gets_the_script_for_it(page, site, on_gpu):
+    on_gpu("clocked.Sage", "clocked.without_sage_or_triton()")
+    with pytest.raises(PromptFailed):
+        site.run_code("raise ImportError('Cannot find a working triton installation')")
+    sidebar = open_sidebar(page)
+    with page.expect_download() as download:
+        sidebar.get_by_text("Download the script for Triton alone").click()
+    assert download.value.suggested_filename == "install-triton.bat"
+    assert b"install-step plan --triton-only" in download.value.path().read_bytes()
+
+
 def test_a_demotion_a_failed_self_test_the_script_and_a_second_tab(page, site, on_gpu):
     demote = "calls.router().health.ban(clocked.Sage(), calls.signature(calls.make()), "
     then = f"{demote}{MARKUP!r})\nclocked.without_sage_or_triton()"
@@ -141,10 +153,6 @@ def test_a_demotion_a_failed_self_test_the_script_and_a_second_tab(page, site, o
     expect(sidebar.locator(".ar-verdict")).to_have_text("2 warnings to look at.")
     expect(sidebar).to_contain_text(MARKUP)
     expect(page.locator(browser.TOAST).filter(has_text="failed its self-test")).to_have_count(1)
-    with page.expect_download() as download:
-        sidebar.get_by_text("Download the script for Triton alone").click()
-    assert download.value.suggested_filename == "install-triton.bat"
-    assert b"install-step plan --triton-only" in download.value.path().read_bytes()
     with page.expect_download() as download:
         sidebar.get_by_text("Download the install script").click()
     assert download.value.suggested_filename.endswith(".bat")

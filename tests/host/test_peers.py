@@ -6,6 +6,7 @@ import pytest
 from support import browser, graphs, libraries, peers, skips, trials
 from support.graphs import link, sampler, select
 from support.peers import KJ, QWEN, SEEDVR2, WAN, ran
+from support.server import PromptFailed
 
 START = "from support import libraries; libraries.start()"
 FAIL = f"{START}\nimport sageattention.core as core; core.FAULT[:] = {{}}"
@@ -119,8 +120,8 @@ calls.configure(sparse_min_tokens=32, never_slower=False)"""
     try:
         patch = ("PathchSageAttentionKJ", {"model": link("model"), "sage_attention": "auto"})
         beside.run(graphs.wan(patch=patch, sampler=sampler("patch")))
-        assert [gain["id"] for gain in beside.report()["gains"]] == ["try-sparse"]
-        assert findings(beside)["try-sparse"]["fix"].count("Bypass Patch Sage Attention KJ") == 1
+        assert [gain["id"] for gain in beside.report()["gains"]] == ["measure", "try-sparse"]
+        assert findings(beside)["try-sparse"]["fix"].startswith("Bypass Patch Sage Attention KJ")
         beside.run(graphs.wan(pick=select(link("model"), "sparse"), sampler=sampler("pick")))
         assert ("sparse",) in ran(beside, "backend")
     finally:
@@ -180,3 +181,34 @@ def test_a_packs_own_choice_of_sage_decides_only_the_trial_of_the_workflow_as_it
     exact, now = (found["rows"][name] for name in ("exact", "now"))
     assert exact["backends"] == ["sdpa"] and "sage" in now["backends"], found["markdown"]
     assert [note["severity"] for note in found["notes"]] == ["info"] and now["measure"]["psnr"]
+
+
+H3 = """
+from support import joint_models
+model, x, more = joint_models.h3()
+holder = torch.nn.Module()
+holder.diffusion_model, holder.inputs = model, (x, more)
+result = comfy.model_patcher.ModelPatcher(holder, torch.device("cpu"), torch.device("cpu"))
+"""
+WITH_ONE_MORE_KEYWORD = """
+from support.joint_models import TEXT, noise
+value.patch_model(load_weights=False)
+model, (x, more) = value.model.diffusion_model, value.model.inputs
+model.blocks[0].register_forward_pre_hook(
+    lambda _, args, kwargs: (args, kwargs | {"attention": None}), with_kwargs=True
+)
+model(x, torch.ones(1), context=noise(1, TEXT, 32), **more)
+"""
+
+
+def test_kjnodes_low_vram_attention_is_named_once_the_host_passes_one_more_keyword(beside):
+    graph = {
+        "model": graphs.script(H3),
+        "patch": ("MiniMaxLowVRAMAttention", {"model": link("model"), "head_chunks": 1}),
+        "run": graphs.script(WITH_ONE_MORE_KEYWORD, value=link("patch")),
+    }
+    with pytest.raises(PromptFailed, match="unexpected keyword argument 'attention'"):
+        beside.run(graph | {"out": graphs.inspect("run")})
+    failure = findings(beside)["node-failed:run"]
+    assert "another version of ComfyUI" in failure["summary"]
+    assert failure["fix"].startswith("Bypass MiniMax H3 Low VRAM Attention")

@@ -64,7 +64,7 @@ def test_with_triton_an_overrides_nan_is_mended_without_waiting(described):
     graph = overridden("return q * float('nan')") | {"model": ("TestWan", {"dtype": "float16"})}
     assert described.run(graph)["out"]["seen"][0]["finite"]
     assert "it made a NaN" in only(described, "override-failed")["summary"]
-    assert {call["backend"] for call in described.report()["calls"]} == {"comfy"}
+    assert {call["backend"] for call in described.report()["calls"]} == {"patch"}
 
 
 def test_an_override_may_change_the_picture(described):

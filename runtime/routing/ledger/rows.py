@@ -179,7 +179,7 @@ class Row(Count):
             "dtype": signature.dtype,
             "mask": signature.mask_label,
             "requested": route.requested,
-            "backend": route.backend,
+            "backend": route.ran_on,
             "reasons": list(route.reasons),
             "count": self.count,
             "seconds": self.meter.seconds(),
