@@ -34,7 +34,7 @@ def test_the_command_tells_of_a_death_and_leaves_it_for_the_next_start(home):
 def test_the_command_works_when_torch_does_not_import(site, source):
     broken = {"PYTHONPATH": str(site("torch", source))}
     printed = pack.command("doctor", env=broken)
-    assert printed.returncode == 1 and "torch does not import" in printed.stdout
+    assert printed.returncode == 1 and "torch does not load" in printed.stdout
     assert sys.executable in printed.stdout and "Traceback" not in printed.stderr
 
 
