@@ -65,7 +65,7 @@ def failure(comfy, graph):
         (patch(parameters="self, x", layer=""), "written for another version"),
         (patch("return self.renamed"), "its code raised the error"),
         (patch("raise ValueError('sk-123')"), "its code raised the error"),
-        (patch("assert 0, 'SM89 kernel is not available'"), "no kernel for this GPU"),
+        (patch("assert 0, 'SM89 kernel is not available'"), "not made for this GPU"),
         (patch("F.scaled_dot_product_attention(args[0], args[0][..., :3], args[0])"), "as given"),
     ],
     ids=["a new keyword", "on a block", "a lost name", "its own error", "Sage's", "a bad call"],

@@ -115,14 +115,20 @@ export async function post(name, body = {}) {
 export function followServer() {
   let waiting = null;
   // Every tab gets a status on connecting and whenever the queue changes, and null on losing touch.
-  api.addEventListener("status", ({ detail }) => {
+  const noteStatus = (status) => {
     const before = waiting;
-    waiting = detail?.exec_info?.queue_remaining ?? null;
+    waiting = status?.exec_info?.queue_remaining ?? null;
     // A result may say what to do once ComfyUI is closed, so it stays until ComfyUI is back.
     if (waiting !== null && (before === null || waiting > before)) forgetResults();
     update({ isRunning: waiting > 0 });
     refresh();
-  });
+  };
+  api.addEventListener("status", ({ detail }) => noteStatus(detail));
+  // The first may have come before the pack was set up.
+  api
+    .fetchApi("/prompt")
+    .then(async (answer) => waiting ?? noteStatus(await answer.json()))
+    .catch(console.warn);
   api.addEventListener("execution_cached", refresh); // the run has begun
   api.addEventListener("attention_router.changed", refresh);
   api.addEventListener("attention_router.progress", ({ detail }) => {
