@@ -102,5 +102,6 @@ def verify(run: Runner, call: Call, rows: int = 64) -> Outcome:
         if is_cancellation(failure):
             raise
         return Outcome(trouble=f"it raised {brief(failure)}")
-    is_kept = all(map(torch.equal, call.qkv, before.qkv))
+    pairs = zip(call.qkv, before.qkv, strict=True)
+    is_kept = all(torch.equal(now.nan_to_num(), then.nan_to_num()) for now, then in pairs)
     return Outcome(error, "" if is_kept else "an input was altered")

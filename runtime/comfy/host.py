@@ -347,7 +347,8 @@ def read_history(entry: Any) -> tuple[dict[str, Any], str, dict[str, Any]]:
         event, data = entry["status"]["messages"][-1]
         return next(each for each in entry["prompt"] if isinstance(each, dict)), event, data
     except (LookupError, StopIteration, TypeError, ValueError):
-        raise Misfit(say("hook.name_changed", name=str(HISTORY))) from None
+        cause = say("hook.name_changed", name=str(HISTORY))
+        raise ValueError(say("search.no_queue", error=cause)) from None
 
 
 def steps_done(prompt_id: str) -> tuple[int, int] | None:

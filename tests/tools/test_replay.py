@@ -55,3 +55,9 @@ def test_replay_does_not_call_a_backend_wrong_for_inputs_that_hold_nan(enlist):
     call = calls.make()
     call.v[0, 0, 0, 0] = float("nan")
     assert {row[2][:10] for row in check.on_every_backend(calls.router(), call)} == {"not judged"}
+
+
+def test_an_input_that_holds_nan_is_not_taken_for_an_altered_one():
+    call = calls.make()
+    call.v[0, 0, 0, 0] = float("nan")
+    assert pack.module("runtime.calls.reference").verify(lambda x: x.q, call).trouble == ""
