@@ -10,8 +10,9 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
 from operator import attrgetter
-from types import BuiltinFunctionType, CodeType, FrameType
+from types import BuiltinFunctionType, CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -242,6 +243,28 @@ def bind_cuda(index: int) -> None:
     stream, device = _public_raw_stream, torch.cuda.current_device
     raw_stream = _bind("_C._cuda_getCurrentRawStream", lambda x: x(index) == stream(index), stream)
     current_device = _bind("_C._cuda_getDevice", lambda x: x() == device(), device)
+
+
+def defer_dynamo() -> None:
+    """Puts off importing torch's compiler, in a child of ours that will compile nothing.
+
+    comfy-kitchen and every custom operator import it only to opt out of it, which takes longer than
+    all the self-tests. Any other use of it loads the real one.
+    """
+
+    def from_the_real_one(name: str) -> Any:
+        if name.startswith("__") and name != "__path__":
+            raise AttributeError(name)
+        if sys.modules.get(stub.__name__) is stub:
+            del sys.modules[stub.__name__], vars(torch)["_dynamo"]
+        return getattr(import_module(stub.__name__), name)
+
+    def disable(fn: Any = None, *_: Any, **__: Any) -> Any:
+        return disable if fn is None else fn
+
+    stub = ModuleType("torch._dynamo")
+    vars(stub).update(__getattr__=from_the_real_one, disable=disable)
+    vars(torch)["_dynamo"] = sys.modules.setdefault(stub.__name__, stub)
 
 
 def _multiply_for(cycles: int) -> None:

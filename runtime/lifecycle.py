@@ -173,6 +173,4 @@ def start(hooks: Hooks) -> None:
     request = request_for(None, DIFFUSION, router.host, router.settings)
     log.info("Attention Router %s: %s", VERSION, _summary(hooks, request))
     if not is_switched_off():
-        timer = threading.Timer(AHEAD_DELAY, warmup.get_ready, (router,))
-        timer.daemon = True
-        timer.start()
+        threading.Thread(target=warmup.get_ready, args=(router, AHEAD_DELAY), daemon=True).start()

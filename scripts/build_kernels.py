@@ -106,6 +106,12 @@ def variants_for(arch: int) -> list[Any]:
     return sorted(seen, key=lambda variant: variant.name)
 
 
+def to_compile(arch: int) -> list[Any]:
+    """Lists the variants of that GPU's own archive."""
+    borrowed = variants_for(cubins.BUILDS_ON[arch]) if arch in cubins.BUILDS_ON else []
+    return [variant for variant in variants_for(arch) if variant not in borrowed]
+
+
 def compiled(arch: int, variant: Any) -> Any:
     """Compiles one variant, which must fit the GPU."""
     cubin = pack.module("kernels.triton_kernels.compiler").compiled(variant, arch)
@@ -125,13 +131,20 @@ def write(path: Path, built: dict[str, Any]) -> None:
             member.size = len(data)
             archive.addfile(member, io.BytesIO(data))
     path.parent.mkdir(exist_ok=True)
-    path.write_bytes(lzma.compress(stream.getvalue(), preset=7 | lzma.PRESET_EXTREME))
+    by_instruction = {
+        "id": lzma.FILTER_LZMA2,
+        "preset": 7,
+        "lc": 0,
+        "lp": 4,
+        "pb": 4,
+    }  # of 16 bytes
+    path.write_bytes(lzma.compress(stream.getvalue(), filters=[by_instruction]))
 
 
-def verify(arch: int, variants: list[Any], count: int) -> None:
-    """Ends the program unless the archive has just these, and a sample rebuilds byte for byte."""
-    archive = cubins.shipped(arch)
-    if archive.problem or archive.cubins.keys() != {variant.name for variant in variants}:
+def verify(arch: int, count: int) -> None:
+    """Exits unless the archive has just what calls need, and a sample rebuilds byte for byte."""
+    archive, variants = cubins.shipped(arch), to_compile(arch)
+    if archive.cubins.keys() != {variant.name for variant in variants_for(arch)}:
         sys.exit(f"sm{arch} is stale. Rebuild it: python scripts/run.py kernels")
     sampler = random.Random(f"{arch} {cubins.source_digest()}")
     for variant in sampler.sample(variants, min(count, len(variants))):
@@ -154,12 +167,12 @@ def main() -> None:
     if arguments.verify is not None:
         os.environ["TRITON_ALWAYS_COMPILE"] = "1"
         for arch in arguments.archs:
-            verify(arch, variants_for(arch), arguments.verify)
+            verify(arch, arguments.verify)
         return
     with multiprocessing.get_context("fork").Pool() as pool:
         writing = []
         for arch in arguments.archs:
-            variants = variants_for(arch)
+            variants = to_compile(arch)
             built = pool.map(partial(compiled, arch), variants, 1)
             by_name = {variant.name: cubin for variant, cubin in zip(variants, built, strict=True)}
             writing.append(pool.apply_async(write, (cubins.path_of(arch), by_name)))

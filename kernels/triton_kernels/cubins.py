@@ -17,6 +17,7 @@ from .driver import Cubin
 
 FOLDER = Path(__file__).parent
 ARCHS = (80, 86, 89, 90, 120)
+BUILDS_ON = {89: 86}  # sm89 runs the cubins of sm86, so its archive has only those with FP8
 INDEX = "index.json"
 TYPES = {
     torch.float16: "fp16",
@@ -92,4 +93,7 @@ def shipped(arch: int) -> Archive:
     except (OSError, ValueError, KeyError, lzma.LZMAError, tarfile.TarError) as error:
         cause = getattr(error, "strerror", None) or str(error)
         return Archive({}, say("refusal.cubins_damaged", file=path_of(arch).name, cause=cause))
-    return Archive(cubins) if is_fresh else Archive({}, say("refusal.cubins_stale"))
+    if not is_fresh:
+        return Archive({}, say("refusal.cubins_stale"))
+    base = shipped(BUILDS_ON[arch]) if arch in BUILDS_ON else Archive({})
+    return base if base.problem else Archive(base.cubins | cubins)

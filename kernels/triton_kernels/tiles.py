@@ -61,7 +61,7 @@ def exact_tiles(
             else Tiles(64, 32, 4, 2 if width <= 128 else 1)
         )
     elif chip.arch == 90 and width < 128:
-        best = Tiles(128, 64, 8, 3)
+        best = Tiles(128, 64, 8, 3, registers=0 if purpose == "masked" else 128)
     elif chip.arch == 90 and width == 128:
         best = (
             Tiles(64, 64, 4, 2 if mask_bytes else 3)

@@ -19,7 +19,7 @@ from ..system.findings import Finding, Findings, brief
 from ..system.paths import PACK
 from . import fingerprint
 
-CODE_SUFFIXES = (".py", ".so", ".pyd", ".dll", ".xz")
+CODE_SUFFIXES = (".py", ".so", ".pyd", ".dll")
 
 
 def digest(*parts: object) -> str:

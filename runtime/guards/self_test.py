@@ -16,7 +16,7 @@ from ...kernels import triton_kernels
 from ...kernels.backends.triton_exact import Triton
 from ...kernels.call import Call
 from ...kernels.contract import EIGHT_BIT_TOLERANCE, Kernel, Traits
-from ...kernels.torch_compat import delay_stream
+from ...kernels.torch_compat import defer_dynamo, delay_stream
 from ...messages.message import Text, said_by, say
 from ..calls.errors import is_out_of_memory, is_sticky
 from ..calls.hardware import Hardware
@@ -205,6 +205,7 @@ def fill_tritons_cache(kernels: list[Kernel], device: torch.device) -> None:
 @torch.inference_mode()
 def main(job: dict[str, Any]) -> None:
     """Runs the child's job, and answers with each backend's verdict as it comes."""
+    defer_dynamo()
     device = torch.device(job["device"])
     if device.type == "cuda":
         torch.cuda.set_device(device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterable
 from typing import Any
 
@@ -45,6 +46,7 @@ class State:
         self.settings_file = SettingsFile(self.home)
         self.settings: Settings = self.settings_file.read()
         self.ledger = Ledger(self.invalidate, lambda: self.settings)
+        self.has_had_prompt = threading.Event()
         self.builds = Builds(self.findings)
         self.self_tests = SelfTestCache(self.home, self.host, self.builds, self.invalidate)
         self.health = Health(
@@ -96,3 +98,4 @@ class State:
         self.findings.withdraw("non-finite-inputs", "out-of-memory")
         self.apply_settings()
         self.ledger.begin(prompt_id)
+        self.has_had_prompt.set()

@@ -63,3 +63,26 @@ def test_without_the_flag_an_export_has_no_operator_of_ours_and_a_compile_has(mo
     assert "attention_router" not in exported.print_readable(print_output=False)
     torch.compile(InCond(), backend=lambda graph, _: graphs.append(graph) or graph)(x)
     assert "attention_router" in graphs[0].code
+
+
+DEFERRED = """
+import sys, torch
+from support import pack
+pack.module("kernels.torch_compat").defer_dynamo()
+import torch._dynamo
+@torch.library.custom_op("test::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+assert twice(torch.ones(1)) == 2 and "torch._dynamo.config" not in sys.modules
+{}
+assert torch.compile(lambda x: x + 1, backend="eager", fullgraph=True)(torch.ones(1)) == 2
+"""
+
+
+@pytest.mark.parametrize(
+    "use", ["", "import torch._dynamo.utils", "from torch._dynamo import config"]
+)
+def test_dynamo_is_not_loaded_for_a_custom_operator_but_is_for_any_real_use(use):
+    subprocess.run(
+        [sys.executable, "-c", DEFERRED.format(use)], cwd=pack.ROOT / "tests", check=True
+    )

@@ -53,7 +53,8 @@ def test_each_archive_is_fresh_and_holds_just_what_calls_need_for_its_own_gpu(bu
     assert archive.cubins.keys() == {variant.name for variant in build.variants_for(arch)}
     for cubin in archive.cubins.values():
         (flags,) = struct.unpack_from("<I", cubin.code, 48)
-        assert cubin.code.startswith(b"\x7fELF") and arch in (flags & 255, flags >> 8 & 255)
+        built_for = flags >> 8 & 255 if cubin.code[8] > 7 else flags & 255  # by the ABI's version
+        assert cubin.code.startswith(b"\x7fELF") and built_for in (arch, cubins.BUILDS_ON.get(arch))
         assert cubin.shared <= build.SHARED_KIB[arch] * 1024
         assert b"/tmp" not in cubin.code and b".py" not in cubin.code[-4096:]
 
@@ -109,7 +110,7 @@ def test_a_damaged_archive_is_named_and_other_cards_are_not_affected(folder, no_
     path.write_bytes(spoilt.get(damage, data))
     if damage == "missing":
         path.unlink()
-    assert refusals() == ["refusal.cubins_damaged"] and refusals(arch=89) == []
+    assert refusals() == refusals(arch=89) == ["refusal.cubins_damaged"] and not refusals(arch=90)
     assert "sm86.tar.xz" in str(cubins.shipped(86).problem)
 
 

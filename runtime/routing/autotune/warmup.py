@@ -40,8 +40,9 @@ def kernels_in_order_of_need(router: Router) -> list[Kernel]:
     return [allowed[name] for name in dict.fromkeys(names) if name in allowed]
 
 
-def get_ready(router: Router) -> None:
+def get_ready(router: Router, delay: float = 0.0) -> None:
     """Self-tests and picks tiles, all in children whose GPU memory goes with them."""
+    router.has_had_prompt.wait(delay)
     verdicts, device = router.self_tests, router.hardware.main_device()
     verdicts.may_precompile = router.ledger.current.prompt_id is None
     child = verdicts.start(kernels_in_order_of_need(router), device)
