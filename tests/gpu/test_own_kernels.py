@@ -49,6 +49,7 @@ def test_peak_memory_on_video_is_at_most_one_and_a_half_times_sdpas(working, pub
 def test_the_self_test_finds_fp8_that_is_summed_in_the_tensor_cores(gpu):
     if gpu.arch not in (89, 90):
         pytest.skip("only sm89 and sm90 are known to sum FP8 in few bits")
+    pytest.importorskip("triton")
     from support import fp8_fault
 
     detail, _ = self_test.examine(fp8_fault.SumsInFloat32(), torch.device("cuda"))
