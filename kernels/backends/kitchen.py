@@ -1,4 +1,4 @@
-"""comfy-kitchen's INT8 attention, which ships with ComfyUI and needs no Triton."""
+"""comfy-kitchen's INT8 attention, which ships with ComfyUI."""
 
 from __future__ import annotations
 

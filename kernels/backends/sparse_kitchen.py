@@ -1,4 +1,4 @@
-"""comfy-kitchen's sparse kernel on tokens that the pack has grouped. It needs no Triton."""
+"""comfy-kitchen's sparse kernel on tokens that the pack has grouped."""
 
 from __future__ import annotations
 

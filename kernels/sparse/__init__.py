@@ -1,1 +1,1 @@
-"""The parts of sparse attention that need no Triton."""
+"""The parts of sparse attention that are in plain torch."""
