@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
+import traceback
 from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from . import host
 ATTENTION = re.compile(r"(?i:att(n|ention))|(?<![a-z])sage|Sage")  # in a name
 _SAVES_MEMORY = re.compile(r"low.?vram|mem(ory)?.?eff|chunk", re.I)
 _CALLS_A_LAYER = "torch.nn.modules.module"
+_HELPER = re.compile(r"einops|torch\.(?!nn\.modules\.)")  # torch's functions, and not its layers
 DEEPEST_OPTION = 5
 Values = Iterable[Iterable[Any]]  # a node's inputs or outputs, each a list
 Owners = MutableMapping[Any, Text]  # the node that put each function on a model
@@ -139,3 +141,12 @@ def culprit(nodes: Sequence[AttentionNode], links: Sequence[Link]) -> AttentionN
     miscalled = (node for link in links for node in nodes if node.was_miscalled(link.error))
     raising = (node for link in links for node in nodes if node.raised(link))
     return next(miscalled, None) or next(raising, None)
+
+
+def file_of_attention(error: BaseException) -> str:
+    """Returns the file that raised an error, if its function or class is named for attention."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if not _HELPER.match(str(frame.f_globals.get("__name__"))):
+            name = f"{frame.f_code.co_name} {type(frame.f_locals.get('self')).__name__}"
+            return frame.f_code.co_filename if ATTENTION.search(name) else ""
+    return ""

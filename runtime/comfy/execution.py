@@ -24,10 +24,11 @@ from ..routing.ledger.run import Node, Run, Status, Work
 from ..routing.router import Router
 from ..system.findings import Finding, Severity
 from ..system.host import is_cancellation
-from . import attention_nodes, failures, host, memory, overrides, steps
+from . import attention_nodes, failures, host, memory, steps
 from .attention_nodes import AttentionNode
 from .graph import Graph, NodeRecord, output_types, pack_of
 from .host import Misfit, Name
+from .overrides import is_cores_sparse
 from .remembered import MARK, ModelsFile, Remembered
 from .selectors import SAMPLED, Selection, Selectors
 
@@ -59,7 +60,6 @@ class NodeScope(Scope):
     """One run of a node. Its `node_id` is that of the node on the canvas."""
 
     latest_choice: Choice | None = None  # that a call was made under
-    has_cores_sparse = False  # on its model, where some calls never reach the router
 
     def __init__(self, execution: Execution, graph: Graph, run_id: str, place: int) -> None:
         """`run_id` may be that of an expansion's node. `place` is its item of a list."""
@@ -463,15 +463,16 @@ class Execution(Watching):
         if _is_unknown_joint_model(run, scope):
             subject = "unknown-model", name
             yield Finding.of("kinds.unknown_model", "warning", "sparse", *subject, node=node)
-        rows = [row for row in run.rows() if row.node[0] == name] if self.attention_nodes else []
-        for each in self.attention_nodes if rows or scope.has_steps else ():
+        rows = [row for row in run.rows() if row.node[0] == name]
+        patches = self.attention_nodes if rows or scope.has_steps else []
+        for each in patches:
             done = each.what_it_did(node, rows)
             yield Finding("attention-node", "info", done, subject=(name, each.label))
-        if scope.has_cores_sparse:
+        if any(x.has_own_code and any(map(is_cores_sparse, x.functions)) for x in patches):
             if KITCHENS_SPARSE not in scope.unchecked:  # whose own finding says that it ran
                 about = name, "core-sparse"
                 yield Finding.of("kinds.cores_sparse", "info", "unseen", *about, node=node)
-        elif scope.has_steps and not run.has_calls_in(name):
+        elif scope.has_steps and not rows:
             yield Finding.of("node.unseen", "info", "unseen", name, node=node)
             self._unchecked[say("node.own_kernels")] = None
 
@@ -480,8 +481,6 @@ class Execution(Watching):
     def _on_step(self, given: Arguments) -> After:
         self._recheck_hooks()  # some packs patch attention as sampling starts
         scope, options = self.router.scope, given[host.MODEL_OPTIONS].get(host.OPTIONS, {})
-        if isinstance(scope, NodeScope) and overrides.runs_past_the_router(options):
-            scope.has_cores_sparse = True
         before, step = scope.step, None
         if (sigmas := options.get(host.SIGMAS)) is not None:
             # They are read during an attention call, where nothing may go wrong.

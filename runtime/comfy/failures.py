@@ -157,6 +157,11 @@ OTHER_CAUSES = (
     Cause.of("failure.no_kernel", r"cuDNN Frontend|No execution plans|No available kernel"),
     Cause(r"<(sageatt\w+|flash_attn\w*|spas_sage_attn)>", say("failure.library"), lambda x: x),
     Cause.of("failure.bad_call", r"<router>"),
+    Cause.of(
+        "failure.miscalled",
+        r"(?<=^TypeError: )[\w.<>]*att(n|ention)[\w.<>]*\(\) (got|takes|missing)",
+    ),
+    Cause.of("failure.own_attention", r"<own attention>"),
 )
 
 
@@ -169,6 +174,8 @@ def _packages(link: Link) -> set[str]:
         if other_packs.pack_holding(file := frame.file):
             packages.clear()
     packages.discard("router")
+    if other_packs.pack_holding(attention_nodes.file_of_attention(link.error)):
+        packages.add("own attention")
     if any(Path(file).is_relative_to(PACK / folder) for folder in PATH_OF_A_CALL):
         packages.add("router")
     return packages
@@ -183,7 +190,7 @@ def _known_cause(links: Sequence[Link]) -> tuple[Cause, Link, Text] | None:
     for link in takewhile(lambda link: not is_out_of_memory(link.error), links):
         each, frames, packages = link.error, link.frames, _packages(link)
         if is_sticky(each):  # it surfaces at the next launch, whoever makes that
-            packages -= {"triton", "router"}
+            packages -= {"triton", "router", "own attention"}
         text = "" if isinstance(said_by(each), Message) else str(each)[:4000]  # others' words only
         line = frames[-1].source if frames else ""
         evidence = f"{type(each).__name__}: {text} {line} <{'> <'.join(packages)}>"

@@ -386,4 +386,3 @@ IMAGE_SLICE, REFERENCE_TOKENS = _words("img_slice reference_image_num_tokens", S
 REFERENCES, REFERENCE, IMAGE_SLOTS = _words("ref_latents ref_latent image_slots", SPARSE)
 GUIDING_FRAME, IS_TEXT_LAST = _words("guiding_frame_index flipped_img_txt", SPARSE)
 SPARSE_METHOD, SPARSE_NODE_FILE = _words("comfy_kitchen_sol nodes_sparse_attention.py", SPARSE)
-BLOCK_PATCHES, CHUNKED_OVERRIDE = _words("patches_replace chunked_attention_override", SPARSE)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import re
 import threading
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -15,12 +14,13 @@ from ...messages.message import Message, Text, say
 from ..calls.errors import OomInfo, is_out_of_ram, oom_info_of
 from ..calls.hardware import Hardware
 from ..calls.scope import Scope
+from ..doctor.tracebacks import chain
 from ..patches import other_packs
 from ..routing.router import Router
 from ..system.findings import Finding, sentences, size_text
 from ..system.paths import PACK
 from . import host
-from .attention_nodes import ATTENTION, AttentionNode
+from .attention_nodes import AttentionNode, file_of_attention
 from .graph import Graph, how_to_turn_off
 
 
@@ -88,27 +88,21 @@ FRAMES = ("length", "num_frames", "frames", "video_frames", "frame_load_cap")
 TILED = {"VAEDecode": "VAE Decode (Tiled)", "VAEEncode": "VAE Encode (Tiled)"}
 OUR_ATTENTION = ("kernels", "runtime/guards", "runtime/routing")
 LIBRARY = re.compile(r"sageatt|flash_attn|xformers|spas_sage_attn|comfy_kitchen\.\w*att(n|ention)")
-HELPER = re.compile(r"einops|torch\.(?!nn\.modules\.)")
 Patches = Sequence[AttentionNode]  # those on the node's model
 NARROW_WEIGHTS = re.compile(r"fp8|fp4|int8|int4|nf4|gguf", re.I)
 
 
 def _other_attention(error: BaseException) -> Message | None:
     """Names the attention that raised the error, by its last frames."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    modules = [str(frame.f_globals.get("__name__")) for frame in frames]
-    # torch's layers, such as a projection, count. Its functions do not.
-    callers = [x for x, name in zip(frames, modules, strict=True) if not HELPER.match(name)][::-1]
-    files = [frame.f_code.co_filename for frame in callers]
+    link = chain(error)[0]
+    places = zip(link.frames[::-1], link.modules[::-1], strict=True)
+    files = [frame.file for frame, module in places if not module.startswith(("torch.", "einops"))]
     owner = next(filter(None, map(other_packs.pack_holding, files)), "ComfyUI")
-    if any(map(LIBRARY.match, modules)):
+    if any(map(LIBRARY.match, link.modules)):
         return say("memory.cause.library", pack=owner)
     if files and any(Path(files[0]).is_relative_to(PACK / folder) for folder in OUR_ATTENTION):
         return say("memory.cause.attention")
-    names = (f"{x.f_code.co_name} {type(x.f_locals.get('self')).__name__}" for x in callers[:1])
-    if any(map(ATTENTION.search, names)):
-        return say("memory.cause.own_attention", pack=owner)
-    return None
+    return say("memory.cause.own_attention", pack=owner) if file_of_attention(error) else None
 
 
 def _cause(call: OomInfo | None, other: Message | None, patches: Patches) -> Message:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
@@ -26,16 +26,10 @@ HostAttention = Callable[..., Tensor]
 CORES_SPARSE = say("kinds.cores_node")
 
 
-def _is_cores_sparse(function: Any) -> bool:
+def is_cores_sparse(function: Any) -> bool:
+    """Says whether a function is one that Model Sparse Attention gives a model."""
     file = getattr(getattr(function, "__code__", None), "co_filename", "")
     return str(file).endswith(host.SPARSE_NODE_FILE)
-
-
-def runs_past_the_router(options: Mapping[str, Any]) -> bool:
-    """Says whether core's sparse node takes blocks to its kernel with no attention function."""
-    blocks = options.get(host.BLOCK_PATCHES, {}).get("dit", {})
-    patches = options.get(host.CHUNKED_OVERRIDE), *blocks.values()
-    return any(map(_is_cores_sparse, patches))
 
 
 def may_free_inputs(function: Any) -> bool:
@@ -133,7 +127,7 @@ def _label(router: Router, override: Any) -> Text:
     with suppress(TypeError):  # it cannot be referred to weakly
         if label := router.host.override_nodes.get(override):
             return label
-    if _is_cores_sparse(override):  # it sets a new one as sampling starts, over a later node's
+    if is_cores_sparse(override):  # it sets a new one as sampling starts, over a later node's
         return CORES_SPARSE
     code = getattr(getattr(override, "func", override), "__code__", None)
     pack = other_packs.pack_holding(getattr(code, "co_filename", None))

@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from ...kernels.contract import Kernel
 from ...kernels.signature import Device, Signature
@@ -150,10 +150,8 @@ class Crashes:
 
     def enter_node(self, node: Message | None, ways_round: Mapping[Message, Text]) -> None:
         """Notes the running node, or that none runs, with the attention nodes on its model."""
-        self._running = {}
-        if node:
-            patches = list(ways_round.items())
-            self._running = {"node": node, "patches": patches, "others": [], "kernels": {}}
+        patches = list(ways_round.items())
+        self._running = {"node": node, "patches": patches, "kernels": {}} if node else {}
         self.breadcrumb.leave(self._running)
 
     def note_kernel(self, kernel: Kernel, signature: Signature) -> None:
@@ -163,10 +161,10 @@ class Crashes:
             running["kernels"][self._key(kernel, signature)] = entry
             self.breadcrumb.leave(running)
 
-    def note_other(self, name: Text) -> None:
-        """Notes an attention function that is about to run, and that is none of our backends."""
-        if (running := self._running) and name not in running["others"]:
-            running["others"].append(name)
+    def note(self, kind: Literal["stock", "others"], name: Text) -> None:
+        """Notes torch's or ComfyUI's attention, or anyone else's, as it is about to run."""
+        if (running := self._running) and name not in running.setdefault(kind, []):
+            running[kind].append(name)
             self.breadcrumb.leave(running)
 
     @contextmanager
@@ -192,13 +190,13 @@ class Crashes:
     def _judge_death(self, record: dict[str, Any]) -> Finding:
         node, kernels, patches = record["node"], record["kernels"], dict(record["patches"])
         backends = list(dict.fromkeys(each["backend"] for each in kernels.values()))
-        others = [name for name in record["others"] if name not in patches]
+        others = [name for name in record.get("others", ()) if name not in patches]
         were_watched = kernels.keys() <= self._all().keys()
         for key in kernels.keys() - self._all().keys():
             self.store.put(key, kernels[key] | {"reason": say("died.after"), "proven": False})
         told: list[Text] = [say("died.while", node=node)]
-        if backends or others:
-            told.append(say("died.ran", backends=[*backends, *others]))
+        if ran := [*backends, *others, *record.get("stock", ())]:
+            told.append(say("died.ran", backends=ran))
         if patches:
             told.append(say("died.patches", patches=list(patches)))
         steps: list[Text] = []

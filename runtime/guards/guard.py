@@ -93,7 +93,7 @@ class Guard:
         if self._kernel and self._calls == 1:
             return self._first_call(self._kernel, run, call, record)
         if self._calls == 1 and self._is_foreign:
-            self.health.crashes.note_other(self.subject.name)
+            self.health.crashes.note("others", self.subject.name)
         if not self._whole.is_suspect or self.signature.capturing:
             return self._attempt(run, call, record, isolated=False)
         if self._calls > CALLS_TO_CLEAR_SUSPECT and not self.scope.node_id:

@@ -110,7 +110,7 @@ class UnseenFunction:
         if (name := _name_of(what, pack)) in scope.unchecked:
             return
         scope.unchecked[name] = None
-        self._router.health.crashes.note_other(name)
+        self._router.health.crashes.note("others", name)
         summary = say("hook.unseen", node=scope.label, what=what)
         if pack:
             summary = say("hook.unseen_in_pack", node=scope.label, pack=pack, what=what)

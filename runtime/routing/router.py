@@ -104,6 +104,8 @@ class Router(State):
                 partial(self.ledger.row, scope, signature) if is_recorded else lambda _: Count()
             )
             plan = planner.plan(request, policy.decide(request, planner), record)
+            if plan.route.ran_on in ("sdpa", "comfy"):  # a guard notes any other
+                self.health.crashes.note("stock", plan.route.ran_on)
             scope.planning += perf_counter() - began
             if key and has_plain_options(call) and has_plain_tensors(call):
                 plans[key] = plan

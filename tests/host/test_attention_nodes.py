@@ -29,7 +29,7 @@ result = value.clone()
 result.add_object_patch("diffusion_model.blocks.0.ffn.forward", forward)
 """
 FULL = "torch.cuda.OutOfMemoryError('CUDA out of memory')"
-BYPASS = "Bypass TestScript (select it"
+BYPASS = "Bypass TestScript"
 
 
 @pytest.fixture(autouse=True)
@@ -64,7 +64,7 @@ def failure(comfy, graph):
         (patch(parameters="self, x, freqs"), "written for another version"),
         (patch(parameters="self, x", layer=""), "written for another version"),
         (patch("return self.renamed"), "its code raised the error"),
-        (patch("raise ValueError('sk-123')"), "its code raised the error"),
+        (patch("raise ValueError('sk-123')"), "code raised the error"),
         (patch("assert 0, 'SM89 kernel is not available'"), "not made for this GPU"),
         (patch("F.scaled_dot_product_attention(args[0], args[0][..., :3], args[0])"), "as given"),
     ],
@@ -84,7 +84,7 @@ def test_a_patch_is_found_behind_a_guider(described):
     graph["guider"] = "BasicGuider", {"model": link("p0"), "conditioning": link("text")}
     code = "value.sample(x := torch.zeros(1, 16, 2, 8, 8), x, comfy.samplers.sampler_object('euler'), torch.tensor([1.0, 0.0]))"  # noqa: E501
     graph["sampler"] = script(code, value=link("guider"))
-    assert failure(described, graph)["fix"].startswith(BYPASS)
+    assert failure(described, graph)["fix"].startswith(f"{BYPASS} #p0")
 
 
 @pytest.mark.parametrize("layer", ["", ".self_attn"])
@@ -96,7 +96,7 @@ def test_an_error_in_another_layer_is_not_laid_on_a_patch_even_one_that_called_i
 def test_out_of_memory_elsewhere_offers_to_bypass_an_attention_node_and_no_other(described):
     full = FAILING_FFN.format(FULL)
     finding = failure(described, chained(OVERRIDE.format(takes=False), full))
-    assert "TestScript may be the cause" in finding["summary"] and finding["fix"].count(BYPASS) == 1
+    assert "#p0 may be the cause" in finding["summary"] and finding["fix"].count(BYPASS) == 1
     finding = failure(described, chained(full))
     assert "would not help" in finding["summary"] and BYPASS not in finding["fix"]
 
@@ -139,3 +139,24 @@ def test_comfy_kitchens_sparse_kernel_is_seen_to_run(described):
     """
     described.run_code(code)
     assert "ran comfy-kitchen's sparse kernel" in found(described, "unseen")[0]["summary"]
+
+
+@pytest.mark.parametrize(
+    ("call", "says"),
+    [
+        ("quick_attn(1)", "own attention code raised"),
+        ("quick_attn(1, mask=None)", "arguments that it does not take"),
+        ("(lambda: 1 / 0)()", "Nothing in its error points to"),
+    ],
+)
+def test_a_packs_attention_that_no_node_put_on_a_model_is_named_by_its_pack(described, call, says):
+    code = f"def quick_attn(q):\n    return torch.ones(2) @ torch.ones(3)\n{call}"
+    finding = failure(described, {"node": script(code), "out": graphs.inspect("node")})
+    assert says in finding["summary"]
+
+
+def test_an_attention_node_that_fails_itself_is_to_be_bypassed(described):
+    graph = graphs.wan(core=("ModelAttentionBackend", {"model": link("wrong")}))
+    graph["core"][1]["attention"] = "pytorch attention"
+    graph |= {"wrong": script("result = 1"), "sampler": sampler("core")}
+    assert failure(described, graph)["fix"].startswith("Bypass Model")

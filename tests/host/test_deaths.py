@@ -74,6 +74,11 @@ def test_a_backend_that_aborts_is_named_and_watched_and_then_set_aside(start):
         assert backends(comfy) == {"sage", "sdpa"}  # cross-attention is another class of shape
         assert [each["backend"] for each in comfy.report()["demotions"]] == ["sage"]
         assert deaths(comfy) == []
+        code = "import os; F.scaled_dot_product_attention(*torch.ones(3, 1, 1, 8, 8)); os.abort()"
+        die_in(comfy, {"node": script(code), "out": graphs.inspect("node")})
+    with start() as comfy:
+        (death,) = deaths(comfy)
+        assert "had run on sdpa" in death["summary"] and "No quick kernel" in death["fix"]
 
 
 def test_a_kill_while_idle_and_a_close_during_a_node_raise_no_alarm(start, tmp_path):
