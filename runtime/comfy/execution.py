@@ -233,9 +233,6 @@ class Execution(Watching):
             crashes.recall_deaths()
             crashes.breadcrumb.open()
             self.patches.add("", crashes.breadcrumb.close)
-        self.patches.replace(
-            self.router.host, "prompt", lambda: self.graph.queued() if self.graph else {}
-        )
 
     def _forget(self) -> None:
         self.graph, self.router.running = None, self.router.outside_nodes

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,7 +31,6 @@ class Host:
     had_cudnn: bool = True  # by torch's flag
     has_displaced_a_patch: bool = False  # another pack's, of an attention function, was harmful
     raise_if_cancelled: Callable[[], None] = _nothing
-    prompt: Callable[[], Mapping[str, Any]] = dict  # the latest, by node id
     show_progress: Callable[[Text], None] = _nothing
     # Newer ComfyUI records a model's allocations, and one that fails spoils the recording.
     is_recording: Callable[[], bool] = bool

@@ -106,9 +106,9 @@ def test_out_of_memory_elsewhere_offers_to_bypass_an_attention_node_and_no_other
     [
         (
             OVERRIDE.format(takes="q.shape == k.shape"),
-            "4 of the 8 attention calls ran, which was on patch",
+            "4 of the 8 times that attention ran, and used patch",
         ),
-        (OVERRIDE.format(takes=False), "none of the 8 attention calls that the router saw: sdpa"),
+        (OVERRIDE.format(takes=False), "none of the 8 times that attention was seen to run: sdpa"),
         (patch(), "code of its own"),
     ],
     ids=["takes some", "takes none", "replaces a layer"],

@@ -78,7 +78,7 @@ def test_a_backend_that_aborts_is_named_and_watched_and_then_set_aside(start):
         die_in(comfy, {"node": script(code), "out": graphs.inspect("node")})
     with start() as comfy:
         (death,) = deaths(comfy)
-        assert "had run on sdpa" in death["summary"] and "No quick kernel" in death["fix"]
+        assert "had run on sdpa" in death["summary"] and "No quick backend" in death["fix"]
 
 
 def test_a_kill_while_idle_and_a_close_during_a_node_raise_no_alarm(start, tmp_path):
