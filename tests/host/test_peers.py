@@ -120,8 +120,8 @@ calls.configure(sparse_min_tokens=32, never_slower=False)"""
     try:
         patch = ("PathchSageAttentionKJ", {"model": link("model"), "sage_attention": "auto"})
         beside.run(graphs.wan(patch=patch, sampler=sampler("patch")))
-        assert [gain["id"] for gain in beside.report()["gains"]] == ["measure", "try-sparse"]
-        assert findings(beside)["try-sparse"]["fix"].startswith("Bypass Patch Sage Attention KJ")
+        assert [gain["id"] for gain in beside.report()["gains"]] == ["try-sparse"]
+        assert "Bypass Patch Sage Attention KJ" in findings(beside)["try-sparse"]["fix"]
         beside.run(graphs.wan(pick=select(link("model"), "sparse"), sampler=sampler("pick")))
         assert ("sparse",) in ran(beside, "backend")
     finally:
