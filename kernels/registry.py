@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 # Text, not classes, so that the settings and the doctor can read the names without torch.
 ADAPTERS = {
     "sage": "sage.Sage",
-    "triton": "triton_exact.Triton",
+    "triton": "own.Triton",
     "kitchen": "kitchen.Kitchen",
     "flash": "flash.Flash",
     "xformers": "xformers.Xformers",
@@ -21,11 +21,11 @@ ADAPTERS = {
     "sage_fp16_cuda": "sage.SageFp16Cuda",
     "sage_fp16_triton": "sage.SageFp16Triton",
     "sage_fp8": "sage.SageFp8",
-    "int8": "int8.Int8",
-    "sparse": "sparse.Sparse",
-    "int8_pv_fp16": "int8.Int8PvFp16",
-    "int8_pv_int8": "int8.Int8PvInt8",
-    "int8_pv_fp8": "int8.Int8PvFp8",
+    "int8": "own.Int8",
+    "sparse": "own.Sparse",
+    "int8_pv_fp16": "own.Int8PvFp16",
+    "int8_pv_int8": "own.Int8PvInt8",
+    "int8_pv_fp8": "own.Int8PvFp8",
     "sparse_kitchen": "sparse_kitchen.SparseKitchen",
 }
 UNNAMED = ("sparse_kitchen",)  # users choose `sparse`, which runs on it where that is best

@@ -120,10 +120,10 @@ def compiled(arch: int, variant: Any) -> Any:
     return cubin
 
 
-def write(path: Path, built: dict[str, Any]) -> None:
+def write(path: Path, source: str, built: dict[str, Any]) -> None:
     """Writes an archive with no date in it. One stream serves all, as the variants are alike."""
     about = {name: cubin[1:] for name, cubin in built.items()}
-    index = {"source": cubins.source_digest(), "compiler": COMPILER, "cubins": about}
+    index = {"source": source, "compiler": COMPILER, "cubins": about}
     files = {name: cubin.code for name, cubin in built.items()}
     with tarfile.open(fileobj=(stream := io.BytesIO()), mode="w") as archive:
         for name, data in {cubins.INDEX: json.dumps(index, indent=1).encode(), **files}.items():
@@ -169,13 +169,14 @@ def main() -> None:
         for arch in arguments.archs:
             verify(arch, arguments.verify)
         return
+    source = cubins.source_digest()  # first, so that an edit during the build leaves them stale
     with multiprocessing.get_context("fork").Pool() as pool:
         writing = []
         for arch in arguments.archs:
             variants = to_compile(arch)
             built = pool.map(partial(compiled, arch), variants, 1)
             by_name = {variant.name: cubin for variant, cubin in zip(variants, built, strict=True)}
-            writing.append(pool.apply_async(write, (cubins.path_of(arch), by_name)))
+            writing.append(pool.apply_async(write, (cubins.path_of(arch), source, by_name)))
             print(f"sm{arch}: {len(built)} cubins", flush=True)
         for each in writing:
             each.get()

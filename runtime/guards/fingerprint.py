@@ -13,6 +13,7 @@ import torch
 from ...kernels import installed
 from ...kernels.contract import Kernel
 from ...kernels.signature import Device
+from ...kernels.triton_kernels import cubins
 from ...messages.message import Text, say
 from ..system import driver
 from ..system.findings import Finding, Findings, brief
@@ -121,7 +122,9 @@ class Builds:
     def fingerprint(self, kernel: Kernel, device: Device) -> str:
         """Fingerprints a kernel's build on this machine."""
         build = self.of(kernel)
-        return fingerprint.digest(self.machine(device), kernel.name, build.version, build.files)
+        is_compiled_here = kernel.is_own and cubins.shipped(device.arch).problem
+        version = "compiled here" if is_compiled_here else build.version
+        return digest(self.machine(device), kernel.name, version, build.files)
 
     def is_outdated(self, kernel: Kernel) -> bool:
         """Says whether its files have changed since it was loaded, and then sets it aside.

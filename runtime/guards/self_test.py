@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from ...kernels import triton_kernels
-from ...kernels.backends.triton_exact import Triton
+from ...kernels.backends.own import Triton
 from ...kernels.call import Call
 from ...kernels.contract import EIGHT_BIT_TOLERANCE, Kernel, Traits
 from ...kernels.torch_compat import defer_dynamo, delay_stream
+from ...kernels.triton_kernels import cubins
 from ...messages.message import Text, said_by, say
 from ..calls.errors import is_out_of_memory, is_sticky
 from ..calls.hardware import Hardware
@@ -166,6 +167,8 @@ def examine(kernel: Kernel, device: torch.device) -> tuple[Text, Traits]:
         say("refusal.triton_failed"): traits.compiles,
     }
     notes = [text for text, fine in limits.items() if not fine]
+    if kernel.is_own and (problem := cubins.shipped(_signature_of(call).device.arch).problem):
+        notes.append(problem)  # so Triton compiles it
     return say(
         "self_test.clauses", clauses=[say("self_test.passed", error=max(errors)), *notes]
     ), traits

@@ -11,7 +11,7 @@ from support.reasons import codes, say
 
 public = pack.load()
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-Triton = pack.module("kernels.backends.triton_exact").Triton
+Triton = pack.module("kernels.backends.own").Triton
 triton_kernels, inputs = (
     pack.module("kernels.triton_kernels"),
     pack.module("runtime.calls.describe"),
@@ -163,7 +163,7 @@ BAD_OFFSETS = [
 def test_unread_bad_offsets_give_nan_and_no_kernel_is_blamed(name, busy_gpu, monkeypatch):
     if DEVICE == "cpu":
         interpreter.prepare(monkeypatch)
-        described.start([Triton(), pack.module("kernels.backends.int8").Int8()])
+        described.start([Triton(), pack.module("kernels.backends.own").Int8()])
     described.trust(calls.router(), [calls.router().kernels[name]], repairable=name == "int8")
     monkeypatch.setattr(pack.module("runtime.guards.health"), "EXACT_CALLS_CHECKED", ())
     (q, k, v), good = tensors(60, 60, 64), offsets(20, 20, 20)

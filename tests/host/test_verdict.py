@@ -60,7 +60,7 @@ def test_a_failing_override_falls_back_and_its_node_is_named(described, body, tr
 
 
 def test_with_triton_an_overrides_nan_is_mended_without_waiting(described):
-    start(described, "pack.module('kernels.backends.triton_exact').Triton()")
+    start(described, "pack.module('kernels.backends.own').Triton()")
     graph = overridden("return q * float('nan')") | {"model": ("TestWan", {"dtype": "float16"})}
     assert described.run(graph)["out"]["seen"][0]["finite"]
     assert "it made a NaN" in only(described, "override-failed")["summary"]

@@ -114,6 +114,14 @@ def test_a_damaged_archive_is_named_and_other_cards_are_not_affected(folder, no_
     assert "sm86.tar.xz" in str(cubins.shipped(86).problem)
 
 
+def test_a_self_test_of_tritons_builds_does_not_vouch_for_the_shipped_ones(folder):
+    router = described.start()
+    kernel, device = router.kernels["triton"], router.hardware.main_device()
+    shipped = router.self_tests.key(kernel, device)
+    cubins.path_of(86).unlink()
+    assert router.self_tests.key(kernel, device) != shipped
+
+
 @pytest.mark.parametrize("file", ["primitives.py", "sparse/sparse_kernels.py", "compiler.py"])
 def test_an_edited_kernel_is_compiled_anew_or_refused_and_never_stale(folder, monkeypatch, file):
     (folder / file).write_text((folder / file).read_text().replace("0", "1", 1))
