@@ -166,7 +166,7 @@ def examine(kernel: Kernel, device: torch.device) -> tuple[Text, Traits]:
         say("self_test.no_varlen"): traits.varlen,
         say("refusal.triton_failed"): traits.compiles,
     }
-    notes = [text for text, fine in limits.items() if not fine]
+    notes: list[Text] = [text for text, fine in limits.items() if not fine]
     if kernel.is_own and (problem := cubins.shipped(_signature_of(call).device.arch).problem):
         notes.append(problem)  # so Triton compiles it
     return say(
