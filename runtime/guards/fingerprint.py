@@ -18,7 +18,6 @@ from ...messages.message import Text, say
 from ..system import driver
 from ..system.findings import Finding, Findings, brief
 from ..system.paths import PACK
-from . import fingerprint
 
 CODE_SUFFIXES = (".py", ".so", ".pyd", ".dll")
 
@@ -84,7 +83,7 @@ def _load(kernel: Kernel) -> Build:
     if not any(map(installed.location, kernel.packages)):
         return Build(False, say("refusal.absent", package=package))
     try:
-        return Build(True, files=fingerprint.library(kernel), version=kernel.load())
+        return Build(True, files=library(kernel), version=kernel.load())
     except Exception as error:
         return Build(True, say("refusal.does_not_load", package=package, error=brief(error)))
 
@@ -116,7 +115,7 @@ class Builds:
 
     def machine(self, device: Device) -> str:
         if device not in self._machines:
-            self._machines[device] = fingerprint.machine(device)
+            self._machines[device] = machine(device)
         return self._machines[device]
 
     def fingerprint(self, kernel: Kernel, device: Device) -> str:
@@ -132,7 +131,7 @@ class Builds:
         A child process would test the new files, while this one would go on with the old.
         """
         build, package = self.of(kernel), kernel.packages[0]
-        if not build.files or build.files == fingerprint.library(kernel):
+        if not build.files or build.files == library(kernel):
             return False
         problem = say("refusal.replaced", package=package)
         self._loaded[kernel] = replace(build, problem=problem)

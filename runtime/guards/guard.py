@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ...kernels import torch_compat
+from ...kernels.backends.own import is_shipped
 from ...kernels.backends.sdpa_pieces import MOST_SCORES
 from ...kernels.call import Call
 from ...kernels.contract import Kernel, Traits
@@ -116,7 +117,8 @@ class Guard:
         self._announce(kernel)
         if signature.capturing:
             return self._attempt(run, call, record, isolated=False)
-        may_compile = is_new and (kernel.compiles or self.check.on_gpu)
+        needs_triton = (kernel.is_own or self.check.on_gpu) and not is_shipped(signature)
+        may_compile = is_new and (kernel.compiles or needs_triton)
         text = say("progress.compiling", backend=kernel.name, call=signature.as_message())
         # ComfyUI's malloc graph is not paused: it would hold the kernel's memory a second time.
         with health.host.explaining_delay(text) if may_compile else nullcontext():

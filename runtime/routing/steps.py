@@ -176,18 +176,14 @@ class StepBuilder:
 
     def _can_repair(self) -> bool:
         """Says whether our exact kernel is known to take this call. It waits for no self-test."""
-        tests, signature, triton = (
-            self.state.self_tests,
-            self.signature,
-            self.state.kernels.get("triton"),
-        )
-        if not (triton and tests.is_testable(triton, signature.device)):
+        signature, triton = self.signature, self.state.kernels.get("triton")
+        if triton is None or signature.head_dim > WIDEST_REPAIRED_HEAD:
             return False
-        verdict = tests.known(triton, signature.device)
+        tests, device = self.state.self_tests, signature.device
+        verdict = tests.known(triton, device) if tests.is_testable(triton, device) else None
         if verdict is None or verdict.state != "working":
             return False
-        fits = signature.head_dim <= WIDEST_REPAIRED_HEAD
-        return fits and not triton.refusals(signature, verdict.traits)
+        return not triton.refusals(signature, verdict.traits)
 
     def _retry(self, route: Route, fault: Fault, record: Record) -> Step:
         state, scope = self.state, self.scope

@@ -66,7 +66,10 @@ def failure(comfy, graph):
         (patch("return self.renamed"), "its code raised the error"),
         (patch("raise ValueError('sk-123')"), "code raised the error"),
         (patch("assert 0, 'SM89 kernel is not available'"), "not made for this GPU"),
-        (patch("F.scaled_dot_product_attention(args[0], args[0][..., :3], args[0])"), "does not fit together"),
+        (
+            patch("F.scaled_dot_product_attention(args[0], args[0][..., :3], args[0])"),
+            "does not fit together",
+        ),
     ],
     ids=["a new keyword", "on a block", "a lost name", "its own error", "Sage's", "a bad call"],
 )
