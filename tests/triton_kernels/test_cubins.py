@@ -6,7 +6,7 @@ import shutil
 import struct
 import subprocess
 import sys
-from dataclasses import replace
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -14,8 +14,8 @@ from attention_router.kernels import installed, tile_picks, triton_kernels
 from attention_router.kernels.backends import own
 from attention_router.kernels.call import NO_MASK, Call, Sparsity
 from attention_router.kernels.contract import Traits
+from attention_router.kernels.segments import Cuts, Segments
 from attention_router.kernels.triton_kernels import constants, cubins, int8, sparse
-from attention_router.runtime.calls.samples import Shape, random_call, random_varlen
 from support import calls, described, pack
 from support.reasons import codes
 
@@ -67,26 +67,31 @@ def any_call(draw):
     def length():
         return draw.choice([draw.randint(1, 70), draw.randint(1, 1300), draw.randint(1, 20000)])
 
-    heads, dtype = draw.choice([1, 2, 3, 7]), draw.choice(["float16", "bfloat16"])
-    sizes = length(), length(), draw.choice([draw.randint(1, 128), 64, 128])
-    shape = Shape("", draw.randint(1, 2), heads, draw.choice([1, heads]), *sizes, dtype)
-    shape = replace(shape, mask=draw.choice([None, None, "causal"]))
-    if draw.random() < 0.2:
-        return random_varlen(shape, [length() for _ in range(3)], "meta", None)
-    call = random_call(shape, "meta", None)
-    if shape.mask or draw.random() < 0.4:
-        return call
-    axes = (draw.choice([1, size]) for size in (*call.q.shape[:3], shape.kv_len))
-    kind = draw.choice([torch.bool, call.q.dtype, torch.float32])
-    return Call(*call.qkv, torch.empty(*axes, dtype=kind, device="meta"), enable_gqa=call.gqa)
+    def empty(*sizes, dtype):
+        return torch.empty(sizes, dtype=dtype, device="meta")
+
+    kind = draw.choice(["none", "causal", "mask", "mask", "segments"])
+    batch, heads = 1 if kind == "segments" else draw.randint(1, 2), draw.choice([1, 2, 3, 7])
+    dtype = draw.choice([torch.float16, torch.bfloat16])
+    width = draw.choice([draw.randint(1, 128), 64, 128])
+    q = empty(batch, heads, length(), width, dtype=dtype)
+    k = empty(batch, draw.choice([1, heads]), length(), width, dtype=dtype)
+    call = Call(q, k, k, is_causal=kind == "causal", enable_gqa=True)
+    if kind == "mask":
+        axes = (draw.choice([1, size]) for size in (*q.shape[:3], k.shape[2]))
+        mask = empty(*axes, dtype=draw.choice([torch.bool, dtype, torch.float32]))
+        return calls.with_bias(call, mask)
+    if kind == "segments":
+        offsets = [empty(4, dtype=torch.int32)] * 2
+        cuts = (Cuts("", at, x.shape[2], x.shape[2]) for at, x in zip(offsets, (q, k), strict=True))
+        return call.replace(mask=Segments(*cuts, draw.random() < 0.5))
+    return call
 
 
 @pytest.mark.parametrize("arch", cubins.ARCHS)
 def test_no_length_width_grouping_or_mask_needs_another_cubin(build, arch, monkeypatch):
-    monkeypatch.setattr(
-        torch, "Generator", lambda _: type("", (), {"manual_seed": lambda *_: None})()
-    )
     monkeypatch.setattr(sparse._Sparse, "__call__", lambda *_: _[1])  # binding is what counts
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # none for meta tensors
     draw, variants = random.Random(arch), ("fp16", "int8", "fp8")[: 2 + (arch >= 89)]
     with build.recording(arch) as seen:
         for _ in range(250):
@@ -166,6 +171,7 @@ def test_a_call_that_is_not_shipped_needs_a_triton_that_works(monkeypatch, dtype
 def test_the_backends_load_without_triton_and_do_not_import_it():
     code = """
 import sys
+from contextlib import nullcontext
 sys.modules["triton"] = None
 from support import described, pack
 pack.module("kernels.installed").location = lambda name: name == "torch" and pack.ROOT / "LICENSE"
