@@ -144,7 +144,7 @@ def test_peaks_come_from_torchs_counter_which_is_never_reset(described):
         resets = described.evaluate("from support import described; result = described.resets")
     finally:
         described.run_code(START + "described.api.start_over(described.Router()).hooks.install()")
-    assert rising == ("Peak VRAM: 5.0 GB, in TestScript", {"n1": "5.0 GB", "n0": "2.0 GB"})
+    assert rising == ("Peak VRAM: 5.0 GB, in TestScript #n1", {"n1": "5.0 GB", "n0": "2.0 GB"})
     assert again == ("Peak VRAM: at most 5.0 GB", {})
     assert with_resets[1] == {"n0": "at least 4.0 GB"} and resets == []
 
