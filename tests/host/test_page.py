@@ -297,7 +297,7 @@ def test_settings_and_the_sidebar_through_a_stop_and_a_restart(site, on_gpu):
             expect(sidebar.locator("code").first).to_be_visible()
             expect(sidebar.get_by_text("Copy for a bug report")).to_be_visible()
             choose("fastest")
-            expect(page.get_by_text("The setting was not changed.")).to_be_visible()
+            expect(page.locator(browser.TOAST).filter(has_text="was not changed.")).to_be_visible()
             expect(backend).to_contain_text("sdpa")
         finally:
             site.command.append("--use-pytorch-cross-attention")
@@ -305,7 +305,7 @@ def test_settings_and_the_sidebar_through_a_stop_and_a_restart(site, on_gpu):
             site.command.pop()
             site.__enter__()
         expect(page.locator(".ar-in-force")).to_contain_text(
-            "--use-pytorch-cross-attention outranks"
+            "--use-pytorch-cross-attention, which wins"
         )
         expect(sidebar).to_contain_text("No attention has run yet.")
         with page.expect_response("**/attention_router/settings"):

@@ -23,15 +23,12 @@ function body(page, trouble, actions, origin) {
 }
 
 export function addSidebarTab() {
+  const heading = element("h3", "", "Attention Router");
   const search = searchBlock();
   const panel = live(
     "ar-sidebar",
     () => [state.page, state.trouble, state.actions, originOf(state.page?.content.run ?? {})],
-    (...inputs) => [
-      element("h3", "", "Attention Router"),
-      !state.trouble && search,
-      body(...inputs),
-    ],
+    (...inputs) => [heading, !state.trouble && search, body(...inputs)],
   );
   app.extensionManager.registerSidebarTab({
     id: "attention-router",

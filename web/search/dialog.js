@@ -40,7 +40,9 @@ const trying =
 
 function open(changes) {
   change(changes);
-  if (!dialog.open) document.body.appendChild(dialog).showModal();
+  if (dialog.open) return;
+  document.body.appendChild(dialog).showModal();
+  update(); // the viewer draws only in an open window
 }
 
 const plan = trying(async () => {
@@ -208,7 +210,10 @@ export function addSearchDialog() {
     viewer,
   );
   dialog.addEventListener("keydown", (event) => event.stopPropagation()); // ComfyUI's shortcuts
-  dialog.addEventListener("close", () => dialog.open || dialog.remove());
+  dialog.addEventListener("close", () => {
+    if (!dialog.open) dialog.remove();
+    update();
+  });
   let before = null;
   watch(() => {
     const { search } = state;
