@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import faulthandler
 import importlib.machinery
 import logging
 import os
@@ -19,13 +18,14 @@ import tempfile
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from ...messages.message import Text
 from ..comfy import host
-from ..system import process
+from ..system.findings import progress
 from ..system.paths import PACK
 from ..system.settings import SettingsFile, is_switched_off
 from ..system.storage import Home
@@ -34,9 +34,9 @@ from .startup_log import Record
 from .tracebacks import MODULE_LEVEL, Frame, Trace
 
 TIME_LIMIT = 240.0
-SECONDS_FOR_PACKS = 60.0
+SECONDS_TO_BEGIN_A_PACK = 120.0  # from the start, after which the rest go untried
 FLAGS = ("--quick-test-for-ci", "--disable-all-custom-nodes", "--database-url=sqlite:///:memory:")
-WRONG_FLAGS = 2  # argparse's exit status
+WRONG_FLAGS = "SystemExit: 2"  # how argparse ends
 FLASH = "flash_attn"
 PRESTARTUP = "prestartup_script.py"
 PLANTS_FLASH = re.compile(
@@ -66,7 +66,7 @@ class Startup:
     def planter_of(self, module: str) -> str:
         """Returns the pack that put an empty module in place of a missing one, if it is seen."""
         if module in self.planters or module != FLASH:
-            return self.planters.get(module, "")
+            return str(self.planters.get(module, ""))
         for pack in self.packs:
             for file in (Path(pack), *Path(pack).rglob("*.py")):
                 with contextlib.suppress(OSError):
@@ -129,24 +129,19 @@ class _PackImports:
                 raise ImportError(f"cannot import name {name!r} from {module!r}")
 
 
-def _start(job: dict[str, Any]) -> bool:
-    """Runs ComfyUI's main.py, and tells whether it got as far as starting its server."""
-    sys.path.insert(0, job["comfyui"])
-    sys.argv[:] = [os.path.join(job["comfyui"], "main.py"), *job["flags"]]
-    os.chdir(job["scratch"])
+def _start(comfyui: str, scratch: str, flags: list[str]) -> list[dict[str, Any]]:
+    """Runs ComfyUI's main.py as far as its server, and gives the failures of its own nodes."""
+    logging.root.addFilter(startup_log.Listener(own_nodes := Record(), bool))
+    sys.path.insert(0, comfyui)
+    sys.argv[:] = [os.path.join(comfyui, "main.py"), *FLAGS, "--base-directory", scratch, *flags]
+    os.chdir(scratch)
     try:
         runpy.run_path(sys.argv[0], run_name="__main__")
-    except BaseException as error:
-        status = error.code if isinstance(error, SystemExit) else 1
-        if status and status != WRONG_FLAGS:
-            _tell(tracebacks.analyze(error))
-        return not status
-    return True
-
-
-def _tell(*failures: Trace) -> None:
-    for failure in failures:
-        process.answer({"trace": asdict(failure)})
+    except SystemExit as ending:
+        if ending.code:
+            raise
+    sys.path.insert(0, os.path.join(comfyui, "comfy"))  # as it does for packs
+    return list(map(asdict, own_nodes.traces.values()))
 
 
 def _plant_flash() -> None:
@@ -158,63 +153,38 @@ def _plant_flash() -> None:
         vars(stub).update(functions, __spec__=importlib.machinery.ModuleSpec(FLASH, None))
 
 
-def _try_imports(pack: Path, provides_flash: bool) -> None:
-    imports = _PackImports(pack, provides_flash)
+def _try_imports(pack: str, provides_flash: bool, deadline: float) -> list[dict[str, Any]]:
+    """Gives the failure of a pack's imports, if there is time to try them and one fails."""
+    imports = _PackImports(path := Path(pack), provides_flash)
     try:
-        imports.follow(pack if pack.is_file() else pack / "__init__.py")
+        if time.time() < deadline:
+            imports.follow(path if path.is_file() else path / "__init__.py")
     except (Exception, SystemExit) as error:
-        _tell(tracebacks.analyze(error, str(pack), imports.statement))
-
-
-def main(job: dict[str, Any]) -> None:
-    """Makes the dry run in a child process, and answers with each failure as it comes."""
-    faulthandler.enable(all_threads=False)
-    own_nodes = Record()
-    logging.root.addFilter(
-        startup_log.Listener(own_nodes, lambda: _tell(*own_nodes.traces.values()))
-    )
-    if _start(job):
-        process.answer({"started": True})
-        sys.path.insert(0, os.path.join(job["comfyui"], "comfy"))  # as it does for packs
-        deadline = time.monotonic() + SECONDS_FOR_PACKS
-        for pack in job["packs"]:
-            if time.monotonic() < deadline:
-                process.answer({"loading": pack})
-                _try_imports(Path(pack), job["provides_flash"])
-    process.answer({"ended": True})
-    os._exit(0)  # the threads that libraries started would hold it up
+        return [asdict(tracebacks.analyze(error, pack, imports.statement))]
+    return []
 
 
 def _dry_run(comfyui: Path, planned: Startup, on_gpu: bool, own_frontend: bool) -> Startup:
+    progress.debug("Starting ComfyUI without its packs, in a scratch folder.")
+    deadline = time.time() + SECONDS_TO_BEGIN_A_PACK
+    packs = [partial(_try_imports, x, planned.provides_flash, deadline) for x in planned.foreseen]
     with tempfile.TemporaryDirectory(prefix="ar", ignore_cleanup_errors=True) as scratch:
         for name in ("custom_nodes", "user"):
             os.mkdir(os.path.join(scratch, name))
-        flags = [*FLAGS, "--base-directory", scratch]
-        if not on_gpu:
-            flags.append("--cpu")
+        flags = [] if on_gpu else ["--cpu"]
         if own_frontend:
             flags += ["--front-end-root", scratch]
-        job = {
-            "comfyui": str(comfyui),
-            "flags": flags,
-            "scratch": scratch,
-            "packs": planned.foreseen,
-            "provides_flash": planned.provides_flash,
-        }
-        outcome = process.run_job("start", job, TIME_LIMIT, {"HF_HUB_OFFLINE": "1"})
-
-    def told(key: str) -> list[Any]:
-        return [answer[key] for answer in outcome.answers if key in answer]
-
-    traces = {each.subject: each for each in (*planned.traces, *map(Trace.read, told("trace")))}
-    found = replace(planned, starts_alone=bool(told("started")))
+        start = partial(_start, str(comfyui), scratch, flags)
+        done = tracebacks.attempt([start, *packs], TIME_LIMIT, {"HF_HUB_OFFLINE": "1"})
+    traces = [*planned.traces, *(Trace.read(each) for value in done.values for each in value)]
     cut_short: Text = ""
-    if not told("ended") and not tracebacks.ran_out(outcome, ""):
-        pack = "".join(told("loading")[-1:])
-        traces[pack] = tracebacks.analyze_crash(pack, outcome.said_of("Python"), outcome.output)
-    elif not (found.starts_alone or "" in traces):
-        cut_short = outcome.output[-500:] if outcome.ok else outcome.said_of("Python")
-    return replace(found, traces=tuple(traces.values()), cut_short=cut_short)
+    if last := done.trace:
+        if last.error != WRONG_FLAGS and not (last.is_crash and done.ran_out):
+            traces.append(replace(last, subject=("", *planned.foreseen)[len(done.values)]))
+        elif not done.values:
+            cut_short = last.error if last.is_crash else done.printed[-500:]
+    latest = tuple({each.subject: each for each in traces}.values())
+    return replace(planned, traces=latest, cut_short=cut_short, starts_alone=bool(done.values))
 
 
 def _packs(comfyui: Path, last: Record) -> list[str]:

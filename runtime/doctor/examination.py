@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import base64
-import hashlib
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from ...messages.message import say
@@ -44,7 +41,7 @@ _STAGES = {
     "ptxas": "ptxas",
     "launch": say("environment.launch"),
 }
-OLDEST_COMFYUI = (0, 3, 64)
+OLDEST_COMFYUI = "0.3.64"
 _WORKAROUNDS = re.compile(r"enable_cudnn_sdp\(\s*False|TRITON_PTXAS|sageattn|CUDNN_SDPA_ENABLED")
 
 
@@ -164,31 +161,11 @@ def advise(machine: Machine, evidence: Evidence) -> list[Finding]:
     return [_with_its_shell(machine, finding) for finding in found]
 
 
-def _old_comfyui(machine: Machine) -> Iterator[Finding]:
-    comfyui = machine.comfyui_version()
-    if () < parse_release(comfyui) < OLDEST_COMFYUI:
-        summary = say("comfyui.old", comfyui=comfyui, oldest=dotted(OLDEST_COMFYUI))
-        yield Finding("comfyui-old", "warning", summary, say("comfyui.update"))
-
-
 def _ops_is_edited(source: str) -> bool:
     code = "\n".join(line.partition("#")[0] for line in source.splitlines())
     # Every supported release names cuDNN wherever it has the list.
     dropped_cudnn = "SDPA_BACKEND_PRIORITY" in code and "CUDNN_ATTENTION" not in code
     return dropped_cudnn or bool(_WORKAROUNDS.search(code))
-
-
-def _edited_sage_core(machine: Machine) -> Path | None:
-    name, sage = "sageattention/core.py", machine.inventory.get(SAGE)
-    if not sage or name not in sage.files:
-        return None
-    algorithm, _, recorded = sage.files[name][0].partition("=")
-    try:
-        digest = hashlib.new(algorithm, (sage.site / name).read_bytes()).digest()
-    except (OSError, ValueError):
-        return None
-    is_same = base64.urlsafe_b64encode(digest).rstrip(b"=").decode() == recorded
-    return None if is_same else sage.site / name
 
 
 def hand_edits(machine: Machine) -> Iterator[Finding]:
@@ -204,24 +181,23 @@ def hand_edits(machine: Machine) -> Iterator[Finding]:
         yield Finding.of(
             "edited.ops", "info", "hand-patch", "ops", path=ops, fix=fix, command=command
         )
-    if core := _edited_sage_core(machine):
-        yield Finding.of("edited.sage", "warning", "hand-patch", "sage", path=core)
-
-
-def _would_compile_sage(machine: Machine) -> bool:
-    suited = machine.torch.cuda and machine.arch > releases.TURING
-    lacks_it = machine.release_of("sageattention") < (2,)
-    return bool(suited and lacks_it and not releases.windows_wheel(machine))
+    if (sage := machine.inventory.get(SAGE)) and (core := sage.site / SAGE / "core.py").is_file():
+        if core in sage.damage():
+            yield Finding.of("edited.sage", "warning", "hand-patch", "sage", path=core)
 
 
 def examine(machine: Machine, chosen: list[ptxas.Slot] | None = None) -> Examination:
     """Probes and judges a machine. `chosen` is the ptxas in force, if the router has set one."""
     evidence, kits = gather(machine, chosen), toolkits.find(machine)
     obstacles = toolkits.build_obstacles(machine, kits)
-    others = [*_old_comfyui(machine), *hand_edits(machine)]
+    others, comfyui = list(hand_edits(machine)), machine.comfyui_version()
+    if () < parse_release(comfyui) < parse_release(OLDEST_COMFYUI):
+        summary = say("comfyui.old", comfyui=comfyui, oldest=OLDEST_COMFYUI)
+        others.append(Finding("comfyui-old", "warning", summary, say("comfyui.update")))
     if not machine.other_vendor:
         others += toolkits.findings(machine, kits)
-    if _would_compile_sage(machine):
+    suits_sage_2 = machine.torch.cuda and machine.arch > releases.TURING
+    if suits_sage_2 and machine.release_of(SAGE) < (2,) and not releases.windows_wheel(machine):
         others.append(toolkits.build_readiness(machine, obstacles))
     found = advise(machine, evidence) + [_with_its_shell(machine, finding) for finding in others]
     environment = {

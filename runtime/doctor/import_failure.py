@@ -31,7 +31,6 @@ class ImportFailure:
         self.machine, self.inventory, self.startup = machine, machine.inventory, startup
         self.trace, self.text = trace, trace.error if isinstance(trace.error, str) else ""
         self.probed = probed  # the package, where the import was the doctor's own
-        self.is_crash = not isinstance(trace.error, str)
         self.module = trace.module.partition(".")[0]
         is_missing = self.module.isidentifier() and not trace.name
         self.is_absent = is_missing and self.module not in trace.places
@@ -76,7 +75,7 @@ class ImportFailure:
         if self.loader and (self.loader.name in TORCHES or passed[0] == "torch"):
             return self.module in ("", "torio", self.loader.name)
         if self.loader and is_tied_to_torch(self.loader):
-            if self.is_crash or NO_LIBRARY.search(self.text):
+            if self.trace.is_crash or NO_LIBRARY.search(self.text):
                 return True
         if GARBLED.search(self.text):  # a file that cannot be read leaves no frame
             return any(name in places for name in (*TORCHES, *LIBRARIES))

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import faulthandler
 import importlib.machinery
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from ...kernels import installed
 from ...messages.message import Text
-from ..system import process
 from ..system.findings import lines, progress
 from . import build_tags, releases, tracebacks
 from .inventory import parse_release
@@ -93,19 +92,21 @@ class Package:
         return self.state == "broken" and bool(self.trace and self.trace.involves("triton"))
 
 
-def _has_attention(name: str) -> bool:
+def _state_of(name: str) -> State:
+    """Imports a package, and tells whether its attention is in it."""
+    importlib.import_module("torch")  # compiled extensions find its DLLs only once it is loaded
     package = importlib.import_module(LAZY.get(name, name))
-    if name == "comfy_kitchen":
-        return bool(getattr(package, "int8_attention_is_available", bool)())
+    if name == KITCHEN:
+        return "working" if getattr(package, "int8_attention_is_available", bool)() else "stub"
     if name not in ENTRIES:
-        return True
+        return "working"
     module, function = ENTRIES[name]
     try:
-        return hasattr(importlib.import_module(module), function)
+        return "working" if hasattr(importlib.import_module(module), function) else "stub"
     except ModuleNotFoundError as error:
         if error.name != module:
             raise
-        return False
+        return "stub"
 
 
 def _call_xformers() -> None:
@@ -116,34 +117,17 @@ def _call_xformers() -> None:
     attend(tokens, tokens, tokens).sum().item()
 
 
-def main(job: dict[str, Any]) -> None:
-    """Imports each package in a child process, and answers for each until one fails."""
-    faulthandler.enable(all_threads=False)
-    importlib.import_module("torch")  # compiled extensions find its DLLs only once it is loaded
-    for name in job["packages"]:
-        try:
-            if job.get("call"):
-                _call_xformers()
-            process.answer({"state": "working" if _has_attention(name) else "stub"})
-        except Exception as error:
-            process.answer({"trace": asdict(tracebacks.analyze(error))})
-            return  # what a failed import leaves behind would mislead about the next
-
-
 def probe(packages: Sequence[Package]) -> list[Package]:
-    """Returns each package with its state. A bad DLL ends only a child, and a new one goes on."""
-    done: list[Package] = []
-    while waiting := packages[len(done) :]:
-        names = [package.name for package in waiting]
-        progress.debug(f"Loading these packages: {', '.join(names)}")
-        outcome = process.run_job("import", {"packages": names}, TIME_LIMIT)
-        states = [answer["state"] for answer in outcome.answers if "trace" not in answer]
-        done += (replace(each, state=state) for each, state in zip(waiting, states, strict=False))
-        if len(states) < len(waiting):
-            trace = tracebacks.failure_of(outcome)
-            state: State = "unknown" if tracebacks.ran_out(outcome, trace.error) else "broken"
-            done.append(replace(waiting[len(states)], state=state, trace=trace))
-    return done
+    """Returns each package with its state. After one that fails, a new child goes on."""
+    if not packages:
+        return []
+    progress.debug(f"Loading these packages: {', '.join(each.name for each in packages)}")
+    done = tracebacks.attempt([partial(_state_of, each.name) for each in packages], TIME_LIMIT)
+    found = [replace(each, state=state) for each, state in zip(packages, done.values, strict=False)]
+    if done.trace:
+        state: State = "unknown" if done.ran_out else "broken"
+        found.append(replace(packages[len(found)], state=state, trace=done.trace))
+    return found + probe(packages[len(found) :])
 
 
 def try_xformers() -> Text | None:
@@ -151,12 +135,10 @@ def try_xformers() -> Text | None:
 
     It returns how the call failed: empty where it ran, and None where memory or time ran out.
     """
-    outcome = process.run_job("import", {"packages": ["xformers"], "call": True}, TIME_LIMIT)
-    if outcome.answers and "trace" not in outcome.answers[0]:
-        return ""
-    error = tracebacks.failure_of(outcome).error
-    printed = outcome.output.partition("Fatal Python error")[0][-300:]
-    return None if tracebacks.ran_out(outcome, error) else lines(printed, error)
+    done = tracebacks.attempt([partial(_call_xformers)], TIME_LIMIT)
+    return (
+        None if done.ran_out else lines(done.printed[-300:], done.trace.error if done.trace else "")
+    )
 
 
 def _shadow(machine: Machine, name: str, proper: Path) -> str | None:

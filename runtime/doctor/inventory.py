@@ -101,14 +101,11 @@ class Distribution:
         return parse_requirements(self.declared)
 
     @cached_property
-    def files(self) -> dict[str, list[str]]:
-        """The hash and the size that pip recorded for each file of code, by its path."""
+    def files(self) -> dict[str, str]:
+        """The size that pip recorded for each file of code, by its path."""
         rows = (line.replace('"', "").rsplit(",", 2) for line in self._lines("RECORD"))
-        return {
-            name.replace("\\", "/"): recorded
-            for name, *recorded in rows
-            if len(recorded) == 2 and name.endswith(CODE) and not name.startswith("..")
-        }
+        sizes = {row[0].replace("\\", "/"): row[2] for row in rows if len(row) == 3}
+        return {x: size for x, size in sizes.items() if x.endswith(CODE) and not x.startswith("..")}
 
     @cached_property
     def is_compiled(self) -> bool:
@@ -135,7 +132,7 @@ class Distribution:
         """Lists files that are gone or emptied, and those in use that changed. Users patch some."""
         if not self.has_metadata:
             yield self.info / "METADATA"
-        for name, (_, recorded) in self.files.items():
+        for name, recorded in self.files.items():
             if "test" in name.rpartition("/")[0]:
                 continue  # repackers leave these out
             file = self.site / name

@@ -90,32 +90,23 @@ def _removal(flag: str, launcher: Launcher) -> Text:
     return say("launch.remove_in_file", path=launcher.path, flag=flag)
 
 
-def _finding(launch: Launch, flag: str, package: str, works_now: bool) -> Finding | None:
-    holders = [launcher for launcher in launch.launchers if flag in launcher.flags]
-    in_use = flag in (launch.running_with or ())
-    if not holders and not in_use:
-        return None
-    steps = [_removal(flag, launcher) for launcher in holders] or [say("launch.remove", flag=flag)]
-    fix = sentences(*steps, say("launch.needless"))
-    if works_now:
-        summary = say("launch.will_block", flag=flag, package=package)
-    else:
-        summary = say("launch.blocks", flag=flag, package=package)
-    # A ComfyUI that is running without the flag was started some other way.
-    severity: Severity = "error" if in_use or launch.running_with is None else "warning"
-    return Finding("flag-blocks-start", severity, summary, fix, subject=flag)
-
-
 def findings(
     launch: Launch, working: Collection[str], to_be_removed: Collection[str]
 ) -> Iterator[Finding]:
     """Reports each flag whose package does not work, or will be removed by other advice."""
-    risky = []
-    for flag, name in PACKAGE_OF_FLAG.items():
-        works_now = name in working
-        if not works_now or name in to_be_removed:
-            risky.append(flag)
-            if finding := _finding(launch, flag, name, works_now):
-                yield finding
+    staying = set(working).difference(to_be_removed)
+    risky = {flag: package for flag, package in PACKAGE_OF_FLAG.items() if package not in staying}
+    for flag, package in risky.items():
+        steps = [_removal(flag, each) for each in launch.launchers if flag in each.flags]
+        in_use = flag in (launch.running_with or ())
+        if not (steps or in_use):
+            continue
+        fix = sentences(*steps or [say("launch.remove", flag=flag)], say("launch.needless"))
+        summary = say("launch.blocks", flag=flag, package=package)
+        if package in working:
+            summary = say("launch.will_block", flag=flag, package=package)
+        # A ComfyUI that is running without the flag was started some other way.
+        severity: Severity = "error" if in_use or launch.running_with is None else "warning"
+        yield Finding("flag-blocks-start", severity, summary, fix, subject=flag)
     if risky and launch.is_installed and launch.running_with is None and not launch.launchers:
-        yield Finding.of("launch.unseen", "info", "unseen", "launch-flags", flags=risky)
+        yield Finding.of("launch.unseen", "info", "unseen", "launch-flags", flags=list(risky))

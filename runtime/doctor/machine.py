@@ -12,16 +12,17 @@ import shlex
 import site
 import sys
 import sysconfig
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...kernels import installed
 from ...messages.message import Text
-from ..system import driver, paths, process
+from ..system import driver, paths
 from ..system.driver import Gpu
+from ..system.findings import progress
 from ..system.storage import read_text
 from . import launch_flags, startup_log, tracebacks
 from .inventory import Inventory, Release, parse_release, parse_requirements
@@ -44,7 +45,7 @@ class Torch:
     cuda: str | None = None
     hip: str | None = None
     cudnn: int | None = None
-    kernels_for: tuple[str, ...] = ()  # such as "sm_86" and "compute_90"
+    kernels_for: Sequence[str] = ()  # such as "sm_86" and "compute_90"
     has_flash: bool = False
     cxx11_abi: bool | None = None
     gpus: tuple[Gpu, ...] = ()  # the NVIDIA GPUs that it can use
@@ -225,44 +226,35 @@ def _built_architectures() -> tuple[str, ...]:
     return tuple(built_architectures())
 
 
-def _imported_torch() -> Torch:
+def _torch_facts() -> dict[str, Any]:
     import torch
 
     try:
         cudnn = torch.backends.cudnn.version()
     except RuntimeError:  # another cuDNN was found first
         cudnn = None
-    return Torch(
-        str(torch.__version__),
-        torch.version.cuda,
-        torch.version.hip,
-        cudnn,
-        _built_architectures(),
-        getattr(torch.backends.cuda, "is_flash_attention_available", lambda: False)(),
-        torch.compiled_with_cxx11_abi(),
-        _usable_gpus(),
-    )
-
-
-def main(_job: dict[str, Any]) -> None:
-    """Imports torch in a child process, and answers with its facts or its error."""
-    try:
-        process.answer(asdict(_imported_torch()))
-    except Exception as error:
-        process.answer({"trace": asdict(tracebacks.analyze(error))})
+    return {
+        "version": str(torch.__version__),
+        "cuda": torch.version.cuda,
+        "hip": torch.version.hip,
+        "cudnn": cudnn,
+        "kernels_for": _built_architectures(),
+        "has_flash": getattr(torch.backends.cuda, "is_flash_attention_available", bool)(),
+        "cxx11_abi": torch.compiled_with_cxx11_abi(),
+        "gpus": _usable_gpus(),
+    }
 
 
 def probe_torch(on_disk: Torch) -> Torch:
     """Returns torch's facts. Where it is not loaded yet, a child process imports it."""
     if "torch" in sys.modules:
-        return _imported_torch()
-    outcome = process.run_job("torch", {}, TIME_LIMIT)
-    if not outcome.answers or (found := outcome.answers[0])["trace"]:
-        trace = tracebacks.failure_of(outcome)
-        ran_out = tracebacks.ran_out(outcome, trace.error)
-        return replace(on_disk, error=trace.error, ran_out=ran_out, trace=trace)
-    gpus = tuple(Gpu(**gpu) for gpu in found["gpus"])
-    return replace(Torch(**found), gpus=gpus, kernels_for=tuple(found["kernels_for"]))
+        return Torch(**_torch_facts())
+    progress.debug("Loading torch.")
+    done = tracebacks.attempt([partial(_torch_facts)], TIME_LIMIT)
+    if done.trace:
+        return replace(on_disk, error=done.trace.error, ran_out=done.ran_out, trace=done.trace)
+    found = Torch(**done.values[0])
+    return replace(found, gpus=tuple(map(Gpu._make, found.gpus)))
 
 
 def _is_portable() -> bool:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from ...kernels import installed
 from ...messages.message import Text, say
@@ -159,14 +158,6 @@ def _value(slot: Slot) -> str | None:
 def variables(slots: list[Slot]) -> dict[str, str]:
     """Returns the environment variables that point Triton at the chosen programs."""
     return {name: value for slot in slots if (value := _value(slot)) for name in slot.variables}
-
-
-def status(slots: list[Slot]) -> list[dict[str, Any]]:
-    """Returns the slots as the report gives them."""
-    return [
-        {**asdict(slot), "variables": list(slot.variables), "archs": list(slot.archs)}
-        for slot in slots
-    ]
 
 
 def findings(machine: Machine, slots: list[Slot]) -> Iterator[Finding]:

@@ -61,7 +61,7 @@ class Diagnosis:
         startup, told = self._startup, list[Text]()
         subjects = [each.trace.subject for each in failures if not each.probed]
         is_fatal = "" in subjects or any(
-            x.probed == "torch" if x.probed else x.is_crash for x in failures
+            x.probed == "torch" if x.probed else x.trace.is_crash for x in failures
         )
         if "" in subjects and startup.starts_alone:  # only older records tell of this
             told.append(say("start.last_failed"))

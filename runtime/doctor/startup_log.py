@@ -64,7 +64,7 @@ class Record:
 class Listener(logging.Filter):
     """Fills a record from ComfyUI's log. It lets every line through as it is, and never raises."""
 
-    def __init__(self, record: Record, on_change: Callable[[], None]) -> None:
+    def __init__(self, record: Record, on_change: Callable[[], object]) -> None:
         super().__init__()
         self.record, self._on_change = record, on_change
         self._is_in_table = False
@@ -111,17 +111,10 @@ def stored() -> Record | None:
     """Reads the record of ComfyUI's last start, unless there is none or it is damaged."""
     try:
         data = storage.read_object(Home(read_only=True).folder / FILE, MOST_BYTES)
-        return Record(
-            comfyui=str(data["comfyui"]),
-            prefix=str(data["prefix"]),
-            executable=str(data["executable"]),
-            provides_flash=bool(data["provides_flash"]),
-            own_frontend=bool(data.get("own_frontend")),
-            time=float(data["time"]),
-            loading=str(data["loading"]),
-            tried=list(map(str, data["tried"])),
-            traces={subject: Trace.read(each) for subject, each in data["traces"].items()},
-            planters={name: str(pack) for name, pack in data["planters"].items()},
-        )
+        data.setdefault("own_frontend", False)
+        last = Record(**{name: type(usual)(data[name]) for name, usual in vars(Record()).items()})
+        last.tried = list(map(str, last.tried))
+        last.traces = {subject: Trace.read(each) for subject, each in data["traces"].items()}
+        return last
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
         return None

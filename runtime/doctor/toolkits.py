@@ -138,22 +138,14 @@ def build_obstacles(machine: Machine, installed: list[Toolkit]) -> list[Text]:
 
 def findings(machine: Machine, installed: list[Toolkit]) -> Iterator[Finding]:
     """Reports variables that name no toolkit, and toolkits that lack their runtime."""
-    for variable in VARIABLES:
-        if (value := machine.variable(variable)) and not os.path.isdir(Path(value, "bin")):
-            yield Finding.of(
-                "build.bad_variable",
-                "info",
-                "toolkit-variable",
-                variable,
-                variable=variable,
-                value=value,
-            )
-    for kit in installed if machine.windows else ():
-        # CUDA 13 moved its DLLs into bin\x64.
-        if not [*kit.folder.glob("bin/cudart64_*.dll"), *kit.folder.glob("bin/x64/cudart64_*.dll")]:
-            yield Finding.of(
-                "build.no_cudart", "info", "toolkit-no-cudart", kit.folder.name, folder=kit.folder
-            )
+    for name in VARIABLES:
+        if (value := machine.variable(name)) and not os.path.isdir(Path(value, "bin")):
+            summary = say("build.bad_variable", variable=name, value=value)
+            fix = say("build.bad_variable.fix")
+            yield Finding("toolkit-variable", "info", summary, fix, subject=name)
+    for kit in (each.folder for each in installed if machine.windows):
+        if not any(kit.glob("bin/**/cudart64_*.dll")):  # CUDA 13 moved its DLLs into bin\x64
+            yield Finding.of("build.no_cudart", "info", "toolkit-no-cudart", kit.name, folder=kit)
 
 
 def build_readiness(machine: Machine, problems: list[Text]) -> Finding:

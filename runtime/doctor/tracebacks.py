@@ -1,4 +1,4 @@
-"""Analyses exceptions and crashes, without torch.
+"""Analyses exceptions and crashes, without torch, and runs in a child what may cause them.
 
 `chain` walks an error's causes once, for anyone who must judge it. `analyze` turns a failed import
 into plain data, because only the failing process knows where each module came from.
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import faulthandler
 import importlib.machinery
 import linecache
 import os
@@ -15,14 +16,15 @@ import re
 import sys
 import traceback
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...messages.message import Message, Text
+from ..system import process
 from ..system.paths import PACK
-from ..system.process import Outcome
 
 PLANTED = "(planted)"  # in place of a path, for a module that some code made up
 MODULE_LEVEL = "<module>"
@@ -94,6 +96,11 @@ class Trace:
     name: str = ""
     # Where each module came from that the error mentions, or that its line imports.
     places: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def is_crash(self) -> bool:
+        """Whether the import ended its process, so that the error is in our own words."""
+        return not isinstance(self.error, str)
 
     def involves(self, package: str) -> bool:
         """Tells whether the import asked for this package, or failed inside it."""
@@ -208,9 +215,9 @@ def analyze(error: BaseException, subject: str = "", before: Sequence[Frame] = (
     return Trace(subject, said, tuple(frames), module, name, places)
 
 
-def analyze_crash(subject: str, ending: Text, output: str) -> Trace:
+def _analyze_crash(outcome: process.Outcome) -> Trace:
     """Describes an import that ended its process, from the stack that faulthandler printed."""
-    stack = output.rpartition("(most recent call first):")[2].partition("\n\n")[0]
+    stack = outcome.output.rpartition("(most recent call first):")[2].partition("\n\n")[0]
     found = re.findall(r'^ *File "([^<].*)", line (\d+) in (\S+)', stack, re.M)
     # It writes letters outside ASCII as escapes.
     escape = re.compile(r"\\(?:x(?=[89a-f])[0-9a-f]{2}|u[0-9a-f]{4})")
@@ -218,14 +225,8 @@ def analyze_crash(subject: str, ending: Text, output: str) -> Trace:
         Frame(escape.sub(lambda m: chr(int(m[0][2:], 16)), file), int(line), function)
         for file, line, function in reversed(found)
     )
-    return Trace(subject, ending, tuple(f for f in frames if not Path(f.file).is_relative_to(PACK)))
-
-
-def failure_of(outcome: Outcome) -> Trace:
-    """Returns the trace that a child answered with, or else that of its death."""
-    if outcome.answers and "trace" in outcome.answers[-1]:
-        return Trace.read(outcome.answers[-1]["trace"])
-    return analyze_crash("", outcome.said_of("Python"), outcome.output)
+    others = tuple(frame for frame in frames if not Path(frame.file).is_relative_to(PACK))
+    return Trace("", outcome.said_of("Python"), others)
 
 
 def _memory_is_capped() -> bool:
@@ -247,7 +248,7 @@ def is_blocked(error: Text) -> bool:
     return bool(re.search(BLOCKED, str(error)))
 
 
-def ran_out(outcome: Outcome, error: Text, tool_status: int | None = None) -> bool:
+def ran_out(outcome: process.Outcome, error: Text, tool_status: int | None = None) -> bool:
     """Tells whether a child process, or a tool that it ran, failed for want of memory or time."""
     printed = error if isinstance(error, str) else ""  # our own messages say nothing of memory
     statuses = {status & 0xFFFFFFFF for status in (outcome.status, tool_status) if status}
@@ -258,3 +259,45 @@ def ran_out(outcome: Outcome, error: Text, tool_status: int | None = None) -> bo
         or mentions_oom(f"{printed}\n{outcome.output}")
         or (not outcome.ok and _memory_is_capped())
     )
+
+
+class Attempt(NamedTuple):
+    """What came of running some steps in a child process."""
+
+    values: list[Any]  # of the steps that passed
+    trace: Trace | None = None  # of the next, which raised or ended the process
+    ran_out: bool = False  # of memory or time, so the failure says nothing about the install
+    printed: str = ""
+    tool_status: int | None = None  # where a tool's failure was what it raised
+
+
+def attempt(
+    steps: Sequence[partial[Any]], time_limit: float, environment: Mapping[str, str] | None = None
+) -> Attempt:
+    """Runs functions of the doctor's in a child, until one fails. A bad DLL ends only the child."""
+    named = [(x.func.__module__.rpartition(".")[2], x.func.__name__, x.args) for x in steps]
+    outcome = process.run_job("probe", {"steps": named}, time_limit, environment)
+    values = [answer["value"] for answer in outcome.answers if "value" in answer]
+    if len(values) == len(steps):
+        return Attempt(values)
+    failure = next(iter(outcome.answers[len(values) :]), {})
+    trace = Trace.read(failure["trace"]) if failure else _analyze_crash(outcome)
+    printed, status = outcome.output.partition("Fatal Python error")[0], failure.get("status")
+    return Attempt(values, trace, ran_out(outcome, trace.error, status), printed.strip(), status)
+
+
+def main(job: dict[str, Any]) -> None:
+    """Runs the steps of `attempt` in the child, and answers for each."""
+    faulthandler.enable(all_threads=False)
+    for module, name, arguments in job["steps"]:
+        try:
+            value: Any = getattr(importlib.import_module(f".{module}", __package__), name)(
+                *arguments
+            )
+        except (Exception, SystemExit) as error:
+            status = getattr(error, "returncode", None)
+            process.answer({"trace": asdict(analyze(error)), "status": status})
+            break  # what a failed import leaves behind would mislead about the next
+        process.answer({"value": value})
+    print(end="", flush=True)
+    os._exit(0)  # the threads that libraries started would hold it up

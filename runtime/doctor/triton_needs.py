@@ -12,6 +12,7 @@ import sysconfig
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
+from glob import glob
 from pathlib import Path
 
 from ...messages.message import Text, say
@@ -29,6 +30,7 @@ LONGEST_ENTRY = 150  # a hash folder, a temporary folder in it, and a kernel's f
 MOST_ENTRIES = 2000  # the newest; a cache can hold tens of thousands
 MOST_NAMED = 20
 MOVE_IT = say("triton_cache.move")
+_COMPILED_HELPER = re.compile(r"(cuda_utils|__triton_launcher)\.(pyd|so)")
 _ENTRY = re.compile(r"[0-9a-f]{32,64}|[A-Z2-7]{52}|[\w-]{43}")
 
 
@@ -136,31 +138,25 @@ def by_stage(machine: Machine) -> dict[str, list[Finding]]:
 
 
 def cache_folder(machine: Machine) -> str:
-    home = machine.variable("TRITON_HOME") or machine.variable(
-        "USERPROFILE" if machine.windows else "HOME"
-    )
+    """Returns the folder in which Triton keeps what it has compiled."""
+    usual = machine.variable("USERPROFILE" if machine.windows else "HOME")
+    home = machine.variable("TRITON_HOME") or usual
     return machine.variable("TRITON_CACHE_DIR") or os.path.join(home, ".triton", "cache")
 
 
 def _is_stale(machine: Machine, file: Path) -> bool:
-    if file.suffix == ".json":  # a crash or a power cut leaves these empty
-        try:
-            json.loads(file.read_bytes())
-        except (ValueError, RecursionError):
-            return True
-    # Up to 3.3, Triton loads a compiled helper whichever Python it was made for.
-    if re.fullmatch(r"(cuda_utils|__triton_launcher)\.(pyd|so)", file.name):
-        data, own = file.read_bytes(), b"3%d" % machine.python[1]
-        pythons = set(re.findall(rb"python(3\d+)\.dll", data))
-        return machine.triton_series <= (3, 3) and (not data or bool(pythons - {own}))
-    return False
-
-
-def _holds_stale_files(machine: Machine, entry: Path) -> bool:
     try:
-        return any(_is_stale(machine, file) for file in entry.iterdir())
+        if file.suffix == ".json":  # a crash or a power cut leaves these empty
+            json.loads(file.read_bytes())
+        # Up to 3.3, Triton loads a compiled helper whichever Python it was made for.
+        elif machine.triton_series <= (3, 3) and _COMPILED_HELPER.fullmatch(file.name):
+            pythons = set(re.findall(rb"python3(\d+)\.dll", data := file.read_bytes()))
+            return not data or bool(pythons - {b"%d" % machine.python[1]})
+    except (ValueError, RecursionError):
+        return True
     except OSError:
-        return False  # another Triton may be writing or clearing it
+        pass  # another Triton may be writing or clearing it
+    return False
 
 
 def _stale(machine: Machine, folder: str) -> Iterator[Finding]:
@@ -170,7 +166,10 @@ def _stale(machine: Machine, folder: str) -> Iterator[Finding]:
     except OSError:
         return
     entries = [Path(entry.path) for entry in newest if _ENTRY.fullmatch(entry.name)]
-    if stale := [each for each in entries[:MOST_ENTRIES] if _holds_stale_files(machine, each)]:
+    files = (
+        Path(each, name) for each in entries[:MOST_ENTRIES] for name in glob("*", root_dir=each)
+    )
+    if stale := list(dict.fromkeys(file.parent for file in files if _is_stale(machine, file))):
         summary = say("triton_cache.stale")
         fix = say("triton_cache.delete", folder=folder)
         if len(entries) < len(newest):  # the user keeps other things there

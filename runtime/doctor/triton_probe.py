@@ -8,12 +8,13 @@ import os
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ...messages.message import Text, say
 from ..system import process
-from ..system.findings import lines
+from ..system.findings import lines, progress
 from . import tracebacks
 from .inventory import parse_release
 from .machine import Machine
@@ -36,11 +37,11 @@ class Progress:
     ran_out: bool = False  # of memory or time, so the failure says nothing about Triton
 
 
-def _import(_arch: int) -> None:
+def _import() -> None:
     importlib.import_module("triton.compiler")
 
 
-def _c_helper(_arch: int) -> None:
+def _c_helper() -> None:
     """Builds a C module as Triton builds its launchers, but without the GPU driver."""
     build = importlib.import_module("triton.runtime.build")._build
     folder = os.environ["TRITON_CACHE_DIR"]
@@ -66,7 +67,7 @@ def _ptxas(arch: int) -> None:
     triton.compile(source, target=GPUTarget("cuda", arch, 32))
 
 
-def _launch(_arch: int) -> None:
+def _launch() -> None:
     import torch
 
     from .sample_kernel import count_up
@@ -77,37 +78,20 @@ def _launch(_arch: int) -> None:
         raise RuntimeError(f"a kernel that counts to 15 gave {out.tolist()}")
 
 
-def main(job: dict[str, Any]) -> None:
-    """Runs the stages in a child process, and answers after each."""
-    for name, stage in zip(job["stages"], (_import, _c_helper, _ptxas, _launch), strict=False):
-        try:
-            stage(job["arch"])
-        except Exception as error:
-            status = getattr(error, "returncode", None)
-            process.answer({"error": f"{type(error).__name__}: {error}", "status": status})
-            return
-        process.answer({"passed": name})
-
-
 def run_stages(machine: Machine, ptxas_variables: Mapping[str, str], launch: bool) -> Progress:
     """Imports Triton, compiles with it and, with `launch`, runs a kernel on the GPU."""
-    stages = STAGES if launch else STAGES[:-1]
-    job = {"stages": stages, "arch": machine.arch or 80}
+    progress.debug("Compiling a small kernel with Triton.")
+    steps = [partial(_import), partial(_c_helper), partial(_ptxas, machine.arch or 80)]
     # An empty cache makes each stage really run, and leaves the user's own untouched.
     with tempfile.TemporaryDirectory(prefix="ar", ignore_cleanup_errors=True) as cache:
         environment = {**ptxas_variables, "TRITON_CACHE_DIR": cache, "TRITON_INTERPRET": "0"}
-        outcome = process.run_job("triton", job, TIME_LIMIT, environment)
-    passed = tuple(answer["passed"] for answer in outcome.answers if "passed" in answer)
-    if passed == stages:
+        done = tracebacks.attempt(
+            [*steps, partial(_launch)] if launch else steps, TIME_LIMIT, environment
+        )
+    passed, status = STAGES[: len(done.values)], done.tool_status
+    if not done.trace:
         return Progress(passed)
-    failure = next((answer for answer in outcome.answers if "error" in answer), {})
-    error, status = failure.get("error", ""), failure.get("status")
-    printed = "" if error.startswith("PTXASError") else outcome.output  # it is the whole PTX
-    message = lines(
-        printed[-1500:].strip(),
-        error[-1000:].strip() or outcome.said_of("Python"),
-        say("triton.tool_ended", ending=process.describe_exit(status)) if status else "",
-    )
-    return Progress(
-        passed, stages[len(passed)], message, tracebacks.ran_out(outcome, error, status)
-    )
+    is_ptx = str(done.trace.error).startswith("PTXASError")  # it printed the whole PTX
+    ending = say("triton.tool_ended", ending=process.describe_exit(status)) if status else ""
+    message = lines("" if is_ptx else done.printed[-1500:], done.trace.error, ending)
+    return Progress(passed, STAGES[len(passed)], message, done.ran_out)

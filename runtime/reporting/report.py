@@ -81,7 +81,7 @@ def assemble(examination: Examination, live: dict[str, Any]) -> Report:
     listed = [*map(Finding.as_dict, examined), *live["findings"]]
     listed.sort(key=lambda finding: SEVERITIES.index(finding["severity"]))
     head = {"format": FORMAT, "verdict": verdict(listed, live["run"]["status"])}
-    body = {**live, "findings": listed, "ptxas": ptxas.status(examination.evidence.slots)}
+    body = {**live, "findings": listed, "ptxas": list(map(asdict, examination.evidence.slots))}
     return Report(head, environment=examination.environment, **body)
 
 
@@ -109,6 +109,7 @@ def from_outside(comfyui: Path | None = None) -> dict[str, Any]:
     torch = examination.machine.torch
     if torch.error or torch.series < (2, 4):
         return assemble(examination, _without_torch(say("survey.needs_torch"), []))
+    progress.debug("Testing each backend. This can take a minute.")
     with tempfile.TemporaryDirectory(prefix="ar", ignore_cleanup_errors=True) as cache:
         environment = {**ptxas.variables(examination.evidence.slots), "TRITON_CACHE_DIR": cache}
         outcome = process.run_job("backends", {}, SURVEY_TIME_LIMIT, environment, _show_progress)

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 _NAME_BYTES = 96
 
 
-@dataclass(frozen=True)
-class Gpu:
+class Gpu(NamedTuple):
     """An NVIDIA card."""
 
     name: str

@@ -21,20 +21,16 @@ from pathlib import Path
 from typing import Any
 
 from ...messages.message import Message, as_json, from_json, say
-from .findings import progress
 from .paths import PACK
 
 JOB_FLAG = "--job"
 OUTPUT_BYTES = 16 * 1024
-# The module whose main() does each job, and what the command line says while it runs.
+# The module whose main() does each job.
 _JOBS = {
-    "self-test": ("..guards.self_test", ""),
-    "tiles": ("..routing.autotune.tiles", ""),
-    "backends": ("..reporting.live_report", "Testing each backend. This can take a minute."),
-    "torch": ("..doctor.machine", "Loading torch."),
-    "import": ("..doctor.imports", ""),
-    "triton": ("..doctor.triton_probe", "Compiling a small kernel with Triton."),
-    "start": ("..doctor.dry_run", "Starting ComfyUI without its packs, in a scratch folder."),
+    "self-test": "..guards.self_test",
+    "tiles": "..routing.autotune.tiles",
+    "backends": "..reporting.live_report",
+    "probe": "..doctor.tracebacks",
 }
 WINDOWS_STATUS = {
     0xC0000005: say("process.access_violation"),
@@ -205,8 +201,6 @@ def run_job(
         environment |= {key: for_a_variable(value) for key, value in (extra_env or {}).items()}
         python = [sys.executable, "-s"] if sys.flags.no_user_site else [sys.executable]
         command: list[str | Path] = [*python, PACK, JOB_FLAG, order]
-        if waiting_for := _JOBS[name][1]:
-            progress.debug(waiting_for)
         outcome = run_tool(command, time_limit, environment, read_answers)
         with contextlib.suppress(Stop):
             read_answers()
@@ -237,7 +231,7 @@ def serve_job(order_file: str) -> None:
     sys.path[:] = order["path"]
     _end_if_hung(order["limit"])
     with reduced_gc():
-        importlib.import_module(_JOBS[order["name"]][0], __package__).main(order["job"])
+        importlib.import_module(_JOBS[order["name"]], __package__).main(order["job"])
 
 
 @contextlib.contextmanager

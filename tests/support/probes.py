@@ -10,7 +10,7 @@ _outcomes = {}
 
 
 def _run_each_probe_once(name, job, *more, **options):
-    if name not in ("import", "triton"):
+    if name != "probe":
         return _run_job(name, job, *more, **options)
     asked = repr((name, job, sys.path))
     if asked not in _outcomes:

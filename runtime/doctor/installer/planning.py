@@ -9,7 +9,7 @@ from ....messages.message import Text, said_by, say
 from ...system.findings import sentences
 from .. import build_tags, ptxas, releases, torch_checks
 from ..evidence import Evidence
-from ..imports import Package
+from ..imports import SAGE, Package
 from ..inventory import dotted, parse_release
 from ..machine import Machine
 
@@ -25,7 +25,7 @@ class Install:
     """One package that the script installs."""
 
     requirement: str  # for pip: a name with versions, or a link
-    folders: tuple[str, ...]  # what it replaces in site-packages
+    folders: tuple[str, ...]  # what it replaces in site-packages, each with its record
     description: Text
 
 
@@ -39,22 +39,18 @@ class InstallPlan:
     @property
     def folders(self) -> list[str]:
         """The patterns of the folders that it replaces."""
-        packages = [folder for install in self.installs for folder in install.folders]
+        packages = [x + end for each in self.installs for x in each.folders for end in ("", "-*")]
         return packages + list(HEADER_FOLDERS if self.headers else ())
-
-    @property
-    def steps(self) -> list[Text]:
-        """What it does, in a sentence for each download."""
-        steps = [install.description for install in self.installs]
-        return [*steps, say("install.headers")] if self.headers else steps
 
 
 def describe(machine: Machine, plan: InstallPlan) -> list[Text]:
     """Lists all that the user reads before saying yes, with the downloads that have no SHA-256."""
-    wanted = filter(None, (*(each.requirement for each in plan.installs), plan.headers))
-    if names := [each for each in wanted if not releases.pinned(machine, each)]:
-        return [*plan.steps, say("install.unverified", downloads=names)]
-    return [*plan.steps, say("install.verified")]
+    steps = {install.requirement: install.description for install in plan.installs}
+    if plan.headers:
+        steps[plan.headers] = say("install.headers")
+    if names := [each for each in steps if not releases.pinned(machine, each)]:
+        return [*steps.values(), say("install.unverified", downloads=names)]
+    return [*steps.values(), say("install.verified")]
 
 
 def _check_the_machine(machine: Machine) -> None:
@@ -85,15 +81,13 @@ def _sage_can_stay(machine: Machine, sage: Package, triton_changes: bool) -> boo
 
 
 def _sage(machine: Machine) -> Install:
-    folders = ("sageattention", "sageattention-*")
     if not machine.windows:
-        description = say("install.sage_1")
-        return Install(releases.LINUX_REQUIREMENT, folders, description)
+        return Install(releases.LINUX_REQUIREMENT, (SAGE,), say("install.sage_1"))
     if not (url := releases.windows_wheel(machine)):
         torch, python = machine.torch.version, dotted(machine.python[:2])
         raise NoScript(say("install.no_wheel", torch=torch, python=python, arch=machine.arch))
     version = unquote(url).rpartition("/")[2].split("-")[1]
-    return Install(url, folders, say("install.sage", version=version))
+    return Install(url, (SAGE,), say("install.sage", version=version))
 
 
 def _lacks_headers(evidence: Evidence) -> bool:
@@ -118,16 +112,13 @@ def _triton(machine: Machine, hopeful: bool) -> list[Install]:
         raise NoScript(say("install.turing", torch=machine.torch.version))
     caveat = "" if releases.published_pair(machine) else releases.without_triton(machine)
     told = sentences(say("install.triton", release=dotted(release)), caveat)
-    replaced = ("triton", "triton-*", "triton_windows-*", "pytorch_triton-*")
+    replaced = ("triton", "triton_windows", "pytorch_triton")
     found = [Install(releases.triton_requirement(machine, release), replaced, told)]
     if release <= (3, 4) and "setuptools" not in machine.packages:
-        folders = ("setuptools", "setuptools-*", "_distutils_hack")
+        folders = ("setuptools", "_distutils_hack")
         found.append(Install("setuptools", folders, say("install.setuptools")))
     if releases.has_old_bitsandbytes(machine):
-        description = say("install.bitsandbytes")
-        found.append(
-            Install(releases.BITSANDBYTES, ("bitsandbytes", "bitsandbytes-*"), description)
-        )
+        found.append(Install(releases.BITSANDBYTES, ("bitsandbytes",), say("install.bitsandbytes")))
     return found
 
 
@@ -149,12 +140,12 @@ def make(
     If `hopeful`, it tries for a Triton that may have been published since this pack was.
     """
     _check_the_machine(machine)
-    sage = evidence.packages["sageattention"]
+    sage = evidence.packages[SAGE]
     triton = [] if _triton_can_stay(machine, evidence) else _triton(machine, hopeful)
     keeps_sage = triton_only or _sage_can_stay(machine, sage, bool(triton))
     installs = triton if keeps_sage else [*triton, _sage(machine)]
-    if (plan := InstallPlan(tuple(installs), _headers(machine, evidence))).steps:
-        return plan
+    if (headers := _headers(machine, evidence)) or installs:
+        return InstallPlan(tuple(installs), headers)
     if triton_only:
         raise NoScript(say("install.triton_already", version=machine.triton))
     raise NoScript(say("install.already", version=sage.version))
