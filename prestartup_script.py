@@ -20,8 +20,8 @@ def _before_any_pack() -> None:
         sys.modules[NAME] = package
     flash_import = importlib.import_module(f"{NAME}.runtime.patches.flash_import")
     flash_import.provide_if_asked()
-    startup_log = importlib.import_module(f"{NAME}.runtime.doctor.startup_log")
-    startup_log.listen(provides_flash=bool(flash_import.current()))
+    start_failures = importlib.import_module(f"{NAME}.runtime.doctor.start_failures")
+    start_failures.listen(provides_flash=bool(flash_import.current()))
 
 
 try:

@@ -122,7 +122,7 @@ def main() -> None:
     arguments = parser.parse_args()
     attention, windows = (_seedvr2(arguments.seedvr2, name) for name in ("attention", "window"))
     loop = attention.pytorch_varlen_attention
-    bare_loop = pack.module("runtime.patches.redirect").copy_of(loop)
+    bare_loop = pack.module("runtime.patches.patch").copy_of(loop)
     api.start_over(router_for("as Windows, Sage")).hooks.install()
     torch.nn.functional.scaled_dot_product_attention = torch._C._nn.scaled_dot_product_attention
     torch.backends.cuda.enable_cudnn_sdp(True)  # the loop gets what it would have had

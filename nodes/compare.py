@@ -9,7 +9,7 @@ from ..messages.message import Text, in_every_language, said_by
 from ..runtime import api
 from ..runtime.comfy import host
 from ..runtime.system.settings import COMPARE_ID
-from ..runtime.trials import compare
+from ..runtime.trials import metrics
 from .base import io, progress_bar, torch_device
 
 
@@ -60,11 +60,11 @@ class AttentionCompare(io.ComfyNode):
     ) -> Any:
         images, sounds = (reference, candidate), (reference_audio, candidate_audio)
         try:
-            sheet, found, sentence = compare.compare(images, sounds, torch_device(), progress_bar())
+            sheet, found, sentence = metrics.compare(images, sounds, torch_device(), progress_bar())
         except Exception as error:
             _show_failure(said_by(error))
             raise
-        picture = compare.thumbnail(sheet[found["worst_frame"]])
+        picture = metrics.thumbnail(sheet[found["worst_frame"]])
         for_page = in_every_language({"content": found, "sentence": sentence, "picture": picture})
         ui = {"text": [str(sentence)], "attention_router": [for_page]}
         return io.NodeOutput(sheet, str(sentence), json.dumps(found, indent=2), ui=ui)

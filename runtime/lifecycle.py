@@ -12,12 +12,11 @@ from .calls.caller import DIFFUSION
 from .comfy import host
 from .comfy.attention import ComfyOps, OptimizedAttention
 from .comfy.execution import Execution, Services
-from .patches.cudnn import Cudnn
 from .patches.flash_provider import FlashProvider
 from .patches.libraries import Libraries
 from .patches.patch import Hook, note_misfit
 from .patches.ptxas_variables import PtxasVariables
-from .patches.sdpa import CausalBias, TorchSdpa
+from .patches.sdpa import CausalBias, Cudnn, TorchSdpa
 from .routing import compiled
 from .routing.autotune import warmup
 from .routing.ranking import IN_PLACE_OF_SAGE

@@ -183,7 +183,7 @@ def test_only_what_a_process_has_one_of_is_kept_in_a_module():
         ("runtime.routing.compiled", "_library_functions"),
         ("runtime.patches.sdpa", "_NEVER_FREED"),
         # Other libraries' functions, the locks that a fork renews, and a child's own channel.
-        ("runtime.patches.redirect", "HANDLERS"),
+        ("runtime.patches.patch", "HANDLERS"),
         ("runtime.system.sync", "_every_lock"),
         ("runtime.system.process", "_serving"),
         # The two tables of other people's names.

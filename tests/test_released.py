@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from types import SimpleNamespace
 
 import pytest
-from attention_router.runtime.doctor import startup_log
+from attention_router.runtime.doctor import start_failures
 from attention_router.runtime.guards import fingerprint
 from support import calls, clocked, described, pack
 from support.faulty import Raises, Timed
@@ -138,7 +138,7 @@ def test_its_timings_are_not_measured_again(upgraded, length):
 @only("fecad5f")
 def test_its_record_of_the_last_start_opens_whole(release, home):
     stored = json.loads((home / "last-start.json").read_text())
-    assert {"format": 1, **json.loads(json.dumps(asdict(startup_log.stored())))} == stored
+    assert {"format": 1, **json.loads(json.dumps(asdict(start_failures.stored())))} == stored
 
 
 @only("fecad5f")

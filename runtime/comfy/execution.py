@@ -18,8 +18,8 @@ from ..calls.call_site import calling_role
 from ..calls.choice import Choice
 from ..calls.errors import UnsupportedAttention
 from ..calls.scope import INSIDE_NODE, SamplingStep, Scope
+from ..patches.libraries import KITCHENS_SPARSE
 from ..patches.patch import After, Arguments, Hook, Watcher, note_misfit
-from ..patches.watched import KITCHENS_SPARSE
 from ..routing.ledger.run import Node, Run, Status, Work
 from ..routing.router import Router
 from ..system.findings import Finding, Severity

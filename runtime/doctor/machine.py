@@ -24,7 +24,7 @@ from ..system import driver, paths
 from ..system.driver import Gpu
 from ..system.findings import progress
 from ..system.storage import read_text
-from . import launch_flags, startup_log, tracebacks
+from . import launch_flags, start_failures, tracebacks
 from .inventory import Inventory, Release, parse_release, parse_requirements
 from .launch_flags import Launch
 from .tracebacks import Trace
@@ -291,7 +291,7 @@ def at_a_glance() -> Machine:
 
 def _last_started() -> Path | None:
     """Returns the ComfyUI on record, for installs that keep its code apart from the packs."""
-    last = startup_log.stored() if paths.PACK.parent.name == "custom_nodes" else None
+    last = start_failures.stored() if paths.PACK.parent.name == "custom_nodes" else None
     return Path(last.comfyui) if last and paths.is_comfyui(Path(last.comfyui)) else None
 
 

@@ -17,8 +17,8 @@ from packaging.version import Version
 
 from ...messages.message import Text, say
 from ..system.findings import sentences
-from . import build_tags, releases
-from .build_tags import Judgement
+from . import builds
+from .builds import Judgement
 from .inventory import dotted
 from .machine import Machine
 
@@ -72,7 +72,7 @@ def _standard_tags(machine: Machine, offered: frozenset[tags.Tag]) -> Iterator[J
     python, pairs = machine.python[:2], {(tag.interpreter, tag.abi) for tag in offered}
     named = ", ".join(sorted(map("-".join, pairs)))
     reason = f"It is for {named}, and this is Python {dotted(python)}."
-    yield Judgement("Python", not build_tags.runnable(python).isdisjoint(pairs), reason)
+    yield Judgement("Python", not builds.runnable(python).isdisjoint(pairs), reason)
     built = sorted({tag.platform for tag in offered})
     reason = f"It is for {', '.join(built)}, and this is {machine.platform}."
     here = set(tags.platform_tags())
@@ -85,17 +85,17 @@ def _by_release(machine: Machine, package: str, version: Version) -> Iterator[Ju
     release = (*version.release, 0, 0)[:3]
     if package in ("triton", "triton_windows"):
         torch = machine.torch.version
-        if pair := releases.paired_triton(machine):
+        if pair := builds.paired_triton(machine):
             reason = f"It is Triton {version}, and torch {torch} needs {dotted(pair)}."
             yield Judgement("torch", release[:2] == pair, reason)
         else:
             yield Judgement("torch", None, "It is not known which Triton this torch needs.")
     elif package == "torchvision" and release >= (0, 15):
-        yield build_tags.judge_torch(machine, (2, release[1] - 15))
+        yield builds.judge_torch(machine, (2, release[1] - 15))
     elif package == "torchaudio":
-        yield build_tags.judge_torch(machine, release[:2], or_later=release >= (2, 11))
+        yield builds.judge_torch(machine, release[:2], or_later=release >= (2, 11))
     elif package == "xformers" and release >= (0, 0, 36):
-        yield build_tags.judge_torch(machine, (2, 10), or_later=True)
+        yield builds.judge_torch(machine, (2, 10), or_later=True)
         if not any(machine.release_of("mslk")):
             reason = "Its attention is in the package mslk, which is not installed here."
             yield Judgement("mslk", None, reason)
@@ -109,7 +109,7 @@ def _by_contents(machine: Machine, path: str) -> tuple[list[Judgement], bool]:
     except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise ValueError(f"{path} cannot be read as a wheel. Download it again.") from error
     cudas = {int(windows or linux) for windows, linux, c10 in libraries if not c10}
-    found = [build_tags.judge_cuda(machine, tuple(cudas))] if len(cudas) == 1 else []
+    found = [builds.judge_cuda(machine, tuple(cudas))] if len(cudas) == 1 else []
     if torch and (own := machine.torch.version):
         fits = torch.contains(own, prereleases=True)
         # A range does not say which torch it was compiled against.
@@ -144,12 +144,12 @@ def judge(machine: Machine, pasted: str) -> tuple[str, list[Judgement]]:
     package, path = distribution.replace("-", "_"), pasted.strip().strip(_QUOTES)
     inside, links_torch = _by_contents(machine, path) if os.path.isfile(path) else ([], False)
     build = f"{version.local or ''}.{number[1] if number else ''}".replace("_", ".").lower()
-    found = [*_standard_tags(machine, offered), *build_tags.judge(machine, build)]
+    found = [*_standard_tags(machine, offered), *builds.judge(machine, build)]
     for more in (_by_release(machine, package, version), inside):
         told = {judgement.tag for judgement in found}
         found += [each for each in more if each.tag not in told or each.fits is False]
     is_compiled = any(tag.platform != "any" for tag in offered)
-    if is_compiled and (links_torch or build_tags.is_torch_extension(package, build)):
+    if is_compiled and (links_torch or builds.is_torch_extension(package, build)):
         found += _untold(machine, build, {judgement.tag for judgement in found})
     return package, found
 

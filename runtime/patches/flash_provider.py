@@ -9,8 +9,7 @@ from ...messages.message import Text, say
 from ..comfy.host import Misfit
 from ..system.findings import Finding
 from . import flash_import, other_packs
-from .patch import After, Arguments, Hook, Instead, Patches
-from .redirect import ImportWatch
+from .patch import After, Arguments, Hook, ImportWatch, Instead, Patches
 
 FLASH_2 = "flash_attention_2"
 MODELS, UTILITIES = "transformers.modeling_utils", "transformers.modeling_flash_attention_utils"

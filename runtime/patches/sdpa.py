@@ -1,4 +1,4 @@
-"""The hook on torch's scaled_dot_product_attention, which packs and libraries call."""
+"""The hooks on torch's scaled_dot_product_attention, which packs and libraries call."""
 
 from __future__ import annotations
 
@@ -6,24 +6,27 @@ import importlib
 import pkgutil
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as functional
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.nn.attention import SDPBackend
 from torch.overrides import handle_torch_function
 from torch.overrides import has_torch_function_variadic as _is_intercepted
 
-from ...kernels.backends.sdpa import natively
+from ...kernels.backends.sdpa import caller_chose_kernels, natively
 from ...kernels.call import Call
 from ...kernels.torch_compat import NATIVE, ROUTING, register_script_builtin
 from ...messages.message import say
 from ..calls.caller import DIRECT, Caller, Function
 from ..calls.choice import NESTED_EXACT, WRAPPED, nested
-from ..comfy.host import Misfit
+from ..comfy.host import SDPA_PRIORITY, Misfit
 from ..guards.outcomes import Passthrough
 from ..routing import compiled
+from ..system.findings import Finding
 from . import other_packs
 from .patch import Hook, namespaces
 
@@ -200,3 +203,60 @@ class CausalBias(Hook):
     def install(self) -> None:
         owner = importlib.import_module("torch.nn.attention.bias").CausalBias
         self.patches.wrap(owner, "__torch_function__", _with_our_sdpa)
+
+
+CUDNN = SDPBackend.CUDNN_ATTENTION
+
+
+def _priority_list() -> list[Any] | None:
+    listed = SDPA_PRIORITY.find()
+    is_known = isinstance(listed, list) and all(isinstance(x, SDPBackend) for x in listed)
+    return listed if is_known else None
+
+
+def cudnn_status() -> dict[str, Any]:
+    """Returns the flag and ComfyUI's list, for the report."""
+    listed = _priority_list()
+    return {
+        "enabled": torch.backends.cuda.cudnn_sdp_enabled(),
+        "priority_list": None if listed is None else [backend.name for backend in listed],
+    }
+
+
+def _turn_on() -> None:
+    torch.backends.cuda.enable_cudnn_sdp(True)
+
+
+def _put_back(listed: list[Any], place: int) -> None:
+    if CUDNN not in listed:
+        listed.insert(place, CUDNN)
+
+
+class Cudnn(Hook):
+    """Keeps cuDNN out of the automatic choice. ComfyUI's list turns it back on, so both change."""
+
+    name, needs = say("hook.cudnn"), (ROUTING,)
+    detail = say("hook.cudnn_off")
+
+    def install(self) -> None:
+        host, listed = self.router.host, _priority_list()
+        host.had_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
+        if listed is not None:
+            host.sdpa_order = tuple(backend.name.split("_")[0].lower() for backend in listed)
+        self._turn_off()
+
+    def _turn_off(self) -> bool:
+        listed, flags = _priority_list(), torch.backends.cuda
+        was_on = flags.cudnn_sdp_enabled() and not caller_chose_kernels()
+        if was_on:
+            flags.enable_cudnn_sdp(False)
+            self.patches.add("torch.backends.cuda.cudnn_sdp_enabled", _turn_on)
+        if listed is None or CUDNN not in listed:
+            return was_on
+        self.patches.add(str(SDPA_PRIORITY), partial(_put_back, listed, listed.index(CUDNN)))
+        listed[:] = [backend for backend in listed if backend != CUDNN]
+        return True
+
+    def recheck(self) -> None:
+        if self._turn_off():
+            self.router.findings.note(Finding.of("hook.cudnn_back_on", "info", "cudnn-re-enabled"))

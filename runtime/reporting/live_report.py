@@ -17,7 +17,7 @@ from ..doctor import machine
 from ..doctor.examination import Examination, examine
 from ..guards.fingerprint import Build
 from ..lifecycle import Hooks
-from ..patches import cudnn, other_packs
+from ..patches import other_packs, sdpa
 from ..routing.router import Router
 from ..system.process import answer
 from ..system.storage import Home
@@ -173,7 +173,7 @@ class Reporter:
             "demotions": [{**each._asdict(), "layers": list(each.layers)} for each in demotions],
             "repairs": [repair.as_dict() for repair in work.repairs],
             "hooks": self._hooks.states(),
-            "cudnn": cudnn.status(),
+            "cudnn": sdpa.cudnn_status(),
             "settings": asdict(settings),
             "remembered": remembered.listed({row.route.decided_by for row in work.rows}),
         }

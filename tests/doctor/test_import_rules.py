@@ -11,9 +11,9 @@ from pathlib import Path
 
 import packaging
 import pytest
-from attention_router.runtime.doctor import dry_run, imports, startup_log
+from attention_router.runtime.doctor import probes, start_failures
 from attention_router.runtime.doctor.machine import Torch, probe_torch
-from attention_router.runtime.doctor.startup_log import Record
+from attention_router.runtime.doctor.start_failures import Record
 from attention_router.runtime.doctor.tracebacks import Trace
 from attention_router.runtime.doctor.triton_probe import Progress
 from support import installing, machines, said
@@ -56,8 +56,8 @@ def doctor(tmp_path, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(sys, "path", [str(tmp_path / SITE), *others])
             importlib.invalidate_caches()
-            examine.packages = imports.probe([imports.describe(machine, x, x) for x in probed])
-            examine.startup = dry_run.gather(machine.comfyui, on_gpu=False, can_start=True)
+            examine.packages = probes.probe([probes.describe(machine, x, x) for x in probed])
+            examine.startup = start_failures.gather(machine.comfyui, on_gpu=False, can_start=True)
             return machines.advice(
                 machine, *examine.packages, startup=examine.startup, **dict(evidence)
             )
@@ -577,8 +577,8 @@ def test_the_record_of_release_fecad5f_still_tells_its_causes(doctor, tmp_path, 
         tmp_path, dict.fromkeys([*files, *(f"{x}/__init__.py" for x in old["tried"])], "")
     )
     old |= {"prefix": sys.prefix, "time": time.time() + 60}
-    installing.write(home, {startup_log.FILE: json.dumps(old)})
-    assert json.loads(json.dumps(asdict(startup_log.stored()))) | {"format": 1} == old
+    installing.write(home, {start_failures.FILE: json.dumps(old)})
+    assert json.loads(json.dumps(asdict(start_failures.stored()))) | {"format": 1} == old
     found = doctor(library("models"))
     assert list(found) == ["start:absent:spas_sage_attn", "start:planted:flash_attn"]
     assert said.by(found["start:planted:flash_attn"])["start.planted"]["pack"] == "planter"

@@ -15,7 +15,7 @@ import pytest
 from attention_router.kernels import installed
 from attention_router.messages.message import say
 from attention_router.runtime import cli
-from attention_router.runtime.doctor import releases, triton_needs, wheels
+from attention_router.runtime.doctor import builds, triton_probe, wheels
 from attention_router.runtime.doctor.examination import Examination
 from attention_router.runtime.doctor.installer import install_script, planning
 from attention_router.runtime.doctor.installer.install_script import NoScript
@@ -36,7 +36,7 @@ def stock(arch=89, version="2.10.0", cuda="13.0", **changes):
 
 
 def no_headers(machine):
-    return triton_needs.missing_headers(machine, Path("python_embeded"))
+    return triton_probe.missing_headers(machine, Path("python_embeded"))
 
 
 def nothing(_machine):
@@ -44,7 +44,7 @@ def nothing(_machine):
 
 
 def unspellable(_machine):
-    return [triton_needs.stopped("awkward-path", "D:\\工具", say("triton.move_comfyui"))]
+    return [triton_probe.stopped("awkward-path", "D:\\工具", say("triton.move_comfyui"))]
 
 
 def plan_for(machine, lacking=no_headers):
@@ -66,7 +66,7 @@ def test_each_machine_gets_its_triton_its_wheel_and_the_headers(machine, triton,
     plan = plan_for(machine)
     first, link = (install.requirement for install in plan.installs)
     assert first == f"triton-windows{triton}" and link.endswith(f"%2B{wheel}-abi3-win_amd64.whl")
-    assert link.startswith(f"{releases.WINDOWS_RELEASES}/download/v2.2.0-windows.post")
+    assert link.startswith(f"{builds.WINDOWS_RELEASES}/download/v2.2.0-windows.post")
     assert wheels.overall(wheels.judge(machine, link)[1]) is True
     assert plan.headers.endswith("/python_3.12.7_include_libs.zip")
     assert planning.describe(machine, plan)[-1].code == "install.verified"
@@ -74,13 +74,13 @@ def test_each_machine_gets_its_triton_its_wheel_and_the_headers(machine, triton,
 
 @pytest.mark.parametrize("platform", ["win_amd64", "linux_x86_64"])
 def test_pip_is_given_the_hash_of_the_file_for_this_python_and_system(platform):
-    sums = Path(releases.__file__).with_name("SHA256SUMS.txt").read_text().splitlines()
+    sums = Path(builds.__file__).with_name("SHA256SUMS.txt").read_text().splitlines()
     files = dict(line.split() for line in sums if not line.startswith("#"))
     for torch, python in [(f"2.{minor}.0", 12) for minor in range(4, 15)] + [("2.14.1", 14)]:
         machine = stock(86, torch, platform=platform, python=(3, python, 0), packages={})
         machine = replace(machine, packages={"bitsandbytes": "0.45.0"})
         plan = planning.make(machine, machines.evidence(machine), triton_only=True)
-        lines = [releases.pinned(machine, each.requirement) for each in plan.installs]
+        lines = [builds.pinned(machine, each.requirement) for each in plan.installs]
         chosen = [files[line.partition("sha256:")[2]] for line in lines]
         assert f"-cp3{python}-" in chosen[0] and chosen[0].startswith("triton")
         assert all(file.endswith(("any.whl", f"{platform[-6:]}.whl")) for file in chosen)
@@ -162,7 +162,7 @@ def test_a_package_that_triton_would_break_is_updated_with_it():
         (windows(torch={"hip": "7.2", "cuda": None}), nothing, "install.no_gpu"),
         (windows(torch={"cuda": None}), nothing, "torch.cpu_only"),
         (stock(python=(3, 14, 0)), no_headers, "triton.copy_headers"),
-        (stock(environ={"CC": "cl"}), lambda pc: [triton_needs.bad_cc(pc)], "triton.remove_cc"),
+        (stock(environ={"CC": "cl"}), lambda pc: [triton_probe.bad_cc(pc)], "triton.remove_cc"),
         (stock(), unspellable, "triton.move_comfyui"),
         (windows(), nothing, "install.already"),
     ],

@@ -3,14 +3,14 @@
 import re
 
 import pytest
-from attention_router.runtime.doctor import imports
-from attention_router.runtime.doctor.imports import Package
+from attention_router.runtime.doctor import probes
+from attention_router.runtime.doctor.probes import Package
 from support import installing, said
 from support.machines import advice, linux, windows
 
 
 def probed(machine, *names):
-    return imports.probe([imports.describe(machine, name, name) for name in names])
+    return probes.probe([probes.describe(machine, name, name) for name in names])
 
 
 def test_a_wheel_for_another_torch_is_broken_with_the_mismatch_and_the_way_to_one_that_fits(site):
@@ -45,10 +45,10 @@ def test_packages_that_triton_or_a_backend_breaks_are_found_with_the_culprit(sit
     site("unconcerned", "1 / 0", "1.0", requires=['triton; extra == "gpu"'])
     site("xformers", "", "0.0.32", {"xformers/ops.py": "memory_efficient_attention = 1"})
     site("kornia", "from xformers import gone", "0.8")
-    listed = imports.candidates(windows())
+    listed = probes.candidates(windows())
     assert "unconcerned" not in listed
     names = "bitsandbytes", "peft", "unheard_of", "xformers", "kornia"
-    found = advice(windows(), *imports.probe([listed[name] for name in names]))
+    found = advice(windows(), *probes.probe([listed[name] for name in names]))
     assert {name: re.search('pip ([^"]+\\w)', x.command)[1] for name, x in found.items()} == {
         "start:misfit:bitsandbytes": "install --upgrade bitsandbytes",
         "start:misfit:unheard-of": "install --upgrade unheard-of",
@@ -113,4 +113,4 @@ def test_an_xformers_that_ends_the_process_is_seen_to(tmp_path, monkeypatch):
     }
     installing.write(tmp_path, files)
     monkeypatch.syspath_prepend(tmp_path)
-    assert said.within(imports.try_xformers())["process.status"] == {"status": 1}
+    assert said.within(probes.try_xformers())["process.status"] == {"status": 1}

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from attention_router.runtime.doctor.installer.swap import Place, Swap
+from attention_router.runtime.doctor.installer.steps import Place, Swap
 from support import installing
 
 PATTERNS = ["sageattention", "sageattention-*", "triton", "include"]

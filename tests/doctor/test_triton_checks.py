@@ -5,8 +5,7 @@ import shutil
 import struct
 
 import pytest
-from attention_router.runtime.doctor.triton_needs import by_stage, cache_findings
-from attention_router.runtime.doctor.triton_probe import Progress
+from attention_router.runtime.doctor.triton_probe import Progress, by_stage, cache_findings
 from support import installing, said
 from support.machines import advice, by_id, linux, serious, windows
 

@@ -24,9 +24,9 @@ sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules[spec.name])
 """
 LOOK = f"""{LOAD}
-from attention_router.runtime.doctor import machine, triton_needs
+from attention_router.runtime.doctor import machine, triton_probe
 here = machine.Machine("win_amd64", (3, 12), "D:/工具/python_embeded/python.exe")
-print("awkward-path:Python" in [each.id for each in triton_needs.by_stage(here)["C helper"]])
+print("awkward-path:Python" in [each.id for each in triton_probe.by_stage(here)["C helper"]])
 """
 COMPILE = f"""{LOAD}
 import triton.compiler
@@ -188,7 +188,7 @@ def test_letters_that_tritons_compiler_cannot_read_depend_on_the_language(tmp_pa
 
 
 def test_the_version_of_a_real_runtime_dll_is_read():
-    from attention_router.runtime.doctor.triton_needs import dll_version
+    from attention_router.runtime.doctor.triton_probe import dll_version
 
     assert (14, 20) < dll_version(BINARIES / "python" / "vcruntime140.dll") < (15, 0)
 

@@ -36,7 +36,7 @@ LATE = {"late/__init__.py": "def comfy_entrypoint():\n    import spas_sage_attn"
 LOOK = """import importlib, os
 doctor = "attention-router.runtime.doctor"
 print(importlib.import_module(f"{doctor}.machine")._last_started())
-last = importlib.import_module(f"{doctor}.startup_log").stored()
+last = importlib.import_module(f"{doctor}.start_failures").stored()
 print(*sorted(os.path.basename(x) for x in last.traces if x in last.tried), sep="\\n")
 """
 

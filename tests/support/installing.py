@@ -136,7 +136,7 @@ class Server(ThreadingHTTPServer):
 
     def redirect(self, router):
         """Points a copy of the pack's links here."""
-        links = router / "runtime/doctor/releases.py"
+        links = router / "runtime/doctor/builds.py"
         content = links.read_bytes().replace(b"https://github.com", self.url.encode())
         assert b"https:" not in content
         links.write_bytes(content)

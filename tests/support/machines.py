@@ -3,9 +3,8 @@
 from dataclasses import replace
 
 from attention_router.runtime.doctor import examination
-from attention_router.runtime.doctor.evidence import Evidence
-from attention_router.runtime.doctor.imports import ENTRIES, NEIGHBOURS, Package
 from attention_router.runtime.doctor.machine import Machine, Torch
+from attention_router.runtime.doctor.probes import ENTRIES, NEIGHBOURS, Evidence, Package
 from attention_router.runtime.doctor.ptxas import Slot
 from attention_router.runtime.doctor.triton_probe import STAGES, Progress
 from attention_router.runtime.system.driver import Gpu

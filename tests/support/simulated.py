@@ -11,13 +11,12 @@ from functools import cache
 from pathlib import Path
 from urllib.parse import unquote
 
-from attention_router.runtime.doctor import examination, imports, triton_needs
-from attention_router.runtime.doctor.evidence import Evidence
-from attention_router.runtime.doctor.imports import Package
+from attention_router.runtime.doctor import examination, probes, triton_probe
 from attention_router.runtime.doctor.installer import planning
 from attention_router.runtime.doctor.inventory import Distribution, Inventory
 from attention_router.runtime.doctor.launch_flags import Launch, Launcher
 from attention_router.runtime.doctor.machine import Machine, Torch
+from attention_router.runtime.doctor.probes import Evidence, Package
 from attention_router.runtime.doctor.ptxas import Slot
 from attention_router.runtime.doctor.tracebacks import Frame, Trace
 from attention_router.runtime.doctor.triton_probe import Progress
@@ -242,17 +241,17 @@ class Install:
         names = "sageattention", "flash_attn", "xformers", "comfy-kitchen", "bitsandbytes"
         packages = {package.name: package for package in map(self._package, names)}
         if self.triton_breaks_torch() and "torch" not in self.damaged:
-            name = imports.COMPILER
+            name = probes.COMPILER
             packages[name] = Package(
                 name, "broken", trace=Trace("", "AttrsDescriptor", module="triton")
             )
         machine, needs = self.machine(), {"import": [], "C helper": []}
         if self.old_runtime:
-            needs["import"] += triton_needs.old_runtimes(machine)
+            needs["import"] += triton_probe.old_runtimes(machine)
         if self.cc:
-            needs["C helper"].append(triton_needs.bad_cc(machine))
+            needs["C helper"].append(triton_probe.bad_cc(machine))
         if not self.has_headers:
-            needs["C helper"] += triton_needs.missing_headers(machine, Path("python_embeded"))
+            needs["C helper"] += triton_probe.missing_headers(machine, Path("python_embeded"))
         if not (self.triton and self.arch):
             return Evidence(packages, needs=needs)
         stages, failed = ("import", "C helper", "ptxas", None), self.triton_fails_at()

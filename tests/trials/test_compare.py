@@ -7,7 +7,7 @@ import torch
 
 pytest.importorskip("kornia")
 from attention_router.messages.message import said_by
-from attention_router.runtime.trials import compare as side_by_side
+from attention_router.runtime.trials import metrics as side_by_side
 
 CPU = torch.device("cpu")
 

@@ -7,11 +7,10 @@ from urllib.parse import unquote
 
 from ....messages.message import Text, said_by, say
 from ...system.findings import sentences
-from .. import build_tags, ptxas, releases, torch_checks
-from ..evidence import Evidence
-from ..imports import SAGE, Package
+from .. import builds, ptxas, torch_checks
 from ..inventory import dotted, parse_release
 from ..machine import Machine
+from ..probes import SAGE, Evidence, Package
 
 HEADER_FOLDERS = ("include", "libs")  # beside python.exe
 
@@ -48,7 +47,7 @@ def describe(machine: Machine, plan: InstallPlan) -> list[Text]:
     steps = {install.requirement: install.description for install in plan.installs}
     if plan.headers:
         steps[plan.headers] = say("install.headers")
-    if names := [each for each in steps if not releases.pinned(machine, each)]:
+    if names := [each for each in steps if not builds.pinned(machine, each)]:
         return [*steps.values(), say("install.unverified", downloads=names)]
     return [*steps.values(), say("install.verified")]
 
@@ -56,7 +55,7 @@ def describe(machine: Machine, plan: InstallPlan) -> list[Text]:
 def _check_the_machine(machine: Machine) -> None:
     if not machine.arch:
         raise NoScript(say("install.no_gpu"))
-    if machine.arch < releases.TURING:
+    if machine.arch < builds.TURING:
         raise NoScript(say("install.old_gpu"))
     for finding in torch_checks.findings(machine):
         if finding.severity != "info":
@@ -72,7 +71,7 @@ def _sage_can_stay(machine: Machine, sage: Package, triton_changes: bool) -> boo
         raise NoScript(say("install.sage_hidden", folder=sage.shadow))
     if parse_release(sage.version) < ((2,) if machine.windows else (1,)):
         return False
-    misfits = {each.tag for each in build_tags.judge(machine, sage.build) if each.fits is False}
+    misfits = {each.tag for each in builds.judge(machine, sage.build) if each.fits is False}
     if sage.state == "working":
         return "GPU" not in misfits
     # Triton is imported first, so its fault can hide one in the compiled parts.
@@ -82,8 +81,8 @@ def _sage_can_stay(machine: Machine, sage: Package, triton_changes: bool) -> boo
 
 def _sage(machine: Machine) -> Install:
     if not machine.windows:
-        return Install(releases.LINUX_REQUIREMENT, (SAGE,), say("install.sage_1"))
-    if not (url := releases.windows_wheel(machine)):
+        return Install(builds.LINUX_REQUIREMENT, (SAGE,), say("install.sage_1"))
+    if not (url := builds.windows_wheel(machine)):
         torch, python = machine.torch.version, dotted(machine.python[:2])
         raise NoScript(say("install.no_wheel", torch=torch, python=python, arch=machine.arch))
     version = unquote(url).rpartition("/")[2].split("-")[1]
@@ -98,33 +97,33 @@ def _triton_can_stay(machine: Machine, evidence: Evidence) -> bool:
     own, progress = machine.triton_series, evidence.triton
     if progress.ran_out:
         raise NoScript(say("install.triton_unchecked"))
-    suits = releases.serves_the_gpu(machine, own) and (machine.arch < 100 or own >= (3, 3))
+    suits = builds.serves_the_gpu(machine, own) and (machine.arch < 100 or own >= (3, 3))
     works = progress.failed is None or (progress.failed == "C helper" and _lacks_headers(evidence))
     is_sound = works and not evidence.triton_breaks_torch
     return bool(evidence.slots) and suits and is_sound
 
 
 def _triton(machine: Machine, hopeful: bool) -> list[Install]:
-    release = releases.paired_triton(machine) if hopeful else releases.published_pair(machine)
+    release = builds.paired_triton(machine) if hopeful else builds.published_pair(machine)
     if not release:
-        raise NoScript(releases.without_triton(machine))
-    if not releases.serves_the_gpu(machine, release):
+        raise NoScript(builds.without_triton(machine))
+    if not builds.serves_the_gpu(machine, release):
         raise NoScript(say("install.turing", torch=machine.torch.version))
-    caveat = "" if releases.published_pair(machine) else releases.without_triton(machine)
+    caveat = "" if builds.published_pair(machine) else builds.without_triton(machine)
     told = sentences(say("install.triton", release=dotted(release)), caveat)
     replaced = ("triton", "triton_windows", "pytorch_triton")
-    found = [Install(releases.triton_requirement(machine, release), replaced, told)]
+    found = [Install(builds.triton_requirement(machine, release), replaced, told)]
     if release <= (3, 4) and "setuptools" not in machine.packages:
         folders = ("setuptools", "_distutils_hack")
         found.append(Install("setuptools", folders, say("install.setuptools")))
-    if releases.has_old_bitsandbytes(machine):
-        found.append(Install(releases.BITSANDBYTES, ("bitsandbytes",), say("install.bitsandbytes")))
+    if builds.has_old_bitsandbytes(machine):
+        found.append(Install(builds.BITSANDBYTES, ("bitsandbytes",), say("install.bitsandbytes")))
     return found
 
 
 def _headers(machine: Machine, evidence: Evidence) -> str | None:
     """Returns the link to Python's headers if they are missing. A script meets no other need."""
-    url = releases.headers_for(machine) if machine.portable and _lacks_headers(evidence) else None
+    url = builds.headers_for(machine) if machine.portable and _lacks_headers(evidence) else None
     needs = [need for need in evidence.unmet_needs if not (url and need.kind == "python-headers")]
     problems = [f for f in ptxas.findings(machine, evidence.slots) if f.severity != "info"]
     for need in (*needs, *problems):

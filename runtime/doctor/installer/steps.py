@@ -1,26 +1,140 @@
-"""Runs the install script's steps before and after its download. Each looks at the machine anew."""
+"""Runs the install script's steps before and after its download. Each looks at the machine anew.
+
+The swap of folders can be undone after a kill at any point. The old ones go to a backup, which
+nothing here deletes. Until the swap is over, the backup also holds a record of the old folders and
+the new ones, so an undo can tell both from anyone else's.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import errno
+import fnmatch
 import hashlib
+import os
 import shutil
 import signal
 import subprocess
 import sys
+import time
+import uuid
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ...system import storage
 from ...system.paths import PACK
-from .. import machine, releases
+from .. import builds, machine
 from ..examination import examine
 from ..machine import Machine
 from . import install_script, planning
 from .planning import HEADER_FOLDERS, NoScript
-from .swap import RECORD_BYTES, Place, Swap
+
+RECORD, RECORD_BYTES = "unfinished.json", 2**20
+Stamps = dict[str, str]  # by the name of a folder
+
+
+def _stamp(path: Path) -> str:
+    """Hashes a folder so that it survives a move and an import, but no edit or reinstall."""
+    files = [path] if path.is_file() else []
+    for parent, folders, names in os.walk(path):
+        folders[:] = [name for name in folders if name != "__pycache__"]
+        files += (Path(parent, name) for name in names)
+    facts = [(str(f.relative_to(path)), (s := f.lstat()).st_size, s.st_mtime_ns) for f in files]
+    return hashlib.sha256(ascii(sorted(facts)).encode()).hexdigest()
+
+
+def _move(source: Path, target: Path) -> None:
+    try:
+        source.rename(target)
+    except OSError as error:
+        # Docker cannot rename an image's folders. A folder in use must not be copied instead.
+        if error.errno != errno.EXDEV:
+            raise
+        shutil.move(source, target)
+
+
+@dataclass(frozen=True)
+class Place:
+    """The folders of one Python that the script changes."""
+
+    site: Path  # site-packages
+    python: Path  # the folder of python.exe
+
+    def of(self, name: str) -> Path:
+        """Returns where a folder of this name belongs."""
+        return (self.python if name.lower() in HEADER_FOLDERS else self.site) / name
+
+    def stamps(self, patterns: Iterable[str]) -> Stamps:
+        """Stamps each folder that matches a pattern."""
+        return {
+            name: _stamp(self.of(name))
+            for pattern in patterns
+            for name in fnmatch.filter(os.listdir(self.of(pattern).parent), pattern)
+        }
+
+
+@dataclass(frozen=True)
+class Swap:
+    """One exchange of installed folders for new ones, with its backup."""
+
+    place: Place
+    backup: Path
+    patterns: list[str]
+    old: Stamps
+    new: Stamps
+
+    @classmethod
+    def begin(cls, place: Place, patterns: list[str], source: Path) -> Swap:
+        """Writes the record of a swap, and moves nothing."""
+        old, new = place.stamps(patterns), Place(source, source).stamps(patterns)
+        backup = place.site / f"sage-backup-{time.strftime('%Y-%m-%d')}-{uuid.uuid4().hex[:6]}"
+        record = {"patterns": patterns, "old": old, "new": new}
+        storage.write_object(backup / RECORD, record, RECORD_BYTES)
+        return cls(place, backup, patterns, old, new)
+
+    @classmethod
+    def unfinished(cls, place: Place) -> Iterator[Swap]:
+        """Lists the swaps that were cut off. A backup with a damaged record is left alone."""
+        for path in sorted(place.site.glob(f"sage-backup-*/{RECORD}")):
+            with contextlib.suppress(storage.UnreadableFile, KeyError):
+                record = storage.read_object(path, RECORD_BYTES)
+                yield cls(place, path.parent, record["patterns"], record["old"], record["new"])
+
+    def move_in(self, source: Path) -> None:
+        """Moves the old folders to the backup, and the new ones into their place."""
+        for name in self.old:
+            _move(self.place.of(name), self.backup / name)
+        for name in self.new:
+            _move(source / name, self.place.of(name))
+
+    def changed_by_others(self) -> list[str]:
+        """Lists folders that changed since. An undo would delete them, or what they rely on."""
+        now = self.place.stamps(self.patterns)
+        foreign = {n for n in now if now[n] not in (self.old.get(n), self.new.get(n))}
+        moved = (name for name in self.old if now.get(name) != self.old[name])
+        return sorted(foreign | {name for name in moved if not os.path.lexists(self.backup / name)})
+
+    def undo(self, trash: Path) -> bool:
+        """Moves whole folders back, so it can be resumed, and tells whether all is as it was."""
+        trash.mkdir(parents=True, exist_ok=True)
+        for name, stamp in self.place.stamps(self.patterns).items():
+            if stamp == self.new.get(name) and stamp != self.old.get(name):
+                _move(self.place.of(name), trash / name)
+        for name in self.old:
+            if not os.path.lexists(self.place.of(name)):
+                _move(self.backup / name, self.place.of(name))
+        return self.place.stamps(self.patterns) == self.old
+
+    def end(self) -> bool:
+        """Closes the record, and tells whether the backup holds anything."""
+        (self.backup / RECORD).unlink()
+        with contextlib.suppress(OSError):
+            self.backup.rmdir()
+        return self.backup.exists()
+
 
 JUDGED = "judged.json"  # in the work folder: what `plan` saw and decided
 EVERY_PACKAGE = "*.dist-info"
@@ -125,7 +239,7 @@ def _plan(place: Place, work: Path, triton_only: bool) -> bool:
     (work / "new").mkdir(parents=True)
     storage.write_object(work / JUDGED, judged, RECORD_BYTES)
     for each in plan.installs:
-        line = releases.pinned(here, each.requirement)
+        line = builds.pinned(here, each.requirement)
         listed = install_script.PACKAGES if line else install_script.UNVERIFIED
         with (work / listed).open("a") as file:
             print(line or each.requirement, file=file)
@@ -140,7 +254,7 @@ def _unpack_headers(place: Place, work: Path) -> None:
     link = (work / install_script.HEADERS).read_text()
     try:
         found = hashlib.sha256((work / "headers.zip").read_bytes()).hexdigest()
-        if (published := releases.checksum_of(link)) and found != published:
+        if (published := builds.checksum_of(link)) and found != published:
             sums = f"Its SHA-256 is {found}, and should be {published}."
             raise NoScript(f"{link} is not the published file. {sums}")
         for name in HEADER_FOLDERS:

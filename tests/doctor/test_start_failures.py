@@ -6,8 +6,8 @@ import subprocess
 import sys
 
 import pytest
-from attention_router.runtime.doctor import dry_run, startup_log
-from attention_router.runtime.doctor.startup_log import Listener, Record
+from attention_router.runtime.doctor import start_failures
+from attention_router.runtime.doctor.start_failures import Listener, Record
 from support import installing, machines, pack
 
 TABLE = ("\nImport times for custom nodes:", "   0.1 seconds (IMPORT FAILED): {}", "")
@@ -31,7 +31,7 @@ def load(folder, source, line="Cannot import {} module for custom nodes: it fail
 
 
 def advice():
-    startup = dry_run.gather(None, on_gpu=False, can_start=True)
+    startup = start_failures.gather(None, on_gpu=False, can_start=True)
     return machines.advice(machines.windows(), startup=startup)
 
 
@@ -79,13 +79,13 @@ def test_the_filter_neither_raises_nor_changes_a_record(tmp_path):
 @pytest.mark.parametrize("damage", [{"traces": {"": {}}}, {"time": "soon"}, {"planters": 1}])
 def test_a_damaged_record_is_ignored(home, damage):
     Record().save(home)
-    assert startup_log.stored()
-    file = home / startup_log.FILE
+    assert start_failures.stored()
+    file = home / start_failures.FILE
     file.write_text(json.dumps(json.loads(file.read_text()) | damage))
-    assert startup_log.stored() is None
+    assert start_failures.stored() is None
 
 
-@pytest.mark.parametrize("file", ["__init__.py", "runtime/doctor/startup_log.py"])
+@pytest.mark.parametrize("file", ["__init__.py", "runtime/doctor/start_failures.py"])
 def test_the_prestartup_script_gets_past_a_fault_of_ours(tmp_path, file):
     copy = pack.copy_to(tmp_path / "router")
     (copy / file).write_text("1 / 0")

@@ -1,23 +1,26 @@
-"""Finds the attention libraries and the packages that they can break, and tries their imports."""
+"""Tries what is installed. Everything that the doctor then says is judged from this alone."""
 
 from __future__ import annotations
 
 import importlib.machinery
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
 
 from ...kernels import installed
 from ...messages.message import Text
-from ..system.findings import lines, progress
-from . import build_tags, releases, tracebacks
+from ..system.findings import Finding, lines, progress
+from . import builds, ptxas, start_failures, torch_checks, tracebacks, triton_probe
 from .inventory import parse_release
 from .machine import Machine
+from .start_failures import Startup
 from .tracebacks import Trace
+from .triton_probe import Progress
 
 SAGE, KITCHEN = "sageattention", "comfy_kitchen"
 TIME_LIMIT = 120.0
@@ -171,7 +174,7 @@ def describe(machine: Machine, name: str, distribution: str) -> Package:
     build = found.version.partition("+")[2]
     if name == "xformers":
         build = _xformers_build(folder, found.version) or build
-    links_torch = found.is_compiled and build_tags.is_torch_extension(distribution, build)
+    links_torch = found.is_compiled and builds.is_torch_extension(distribution, build)
     shadow = _shadow(machine, name, found.site / name)
     return Package(name, "unknown", found.version, distribution, build, links_torch, shadow)
 
@@ -188,6 +191,57 @@ def candidates(machine: Machine) -> dict[str, Package]:
     if any(installed.location(x) or finds(x) for x in ("flash_attn", "xformers", "bitsandbytes")):
         names |= {name: name for name in USERS}
     packages = {name: describe(machine, name, known_as) for name, known_as in names.items()}
-    if (machine.triton or finds("triton")) and not releases.triton_pairs(machine):
+    if (machine.triton or finds("triton")) and not builds.triton_pairs(machine):
         packages[COMPILER] = Package(COMPILER, "unknown")
     return packages
+
+
+KITCHENS_CUDA = (13, 0)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What came of importing the packages, compiling with Triton and starting ComfyUI."""
+
+    packages: Mapping[str, Package]
+    triton: Progress = field(default_factory=Progress)
+    needs: Mapping[str, list[Finding]] = field(default_factory=dict)  # by Triton's stage
+    slots: list[ptxas.Slot] = field(default_factory=list)
+    startup: Startup = field(default_factory=Startup)
+    cache: list[Finding] = field(default_factory=list)  # what is wrong with Triton's
+
+    @property
+    def unmet_needs(self) -> list[Finding]:
+        """All that Triton lacks for the stages that it has not passed."""
+        stages = (stage for stage in self.needs if stage not in self.triton.passed)
+        return [need for stage in stages for need in self.needs[stage]]
+
+    @property
+    def triton_breaks_torch(self) -> bool:
+        """Whether torch's compiler, which ComfyUI imports, fails because of Triton."""
+        return COMPILER in self.packages and self.packages[COMPILER].fails_in_triton
+
+    def has_kitchen(self, machine: Machine) -> bool:
+        """Tells whether comfy-kitchen's 8-bit attention runs on this machine."""
+        loads = (machine.driver_cuda or KITCHENS_CUDA) >= KITCHENS_CUDA
+        return loads and self.packages[KITCHEN].state == "working"
+
+
+def gather(machine: Machine, chosen: list[ptxas.Slot] | None = None) -> Evidence:
+    """Runs every probe, side by side. `chosen` is the ptxas in force, if the router has set one."""
+    slots = ptxas.choose(machine) if chosen is None else chosen
+    packages = candidates(machine)
+    # With a torch that does not import, they would only echo it.
+    present = [p for p in packages.values() if p.state != "absent" and not machine.torch.error]
+    variables, on_gpu = ptxas.variables(slots), torch_checks.uses_the_gpu(machine)
+    with ThreadPoolExecutor() as pool:
+        startup = pool.submit(
+            start_failures.gather, machine.comfyui, on_gpu, not machine.torch.error
+        )
+        staged = pool.submit(triton_probe.run_stages, machine, variables, on_gpu) if slots else None
+        packages |= {package.name: package for package in probe(present)}
+        if on_gpu and packages["xformers"].state == "working":
+            packages["xformers"] = replace(packages["xformers"], on_gpu=try_xformers())
+    triton = staged.result() if staged else Progress()
+    needs, cache = triton_probe.by_stage(machine), triton_probe.cache_findings(machine)
+    return Evidence(packages, triton, needs, slots, startup.result(), list(cache) if slots else [])
