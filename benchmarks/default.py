@@ -98,7 +98,7 @@ def main() -> None:
     arguments = parser.parse_args()
     installs = {name: INSTALLS[name] for name in arguments.installs}
     torch.backends.cuda.enable_cudnn_sdp(False)  # as install() does; stock's list turns it on
-    shapes = pack.module("runtime.tools.bench").built_in(DEVICE)
+    shapes = pack.module("runtime.tools").built_in(DEVICE)
     with torch.inference_mode():
         rows = [
             _measure(s, installs, arguments.backend)

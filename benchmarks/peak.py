@@ -15,7 +15,7 @@ import torch
 from common import DEVICE, hardware, pack, table, timing
 from installs import INSTALLS, router_for, switch_to
 
-SHAPES = {shape.name: shape for shape in pack.module("runtime.tools.bench").built_in(DEVICE)}
+SHAPES = {shape.name: shape for shape in pack.module("runtime.tools").built_in(DEVICE)}
 ON_GPU = DEVICE.type == "cuda"
 KITCHEN_INSTALLS = ("as Windows, no Sage", "as Windows, no Sage or Triton")
 HEADER = "Shape", "Way", "Install", "Ran", "MiB", "Stock", "Over stock", "First call", "ms", "Stock"

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..runtime import api
+from ..runtime import api, tools
 from ..runtime.comfy import host
 from ..runtime.reporting import rendering
-from ..runtime.tools import bench
 from .base import ReportingNode, io, progress_bar, torch_device
 
 LAST_WORKFLOW, BUILT_IN = "last workflow", "built-in"
@@ -36,9 +35,9 @@ class AttentionBenchmark(ReportingNode):
     def execute(cls, after: Any = None, shapes: str = LAST_WORKFLOW) -> Any:
         router, device = api.current().router, torch_device()
         chosen = router.last_run.shapes() if shapes == LAST_WORKFLOW else []
-        chosen = chosen or bench.built_in(device)
+        chosen = chosen or tools.built_in(device)
         largest = max(s.batch * s.heads * max(s.q_len, s.kv_len) * s.head_dim for s in chosen)
         if free_memory := host.FREE_MEMORY.find():
             free_memory(largest * 2 * 8, device)  # the inputs, copies and scratch, at two bytes
-        content = bench.run(router, chosen, device, progress_bar())
+        content = tools.benchmark(router, chosen, device, progress_bar())
         return cls.output(rendering.benchmark(content, rendering.Markdown()), content)

@@ -122,13 +122,13 @@ def _doctor(arguments: argparse.Namespace) -> int:
 
 def _check(_arguments: argparse.Namespace) -> int:
     router, device = _installed_router()
-    from .tools import check
+    from . import tools
 
     rows = []
-    for case in check.CASES:
-        route, error, fault = check.run_case(router, case, device)
+    for case in tools.CASES:
+        route, error, fault = tools.run_case(router, case, device)
         rows.append((case.name, f"WRONG: {fault}" if fault else "right", f"{error:.1e}", route))
-        _show_progress(len(rows), len(check.CASES))
+        _show_progress(len(rows), len(tools.CASES))
     print(Plain().table(("Case", "Result", "Error", "Route"), rows))
     right = sum(row[1] == "right" for row in rows)
     print(f"\n{right} of {len(rows)} cases are right on {device}.")
@@ -145,9 +145,9 @@ def _show_progress(done: int, total: int) -> None:
 
 def _bench(arguments: argparse.Namespace) -> int:
     router, device = _installed_router()
-    from .tools import bench
+    from . import tools
 
-    built_in = {shape.name: shape for shape in bench.built_in(device)}
+    built_in = {shape.name: shape for shape in tools.built_in(device)}
     if unknown := [name for name in arguments.shapes if name not in built_in]:
         names = ", ".join(built_in)
         raise UsageError(f"{unknown[0]!r} is not a built-in shape. They are: {names}.")
@@ -155,7 +155,7 @@ def _bench(arguments: argparse.Namespace) -> int:
         [] if arguments.built_in else router.last_run.shapes()
     )
     router.host.is_own_process = True
-    content = bench.run(router, shapes or list(built_in.values()), device, _show_progress)
+    content = tools.benchmark(router, shapes or list(built_in.values()), device, _show_progress)
     if arguments.json:
         print(json.dumps(in_words(content), indent=2))
     else:
@@ -189,8 +189,8 @@ def _wheel(arguments: argparse.Namespace) -> int:
 
 def _replay(arguments: argparse.Namespace) -> int:
     router, device = _installed_router()
+    from . import tools
     from .guards import capture
-    from .tools import check
 
     try:
         call, metadata = capture.load(arguments.file, device)
@@ -199,7 +199,7 @@ def _replay(arguments: argparse.Namespace) -> int:
     style = Plain()
     for key in ("call", "backend", "reason", "gpu"):
         print(style.text(f"Captured {key}: {metadata.get(key)}"))
-    print(f"\n{style.table(('Backend', 'Error', 'Result'), check.on_every_backend(router, call))}")
+    print(f"\n{style.table(('Backend', 'Error', 'Result'), tools.on_every_backend(router, call))}")
     return 0
 
 

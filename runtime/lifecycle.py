@@ -20,7 +20,7 @@ from .patches.sdpa import CausalBias, Cudnn, TorchSdpa
 from .routing import compiled
 from .routing.autotune import warmup
 from .routing.ranking import IN_PLACE_OF_SAGE
-from .routing.request import Request, request_for
+from .routing.request import request_for
 from .routing.router import Router
 from .system.findings import Finding, brief, lines, log
 from .system.settings import VERSION, is_switched_off
@@ -158,18 +158,14 @@ def _eight_bit_kernel(router: Router) -> str:
     return "; ".join(causes)
 
 
-def _summary(hooks: Hooks, request: Request) -> str:
-    if is_switched_off():
-        return "switched off by ATTENTION_ROUTER"
-    chosen = f"backend {request.backend} ({request.decided_by})"
-    return f"{chosen}; {_eight_bit_kernel(hooks.router)}; ptxas: {hooks.ptxas.detail}"
-
-
 def start(hooks: Hooks) -> None:
     """Installs the hooks as ComfyUI loads the pack, and logs one line."""
     router = hooks.router
     hooks.install()
+    if is_switched_off():
+        log.info("Attention Router %s: switched off by ATTENTION_ROUTER", VERSION)
+        return
     request = request_for(None, DIFFUSION, router.host, router.settings)
-    log.info("Attention Router %s: %s", VERSION, _summary(hooks, request))
-    if not is_switched_off():
-        threading.Thread(target=warmup.get_ready, args=(router, AHEAD_DELAY), daemon=True).start()
+    chosen = f"backend {request.backend} ({request.decided_by}); {_eight_bit_kernel(router)}"
+    log.info("Attention Router %s: %s; ptxas: %s", VERSION, chosen, hooks.ptxas.detail)
+    threading.Thread(target=warmup.get_ready, args=(router, AHEAD_DELAY), daemon=True).start()

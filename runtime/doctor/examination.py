@@ -15,7 +15,7 @@ from ..system.findings import Finding, Severity, lines, sentences
 from ..system.paths import PACK
 from ..system.settings import VERSION
 from ..system.storage import read_text
-from . import builds, import_rules, launch_flags, library_checks, ptxas, toolkits, torch_checks
+from . import builds, import_rules, library_checks, ptxas, toolkits, torch_checks
 from .import_rules import TORCHES, Advisor, Cause, ImportFailure
 from .installer import planning
 from .inventory import dotted, module_in, normalize, parse_release
@@ -275,7 +275,7 @@ def advise(machine: Machine, evidence: Evidence) -> list[Finding]:
     removed = [
         p.name for p in packages if machine.pip("uninstall", "-y", p.distribution) in commands
     ]
-    found += launch_flags.findings(machine.launch, working, removed)
+    found += library_checks.blocking_flags(machine.launch, working, removed)
     return [_with_its_shell(machine, finding) for finding in found]
 
 

@@ -1,4 +1,4 @@
-"""Judges Triton and the builds of attention libraries, and offers SageAttention 2.
+"""Judges Triton, the attention libraries and the flags that ask for them, and offers Sage 2.
 
 A failed import that no build's tags explain is for `import_rules` to judge. The router's own
 kernels do not need Triton, so it is a problem only where something installed does.
@@ -6,7 +6,7 @@ kernels do not need Triton, so it is a problem only where something installed do
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from ...messages.message import Message, Text, say
@@ -14,7 +14,7 @@ from ..system.findings import Finding, Severity, lines, sentences
 from ..system.paths import PACK
 from . import builds, ptxas, torch_checks, tracebacks, wheels
 from .inventory import dotted, parse_release
-from .machine import Machine
+from .machine import PACKAGE_OF_FLAG, Launch, Launcher, Machine
 from .probes import COMPILER, ENTRIES, KITCHEN, SAGE, Evidence, Package
 from .triton_probe import bad_cc, cache_folder, stopped
 
@@ -265,3 +265,31 @@ def about_to_break(machine: Machine, evidence: Evidence, torch_changes: bool) ->
         summary, fix = say("package.old_bitsandbytes"), say("package.update")
         command = machine.pip("install", "--no-deps", builds.BITSANDBYTES)
         yield Finding("wheel-mismatch", "warning", summary, fix, command, subject="bitsandbytes")
+
+
+def _flag_removal(flag: str, launcher: Launcher) -> Text:
+    if launcher.desktop:
+        return say("launch.remove_in_desktop", path=launcher.path, entry=flag[2:])
+    return say("launch.remove_in_file", path=launcher.path, flag=flag)
+
+
+def blocking_flags(
+    launch: Launch, working: Collection[str], to_be_removed: Collection[str]
+) -> Iterator[Finding]:
+    """Reports each flag whose package does not work, or will be removed by other advice."""
+    staying = set(working).difference(to_be_removed)
+    risky = {flag: package for flag, package in PACKAGE_OF_FLAG.items() if package not in staying}
+    for flag, package in risky.items():
+        steps = [_flag_removal(flag, each) for each in launch.launchers if flag in each.flags]
+        in_use = flag in (launch.running_with or ())
+        if not (steps or in_use):
+            continue
+        fix = sentences(*steps or [say("launch.remove", flag=flag)], say("launch.needless"))
+        summary = say("launch.blocks", flag=flag, package=package)
+        if package in working:
+            summary = say("launch.will_block", flag=flag, package=package)
+        # A ComfyUI that is running without the flag was started some other way.
+        severity: Severity = "error" if in_use or launch.running_with is None else "warning"
+        yield Finding("flag-blocks-start", severity, summary, fix, subject=flag)
+    if risky and launch.is_installed and launch.running_with is None and not launch.launchers:
+        yield Finding.of("launch.unseen", "info", "unseen", "launch-flags", flags=list(risky))

@@ -18,7 +18,7 @@ from ..routing.autotune.timings import SMALLEST_TIMED_FLOPS
 from ..routing.ledger.run import Run
 from ..system.findings import brief, log, sentences
 from ..system.sync import Lock
-from . import comfy_queue, gate, rewriting, schedule, views
+from . import comfy_queue, rewriting, schedule, views
 from .runner import Runner
 from .search import Results, Search, machine_of
 from .trial import EXACT, NOW, Trial, every_trial
@@ -90,7 +90,6 @@ class Finder:
         """Gives a search before it starts, and whether ComfyUI is likely to have its result."""
         if not self._hooks.nodes.active:
             raise ValueError(say("search.switched_off"))
-        gate.check_fit()
         comfy_queue.check_fit()
         if unknown := [name[:60] for name in body if name not in (*FIELDS, *_OF_COMFYUI)]:
             raise ValueError(say("search.unknown_field", names=unknown[:5], fields=FIELDS))
@@ -317,6 +316,6 @@ class Finder:
     def runner_of(self, token: str, number: int) -> Runner:
         """Returns the runner that waits for a capture's output, or raises ValueError."""
         attempt = (runner := self._runner) and runner.attempt
-        if number == gate.PROBE or not (runner and attempt and attempt.prompt_id == token):
+        if number == comfy_queue.PROBE or not (runner and attempt and attempt.prompt_id == token):
             raise ValueError(say("search.not_a_trial"))
         return runner

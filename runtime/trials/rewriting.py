@@ -15,7 +15,7 @@ from ..comfy import remembered
 from ..comfy.graph import is_link, reached
 from ..comfy.selectors import WIDGETS, model_file, parse_choice
 from ..system.settings import CAPTURE_ID, SELECTOR_ID
-from .gate import MARK, PROBE, Gate
+from .comfy_queue import MARK, PROBE, Gate
 from .trial import NAMES, NOW, Trial, Trials
 from .workflow import Nodes, Workflow
 

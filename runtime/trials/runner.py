@@ -23,8 +23,8 @@ from ..routing.router import Router
 from ..system import storage
 from ..system.findings import brief, log, sentences
 from . import comfy_queue, judging, metrics, rewriting, schedule
+from .comfy_queue import Gate
 from .frame_store import Clip
-from .gate import Gate
 from .metrics import Measure
 from .search import Search
 from .trial import AGAIN, EXACT, NOW, Quality, Trial

@@ -220,7 +220,7 @@ def test_a_kernel_that_mixes_segments_is_caught_saved_and_replayed(enlist, home)
     assert error(out, by_hand.varlen(q, k, v, cuts, cuts)) < 1e-3 and calls.demotions()
     (path,) = (home / "captures").iterdir()
     call, _ = pack.module("runtime.guards.capture").load(path, torch.device("cpu"))
-    results = pack.module("runtime.tools.check").on_every_backend(calls.router(), call)
+    results = pack.module("runtime.tools").on_every_backend(calls.router(), call)
     assert [result[:5] for *_, result in results] == ["right", "WRONG"]
 
 

@@ -4,8 +4,8 @@ import json
 import os
 from dataclasses import replace
 
-from attention_router.runtime.doctor import launch_flags
-from attention_router.runtime.doctor.launch_flags import Launch
+from attention_router.runtime.doctor import machine
+from attention_router.runtime.doctor.machine import Launch
 from support import installing, said
 from support.machines import advice, serious, windows
 
@@ -22,7 +22,7 @@ def test_flags_are_read_from_the_files_that_start_comfyui(tmp_path):
     installing.write(tmp_path, files)
     (tmp_path / "start.ps1").write_text(f"{start} --use-ck-attention", "utf-16")
     python, router = tmp_path / "python_embeded/python.exe", tmp_path / "base/custom_nodes/router"
-    launch = replace(launch_flags.find(None, python, router), running_with=None)
+    launch = replace(machine.find_launch(None, python, router), running_with=None)
     assert {os.path.basename(each.path): each.flags for each in launch.launchers} == {
         "run_cpu.bat": (),
         "run_nvidia_gpu.bat": ("--use-sage-attention",),

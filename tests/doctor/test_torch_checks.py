@@ -1,7 +1,7 @@
 """Whether torch, Triton, the GPU and the driver fit, on described machines."""
 
 import pytest
-from attention_router.runtime.doctor.launch_flags import Launch
+from attention_router.runtime.doctor.machine import Launch
 from attention_router.runtime.system.driver import Gpu
 from support import said
 from support.machines import advice, serious, windows

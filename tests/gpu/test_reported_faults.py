@@ -9,9 +9,8 @@ import torch
 import torch.nn.functional as F
 from attention_router.kernels.backends import sage as sage_module
 from attention_router.kernels.backends import sdpa
-from attention_router.runtime import api
+from attention_router.runtime import api, tools
 from attention_router.runtime.calls import timing
-from attention_router.runtime.tools import check
 from support import calls, pack, random_calls
 from support.calls import NATIVE
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -39,9 +38,9 @@ def needs_memory(gib):
         pytest.skip(f"it needs {gib} GiB of free GPU memory")
 
 
-@pytest.mark.parametrize("case", check.CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", tools.CASES, ids=lambda case: case.name)
 def test_known_cases_are_right(sage, case):
-    route, _, fault = check.run_case(calls.router(), case, "cuda")
+    route, _, fault = tools.run_case(calls.router(), case, "cuda")
     assert fault == "", route
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from attention_router.kernels.backends import sparse_kitchen
 from attention_router.messages.message import say
-from attention_router.runtime import api
+from attention_router.runtime import api, tools
 from attention_router.runtime.calls.choice import Choice, selector_source
 from attention_router.runtime.calls.samples import Shape
 from attention_router.runtime.calls.scope import Scope, node_label
@@ -15,7 +15,6 @@ from attention_router.runtime.reporting.page import Page
 from attention_router.runtime.routing.ledger import rows
 from attention_router.runtime.routing.ledger.run import Node, Run
 from attention_router.runtime.system.findings import Finding
-from attention_router.runtime.tools import bench
 from support import callers, calls, clocked, faulty, machines, said
 from support.clocked import Cudnn, Int8, Kitchen, Sage, Sparse
 
@@ -47,7 +46,9 @@ def sample(count=10, backend=None, origin=COMFYUI, fresh=True, **sizes):
 
 
 def benchmark():
-    bench.run(calls.router(), [Shape("", 1, 2, 2, 64, 64, 64)], torch.device("cpu"), lambda *_: 0)
+    tools.benchmark(
+        calls.router(), [Shape("", 1, 2, 2, 64, 64, 64)], torch.device("cpu"), lambda *_: 0
+    )
     return api.report()
 
 

@@ -8,13 +8,13 @@ import pytest
 import torch
 from attention_router.kernels import slicing
 from attention_router.kernels.contract import Support
+from attention_router.runtime import tools
 from attention_router.runtime.calls.errors import RestartNeeded
 from attention_router.runtime.calls.samples import Shape
 from attention_router.runtime.guards import fingerprint
 from attention_router.runtime.guards.result_check import SampledCheck
 from attention_router.runtime.routing import masks, ranking, steps
 from attention_router.runtime.routing.autotune import timer as racing
-from attention_router.runtime.tools import bench
 from support import calls, described
 from support.faulty import Raises, Timed, Unwritten
 from support.reasons import about, codes, say, values
@@ -369,12 +369,14 @@ def test_the_report_says_when_fastest_would_be_clearly_quicker(race):
     calls.run(calls.make())
     router, ticks, shape = calls.router(), [], Shape("", 1, 2, 2, 64, 64, 64)
     assert calls.live_report()["findings"] == []
-    content = bench.run(router, [shape], torch.device("cpu"), lambda *tick: ticks.append(tick))
+    content = tools.benchmark(
+        router, [shape], torch.device("cpu"), lambda *tick: ticks.append(tick)
+    )
     assert [result["ms"] for result in content["shapes"][0]["results"]] == [1000, 500, 250, 250]
     assert ticks[-1] == (4, 4) and calls.counts() == {"sage": 1}
     assert "2.0 times as fast" in str(calls.live_report()["findings"][0]["summary"])
     huge = replace(shape, q_len=10**6, kv_len=10**6)
-    (shrunk,) = bench.run(router, [huge], torch.device("cpu"), lambda *_: None)["shapes"]
+    (shrunk,) = tools.benchmark(router, [huge], torch.device("cpu"), lambda *_: None)["shapes"]
     assert values(shrunk["call"], "shape.tokens") == {"count": 256}
     assert [each["heading"].code for each in (shrunk, *content["shapes"])] == [
         "timing.heading_on_cpu",
@@ -505,6 +507,6 @@ def test_the_benchmark_replaces_stored_times_and_serves_either_kind_of_mask(race
     call = calls.with_bias(calls.make(), (torch.arange(64) < 40)[None])
     calls.run(call)
     kernel.seconds, shape = 0.5, Shape("", 1, 2, 2, 64, 64, 64, mask="key_padding")
-    bench.run(calls.router(), [shape], torch.device("cpu"), lambda *_: None)
+    tools.benchmark(calls.router(), [shape], torch.device("cpu"), lambda *_: None)
     calls.run(call)
     assert calls.counts() == {"sdpa": 1, "triton": 1} and not (home / "benchmarks.json").exists()

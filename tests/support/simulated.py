@@ -14,8 +14,7 @@ from urllib.parse import unquote
 from attention_router.runtime.doctor import examination, probes, triton_probe
 from attention_router.runtime.doctor.installer import planning
 from attention_router.runtime.doctor.inventory import Distribution, Inventory
-from attention_router.runtime.doctor.launch_flags import Launch, Launcher
-from attention_router.runtime.doctor.machine import Machine, Torch
+from attention_router.runtime.doctor.machine import Launch, Launcher, Machine, Torch
 from attention_router.runtime.doctor.probes import Evidence, Package
 from attention_router.runtime.doctor.ptxas import Slot
 from attention_router.runtime.doctor.tracebacks import Frame, Trace

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
+from attention_router.runtime import tools
 from attention_router.runtime.guards import capture
-from attention_router.runtime.tools import check
 from safetensors.torch import save
 from support import calls, faulty, pack
 
@@ -27,7 +27,7 @@ def test_a_capture_keeps_the_failing_head_within_its_cap_and_replays(enlist, hom
     (file,) = (home / "captures").iterdir()
     loaded, _ = capture.load(file, torch.device("cpu"))
     assert file.stat().st_size <= 2**20 and torch.equal(loaded.v, call.v[:, -1:])
-    results = {name: result for name, _, result in check.on_every_backend(calls.router(), loaded)}
+    results = {name: result for name, _, result in tools.on_every_backend(calls.router(), loaded)}
     assert results == {"sdpa": "right", "sage": "WRONG: the result holds NaN or infinity"}
     printed = pack.command("replay", file)
     assert printed.returncode == 0 and "Captured reason: it made a NaN" in printed.stdout
@@ -54,7 +54,7 @@ def test_replay_does_not_call_a_backend_wrong_for_inputs_that_hold_nan(enlist):
     enlist(faulty.Lossy())
     call = calls.make()
     call.v[0, 0, 0, 0] = float("nan")
-    assert {row[2][:10] for row in check.on_every_backend(calls.router(), call)} == {"not judged"}
+    assert {row[2][:10] for row in tools.on_every_backend(calls.router(), call)} == {"not judged"}
 
 
 def test_an_input_that_holds_nan_is_not_taken_for_an_altered_one():

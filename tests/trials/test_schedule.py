@@ -89,13 +89,12 @@ def test_whatever_comes_of_the_trials_a_lossy_recommendation_was_measured():
     ("gpu", "without", "expected"),
     [
         ({"arch": 89}, (), "now balanced exact fast"),
-        ({"arch": 89}, ("triton",), "now fastest exact"),
+        ({"arch": 89}, ("torch",), "now fastest exact"),  # without the pack's own kernels
         ({"arch": 61}, (), "now fastest exact"),
         ({"kind": "cpu"}, (), ""),
     ],
 )
 def test_with_no_calls_seen_only_what_cannot_run_is_left_out(gpu, without, expected):
-    pytest.importorskip("triton")
     kernels = [k for k in all_kernels() if not {*k.packages} & {"comfy_kitchen", *without}]
     router, trials = described.start(kernels, **gpu), every_trial()
     workflow = SimpleNamespace(samplers=["a"], choices={"a": None}, trained_sparse=set())

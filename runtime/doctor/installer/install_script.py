@@ -42,10 +42,6 @@ def subject(triton_only: bool) -> str:
     return "Triton" if triton_only else "SageAttention"
 
 
-def _plan_step(triton_only: bool) -> str:
-    return "plan --triton-only" if triton_only else "plan"
-
-
 def _quoted(text: str) -> str:
     """Quotes for a batch file. No path holds a quote, and within quotes only % is special."""
     return '"' + text.replace("%", "%%") + '"'
@@ -60,13 +56,13 @@ def _places(machine: Machine) -> Iterator[str]:
             yield f'if not exist "%{name}%" set {_quoted(f"{name}={short}")}'
 
 
-def _batch_file(machine: Machine, triton_only: bool) -> bytes:
+def _batch_file(machine: Machine, name: str, plan: str) -> bytes:
     step = f'"%PYTHON%" {"-s " if machine.portable else ""}"%ROUTER%" install-step'
     failed = "if %errorlevel% neq 0 goto not_downloaded"
     pip = f'"%PIP%" -I -m pip install {PIP_OPTIONS} --target %WORK%\\new -r %WORK%\\'
     lines = [
         "@echo off",
-        f"rem {MARK} for {subject(triton_only)}",
+        f"rem {MARK} for {name}",
         "setlocal EnableExtensions DisableDelayedExpansion",
         "chcp 65001 >nul",
         *_places(machine),
@@ -78,7 +74,7 @@ def _batch_file(machine: Machine, triton_only: bool) -> bytes:
         "if %errorlevel% neq 0 goto moved",
         "",
         "rem Look at what is installed now, list what is needed, and ask.",
-        f"{step} {_plan_step(triton_only)}",
+        f"{step} {plan}",
         "if %errorlevel% neq 0 goto end",
         "",
         rf"if not exist %WORK%\{PACKAGES} "
@@ -122,10 +118,10 @@ def _batch_file(machine: Machine, triton_only: bool) -> bytes:
     return "\r\n".join(lines).encode()
 
 
-def _shell_script(machine: Machine, triton_only: bool) -> bytes:
+def _shell_script(machine: Machine, name: str, plan: str) -> bytes:
     lines = [
         "#!/bin/sh",
-        f"# {MARK} for {subject(triton_only)}",
+        f"# {MARK} for {name}",
         f"PYTHON={shlex.quote(machine.executable)}",
         f"ROUTER={shlex.quote(str(PACK))}",
         f"SITE={shlex.quote(machine.site_packages)}",
@@ -136,7 +132,7 @@ def _shell_script(machine: Machine, triton_only: bool) -> bytes:
         f'[ -x "$PYTHON" ] && [ -d "$ROUTER" ] && cd "$SITE" || give_up "{MOVED}"',
         "",
         "# Look at what is installed now, list what is needed, and ask.",
-        f'"$PYTHON" "$ROUTER" install-step {_plan_step(triton_only)} || exit 1',
+        f'"$PYTHON" "$ROUTER" install-step {plan} || exit 1',
         "",
         "PIP=$PYTHON",
         'if ! "$PYTHON" -I -m pip --version >/dev/null 2>&1; then',
@@ -171,8 +167,8 @@ def for_this_machine(examination: Examination | None = None, triton_only: bool =
     here = examination.machine
     plan = planning.make(here, examination.evidence, triton_only)
     render = _batch_file if here.windows else _shell_script
-    steps = tuple(planning.describe(here, plan))
-    return Script(here.script_name(triton_only), render(here, triton_only), steps)
+    content = render(here, subject(triton_only), "plan --triton-only" if triton_only else "plan")
+    return Script(here.script_name(triton_only), content, tuple(planning.describe(here, plan)))
 
 
 def save(script: Script, wanted: Path) -> Path:
