@@ -349,11 +349,11 @@ def test_attention_compare_shows_its_picture_nan_in_red_and_why_it_failed(page):
     nan = graphs.script("result = value * torch.nan", value=link("black"))
     ids = load(page, {"black": black, "nan": nan, "compare": compare})
     browser.command(page, "Comfy.QueuePrompt")
-    expect(page.locator(".ar-status.ar-error")).to_contain_text("2 of 2 frames have NaN")
+    expect(page.locator(".ar-status .ar-error")).to_contain_text("2 of 2 frames have NaN")
     expect(page.locator(".ar-status img")).to_be_visible()
     browser.photograph(page, "compare")
     shorten = "(id) => { app.graph.getNodeById(id).widgets[0].value = 'result = value[:1]'; }"
     page.evaluate(shorten, ids["nan"])
     browser.command(page, "Comfy.QueuePrompt")
-    expect(page.locator(".ar-status.ar-error")).to_contain_text("number of frames differs")
+    expect(page.locator(".ar-status .ar-error")).to_contain_text("number of frames differs")
     expect(page.locator(".ar-status img")).to_have_count(0)

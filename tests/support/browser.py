@@ -24,7 +24,7 @@ SETTINGS = {
 NODES_2 = {"Comfy.VueNodes.Enabled": True, "Comfy.ColorPalette": "light"}
 NODES = {
     "model": ["TestWan", [0, 0], {"dim": 256, "ffn": 256, "layers": 2, "dtype": "bfloat16"}],
-    "text": ["TestConditioning", [0, 290], {"tokens": 16, "width": 4096}],
+    "text": ["TestConditioning", [0, 290], {"tokens": 16}],
     "latent": ["EmptyHunyuanLatentVideo", [0, 410], {"width": 64, "height": 64, "length": 5}],
     "pick": ["AttentionBackendSelect", [300, 0], {"backend": "sage"}],
     "sampler": ["KSampler", [300, 380], {"steps": 2, "cfg": 1}],

@@ -123,8 +123,8 @@ def TestH3(hidden=5376, heads=56, ffn=14336, layers=50):
 
 
 @node(("CONDITIONING",), tokens="INT", width="INT")
-def TestConditioning(tokens=16, width=4096):
-    text = torch.randn(1, tokens, width, generator=torch.Generator().manual_seed(1))
+def TestConditioning(tokens=16, width=0):  # 0 is what a new widget holds
+    text = torch.randn(1, tokens, width or 4096, generator=torch.Generator().manual_seed(1))
     return ([[text, {"pooled_output": text[:, 0, :768]}]],)
 
 
