@@ -59,7 +59,7 @@ def h3_blocks(steps: int, size: Size, blocks: int) -> Any:
     """
     return wan(steps) | {
         "model": ("TestH3", {"layers": blocks, **sizes}),
-        "text": ("TestConditioning", {"tokens": 512, "width": 5120}),
+        "text": ("TestConditioning", {"tokens": 512, "channels": 5120}),
         "latent": graphs.script(latent),
         "out": graphs.inspect("done"),
         "done": graphs.script("", value=["sampler", 0]),

@@ -122,9 +122,9 @@ def TestH3(hidden=5376, heads=56, ffn=14336, layers=50):
     return (timed_model(random_weights(shell, torch.bfloat16), torch.bfloat16),)
 
 
-@node(("CONDITIONING",), tokens="INT", width="INT")
-def TestConditioning(tokens=16, width=0):  # 0 is what a new widget holds
-    text = torch.randn(1, tokens, width or 4096, generator=torch.Generator().manual_seed(1))
+@node(("CONDITIONING",), tokens="INT", channels="INT")
+def TestConditioning(tokens=16, channels=0):  # 0 is what a new widget holds
+    text = torch.randn(1, tokens, channels or 4096, generator=torch.Generator().manual_seed(1))
     return ([[text, {"pooled_output": text[:, 0, :768]}]],)
 
 
