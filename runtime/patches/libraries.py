@@ -26,12 +26,11 @@ from ..calls.describe import varlen_call
 from ..calls.reference import verify
 from ..comfy.host import SPLIT_ATTENTION
 from ..guards.outcomes import Passthrough
-from ..guards.self_test_cache import Verdict
 from ..routing import compiled
 from ..system.findings import Finding, brief
-from . import library_calls, other_packs
+from . import other_packs
 from .flash_import import FLASH_SHIM
-from .library_calls import LibraryFunction
+from .library_calls import LibraryFunction, refuse_if_fatal
 from .patch import Handler, HandlerFactory, Hook, ImportWatch, namespaces, redirect
 
 
@@ -101,14 +100,9 @@ class UnseenFunction:
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not is_dynamo_compiling() and not UNROUTED.get():
-            library_calls.refuse_if_fatal(self._failure(args), self._kind.backend, self._kind.what)
+            refuse_if_fatal(self._router, self._kind.backend, self._kind.what, args)
             self._notice(sys._getframe(2))
         return self._original(*args, **kwargs)
-
-    def _failure(self, args: tuple[Any, ...]) -> Verdict | None:
-        if not (args and isinstance(args[0], Tensor)):
-            return None
-        return self._router.failed_self_test(self._kind.backend, args[0].device)
 
     def _notice(self, caller: FrameType) -> None:
         choice = CHOSEN.get()
@@ -161,7 +155,7 @@ class XformersFunction(UnseenFunction):
             choice = CHOSEN.get()
             exact = NESTED_EXACT if choice and not choice.recorded else choice
             return Passthrough(nested(exact, self._exactly, *args, **kwargs), is_recorded=True)
-        library_calls.refuse_if_fatal(self._failure(args), "xformers", "xformers")
+        refuse_if_fatal(self._router, "xformers", "xformers", args)
         out = unrouted(self._original, *args, **kwargs)
         self._notice(frame)
         return Passthrough(out, is_recorded=True)

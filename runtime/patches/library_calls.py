@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -24,9 +24,9 @@ from ..calls.caller import Caller, Function
 from ..calls.choice import CHOSEN, NESTED, NESTED_EXACT, OVERRIDDEN, nested
 from ..calls.describe import NEEDS_GRADIENTS, check_tensors, varlen_call
 from ..guards.outcomes import Passthrough
-from ..guards.self_test_cache import Verdict
 from ..routing import compiled
 from ..routing.recovery import normalized_mask
+from ..routing.router import Router
 from . import other_packs
 from .patch import Hook
 
@@ -168,8 +168,10 @@ class BrokenLibrary(RuntimeError):
     """Raised in place of a call that would end the process."""
 
 
-def refuse_if_fatal(verdict: Verdict | None, backend: str, function: Text) -> None:
-    """Raises for a library that ended its process in the self-test."""
+def refuse_if_fatal(router: Router, backend: str, function: Text, args: Sequence[Any]) -> None:
+    """Raises for a library that ended its process in the self-test on these arguments' device."""
+    has_device = args and isinstance(args[0], Tensor)
+    verdict = router.failed_self_test(backend, args[0].device) if has_device else None
     if verdict and verdict.ended_its_process:
         raise BrokenLibrary(say("broken.refused", backend=backend, function=function))
 
@@ -221,14 +223,10 @@ class LibraryFunction:
     def _eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any], pack: str = "") -> Any:
         if (asked := self._dialect.read(args, kwargs)) is not None:
             return self.attend(asked, pack, partial(self._on_own, asked, args, kwargs))
-        if args and isinstance(args[0], Tensor):
-            refuse_if_fatal(self._failure(args[0]), self._library.runs, self.name)
+        refuse_if_fatal(self._hook.router, self._tested_as, self.name, args)
         return unrouted(self._original, *args, **kwargs)
 
     _outside_the_graph = outside_graphs(_eagerly)
-
-    def _failure(self, q: Tensor) -> Verdict | None:
-        return self._hook.router.failed_self_test(self._tested_as, q.device)
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         asked = self._dialect.read(args, kwargs)
@@ -260,7 +258,7 @@ class LibraryFunction:
         """Runs the call on the library's own function, or on its substitute."""
         if which == "substitute":
             return Passthrough(self._substitute(asked, args, kwargs))
-        refuse_if_fatal(self._failure(asked.q), self._library.runs, self.name)
+        refuse_if_fatal(self._hook.router, self._tested_as, self.name, asked)
         result = nested(NESTED, unrouted, self._original, *args, **kwargs)
         scope, out = self._hook.router.scope, result[0] if isinstance(result, tuple) else result
         if scope.node_id and isinstance(out, Tensor) and not self._is_shim:

@@ -563,6 +563,18 @@ def test_a_recorded_end_of_comfyui_and_a_prestartup_script_are_told_by_their_cau
     assert "start.last_failed" in told
 
 
+def test_a_comfyui_that_refuses_the_dry_runs_flags_is_unchecked_and_not_blamed(doctor):
+    found = doctor({MAIN: "import argparse; argparse.ArgumentParser().parse_args()"})
+    assert list(found) == ["unseen:start"] and not doctor.startup.traces
+    assert "unrecognized arguments" in found["unseen:start"].detail
+
+
+def test_a_crash_in_one_packs_imports_is_laid_on_that_pack(doctor, tmp_path):
+    sound = {f"ComfyUI/custom_nodes/{name}/__init__.py": "import json" for name in "az"}
+    doctor(sound | pack("import xformers") | library("xformers", source="import os; os.abort()"))
+    assert [each.subject for each in doctor.startup.traces] == [str(tmp_path / PACK)]
+
+
 def test_a_start_with_another_python_is_told(doctor, tmp_path, home):
     Record(prefix=str(tmp_path)).save(home)
     assert list(serious(doctor({}))) == ["other-python"]
