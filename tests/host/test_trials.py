@@ -82,7 +82,7 @@ def test_two_chained_samplers_with_sound_behind_a_patch_and_a_selector(server):
     assert states(found) == dict.fromkeys(rows, "done") | {"fastest": "left out"}
     assert [rows[name]["backends"][0] for name in ("exact", "now", "fast")] == [
         "sdpa",
-        "comfy",
+        "patch",
         "sparse",
     ]
     assert str(say("search.repeats")) in texts(found)
@@ -306,7 +306,7 @@ def test_a_remembered_row_applies_with_no_node_and_not_to_a_stage_that_was_left_
         graph | video("pick", pick=graphs.select(link("model"), "auto")) | {"model": graph["model"]}
     )
     assert (
-        "outranks" in ask(server, "remember", selected, id=found["id"], trial="balanced")[1]["done"]
+        "wins over it" in ask(server, "remember", selected, id=found["id"], trial="balanced")[1]["done"]
     )
     assert "names a model file" in search(server, video(), trials=[])["rows"]["exact"]["no_models"]
 
@@ -325,7 +325,7 @@ def test_each_output_is_compared_once_and_large_calls_give_a_time_for_attention(
     )
     found = search(server, graph, trials=["now"])
     now = found["rows"]["now"]
-    assert found["outputs"] == ["Save Image", "Preview Image", "Preview Audio"]
+    assert found["outputs"] == ["Save Image", "Preview Image #early", "Preview Audio"]
     assert [(x["frames"], bool(x["sample_rate"])) for x in now["footage"].values()] == [
         *[(2, False)] * 2,
         (0, True),
@@ -382,7 +382,8 @@ def test_a_loaders_option_is_switched_off_and_an_unknown_patch_is_named(server):
         "disabled",
     )
     found = search(server, video("patch", patch=("TestUnknownPatch", {"model": link("model")})))
-    assert str(say("search.outranked", node="KSampler", who="TestUnknownPatch")) in texts(found)
+    outranked = say("search.outranked", node="KSampler #sampler", who="TestUnknownPatch")
+    assert str(outranked) in texts(found)
     assert rendered(found) == {"now"}
     assert not any(row["edits"] for row in found["rows"].values())
 
