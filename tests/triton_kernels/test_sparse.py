@@ -159,9 +159,9 @@ def test_a_hard_head_takes_its_blocks_from_an_easy_one_and_the_share_is_as_asked
 
 def test_under_a_budget_an_item_gets_the_same_bits_whatever_another_holds():
     call = calls.like_video(TOKENS // 2, heads=1, batch=2, device=DEVICE)
-    before = attend(call, "int8", 0.9, run := budget_of(call, 0.3))
+    before = attend(call, "int8", 0.9, run := budget_of(call, 0.1))
     call.q[1], call.v[1, 0, 5] = call.q[1] * 9, torch.nan
-    assert torch.equal(attend(call, "int8", 0.9, budget_of(call, 0.3))[0], before[0])
+    assert torch.equal(attend(call, "int8", 0.9, budget_of(call, 0.1))[0], before[0])
     assert 0 < run.forecasts[0].shares[0] == run.forecasts[0].needed[0] < 0.9
 
 

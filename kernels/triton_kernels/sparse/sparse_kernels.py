@@ -45,7 +45,6 @@ COVARIANCE_BLOCKS, COVARIANCE_PARTS = tl.constexpr(96), tl.constexpr(constants.C
 GROWTH = tl.constexpr(0.6)
 SATURATION = tl.constexpr(8.0)  # the variance from which a few keys hold all of a block's weight
 SURE_LEAD, DOUBTED_LEAD = tl.constexpr(2.2), tl.constexpr(0.25)  # what counts in a row's total
-HIDDEN_SHARE = tl.constexpr(0.5)  # of an average block's: a few keys may weigh more than their mean
 # Floors of the forecast, too low to move a budget. They rank the blocks that seem to cost nothing:
 # a wide one may hide an outlier, and the mean of a narrow one is still rounded to 8 bits.
 LEAST_SQUARED_SHARE, LEAST_VARIANCE = tl.constexpr(2.0**-50), tl.constexpr(0.002)
@@ -317,8 +316,7 @@ def rank_kernel(
         log_shares = turned * steps[None, :] - peak[None, :] + lead
         misses = tl.exp2(tl.minimum(log_shares, 0.0, tl.PropagateNan.ALL) * certainty) * certainty
         distance = tl.load(distances + pool * POOL + lanes)
-        misses = misses * (misses + (1.0 / blocks) * HIDDEN_SHARE) + LEAST_SQUARED_SHARE
-        cost = tl.sum(misses * (variance + LEAST_VARIANCE), 1)
+        cost = tl.sum((misses * misses + LEAST_SQUARED_SHARE) * (variance + LEAST_VARIANCE), 1)
         cost *= distance * distance * 2 / q_len
         level = tl.log2(tl.where(cost > 1e-30, cost, 1e-30)) * LEVELS_PER_OCTAVE + LEVEL_OF_ONE
         level = tl.minimum(tl.maximum(level + 0.5, 0.0), PINNED - 1).to(tl.int32)
