@@ -219,7 +219,8 @@ attention.optimized_attention = wan.optimized_attention = counting
     evaluate(restored, code)
     restored.run(graphs.wan())
     assert total(restored) == 8
-    assert "comfy_nodes wraps optimized_attention" in summaries(restored, "hook-wrapped")
+    said = summaries(restored, "hook-wrapped")
+    assert "comfy_nodes has put its own code around optimized_attention" in said
     assert evaluate(restored, "result = router.wrapped_calls.count(32)") == 8
 
 
@@ -283,7 +284,7 @@ attention.wrap_attn = router.wrap_attn
     comfy.run(graphs.wan())
     evaluate(comfy, "router.uninstall(); router.install()")
     assert states.pop("optimized_attention") == "skipped" and set(states.values()) == {"active"}
-    assert "optimized_attention does not fit" in finding
+    assert "does not fit this ComfyUI or torch, and is off: optimized_attention" in finding
 
 
 def test_switched_off_it_patches_nothing_and_workflows_still_run(newest, tmp_path):

@@ -306,7 +306,8 @@ def test_a_remembered_row_applies_with_no_node_and_not_to_a_stage_that_was_left_
         graph | video("pick", pick=graphs.select(link("model"), "auto")) | {"model": graph["model"]}
     )
     assert (
-        "wins over it" in ask(server, "remember", selected, id=found["id"], trial="balanced")[1]["done"]
+        "wins over it"
+        in ask(server, "remember", selected, id=found["id"], trial="balanced")[1]["done"]
     )
     assert "names a model file" in search(server, video(), trials=[])["rows"]["exact"]["no_models"]
 
