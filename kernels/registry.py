@@ -26,7 +26,7 @@ ADAPTERS = {
     "int8_pv_fp16": "own.Int8PvFp16",
     "int8_pv_int8": "own.Int8PvInt8",
     "int8_pv_fp8": "own.Int8PvFp8",
-    "sparse_kitchen": "sparse_kitchen.SparseKitchen",
+    "sparse_kitchen": "kitchen.SparseKitchen",
 }
 UNNAMED = ("sparse_kitchen",)  # users choose `sparse`, which runs on it where that is best
 

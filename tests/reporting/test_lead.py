@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from attention_router.kernels.backends import sparse_kitchen
+from attention_router.kernels.backends import kitchen
 from attention_router.messages.message import say
 from attention_router.runtime import api, tools
 from attention_router.runtime.calls.choice import Choice, selector_source
@@ -252,10 +252,10 @@ def test_sparse_is_suggested_only_where_long_calls_dominate(machine, monkeypatch
 def test_without_triton_sparse_is_offered_where_comfy_kitchen_has_it(
     machine, monkeypatch, version, arch, expected
 ):
-    monkeypatch.setattr(sparse_kitchen, "_has", lambda *_: True)
-    monkeypatch.setattr(sparse_kitchen.SparseKitchen, "load", lambda _: version)
-    monkeypatch.setattr(sparse_kitchen.SparseKitchen, "packages", ("torch",))
-    machine(Kitchen, sparse_kitchen.SparseKitchen, arch=arch)
+    monkeypatch.setattr(kitchen, "_has", lambda *_: True)
+    monkeypatch.setattr(kitchen.SparseKitchen, "load", lambda _: version)
+    monkeypatch.setattr(kitchen.SparseKitchen, "packages", ("torch",))
+    machine(Kitchen, kitchen.SparseKitchen, arch=arch)
     calls.configure(sparse_min_tokens=64, never_slower=False)
     sample()
     assert fix_of("try-sparse") == expected

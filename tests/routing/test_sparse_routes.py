@@ -1,7 +1,7 @@
 """Which kernel `sparse` runs on, on described machines."""
 
 import pytest
-from attention_router.kernels.backends.sparse_kitchen import SparseKitchen
+from attention_router.kernels.backends.kitchen import SparseKitchen
 from attention_router.runtime.system.settings import BACKENDS
 from support import geforce
 from support.geforce import WAN

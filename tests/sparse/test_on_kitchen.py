@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from attention_router.kernels.backends.sparse_kitchen import SparseKitchen
+from attention_router.kernels.backends.kitchen import SparseKitchen
 from attention_router.kernels.call import Context, Span, Sparsity
 from attention_router.kernels.signature import Device
 from attention_router.kernels.sparse import kmeans, on_kitchen
