@@ -300,7 +300,7 @@ def hand_edits(machine: Machine) -> Iterator[Finding]:
             "edited.ops", "info", "hand-patch", "ops", path=ops, fix=fix, command=command
         )
     if (sage := machine.inventory.get(SAGE)) and (core := sage.site / SAGE / "core.py").is_file():
-        if core in sage.damage():
+        if sage.is_edited(f"{SAGE}/core.py"):
             yield Finding.of("edited.sage", "warning", "hand-patch", "sage", path=core)
 
 

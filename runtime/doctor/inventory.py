@@ -10,8 +10,10 @@ import importlib.metadata
 import os
 import re
 import sys
+from base64 import urlsafe_b64encode
 from collections.abc import Collection, Iterable, Iterator
 from functools import cache, cached_property
+from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -127,6 +129,12 @@ class Distribution:
         return min(
             is_package, key=lambda x: (x != own, x not in own, x == "tests", not is_package[x], x)
         )
+
+    def is_edited(self, name: str) -> bool:
+        """Says whether a file differs from pip's hash. A user's fix often keeps its size."""
+        digest = urlsafe_b64encode(sha256((self.site / name).read_bytes()).digest()).decode()
+        rows = [line for line in self._lines("RECORD") if line.startswith(f"{name},sha256=")]
+        return any(digest.rstrip("=") not in row for row in rows)
 
     def damage(self, in_use: Collection[Path] | None = None) -> Iterator[Path]:
         """Lists files that are gone or emptied, and those in use that changed. Users patch some."""

@@ -9,14 +9,14 @@ from support import installing, server
 from support.machines import by_id, windows
 
 
-def test_an_edited_sage_core_is_found(tmp_path, monkeypatch):
+def test_an_edited_sage_core_is_found_even_at_the_same_size(tmp_path, monkeypatch):
     pytest.importorskip("sageattention")
     for path in installed.location("sageattention").parent.glob("sageattention*"):
         shutil.copytree(path, tmp_path / path.name)
     monkeypatch.syspath_prepend(tmp_path)
     assert list(hand_edits(windows())) == []
-    with (tmp_path / "sageattention" / "core.py").open("a") as core:
-        core.write("# a fallback from a forum\n")
+    core = tmp_path / "sageattention" / "core.py"
+    core.write_bytes(core.read_bytes().replace(b"128", b"256"))
     assert list(by_id(hand_edits(windows()))) == ["hand-patch:sage"]
 
 
