@@ -450,7 +450,7 @@ def test_only_a_suspect_is_acquitted(enlist, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("compiles", "repairable", "notices"), [(False, False, 0), (True, False, 1), (False, True, 1)]
+    ("compiles", "repairable", "notices"), [(False, False, 0), (True, False, 1), (False, True, 0)]
 )
 def test_only_a_call_that_may_compile_explains_a_delay(enlist, compiles, repairable, notices):
     enlist(faulty.Timed(bits=16, compiles=compiles), repairable=repairable)

@@ -104,7 +104,7 @@ def test_on_unsupported_error_raises_with_the_reasons(comfy):
 
 
 def test_a_backward_window_fails_in_the_selector(comfy):
-    with pytest.raises(PromptFailed, match=r"start_percent 0\.8 and end_percent 0\.2"):
+    with pytest.raises(PromptFailed, match=r"start_percent is 0\.8 and end_percent is 0\.2"):
         comfy.run(selected(start_percent=0.8, end_percent=0.2))
     assert comfy.events["execution_error"]["node_id"] == "pick"
 

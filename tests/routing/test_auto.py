@@ -147,7 +147,8 @@ def test_never_slower_false_gives_the_rule_to_the_letter(machine):
     assert [pc.runs(s) for s in (WAN, SHAPES["sd15-self"])] == ["sage", "sdpa"] and pc.raced == []
 
 
-def test_allow_cudnn_false_keeps_it_out_of_every_mode(machine):
+def test_allow_cudnn_false_keeps_it_out_of_every_mode(machine, monkeypatch):
+    monkeypatch.setattr("attention_router.kernels.backends.own.can_compile", lambda: True)
     pc = machine("RTX 5090", (*WITH_TRITON, "cudnn_fp16"), cudnn_fp16=1, kitchen=20)
     calls.configure(allow_cudnn=False)
     ran = {pc.runs(FLUX, choice=choice) for choice in (None, "comfy", "fastest", "cudnn")}
