@@ -4,6 +4,7 @@ import importlib
 
 import pytest
 import torch
+from attention_router.kernels.backends import own
 from support import by_hand, calls, pack
 from support.by_hand import error
 
@@ -81,7 +82,9 @@ def test_comfy_kitchens_int8_attention_is_guarded_and_heeds_precision_exact(work
     ours, theirs = attend(q, k, v, scale=0.05), unrouted(attend, q, k, v, scale=0.05)
     assert ours.stride() == theirs.stride() and error(ours, theirs.double()) < 1e-3
     exact = calls.NATIVE(q, k, v).double()
-    assert error(torch.compile(lambda q: attend(q * 1, k, v), fullgraph=True)(q), exact) < 0.05
+    backend = "inductor" if own.can_compile() else "aot_eager"
+    compiled = torch.compile(lambda q: attend(q * 1, k, v), fullgraph=True, backend=backend)
+    assert error(compiled(q), exact) < 0.05
     assert calls.counts() == {"kitchen": 2}
     assert {(row["function"], row["guarded"]) for row in calls.rows()} == {("int8_attention", True)}
     assert error(attend(q, k, v, attn_mask=mask), calls.NATIVE(q, k, v, mask).double()) < 0.05

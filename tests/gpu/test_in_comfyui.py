@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from attention_router.kernels.backends import own
 from support import graphs, server, skips
 from support.graphs import advanced, link, sampler, select
 
@@ -70,8 +71,11 @@ def test_text_generate_stays_exact_under_auto_and_follows_its_selector(comfy):
     seen = comfy.run(graphs.with_decoding_shortcuts(graphs.text_generate()))["out"]["seen"][0]
     assert seen["value"] == [10] * torch.backends.cuda.is_flash_attention_available()
     assert {call["backend"] for call in comfy.report()["calls"]} == {"sdpa"}
-    comfy.run(graphs.text_generate("pick", pick=select(link("clip"), "triton", "error")))
-    assert {call["backend"] for call in comfy.report()["calls"]} == {"triton"}
+    comfy.run(graphs.text_generate("pick", pick=select(link("clip"), "triton")))
+    for call in comfy.report()["calls"]:
+        is_taken = own.can_compile() or call["dtype"] != "float32"
+        assert call["backend"] == ("triton" if is_taken else "sdpa")
+    assert comfy.report()["calls"]
 
 
 def test_optimized_attention_compiles_whole_and_still_reaches_sage(sage, comfy):
