@@ -58,6 +58,7 @@ def test_varlen_with_huge_values_and_bad_offsets(library):
     bad = cuts * 10**5
     with pytest.raises(ValueError, match="has only 1000 tokens"):
         library.sageattn_varlen(q, k, v, bad, bad, 463, 463)
+        calls.router().offsets.read(wait=True)  # on a busy GPU the error comes later
     torch.cuda.synchronize()
 
 

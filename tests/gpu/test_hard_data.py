@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from attention_router.kernels.backends import own
 from attention_router.kernels.registry import all_kernels
 from attention_router.runtime.calls.caller import VARLEN
 from support import calls, neighbours
@@ -24,9 +25,11 @@ def checked_on_the_host(kernel):
 def checked(request, working, gpu):
     def checked(name):
         kernel = working(name)
-        assert calls.router().self_tests.known(kernel, gpu).traits.repairable
         if not request.param:
             checked_on_the_host(kernel)
+        elif name == "cudnn_fp16" and not own.can_compile():
+            pytest.skip("it needs Triton")  # no check of fp32 is shipped
+        assert calls.router().self_tests.known(kernel, gpu).traits.repairable == request.param
         calls.configure(backend=name)
         return kernel
 

@@ -83,7 +83,9 @@ def test_a_call_that_runs_out_of_memory_is_run_again_in_slices(hunger):
 
 
 def test_with_no_room_for_the_result_the_error_stands_and_names_its_call():
-    q = torch.zeros(1, 32, TOKENS, 128, dtype=torch.float16, device="cuda")
+    torch.cuda.empty_cache()
+    spare = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()  # beside live tensors
+    q = torch.zeros(1, 32 + spare // (2 * MIB), TOKENS, 128, dtype=torch.float16, device="cuda")
     with room_for(0), pytest.raises(torch.cuda.OutOfMemoryError) as raised:
         functional.scaled_dot_product_attention(q, q, q)
     assert errors.oom_info_of(raised.value).was_sliced
