@@ -1,7 +1,7 @@
 """Which of its candidate tiles each Triton kernel uses, where this card has timed them.
 
 Candidates differ only in warps and stages, so all give the same bits. A pick holds for calls with
-no mask and the commonest head_dim, which are those that the timing has compiled.
+no mask and the commonest head_dim, which are those that were timed and are shipped.
 """
 
 CANDIDATES = 3
